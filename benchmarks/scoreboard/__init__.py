@@ -1,0 +1,1 @@
+"""How often ulprit is right, beside two fixed tolerances. Run it with `python benchmarks/scoreboard`."""

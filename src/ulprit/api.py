@@ -1,0 +1,77 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ulprit.errors import UsageError
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.ledger import Ledger
+from ulprit.report.model import Report
+from ulprit.report.storage import prepare_folder, save
+from ulprit.report.summary import summarize
+from ulprit.settings import Depth, Selection
+
+
+def require_pytorch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UsageError(f"PyTorch is not installed for {sys.executable}. Install ulprit where your program runs.")
+
+
+@contextmanager
+def check(
+    depth: str = "auto",
+    *,
+    only: str | Iterable[str] = (),
+    skip: str | Iterable[str] = (),
+    ignore: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> Iterator[Report]:
+    """Check every PyTorch op in the block, in this thread and in the threads that it starts.
+
+    The report is current at any time, inside the block and after it. When the block ends, even by an
+    exception, a summary goes to standard error unless `quiet`, and report.json into the folder `out`
+    if one is given. `only`, `skip` and `ignore` are as on the command line. A finding raises nothing.
+    """
+    if depth not in list(Depth):
+        raise UsageError(f"depth must be 'auto' or 'full', not {depth!r}")
+    require_pytorch()
+    from ulprit.pytorch.session import Session
+
+    selection = Selection(_patterns(only), _patterns(skip))
+    known = KnownFindings.read(Path(ignore)) if ignore is not None else KnownFindings()
+    folder = prepare_folder(Path(out)) if out is not None else None
+    ledger = Ledger()
+    report = Report([ledger], known)
+    try:
+        with Session(ledger, selection):
+            yield report
+    finally:
+        if not quiet:
+            print(summarize(report), file=sys.stderr)
+        if folder is not None:
+            save(report, folder)
+
+
+def _patterns(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def register_reference(op: Any, reference: Callable[..., Any]) -> None:
+    """Say what a custom op should compute, so that its calls are checked.
+
+    `op` is what `torch.library.custom_op` returned, an entry of `torch.ops`, or a name like
+    "mylib::rms_norm". `reference` takes the op's arguments and states the mathematics in plain PyTorch.
+    It runs on float64 copies on the CPU, and the allowance is derived from the ops that it uses.
+    """
+    require_pytorch()
+    from ulprit.pytorch import fallback
+
+    fallback.register(op, reference)

@@ -1,0 +1,1 @@
+"""The numerical core: error bounds, comparison and the judge. It imports no framework."""

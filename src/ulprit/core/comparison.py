@@ -1,0 +1,203 @@
+"""Measuring outputs against expectations. This gives ratios of error to allowance, never verdicts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ulprit.core.arithmetic import Arithmetic, arithmetic
+from ulprit.core.ball import Ball, distance
+from ulprit.core.call import Call, arrays_in
+from ulprit.core.formats import Array, format_of, widen
+from ulprit.core.rule import Property, Rule
+from ulprit.verdicts import Example
+
+BLOCK_ELEMENTS = 2**16  # the temporaries of one block stay in the processor's cache
+
+
+class WrongShapeError(Exception):
+    """An output does not have the shape that the op's definition gives it."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One output against its expectation. `ratio` is error over allowance, and above 1 where it does not fit."""
+
+    name: str
+    got: Array
+    expected: Array
+    error: Array
+    allowance: Array
+    before: Array | None = None
+    is_property: bool = False
+
+    @cached_property
+    def ratio(self) -> Array:
+        with np.errstate(all="ignore"):
+            return np.where((self.error == 0) | np.isinf(self.allowance), 0.0, self.error / self.allowance)
+
+    @cached_property
+    def wrong(self) -> Array:
+        return np.asarray(self.error > self.allowance)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every element is the true value, rounded once."""
+        if not self.error.any():
+            return True
+        if self.is_property or format_of(self.got.dtype) is None:
+            return False
+        with np.errstate(all="ignore"):
+            return not distance(widen(self.got), widen(self.expected.astype(self.got.dtype))).any()
+
+    def example(self) -> Example:
+        index = np.unravel_index(np.argmax(self.ratio), self.ratio.shape)
+        own = format_of(self.got.dtype)
+        digits = math.ceil(own.bits * math.log10(2)) + 1 if own else 0
+        return Example(
+            self.name,
+            [int(coordinate) for coordinate in index],
+            _as_text(self.got[index], digits),
+            _as_text(self.expected[index], digits),
+            int(np.count_nonzero(self.wrong)),
+            self.got.size,
+            *(_if_finite(array[index]) for array in (self.error, self.allowance, self.ratio)),
+        )
+
+
+def _as_text(value: np.generic, digits: int) -> str:
+    if format_of(value.dtype) is None:
+        return str(value.item())
+    return f"{widen(np.asarray(value)).item():.{digits or 17}g}"
+
+
+def _if_finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """All outputs of one call against one rule, under one arithmetic."""
+
+    measures: list[Measure]
+
+    @property
+    def fits(self) -> bool:
+        return not any(measure.wrong.any() for measure in self.measures)
+
+    @property
+    def is_exact(self) -> bool:
+        return all(measure.is_exact for measure in self.measures)
+
+    @property
+    def is_vacuous(self) -> bool:
+        """Whether there were elements to judge, and none of them had a bound."""
+        filled = [measure for measure in self.measures if measure.got.size]
+        return bool(filled) and all(np.isinf(measure.allowance).all() for measure in filled)
+
+    @property
+    def worst(self) -> Measure:
+        return max(self.measures, key=lambda measure: np.max(measure.ratio, initial=0.0))
+
+
+def compare(call: Call, rule: Rule, assumed: Arithmetic) -> Comparison:
+    with assumed.applied():
+        measures = []
+        outputs = iter(call.outputs)
+        for expected in rule.expect(call):
+            if isinstance(expected, Property):
+                measures.append(measure(expected.name, np.asarray(expected.got), expected.expected, is_property=True))
+                continue
+            output = next(outputs, None)
+            if output is not None and output.value is not None and expected is not None:
+                measures.append(measure(output.name, output.value, expected, output.before))
+    return Comparison(measures)
+
+
+def measure(
+    name: str, got: Array, expected: Ball | Array, before: Array | None = None, is_property: bool = False
+) -> Measure:
+    value = np.asarray(expected.value if isinstance(expected, Ball) else expected)
+    if value.shape != got.shape:
+        raise WrongShapeError(f"{name} has shape {list(got.shape)}, where the op defines {list(value.shape)}")
+    if format_of(got.dtype) is None and format_of(value.dtype) is None:
+        value = value.astype(got.dtype, copy=False)  # integer arithmetic wraps
+    if (
+        value.dtype == got.dtype
+        and same_bits(got, value)
+        and not (isinstance(expected, Ball) and not expected.is_exact)
+    ):
+        zeros = np.broadcast_to(0.0, got.shape)
+        return Measure(name, got, value, zeros, zeros, before, is_property)
+    error = _error(got, widen(value))
+    allowance = _allowance(got, expected) if isinstance(expected, Ball) else 0.0
+    return Measure(name, got, value, error, np.broadcast_to(allowance, got.shape), before, is_property)
+
+
+def bits_of(array: Array) -> Array:
+    """A view in which equal elements have equal bits, and NaN equals itself."""
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    return np.array_equal(bits_of(first), bits_of(second))
+
+
+def _error(got: Array, value: Array) -> Array:
+    wide, own = widen(got), format_of(got.dtype)
+    error = distance(wide, value)
+    if own is None or np.isfinite(np.sum(error)):
+        return error
+    if np.iscomplexobj(wide) or np.iscomplexobj(value):
+        # Libraries disagree on which part of a complex result becomes infinite and which NaN.
+        return np.where(~np.isfinite(wide) & ~(np.abs(value) <= own.largest), 0.0, error)
+    # An infinity stands for everything beyond the largest finite number on its side.
+    shortfall = np.maximum(own.largest - np.sign(wide) * value, 0.0)
+    return np.where(np.isinf(wide) & np.isfinite(value), shortfall, error)
+
+
+def _allowance(got: Array, expected: Ball) -> Array | float:
+    """The ball's radius, and one ULP for storing it, which covers every rounding direction.
+
+    Where the output has the working format, the radius already holds that last rounding.
+    """
+    own, current = format_of(got.dtype), arithmetic()
+    if own is None:
+        return expected.radius
+    last = own.ulp(expected.value) * (math.sqrt(2) if expected.is_complex else 1)
+    if current.flushes:
+        last = np.where(expected.magnitude < own.smallest_normal, own.smallest_normal, last)
+    if own.bits < current.steps.bits:
+        return np.asarray(expected.radius + last)
+    return np.asarray(np.maximum(expected.radius, last))
+
+
+def in_blocks(call: Call, rule: Rule) -> Iterator[Call]:
+    """The call in parts that can be judged one at a time: blocks of a large elementwise op, or else all of it."""
+    shape = elementwise_shape(call, rule)
+    if shape is None or math.prod(shape) <= BLOCK_ELEMENTS:
+        yield call
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= BLOCK_ELEMENTS)
+    rows = BLOCK_ELEMENTS // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], rows):
+            yield select(call, shape, (*outer, slice(start, start + rows)))
+
+
+def elementwise_shape(call: Call, rule: Rule) -> tuple[int, ...] | None:
+    """The shape that the inputs of an elementwise op broadcast to, if all outputs have it."""
+    if not rule.elementwise:
+        return None
+    shape = np.broadcast_shapes(*(array.shape for array in arrays_in([call.args, list(call.options.values())])))
+    arrays = [output.value for output in call.outputs if output.value is not None]
+    return shape if all(array.shape == shape or array.ndim == 0 < len(arrays) - 1 for array in arrays) else None
+
+
+def select(call: Call, shape: tuple[int, ...], index: tuple[Array | slice | int, ...]) -> Call:
+    """Some elements of an elementwise call, as a call of their own."""
+    return call.with_arrays(lambda array: np.broadcast_to(array, shape)[index] if array.ndim else array)

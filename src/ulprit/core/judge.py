@@ -1,0 +1,265 @@
+"""The one place where measurements become verdicts. docs/how-it-judges.md explains the zones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ulprit.core import shortcuts
+from ulprit.core.arithmetic import Arithmetic, Sums
+from ulprit.core.ball import distance
+from ulprit.core.call import Call, map_arrays
+from ulprit.core.comparison import (
+    Comparison,
+    Measure,
+    WrongShapeError,
+    compare,
+    elementwise_shape,
+    in_blocks,
+    select,
+)
+from ulprit.core.error_shape import ENOUGH_ELEMENTS
+from ulprit.core.formats import BFLOAT16, FLOAT32, is_float, widen
+from ulprit.core.rule import NoJudgement, Reference, Rule
+from ulprit.core.witness import Answers, Examiner
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+REMEMBERED_SIGNATURES = 20_000
+CONFIRMED_ELEMENTS = 64  # mpmath takes up to a millisecond for each
+# A lawful run-to-run variation is about as large as the error of any one run.
+JUMP = 8
+
+
+class Judge:
+    """Judges calls, and remembers what each signature's kernel has answered."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, Answers] = {}
+
+    def __call__(self, call: Call, rule: Rule) -> Judgement:
+        try:
+            with np.errstate(all="ignore"):
+                return _Case(call, rule, self._answers).decide()
+        except NoJudgement as refusal:
+            return Judgement.unchecked(refusal.kind, str(refusal))
+        except WrongShapeError as error:
+            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, str(error)))
+        finally:
+            if len(self._answers) > REMEMBERED_SIGNATURES:
+                self._answers.clear()
+
+
+@dataclass
+class _Case:
+    call: Call
+    rule: Rule
+    remembered: dict[Hashable, Answers]
+
+    def __post_init__(self) -> None:
+        self.sound = Arithmetic.sound(self.call.storage)
+
+    def decide(self) -> Judgement:
+        exact, vacuous = True, True
+        for block in in_blocks(self.call, self.rule):
+            comparison = compare(block, self.rule, self.sound)
+            if not comparison.fits:
+                return self._outside_the_band(comparison if block is self.call else self._compare(self.sound))
+            exact = exact and comparison.is_exact
+            vacuous = vacuous and comparison.is_vacuous
+        if vacuous:
+            return Judgement.unchecked(Kind.INCONCLUSIVE, "its result is unspecified or unbounded for these inputs")
+        return self._inside_the_band(comparison, exact)
+
+    def _inside_the_band(self, comparison: Comparison, exact: bool) -> Judgement:
+        """The user's data can hide a fault or a shortcut, so the kernel is examined even now."""
+        first_of_its_kind = self.call.signature not in self.remembered
+        fault = self.answers.fault
+        if fault is not None and first_of_its_kind:
+            summary = f"wrong on small integers, where no rounding occurs: {_misfit(fault)}"
+            evidence = "the values shown are from that test; on the program's data the error hides in the rounding"
+            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, fault.example(), [evidence]))
+        if exact:
+            return Judgement(Verdict.EXACT)
+        return self._lawful(comparison.worst)
+
+    def _lawful(self, measure: Measure) -> Judgement:
+        """Rounding, unless the device is known to round worse than the dtype asks for."""
+        cut, mode = self.answers.operands, self.call.rounding_mode
+        if cut is not None:
+            return self._imprecise(shortcuts.cut_operands(cut, self.sound), measure)
+        if mode is not None:
+            summary = f"every rounding error has one sign, because the rounding mode was left at {mode}"
+            problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, measure.example())
+            return Judgement.of(replace(problem, cause=Cause.ROUNDING_MODE, bits_lost=1))
+        return Judgement(Verdict.ROUNDING)
+
+    def _without_an_error_model(self, suspect: Measure) -> Judgement:
+        """A reference that is no rule only estimates the allowance, so it takes a gross error to accuse."""
+        stepwise = replace(self.sound, steps=self.call.storage)
+        if self._compare(stepwise).fits:
+            return Judgement(Verdict.ROUNDING)
+        loosest = self._compare(replace(stepwise, sums=Sums.WORST))
+        if not loosest.fits:
+            return self._bug(loosest.worst, f"compared with its {self.rule.reference} reference in float64")
+        reason = "it is further from its float64 reference than rounding usually is, and it has no rule to decide"
+        return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example()))
+
+    def _outside_the_band(self, typical: Comparison) -> Judgement:
+        suspect = typical.worst
+        if self.rule.reference is not Reference.RULE:
+            return self._without_an_error_model(suspect)
+        if self._reference_is_to_blame(suspect):
+            return Judgement(Verdict.ROUNDING)
+        proof = self._witness_proof() or self._repeat_proof(typical)
+        if proof:
+            return self._bug(suspect, proof)
+
+        lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self.answers.operands)
+        loosest = self._compare(lawful)
+        explanation = None if loosest.fits else self._explanation(lawful, loosest)
+        if not loosest.fits and explanation is None:
+            return self._bug(loosest.worst, "no summation order or known shortcut errs this much")
+        if self._persists_in_float32(typical):
+            return self._bug(suspect, "the same error appears when the call is repeated in float32")
+
+        if explanation and not (explanation.cause is Cause.FLUSH and shortcuts.is_negligible(loosest, lawful.storage)):
+            return self._imprecise(explanation, suspect)
+        return self._lawful(suspect)
+
+    def _compare(self, assumed: Arithmetic) -> Comparison:
+        return compare(self.call, self.rule, assumed)
+
+    @cached_property
+    def examiner(self) -> Examiner | None:
+        witness, rerun, terms = self.rule.witness, self.call.rerun, self.sound.notes.longest_sum
+        if witness is None or rerun is None or terms == 0:
+            return None
+        factors = [self.call.args[position] for position in witness.factors if position < len(self.call.args)]
+        if not any(is_float(factor) and factor.size for factor in factors):
+            return None
+        return Examiner(self.call, self.rule, witness, rerun, terms)
+
+    @cached_property
+    def answers(self) -> Answers:
+        if self.examiner is None:
+            return Answers()
+        if self.call.signature is None:
+            return self.examiner.examine()
+        if self.call.signature not in self.remembered:
+            self.remembered[self.call.signature] = self.examiner.examine()
+        return self.remembered[self.call.signature]
+
+    def _reference_is_to_blame(self, suspect: Measure) -> bool:
+        """Whether the worst elements fit after all, once functions are evaluated with mpmath."""
+        shape = elementwise_shape(self.call, self.rule)
+        if shape != suspect.got.shape:
+            return False
+        part = self.call
+        if shape:
+            wrong = np.flatnonzero(suspect.wrong)
+            ranked = wrong[np.argsort(suspect.ratio.ravel()[wrong])]
+            chosen = ranked[np.unique(np.linspace(0, ranked.size - 1, CONFIRMED_ELEMENTS).astype(int))]
+            part = select(self.call, shape, np.unravel_index(chosen, shape))
+        return compare(part, self.rule, replace(self.sound, precise=True)).fits
+
+    def _witness_proof(self) -> str | None:
+        fault = self.answers.fault
+        if fault is None:
+            return None
+        return f"the same call is wrong on small integers, where no rounding occurs: {_misfit(fault)}"
+
+    def _repeat_proof(self, typical: Comparison) -> str | None:
+        """Atomics make many elements vary a little. A few that jump, while the rest repeat, are a fault."""
+        suspect = typical.worst
+        if self.call.rerun is None or suspect.got.size < ENOUGH_ELEMENTS or suspect.is_property:
+            return None
+        position = [output.name for output in self.call.outputs].index(suspect.name)
+        again = self.call.rerun(self.call.args).outputs[position].value
+        if again is None or again.shape != suspect.got.shape or not is_float(again):
+            return None
+        jump = distance(widen(again), widen(suspect.got))
+        if not jump.any() or np.count_nonzero(jump) > jump.size / 2:
+            return None
+        repeated = replace(suspect, error=distance(widen(again), widen(suspect.expected)))
+        usual = max(1.0, JUMP * float(np.max(repeated.ratio, where=np.isfinite(repeated.ratio), initial=0.0)))
+        jumped = np.count_nonzero((jump > 0) & (suspect.ratio > usual))
+        if not jumped:
+            return None
+        return f"it is intermittent: on a repeat, {jumped:,} wrong elements changed while most others kept every bit"
+
+    def _explanation(self, lawful: Arithmetic, loosest: Comparison) -> shortcuts.Shortcut | None:
+        for shortcut in shortcuts.candidates(self.call, lawful, self.examiner):
+            comparison = self._compare(shortcut.arithmetic)
+            suspect = next(measure for measure in comparison.measures if measure.name == loosest.worst.name)
+            if comparison.fits and shortcut.shown_by(suspect):
+                return shortcut
+        return None
+
+    def _persists_in_float32(self, typical: Comparison) -> bool:
+        """An error that 16-bit intermediates could explain has to vanish when the data is float32."""
+        suspect = typical.worst
+        if self.call.storage.bits >= FLOAT32.bits or self.call.rerun is None or suspect.is_property:
+            return False
+        widened = map_arrays(lambda array: array.astype(np.float32) if is_float(array) else array, self.call.args)
+        try:
+            wide = self.call.rerun(widened)
+        except NoJudgement:  # the kernel exists only for narrow types
+            return False
+        if wide.storage != FLOAT32:
+            return False
+        matrix_unit = self.rule.witness is not None and self.rule.witness.matrix_unit
+        lenient = replace(
+            Arithmetic.sound(FLOAT32),
+            sums=Sums.WORST,
+            flushes=True,
+            overflows=True,
+            operands=BFLOAT16 if matrix_unit else None,
+            shortcuts=frozenset(self.sound.notes.shortcuts),
+        )
+        for measure in compare(wide, self.rule, lenient).measures:
+            if measure.name == suspect.name:
+                agree = distance(widen(measure.got), widen(suspect.got)) <= suspect.error / 2
+                return bool(np.any(measure.wrong & suspect.wrong & agree))
+        return False
+
+    def _bug(self, suspect: Measure, proof: str) -> Judgement:
+        kind, summary = Kind.WRONG_RESULT, _misfit(suspect)
+        if not suspect.is_property:
+            got, expected = widen(suspect.got)[suspect.wrong], widen(suspect.expected)[suspect.wrong]
+            before = suspect.before
+            if not np.any(np.isfinite(got) & np.isfinite(expected)):
+                kind, summary = Kind.NON_FINITE, f"NaN or infinity is misplaced: {summary}"
+            elif before is not None and not distance(got, widen(before)[suspect.wrong]).any():
+                kind, summary = Kind.UNWRITTEN_OUTPUT, f"{summary}: they still hold their old values"
+        return Judgement.of(Problem(Verdict.BUG, kind, summary, suspect.example(), [proof]))
+
+    def _imprecise(self, shortcut: shortcuts.Shortcut, suspect: Measure) -> Judgement:
+        storage = self.call.storage
+        lost = _bits_lost(suspect, storage.bits)
+        if shortcut.cause is Cause.OPERANDS and self.answers.operands is not None:
+            lost = storage.bits - self.answers.operands.bits
+        summary = f"loses about {lost} of {storage.name}'s {storage.bits} bits because {shortcut.description}"
+        problem = Problem(Verdict.IMPRECISE, shortcut.kind, summary, suspect.example(), [], shortcut.cause, lost)
+        return Judgement.of(problem)
+
+
+def _misfit(measure: Measure) -> str:
+    wrong, size = np.count_nonzero(measure.wrong), measure.got.size
+    if measure.is_property:
+        return f"the result fails the test of {measure.name}"
+    if size == 1:
+        return f"{measure.name} is wrong"
+    return f"{wrong:,} of {size:,} elements of {measure.name} {'is' if wrong == 1 else 'are'} wrong"
+
+
+def _bits_lost(measure: Measure, bits: int) -> int:
+    """The worst element's error in ULPs, as a power of two. Elements that cancel count at the array's typical size."""
+    index = np.unravel_index(np.argmax(measure.ratio), measure.ratio.shape)
+    sizes = np.abs(widen(measure.expected))
+    size = max(float(sizes[index]), float(np.median(sizes[measure.wrong])) if measure.wrong.any() else 0.0)
+    relative = measure.error[index] / np.float64(size)
+    return max(1, round(math.log2(relative) + bits)) if 0 < relative < 1 else bits

@@ -1,0 +1,130 @@
+"""What a rule is, and the table of rules. docs/adding-a-rule.md is the guide."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ulprit.core.ball import Ball, ball
+from ulprit.core.call import Call
+from ulprit.core.formats import Array
+from ulprit.verdicts import Kind, Word
+
+# Options that say where and how a result is stored. A rule that ignores any other option is not used.
+STORAGE_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
+
+
+class NoJudgement(Exception):
+    """Raised by a rule that cannot judge this call. The message is the reason shown to the user."""
+
+    def __init__(self, reason: str, kind: Kind = Kind.NO_REFERENCE) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class Property:
+    """Something computed from the outputs that must equal `expected`: a residual, a mean, a count."""
+
+    name: str
+    got: Array
+    expected: Ball | Array
+
+
+# For one output: a ball, an array that must be matched exactly, or None for scratch memory.
+Expected: TypeAlias = "Ball | Array | Property | None"
+Outputs: TypeAlias = "Sequence[Array]"
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Which positional arguments to replace so that every sum in the op is a sum of small integers.
+
+    The first two are filled with ±1. All other arguments (indices, masks, sizes) stay as they are.
+    """
+
+    factors: tuple[int, ...]  # what is summed, or multiplied and summed
+    addends: tuple[int, ...] = ()  # added once to each output, like a bias
+    zeros: tuple[int, ...] = ()
+    matrix_unit: bool = False  # the factors may be cut to TF32 or bfloat16
+    transforms: bool = False  # Winograd or FFT kernels exist, and they are inexact even on integers
+
+
+class Reference(Word):
+    """Where expected values come from, in order of preference."""
+
+    RULE = "rule"
+    REGISTERED = "registered"
+    DECOMPOSITION = "decomposition"
+    REPLAY = "replay"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An op's definition.
+
+    `define` takes the op's positional arguments in order and its options by name. Parameters that are
+    annotated `Ball`, or not at all, receive balls; the others get plain arrays and values. A keyword
+    parameter `got` receives the outputs, for ops with more than one valid answer.
+    """
+
+    define: Callable[..., Any]
+    witness: Witness | None = None
+    elementwise: bool = False  # each output element depends only on the input elements broadcast to it
+    each_tensor: bool = False  # the op takes lists of tensors, and `define` takes one of each
+    reference: Reference = Reference.RULE
+
+    @cached_property
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.define).parameters)
+
+    def expect(self, call: Call) -> list[Expected]:
+        """One expectation for each output in order, and any number of properties, under the current arithmetic."""
+        parameters = self._parameters
+        positional = [each for each in parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        args = [_converted(value, each) for value, each in zip(call.args, positional, strict=False)]
+        options = {}
+        for name, value in call.options.items():
+            if name in parameters:
+                options[name] = _converted(value, parameters[name])
+            elif name not in STORAGE_OPTIONS and self.reference is Reference.RULE:
+                raise NoJudgement(f"its rule does not cover the option {name}")
+        if "got" in parameters:
+            options["got"] = [output.value for output in call.outputs]
+        result = self.define(*args, *call.args[len(args) :], **options)
+        return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _converted(value: Any, parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is not parameter.empty and "Ball" not in str(parameter.annotation):
+        return value
+    if isinstance(value, list):
+        return [_converted(item, parameter) for item in value]
+    return ball(value) if isinstance(value, np.ndarray | int | float | complex) else value
+
+
+RULES: dict[str, Rule] = {}
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+
+def rule(
+    *ops: str, witness: Witness | None = None, elementwise: bool = False, each_tensor: bool = False
+) -> Callable[[Definition], Definition]:
+    """Register a definition under ATen names: "add" for all overloads, or "max.dim" for one.
+
+    In-place, `out=` and foreach forms share the rule of the plain op.
+    """
+
+    def register(define: Definition) -> Definition:
+        for op in ops:
+            if op in RULES:
+                raise ValueError(f"two rules for {op}")
+            RULES[op] = Rule(define, witness, elementwise, each_tensor)
+        return define
+
+    return register

@@ -1,0 +1,94 @@
+"""The named shortcuts that make a result `imprecise` instead of a bug.
+
+Fitting a shortcut's bound is not enough where that bound is wide: it then takes evidence as well.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ulprit.core.arithmetic import Arithmetic, Sums
+from ulprit.core.call import Call
+from ulprit.core.comparison import Comparison, Measure
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_systematic, stands_out
+from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, is_float, widen
+from ulprit.core.witness import Examiner
+from ulprit.verdicts import Cause, Kind
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """`shown_by` takes the suspect output, measured against this shortcut's own allowance."""
+
+    cause: Cause
+    description: str
+    arithmetic: Arithmetic
+    shown_by: Callable[[Measure], bool] = lambda measure: True
+
+    @property
+    def kind(self) -> Kind:
+        unstable = self.cause in (Cause.FORMULA, Cause.OVERFLOW, Cause.LONG_SUM)
+        return Kind.UNSTABLE_ALGORITHM if unstable else Kind.REDUCED_PRECISION
+
+
+def cut_operands(cut: Format, lawful: Arithmetic) -> Shortcut:
+    description = f"its factors are cut to {cut.name}, {cut.bits} significant bits of {lawful.storage.bits}"
+    return Shortcut(Cause.OPERANDS, description, lawful)
+
+
+def candidates(call: Call, lawful: Arithmetic, examiner: Examiner | None) -> Iterator[Shortcut]:
+    """Shortcuts on top of the loosest lawful arithmetic, the most specific first."""
+    lawful = replace(lawful, flushes=True)
+    yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
+    own = dict(lawful.notes.shortcuts)
+    for description, cause in own.items():
+        yield Shortcut(cause, description, replace(lawful, shortcuts=frozenset([description])))
+    if len(own) > 1:
+        yield Shortcut(Cause.FORMULA, " and ".join(own), replace(lawful, shortcuts=frozenset(own)))
+    overflow = f"an intermediate result overflows {lawful.steps.name}, although the true result does not"
+    yield Shortcut(Cause.OVERFLOW, overflow, replace(lawful, overflows=True))
+    terms = lawful.notes.longest_sum
+    if terms > 1:
+        long_sum = f"{terms:,} terms are added in so long a sequence that the rounding errors pile up"
+        yield Shortcut(Cause.LONG_SUM, long_sum, replace(lawful, sums=Sums.WORST))
+    storage = call.storage
+    for narrow in (FLOAT32, FLOAT16, BFLOAT16) if storage.bits >= FLOAT32.bits else (storage,):
+        if narrow.bits < lawful.accumulator.bits:
+            yield from _narrow_arithmetic(call, lawful, narrow, examiner)
+
+
+def _narrow_arithmetic(call: Call, lawful: Arithmetic, narrow: Format, examiner: Examiner | None) -> Iterator[Shortcut]:
+    storage = call.storage
+
+    def looks_like_rounding(measure: Measure) -> bool:
+        if stands_out(measure):
+            return False
+        if storage in (narrow, FLOAT64) and narrow.bits >= min(storage.bits, FLOAT32.bits):
+            return storage == FLOAT64 or not is_systematic(measure)
+        if is_float(measure.got) and narrow.holds(widen(measure.got)).all():
+            return True
+        return measure.got.size >= ENOUGH_ELEMENTS and not is_systematic(measure)
+
+    in_narrow = replace(lawful, steps=narrow, accumulator=narrow, sums=Sums.TYPICAL)
+    if lawful.notes.longest_sum > 1:
+        description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
+        if examiner is None or narrow == FLOAT32 or storage == narrow:
+            yield Shortcut(Cause.ACCUMULATOR, description, in_narrow, looks_like_rounding)
+        if examiner is not None and narrow != FLOAT32:
+            worst_case = replace(in_narrow, sums=Sums.WORST)
+            yield Shortcut(Cause.ACCUMULATOR, description, worst_case, lambda _: examiner.loses_positive_sums)
+    elif narrow != storage:
+        description = f"it computes with the {narrow.bits} significant bits of {narrow.name}"
+        yield Shortcut(Cause.INTERMEDIATES, description, in_narrow, looks_like_rounding)
+
+
+def is_negligible(comparison: Comparison, storage: Format) -> bool:
+    """Whether every misfit is too small to show beside the largest element of its array."""
+    return all(
+        np.max(measure.error, where=measure.wrong, initial=0.0)
+        <= storage.u * np.max(np.abs(widen(measure.expected)), where=np.isfinite(measure.expected), initial=0.0)
+        for measure in comparison.measures
+    )

@@ -1,0 +1,154 @@
+"""Accumulations on balls: sums, scans and bilinear maps. Every summation order is lawful."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ulprit.core.arithmetic import REFERENCE_U, Sums, arithmetic
+from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, Operand, Radius, ball, floating, overflowed, rounded
+from ulprit.core.formats import Array
+
+Axes: TypeAlias = "int | Sequence[int] | None"
+
+# Standard deviations in the statistical band, as in AMD's convolution tests (theory gives 1.3 to 2.5).
+BAND_WIDTH = 4
+# The exact witness adds terms of size one, and must notice the loss of any one of them.
+WITNESS_SLACK = 0.25
+# Ops that add into their output round every partial sum to its format. Beyond this many terms that is a
+# narrow accumulator, and no longer a few intermediate roundings.
+FEW_TERMS = 16
+
+
+def accumulation_error(
+    terms: Array | int, value: Array, power_sum: Callable[[int], Array], in_place: bool = False
+) -> Radius:
+    """How far a sum of n terms t, added in any order, may be from its true value S.
+
+    `power_sum(p)` gives Σ|t|ᵖ, and u is the accumulator's unit roundoff.
+
+    - typical: 4·√n·u·(√Σt² + |S|). Roundings are taken to be independent with zero mean (Higham and
+      Mary). Constant data, stagnation and truncating adders break that, so it is a band and no bound.
+    - one-sided: min(2·n·u, √u)·Σ|t|. Every rounding may go the same way, truncation included, as long
+      as half of the accumulator's digits survive. This is the most that counts as `rounding`.
+    - worst: min(2·n·u, 1)·Σ|t|, Wilkinson's bound to first order. It says nothing once 2·n·u ≥ 1.
+    - witness: the terms are small integers, so the sum is exact. The typical band is kept, up to a
+      quarter of a term, for kernels that scale each term before they add it.
+    """
+    current = arithmetic()
+    current.notes.longest_sum = max(current.notes.longest_sum, int(np.max(terms, initial=0)))
+    u = current.accumulator.u + REFERENCE_U
+    if np.iscomplexobj(value):
+        u *= COMPLEX_PRODUCT_STEPS
+    worst = np.minimum(2 * u * terms, 1.0)
+    if current.sums in (Sums.TYPICAL, Sums.WITNESS):
+        factor = np.minimum(np.minimum(BAND_WIDTH * u * np.sqrt(terms), worst), max(math.sqrt(u) / 2, 32 * u))
+        error = factor * (np.sqrt(power_sum(2)) + np.abs(value))
+    else:
+        error = (worst if current.sums is Sums.WORST else np.minimum(worst, math.sqrt(u))) * power_sum(1)
+    if current.sums is Sums.WITNESS:
+        error = np.minimum(error, WITNESS_SLACK)
+    elif in_place and current.is_narrow:
+        roundings = np.clip(terms - 1, 0, FEW_TERMS)
+        partial_sums = np.minimum(np.sqrt(power_sum(2)) + np.abs(value), power_sum(1))
+        error = error + np.minimum(roundings, 2 * np.sqrt(roundings)) * current.steps.u * partial_sums
+    if current.overflows:
+        error = np.where(power_sum(1) > min(current.accumulator.largest, current.steps.largest), np.inf, error)
+    underflow = current.accumulator.smallest_normal if current.flushes else current.accumulator.smallest
+    return np.asarray(error + np.where(error > 0, terms * underflow, 0.0))
+
+
+def _accumulated(value: Array, carried: Radius, own: Radius, unbounded: Array | bool) -> Ball:
+    if arithmetic().overflows:
+        unbounded = unbounded | (np.isinf(own) & np.isfinite(value))
+    return rounded(value, carried + own, []).unbounded(unbounded)
+
+
+def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int, in_place: bool = False) -> Ball:
+    """Any map whose outputs are plain sums of input elements: a reduction, scan, window or scatter.
+
+    `terms` is how many elements go into each output. `in_place` marks ops that add into their output.
+    """
+    x = ball(x)
+    value = np.asarray(add_up(x.value))
+    carried = 0.0 if x.is_exact else np.asarray(add_up(x.radii))
+    if x.is_integer:
+        return Ball(value, carried)
+    own = accumulation_error(terms, value, lambda power: add_up(x.magnitude**power), in_place)
+    return _accumulated(value, carried, own, np.isinf(carried))
+
+
+def axes_of(ndim: int, axes: Axes) -> tuple[int, ...]:
+    """Axes as NumPy takes them. None or none at all means every axis, and a scalar has no axis."""
+    listed = [axes] if isinstance(axes, int) else axes
+    return tuple(axis % ndim for axis in listed) if listed and ndim else tuple(range(ndim))
+
+
+def count_along(shape: Sequence[int], axes: Axes) -> int:
+    return math.prod(shape[axis] for axis in axes_of(len(shape), axes))
+
+
+def total(x: Operand, axes: Axes = None, keepdims: bool = False) -> Ball:
+    x = ball(x)
+    along = axes_of(x.ndim, axes)
+    return accumulate(lambda array: np.sum(array, along, keepdims=keepdims), x, count_along(x.shape, axes))
+
+
+def mean(x: Operand, axes: Axes = None, keepdims: bool = False) -> Ball:
+    x = floating(x)
+    return total(x, axes, keepdims) / count_along(x.shape, axes)
+
+
+def contract(
+    product: Callable[[Array, Array], Array],
+    a: Operand,
+    b: Operand,
+    terms: Array | int,
+    in_place: bool = False,
+) -> Ball:
+    """Any bilinear map whose outputs are sums of `terms` products a·b: matmul, convolution, einsum.
+
+    The factors' radii add product(|a|, rb) + product(ra, |b| + rb). A matrix unit that cuts its operands
+    to a narrower format may truncate them, so each then has a relative radius of 2u of that format.
+    """
+    a, b = ball(a), ball(b)
+    if a.is_integer and b.is_integer:
+        return Ball(np.asarray(product(a.value, b.value)))
+    a, b = floating(a), floating(b)
+    cut = arithmetic().operands
+    if cut is not None:
+        a, b = (factor.widened(2 * cut.u * factor.magnitude) for factor in (a, b))
+    value = np.asarray(product(a.value, b.value))
+    carried: Radius = 0.0
+    unbounded: Array | bool = False
+    (a, a_unbounded), (b, b_unbounded) = _bounded_part(a), _bounded_part(b)
+    if not b.is_exact:
+        carried = product(a.magnitude, b.radii)
+    if not a.is_exact:
+        carried = carried + product(a.radii, b.magnitude + b.radius)
+    if a_unbounded is not None:
+        unbounded = product(a_unbounded, np.ones(b.shape)) > 0
+    if b_unbounded is not None:
+        unbounded = unbounded | (product(np.ones(a.shape), b_unbounded) > 0)
+    own = accumulation_error(terms, value, lambda power: product(_power(a, power), _power(b, power)), in_place)
+    return _accumulated(value, carried, own, unbounded)
+
+
+def _power(x: Ball, power: int) -> Array:
+    return np.square(x.value) if power == 2 and not x.is_complex else x.magnitude**power
+
+
+def _bounded_part(x: Ball) -> tuple[Ball, Array | None]:
+    """The ball without its infinite radii, which a product with zero would turn into NaN, and their places."""
+    unbounded = np.isinf(x.radius) | overflowed([x])
+    if not np.any(unbounded):
+        return x, None
+    return Ball(x.value, np.where(unbounded, 0.0, x.radius)), np.broadcast_to(unbounded, x.shape).astype(np.float64)
+
+
+def matmul(a: Operand, b: Operand) -> Ball:
+    a = ball(a)
+    return contract(np.matmul, a, b, a.shape[-1])

@@ -1,0 +1,143 @@
+"""Questions put to the device: the same call again, on inputs chosen so that the answer is plain."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ulprit.core.arithmetic import Arithmetic, Sums
+from ulprit.core.call import Call, Rerun
+from ulprit.core.comparison import Comparison, Measure, compare
+from ulprit.core.formats import BFLOAT16, FLOAT32, TF32, Array, Format, is_float, widen
+from ulprit.core.rule import Rule, Witness
+
+# bfloat16 holds every integer up to 256, so sums of about this many ones are exact in any accumulator.
+ALWAYS_EXACT_TERMS = 128
+SPARSE_TRIALS = 8
+# Beyond this scatter around the integers, a transformed convolution could round to the wrong one.
+CLEAR_SCATTER = 0.1
+
+
+@dataclass
+class Answers:
+    """What one signature's kernel has shown."""
+
+    fault: Measure | None = None  # the witness's mismatch
+    operands: Format | None = None  # the narrower format to which factors are cut
+
+
+@dataclass
+class Examiner:
+    """Asks about one call. `terms` is the length of its longest sum."""
+
+    call: Call
+    rule: Rule
+    witness: Witness
+    rerun: Rerun
+    terms: int
+
+    def __post_init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._sound = Arithmetic.sound(self.call.storage)
+        self._stepwise = replace(self._sound, steps=self.call.storage)
+
+    def examine(self) -> Answers:
+        fault = self._exact_mismatch()
+        return Answers(fault, self._operand_format() if fault is None else None)
+
+    def _exact_mismatch(self) -> Measure | None:
+        """The exact witness: on entries of ±1, every order, FMA, truncation and operand format gives the same bits.
+
+        Only partial sums that outgrow a narrow accumulator can excuse a mismatch. Where that is
+        possible, the terms are thinned out until it is not, and the question is put again.
+        """
+        mismatch = self._mismatch(self._filled({}))
+        if mismatch is None or self.terms <= ALWAYS_EXACT_TERMS:
+            return mismatch
+        if self.call.storage.bits >= FLOAT32.bits and not self.loses_positive_sums:
+            return mismatch
+        factors = self._factors
+        for trial in range(SPARSE_TRIALS):
+            thinned = factors[trial % len(factors)]
+            values = self._thinned(self._signs(thinned), ALWAYS_EXACT_TERMS / self.terms)
+            mismatch = self._mismatch(self._filled({thinned: values}, same_memory=False))
+            if mismatch is not None:
+                return mismatch
+        return None
+
+    def _mismatch(self, trial: Call) -> Measure | None:
+        comparison = compare(trial, self.rule, replace(self._stepwise, sums=Sums.WITNESS))
+        if comparison.fits or (self.witness.transforms and _is_transform_noise(comparison)):
+            return None
+        return comparison.worst
+
+    def _operand_format(self) -> Format | None:
+        """Measure the factors' precision on full significands, with so few terms that sums add no error."""
+        if not self.witness.matrix_unit or self.call.storage != FLOAT32 or len(self._factors) < 2:
+            return None
+        values = {position: self._signs(position) * self._significands(position) for position in self._factors}
+        last = self._factors[-1]
+        values[last] = self._thinned(values[last], 4 / max(self.terms, 1))
+        trial = self._filled(values, same_memory=False, addends=False)
+        if compare(trial, self.rule, self._sound).fits:
+            return None
+        fitting = (
+            cut for cut in (TF32, BFLOAT16) if compare(trial, self.rule, replace(self._sound, operands=cut)).fits
+        )
+        return next(fitting, None)
+
+    @cached_property
+    def loses_positive_sums(self) -> bool:
+        """Whether sums of positive terms, whose partial sums are the largest, come out worse than in float32."""
+        values = {position: self._significands(position) for position in self._factors}
+        trial = self._filled(values, same_memory=False, addends=False)
+        storage = min(self.call.storage, FLOAT32, key=lambda each: each.bits)
+        measure = compare(trial, self.rule, replace(Arithmetic.sound(storage), sums=Sums.ONE_SIDED)).worst
+        # A precision shows in a good share of the sums; a fault in a row or a tile does not.
+        return bool(np.count_nonzero(measure.wrong) > 0.1 * np.count_nonzero(measure.expected))
+
+    @property
+    def _factors(self) -> list[int]:
+        return [position for position in self.witness.factors if self._has_array(position)]
+
+    def _has_array(self, position: int) -> bool:
+        return position < len(self.call.args) and is_float(self.call.args[position])
+
+    def _filled(self, values: dict[int, Array], same_memory: bool = True, addends: bool = True) -> Call:
+        args = list(self.call.args)
+        witness = self.witness
+        for position in filter(self._has_array, (*witness.factors, *witness.addends, *witness.zeros)):
+            if position in witness.zeros or (position in witness.addends and not addends):
+                args[position] = np.zeros_like(args[position])
+            else:
+                filling = values[position] if position in values else self._signs(position)
+                args[position] = filling.astype(args[position].dtype)
+        return self.rerun(args, same_memory=same_memory)
+
+    def _signs(self, position: int) -> Array:
+        return np.asarray(self._random.integers(0, 2, self.call.args[position].shape, dtype=np.int8) * 2 - 1)
+
+    def _significands(self, position: int) -> Array:
+        # Small enough that float16 holds their sum.
+        scale = 2.0 ** -math.ceil(math.log2(max(self.terms, 1)) / 2 / len(self._factors))
+        return np.asarray((1 + self._random.random(self.call.args[position].shape, dtype=np.float32)) * scale)
+
+    def _thinned(self, values: Array, density: float) -> Array:
+        return np.asarray(values * (self._random.random(values.shape, dtype=np.float32) < density))
+
+
+def _is_transform_noise(comparison: Comparison) -> bool:
+    """Whether errors scatter around zero, as Winograd's and an FFT's do. A lost or extra term is a whole number."""
+    for measure in comparison.measures:
+        if not measure.wrong.any():
+            continue
+        error = np.abs(widen(measure.got) - measure.expected)
+        if not np.isfinite(error).all():
+            return False
+        scatter = math.sqrt(np.mean((error - np.rint(error)) ** 2))
+        if scatter < CLEAR_SCATTER and np.any(measure.wrong & (error > max(0.5, 10 * scatter))):
+            return False
+    return True

@@ -1,0 +1,54 @@
+"""Acting on a module at the moment the checked program imports it.
+
+Importing it earlier would change the program: libraries read environment variables as they load.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Call `action` once the module has been imported, which may be now."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Finder(name, action))
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action = name, action
+        self._searching = False
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if fullname != self.name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec, spec.loader, self)
+        return spec
+
+
+class _Loader(Loader):
+    def __init__(self, spec: ModuleSpec, original: Loader, finder: _Finder) -> None:
+        self._spec, self._original, self._finder = spec, original, finder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._original
+        self._original.exec_module(module)
+        sys.meta_path.remove(self._finder)
+        self._finder.action()

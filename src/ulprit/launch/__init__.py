@@ -1,0 +1,1 @@
+"""`ulprit run`: starts the program under plain Python and watches it from outside."""

@@ -1,0 +1,36 @@
+"""A status line for long runs, on a terminal only."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+
+from ulprit.report.model import Report
+from ulprit.report.text import plural, printable
+from ulprit.verdicts import Verdict
+
+FIRST_AFTER = 5.0  # seconds
+LONGEST_PAUSE = 120.0
+
+
+class Progress:
+    """The program shares the terminal, so each status is a line of its own, and they come ever more rarely."""
+
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._next = FIRST_AFTER
+        self._shown = (0, 0)
+
+    def update(self, report: Report) -> None:
+        elapsed = time.monotonic() - self._start
+        if not sys.stderr.isatty() or elapsed < FIRST_AFTER:
+            return
+        checked = report.coverage.checked
+        bugs = [finding for finding in report.findings if finding.verdict is Verdict.BUG and not finding.ignored]
+        if len(bugs) == self._shown[1] and (elapsed < self._next or checked == self._shown[0]):
+            return
+        self._next, self._shown = elapsed + min(elapsed, LONGEST_PAUSE), (checked, len(bugs))
+        state = f"BUG in {bugs[-1].op} at {bugs[-1].where}" if bugs else "no bug so far"
+        line = printable(f"ulprit: {elapsed:.0f} s, {plural(checked, 'call')} checked, {state}")
+        print(line[: max(shutil.get_terminal_size().columns, 80)], file=sys.stderr)

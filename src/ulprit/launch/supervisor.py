@@ -1,0 +1,123 @@
+"""Runs the program as a child process, and turns its journals into the report however it ends."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from ulprit.api import require_pytorch
+from ulprit.errors import UsageError
+from ulprit.launch.inside import Instructions
+from ulprit.launch.progress import Progress
+from ulprit.launch.signals import Relay
+from ulprit.report.gate import ExitCode, Gate
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.journal import JournalReader
+from ulprit.report.model import Ending, Report
+from ulprit.report.storage import REPORT_FILE, prepare_folder, save
+from ulprit.report.summary import percent, summarize
+from ulprit.report.text import printable
+from ulprit.settings import Selection
+
+POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Job:
+    program: list[str]  # a script or a module, then its arguments
+    is_module: bool
+    selection: Selection
+    plugins: list[str]
+
+    def validate(self) -> None:
+        target = self.program[0]
+        if self.is_module:
+            _require_module(target)
+        elif target != "-" and not Path(target).exists():
+            hint = " Leave out the interpreter: ulprit run SCRIPT." if target in ("python", "python3") else ""
+            raise UsageError(f"cannot run {target}: no such file.{hint}")
+        for plugin in self.plugins:
+            _require_module(plugin)
+        require_pytorch()
+
+    def start(self, journals: Path) -> subprocess.Popen[bytes]:
+        selection = self.selection
+        instructions = Instructions(str(journals), str(Path.cwd()), selection.only, selection.skip, self.plugins)
+        search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
+        command = [sys.executable, *(["-m"] if self.is_module else []), *self.program]
+        return subprocess.Popen(command, env=environment, close_fds=False)
+
+
+def _require_module(name: str) -> None:
+    """Looks for the module without importing any package, since that would run the user's code here."""
+    first, *rest = name.split(".")
+    spec = (PathFinder.find_spec(first, [str(Path.cwd())]) or find_spec(first)) if first else None
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or []))
+    if spec is None:
+        raise UsageError(f"there is no module named {name}.")
+
+
+class _Journals:
+    """The journals of all of the program's processes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._readers: dict[Path, JournalReader] = {}
+
+    def read(self, main_pid: int) -> list[JournalReader]:
+        for path in self._folder.glob("*.entries"):
+            self._readers.setdefault(path, JournalReader(path)).catch_up()
+        return sorted(self._readers.values(), key=lambda reader: (reader.pid != main_pid, reader.pid))
+
+
+def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode:
+    job.validate()
+    folder = prepare_folder(out)
+    with tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
+        journals, progress = _Journals(Path(scratch)), Progress()
+        child = job.start(Path(scratch))
+        Relay(child)
+        while child.returncode is None:
+            report = Report(journals.read(child.pid), known, Ending())
+            with suppress(OSError):  # said once, at the end
+                save(report, folder)
+            progress.update(report)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(POLL_SECONDS)
+        ledgers = journals.read(child.pid)
+    report = Report(ledgers, known, _ending(child, ledgers))
+    return _conclude(report, folder, out, gate)
+
+
+def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:
+    if child.returncode >= 0:
+        return Ending(exit_code=child.returncode)
+    names = {int(each): each.name for each in signal.Signals}
+    during = next((ledger.running for ledger in ledgers if ledger.pid == child.pid), None)
+    return Ending(signal=names.get(-child.returncode, f"signal {-child.returncode}"), during=during or None)
+
+
+def _conclude(report: Report, folder: Path, shown_as: Path, gate: Gate) -> ExitCode:
+    lines, code = [summarize(report)], gate.exit_code(report)
+    if report.coverage.checked and gate.lacks_coverage(report):
+        lines.append(f"Coverage of {percent(report.coverage)} is below --min-coverage {gate.min_coverage:g}.")
+    try:
+        save(report, folder)
+    except OSError as error:
+        lines.append(printable(f"Cannot write {shown_as / REPORT_FILE}: {error.strerror}."))
+        code = code or ExitCode.UNUSABLE
+    else:
+        lines += [printable(f"Report: {shown_as / REPORT_FILE}")] if report.coverage.calls else []
+    with suppress(OSError):  # the terminal may be gone, and the report is saved
+        print("\n".join(lines), file=sys.stderr)
+    return code

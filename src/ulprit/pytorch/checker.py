@@ -1,0 +1,81 @@
+"""The check of one op: look before, let it run, look after, and ask the judge."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ulprit.core.judge import Judge
+from ulprit.core.rule import NoJudgement, Reference
+from ulprit.pytorch import devices, hooks
+from ulprit.pytorch.fallback import stand_in_rule
+from ulprit.pytorch.hooks import Op
+from ulprit.pytorch.host_state import HostState
+from ulprit.pytorch.metadata import ResultTypes
+from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.tensors import is_addressable, tensors_in
+from ulprit.verdicts import Judgement, Kind, Verdict
+
+COLLECTIVES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem"})
+
+
+class Checker:
+    def __init__(self) -> None:
+        self._judge, self._types = Judge(), ResultTypes()
+        self._in_collectives: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._has_side_streams = False
+
+    def begin(
+        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, host: HostState
+    ) -> Observation:
+        if op.namespace in COLLECTIVES:
+            plain = (tensor for tensor in tensors_in([args, kwargs]) if tensor.layout is torch.strided)
+            self._in_collectives.update(tensor.untyped_storage() for tensor in plain if is_addressable(tensor))
+            raise NoJudgement("collectives finish later, and depend on other processes' data", Kind.NOT_OBSERVABLE)
+        if devices.is_capturing(device):
+            raise NoJudgement(
+                "captured into a device graph; neither capture nor replay can be read", Kind.NOT_OBSERVABLE
+            )
+        self._has_side_streams = self._has_side_streams or devices.is_on_side_stream(device)
+        return Observation(op, args, kwargs, host)
+
+    def conclude(self, observation: Observation, result: Any) -> tuple[Judgement, Reference | None]:
+        observation.finish(result)
+        judgement, reference = self._judged(observation)
+        wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
+        if wrong_type is not None:
+            judgement = Judgement.combine([Judgement.of(wrong_type), judgement])
+        if judgement.verdict is not Verdict.BUG:
+            return judgement, reference
+        if observation.writes_over_itself:
+            return Judgement.unchecked(
+                Kind.INCONCLUSIVE, "writing to a tensor whose elements overlap is unspecified"
+            ), None
+        if self._others_may_write(observation, judgement) and not self._recurs(observation):
+            reason = "its memory changed, but another process or stream may have done that"
+            return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
+        sharing = observation.sharing()
+        accusations = [each for each in judgement.problems if each.verdict is not Verdict.UNCHECKED]
+        return Judgement.of(*(replace(each, evidence=[*each.evidence, *sharing]) for each in accusations)), reference
+
+    def _judged(self, observation: Observation) -> tuple[Judgement, Reference | None]:
+        parts = [Judgement.of(problem) for problem in observation.broken_contracts()]
+        try:
+            rule = observation.schema.rule or stand_in_rule(observation)
+        except NoJudgement as refusal:
+            return Judgement.combine([*parts, Judgement.unchecked(refusal.kind, str(refusal))]), None
+        return Judgement.combine([*parts, *(self._judge(call, rule) for call in observation.calls())]), rule.reference
+
+    def _others_may_write(self, observation: Observation, judgement: Judgement) -> bool:
+        if self._has_side_streams and any(problem.kind is Kind.STRAY_WRITE for problem in judgement.problems):
+            return True
+        storages = [tensor.untyped_storage() for tensor in tensors_in(observation.arguments) if is_addressable(tensor)]
+        return any(each in self._in_collectives or hooks.is_in_shared_memory(each) for each in storages)
+
+    def _recurs(self, observation: Observation) -> bool:
+        """Whether the op also goes wrong on private copies, which nobody else can touch."""
+        return observation.is_repeatable and self._judged(observation.repeated({}))[0].verdict is Verdict.BUG

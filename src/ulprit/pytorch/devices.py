@@ -1,0 +1,67 @@
+"""What the checker asks of a device beyond running ops. Every answer is optional: plug-ins differ."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ulprit.report.environment import processor
+
+HOST = torch.device("cpu")
+
+
+def _ask(device: torch.device, question: str, *args: Any) -> Any:
+    """The answer of `torch.<device type>.<question>`, or None if the plug-in does not offer it."""
+    function = getattr(getattr(torch, device.type, None), question, None)
+    if function is None or device.type == "cpu":
+        return None
+    try:
+        return function(*args)
+    except TypeError:  # some take no device
+        return function()
+
+
+def device_of(tensors: Iterable[torch.Tensor], requested: torch.device | None = None) -> torch.device:
+    """The device that does the work: an accelerator if one takes part."""
+    taking_part = [*(tensor.device for tensor in tensors), *([requested] if requested else [])]
+    return next((device for device in taking_part if device.type != "cpu"), HOST)
+
+
+def wait_for(tensors: Iterable[torch.Tensor]) -> None:
+    """Let an asynchronous copy finish. Reading host memory, unlike reading the device's, does not wait."""
+    for device in {tensor.device for tensor in tensors}:
+        stream = _ask(device, "current_stream", device)
+        # Only this stream, where there are streams: a collective on another may be waiting for this process.
+        if stream is not None:
+            stream.synchronize()
+        else:
+            _ask(device, "synchronize", device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether ops are being recorded into a device graph, where any read from the host is an error."""
+    return bool(_ask(device, "is_current_stream_capturing"))
+
+
+def is_on_side_stream(device: torch.device) -> bool:
+    default = _ask(device, "default_stream", device)
+    return default is not None and bool(_ask(device, "current_stream", device) != default)
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    if device.type == "cpu":
+        return {"name": processor(), "instruction_set": torch.backends.cpu.get_cpu_capability()}
+    facts = {"name": _ask(device, "get_device_name", device)}
+    properties = _ask(device, "get_device_properties", device)
+    for name in ("major", "minor", "gcnArchName", "total_memory", "multi_processor_count", "driver_version"):
+        facts[name] = getattr(properties, name, None)
+    if device.type == "cuda":
+        facts.update(cuda=torch.version.cuda, hip=torch.version.hip, cudnn=torch.backends.cudnn.version())
+    for driver in {"cuda": ("nvidia", "amdgpu"), "hpu": ("habanalabs",)}.get(device.type, ()):
+        version = Path("/sys/module", driver, "version")
+        if version.exists():
+            facts["driver_version"] = version.read_text().strip()
+    return {name: value if isinstance(value, int) else str(value) for name, value in facts.items() if value is not None}

@@ -1,0 +1,32 @@
+"""What a vendor asks about PyTorch's build and state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ulprit.pytorch import switches
+from ulprit.pytorch.devices import describe_device
+from ulprit.pytorch.host_state import HostState
+from ulprit.report.environment import describe_host
+
+
+def describe_environment(devices: Iterable[torch.device]) -> dict[str, Any]:
+    """Only devices that the program has used are described, since asking about one initialises it."""
+    build, host = torch.__config__.show(), HostState.current()
+    settings = dict(re.findall(r"\b(BLAS_INFO|LAPACK_INFO)=(\w+)", build))
+    return {
+        **describe_host(),
+        "devices": {str(device): describe_device(device) for device in devices},
+        "torch_commit": torch.version.git_version,
+        "torch_build": [line[4:] for line in build.splitlines() if line.startswith("  - ") and "=" not in line],
+        "blas": settings.get("BLAS_INFO"),
+        "lapack": settings.get("LAPACK_INFO"),
+        "threads": torch.get_num_threads(),
+        "switches": switches.read_all(),
+        "rounding_mode": host.rounding or "nearest",
+        "flushes_subnormals": host.flushes,
+    }

@@ -1,0 +1,197 @@
+"""Every private PyTorch interface that the checker relies on. tests/pytorch/test_hooks.py guards each."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ulprit.import_hook import after_import
+
+Op: TypeAlias = "OpOverload[..., Any]"
+Handler: TypeAlias = Callable[[Any, Sequence[type], tuple[Any, ...], dict[str, Any]], Any]
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_TRACERS = (
+    _C._TorchDispatchModeKey.FAKE,
+    _C._TorchDispatchModeKey.PROXY,
+    _C._TorchDispatchModeKey.FUNCTIONAL,
+)
+
+
+class Mode(TorchDispatchMode):
+    """Hands every op that this thread dispatches to a function."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.handler = handler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a compiled function would silently run eager."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`watch_compiled_calls` does that later, without importing Dynamo into programs that have no use for it."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        return self.handler(func, types, args, kwargs or {})
+
+    def is_active(self) -> bool:
+        return any(_C._get_dispatch_stack_at(level) is self for level in range(_C._len_torch_dispatch_stack()))
+
+    @contextmanager
+    def pushed(self) -> Iterator[None]:
+        """Like `with mode`, but for this thread alone: that also sets flags that all threads share."""
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            if self.is_active():
+                _C._pop_torch_dispatch_stack(None)
+
+
+def watch_new_threads(mode: Mode, is_wanted: Callable[[], bool]) -> None:
+    """Modes are per thread, and a new thread starts with none."""
+    thread_class: Any = threading.Thread
+    bootstrap = thread_class._bootstrap_inner
+
+    def bootstrap_under_mode(thread: threading.Thread) -> None:
+        if not is_wanted():
+            return bootstrap(thread)  # type: ignore[no-any-return]
+        with mode.pushed():
+            return bootstrap(thread)  # type: ignore[no-any-return]
+
+    thread_class._bootstrap_inner = bootstrap_under_mode
+
+
+def watch_compiled_calls(notice: Callable[[], None]) -> None:
+    """Call `notice` whenever a compiled function is entered, and keep Dynamo from compiling the checker."""
+
+    def install() -> None:
+        frames: Any = sys.modules["torch._dynamo.eval_frame"]
+        set_eval_frame = frames._maybe_set_eval_frame
+
+        def noticing(callback: Any) -> Any:
+            # The same function also restores the earlier callback, under the name `prior`.
+            caller = sys._getframe(1)
+            if callback and caller.f_code.co_name in ("compile_wrapper", "_fn") and _is_entry(caller, callback):
+                notice()
+            return set_eval_frame(callback)
+
+        frames._maybe_set_eval_frame = noticing
+        disable = sys.modules["torch._dynamo"].disable
+        Mode.__torch_dispatch__ = disable(Mode.__torch_dispatch__)  # type: ignore[method-assign]
+
+    after_import("torch._dynamo", install)
+
+
+def _is_entry(caller: Any, callback: Any) -> bool:
+    return "callback" in caller.f_code.co_freevars and caller.f_locals.get("prior") is not callback
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the checker's own tensor work, which no mode, subclass or autograd graph may see."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def observed_only_by(mode: Mode) -> Iterator[None]:
+    """Inside `unobserved`: let one mode of ours see ops again."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        _disable_current_modes(),
+        mode.pushed(),
+    ):
+        yield
+
+
+def is_tracing() -> bool:
+    """Whether ops are being recorded into a graph, where nothing is computed yet."""
+    return any(_C._get_dispatch_mode(key) is not None for key in _TRACERS)
+
+
+def handles_dispatch(types: Sequence[type]) -> bool:
+    """Whether one of the tensors is of a subclass that turns the op into other ops."""
+    return any(getattr(each, "__torch_dispatch__", None) is not _C._disabled_torch_dispatch_impl for each in types)
+
+
+def is_operator(op: object) -> bool:
+    """False for higher-order operators like torch.cond, which take functions."""
+    return isinstance(op, OpOverload)
+
+
+def schema_of(op: Op) -> Any:
+    return op._schema
+
+
+def is_composite(op: Op, device_type: str) -> bool:
+    """Whether, on this kind of device, the op is nothing but calls of other ops."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    if not (_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), _COMPOSITE)):
+        return False
+    return not has_kernel(op.name(), _C._dispatch_key_for_device(device_type))
+
+
+def call_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs the C++ composition that the dispatcher would have run, where `op.decompose` prefers a Python one."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def decomposition_of(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def has_no_memory(tensor: torch.Tensor) -> bool:
+    """Forward-mode autograd makes zero tensors without storage."""
+    return bool(tensor._is_zerotensor())
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of one storage."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and sequence number of the autograd node that is running backward in this thread."""
+    node = _C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def latest_node_number() -> int:
+    """Autograd makes an op's node before the op runs, so inside the op this is its own node's number."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory with the lazy negation flag toggled."""
+    return tensor._neg_view()
+
+
+def qualified_name(op: object) -> str | None:
+    """Like "mylib::my_op", for what `custom_op` returns and for entries of `torch.ops`."""
+    if isinstance(op, OpOverload):
+        return str(op._schema.name)
+    return getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", None)
+
+
+def is_in_shared_memory(storage: torch.UntypedStorage) -> bool:
+    """`is_shared` alone is true for every CUDA storage."""
+    return storage.device.type == "cpu" and bool(storage.is_shared())

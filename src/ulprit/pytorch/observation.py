@@ -1,0 +1,217 @@
+"""One op seen before and after it ran: the Call for the judge, and any broken memory contract."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.core import contract
+from ulprit.core.call import Call, Output
+from ulprit.core.comparison import same_bits
+from ulprit.core.formats import Array
+from ulprit.core.rule import NoJudgement
+from ulprit.pytorch import devices, switches
+from ulprit.pytorch.hooks import Op
+from ulprit.pytorch.host_state import HostState
+from ulprit.pytorch.schema import describe_op
+from ulprit.pytorch.snapshots import Snapshot, Surroundings, rebuild
+from ulprit.pytorch.tensors import map_tensors, numpy_dtype, read, tensors_in
+from ulprit.verdicts import Kind, Problem
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """One result or written argument: a tensor, a number, None, or a list of those."""
+
+    name: str
+    value: Any
+    before: Any = None
+
+
+class Observation:
+    """Make it before the op runs, and call `finish` afterwards. Both read tensors, so run them unobserved."""
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], host: HostState) -> None:
+        self.op, self.schema, self._host = op, describe_op(op), host
+        self._passed = len(args), list(kwargs)
+        self.arguments = self.schema.bind(args, kwargs)
+        taken: dict[int, Snapshot] = {}
+
+        def snapshot(tensor: torch.Tensor) -> Snapshot:
+            if id(tensor) not in taken:
+                taken[id(tensor)] = Snapshot.take(tensor)
+            return taken[id(tensor)]
+
+        self.before = map_tensors(snapshot, self.arguments)
+        self._written = [each for name in self.schema.written for each in _snapshots_in(self.before[name])]
+        self._surroundings = [
+            surroundings
+            for name in self.schema.written
+            for each in _snapshots_in(self.before[name])
+            if (surroundings := Surroundings.take(name, each, self._written)) is not None
+        ]
+        self._slots: list[_Slot] = []
+
+    def finish(self, result: Any) -> None:
+        if self.arguments.get("non_blocking"):
+            devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
+        returns = self.schema.returns
+        results = [result] if len(returns) == 1 else list(result or ())
+        slots = [
+            _Slot(argument or name, value, self.before[argument] if argument else None)
+            for (name, argument), value in zip(returns, results, strict=True)
+        ]
+        returned = {argument for _, argument in returns}
+        slots += [
+            _Slot(name, self.arguments[name], self.before[name]) for name in self.schema.written if name not in returned
+        ]
+        self._slots = [
+            replace(slot, value=map_tensors(lambda tensor: read(tensor, keep=False), slot.value)) for slot in slots
+        ]
+
+    def broken_contracts(self) -> Iterator[Problem]:
+        seen = set(map(id, self._written))
+        for name, value in self.before.items():
+            for each in _snapshots_in(value):
+                if id(each) in seen or any(each.overlaps(written) for written in self._written):
+                    continue
+                seen.add(id(each))
+                now = read(each.tensor, keep=False)
+                if now.shape == each.values.shape and not same_bits(now, each.values):
+                    yield from filter(None, [contract.mutated_input(name, each.values, now)])
+        yield from filter(None, (surroundings.stray_write() for surroundings in self._surroundings))
+
+    def sharing(self) -> list[str]:
+        """Sentences on which arguments share memory, which is often what sets a fault off."""
+        named = [(name, each) for name, value in self.before.items() if isinstance(value, Snapshot) for each in [value]]
+        return [
+            f"{first} and {second} share memory"
+            for position, (first, one) in enumerate(named)
+            for second, other in named[position + 1 :]
+            if one.overlaps(other)
+        ]
+
+    @property
+    def writes_over_itself(self) -> bool:
+        return any(each.layout.may_overlap_itself for each in self._written)
+
+    def calls(self) -> list[Call]:
+        """One call, or one for each tensor of a foreach or fused op."""
+        inputs = {name: _plain(value) for name, value in self.before.items() if name not in self.schema.buffers}
+        if not self.schema.each_tensor:
+            call = self._call(inputs, [output for slot in self._slots for output in _outputs(slot)])
+            return [replace(call, signature=self._signature(), rerun=self.rerun if self.is_repeatable else None)]
+        if isinstance(inputs.get("scalars"), np.ndarray):
+            inputs["scalars"] = inputs["scalars"].tolist()
+        return [
+            self._call(
+                {name: _item(value, position) for name, value in inputs.items()},
+                [
+                    output
+                    for slot in self._slots
+                    for output in _outputs(
+                        _Slot(
+                            f"{slot.name}[{position}]",
+                            _item(slot.value, position),
+                            _item(slot.before, position),
+                        )
+                    )
+                ],
+            )
+            for position in range(len(next(iter(inputs.values()))))
+        ]
+
+    def _call(self, inputs: dict[str, Any], outputs: list[Output]) -> Call:
+        args = tuple(inputs.pop(name) for name in self.schema.positional)
+        on_host = all(tensor.device.type == "cpu" for tensor in tensors_in(self.arguments))
+        return Call(
+            self.schema.name,
+            args,
+            tuple(outputs),
+            inputs,
+            rounding_mode=self._host.rounding if on_host else None,
+        )
+
+    def _signature(self) -> Hashable:
+        if self.schema.rule is None or self.schema.rule.witness is None:
+            return None
+        return self.op, _shape_of(list(self.before.values())), switches.kernel_selection()
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running it again has no effect that the program could notice."""
+        draws = self.schema.is_random and self.arguments.get("dropout_p", 1) != 0
+        return self.schema.namespace == "aten" and not draws
+
+    def rerun(self, args: Sequence[Any], *, same_memory: bool = True) -> Call:
+        return self.repeated(dict(zip(self.schema.positional, args, strict=True)), same_memory).calls()[0]
+
+    def repeated(self, values: dict[str, Any], same_memory: bool = True) -> Observation:
+        """The op run once more on private tensors, with other values for some arguments."""
+        try:
+            args, kwargs = self.as_passed(rebuild(self.before, values, same_memory))
+            again = Observation(self.op, args, kwargs, self._host)
+            with self._host.restored(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                result = self.op(*args, **kwargs)
+        except RuntimeError as error:
+            reason = f"it could not be run again for a closer look: {str(error).partition(chr(10))[0]}"
+            raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
+        again.finish(result)
+        return again
+
+    def as_passed(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Arguments by name, put back into the positions in which the program passed its own."""
+        count, keywords = self._passed
+        return [arguments[name] for name in self.schema.positional[:count]], {
+            name: arguments[name] for name in keywords
+        }
+
+
+def _snapshots_in(value: Any) -> list[Snapshot]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Snapshot)]
+
+
+def _plain(value: Any) -> Any:
+    """An argument as rules take it."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, Snapshot):
+        return value.values
+    return numpy_dtype(value) if isinstance(value, torch.dtype) else value
+
+
+def _item(value: Any, position: int) -> Any:
+    return (value[position] if value else None) if isinstance(value, list) else value
+
+
+def _outputs(slot: _Slot) -> Iterator[Output]:
+    if isinstance(slot.value, list):
+        for position, item in enumerate(slot.value):
+            yield from _outputs(_Slot(f"{slot.name}[{position}]", item, _item(slot.before, position)))
+        return
+    value: Array | None = None if slot.value is None else np.asarray(slot.value)
+    before = _plain(slot.before)
+    yield Output(
+        slot.name, value, before if before is not None and value is not None and before.shape == value.shape else None
+    )
+
+
+def _shape_of(value: Any) -> object:
+    """What of an argument can steer a kernel's choice of path, leaving out what changes with every step."""
+    if isinstance(value, list):
+        return tuple(map(_shape_of, value))
+    if isinstance(value, Snapshot):
+        return (
+            value.tensor.device,
+            value.values.dtype,
+            value.layout.shape,
+            value.layout.strides,
+            value.layout.offset % 16,
+        )
+    return type(value) if isinstance(value, float | complex) or not isinstance(value, Hashable) else value

@@ -1,0 +1,114 @@
+"""Writes judged ops into a ledger, as counts and findings."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ulprit.core.rule import Reference
+from ulprit.pytorch import switches
+from ulprit.pytorch.devices import HOST
+from ulprit.pytorch.environment import describe_environment
+from ulprit.pytorch.host_state import HostState
+from ulprit.pytorch.sites import Site, shown_path, where
+from ulprit.pytorch.tensors import describe, dtype_name, tensors_in
+from ulprit.report.environment import rank
+from ulprit.report.findings import Finding
+from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Tally
+from ulprit.settings import Selection
+from ulprit.verdicts import Judgement, Problem, Verdict
+
+MOST_INPUTS_SHOWN = 8
+
+
+@dataclass
+class Event:
+    """One op on its way through the watcher."""
+
+    op: str
+    device: torch.device
+    site: Site
+    arguments: dict[str, Any]
+    host: HostState = field(default_factory=HostState.current)
+    judgement: Judgement = field(default=Judgement(Verdict.UNCHECKED))
+    reference: Reference | None = None
+
+
+class Recorder:
+    def __init__(
+        self, ledger: Ledger, selection: Selection, root: Path, ledger_after_fork: Callable[[], Ledger] | None
+    ) -> None:
+        self.ledger, self._root, self._ledger_after_fork = ledger, root, ledger_after_fork
+        self.wants = cache(selection.includes)
+        self._devices: list[torch.device] = []
+
+    @property
+    def follows_processes(self) -> bool:
+        return self._ledger_after_fork is not None
+
+    def continue_in_child(self) -> bool:
+        """After a fork: start a ledger of this process's own, if anyone will read it."""
+        with suppress(OSError):  # the run is over, and its journals are gone
+            if self._ledger_after_fork is not None:
+                self.ledger, self._devices = self._ledger_after_fork(), []
+                return True
+        return False
+
+    def count_unneeded(self) -> None:
+        self.ledger.count(NO_CHECK_NEEDED, lambda: NO_CHECK_NEEDED)
+
+    def record(self, event: Event, judgement: Judgement) -> None:
+        file, line = event.site.line
+        tally = Tally(
+            event.op,
+            str(event.device),
+            shown_path(file, self._root),
+            line,
+            judgement.verdict,
+            event.reference,
+        )
+        self.ledger.count(tally, lambda: tally)
+        for problem in judgement.problems:
+            self.ledger.count((tally[:4], problem.verdict, problem.kind), partial(self._finding, event, problem))
+        if event.device not in self._devices:
+            self._devices.append(event.device)
+            with event.host.restored():
+                self.note_environment()
+
+    def note_environment(self) -> None:
+        self.ledger.note_environment(describe_environment(dict.fromkeys([HOST, *self._devices])))
+
+    def _finding(self, event: Event, problem: Problem) -> Finding:
+        site, own_rank = event.site, rank()
+        inputs = [
+            f"{name}: {describe(tensor)}" for name, value in event.arguments.items() for tensor in tensors_in(value)
+        ]
+        if len(inputs) > MOST_INPUTS_SHOWN:
+            inputs[MOST_INPUTS_SHOWN:] = [f"and {len(inputs) - MOST_INPUTS_SHOWN} more"]
+        dtypes = {dtype_name(tensor.dtype) for tensor in tensors_in(event.arguments)}
+        return Finding(
+            problem.verdict,
+            problem.kind,
+            event.op,
+            str(event.device),
+            where(site.line, self._root),
+            problem.summary,
+            module=site.module_path(),
+            backward_of=site.backward_of,
+            library=site.library_line and where(site.library_line, self._root),
+            inputs=inputs,
+            example=problem.example,
+            evidence=problem.evidence,
+            cause=problem.cause,
+            bits_lost=problem.bits_lost,
+            switches=switches.behind(problem.cause, event.op, event.device, dtypes, event.host),
+            rank=own_rank,
+            host=None if own_rank is None else platform.node(),
+        )

@@ -1,0 +1,132 @@
+"""What an op reads and writes, and which rule judges it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from ulprit.core.rule import Rule
+from ulprit.pytorch import hooks
+from ulprit.pytorch.hooks import Op
+from ulprit.rules import RULES
+
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+# Arguments that an op writes although its schema does not say so. Rules mark scratch outputs themselves.
+UNDECLARED_WRITES = {
+    "native_batch_norm": _RUNNING_STATISTICS,
+    "cudnn_batch_norm": _RUNNING_STATISTICS,
+    "miopen_batch_norm": _RUNNING_STATISTICS,
+    "batch_norm_update_stats": _RUNNING_STATISTICS,
+    "batch_norm_gather_stats": _RUNNING_STATISTICS,
+    "batch_norm_gather_stats_with_counts": _RUNNING_STATISTICS,
+    "batch_norm": _RUNNING_STATISTICS,
+    "instance_norm": _RUNNING_STATISTICS,
+    "_batch_norm_impl_index": _RUNNING_STATISTICS,
+    "rrelu_with_noise": ("noise",),
+    "mkldnn_rnn_layer_backward": ("workspace",),
+    "_cudnn_rnn": ("dropout_state",),
+    "_cudnn_rnn_backward": ("dropout_state", "reserve"),
+    "miopen_rnn": ("dropout_state",),
+    "miopen_rnn_backward": ("dropout_state", "reserve"),
+    "cudnn_batch_norm_backward": ("reserveSpace",),
+    "batch_norm_backward": ("reserve",),
+}
+
+ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
+# Besides declared views, these only allocate or change metadata.
+COMPUTE_NOTHING = ALLOCATIONS | {
+    *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "_efficientzerotensor"),
+    *("set", "resize", "resize_as", "_resize_output", "record_stream", "_empty_affine_quantized"),
+}
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str  # "aten.add_.Tensor"
+    base: str  # "add"
+    namespace: str
+    positional: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    buffers: frozenset[str]  # the out= arguments
+    returns: tuple[tuple[str, str | None], ...]  # each result's name, and the argument that it is
+    rule: Rule | None
+    each_tensor: bool
+    computes: bool
+    is_random: bool
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Every argument by name, in the schema's order."""
+        return {**self.defaults, **dict(zip(self.positional, args, strict=False)), **kwargs}
+
+
+@cache
+def describe_op(op: Op) -> Schema:
+    raw = hooks.schema_of(op)
+    namespace, _, own_name = raw.name.partition("::")
+    is_aten = namespace == "aten"
+    base = _functional_name(own_name)
+    declared = {
+        each.name: each.alias_info.before_set for each in raw.arguments if each.alias_info and each.alias_info.is_write
+    }
+    undeclared = UNDECLARED_WRITES.get(base, ()) if is_aten else ()
+    returns = tuple(
+        (
+            each.name or ("the result" if len(raw.returns) == 1 else f"result {number}"),
+            next(
+                (name for name, alias in declared.items() if each.alias_info and alias & each.alias_info.before_set),
+                None,
+            ),
+        )
+        for number, each in enumerate(raw.returns)
+    )
+    rule = _find_rule(base, raw) if is_aten else None
+    gives_tensors = bool(declared) or any("Tensor" in str(each.type) for each in raw.returns)
+    changes_only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or (is_aten and base in COMPUTE_NOTHING)
+    return Schema(
+        name=str(op),
+        base=base,
+        namespace=namespace,
+        positional=tuple(each.name for each in raw.arguments if not each.kwarg_only),
+        defaults={each.name: each.default_value if each.has_default_value() else None for each in raw.arguments},
+        written=tuple(each.name for each in raw.arguments if each.name in declared or each.name in undeclared),
+        buffers=frozenset(each.name for each in raw.arguments if each.is_out),
+        returns=returns,
+        rule=rule,
+        each_tensor=rule is not None and (rule.each_tensor or base.startswith("_foreach_")),
+        computes=(gives_tensors or rule is not None) and not changes_only_metadata,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+def _functional_name(name: str) -> str:
+    if name.startswith("__i") and name.endswith("__"):
+        return "__" + name[3:]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _find_rule(base: str, raw: Any) -> Rule | None:
+    names = [f"{base}.{_functional_overload(base, raw)}", base]
+    if base.startswith("_foreach_"):
+        names.append(base.removeprefix("_foreach_"))
+    return next((RULES[name] for name in names if name in RULES), None)
+
+
+def _functional_overload(base: str, raw: Any) -> str:
+    """The plain overload that takes the same inputs as this in-place or out= one: "dim" for max.dim_max."""
+
+    def inputs(schema: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in schema.arguments if not each.is_out and not each.kwarg_only]
+
+    packet = getattr(torch.ops.aten, base, None)
+    if raw.is_mutable and packet is not None:
+        for overload in packet.overloads():
+            candidate = hooks.schema_of(getattr(packet, overload))
+            if not any(each.is_out for each in candidate.arguments) and inputs(candidate) == inputs(raw):
+                return str(overload)
+    return str(raw.overload_name or "default")

@@ -1,0 +1,41 @@
+"""One check from its start to its end. Sessions may nest, and each sees every op in its span."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ulprit.pytorch.recorder import Recorder
+from ulprit.pytorch.watcher import watcher
+from ulprit.report.ledger import Ledger
+from ulprit.settings import Selection
+
+
+class Session:
+    """`root` is the folder to which file names are relative. With `ledger_after_fork`, forks are checked too."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        selection: Selection,
+        root: Path | None = None,
+        ledger_after_fork: Callable[[], Ledger] | None = None,
+    ) -> None:
+        self._recorder = Recorder(ledger, selection, root or Path.cwd(), ledger_after_fork)
+        self._exits = ExitStack()
+
+    def __enter__(self) -> None:
+        watching = watcher()
+        if not watching.recorders:
+            watching.forget_kernels()
+        if not watching.mode.is_active():
+            self._exits.enter_context(watching.mode.pushed())
+        watching.recorders = [*watching.recorders, self._recorder]
+
+    def __exit__(self, *exception: object) -> None:
+        watching = watcher()
+        watching.recorders = [recorder for recorder in watching.recorders if recorder is not self._recorder]
+        self._exits.close()
+        with suppress(Exception):  # a device that has crashed cannot describe itself, and the earlier facts stand
+            self._recorder.note_environment()

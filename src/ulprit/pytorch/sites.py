@@ -1,0 +1,114 @@
+"""Where in the user's program an op comes from."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+import sysconfig
+import threading
+import weakref
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from ulprit.pytorch import hooks
+from ulprit.report.findings import Where
+
+REMEMBERED_NODES = 200_000  # more than one training step records
+LONGEST_CODE = 120
+
+_FRAMEWORK = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
+
+
+class Owner(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    PLUMBING = auto()  # Python, PyTorch and ulprit
+
+
+@cache
+def owner_of(file: str) -> Owner:
+    if file.startswith((*_FRAMEWORK, "<frozen")) or "/torchinductor_" in file:
+        return Owner.PLUMBING
+    if "/site-packages/" in file or "/dist-packages/" in file or file.startswith("<eval_with_key>"):
+        return Owner.LIBRARY
+    return Owner.PLUMBING if file.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+@dataclass(frozen=True)
+class Site:
+    """Cheap to make for every op. It holds no frame and keeps no module alive."""
+
+    line: tuple[str, int] = ("<unknown>", 0)
+    library_line: tuple[str, int] | None = None
+    modules: tuple[weakref.ref[torch.nn.Module], ...] = ()  # the innermost first
+    backward_of: str | None = None
+
+    def module_path(self) -> str | None:
+        """Like "GPT2Model.h.3.attn (GPT2Attention)", from the outermost running module that contains it."""
+        running = [module for reference in self.modules if (module := reference()) is not None]
+        for root in reversed(running):
+            for name, module in root.named_modules():
+                if module is running[0]:
+                    return f"{type(root).__name__}.{name} ({type(module).__name__})" if name else type(root).__name__
+        return None
+
+
+@cache
+def shown_path(file: str, root: Path) -> str:
+    installed = file.rpartition("-packages/")
+    if installed[1]:
+        return installed[2]
+    return str(Path(file).relative_to(root)) if Path(file).is_relative_to(root) else file
+
+
+def where(line: tuple[str, int], root: Path) -> Where:
+    return Where(shown_path(line[0], root), line[1], linecache.getline(*line).strip()[:LONGEST_CODE])
+
+
+def calling_site() -> Site:
+    """The innermost line of the user's own code, or of a library when the program is an installed one."""
+    user, library, modules = None, None, []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "_call_impl" and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+            modules.append(weakref.ref(module))
+        elif user is None:
+            owner = owner_of(code.co_filename)
+            if owner is Owner.USER:
+                user = code.co_filename, frame.f_lineno or 0
+            elif owner is Owner.LIBRARY and library is None:
+                library = code.co_filename, frame.f_lineno or 0
+        frame = frame.f_back
+    return Site(user or library or Site.line, library if user else None, tuple(modules))
+
+
+class Sites:
+    """Locates ops, and gives a backward op the line of its forward op."""
+
+    def __init__(self) -> None:
+        # Each thread numbers its autograd nodes from zero, and backward may run in yet another thread.
+        self._forward: dict[int, dict[int, Site]] = {}
+
+    def locate(self, builds_graph: bool) -> Site:
+        site, node = calling_site(), hooks.running_node()
+        # A module that runs during backward is a checkpoint being recomputed, and has a line of its own.
+        if node is not None and not (site.modules and torch.is_grad_enabled()):
+            name, number = node
+            site = replace(self._forward_site(number) or site, backward_of=name.rpartition("::")[2])
+        if builds_graph:
+            threads = self._forward.setdefault(hooks.latest_node_number(), {})
+            threads.setdefault(threading.get_ident(), site)
+            if len(self._forward) > REMEMBERED_NODES:
+                self._forward = dict(list(self._forward.items())[REMEMBERED_NODES // 2 :])
+        return site
+
+    def _forward_site(self, number: int) -> Site | None:
+        threads = self._forward.get(number, {})
+        return threads.get(threading.get_ident()) or next(reversed(threads.values()), None)

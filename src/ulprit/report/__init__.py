@@ -1,0 +1,1 @@
+"""Results as plain data: counting them, storing them and showing them."""

@@ -1,0 +1,90 @@
+"""A ledger that is kept in files as it changes, so that it survives any end of its process.
+
+NAME.entries has a JSON line for each new entry. NAME.counts starts with the name of the op that is
+executing, followed by one 64-bit count for each entry, updated in place.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import uuid
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ulprit.report.findings import Finding
+from ulprit.report.ledger import Ledger, Tally
+from ulprit.verdicts import Verdict
+
+HEADER = struct.Struct("256s")
+COUNT = struct.Struct("<q")
+
+
+class Journal(Ledger):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._slots: dict[Hashable, int] = {}
+        name = f"{os.getpid()}-{uuid.uuid4().hex}"
+        self._counts = os.open(folder / f"{name}.counts", os.O_WRONLY | os.O_CREAT, 0o600)
+        self._entries = os.open(folder / f"{name}.entries", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def note_environment(self, environment: dict[str, Any]) -> None:
+        super().note_environment(environment)
+        self._append({"environment": environment})
+
+    def note_running(self, op: str) -> None:
+        self._overwrite(HEADER.pack(op.encode()), 0)
+
+    def _counted(self, key: Hashable) -> None:
+        is_new = key not in self._slots
+        slot = self._slots.setdefault(key, len(self._slots))
+        self._overwrite(COUNT.pack(self.counts[key]), HEADER.size + slot * COUNT.size)
+        if is_new:
+            entry = self.entries[key]
+            self._append(
+                {
+                    "slot": slot,
+                    **({"tally": entry} if isinstance(entry, Tally) else {"finding": asdict(entry)}),
+                }
+            )
+
+    # A full disk must not end the checked program.
+    def _overwrite(self, data: bytes, offset: int) -> None:
+        with suppress(OSError):
+            os.pwrite(self._counts, data, offset)
+
+    def _append(self, record: dict[str, Any]) -> None:
+        with suppress(OSError):
+            os.write(self._entries, json.dumps(record).encode() + b"\n")
+
+
+class JournalReader(Ledger):
+    """Follows another process's journal."""
+
+    def __init__(self, entries: Path) -> None:
+        super().__init__()
+        self._path, self._position = entries, 0
+        self.pid = int(entries.stem.partition("-")[0])
+        self.running = ""
+
+    def catch_up(self) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            lines = [line for line in file if line.endswith(b"\n")]  # the last may be half written
+        self._position += sum(map(len, lines))
+        for record in map(json.loads, lines):
+            if "environment" in record:
+                self.environment = record["environment"]
+            elif "finding" in record:
+                self.entries[record["slot"]] = Finding.from_json(record["finding"])
+            else:
+                tally = Tally(*record["tally"])
+                self.entries[record["slot"]] = tally._replace(verdict=tally.verdict and Verdict(tally.verdict))
+        data = self._path.with_suffix(".counts").read_bytes()
+        self.running = data[: HEADER.size].rstrip(b"\0").decode()
+        for slot, (count,) in enumerate(COUNT.iter_unpack(data[HEADER.size :])):
+            self.counts[slot] = count

@@ -1,0 +1,144 @@
+"""The report: what one or more ledgers add up to."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from ulprit.report.findings import Finding
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.ledger import Ledger, Tally
+from ulprit.verdicts import Verdict, worst
+
+__all__ = ["FORMAT", "Coverage", "Ending", "Finding", "Report"]
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """`calls` includes views and allocations. `unchecked` counts calls that compute and got no judgement."""
+
+    calls: int
+    checked: int
+    unchecked: int
+    verdicts: dict[str, int] = field(default_factory=dict)
+    references: dict[str, int] = field(default_factory=dict)  # of the checked calls
+
+    @property
+    def percent(self) -> float:
+        """The share of computing calls that got a judgement."""
+        return 100 * self.checked / (self.checked + self.unchecked) if self.checked else 0.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the checked program ended. Both `exit_code` and `signal` are None while it runs."""
+
+    exit_code: int | None = None
+    signal: str | None = None
+    during: str | None = None  # the op that was executing when the signal came
+
+    @property
+    def is_running(self) -> bool:
+        return self.exit_code is None and self.signal is None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.exit_code or self.signal)
+
+
+class Report:
+    """The result of a check."""
+
+    def __init__(self, ledgers: Sequence[Ledger], known: KnownFindings, program: Ending | None = None) -> None:
+        self._ledgers, self._known = ledgers, known
+        self.program = program
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst verdict reached, ignored findings included. It is `unchecked` only when nothing was checked."""
+        reached = [tally.verdict for tally in self._tallies() if tally.verdict is not None]
+        return worst(reached + [finding.verdict for finding in self.findings])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each op, kind and call site, worst first and otherwise in order of appearance."""
+        folded: dict[Hashable, Finding] = {}
+        for ledger in self._ledgers:
+            for entry, count in ledger.counted():
+                if isinstance(entry, Finding):
+                    key = entry.origin, entry.kind, entry.verdict, entry.rank
+                    first = folded.get(key, replace(entry, count=0, calls=0))
+                    folded[key] = replace(first, count=first.count + count)
+        calls = self._calls_by_origin()
+        findings = [
+            replace(each, calls=max(each.count, calls[each.origin, each.rank]), ignored=self._known.covers(each))
+            for each in folded.values()
+        ]
+        return sorted(findings, key=lambda finding: (finding.ignored, finding.verdict.rank))
+
+    @property
+    def coverage(self) -> Coverage:
+        tallies = self._tallies()
+        outcomes = _outcomes(tallies)
+        unchecked = outcomes["verdicts"].get(Verdict.UNCHECKED, 0)
+        return Coverage(tallies.total(), sum(outcomes["verdicts"].values()) - unchecked, unchecked, **outcomes)
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The main process's environment, with the devices of all processes."""
+        known = [ledger.environment for ledger in self._ledgers if ledger.environment]
+        devices = {name: facts for each in known for name, facts in each.get("devices", {}).items()}
+        return {**known[0], "devices": devices} if known else {}
+
+    def to_json(self) -> dict[str, Any]:
+        """The contents of report.json."""
+        ops: dict[str, Counter[Tally]] = defaultdict(Counter)
+        for tally, count in self._tallies().items():
+            if tally.verdict is not None:
+                ops[tally.op][tally] = count
+        return {
+            "format": FORMAT,
+            "verdict": self.verdict,
+            "coverage": asdict(self.coverage),
+            "findings": [asdict(finding) for finding in self.findings],
+            "ops": {op: _outcomes(ops[op]) for op in sorted(ops)},
+            "program": self.program and asdict(self.program),
+            "environment": self.environment,
+        }
+
+    def _tallies(self) -> Counter[Tally]:
+        tallies: Counter[Tally] = Counter()
+        for ledger in self._ledgers:
+            tallies.update({entry: count for entry, count in ledger.counted() if isinstance(entry, Tally)})
+        return tallies
+
+    def _calls_by_origin(self) -> Counter[Hashable]:
+        calls: Counter[Hashable] = Counter()
+        for ledger in self._ledgers:
+            for entry, count in ledger.counted():
+                if isinstance(entry, Tally):
+                    calls[entry[:4], ledger.environment.get("rank")] += count
+        return calls
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}, {len(self.findings)} findings, {self.coverage.checked} calls checked>"
+
+    def __str__(self) -> str:
+        from ulprit.report.summary import summarize
+
+        return summarize(self)
+
+
+def _outcomes(tallies: Counter[Tally]) -> dict[str, dict[str, int]]:
+    verdicts: Counter[str] = Counter()
+    references: Counter[str] = Counter()
+    for tally, count in tallies.items():
+        if tally.verdict is not None:
+            verdicts[str(tally.verdict)] += count
+        if tally.reference and tally.verdict is not Verdict.UNCHECKED:
+            references[str(tally.reference)] += count
+    return {"verdicts": dict(verdicts), "references": dict(references)}

@@ -1,0 +1,126 @@
+"""The words in which every part of ulprit states a result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+class Word(str, Enum):
+    """An enumeration whose members compare equal to their strings, and print as them."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Verdict(Word):
+    """What a result amounts to. Members are ordered from the worst to no judgement at all."""
+
+    BUG = "bug"
+    IMPRECISE = "imprecise"
+    ROUNDING = "rounding"
+    EXACT = "exact"
+    UNCHECKED = "unchecked"
+
+    @property
+    def rank(self) -> int:
+        return list(Verdict).index(self)
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The worst verdict reached, which is `unchecked` only when nothing was checked."""
+    return min(verdicts, key=lambda verdict: verdict.rank, default=Verdict.UNCHECKED)
+
+
+class Kind(Word):
+    """How a result is wrong, or why it got no judgement."""
+
+    WRONG_RESULT = "wrong-result"
+    MUTATED_INPUT = "mutated-input"
+    STRAY_WRITE = "stray-write"
+    UNWRITTEN_OUTPUT = "unwritten-output"
+    UNINITIALIZED_READ = "uninitialized-read"
+    NON_FINITE = "non-finite"
+    WRONG_METADATA = "wrong-metadata"
+    WRONG_GRADIENT = "wrong-gradient"
+    REDUCED_PRECISION = "reduced-precision"
+    UNSTABLE_ALGORITHM = "unstable-algorithm"
+    NO_REFERENCE = "no-reference"
+    INCONCLUSIVE = "inconclusive"
+    NOT_OBSERVABLE = "not-observable"
+    SKIPPED = "skipped"
+    CHECK_FAILED = "check-failed"
+
+
+class Cause(Word):
+    """The family of shortcut behind an `imprecise` result, which tells what switch to look at."""
+
+    OPERANDS = "narrow-operands"
+    ACCUMULATOR = "narrow-accumulator"
+    INTERMEDIATES = "narrow-intermediates"
+    LONG_SUM = "long-sum"
+    FLUSH = "flush-to-zero"
+    ROUNDING_MODE = "rounding-mode"
+    OVERFLOW = "intermediate-overflow"
+    FORMULA = "unstable-formula"
+    APPROXIMATION = "approximation"
+
+
+@dataclass(frozen=True)
+class Example:
+    """The worst element of one array. Values are text, since JSON has no NaN, complex or 64-bit integer."""
+
+    array: str
+    index: list[int]
+    got: str
+    expected: str
+    wrong: int
+    elements: int
+    error: float | None = None
+    allowance: float | None = None
+    error_over_allowance: float | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with a call, or the reason why it could not be judged."""
+
+    verdict: Verdict
+    kind: Kind
+    summary: str
+    example: Example | None = None
+    evidence: list[str] = field(default_factory=list)
+    cause: Cause | None = None
+    bits_lost: int | None = None
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The outcome for one call."""
+
+    verdict: Verdict
+    problems: tuple[Problem, ...] = ()
+
+    @staticmethod
+    def of(*problems: Problem) -> Judgement:
+        return Judgement(worst(problem.verdict for problem in problems), problems)
+
+    @staticmethod
+    def unchecked(kind: Kind, reason: str) -> Judgement:
+        return Judgement.of(Problem(Verdict.UNCHECKED, kind, reason))
+
+    @staticmethod
+    def combine(parts: Iterable[Judgement]) -> Judgement:
+        """One outcome for a call judged in parts. A part without judgement keeps the whole from passing."""
+        parts = list(parts)
+        problems: dict[tuple[Verdict, Kind], Problem] = {}
+        for part in parts:
+            for problem in part.problems:
+                problems.setdefault((problem.verdict, problem.kind), problem)
+        if problems:
+            return Judgement.of(*problems.values())
+        return Judgement(worst(part.verdict for part in parts) if parts else Verdict.EXACT)

@@ -1,0 +1,16 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from ulprit import simulator
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+# Autograd counts devices once, at the first backward pass.
+simulator.install()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
