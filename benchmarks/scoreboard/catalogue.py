@@ -79,3 +79,23 @@ def normal(*shape, dtype):
 
 def uniform(*shape, dtype):
     return torch.rand(*shape, dtype=torch.float64).to(dtype).to(simulator.NAME)
+
+
+@dataclass(frozen=True)
+class RealFault:
+    """A fault of PyTorch's own CPU kernels. `repro()` returns what it gets and what is right."""
+
+    verdict: str
+    ops: tuple[str, ...]
+    repro: Callable[[], tuple[object, object]]
+
+
+REAL_FAULTS: list[RealFault] = []
+
+
+def real_fault(verdict, *ops):
+    def register(repro):
+        REAL_FAULTS.append(RealFault(verdict, ops, repro))
+        return repro
+
+    return register
