@@ -1,0 +1,1 @@
+"""Pointwise ops: each output element depends on one element of each input."""

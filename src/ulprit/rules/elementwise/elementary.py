@@ -1,0 +1,78 @@
+"""Elementary functions. Each ULP figure is the largest that CUDA, OpenCL, Metal, HIP or SLEEF documents."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ulprit.core import functions
+from ulprit.core.arithmetic import arithmetic, shortcut
+from ulprit.core.ball import Ball, floating, where
+from ulprit.core.formats import Array, widen
+from ulprit.core.functions import MP, Function, beside_complex_one, exp, exp2, log, log1p, sin
+from ulprit.rules.elementwise.answers import binary, pointwise, unary
+
+for _op in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erfc"):
+    unary(getattr(functions, _op), _op)
+
+_UNIT = (-1.0, 1.0)
+unary(Function(np.tan, 6, MP.tan, fast=lambda x, y: 2.0**-11 * (1 + np.abs(y)) ** 2), "tan")
+unary(Function(np.arcsin, 4, MP.asin, _UNIT), "asin")
+unary(Function(np.arccos, 4, MP.acos, _UNIT, terms=beside_complex_one), "acos")
+unary(Function(np.arctan, 5, MP.atan), "atan")
+unary(Function(np.sinh, 4, MP.sinh), "sinh")
+unary(Function(np.cosh, 4, MP.cosh), "cosh")
+unary(Function(np.arcsinh, 4, MP.asinh), "asinh")
+unary(Function(np.arccosh, 4, MP.acosh, (1.0, np.inf), terms=beside_complex_one), "acosh")
+unary(Function(np.arctanh, 5, MP.atanh, _UNIT), "atanh")
+binary(functions.atan2, "atan2")
+binary(functions.hypot, "hypot")
+
+
+@pointwise("erf")
+def erf(x: Ball) -> Ball:
+    if shortcut("erf is computed as one minus a polynomial times exp(−x²), which cancels for small x"):
+        return functions.erf(x).widened(arithmetic().ulps(functions.erf.ulps))
+    return functions.erf(x)
+
+
+@pointwise("sinc")
+def sinc(x: Ball) -> Ball:
+    """sin(πx) / (πx), with πx rounded. At infinity the formula gives NaN and the limit is 0."""
+    angle = math.pi * floating(x)
+    return where(x.value == 0, 1.0, sin(angle) / angle).unbounded(np.isinf(angle.value))
+
+
+def _times_logarithm(x: Ball, y: Ball, logarithm: Ball) -> Ball:
+    return where(x.equals(0) & Ball(~np.isnan(y.value)), 0.0, x * logarithm)
+
+
+binary(lambda x, y: _times_logarithm(x, y, log(y)), "xlogy")
+binary(lambda x, y: _times_logarithm(x, y, log1p(y)), "special_xlog1py")
+unary(lambda x: where(x < 0, -np.inf, -_times_logarithm(x, x, log(x))), "special_entr")
+
+
+def _log_add_exp(x: Ball, y: Ball, exponential: Function, log_of_base: float) -> Ball:
+    x, y = floating(x), floating(y)
+    first = x.value.real > y.value.real
+    high, low = where(first, x, y), where(first, y, x)
+    result = high + log1p(exponential(low - high)) / log_of_base
+    if result.is_complex:
+        return functions.unbounded_at_complex_infinity(result, x, y)
+    # The smaller term vanishes, however far the difference is beyond the format's range.
+    vanishes = (low.value - high.value < -2000) | (np.isinf(high.value) & (high.value == low.value))
+    return where(vanishes, high, result)
+
+
+@pointwise("logaddexp")
+def log_add_exp(x: Ball, y: Ball, *, got: list[Array]) -> Ball:
+    """The imaginary part of a complex result is defined up to whole turns."""
+    result = _log_add_exp(x, y, exp, 1.0)
+    if not result.is_complex or result.shape != got[0].shape:
+        return result
+    turns = np.nan_to_num(np.rint((widen(got[0]) - result.value).imag / math.tau), posinf=0, neginf=0)
+    return result + 1j * math.tau * turns
+
+
+binary(lambda x, y: _log_add_exp(x, y, exp2, math.log(2)), "logaddexp2")
