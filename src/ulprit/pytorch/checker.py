@@ -12,12 +12,14 @@ import torch
 from ulprit.core.judge import Judge
 from ulprit.core.rule import NoJudgement, Reference
 from ulprit.pytorch import devices, hooks
+from ulprit.pytorch.derivatives import Derivatives
 from ulprit.pytorch.fallback import stand_in_rule
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.metadata import ResultTypes
 from ulprit.pytorch.observation import Observation
-from ulprit.pytorch.tensors import is_addressable, tensors_in
+from ulprit.pytorch.tensors import is_addressable, is_dense, tensors_in
+from ulprit.pytorch.unwritten import UnwrittenMemory
 from ulprit.verdicts import Judgement, Kind, Verdict
 
 COLLECTIVES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem"})
@@ -26,6 +28,7 @@ COLLECTIVES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_f
 class Checker:
     def __init__(self) -> None:
         self._judge, self._types = Judge(), ResultTypes()
+        self.derivatives, self.unwritten = Derivatives(), UnwrittenMemory()
         self._in_collectives: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_side_streams = False
 
@@ -33,7 +36,7 @@ class Checker:
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, host: HostState
     ) -> Observation:
         if op.namespace in COLLECTIVES:
-            plain = (tensor for tensor in tensors_in([args, kwargs]) if tensor.layout is torch.strided)
+            plain = filter(is_dense, tensors_in([args, kwargs]))
             self._in_collectives.update(tensor.untyped_storage() for tensor in plain if is_addressable(tensor))
             raise NoJudgement("collectives finish later, and depend on other processes' data", Kind.NOT_OBSERVABLE)
         if devices.is_capturing(device):
@@ -47,8 +50,8 @@ class Checker:
         observation.finish(result)
         judgement, reference = self._judged(observation)
         wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
-        if wrong_type is not None:
-            judgement = Judgement.combine([Judgement.of(wrong_type), judgement])
+        further = filter(None, [wrong_type, self.unwritten.follow(observation, result)])
+        judgement = Judgement.combine([*map(Judgement.of, further), judgement])
         if judgement.verdict is not Verdict.BUG:
             return judgement, reference
         if observation.writes_over_itself:

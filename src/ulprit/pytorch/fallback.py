@@ -24,7 +24,7 @@ from ulprit.errors import UsageError
 from ulprit.pytorch import hooks
 from ulprit.pytorch.host_state import STANDARD
 from ulprit.pytorch.observation import Observation
-from ulprit.pytorch.schema import describe_op
+from ulprit.pytorch.schema import Schema, describe_op
 from ulprit.pytorch.snapshots import Snapshot
 from ulprit.pytorch.tensors import read, tensors_in, to_tensor
 from ulprit.verdicts import Kind
@@ -48,10 +48,14 @@ def register(op: Any, reference: Callable[..., Any]) -> None:
     _REGISTERED[".".join(parts[:2])] = reference
 
 
+def registered_reference(schema: Schema) -> Callable[..., Any] | None:
+    return _REGISTERED.get(schema.name.rpartition(".")[0])
+
+
 def stand_in_rule(observation: Observation) -> Rule:
     schema = observation.schema
     if schema.namespace not in ("aten", "prims"):
-        function = _REGISTERED.get(schema.name.rpartition(".")[0])
+        function = registered_reference(schema)
         if function is None:
             raise NoJudgement("a custom op needs a reference: see ulprit.register_reference")
         return Rule(_Estimate(observation, function, Reference.REGISTERED).expect, reference=Reference.REGISTERED)
@@ -77,6 +81,17 @@ def _replay_would_be_the_same_call(observation: Observation) -> bool:
 
 def _wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def in_float64(observed: Any, change: Callable[[Array], Array] = np.asarray) -> Any:
+    """An observed argument for a run on the CPU in float64, with `change` applied to floating-point values."""
+    if isinstance(observed, list):
+        return [in_float64(item, change) for item in observed]
+    if isinstance(observed, Snapshot):
+        return to_tensor(change(widen(observed.values)) if is_float(observed.values) else observed.values)
+    if isinstance(observed, torch.dtype):
+        return _wide_type(observed)
+    return torch.device("cpu") if isinstance(observed, torch.device) else observed
 
 
 @dataclass
@@ -123,7 +138,9 @@ class _Estimate:
 
     def _run(self, function: Callable[..., Any], jitter: bool) -> list[Array | None]:
         schema = self.observation.schema
-        arguments = {name: self._wide(value, jitter) for name, value in self.observation.before.items()}
+        # A replay has no intermediates, so its inputs are jittered, which shows the op's conditioning.
+        change = self._jittered_input if jitter and self.reference is Reference.REPLAY else np.asarray
+        arguments = {name: in_float64(value, change) for name, value in self.observation.before.items()}
         args, kwargs = self.observation.as_passed(arguments)
         mode = hooks.Mode(lambda op, types, args, kwargs: self._through_rules(op, args, kwargs, jitter))
         try:
@@ -139,18 +156,8 @@ class _Estimate:
         flat = [item for each in results for item in (each if isinstance(each, list | tuple) else [each])]
         return [read(each) if isinstance(each, torch.Tensor) else None for each in flat]
 
-    def _wide(self, value: Any, jitter: bool) -> Any:
-        if isinstance(value, list):
-            return [self._wide(item, jitter) for item in value]
-        if isinstance(value, Snapshot):
-            values = widen(value.values) if is_float(value.values) else value.values
-            # A replay has no intermediates, so its inputs are jittered, which shows the op's conditioning.
-            if jitter and self.reference is Reference.REPLAY and is_float(values):
-                values = self._jittered(Ball(values, arithmetic().step * np.abs(values)))
-            return to_tensor(values)
-        if isinstance(value, torch.dtype):
-            return _wide_type(value)
-        return torch.device("cpu") if isinstance(value, torch.device) else value
+    def _jittered_input(self, values: Array) -> Array:
+        return self._jittered(Ball(values, arithmetic().step * np.abs(values)))
 
     def _jittered(self, ball: Ball) -> Array:
         radius = np.where(np.isfinite(ball.radii), ball.radii, 0.0)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._ops import OpOverload
@@ -16,6 +18,7 @@ from ulprit.import_hook import after_import
 
 Op: TypeAlias = "OpOverload[..., Any]"
 Handler: TypeAlias = Callable[[Any, Sequence[type], tuple[Any, ...], dict[str, Any]], Any]
+Result = TypeVar("Result")
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
@@ -119,6 +122,32 @@ def observed_only_by(mode: Mode) -> Iterator[None]:
         mode.pushed(),
     ):
         yield
+
+
+def in_clean_thread(work: Callable[[], Result]) -> Result:
+    """Run with autograd as it is by default: inside a mode it is off, and the program's hooks would apply.
+
+    The thread is not one of `threading`'s, so no mode is pushed in it and the program cannot list it.
+    """
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    _thread.start_new_thread(run, ())
+    return outcome.result()
+
+
+def is_in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+# torch.func unwraps tensors before a mode sees them, so only its frames tell that a gradient is being taken.
+GRADIENT_TRANSFORMS = frozenset({"_vjp_with_argnums", "grad_and_value_impl"})
+MODULE_CALL = "_call_impl"
 
 
 def is_tracing() -> bool:

@@ -76,16 +76,20 @@ class Recorder:
         )
         self.ledger.count(tally, lambda: tally)
         for problem in judgement.problems:
-            self.ledger.count((tally[:4], problem.verdict, problem.kind), partial(self._finding, event, problem))
+            self.ledger.count((tally[:4], problem.verdict, problem.kind), partial(self.finding, event, problem))
         if event.device not in self._devices:
             self._devices.append(event.device)
             with event.host.restored():
                 self.note_environment()
 
+    def record_finding(self, finding: Finding) -> None:
+        """For a finding about a call that has been counted already."""
+        self.ledger.count((finding.origin, finding.verdict, finding.kind), lambda: finding)
+
     def note_environment(self) -> None:
         self.ledger.note_environment(describe_environment(dict.fromkeys([HOST, *self._devices])))
 
-    def _finding(self, event: Event, problem: Problem) -> Finding:
+    def finding(self, event: Event, problem: Problem) -> Finding:
         site, own_rank = event.site, rank()
         inputs = [
             f"{name}: {describe(tensor)}" for name, value in event.arguments.items() for tensor in tensors_in(value)

@@ -6,6 +6,7 @@ import linecache
 import sys
 import sysconfig
 import threading
+import traceback
 import weakref
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -48,6 +49,7 @@ class Site:
     library_line: tuple[str, int] | None = None
     modules: tuple[weakref.ref[torch.nn.Module], ...] = ()  # the innermost first
     backward_of: str | None = None
+    in_gradient_transform: bool = False
 
     def module_path(self) -> str | None:
         """Like "GPT2Model.h.3.attn (GPT2Attention)", from the outermost running module that contains it."""
@@ -73,12 +75,14 @@ def where(line: tuple[str, int], root: Path) -> Where:
 
 def calling_site() -> Site:
     """The innermost line of the user's own code, or of a library when the program is an installed one."""
-    user, library, modules = None, None, []
+    user, library, modules, transformed = None, None, [], False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if code.co_name == "_call_impl" and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+        if code.co_name == hooks.MODULE_CALL and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
             modules.append(weakref.ref(module))
+        elif code.co_name in hooks.GRADIENT_TRANSFORMS:
+            transformed = True
         elif user is None:
             owner = owner_of(code.co_filename)
             if owner is Owner.USER:
@@ -86,7 +90,12 @@ def calling_site() -> Site:
             elif owner is Owner.LIBRARY and library is None:
                 library = code.co_filename, frame.f_lineno or 0
         frame = frame.f_back
-    return Site(user or library or Site.line, library if user else None, tuple(modules))
+    return Site(user or library or Site.line, library if user else None, tuple(modules), None, transformed)
+
+
+def is_building_a_module() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
+    return any(isinstance(frame.f_locals.get("self"), torch.nn.Module) for frame in frames)
 
 
 class Sites:

@@ -105,8 +105,12 @@ class Layout:
         return self.length > max(SPARSEST_RUN * elements, SHORT_RUN)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
 def require_plain(tensor: torch.Tensor) -> None:
-    if tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
+    if not is_dense(tensor):
         layout = str(tensor.layout).removeprefix("torch.").lstrip("_")
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else layout
         raise NoJudgement(f"{kind} tensors are not supported")

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -18,12 +19,15 @@ import torch
 from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import devices, hooks
 from ulprit.pytorch.checker import Checker
+from ulprit.pytorch.derivatives import Direction
 from ulprit.pytorch.hooks import Op
+from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.recorder import Event, Recorder
-from ulprit.pytorch.schema import Schema, describe_op
-from ulprit.pytorch.sites import Sites, calling_site
-from ulprit.pytorch.tensors import tensors_in
-from ulprit.verdicts import Judgement, Kind
+from ulprit.pytorch.schema import ALLOCATIONS, Schema, describe_op
+from ulprit.pytorch.sites import Site, Sites, calling_site
+from ulprit.pytorch.tensors import is_dense, tensors_in
+from ulprit.report.findings import Finding
+from ulprit.verdicts import Judgement, Kind, Verdict
 
 SKIPPED = Judgement.unchecked(Kind.SKIPPED, "left out by --only or --skip")
 
@@ -33,6 +37,7 @@ class Watcher:
         self.recorders: list[Recorder] = []
         self.mode = hooks.Mode(self._dispatch)
         self._checker, self._sites = Checker(), Sites()
+        self._suspects: list[tuple[list[torch.Tensor], list[tuple[Recorder, Finding]]]] = []
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
         hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
@@ -47,6 +52,8 @@ class Watcher:
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.recorders or hooks.is_tracing():
             return op(*args, **kwargs)
+        if self._suspects:
+            self._follow_suspects()
         if not hooks.is_operator(op):
             self.notice(f"higher_order.{op.name()}", "ops inside a higher-order operator cannot be seen")
             return op(*args, **kwargs)
@@ -54,7 +61,7 @@ class Watcher:
             return NotImplemented  # the subclass calls plain ops, and those come back here
         schema, tensors = describe_op(op), list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
-        if schema.rule is None and _is_composite(op, device.type) and all(map(_is_dense, tensors)):
+        if schema.rule is None and _is_composite(op, device.type) and all(map(is_dense, tensors)):
             with self.mode.pushed():  # under inference_mode, composite ops arrive whole
                 return hooks.call_composite(op, args, kwargs)
         builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -62,6 +69,10 @@ class Watcher:
             if builds_graph:
                 self._sites.locate(builds_graph)
             result = op(*args, **kwargs)
+            if schema.base in ALLOCATIONS and schema.namespace == "aten":
+                with _looking(Event(schema.name, device, Site(), {})):
+                    if not devices.is_capturing(result.device):
+                        self._checker.unwritten.allocated(result)
             for recorder in self.recorders:
                 recorder.count_unneeded()
             return result
@@ -85,13 +96,38 @@ class Watcher:
             for recorder in recorders:
                 recorder.ledger.note_running("")
         if observation is not None:
+            records_graph = torch.is_grad_enabled() or schema.namespace != "aten"  # custom ops run under no_grad
             with _looking(event):
                 event.judgement, event.reference = self._checker.conclude(observation, result)
+                if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
+                    self._test_derivatives(observation, event, result, records_graph)
         with _looking(event):
+            if event.judgement.verdict is Verdict.UNCHECKED:
+                self._checker.unwritten.forget(event.arguments)
             event.device = devices.device_of([*tensors_in(result), *tensors_in(event.arguments)])
             for recorder in recorders:
                 recorder.record(event, event.judgement if recorder.wants(schema.name) else SKIPPED)
         return result
+
+    def _test_derivatives(self, observation: Observation, event: Event, result: Any, records_graph: bool) -> None:
+        derivatives, transformed = self._checker.derivatives, event.site.in_gradient_transform
+        asked = [Direction.FORWARD] * hooks.is_in_forward_mode() + [Direction.BACKWARD] * transformed
+        problems = filter(None, (derivatives.problem(observation, direction, every_input=True) for direction in asked))
+        event.judgement = Judgement.combine([event.judgement, *map(Judgement.of, problems)])
+        if records_graph and (problem := derivatives.problem(observation, Direction.BACKWARD, every_input=False)):
+            findings = [(each, each.finding(event, problem)) for each in self.recorders if each.wants(event.op)]
+            self._suspects.append((list(tensors_in(result)), findings))
+
+    def _follow_suspects(self) -> None:
+        """A wrong formula is reported when its node runs. The node is attached only after the op has returned."""
+        suspects, self._suspects = self._suspects, []
+        for outputs, findings in suspects:
+            node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
+            if node is None:
+                continue
+            for recorder, finding in findings:
+                named = replace(finding, backward_of=node.name())
+                node.register_prehook(lambda _, to=recorder, found=named: to.record_finding(found))
 
     def notice(self, what: str, reason: str, recorders: list[Recorder] | None = None) -> None:
         """Count work that escapes the check as one unchecked call."""
@@ -125,10 +161,6 @@ def watcher() -> Watcher:
 
 
 _is_composite = cache(hooks.is_composite)
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 @contextmanager

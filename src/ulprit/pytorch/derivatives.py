@@ -1,0 +1,204 @@
+"""Puts autograd's formula for an op to the test, on private copies of the inputs that the op received."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ulprit.core.derivative import Arrays, Differentiable, wrong_derivative
+from ulprit.core.formats import Array, format_of, is_float, widen
+from ulprit.pytorch import hooks
+from ulprit.pytorch.fallback import in_float64, registered_reference
+from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.snapshots import Snapshot
+from ulprit.pytorch.tensors import read, tensors_in, to_tensor
+from ulprit.verdicts import Problem, Word
+
+MOST_ELEMENTS = 2**22  # a test runs the op six times in float64 on the host
+FLOAT64_PRECISION = 2.0**-16  # some float64 kernels hold their constants and scales in float32
+
+
+class Direction(Word):
+    BACKWARD = "backward"
+    FORWARD = "forward-mode"
+
+
+def _hermitian(v: Array, arguments: dict[str, Any]) -> Array:
+    return np.asarray(v + np.conj(np.swapaxes(v, -1, -2)))
+
+
+def _triangular(v: Array, arguments: dict[str, Any]) -> Array:
+    return np.triu(v) if arguments["upper"] else np.tril(v)
+
+
+def _normalised(v: Array, arguments: dict[str, Any]) -> Array:
+    return np.asarray(v - np.sum(np.exp(widen(arguments["log_probs"].values)) * v, -1, keepdims=True))
+
+
+# Arguments whose derivative is defined only along part of their space.
+DOMAINS: dict[tuple[str, str], Callable[[Array, dict[str, Any]], Array]] = {
+    ("cholesky", "self"): _hermitian,
+    ("linalg_cholesky_ex", "self"): _hermitian,
+    ("_linalg_eigh", "A"): _hermitian,
+    ("linalg_pinv", "self"): lambda v, arguments: _hermitian(v, arguments) if arguments["hermitian"] else v,
+    ("cholesky_solve", "input2"): _triangular,
+    ("cholesky_inverse", "self"): _triangular,
+    ("_ctc_loss", "log_probs"): _normalised,
+}
+
+
+def _departs_on_purpose(observation: Observation) -> bool:
+    """Whether the op is documented to give something other than its derivative. Rules cover those kernels."""
+    arguments = observation.arguments
+    has_padding = arguments.get("padding_idx", -1) not in (-1, None)
+    return bool(has_padding or arguments.get("scale_grad_by_freq") or "fake_quant" in observation.schema.base)
+
+
+class Derivatives:
+    """Tests each formula once for each kind of call: the types, options, broadcasting, and zeros or signs."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Problem | None] = {}
+
+    def problem(self, observation: Observation, direction: Direction, every_input: bool) -> Problem | None:
+        """Inputs count as differentiated if they require a gradient, or all of them with `every_input`."""
+        schema = observation.schema
+        reference = registered_reference(schema)
+        if not (observation.is_repeatable or reference) or schema.each_tensor or schema.buffers:
+            return None
+        snapshots = _named_snapshots(observation.before)
+        names = [
+            name
+            for name, each in snapshots.items()
+            if is_float(each.values) and each.values.size and (every_input or each.tensor.requires_grad)
+        ]
+        if (
+            not names
+            or sum(each.values.size for each in snapshots.values()) > MOST_ELEMENTS
+            or _departs_on_purpose(observation)
+        ):
+            return None
+        key = observation.op, direction, tuple(names), _kind_of(list(observation.before.values()))
+        if key not in self._known:
+            experiment = _Experiment(observation, {name: snapshots[name] for name in names}, reference)
+            self._known[key] = hooks.in_clean_thread(partial(experiment.run, direction))
+        return self._known[key]
+
+
+def _named_snapshots(before: dict[str, Any]) -> dict[str, Snapshot]:
+    named = {name: value for name, value in before.items() if isinstance(value, Snapshot)}
+    for name, value in before.items():
+        if isinstance(value, list):
+            named.update({f"{name}[{at}]": item for at, item in enumerate(value) if isinstance(item, Snapshot)})
+    return named
+
+
+def _kind_of(value: Any) -> object:
+    if isinstance(value, list):
+        return tuple(map(_kind_of, value))
+    if isinstance(value, Snapshot):
+        values = value.values
+        signs = ((values == 0).any(), (values.real < 0).any()) if values.size else ()
+        return values.dtype, tuple(size == 1 for size in values.shape), signs
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) > 8):
+        return value in (0, 1), value < 0
+    return value if isinstance(value, Hashable) else None
+
+
+class _Experiment:
+    """ATen's formulas are the same on every device, and run on the CPU in float64.
+
+    A custom op runs on its own device and in its own type, and its slope is that of its reference.
+    """
+
+    def __init__(
+        self, observation: Observation, inputs: dict[str, Snapshot], reference: Callable[..., Any] | None
+    ) -> None:
+        self._observation, self._inputs, self._reference = observation, inputs, reference
+        self._point = {name: widen(each.values) for name, each in inputs.items()}
+        self._differentiable: list[int] = []
+
+    def run(self, direction: Direction) -> Problem | None:
+        precision = FLOAT64_PRECISION
+        if self._reference is not None:
+            formats = [format_of(each.values.dtype) for each in self._inputs.values()]
+            precision = max(precision, *(each.u**0.5 for each in formats if each))
+        formula = self._backward if direction is Direction.BACKWARD else self._forward
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                outputs = self._call(self._leaves(requires_grad=True))
+                self._differentiable = [at for at, each in enumerate(outputs) if each.requires_grad]
+                function = Differentiable(self._point, self._evaluate, formula, self._within_domain, precision)
+                return wrong_derivative(function, direction)
+        except (
+            RuntimeError,
+            ValueError,
+        ):  # no float64 kernel on the CPU, no such derivative, or a step left the domain
+            return None
+
+    def _within_domain(self, name: str, v: Array) -> Array:
+        restrict = DOMAINS.get((self._observation.schema.base, name))
+        return v if restrict is None else restrict(v, self._observation.before)
+
+    def _like_input(self, name: str, values: Array) -> torch.Tensor:
+        own = self._inputs[name].tensor
+        return to_tensor(values) if self._reference is None else to_tensor(values).to(own.dtype).to(own.device)
+
+    def _leaves(self, requires_grad: bool) -> dict[str, torch.Tensor]:
+        return {
+            name: self._like_input(name, values).requires_grad_(requires_grad) for name, values in self._point.items()
+        }
+
+    def _call(
+        self, tensors: dict[str, torch.Tensor], reference: Callable[..., Any] | None = None
+    ) -> list[torch.Tensor]:
+        as_observed = self._reference is not None and reference is None
+
+        def argument(name: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [argument(f"{name}[{at}]", item) for at, item in enumerate(value)]
+            if name in tensors:
+                return tensors[name].clone()  # the op may work in place
+            if as_observed:
+                return to_tensor(value.values).to(value.tensor.device) if isinstance(value, Snapshot) else value
+            return in_float64(value)
+
+        args, kwargs = self._observation.as_passed(
+            {name: argument(name, value) for name, value in self._observation.before.items()}
+        )
+        return list(tensors_in((reference or self._observation.op)(*args, **kwargs)))
+
+    def _chosen(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [outputs[at] for at in self._differentiable]
+
+    def _evaluate(self, point: Arrays) -> list[Array]:
+        outputs = self._call({name: to_tensor(np.asarray(values)) for name, values in point.items()}, self._reference)
+        return [widen(read(each)) for each in self._chosen(outputs)]
+
+    def _backward(self, direction: Arrays, weights: Sequence[Array]) -> list[Array]:
+        leaves = self._leaves(requires_grad=True)
+        outputs = self._chosen(self._call(leaves))
+        cotangents = [to_tensor(w).to(each.dtype).to(each.device) for w, each in zip(weights, outputs, strict=True)]
+        gradients = torch.autograd.grad(outputs, [leaves[name] for name in direction], cotangents, allow_unused=True)
+        return [_inner(gradient, v) for gradient, v in zip(gradients, direction.values(), strict=True)]
+
+    def _forward(self, direction: Arrays, weights: Sequence[Array]) -> list[Array]:
+        duals = self._leaves(requires_grad=False)
+        for name, v in direction.items():  # at the program's own level, since levels cannot nest
+            duals[name] = forward_ad.make_dual(duals[name], self._like_input(name, v))
+        tangents = [forward_ad.unpack_dual(each).tangent for each in self._chosen(self._call(duals))]
+        return [_inner(tangent, w) for tangent, w in zip(tangents, weights, strict=True)]
+
+
+def _inner(derivative: torch.Tensor | None, other: Array) -> Array:
+    if derivative is None:
+        return np.zeros(())
+    values = widen(read(derivative if derivative.layout is torch.strided else derivative.to_dense()))
+    return np.where(other == 0, 0.0, (np.conj(values) * other).real)
