@@ -76,8 +76,8 @@ class Sweep:
         self.samples += 1
         self.checked += coverage.checked
         self.unchecked += coverage.unchecked
-        for op, facts in report.to_json()["ops"].items():
-            self.references[op].update(facts["references"])
+        for row in report.to_json()["ops"]:
+            self.references[row["op"]].update([row["reference"]] if row["verdict"] != "unchecked" else [])
         for finding in report.findings:
             key = entry.full_name, finding.op, str(finding.verdict), str(finding.kind)
             self.findings.setdefault(key, (finding, sample))
@@ -104,7 +104,7 @@ def main():
                     f"    {', '.join(finding.inputs)}\n    {example.array}{example.index}: got {example.got},", end=" "
                 )
                 print(f"expected {example.expected}, allowed {example.allowance}; {'; '.join(finding.evidence)}")
-    print("Without a rule:", *sorted(op for op, kinds in sweep.references.items() if kinds - {"rule"}))
+    print("Without a rule:", *sorted(op for op, kinds in sweep.references.items() if kinds != {"rule"}))
     print(f"{sweep.samples} samples, {sweep.checked} calls checked, {sweep.unchecked} unchecked")
 
 

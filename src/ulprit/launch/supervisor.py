@@ -17,6 +17,7 @@ from ulprit.api import require_pytorch
 from ulprit.errors import UsageError
 from ulprit.launch.inside import Instructions
 from ulprit.launch.progress import Progress
+from ulprit.launch.ranks import Ranks, merged
 from ulprit.launch.signals import Relay
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
@@ -82,11 +83,13 @@ class _Journals:
 
 def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode:
     job.validate()
-    folder = prepare_folder(out)
+    ranks = Ranks.current()
+    own_out = out if ranks is None else ranks.folder(out, ranks.own)
+    folder = prepare_folder(own_out)
     with tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
         journals, progress = _Journals(Path(scratch)), Progress()
         child = job.start(Path(scratch))
-        Relay(child)
+        relay = Relay(child)
         while child.returncode is None:
             report = Report(journals.read(child.pid), known, Ending())
             with suppress(OSError):  # said once, at the end
@@ -96,7 +99,17 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode
                 child.wait(POLL_SECONDS)
         ledgers = journals.read(child.pid)
     report = Report(ledgers, known, _ending(child, ledgers))
-    return _conclude(report, folder, out, gate)
+    if ranks is None:
+        return _conclude(report, folder, out, gate, [summarize(report)])
+    headline = f"rank {ranks.own}: {summarize(report).splitlines()[0]}"
+    code = _conclude(report, folder, own_out, gate, [headline])
+    reports = ranks.gather(folder.parent, in_a_hurry=lambda: relay.asked_to_stop or child.returncode != 0)
+    if ranks.own != 0:
+        return code
+    report = merged(reports, known)
+    return _conclude(
+        report, folder.parent, out, gate, [summarize(report), f"Merged: {len(reports)} of {ranks.size} ranks."]
+    )
 
 
 def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:
@@ -107,8 +120,8 @@ def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> End
     return Ending(signal=names.get(-child.returncode, f"signal {-child.returncode}"), during=during or None)
 
 
-def _conclude(report: Report, folder: Path, shown_as: Path, gate: Gate) -> ExitCode:
-    lines, code = [summarize(report)], gate.exit_code(report)
+def _conclude(report: Report, folder: Path, shown_as: Path, gate: Gate, lines: list[str]) -> ExitCode:
+    code = gate.exit_code(report)
     if report.coverage.checked and gate.lacks_coverage(report):
         lines.append(f"Coverage of {percent(report.coverage)} is below --min-coverage {gate.min_coverage:g}.")
     try:

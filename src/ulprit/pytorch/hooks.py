@@ -5,9 +5,10 @@ from __future__ import annotations
 import _thread
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -65,18 +66,20 @@ class Mode(TorchDispatchMode):
                 _C._pop_torch_dispatch_stack(None)
 
 
-def watch_new_threads(mode: Mode, is_wanted: Callable[[], bool]) -> None:
-    """Modes are per thread, and a new thread starts with none."""
+def watch_new_threads(mode: Mode, is_wanted: Callable[[], bool]) -> weakref.WeakSet[threading.Thread]:
+    """Modes are per thread, and a new thread starts with none. Returns the growing set of those that got one."""
+    watched: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
     thread_class: Any = threading.Thread
     bootstrap = thread_class._bootstrap_inner
 
     def bootstrap_under_mode(thread: threading.Thread) -> None:
-        if not is_wanted():
-            return bootstrap(thread)  # type: ignore[no-any-return]
-        with mode.pushed():
-            return bootstrap(thread)  # type: ignore[no-any-return]
+        if is_wanted():
+            watched.add(thread)
+        with mode.pushed() if thread in watched else nullcontext():
+            bootstrap(thread)
 
     thread_class._bootstrap_inner = bootstrap_under_mode
+    return watched
 
 
 def watch_compiled_calls(notice: Callable[[], None]) -> None:

@@ -32,6 +32,7 @@ class Session:
         if not watching.mode.is_active():
             self._exits.enter_context(watching.mode.pushed())
         watching.recorders = [*watching.recorders, self._recorder]
+        watching.notice_earlier_threads(self._recorder)
 
     def __exit__(self, *exception: object) -> None:
         watching = watcher()

@@ -40,7 +40,7 @@ class Watcher:
         self._suspects: list[tuple[list[torch.Tensor], list[tuple[Recorder, Finding]]]] = []
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
-        hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
+        self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
         hooks.watch_compiled_calls(self._notice_compiled_call)
         self._watch_new_processes()
         os.register_at_fork(after_in_child=self._after_fork)
@@ -135,6 +135,14 @@ class Watcher:
         with _looking(event):
             for recorder in self.recorders if recorders is None else recorders:
                 recorder.record(event, Judgement.unchecked(Kind.NOT_OBSERVABLE, reason))
+
+    def notice_earlier_threads(self, recorder: Recorder) -> None:
+        """Daemon threads are left out, since nearly all of those only serve progress bars and the like."""
+        others = set(threading.enumerate()) - {threading.current_thread(), *self._threads}
+        if not recorder.follows_processes:
+            others.discard(threading.main_thread())  # a block in a worker thread speaks for that thread
+        if any(not thread.daemon for thread in others):
+            self.notice("threading.Thread", "threads that started before the check are not watched", [recorder])
 
     def _notice_compiled_call(self) -> None:
         if self.recorders and self.mode.is_active():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -54,7 +54,7 @@ class Report:
     """The result of a check."""
 
     def __init__(self, ledgers: Sequence[Ledger], known: KnownFindings, program: Ending | None = None) -> None:
-        self._ledgers, self._known = ledgers, known
+        self.ledgers, self._known = ledgers, known
         self.program = program
 
     @property
@@ -67,58 +67,69 @@ class Report:
     def findings(self) -> list[Finding]:
         """One for each op, kind and call site, worst first and otherwise in order of appearance."""
         folded: dict[Hashable, Finding] = {}
-        for ledger in self._ledgers:
+        for ledger in self.ledgers:
             for entry, count in ledger.counted():
                 if isinstance(entry, Finding):
                     key = entry.origin, entry.kind, entry.verdict, entry.rank
-                    first = folded.get(key, replace(entry, count=0, calls=0))
+                    first = folded.get(key, replace(entry, count=0))
                     folded[key] = replace(first, count=first.count + count)
         calls = self._calls_by_origin()
         findings = [
-            replace(each, calls=max(each.count, calls[each.origin, each.rank]), ignored=self._known.covers(each))
+            replace(
+                each,
+                calls=max(each.count, each.calls, calls[each.origin, each.rank]),
+                ignored=each.ignored or self._known.covers(each),
+            )
             for each in folded.values()
         ]
         return sorted(findings, key=lambda finding: (finding.ignored, finding.verdict.rank))
 
     @property
     def coverage(self) -> Coverage:
+        verdicts: Counter[str] = Counter()
+        references: Counter[str] = Counter()
         tallies = self._tallies()
-        outcomes = _outcomes(tallies)
-        unchecked = outcomes["verdicts"].get(Verdict.UNCHECKED, 0)
-        return Coverage(tallies.total(), sum(outcomes["verdicts"].values()) - unchecked, unchecked, **outcomes)
+        for tally, count in tallies.items():
+            if tally.verdict is not None:
+                verdicts[str(tally.verdict)] += count
+            if tally.reference and tally.verdict is not Verdict.UNCHECKED:
+                references[str(tally.reference)] += count
+        unchecked = verdicts[Verdict.UNCHECKED]
+        return Coverage(tallies.total(), verdicts.total() - unchecked, unchecked, dict(verdicts), dict(references))
 
     @property
     def environment(self) -> dict[str, Any]:
         """The main process's environment, with the devices of all processes."""
-        known = [ledger.environment for ledger in self._ledgers if ledger.environment]
+        known = [ledger.environment for ledger in self.ledgers if ledger.environment]
         devices = {name: facts for each in known for name, facts in each.get("devices", {}).items()}
         return {**known[0], "devices": devices} if known else {}
 
     def to_json(self) -> dict[str, Any]:
         """The contents of report.json."""
-        ops: dict[str, Counter[Tally]] = defaultdict(Counter)
+        ops: Counter[tuple[str, str, Verdict, str | None]] = Counter()
         for tally, count in self._tallies().items():
             if tally.verdict is not None:
-                ops[tally.op][tally] = count
+                ops[tally.op, tally.device, tally.verdict, tally.reference] += count
+        columns = ("op", "device", "verdict", "reference", "calls")
         return {
             "format": FORMAT,
             "verdict": self.verdict,
             "coverage": asdict(self.coverage),
             "findings": [asdict(finding) for finding in self.findings],
-            "ops": {op: _outcomes(ops[op]) for op in sorted(ops)},
+            "ops": [dict(zip(columns, (*row, ops[row]), strict=True)) for row in sorted(ops, key=str)],
             "program": self.program and asdict(self.program),
             "environment": self.environment,
         }
 
     def _tallies(self) -> Counter[Tally]:
         tallies: Counter[Tally] = Counter()
-        for ledger in self._ledgers:
+        for ledger in self.ledgers:
             tallies.update({entry: count for entry, count in ledger.counted() if isinstance(entry, Tally)})
         return tallies
 
     def _calls_by_origin(self) -> Counter[Hashable]:
         calls: Counter[Hashable] = Counter()
-        for ledger in self._ledgers:
+        for ledger in self.ledgers:
             for entry, count in ledger.counted():
                 if isinstance(entry, Tally):
                     calls[entry[:4], ledger.environment.get("rank")] += count
@@ -131,14 +142,3 @@ class Report:
         from ulprit.report.summary import summarize
 
         return summarize(self)
-
-
-def _outcomes(tallies: Counter[Tally]) -> dict[str, dict[str, int]]:
-    verdicts: Counter[str] = Counter()
-    references: Counter[str] = Counter()
-    for tally, count in tallies.items():
-        if tally.verdict is not None:
-            verdicts[str(tally.verdict)] += count
-        if tally.reference and tally.verdict is not Verdict.UNCHECKED:
-            references[str(tally.reference)] += count
-    return {"verdicts": dict(verdicts), "references": dict(references)}
