@@ -1,0 +1,1 @@
+"""Ops over the spatial axes of signals, images and volumes: convolution, pooling, resampling and padding."""
