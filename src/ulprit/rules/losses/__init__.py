@@ -1,0 +1,1 @@
+"""Loss functions, with their backward ops."""

@@ -1,0 +1,1 @@
+"""Softmax and the normalisation layers, with their backward ops."""

@@ -1,0 +1,116 @@
+"""What all normalisation layers share: y = (x − mean)·rstd·weight + bias, and its derivatives.
+
+Operands broadcast against each other, and statistics keep their reduced axes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulprit.core.arithmetic import arithmetic
+from ulprit.core.ball import DIVISION_ULPS, Ball, ball
+from ulprit.core.formats import Array
+from ulprit.core.functions import Function, sqrt
+from ulprit.core.sums import Axes
+from ulprit.rules.reductions.blocks import Source, blockwise, count_of, itself, total_of
+from ulprit.rules.reductions.moments import takes_one_pass
+
+ZERO, ONE = Ball(np.zeros(())), Ball(np.ones(()))
+
+
+def inverse_deviation(variance: Ball, eps: float) -> Ball:
+    """1/√(variance + eps), as a sum, a root and a quotient. Only the one-pass formula makes a variance negative."""
+    lowest = -np.inf if takes_one_pass() else 0.0
+    ulps = 1 + sqrt.ulps + DIVISION_ULPS
+    result = Function(lambda value: 1 / np.sqrt(value + eps), ulps, domain=(lowest, np.inf))(variance)
+    # Kernels differ on data that has no spread at all: some return zero.
+    return result.unbounded(np.isinf(result.value))
+
+
+def centred(x: Ball, mean: Ball) -> Ball:
+    """x − mean, about to be scaled. The folded form x·scale − mean·scale rounds both products instead."""
+    if mean is ZERO:
+        return x
+    difference = x - mean
+    return Ball(difference.value, difference.radius + _folding_error(x) + 2 * _folding_error(mean))
+
+
+def _folding_error(x: Ball) -> Array:
+    return np.asarray(arithmetic().step * np.where(np.isfinite(x.value), x.magnitude, 0.0))
+
+
+def standardised(x: Source, mean: Ball, rstd: Ball, weight: Ball | None, bias: Ball | None) -> Ball:
+    """An infinite weight has no bound, since the folded form makes NaN of it."""
+
+    def formula(x: Ball, centre: Ball, rstd: Ball, scale: Ball, shift: Ball) -> Ball:
+        factor = rstd if weight is None else (rstd * scale).unbounded(np.isinf(scale.value))
+        result = centred(x, centre) * factor
+        return result if bias is None else result + shift.widened(_folding_error(shift))
+
+    return blockwise(formula, [x, mean, rstd, ONE if weight is None else weight, ZERO if bias is None else bias])
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The derivatives of `standardised`, from the statistics that the forward op saved. RMS norm has mean ZERO."""
+
+    g: Array
+    x: Array
+    mean: Ball
+    rstd: Ball
+
+    def total(self, axes: Axes, weight: Ball | None = None) -> Ball:
+        """Σ g·weight."""
+        if weight is None:
+            return total_of(itself, [self.g], axes)
+        return total_of(lambda g, weight: g * weight, [self.g, weight], axes)
+
+    def projection(self, axes: Axes, weight: Ball | None = None) -> Ball:
+        """Σ g·weight·(x − mean)·rstd. Folded, it is Σg·x − mean·Σg, and both sums add an error of the second's size."""
+        scale = ONE if weight is None else weight
+
+        def term(g: Ball, x: Ball, mean: Ball, rstd: Ball, scale: Ball) -> Ball:
+            return g * centred(x, mean) * (rstd * scale)
+
+        result = total_of(term, [self.g, self.x, self.mean, self.rstd, scale], axes)
+        if self.mean is ZERO:
+            return result
+        offset = Ball(self.mean.value * self.rstd.value)
+        folded = total_of(lambda g, a, b: Ball(g.value * a.value * b.value), [self.g, offset, scale], axes)
+        return result.widened(2 * folded.radius)
+
+    def of_input(self, axes: Axes, weight: Ball | None) -> Ball:
+        count = count_of([self.x], axes)
+        shift = ZERO if self.mean is ZERO else self.total(axes, weight) / count
+        return self.without(shift, self.projection(axes, weight) / count, weight)
+
+    def without(self, shift: Ball, projection: Ball, weight: Ball | None) -> Ball:
+        """rstd·(g·weight − shift − x̂·projection), with its three terms added in any order."""
+
+        def formula(g: Ball, x: Ball, mean: Ball, rstd: Ball, scale: Ball, shift: Ball, slope: Ball) -> Ball:
+            direct, along = g * scale, centred(x, mean) * slope
+            return (direct - shift - along).widened(arithmetic().step * (direct.magnitude + along.magnitude)) * rstd
+
+        scale = ONE if weight is None else weight
+        shift = shift.widened(2 * _folding_error(shift))
+        return blockwise(formula, [self.g, self.x, self.mean, self.rstd, scale, shift, projection * self.rstd])
+
+
+def shaped(parameter: Source | None, shape: tuple[int, ...]) -> Ball | None:
+    """An optional parameter in the shape in which it broadcasts. An empty tensor can stand for none."""
+    if parameter is None or (parameter.size == 0 and 0 not in shape):
+        return None
+    return ball(parameter).reshape(shape)
+
+
+def saved(statistic: Ball, got: Array | None, count: int = 1) -> Ball | None:
+    """A secondary output, in the shape that the device gives it. Some leave it empty.
+
+    It is unspecified for no data, and a running mean of data with an infinity may be NaN.
+    """
+    if got is None or got.size == 0 or count == 0:
+        return None
+    statistic = statistic.unbounded(np.isinf(statistic.value))
+    return statistic.reshape(got.shape) if statistic.size == got.size else statistic

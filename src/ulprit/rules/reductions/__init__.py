@@ -1,0 +1,1 @@
+"""Sums, products, moments, norms, distances, extremes and their scans."""
