@@ -95,10 +95,7 @@ def gelu_tanh_argument(x: Ball) -> Ball:
 def gelu(argument: Operand, approximate: str = "none") -> Ball:
     """x·Φ(x), or its tanh form. At −∞ the formula gives NaN and the limit is 0."""
     x = floating(argument)
-    if approximate == "tanh":
-        gate = 0.5 * (1 + tanh(gelu_tanh_argument(saturated(x))))
-    else:
-        gate = normal_cdf(x)
+    gate = 0.5 * (1 + tanh(gelu_tanh_argument(saturated(x)))) if approximate == "tanh" else normal_cdf(x)
     return (x * gate).unbounded(np.isneginf(x.value))
 
 

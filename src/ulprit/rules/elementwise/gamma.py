@@ -1,0 +1,127 @@
+"""The gamma function's relatives, and the Hurwitz zeta function."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy import special
+
+from ulprit.core.arithmetic import arithmetic
+from ulprit.core.ball import Ball, floating, stack
+from ulprit.core.formats import Array
+from ulprit.core.functions import MP, Function
+from ulprit.core.sums import total
+from ulprit.rules.elementwise.answers import binary, pointwise, unary
+from ulprit.rules.elementwise.special import SPECIAL_ULPS
+
+
+def _log_gamma(x: Array) -> Array:
+    tiny = np.abs(x) < 1e-300  # SciPy overflows there
+    return np.where(np.isinf(x), np.inf, np.where(tiny, -np.log(np.abs(x)), special.gammaln(x)))
+
+
+def _log_gamma_terms(x: Array, y: Array) -> Array:
+    """The zeros at 1 and 2, and for negative x the reflection log π − log|sin πx| − lgamma(1 − x)."""
+    reflected = np.abs(special.gammaln(1 - np.minimum(x, 0)))
+    return np.asarray(1 + 2 * reflected)
+
+
+log_gamma = Function(_log_gamma, 6, lambda x: MP.log(abs(MP.gamma(x))), terms=_log_gamma_terms)  # CUDA's figure
+unary(log_gamma, "lgamma")
+
+
+@pointwise("mvlgamma")
+def multivariate_log_gamma(x: Ball, p: int) -> Ball:
+    parts = [log_gamma(floating(x) - j / 2 if j else x) for j in range(p)]
+    return total(stack(parts), 0) + p * (p - 1) * math.log(math.pi) / 4
+
+
+def _digamma(x: Array) -> Array:
+    """The reflection takes the distance to the nearest pole, which is exact."""
+    reflected = special.psi(1 - x) - np.pi / np.tan(np.pi * (x - np.rint(x)))
+    return np.where((x < 0) & (x != np.rint(x)), reflected, special.psi(x))
+
+
+def _digamma_terms(x: Array, y: Array) -> Array:
+    """The recurrence subtracts from ψ(10) or so. For negative x, the reflection takes tan of a rounded π·frac(x)."""
+    slope = (np.pi / np.sin(np.pi * (x - np.rint(x)))) ** 2
+    reflection = np.where(x < 0, np.minimum(-x, 1) * slope / SPECIAL_ULPS, 0.0)
+    return np.asarray(np.log(np.abs(x) + 10) / 2 + reflection)
+
+
+digamma = Function(_digamma, SPECIAL_ULPS, MP.digamma, terms=_digamma_terms)
+unary(digamma, "digamma")
+
+
+def _series_parts(s: Array, q: Array) -> tuple[Array, Array]:
+    """Σ|q + k|⁻ˢ over the positive and over the negative q + k, without walking from q up to zero."""
+    beyond = (q < 0) & (q != np.rint(q)) & (s == np.rint(s)) & (s > 1)
+    positive = _hurwitz(s, np.where(beyond, q - np.floor(q), q))
+    negative = _hurwitz(s, np.where(beyond, np.ceil(q) - q, 1.0)) - _hurwitz(s, np.where(beyond, 1 - q, 1.0))
+    return positive, np.where(beyond, negative, 0.0)
+
+
+def _hurwitz(s: Array, q: Array) -> Array:
+    """Where the second term is below the first one's last bit, SciPy may return NaN, and the first is the sum."""
+    first_term_only = (q > 0) & (s > 1) & (s * np.log1p(1 / q) > 50 + np.log1p(q))
+    return np.where(first_term_only, np.power(q, -s), special.zeta(s, q))
+
+
+def _zeta(s: Array, q: Array) -> Array:
+    positive, negative = _series_parts(s, q)
+    return np.asarray(positive + np.where(s % 2 == 1, -negative, negative))
+
+
+def _zeta_terms(s: Array, q: Array, y: Array) -> Array:
+    """Each q + k is rounded before it is raised to the power s, and for negative q the terms have both signs."""
+    positive, negative = _series_parts(s, q)
+    size = np.abs(positive) + negative
+    return np.asarray(size * s / SPECIAL_ULPS + (size - np.abs(y)))
+
+
+zeta = Function(_zeta, SPECIAL_ULPS, terms=_zeta_terms)
+
+
+@pointwise("special_zeta")
+def hurwitz_zeta(s: Ball, q: Ball) -> Ball:
+    """The documentation defines it for finite arguments."""
+    return zeta(s, q).unbounded(np.isinf(s.value) | np.isinf(q.value))
+
+
+@pointwise("polygamma")
+def polygamma(first: Array | int, second: Array | int) -> Ball:
+    """(−1)ⁿ⁺¹·n!·ζ(n + 1, x). The in-place form takes n last.
+
+    Kernels get n! as exp(lgamma(n + 1)). For n = 1 they reflect negative x with the sine of a rounded πx.
+    At a pole of even order n the sign is not defined.
+    """
+    n, points = (first, second) if isinstance(first, int) else (second, first)
+    x = floating(points)
+    if n == 0:
+        return digamma(x)
+    factorial = Ball(np.asarray((-1) ** (n + 1) * special.gamma(n + 1)))
+    factorial = factorial.widened(factorial.magnitude * arithmetic().ulps(4 + 6 * math.lgamma(n + 1)))
+    series = zeta(float(n + 1), x)
+    if n == 1:
+        slope = 2 * np.abs(_zeta(np.asarray(3.0), x.value))
+        series = series.widened(np.where(x.value < 0, 2 * arithmetic().step * x.magnitude * slope, 0.0))
+    pole = (x.value <= 0) & (x.value == np.rint(x.value))
+    return (factorial * series).unbounded(np.isneginf(x.value) | (pole & (n % 2 == 0)))
+
+
+def _incomplete_terms(a: Array, x: Array, y: Array) -> Array:
+    """The smaller of P and Q has the factor exp(a·log x − x − lgamma a), and that exponent cancels."""
+    smaller = np.minimum(special.gammainc(a, x), special.gammaincc(a, x))
+    exponent = np.abs(a * np.log(x)) + x + np.abs(special.gammaln(a))
+    return np.where(smaller > 0, smaller * exponent / 2, 0.0)
+
+
+lower = Function(
+    special.gammainc, SPECIAL_ULPS, lambda a, x: MP.gammainc(a, 0, x, regularized=True), terms=_incomplete_terms
+)
+upper = Function(
+    special.gammaincc, SPECIAL_ULPS, lambda a, x: MP.gammainc(a, x, regularized=True), terms=_incomplete_terms
+)
+binary(lower, "igamma")
+binary(upper, "igammac")

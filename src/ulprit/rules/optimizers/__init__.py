@@ -1,0 +1,1 @@
+"""Ops that update a whole list of tensors for one training step."""

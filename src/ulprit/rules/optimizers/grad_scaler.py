@@ -1,0 +1,29 @@
+"""The two kernels of the gradient scaler for mixed precision."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulprit.core.ball import Ball, ball
+from ulprit.core.formats import Array
+from ulprit.core.rule import Expected, rule
+
+
+@rule("_amp_foreach_non_finite_check_and_unscale")  # not tensor by tensor, because they share one flag
+def unscale(grads: list[Array], found_inf: Array, inverse_scale: Ball) -> list[Expected]:
+    factor = inverse_scale.reshape([])
+    found = any(not np.isfinite(grad).all() for grad in grads)
+    return [*(ball(grad) * factor for grad in grads), np.ones_like(found_inf) if found else found_inf]
+
+
+@rule("_amp_update_scale")
+def update_scale(
+    scale: Array, successes: Array, found_inf: Array, growth: float, backoff: float, interval: int
+) -> tuple[Ball | Array, Array]:
+    """The scale does not grow to infinity."""
+    if found_inf.any():
+        return ball(scale) * backoff, np.zeros_like(successes)
+    if successes.item() + 1 != interval:
+        return scale, np.asarray(successes + 1)
+    grown = ball(scale) * growth
+    return grown if np.isfinite(grown.value.astype(scale.dtype)).all() else scale, np.zeros_like(successes)
