@@ -1,0 +1,188 @@
+"""Ops that put elements in other places: joins, flips, padding, copied views and their inverses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from ulprit.core.formats import Array, DType, widen
+from ulprit.core.rule import Outputs, rule
+from ulprit.rules.movement.conversion import Scalar, converted, filled, require_shape
+
+
+def moves(move: Callable[..., Any], *ops: str) -> None:
+    """Register a function of plain arrays. A lambda given to `rule` itself would receive balls."""
+    rule(*ops)(lambda *args: move(*args))
+
+
+def _in_one_type(parts: Sequence[Array]) -> Sequence[Array]:
+    return parts if len({part.dtype for part in parts}) == 1 else [widen(part) for part in parts]
+
+
+@rule("cat")
+def cat(parts: Sequence[Array], dim: int, *, got: Outputs) -> Array:
+    kept = [part for part in parts if part.shape != (0,)]  # an empty vector goes with any shape
+    return converted(np.concatenate(_in_one_type(kept), dim) if kept else parts[0], got[0])
+
+
+@rule("stack", "_stack")
+def stack(parts: Sequence[Array], dim: int, *, got: Outputs) -> Array:
+    return converted(np.stack(_in_one_type(parts), dim), got[0])
+
+
+@rule("block_diag")
+def block_diag(parts: Sequence[Array], *, got: Outputs) -> Array:
+    return converted(linalg.block_diag(*map(widen, parts)), got[0])
+
+
+@rule("_chunk_cat")
+def chunk_cat(parts: Sequence[Array], dim: int, chunks: int, *, got: Outputs) -> Array:
+    dim %= parts[0].ndim
+    padded = [np.pad(x, [(0, -n % chunks * (axis == dim)) for axis, n in enumerate(x.shape)]) for x in parts]
+    return converted(np.concatenate([x.reshape(*x.shape[:dim], chunks, -1) for x in padded], -1), got[0])
+
+
+@rule("roll")
+def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    return np.roll(x, shifts, dims or None) if x.size > 1 else x
+
+
+@rule("constant_pad_nd")
+def constant_pad(x: Array, pad: Sequence[int], value: Scalar, *, got: Outputs) -> Array:
+    """`pad` has a pair for each axis from the last one backwards, and a negative amount crops."""
+    pairs = [(0, 0)] * (x.ndim - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    shape = [size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)]
+    kept = x[(*(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs), ...)]
+    place = tuple(slice(max(before, 0), max(before, 0) + n) for n, (before, _) in zip(kept.shape, pairs, strict=True))
+    result, padding = np.zeros(shape, x.dtype), np.ones(shape, bool)
+    result[place], padding[place] = kept, False
+    return filled(result, padding, value, got[0])
+
+
+@rule("pixel_shuffle")
+def pixel_shuffle(x: Array, factor: int) -> Array:
+    *batch, channels, height, width = x.shape
+    channels //= factor**2
+    cells = np.moveaxis(x.reshape(*batch, channels, factor, factor, height, width), (-4, -3), (-3, -1))
+    return cells.reshape(*batch, channels, height * factor, width * factor)
+
+
+@rule("pixel_unshuffle")
+def pixel_unshuffle(x: Array, factor: int) -> Array:
+    *batch, channels, height, width = x.shape
+    height, width = height // factor, width // factor
+    cells = np.moveaxis(x.reshape(*batch, channels, height, factor, width, factor), (-3, -1), (-4, -3))
+    return cells.reshape(*batch, channels * factor**2, height, width)
+
+
+@rule("channel_shuffle", "native_channel_shuffle")
+def channel_shuffle(x: Array, groups: int) -> Array:
+    return x[:, np.arange(x.shape[1]).reshape(groups, -1).T.ravel()]
+
+
+@rule("_pack_padded_sequence")
+def pack_padded_sequence(x: Array, lengths: Array, batch_first: bool) -> tuple[Array, Array]:
+    present = np.arange(lengths[0])[:, None] < lengths
+    return (x.swapaxes(0, 1) if batch_first else x)[: lengths[0]][present], present.sum(1)
+
+
+def _triangle(x: Array, diagonal: int) -> Array:
+    rows, columns = x.shape[-2:]
+    return np.tri(rows, columns, min(max(diagonal, -rows), columns), dtype=bool)
+
+
+moves(lambda x, diagonal: np.where(_triangle(x, diagonal), x, np.zeros((), x.dtype)), "tril")
+moves(lambda x, diagonal: np.where(_triangle(x, diagonal - 1), np.zeros((), x.dtype), x), "triu")
+moves(lambda x, dims: np.flip(x, dims) if x.ndim else x, "flip")
+moves(np.rot90, "rot90")
+moves(np.tile, "repeat")
+
+
+def _sliced(x: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
+    return x[(slice(None),) * (dim % x.ndim) + (slice(start, end, step),)]
+
+
+def _selected(x: Array, dim: int, index: int) -> Array:
+    return np.moveaxis(x, dim, 0)[index, ...]
+
+
+def _diagonal(x: Array, offset: int, first: int, second: int) -> Array:
+    view = np.diagonal(x, offset, first, second)
+    view.flags.writeable = x.flags.writeable
+    return view
+
+
+def unfolded(x: Array, dim: int, size: int, step: int) -> Array:
+    if x.ndim == 0:
+        return x.reshape(1)[:size]
+    return _sliced(np.lib.stride_tricks.sliding_window_view(x, size, dim), dim % x.ndim, None, None, step)
+
+
+def _with_part(view: Callable[..., Array], whole: Array, part: Array, where: Sequence[Any], got: Array) -> Array:
+    require_shape(got, whole.shape)
+    target = view(whole, *where)
+    target[...] = converted(np.broadcast_to(part, target.shape), view(got, *where))
+    return whole
+
+
+def _view_family(name: str, view: Callable[..., Array]) -> None:
+    """A view's copy, the op that replaces the viewed part, and the gradient, which is zero outside that part."""
+
+    @rule(f"{name}_scatter")
+    def scatter(x: Array, part: Array, *where: Any, got: Outputs) -> Array:
+        return _with_part(view, x.copy(), part, where, got[0])
+
+    @rule(f"{name}_backward")
+    def backward(grad: Array, size: Sequence[int], *where: Any, got: Outputs) -> Array:
+        return _with_part(view, np.zeros(size, grad.dtype), grad, where, got[0])
+
+    moves(view, f"{name}_copy")
+
+
+_view_family("slice", _sliced)
+_view_family("select", _selected)
+_view_family("diagonal", _diagonal)
+
+
+@rule("diag_embed")
+def diag_embed(x: Array, offset: int, first: int, second: int) -> Array:
+    side = x.shape[-1] + abs(offset)
+    result = np.zeros((*x.shape[:-1], side, side), x.dtype)
+    _diagonal(result, offset, -2, -1)[...] = x
+    return np.moveaxis(result, (-2, -1), (first, second))
+
+
+@rule("expand_copy")
+def expand(x: Array, size: Sequence[int], *, implicit: bool) -> Array:
+    return np.broadcast_to(x, [x.shape[axis - len(size)] if n == -1 else n for axis, n in enumerate(size)])
+
+
+@rule("squeeze_copy")
+def squeeze(x: Array, dims: int | Sequence[int] | None = None) -> Array:
+    if dims is None or x.ndim == 0:
+        return x.squeeze()
+    return x.squeeze(tuple(dim for dim in np.ravel(dims).tolist() if x.shape[dim] == 1))
+
+
+@rule("view_copy.dtype")
+def reinterpreted(x: Array, dtype: DType) -> Array:
+    return (x if dtype.itemsize == x.itemsize else np.ascontiguousarray(x)).view(dtype)
+
+
+moves(np.reshape, "view_copy", "_reshape_copy")
+moves(np.expand_dims, "unsqueeze_copy")
+moves(np.transpose, "t_copy")
+moves(np.conj, "_conj_copy")
+moves(np.negative, "_neg_view_copy")
+moves(unfolded, "unfold_copy")
+moves(lambda x, dims: x.transpose(dims), "permute_copy")
+moves(lambda x, first, second: x.swapaxes(first, second) if x.ndim else x, "transpose_copy")
+moves(lambda x, dim, start, length: _sliced(_sliced(x, dim, start, None, 1), dim, None, length, 1), "narrow_copy")
+moves(lambda x, dim: [_selected(x, dim, index) for index in range(x.shape[dim])], "unbind_copy")
+moves(lambda x, size, dim: np.split(x, range(size, x.shape[dim], size or 1), dim), "split_copy")
+moves(lambda x, sizes, dim: np.split(x, np.cumsum(sizes[:-1], dtype=int), dim), "split_with_sizes_copy")
+moves(lambda x: np.stack([x.real, x.imag], -1), "view_as_real_copy")
+moves(lambda x: np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0], "view_as_complex_copy")

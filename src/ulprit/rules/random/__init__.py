@@ -1,0 +1,1 @@
+"""Random ops, held to their contract from their outputs alone. PyTorch's generators are never touched."""

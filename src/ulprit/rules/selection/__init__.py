@@ -1,0 +1,1 @@
+"""Ops that order, search and count. Where several answers are valid, each of them passes."""
