@@ -6,7 +6,7 @@ import numpy as np
 
 from ulprit.core.ball import Ball, ball, where
 from ulprit.core.formats import Array, widen
-from ulprit.core.rule import Expected, Outputs, Property, rule
+from ulprit.core.rule import Expected, Outputs, rule
 from ulprit.rules.movement.conversion import require_shape
 from ulprit.rules.random.discrete import coin_flips
 from ulprit.rules.random.statistics import blur, follows, within
