@@ -1,0 +1,71 @@
+"""The matrix exponential."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import linalg
+
+from ulprit.core.arithmetic import Arithmetic, arithmetic
+from ulprit.core.ball import Ball
+from ulprit.core.formats import Array
+from ulprit.core.rule import Expected, rule
+from ulprit.rules.linalg.audit import Audit
+from ulprit.rules.linalg.bounds import drift, roundoff, scatter, spread, underflow_level
+from ulprit.rules.linalg.matrices import identity_like, peak
+
+# Kernels halve A until its 1-norm is between these two, and then evaluate a polynomial or a Padé quotient.
+SMALLEST_SCALED_NORM, LARGEST_SCALED_NORM = 0.5, 3.1
+# An economised polynomial of degree 18 takes five products and about this many scaled additions.
+POLYNOMIAL_STEPS = 25
+SERIES_TERMS = 18
+DRAWS = 4
+
+
+def _series(a: Array) -> Array:
+    result = identity_like(a)
+    for order in range(SERIES_TERMS, 0, -1):
+        result = identity_like(a) + a @ result / order
+    return result
+
+
+def _error_of_squaring(a: Array) -> tuple[Array, Array]:
+    """The largest error that scaling and squaring leaves in any element, and the largest intermediate result.
+
+    Each squaring turns an error E into X·E + E·X and adds its own. Norms would overstate that by orders
+    of magnitude for a non-normal matrix, so a few fixed sign patterns are carried through instead. A
+    polynomial's error, ε·exp(|A|), enters at the coarsest scaling that is lawful, and that of a plain
+    product at every finer one. It is first order, and holds while the result keeps a correct digit.
+    """
+    n, is_complex, signs = a.shape[-1], np.iscomplexobj(a), np.random.default_rng(0)
+    size = peak(np.sum(np.abs(a), -2, keepdims=True))
+    most, fewest = (
+        np.ceil(np.log2(np.maximum(size / limit, 1))) for limit in (SMALLEST_SCALED_NORM, LARGEST_SCALED_NORM)
+    )
+    x, terms = _series(a / 2**most), _series(np.abs(a) / 2**fewest)
+    errors, largest = np.zeros((DRAWS, *a.shape), a.dtype), peak(x)
+    for level in range(int(most.max()), -1, -1):
+        squared = level < most
+        fresh = np.where(squared, scatter(n, is_complex) / 2 * spread(x, x), 0.0)
+        fresh += np.where(level == fewest, scatter(n + POLYNOMIAL_STEPS, is_complex) * terms, 0.0)
+        errors = np.where(squared, x @ errors + errors @ x, errors) + fresh * signs.choice([-1, 1], errors.shape)
+        x = np.where(squared, x @ x, x)
+        largest = np.maximum(largest, peak(x))
+    # Errors of one sign, truncation among them, scale the whole result, and each squaring doubles them.
+    bias = 2**most * roundoff(is_complex) + 2**fewest * drift(n, is_complex)
+    return peak(errors).max(0) + bias * peak(x), largest
+
+
+@rule("linalg_matrix_exp")
+def matrix_exp(a: Array) -> list[Expected]:
+    """Normwise: series are cut off where the rest is negligible beside the identity, not beside each element."""
+    audit = Audit(a)
+    if audit.is_empty:
+        return [a]
+    (a,), storage = audit.inputs, arithmetic().storage
+    too_large = peak(a) * Arithmetic.sound(storage).steps.u > 1
+    a = np.where(too_large, 0.0, a)
+    value, (error, largest) = linalg.expm(a), _error_of_squaring(a)
+    audit.excuse(too_large[..., 0, 0], "its norm is so large that rounding leaves no digit of the exponential")
+    audit.excuse(~(largest < storage.largest / 2)[..., 0, 0], "the exponential overflows, which spoils every element")
+    error = error + 2 * a.shape[-1] * storage.u * underflow_level()
+    return [audit.output(Ball(value, np.where(np.isnan(error), np.inf, error))), *audit.properties()]

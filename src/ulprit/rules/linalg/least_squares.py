@@ -1,0 +1,123 @@
+"""Least squares and pseudo-inverses, compared along the reference's singular vectors.
+
+A change δ in A moves the result far along small singular values and little along large ones (Wedin),
+so one bound for the whole result would hide most faults behind the condition number.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ulprit.core.arithmetic import arithmetic
+from ulprit.core.formats import Array, widen
+from ulprit.core.rule import Outputs, Property, rule
+from ulprit.rules.linalg.audit import Audit, Test, holds, shaped, small_columns
+from ulprit.rules.linalg.bounds import chain_error, iteration_error, reflection_error, underflow_level
+from ulprit.rules.linalg.lu import is_vector_case
+from ulprit.rules.linalg.matrices import MATRIX, adjoint, divisor, mirrored, norm, peak, transposed
+from ulprit.rules.linalg.spectra import perturbation
+
+# Pivoted QR only estimates singular values, usually within this factor times √n.
+RANK_ESTIMATE = 10
+
+
+def _default_tolerance(a: Array) -> float:
+    return 2 * arithmetic().storage.u * max(a.shape[-2:])
+
+
+def _sensitivities(values: Array, kept: Array, change: Array) -> Array:
+    """1/gap for each kept singular value, where the gap is to the dropped ones or to zero, less the change."""
+    return np.where(kept, 1 / np.maximum(values - peak(values * ~kept, -1) - change, 0.0), 0.0)
+
+
+@rule("linalg_pinv")
+def pinv(a: Array, *, atol: Array | None, rtol: Array | None, hermitian: bool, got: Outputs) -> list[Property]:
+    """Element (i, j) of Vᴴ·X·U may move by 2δ/(gapᵢ·gapⱼ), where a dropped direction takes the smallest gap."""
+    audit = Audit(mirrored(a) if hermitian else a)
+    (a,), x = audit.inputs, shaped("the result", got[0], *transposed(a).shape)
+    u, values, vh = np.linalg.svd(a, full_matrices=False)
+    absolute = widen(np.asarray(0.0 if atol is None else atol))[..., None]
+    relative = (
+        np.where(absolute > 0, 0.0, _default_tolerance(a)) if rtol is None else widen(np.asarray(rtol))[..., None]
+    )
+    threshold, change = np.maximum(absolute, relative * peak(values, -1)), perturbation(a, values)
+    kept = values > threshold
+    inverted, gains = np.where(kept, 1 / values, 0.0), _sensitivities(values, kept, change)
+
+    borderline = np.abs(values - threshold) <= change
+    rank = np.sum(a * transposed(x), MATRIX).real
+    keeps_noise = ~(norm(x, MATRIX)[..., 0] * change < 1)[..., 0]
+    differs = ~(np.abs(rank - kept.sum(-1)) < 0.5) | (keeps_noise & ~kept.all(-1))
+    audit.excuse(
+        borderline.any(-1) & differs, "a singular value is within rounding of the cut-off, so the rank is open"
+    )
+    audit.excuse(peak(inverted, -1)[..., 0] > arithmetic().storage.largest / 2)
+
+    error = x - adjoint(vh) * inverted[..., None, :] @ adjoint(u)
+    delta, worst = change[..., None], peak(gains, -1)[..., None]
+    down = np.where(kept, gains, worst[..., 0])[..., None]
+    noise = chain_error(values.shape[-1], np.iscomplexobj(a)) * (peak(norm(x)) + underflow_level())
+    audit.add(Test("Vᴴ·X·U = Σ⁺", np.abs(vh @ error @ u), 0.0, 2 * delta * down * transposed(down) + noise))
+    whole = 2 * delta * worst * worst + noise
+    audit.add(small_columns("the distance from the pseudo-inverse", error, whole))
+    return audit.properties()
+
+
+def _audit_rank(audit: Audit, values: Array, rank: Array, rcond: float, change: Array, estimated: bool) -> Array:
+    """Test the rank that the op reports, and return which singular values it keeps."""
+    threshold, slack = rcond * peak(values, -1), RANK_ESTIMATE * math.sqrt(values.shape[-1]) if estimated else 1
+    least, most = np.sum(values > slack * (threshold + change), -1), np.sum(values >= threshold / slack - change, -1)
+    audit.add(holds("the rank", (least <= rank) & (rank <= most), axes=0))
+    return np.asarray(np.arange(values.shape[-1]) < rank[..., None])
+
+
+@rule("linalg_lstsq")
+def lstsq(a: Array, b: Array, rcond: float | None, *, driver: str | None, got: Outputs) -> list[Property]:
+    """σᵢ·vᵢᴴ·x may move by δ·‖x‖ + ε·‖b‖ + δ·‖r‖/gapᵢ, and x may leave the row space by δ·‖x‖/gap.
+
+    The outputs say which driver ran: only `gels` reports no rank, and `gelsy` no singular values.
+    """
+    x, b = (got[0][..., None], b[..., None]) if is_vector_case(a, b) else (got[0], b)
+    audit = Audit(a, b)
+    (a, b), (rows, columns) = audit.inputs, a.shape[-2:]
+    x = shaped("the solution", x, *audit.batch, columns, b.shape[-1])
+    if audit.is_empty:
+        return [Property("a zero solution of an empty system", x, np.zeros_like(x))]
+    squares, rank, spectrum = (widen(each) for each in got[1:])
+    if rank.size == 0 and rows >= columns:  # plain QR is blind to the columns' scales
+        scales = divisor(norm(a))
+        a, x = a / scales, x * transposed(scales)
+    u, values, vh = np.linalg.svd(a, full_matrices=False)
+    error = iteration_error(a) if spectrum.size else 2 * reflection_error(a if rows >= columns else transposed(a))
+    change, kept = error * (peak(values, -1) + underflow_level()), np.ones(values.shape, bool)
+    if rank.size:
+        rcond = _default_tolerance(a) if rcond is None else arithmetic().storage.u if rcond < 0 else rcond
+        kept = _audit_rank(audit, values, rank, rcond, change, estimated=spectrum.size == 0)
+    if spectrum.size:
+        audit.add(Test("the singular values", spectrum, values, change, axes=1))
+    else:  # pivoted QR drops a block that is only about as small as the dropped singular values
+        change = change + math.sqrt(columns) * norm(values * ~kept, -1)
+
+    gains, delta = _sensitivities(values, kept, change)[..., None], change[..., None]
+    coordinates = np.where(kept[..., None], adjoint(u) @ b / divisor(values)[..., None], 0.0)
+    true = adjoint(vh) @ coordinates
+    residual, size = norm(b - a @ true), norm(true) + underflow_level()
+    audit.excuse(~(peak(gains) * delta < 1)[..., 0, 0], "the matrix has no clear rank at working precision")
+    audit.excuse(~(peak(size) < arithmetic().storage.largest / 2)[..., 0, 0])
+    size = size + peak(gains) * delta * (size + peak(gains) * residual)
+    fitted = delta * size + error * (norm(b) + underflow_level())
+    along = np.where(kept[..., None], vh @ x, 0.0)
+    misfit = values[..., None] * np.abs(along - coordinates)
+    audit.add(Test("being the least-squares solution", misfit, 0.0, fitted + delta * gains * residual))
+    audit.add(small_columns("having the least norm", x - adjoint(vh) @ along, 2 * delta * peak(gains) * size))
+    if squares.size:
+        squares = shaped("the residuals", squares, *audit.batch, b.shape[-1])[..., None, :]
+        moved = fitted + delta * peak(gains) * residual
+        beyond = (residual + moved) ** 2 > arithmetic().storage.largest
+        allowance = moved * (2 * residual + moved) + underflow_level()
+        audit.add(
+            Test("the squared residuals", *(np.where(beyond, 0, each) for each in (squares, residual**2)), allowance)
+        )
+    return audit.properties()
