@@ -1,0 +1,1 @@
+"""Matrix and vector products. `ulprit.core.sums.contract` gives the bound."""

@@ -1,0 +1,1 @@
+"""Recurrent networks: fused cells, and whole sequences."""
