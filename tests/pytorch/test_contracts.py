@@ -1,0 +1,139 @@
+"""Memory, types and asynchronous work."""
+
+import ctypes
+import platform
+
+import pytest
+import torch
+from checking import accusations, assert_caught, assert_sound, checked, checked_with
+
+from ulprit.simulator import faults, variations
+
+
+def on_device(*shape, dtype=torch.float32):
+    return torch.randn(*shape).to(dtype).to("sim")
+
+
+def test_overwritten_input_with_a_right_result():
+    def reusing(op, x):
+        result = op(x)
+        x[2] = 0
+        return result
+
+    finding = assert_caught({"sin": reusing}, torch.sin, on_device(5))
+    assert (finding.kind, finding.example.index, finding.example.got) == ("mutated-input", [2], "0")
+
+
+@pytest.mark.parametrize(("view", "offset"), [(lambda x: x[2:6], 6), (lambda x: x[2:6], 1), (lambda x: x[::2], 3)])
+def test_write_after_before_or_between_the_elements_of_a_view(view, offset):
+    def straying(op, x, value):
+        x.as_strided((1,), (1,), offset).zero_()
+        return op(x, value)
+
+    finding = assert_caught({"mul_": straying}, view(on_device(8)).mul_, 2)
+    assert finding.kind == "stray-write"
+
+
+def test_neighbouring_views_written_by_one_op_are_no_stray_writes():
+    assert_sound(torch._foreach_mul_, list(torch.randn(12).split(4)), 2)
+
+
+def test_strided_output_that_is_never_written():
+    out = on_device(4, 4).T
+    finding = assert_caught({"exp": lambda op, x, out: out}, torch.exp, on_device(4, 4), out=out)
+    assert finding.kind == "unwritten-output"
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda y: y.nan_to_num_(), lambda y: y[0].fill_(torch.inf)], ids=["lost", "invented"]
+)
+def test_non_finite_values_out_of_place(spoil):
+    x = torch.tensor([1.0, torch.nan, 2.0]).to("sim")
+    assert assert_caught({"tanh": faults.spoiled(spoil)}, torch.tanh, x).kind == "non-finite"
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.double, torch.flatten], ids=["dtype", "shape"])
+def test_wrong_metadata(change):
+    assert assert_caught({"cos": lambda op, x: change(op(x))}, torch.cos, on_device(2, 3)).kind == "wrong-metadata"
+
+
+def test_undeclared_write_of_running_statistics_is_lawful():
+    assert_sound(torch.nn.BatchNorm1d(3), torch.randn(8, 3))
+
+
+def test_asynchronous_copy_is_awaited(monkeypatch):
+    pending = []
+
+    def late_copy(op, target, source, non_blocking=False):
+        pending.append(lambda: op(target, source))
+        return target
+
+    monkeypatch.setattr(torch.sim, "synchronize", lambda device: pending.pop()(), raising=False)
+    report = checked_with({"copy_": late_copy}, torch.zeros(4).copy_, on_device(4), non_blocking=True)
+    assert report.verdict == "exact"
+
+
+def test_nothing_is_read_during_graph_capture(monkeypatch):
+    x, reads = on_device(4), []
+    monkeypatch.setattr(torch.sim, "is_current_stream_capturing", lambda: True, raising=False)
+    report = checked_with({"_to_copy": lambda op, *args, **kwargs: reads.append(op)}, x.sin)
+    assert not reads
+    assert (report.verdict, report.findings[0].kind) == ("unchecked", "not-observable")
+
+
+def test_change_of_shared_memory_counts_only_if_it_recurs_on_private_copies():
+    shared = torch.randn(4).share_memory_()
+
+    def another_process_writes(op, target, source, non_blocking=False):
+        result = op(target, source)
+        shared.add_(1)
+        return result
+
+    report = checked_with({"copy_": another_process_writes}, on_device(4).copy_, shared)
+    assert [(each.verdict, each.kind) for each in report.findings] == [("unchecked", "inconclusive")]
+    assert_caught({"copy_": faults.scaled(2)}, on_device(4).copy_, shared)
+
+
+def test_tf32_switch_is_named_and_a_change_of_it_is_noticed():
+    cut = variations.cut_operands()
+
+    def following_the_switch(op, a, b):
+        return cut(op, a, b) if torch.get_float32_matmul_precision() == "high" else op(a, b)
+
+    def program(a, b):
+        a @ b
+        torch.set_float32_matmul_precision("high")
+        a @ b
+
+    try:
+        finding = assert_caught(
+            {"mm": following_the_switch}, program, on_device(8, 64), on_device(64, 8), verdict="imprecise"
+        )
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (finding.count, finding.bits_lost) == (1, 13)
+    assert "TF32" in finding.summary
+    assert finding.switches[0].startswith("torch.backends.cuda.matmul.")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86's constant for rounding upward")
+def test_rounding_mode_left_changed_is_named_and_kept():
+    libm, x = ctypes.CDLL(None), torch.randn(100)
+    libm.fesetround(0x800)
+    try:
+        report = checked(torch.mul, x, x)
+        assert libm.fegetround() == 0x800
+    finally:
+        libm.fesetround(0)
+    assert (report.verdict, report.findings[0].cause) == ("imprecise", "rounding-mode")
+
+
+def test_flushing_is_imprecise_only_where_it_matters():
+    tiny, mixed = torch.full((8,), 1e-30), torch.tensor([1e-30, 1.0])
+    torch.set_flush_denormal(True)
+    try:
+        all_lost, negligible = checked(torch.mul, tiny, 1e-10), checked(torch.mul, mixed, 1e-10)
+    finally:
+        torch.set_flush_denormal(False)
+    assert "set_flush_denormal" in all_lost.findings[0].switches[0]
+    assert not accusations(negligible)
