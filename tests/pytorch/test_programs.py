@@ -52,6 +52,16 @@ def autocast():
     return gradients(model, loss)
 
 
+@torch.library.custom_op("programs::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return (x.mH @ x).conj() * 2
+
+
+def custom_op_using_autocast_and_conjugates():
+    with torch.autocast("cpu", torch.bfloat16):
+        return gram(torch.randn(4, 4)), gram(torch.randn(4, 4, dtype=torch.complex64))
+
+
 def inference_mode():
     model, layer = network().eval(), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     with torch.inference_mode():
@@ -174,6 +184,7 @@ FULLY_CHECKED = [
     *(meta_then_real, another_mode, traced, resizing_an_output, conjugates_and_overlaps),
 ]
 PARTLY_CHECKED = {
+    custom_op_using_autocast_and_conjugates: "custom op",
     sparse: "sparse",
     nested: "nested",
     padded_encoder: "nested",

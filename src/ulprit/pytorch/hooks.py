@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import _thread
+import operator
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
+from functools import reduce
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -23,6 +25,14 @@ Result = TypeVar("Result")
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_LAYERS_THAT_KERNELS_USE = reduce(
+    operator.or_,
+    (
+        _C.DispatchKeySet(key)
+        for name, key in _C.DispatchKey.__members__.items()
+        if name in ("Conjugate", "Negative", "ZeroTensor") or name.startswith("Autocast")
+    ),
+)
 _TRACERS = (
     _C._TorchDispatchModeKey.FAKE,
     _C._TorchDispatchModeKey.PROXY,
@@ -50,7 +60,8 @@ class Mode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        return self.handler(func, types, args, kwargs or {})
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), _keys_excluded_without_a_mode()):
+            return self.handler(func, types, args, kwargs or {})
 
     def is_active(self) -> bool:
         return any(_C._get_dispatch_stack_at(level) is self for level in range(_C._len_torch_dispatch_stack()))
@@ -64,6 +75,16 @@ class Mode(TorchDispatchMode):
         finally:
             if self.is_active():
                 _C._pop_torch_dispatch_stack(None)
+
+
+def _keys_excluded_without_a_mode() -> Any:
+    """A mode switches off every layer above it, but a kernel's inner calls rely on some of them.
+
+    Without these, a kernel would ignore a lazy conjugate, read a zero tensor's null pointer, or escape autocast.
+    """
+    with _C._RestorePythonTLSSnapshot():
+        at_entry = _C._dispatch_tls_local_exclude_set()
+    return (_C._dispatch_tls_local_exclude_set() - _LAYERS_THAT_KERNELS_USE) | (at_entry & _LAYERS_THAT_KERNELS_USE)
 
 
 def watch_new_threads(mode: Mode, is_wanted: Callable[[], bool]) -> weakref.WeakSet[threading.Thread]:

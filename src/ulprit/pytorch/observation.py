@@ -18,7 +18,7 @@ from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import devices, switches
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
-from ulprit.pytorch.schema import describe_op
+from ulprit.pytorch.schema import ADDRESSES_STORAGE, describe_op
 from ulprit.pytorch.snapshots import Snapshot, Surroundings, rebuild
 from ulprit.pytorch.tensors import map_tensors, numpy_dtype, read, tensors_in
 from ulprit.verdicts import Kind, Problem
@@ -103,6 +103,8 @@ class Observation:
     def calls(self) -> list[Call]:
         """One call, or one for each tensor of a foreach or fused op."""
         inputs = {name: _plain(value) for name, value in self.before.items() if name not in self.schema.buffers}
+        if self.schema.base in ADDRESSES_STORAGE:
+            inputs["self_layout"] = self.before["self"].layout.strides, self.before["self"].layout.offset
         if not self.schema.each_tensor:
             call = self._call(inputs, [output for slot in self._slots for output in _outputs(slot)])
             return [replace(call, signature=self._signature(), rerun=self.rerun if self.is_repeatable else None)]

@@ -37,6 +37,9 @@ UNDECLARED_WRITES = {
     "batch_norm_backward": ("reserve",),
 }
 
+# These take positions in their input's storage, so their rules are told where the input lies in it.
+ADDRESSES_STORAGE = frozenset({"as_strided_copy", "as_strided_scatter"})
+
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 # Besides declared views, these only allocate or change metadata.
 COMPUTE_NOTHING = ALLOCATIONS | {
