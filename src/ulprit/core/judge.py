@@ -23,7 +23,7 @@ from ulprit.core.comparison import (
     select,
 )
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
-from ulprit.core.formats import BFLOAT16, FLOAT32, is_float, widen
+from ulprit.core.formats import FLOAT32, is_float, widen
 from ulprit.core.rule import NoJudgement, Reference, Rule
 from ulprit.core.witness import Answers, Examiner
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
@@ -211,13 +211,13 @@ class _Case:
             return False
         if wide.storage != FLOAT32:
             return False
-        matrix_unit = self.rule.witness is not None and self.rule.witness.matrix_unit
+        examiner = self.examiner and replace(self.examiner, call=wide)
         lenient = replace(
             Arithmetic.sound(FLOAT32),
             sums=Sums.WORST,
             flushes=True,
             overflows=True,
-            operands=BFLOAT16 if matrix_unit else None,
+            operands=examiner.operand_format() if examiner else None,
             shortcuts=frozenset(self.sound.notes.shortcuts),
         )
         for measure in compare(wide, self.rule, lenient).measures:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -44,10 +45,9 @@ def candidates(call: Call, lawful: Arithmetic, examiner: Examiner | None) -> Ite
     lawful = replace(lawful, flushes=True)
     yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
     own = dict(lawful.notes.shortcuts)
-    for description, cause in own.items():
-        yield Shortcut(cause, description, replace(lawful, shortcuts=frozenset([description])))
-    if len(own) > 1:
-        yield Shortcut(Cause.FORMULA, " and ".join(own), replace(lawful, shortcuts=frozenset(own)))
+    for taken in [*([description] for description in own), *([list(own)] if len(own) > 1 else [])]:
+        shown_by = partial(_shows, {own[description] for description in taken})
+        yield Shortcut(own[taken[0]], " and ".join(taken), replace(lawful, shortcuts=frozenset(taken)), shown_by)
     overflow = f"an intermediate result overflows {lawful.steps.name}, although the true result does not"
     yield Shortcut(Cause.OVERFLOW, overflow, replace(lawful, overflows=True))
     terms = lawful.notes.longest_sum
@@ -58,6 +58,13 @@ def candidates(call: Call, lawful: Arithmetic, examiner: Examiner | None) -> Ite
     for narrow in (FLOAT32, FLOAT16, BFLOAT16) if storage.bits >= FLOAT32.bits else (storage,):
         if narrow.bits < lawful.accumulator.bits:
             yield from _narrow_arithmetic(call, lawful, narrow, examiner)
+
+
+def _shows(causes: set[Cause], measure: Measure) -> bool:
+    """A narrower format errs evenly, and except in an accumulator, which stalls, without a trend."""
+    if causes & {Cause.OPERANDS, Cause.INTERMEDIATES} and is_systematic(measure):
+        return False
+    return not (causes & {Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR} and stands_out(measure))
 
 
 def _narrow_arithmetic(call: Call, lawful: Arithmetic, narrow: Format, examiner: Examiner | None) -> Iterator[Shortcut]:

@@ -18,8 +18,8 @@ Axes: TypeAlias = "int | Sequence[int] | None"
 BAND_WIDTH = 4
 # The exact witness adds terms of size one, and must notice the loss of any one of them.
 WITNESS_SLACK = 0.25
-# Ops that add into their output round every partial sum to its format. Beyond this many terms that is a
-# narrow accumulator, and no longer a few intermediate roundings.
+# A short sum may be rounded to 16 bits at each step like any other formula, and ops that add into their
+# output always are. Beyond this many roundings that is a narrow accumulator.
 FEW_TERMS = 16
 
 
@@ -37,6 +37,8 @@ def accumulation_error(
     - worst: min(2·n·u, 1)·Σ|t|, Wilkinson's bound to first order. It says nothing once 2·n·u ≥ 1.
     - witness: the terms are small integers, so the sum is exact. The typical band is kept, up to a
       quarter of a term, for kernels that scale each term before they add it.
+
+    With 16-bit intermediates of roundoff v, m ≤ 16 roundings of partial sums add min(m, 2√m)·v·(√Σt² + |S|).
     """
     current = arithmetic()
     current.notes.longest_sum = max(current.notes.longest_sum, int(np.max(terms, initial=0)))
@@ -51,8 +53,8 @@ def accumulation_error(
         error = (worst if current.sums is Sums.WORST else np.minimum(worst, math.sqrt(u))) * power_sum(1)
     if current.sums is Sums.WITNESS:
         error = np.minimum(error, WITNESS_SLACK)
-    elif in_place and current.is_narrow:
-        roundings = np.clip(terms - 1, 0, FEW_TERMS)
+    elif current.is_narrow and (in_place or np.min(terms, initial=FEW_TERMS + 1) <= FEW_TERMS):
+        roundings = np.where(in_place | (terms <= FEW_TERMS), np.clip(terms - 1, 0, FEW_TERMS), 0)
         partial_sums = np.minimum(np.sqrt(power_sum(2)) + np.abs(value), power_sum(1))
         error = error + np.minimum(roundings, 2 * np.sqrt(roundings)) * current.steps.u * partial_sums
     if current.overflows:

@@ -46,7 +46,7 @@ class Examiner:
 
     def examine(self) -> Answers:
         fault = self._exact_mismatch()
-        return Answers(fault, self._operand_format() if fault is None else None)
+        return Answers(fault, self.operand_format() if fault is None else None)
 
     def _exact_mismatch(self) -> Measure | None:
         """The exact witness: on entries of ±1, every order, FMA, truncation and operand format gives the same bits.
@@ -61,7 +61,8 @@ class Examiner:
             return mismatch
         factors = self._factors
         for trial in range(SPARSE_TRIALS):
-            thinned = factors[trial % len(factors)]
+            # Of three factors, as in a backward op, only the last is in every sum.
+            thinned = factors[-1] if len(factors) > 2 else factors[trial % len(factors)]
             values = self._thinned(self._signs(thinned), ALWAYS_EXACT_TERMS / self.terms)
             mismatch = self._mismatch(self._filled({thinned: values}, same_memory=False))
             if mismatch is not None:
@@ -74,7 +75,7 @@ class Examiner:
             return None
         return comparison.worst
 
-    def _operand_format(self) -> Format | None:
+    def operand_format(self) -> Format | None:
         """Measure the factors' precision on full significands, with so few terms that sums add no error."""
         if not self.witness.matrix_unit or self.call.storage != FLOAT32 or len(self._factors) < 2:
             return None

@@ -53,10 +53,17 @@ DOMAINS: dict[tuple[str, str], Callable[[Array, dict[str, Any]], Array]] = {
 }
 
 
+PICK_ONE_DUPLICATE = frozenset(
+    {"scatter", "index_put", "_index_put_impl", "put", "index_copy", "max_unpool2d", "max_unpool3d"}
+)
+
+
 def _departs_on_purpose(observation: Observation) -> bool:
     """Whether the op is documented to give something other than its derivative. Rules cover those kernels."""
     arguments = observation.arguments
     has_padding = arguments.get("padding_idx", -1) not in (-1, None)
+    if observation.schema.base in PICK_ONE_DUPLICATE:  # unspecified where indices repeat
+        return True
     return bool(has_padding or arguments.get("scale_grad_by_freq") or "fake_quant" in observation.schema.base)
 
 

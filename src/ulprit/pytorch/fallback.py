@@ -31,6 +31,7 @@ from ulprit.verdicts import Kind
 
 JITTERED_RUNS = 4
 SPREADS = 4  # the band, in units of the largest deviation seen
+DOUBTFUL_BANDS = 8  # a sum whose roundings all go one way can be this far outside the band
 HIDDEN_ROUNDINGS = 8  # assumed inside an op that has no rule, at the size of its result
 
 _REGISTERED: dict[str, Callable[..., Any]] = {}
@@ -108,8 +109,15 @@ class _Estimate:
             self._bands[current.steps] = self._band()
         bands = self._bands[current.steps]
         if current.sums is Sums.WORST:
-            return [None if band is None else _gross(band, current) for band in bands]
+            return [None if band is None else self._beyond_doubt(band, current) for band in bands]
         return bands
+
+    def _beyond_doubt(self, band: Ball, current: Arithmetic) -> Ball:
+        """A registered reference states the intended formula, so its own spread says more than a decomposition's."""
+        gross = _gross(band, current)
+        if self.reference is Reference.REGISTERED:
+            return Ball(band.value, np.minimum(gross.radius, DOUBTFUL_BANDS * band.radii))
+        return gross
 
     def _band(self) -> list[Ball | None]:
         values = self._run(self.function, jitter=False)

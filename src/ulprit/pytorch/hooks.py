@@ -60,7 +60,10 @@ class Mode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), _keys_excluded_without_a_mode()):
+        included = _C._dispatch_tls_local_include_set()
+        with (
+            _C._ForceDispatchKeyGuard(included, _keys_excluded_without_a_mode()) if is_operator(func) else nullcontext()
+        ):
             return self.handler(func, types, args, kwargs or {})
 
     def is_active(self) -> bool:

@@ -103,11 +103,24 @@ def _host_view(tensor: torch.Tensor) -> torch.Tensor:
     return _point(torch.empty(0, dtype=tensor.dtype, device="cpu"), storage, tensor)
 
 
+@contextmanager
+def _as_on_the_cpu() -> Iterator[None]:
+    """Below autograd and modes, but with the lazy conjugates that a Python kernel is otherwise denied."""
+    exclude = _C._SetExcludeDispatchKeyGuard
+    with (
+        _C._DisableTorchDispatch(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+        exclude(_C.DispatchKey.Conjugate, False),
+        exclude(_C.DispatchKey.Negative, False),
+    ):
+        yield
+
+
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     base = op._schema.name.removeprefix("aten::")
     if (op.is_view or base == "set_") and _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU"):
         return op.redispatch(_CPU_KEYS, *args, **kwargs)
-    with _C._DisableTorchDispatch(), _C._AutoDispatchBelowADInplaceOrView():
+    with _as_on_the_cpu():
         views = {id(each): (each, _host_view(each)) for each in tree_leaves((args, kwargs)) if _is_on_device(each)}
 
         def to_host(value: Any) -> Any:
