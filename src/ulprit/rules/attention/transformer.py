@@ -1,0 +1,125 @@
+"""The inference fast paths of MultiheadAttention and TransformerEncoderLayer. `recurrent.jitter` gives the allowance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from ulprit.core.ball import Ball, concatenate
+from ulprit.core.call import map_arrays
+from ulprit.core.formats import Array, widen
+from ulprit.core.functions import rsqrt
+from ulprit.core.rule import NoJudgement, rule
+from ulprit.rules.attention.weights import EXP_ULPS
+from ulprit.rules.products.activated import may_approximate_gelu
+from ulprit.rules.recurrent.jitter import Run, estimate
+
+PADDING_MASK = 1  # the mask type whose rows belong to the sequences of the batch
+BLOCK_ELEMENTS = 2**20
+
+
+@rule("_transform_bias_rescale_qkv")
+def split_heads(qkv: Ball, bias: Ball, heads: int) -> list[Ball]:
+    batch, length, width = qkv.shape
+    size = width // 3 // heads
+    q, k, v = ((qkv + bias).reshape((batch, length, 3, heads, size))[:, :, at].swapaxes(1, 2) for at in range(3))
+    return [q * rsqrt(size), k, v]
+
+
+def _linear(run: Run, x: Array, weight: Array, bias: Array) -> Array:
+    product = run.product(x.reshape(-1, x.shape[-1]), weight.T).reshape(*x.shape[:-1], len(weight))
+    return run.stored(run.stored(product) + bias)
+
+
+def _attend(run: Run, inputs: Sequence[Array], heads: int, weights: Sequence[Array], bias: Array) -> list[Array]:
+    """The projected output, and each head's weights."""
+    in_weight, in_bias, out_weight, out_bias = weights
+    q, k, v = (
+        _linear(run, x, weight, shift).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+        for x, weight, shift in zip(inputs, np.split(in_weight, 3), np.split(in_bias, 3), strict=True)
+    )
+    scores = run.stored(run.product(run.stored(q / math.sqrt(q.shape[-1])), k.swapaxes(-1, -2))) + bias
+    p = np.exp(scores - scores.max(-1, keepdims=True))
+    p = run.disturbed(p, lambda: run.wide.ulps(EXP_ULPS) / 2 * p)
+    p = run.stored(p / run.total(p))
+    mixed = run.stored(run.product(p, v)).swapaxes(1, 2).reshape(inputs[0].shape)
+    return [_linear(run, mixed, out_weight, out_bias), p]
+
+
+def _normalised(run: Run, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    mean = run.rounded(run.total(x) / x.shape[-1])
+    centred = x - mean
+    scale = run.rounded((run.total(np.square(centred)) / x.shape[-1] + eps) ** -0.5)
+    # Kernels may scale x and the mean separately, and subtract afterwards.
+    scaled = run.disturbed(centred * scale, lambda: run.wide.step * np.abs(mean * scale))
+    return run.stored(run.rounded(scaled * weight) + bias)
+
+
+def _gelu(run: Run, x: Array) -> Array:
+    gate = special.ndtr(x)
+    approximate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 if may_approximate_gelu() else gate
+    return run.stored(x * run.activated(run.disturbed(gate, lambda: np.abs(approximate - gate))))
+
+
+def _in_blocks(
+    define: Callable[[Run, slice, Array], list[Array]], x: Array, heads: int, mask: Array | None, mask_type: int | None
+) -> list[Ball]:
+    """A few sequences at a time. A boolean mask hides keys where it is True, and any other is added to the scores.
+
+    NaN under a mask is unspecified: it comes from a query that sees no key, or from a hidden value.
+    """
+    if x.ndim != 3 or not x.size:
+        raise NoJudgement("only non-empty batches of equally long sequences are supported")
+    bias = np.zeros(()) if mask is None else np.where(mask, -np.inf, 0.0) if mask.dtype == bool else widen(mask)
+    if bias.ndim == 2 and mask_type == PADDING_MASK:
+        bias = bias[:, None, None]
+    batch, length, width = x.shape
+    bias = np.broadcast_to(bias, (batch, heads, length, length))
+    together = max(BLOCK_ELEMENTS // (length * max(heads * length, 4 * width)), 1)
+
+    def block(part: slice) -> list[Ball]:
+        return estimate(lambda run: define(run, part, bias[part]))
+
+    blocks = [block(slice(start, start + together)) for start in range(0, batch, together)]
+    results = [concatenate(parts) for parts in zip(*blocks, strict=True)]
+    return [result.unbounded(np.isnan(result.value) & (mask is not None)) for result in results]
+
+
+@rule("_native_multi_head_attention")
+def multi_head_attention(*args: Any) -> list[Ball]:
+    q, k, v, _, heads, *weights = map_arrays(widen, args[:9])
+    mask, gives_weights, averages, mask_type = args[9:]
+
+    def define(run: Run, part: slice, bias: Array) -> list[Array]:
+        output, p = _attend(run, [q[part], k[part], v[part]], heads, weights, bias)
+        return [output, run.stored(run.stored(p.sum(1)) / heads) if averages else p] if gives_weights else [output]
+
+    return _in_blocks(define, q, heads, mask, mask_type)
+
+
+@rule("_transformer_encoder_layer_fwd")
+def encoder_layer(*args: Any) -> list[Ball]:
+    source, _, heads, *weights, uses_gelu, norm_first, eps = map_arrays(widen, args[:10])
+    first_norm, second_norm, expansion, contraction = (map_arrays(widen, args[at : at + 2]) for at in range(10, 18, 2))
+
+    def define(run: Run, part: slice, bias: Array) -> list[Array]:
+        def attended(x: Array) -> Array:
+            return _attend(run, [x, x, x], heads, weights, bias)[0]
+
+        def fed_forward(x: Array) -> Array:
+            hidden = _linear(run, x, *expansion)
+            return _linear(run, _gelu(run, hidden) if uses_gelu else np.maximum(hidden, 0), *contraction)
+
+        x = source[part]
+        for branch, (weight, shift) in ((attended, first_norm), (fed_forward, second_norm)):
+            if norm_first:
+                x = run.stored(x + branch(_normalised(run, x, weight, shift, eps)))
+            else:
+                x = _normalised(run, run.stored(x + branch(x)), weight, shift, eps)
+        return [x]
+
+    return _in_blocks(define, source, heads, *args[18:])
