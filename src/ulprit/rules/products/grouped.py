@@ -32,7 +32,9 @@ def _by_group(multiply: Callable[[int, Any, Any], Ball], a: Ball, b: Ball, ends:
     if a.ndim == b.ndim:
         return stack([multiply(group, (ALL, span), (span, ALL)) for group, span in spans])
     axis, shape = int(b.ndim == 2), [a.shape[-2], b.shape[-1]]
-    parts = [multiply(group, *(((group, ALL), (ALL, span)) if axis else (span, (group, ALL, ALL)))) for group, span in spans]
+    parts = [
+        multiply(group, *(((group, ALL), (ALL, span)) if axis else (span, (group, ALL, ALL)))) for group, span in spans
+    ]
     shape[axis] -= sum(part.shape[axis] for part in parts)
     return concatenate([*parts, Ball(np.zeros(shape), np.inf)], axis)
 

@@ -48,7 +48,9 @@ def lstm_backward(
 def gru(from_input: Ball, from_hidden: Ball, h: Ball, input_bias: Ball | None, hidden_bias: Ball | None) -> list[Ball]:
     r, z, _ = map(sigmoid, _gates(_in_any_order(from_input, from_hidden, input_bias, hidden_bias), 3))
     hidden_n = _gates(from_hidden, 3, hidden_bias)[2]
-    n = tanh(_in_any_order(r * hidden_n, *(_gates(each, 3)[2] for each in (from_input, input_bias) if each is not None)))
+    n = tanh(
+        _in_any_order(r * hidden_n, *(_gates(each, 3)[2] for each in (from_input, input_bias) if each is not None))
+    )
     return [(n + z * (h - n)).or_else((1 - z) * n + z * h), concatenate([r, z, n, h, hidden_n], -1)]
 
 

@@ -66,9 +66,15 @@ class Pass:
             unprojected, new_c, gates = self._advance(from_input[t], from_hidden, h, c)
             if keep:
                 self._steps[t] = _Step(h, c, gates, unprojected)
-            new_h = unprojected if self._projection is None else run.stored(run.product(unprojected, self._projection.T))
+            new_h = (
+                unprojected if self._projection is None else run.stored(run.product(unprojected, self._projection.T))
+            )
             active = self.active[t]
-            outputs[t], last, c = np.where(active, new_h, 0.0), np.where(active, new_h, last), np.where(active, new_c, c)
+            outputs[t], last, c = (
+                np.where(active, new_h, 0.0),
+                np.where(active, new_h, last),
+                np.where(active, new_c, c),
+            )
             h = last if observed is None else np.where(active, run.stored(observed[t]), h)
             if keep and observed is not None and self.cell is Cell.RELU:
                 self._steps[t] = _Step(self._steps[t].h_before, c, [observed[t]], unprojected)
@@ -131,7 +137,12 @@ class Pass:
             return d, d, 0.0, dc
         i, f, g, o, squashed = step.gates
         dc = run.rounded(dc + dh * o * (1 - run.rounded(squashed * squashed)))
-        parts = dc * g * i * (1 - i), dc * step.c_before * f * (1 - f), dc * i * (1 - g * g), dh * squashed * o * (1 - o)
+        parts = (
+            dc * g * i * (1 - i),
+            dc * step.c_before * f * (1 - f),
+            dc * i * (1 - g * g),
+            dh * squashed * o * (1 - o),
+        )
         d = run.stored(run.rounded(np.hstack(parts)))
         return d, d, 0.0, run.stored(dc * f)
 

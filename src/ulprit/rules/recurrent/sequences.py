@@ -108,7 +108,9 @@ def onednn_backward(*args: Any) -> list[Ball | None]:
     return [dx, *weights, *[None] * (4 - len(weights)), dh.reshape(args[5].shape), dc.reshape(args[6].shape)]
 
 
-def _vendor_call(x: Array, weights: Sequence[Array], h: Array, c: Array | None, cell: int, rest: Sequence[Any]) -> _Call:
+def _vendor_call(
+    x: Array, weights: Sequence[Array], h: Array, c: Array | None, cell: int, rest: Sequence[Any]
+) -> _Call:
     batch_first, dropout, train, bidirectional, batch_sizes = rest
     return _Call(cell, x, h, c, weights, _directions(bidirectional), _Layout(batch_first, batch_sizes), dropout * train)
 
