@@ -1,4 +1,4 @@
-"""Copies, casts, transfers between devices, and constant tensors."""
+"""Copies, casts, transfers between devices, constant tensors, and tests of whether two tensors agree."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulprit.core.ball import Ball, floating
 from ulprit.core.formats import Array
 from ulprit.core.rule import Outputs, rule
 from ulprit.rules.elementwise.answers import readings
-from ulprit.rules.movement.conversion import Scalar, constant, converted, filled
+from ulprit.rules.movement.conversion import Scalar, constant, converted, filled, same
 
 
 @rule("clone", "_lazy_clone", "_pin_memory", "alias_copy", "detach_copy", "lift", "lift_fresh_copy")
@@ -36,6 +37,17 @@ def item(x: Array) -> Array:
 def equal(a: Array, b: Array, *, got: Outputs) -> Array:
     answers = [np.array_equal(left, right) for left, right in readings(a, b)] if a.shape == b.shape else [False]
     return got[0] if bool(got[0]) in answers else np.asarray(answers[0])
+
+
+@rule("allclose")
+def allclose(a: Ball, b: Ball, relative: Ball, absolute: Ball, nan_is_equal: bool, *, got: Outputs) -> Array:
+    """|a − b| ≤ atol + rtol·|b| everywhere. Where that depends on rounding, it may count either way."""
+    identical = same(a.value, b.value) if nan_is_equal else a.value == b.value
+    gap = abs(floating(a) - b)
+    close = gap <= absolute + relative * abs(floating(b))
+    is_close, in_doubt = close.value & np.isfinite(gap.value), (close.radii > 0) & np.isfinite(gap.value)
+    surely, perhaps = np.all(identical | (is_close & ~in_doubt)), np.all(identical | is_close | in_doubt)
+    return np.asarray(surely | (perhaps & got[0]))
 
 
 @rule("fill", "full_like")

@@ -9,15 +9,13 @@ import numpy as np
 
 from ulprit.core.ball import Ball, ball, where
 from ulprit.core.formats import Array
-from ulprit.core.functions import Function
 from ulprit.core.rule import Expected, NoJudgement, Outputs, Witness, rule
-from ulprit.core.sums import contract, total
+from ulprit.core.sums import contract
 from ulprit.rules.movement.conversion import native, require_shape, same
 from ulprit.rules.movement.groups import Groups, Targets, Updated
-from ulprit.rules.movement.sequences import POWER_ULPS
+from ulprit.rules.reductions.norms import renorm
 
 FIRST_IS_SUMMED = Witness(factors=(0,))
-RENORM_EPSILON = 1e-7
 
 
 class Mode(IntEnum):
@@ -52,24 +50,12 @@ def embedding_backward(
     return _table_gradient(rows, indices.ravel(), length, padding, by_frequency, got[0])
 
 
-def _norms(rows: Ball, order: float) -> Ball:
-    sizes = abs(rows)
-    if np.isinf(order):
-        return ball((np.max if order > 0 else np.min)(sizes.value, axis=1, keepdims=True))
-    if order == 0:
-        return total((sizes.value != 0).astype(np.float64), 1, keepdims=True)
-    powers = total(Function(lambda x: x**order, POWER_ULPS)(sizes), 1, keepdims=True)
-    return Function(lambda x: x ** (1 / order), POWER_ULPS, domain=(0.0, np.inf))(powers)
-
-
 @rule("embedding_renorm")
-def embedding_renorm(table: Array, indices: Array, limit: Ball, order: float, *, got: Outputs) -> Updated:
+def embedding_renorm(table: Array, indices: Array, limit: float, order: float, *, got: Outputs) -> Updated:
     if not (table.size and indices.size):
         return table
     targets = Targets(table.shape, (0,), (indices.ravel(),))
-    rows = ball(targets.touched(table))
-    norms = _norms(rows, order)
-    return targets.updated(table, where(norms > limit, rows * (limit / (norms + RENORM_EPSILON)), rows), got[0])
+    return targets.updated(table, renorm(ball(targets.touched(table)), order, 0, limit), got[0])
 
 
 def _bags_of(indices: Array, offsets: Array) -> Array:
@@ -84,7 +70,7 @@ def embedding_bag(
     by_frequency: bool,
     mode: int,
     sparse: bool,
-    weights: Ball | None,
+    weights: Array | None,
     has_last_offset: bool,
     padding: int,
     *,
@@ -104,16 +90,18 @@ def embedding_bag(
     if mode == Mode.MAX:
         bags = groups.fold(np.maximum, native(rows), 0)
     else:
-        bags = groups.total(ball(rows) if weights is None else rows * weights.reshape([words.size, 1])[kept])
+        bags = groups.total(ball(rows) if weights is None else ball(rows) * weights.reshape(-1, 1)[kept])
         bags = bags / np.maximum(sizes, 1) if mode == Mode.MEAN else bags
     if has_last_offset and offsets[-1] != words.size:
         return [ball(bags).unbounded(np.arange(count)[:, None] == count - 1)]
+    if len(got) == 1 or not bags.size:
+        return [bags]
     expected: list[Expected] = [bags, None, None, None]
-    if bags.size and got[1].shape == labels.shape:
+    if got[1].shape == labels.shape:
         expected[1] = np.where(kept, labels, got[1])
-    if bags.size and mode != Mode.SUM and got[2].shape in ((count,), offsets.shape):
+    if mode != Mode.SUM and got[2].shape in ((count,), offsets.shape):
         expected[2] = np.concatenate([sizes[:, 0], got[2][count:]])
-    if bags.size and mode == Mode.MAX and got[3].shape == bags.shape:
+    if mode == Mode.MAX and got[3].shape == bags.shape:
         expected[3] = _winners(groups, words[kept], native(rows), got[0], got[3])
     return expected
 
@@ -128,9 +116,8 @@ def _winners(groups: Groups, words: Array, rows: Array, maxima: Array, got: Arra
 
 
 @rule("_embedding_bag_forward_only", witness=FIRST_IS_SUMMED)
-def embedding_bag_without_gradient(*args: Any, got: Outputs) -> Expected:
-    weights = None if args[6] is None else ball(args[6])
-    return embedding_bag(*args[:6], weights, *args[7:], got=[got[0], *[np.empty((0, 0))] * 3])[0]
+def embedding_bag_without_gradient(*args: Any, got: Outputs) -> list[Expected]:
+    return embedding_bag(*args, got=got[:1])
 
 
 def _gradient_rows(indices: Array, offsets: Array, labels: Array, grad: Ball) -> Array:

@@ -13,12 +13,14 @@ from scipy import sparse
 from ulprit.core.arithmetic import Sums, arithmetic
 from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, ball, rounded
 from ulprit.core.comparison import measure, same_bits
-from ulprit.core.formats import Array
+from ulprit.core.formats import Array, format_of
 from ulprit.core.rule import Property
 from ulprit.core.sums import accumulate
 from ulprit.rules.movement.conversion import require_shape, same
 
 Updated: TypeAlias = "Ball | Array | tuple[Array, Property]"
+
+LARGE_TABLE = 2**16  # elements
 
 
 @dataclass(frozen=True)
@@ -122,12 +124,14 @@ class Targets:
         return self._patched(result, np.where(is_offered, self.touched(got), self.touched(result)))
 
     def updated(self, x: Array, rows: Ball | Array, got: Array) -> Updated:
-        """`x` with new touched rows. The rest is held to every bit, and widened only to locate a misfit."""
+        """`x` with new touched rows. A large table that passes is never widened: its other rows keep every bit."""
         require_shape(got, self.shape)
         if not isinstance(rows, Ball) or rows.is_integer:
             return self._patched(x, (rows.value if isinstance(rows, Ball) else rows).astype(x.dtype))
-        stored = self.touched(got)
-        if not measure("", stored, rows).wrong.any():
-            return self._patched(x, stored), Property("the updated elements", stored, rows)
+        # A float64 reference run for a narrower op needs the ball itself.
+        if x.size > max(LARGE_TABLE, 2 * rows.size) and format_of(got.dtype) == arithmetic().storage:
+            stored = self.touched(got)
+            if not measure("", stored, rows).wrong.any():
+                return self._patched(x, stored), Property("the updated elements", stored, rows)
         whole = ball(x)
         return Ball(self._patched(whole.value, rows.value), self._patched(whole.radii, rows.radii))

@@ -14,8 +14,8 @@ from ulprit.core.formats import Array, is_float
 from ulprit.core.functions import Function, cos, sqrt
 from ulprit.core.rule import NoJudgement, Outputs, rule
 from ulprit.rules.movement.conversion import nearest, require_shape
+from ulprit.rules.reductions.norms import POW_ULPS
 
-POWER_ULPS = 16  # OpenCL and Metal
 _bessel_i0 = Function(special.i0, 16)  # an exponential times a series; CUDA documents 6
 
 
@@ -78,7 +78,7 @@ def logspace(start: Ball, end: Ball, count: int, base: float, *, got: Outputs) -
     """A base that is rounded by a relative ε changes baseˣ by |x|·ε of itself."""
 
     def raised(x: Ball) -> Ball:
-        power = Function(lambda exponent: np.power(base, exponent), POWER_ULPS)(x)
+        power = Function(lambda exponent: np.power(base, exponent), POW_ULPS)(x)
         return power.widened(power.magnitude * x.magnitude * ball(base).radii / abs(base))
 
     return _spaced(raised, start, end, count, got[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -11,7 +12,6 @@ from scipy import special
 from ulprit.core.formats import FLOAT32, FLOAT64, Array, format_of, widen
 from ulprit.core.rule import Expected, NoJudgement, Outputs, Property, rule
 from ulprit.rules.movement.conversion import native, nearest, require_shape
-from ulprit.rules.movement.copies import shape_given
 from ulprit.rules.random.continuous import TAIL
 from ulprit.rules.random.statistics import FEWEST_DRAWS, Parameter, blur, follows, share, within
 
@@ -35,10 +35,9 @@ def _integers(got: Array, shape: Sequence[int], low: int, high: int) -> list[Exp
 
 
 @rule("randint")
-def randint(*args: int | Sequence[int], got: Outputs) -> list[Expected]:
-    *bounds, size = args
-    low, high = np.array([0, *bounds][-2:], object)
-    return _integers(got[0], np.array(size, int).tolist(), low, high)
+def randint(*args: Any, got: Outputs) -> list[Expected]:
+    low, high, size = (0, *args)[-3:]
+    return _integers(got[0], size, low, high)
 
 
 @rule("randint_like")
@@ -82,7 +81,7 @@ def coin_flips(draws: Array, chance: Parameter) -> list[Expected]:
 
 @rule("bernoulli")
 def bernoulli(x: Array, chance: Parameter | None = None, *, got: Outputs) -> list[Expected]:
-    require_shape(got[0], shape_given(x))
+    require_shape(got[0], x.shape)
     return coin_flips(got[0], x if chance is None else chance)
 
 

@@ -16,6 +16,9 @@ from ulprit.core.sums import total
 from ulprit.rules.movement.conversion import require_shape
 from ulprit.rules.movement.groups import Groups
 from ulprit.rules.movement.sequences import evenly_spaced
+from ulprit.verdicts import Kind
+
+UNORDERED_EDGES = "edges that do not ascend leave the result unspecified"
 
 
 @rule("bincount", witness=Witness(factors=(1,)))
@@ -102,7 +105,7 @@ def histogram(
     require_shape(got[1], edges.shape)
     if not np.all(got[1][1:] >= got[1][:-1]):
         if isinstance(bins, np.ndarray):
-            raise NoJudgement("edges that do not ascend leave the result unspecified")
+            raise NoJudgement(UNORDERED_EDGES, Kind.INCONCLUSIVE)
         return [None, edges]
     counts, *properties = _histogram(x.reshape(-1, 1), [Ball(widen(got[1]))], weight, density, got[0])
     return [counts, edges, *properties]
@@ -131,5 +134,5 @@ def histogram_of_given_bins(
     x: Array, edges: Sequence[Array], *, weight: Ball | None, density: bool, got: Outputs
 ) -> list[Expected]:
     if not all(np.all(each[1:] >= each[:-1]) for each in edges):
-        raise NoJudgement("edges that do not ascend leave the result unspecified")
+        raise NoJudgement(UNORDERED_EDGES, Kind.INCONCLUSIVE)
     return _histogram(x.reshape(-1, len(edges)), [ball(each) for each in edges], weight, density, got[0])
