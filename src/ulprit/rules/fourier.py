@@ -9,7 +9,7 @@ import numpy as np
 from scipy import fft
 
 from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball
+from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, floating
 from ulprit.core.formats import Array, widen
 from ulprit.core.rule import Expected, Outputs, Property, rule
 from ulprit.rules.linalg.audit import shaped
@@ -107,3 +107,14 @@ def complex_to_real(x: Array, dims: list[int], normalization: int, length: int, 
     half = fft.ifftn(x, axes=others, norm="forward") if others else x
     true = fft.irfft(half, length, last, norm="forward")
     return _expectations(x, scale * true, dims, lengths, scale, got[0], scale * peak(half, tuple(dims)))
+
+
+@rule("fft_fftfreq")
+def frequencies(n: int, spacing: Ball) -> Ball:
+    cycles = np.arange(n)
+    return floating(np.where(2 * cycles < n, cycles, cycles - n)) / (n * floating(spacing))
+
+
+@rule("fft_rfftfreq")
+def real_frequencies(n: int, spacing: Ball) -> Ball:
+    return floating(np.arange(n // 2 + 1)) / (n * floating(spacing))

@@ -17,6 +17,7 @@ LAST_STEP = 6
 DEFLATION = 100
 # Jacobi methods, which GPUs use, rotate every column against every other in each of about this many sweeps.
 JACOBI_SWEEPS = 10
+QR_SWEEPS = 2  # the shifted QR iteration takes about this many for each value
 
 
 def roundoff(is_complex: bool = False) -> float:

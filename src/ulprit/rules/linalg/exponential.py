@@ -7,29 +7,24 @@ from scipy import linalg
 
 from ulprit.core.arithmetic import Arithmetic, arithmetic
 from ulprit.core.ball import Ball
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, rule
+from ulprit.core.formats import Array, widen
+from ulprit.core.rule import Expected, Outputs, rule
+from ulprit.core.sums import contract
 from ulprit.rules.linalg.audit import Audit
 from ulprit.rules.linalg.bounds import drift, roundoff, scatter, spread, underflow_level
-from ulprit.rules.linalg.matrices import identity_like, peak
+from ulprit.rules.linalg.matrices import peak
 
 # Kernels halve A until its 1-norm is between these two, and then evaluate a polynomial or a Padé quotient.
 SMALLEST_SCALED_NORM, LARGEST_SCALED_NORM = 0.5, 3.1
 # An economised polynomial of degree 18 takes five products and about this many scaled additions.
 POLYNOMIAL_STEPS = 25
-SERIES_TERMS = 18
 DRAWS = 4
 
 
-def _series(a: Array) -> Array:
-    result = identity_like(a)
-    for order in range(SERIES_TERMS, 0, -1):
-        result = identity_like(a) + a @ result / order
-    return result
+def _scaled_and_squared(a: Array) -> tuple[Array, Array, Array]:
+    """The exponential, the largest error that a sound kernel leaves in any element, and the largest intermediate.
 
-
-def _error_of_squaring(a: Array) -> tuple[Array, Array]:
-    """The largest error that scaling and squaring leaves in any element, and the largest intermediate result.
+    SciPy is given only the scaled matrix, since at larger norms its Padé quotient cancels by thousands of ULP.
 
     Each squaring turns an error E into X·E + E·X and adds its own. Norms would overstate that by orders
     of magnitude for a non-normal matrix, so a few fixed sign patterns are carried through instead. A
@@ -41,7 +36,7 @@ def _error_of_squaring(a: Array) -> tuple[Array, Array]:
     most, fewest = (
         np.ceil(np.log2(np.maximum(size / limit, 1))) for limit in (SMALLEST_SCALED_NORM, LARGEST_SCALED_NORM)
     )
-    x, terms = _series(a / 2**most), _series(np.abs(a) / 2**fewest)
+    x, terms = linalg.expm(a / 2**most), linalg.expm(np.abs(a) / 2**fewest)
     errors, largest = np.zeros((DRAWS, *a.shape), a.dtype), peak(x)
     for level in range(int(most.max()), -1, -1):
         squared = level < most
@@ -52,20 +47,28 @@ def _error_of_squaring(a: Array) -> tuple[Array, Array]:
         largest = np.maximum(largest, peak(x))
     # Errors of one sign, truncation among them, scale the whole result, and each squaring doubles them.
     bias = 2**most * roundoff(is_complex) + 2**fewest * drift(n, is_complex)
-    return peak(errors).max(0) + bias * peak(x), largest
+    return x, peak(errors).max(0) + bias * peak(x), largest
 
 
 @rule("linalg_matrix_exp")
-def matrix_exp(a: Array) -> list[Expected]:
+def matrix_exp(a: Array, *, got: Outputs) -> list[Expected]:
     """Normwise: series are cut off where the rest is negligible beside the identity, not beside each element."""
     audit = Audit(a)
     if audit.is_empty:
         return [a]
-    (a,), storage = audit.inputs, arithmetic().storage
+    (a,), current, storage = audit.inputs, arithmetic(), arithmetic().storage
     too_large = peak(a) * Arithmetic.sound(storage).steps.u > 1
     a = np.where(too_large, 0.0, a)
-    value, (error, largest) = linalg.expm(a), _error_of_squaring(a)
+    # A float64 result that is a little off is not thereby computed in float32, unless it is a float32 number.
+    plausible = current.steps == storage or current.steps.holds(widen(got[0])).all()
+    with (current if plausible else Arithmetic.sound(storage)).applied():
+        value, error, largest = _scaled_and_squared(a)
     audit.excuse(too_large[..., 0, 0], "its norm is so large that rounding leaves no digit of the exponential")
     audit.excuse(~(largest < storage.largest / 2)[..., 0, 0], "the exponential overflows, which spoils every element")
     error = error + 2 * a.shape[-1] * storage.u * underflow_level()
     return [audit.output(Ball(value, np.where(np.isnan(error), np.inf, error))), *audit.properties()]
+
+
+@rule("_compute_linear_combination")
+def linear_combination(matrices: Ball, coefficients: Ball) -> Ball:
+    return contract(lambda c, m: np.tensordot(c, m, 1), coefficients, matrices, coefficients.shape[-1])

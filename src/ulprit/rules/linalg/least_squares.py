@@ -12,11 +12,11 @@ import numpy as np
 
 from ulprit.core.arithmetic import arithmetic
 from ulprit.core.formats import Array, widen
-from ulprit.core.rule import Outputs, Property, rule
+from ulprit.core.rule import NoJudgement, Outputs, Property, rule
 from ulprit.rules.linalg.audit import Audit, Test, holds, shaped, small_columns
-from ulprit.rules.linalg.bounds import chain_error, iteration_error, reflection_error, underflow_level
+from ulprit.rules.linalg.bounds import QR_SWEEPS, chain_error, iteration_error, reflection_error, underflow_level
 from ulprit.rules.linalg.lu import is_vector_case
-from ulprit.rules.linalg.matrices import MATRIX, adjoint, divisor, mirrored, norm, peak, transposed
+from ulprit.rules.linalg.matrices import MATRIX, adjoint, divisor, is_finite, mirrored, norm, peak, transposed
 from ulprit.rules.linalg.spectra import perturbation
 
 # Pivoted QR only estimates singular values, usually within this factor times √n.
@@ -75,10 +75,13 @@ def _audit_rank(audit: Audit, values: Array, rank: Array, rcond: float, change: 
 
 @rule("linalg_lstsq")
 def lstsq(a: Array, b: Array, rcond: float | None, *, driver: str | None, got: Outputs) -> list[Property]:
-    """σᵢ·vᵢᴴ·x may move by δ·‖x‖ + ε·‖b‖ + δ·‖r‖/gapᵢ, and x may leave the row space by δ·‖x‖/gap.
+    """With r = A·x − b, |uᵢᴴ·r| ≤ δ·‖x‖ + ε·‖b‖ + δ·‖r‖/gapᵢ, and x may leave the row space by 2δ·‖x‖/gap.
 
+    The first bound holds for the norm over i too, and neither needs A to be well-conditioned.
     The outputs say which driver ran: only `gels` reports no rank, and `gelsy` no singular values.
     """
+    if rcond is not None and rcond >= 1:
+        raise NoJudgement("LAPACK's drivers disagree on what an rcond of one or more means")
     x, b = (got[0][..., None], b[..., None]) if is_vector_case(a, b) else (got[0], b)
     audit = Audit(a, b)
     (a, b), (rows, columns) = audit.inputs, a.shape[-2:]
@@ -86,11 +89,13 @@ def lstsq(a: Array, b: Array, rcond: float | None, *, driver: str | None, got: O
     if audit.is_empty:
         return [Property("a zero solution of an empty system", x, np.zeros_like(x))]
     squares, rank, spectrum = (widen(each) for each in got[1:])
-    if rank.size == 0 and rows >= columns:  # plain QR is blind to the columns' scales
-        scales = divisor(norm(a))
-        a, x = a / scales, x * transposed(scales)
+    # Plain QR is blind to the columns' scales.
+    scales = divisor(norm(a)) if rank.size == 0 and rows >= columns else np.ones((1, 1))
+    a, x = a / scales, x * transposed(scales)
     u, values, vh = np.linalg.svd(a, full_matrices=False)
-    error = iteration_error(a) if spectrum.size else 2 * reflection_error(a if rows >= columns else transposed(a))
+    error = (
+        iteration_error(a, QR_SWEEPS) if spectrum.size else reflection_error(a if rows >= columns else transposed(a))
+    )
     change, kept = error * (peak(values, -1) + underflow_level()), np.ones(values.shape, bool)
     if rank.size:
         rcond = _default_tolerance(a) if rcond is None else arithmetic().storage.u if rcond < 0 else rcond
@@ -101,23 +106,19 @@ def lstsq(a: Array, b: Array, rcond: float | None, *, driver: str | None, got: O
         change = change + math.sqrt(columns) * norm(values * ~kept, -1)
 
     gains, delta = _sensitivities(values, kept, change)[..., None], change[..., None]
-    coordinates = np.where(kept[..., None], adjoint(u) @ b / divisor(values)[..., None], 0.0)
-    true = adjoint(vh) @ coordinates
-    residual, size = norm(b - a @ true), norm(true) + underflow_level()
-    audit.excuse(~(peak(gains) * delta < 1)[..., 0, 0], "the matrix has no clear rank at working precision")
-    audit.excuse(~(peak(size) < arithmetic().storage.largest / 2)[..., 0, 0])
-    size = size + peak(gains) * delta * (size + peak(gains) * residual)
-    fitted = delta * size + error * (norm(b) + underflow_level())
-    along = np.where(kept[..., None], vh @ x, 0.0)
-    misfit = values[..., None] * np.abs(along - coordinates)
-    audit.add(Test("being the least-squares solution", misfit, 0.0, fitted + delta * gains * residual))
-    audit.add(small_columns("having the least norm", x - adjoint(vh) @ along, 2 * delta * peak(gains) * size))
+    may_overflow = ~(peak(gains) * peak(1 / scales) * np.maximum(peak(b), 1) < arithmetic().storage.largest / columns)
+    audit.excuse(~is_finite(x) & may_overflow[..., 0, 0])
+    residual = a @ x - b
+    size, length = norm(x) + underflow_level(), norm(residual) + underflow_level()
+    moved = delta * size + error * (norm(b) + underflow_level())
+    within_range = np.where(kept[..., None], adjoint(u) @ residual, 0.0) / divisor(moved + delta * (gains * length))
+    audit.add(small_columns("a residual orthogonal to A's range", within_range, 1.0))
+    if rows < columns or not kept.all():
+        beside = x - adjoint(vh) @ np.where(kept[..., None], vh @ x, 0.0)
+        audit.add(small_columns("having the least norm", beside, 2 * (delta * peak(gains) + error) * size))
     if squares.size:
         squares = shaped("the residuals", squares, *audit.batch, b.shape[-1])[..., None, :]
-        moved = fitted + delta * peak(gains) * residual
-        beyond = (residual + moved) ** 2 > arithmetic().storage.largest
-        allowance = moved * (2 * residual + moved) + underflow_level()
-        audit.add(
-            Test("the squared residuals", *(np.where(beyond, 0, each) for each in (squares, residual**2)), allowance)
-        )
+        beyond = (length + moved) ** 2 > arithmetic().storage.largest
+        squares, true = (np.where(beyond, 0.0, each) for each in (squares, length**2))
+        audit.add(Test("the squared residuals", squares, true, moved * (2 * length + moved) + underflow_level()))
     return audit.properties()

@@ -8,7 +8,7 @@ from scipy import linalg
 from ulprit.core.formats import Array
 from ulprit.core.rule import NoJudgement, Outputs, Property, rule
 from ulprit.rules.linalg.audit import Audit, Test, holds, is_orthonormal, shaped, small_columns
-from ulprit.rules.linalg.bounds import iteration_error, underflow_level
+from ulprit.rules.linalg.bounds import QR_SWEEPS, iteration_error, underflow_level
 from ulprit.rules.linalg.matrices import (
     adjoint,
     diagonal,
@@ -21,7 +21,6 @@ from ulprit.rules.linalg.matrices import (
     transposed,
 )
 
-QR_SWEEPS = 2  # the shifted QR iteration takes about two for each eigenvalue
 PROBED_EIGENVALUES = 8  # each probe is an SVD
 
 

@@ -1,0 +1,35 @@
+import math
+
+import torch
+from scoreboard.catalogue import real_fault
+
+
+@real_fault("bug", "linalg_matrix_exp")
+def matrix_exp_of_degree_eight():
+    """For one matrix with a 1-norm of 0.05 to 0.58 (float64: 0.0003 to 0.05), the series errs from its fifth power on.
+
+    That costs up to 500 ULP in float32 and a million in float64. The same matrix in a batch is right.
+    """
+    return torch.linalg.matrix_exp(0.5625 * torch.eye(2))[0, 0].item(), math.exp(0.5625)
+
+
+@real_fault("bug", "linalg_matrix_exp")
+def matrix_exp_in_16_bits():
+    """One float16 or bfloat16 matrix gives NaN, infinity or huge numbers."""
+    return torch.linalg.matrix_exp(0.5 * torch.eye(2, dtype=torch.bfloat16))[0, 0].item(), math.exp(0.5)
+
+
+@real_fault("bug", "linalg_lstsq")
+def lstsq_misjudges_the_rank():
+    """The default CPU driver does not always pivot, so a zero first column can give rank 0 and a zero solution.
+
+    In a batch this happens every time, and for one matrix on some runs.
+    """
+    a = torch.tensor([[0.0, 1.0], [0.0, 2.0], [0.0, 3.0]])
+    return torch.linalg.lstsq(torch.stack([a.flip(1), a]), torch.ones(2, 3, 1)).rank.tolist(), [1, 1]
+
+
+@real_fault("imprecise", "_linalg_det")
+def determinant_overflows_on_the_way():
+    """The pivots are multiplied without scaling, so a determinant of one can come out as infinity or zero."""
+    return torch.linalg.det(torch.tensor([2.0**100, 2.0**100, 2.0**-100, 2.0**-100]).diag()).item(), 1.0
