@@ -118,7 +118,9 @@ def lstsq(a: Array, b: Array, rcond: float | None, *, driver: str | None, got: O
         audit.add(small_columns("having the least norm", beside, 2 * (delta * peak(gains) + error) * size))
     if squares.size:
         squares = shaped("the residuals", squares, *audit.batch, b.shape[-1])[..., None, :]
-        beyond = (length + moved) ** 2 > arithmetic().storage.largest
-        squares, true = (np.where(beyond, 0.0, each) for each in (squares, length**2))
+        undefined = ((length + moved) ** 2 > arithmetic().storage.largest) | np.isinf(
+            peak(gains)
+        )  # they assume full rank
+        squares, true = (np.where(undefined, 0.0, each) for each in (squares, length**2))
         audit.add(Test("the squared residuals", squares, true, moved * (2 * length + moved) + underflow_level()))
     return audit.properties()

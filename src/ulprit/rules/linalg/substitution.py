@@ -66,7 +66,14 @@ def triangular_solve(
     return [None, np.broadcast_to(a, audit.batch + a.shape[-2:]), *audit_solve(audit, audit.inputs[:1], got[0])]
 
 
+def cholesky_audit(factor: Array, upper: bool, *others: Array) -> Audit:
+    """An audit whose first input is the lower factor."""
+    audit = Audit(np.tril(adjoint(factor) if upper else factor), *others)
+    audit.excuse(diagonal(audit.inputs[0]).imag.any(-1), "a Cholesky factor has a real diagonal, and this one does not")
+    return audit
+
+
 @rule("cholesky_solve", "_cholesky_solve_helper")
 def cholesky_solve(b: Array, factor: Array, upper: bool, *, got: Outputs) -> list[Property]:
-    audit = Audit(np.tril(adjoint(factor) if upper else factor), b)
+    audit = cholesky_audit(factor, upper, b)
     return audit_solve(audit, [audit.inputs[0], adjoint(audit.inputs[0])], got[0])

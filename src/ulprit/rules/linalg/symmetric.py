@@ -12,7 +12,7 @@ from ulprit.rules.linalg.audit import Audit, Test, holds, is_triangular, shaped
 from ulprit.rules.linalg.bounds import chain_error, may_break_down, spread, underflow_level
 from ulprit.rules.linalg.matrices import adjoint, diagonal, is_finite, mirrored, peak, transposed
 from ulprit.rules.linalg.residuals import factorises, triangular_inverse
-from ulprit.rules.linalg.substitution import audit_solve
+from ulprit.rules.linalg.substitution import audit_solve, cholesky_audit
 
 
 def _definiteness(a: Array, order: int) -> float:
@@ -62,7 +62,7 @@ def cholesky_inverse(factor: Array, upper: bool) -> list[Expected]:
 
     That covers both inverting L and solving with it. It is first order, so it needs ε·|L|·|W| ≪ 1.
     """
-    audit = Audit(np.tril(adjoint(factor) if upper else factor))
+    audit = cholesky_audit(factor, upper)
     (lower,), error = audit.inputs, chain_error(factor.shape[-1], np.iscomplexobj(factor))
     if audit.is_empty:
         return [factor]
