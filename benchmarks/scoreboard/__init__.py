@@ -1,1 +1,1 @@
-"""How often ulprit is right, beside two fixed tolerances. Run it with `python benchmarks/scoreboard`."""
+"""How often ulprit is right, beside two fixed tolerances. `python benchmarks/score.py` runs it."""

@@ -80,6 +80,7 @@ def positive_definite(x):
         torch.floor,
         torch.prod,
         torch.max,
+        lambda x: x.clamp(max=1).sort().values[4],
         lambda x: x.clamp(0, 1),
         lambda x: x.sort().values * torch.arange(6),
         lambda x: (x * 0).norm(),

@@ -119,6 +119,11 @@ def _direction(x: Array, random: np.random.Generator) -> Array:
     return np.asarray(_normal(x, random) * np.where(x == 0, usual, size))
 
 
+def without_ties(x: Array) -> Array:
+    """A nearby point whose equal elements are many steps apart."""
+    return np.asarray(x + 2**10 * STEP * _direction(x, np.random.default_rng(1)))
+
+
 def _normal(like: Array, random: np.random.Generator) -> Array:
     values = random.standard_normal(np.shape(like))
     return np.asarray(values + 1j * random.standard_normal(np.shape(like)) if np.iscomplexobj(like) else values)

@@ -122,7 +122,7 @@ class _Case:
         loosest = self._compare(lawful)
         explanation = None if loosest.fits else self._explanation(lawful, loosest)
         if not loosest.fits and explanation is None:
-            return self._bug(loosest.worst, "no summation order or known shortcut errs this much")
+            return self._bug(loosest.worst, "no rounding, summation order or known shortcut gives this result")
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
 

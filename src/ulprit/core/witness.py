@@ -11,6 +11,7 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.call import Call, Rerun
 from ulprit.core.comparison import Comparison, Measure, compare
+from ulprit.core.error_shape import ENOUGH_ELEMENTS
 from ulprit.core.formats import BFLOAT16, FLOAT32, TF32, Array, Format, is_float, widen
 from ulprit.core.rule import Rule, Witness
 
@@ -71,7 +72,9 @@ class Examiner:
 
     def _mismatch(self, trial: Call) -> Measure | None:
         comparison = compare(trial, self.rule, replace(self._stepwise, sums=Sums.WITNESS))
-        if comparison.fits or (self.witness.transforms and _is_transform_noise(comparison)):
+        # A rule declares its transform shortcuts only for geometries that have such kernels.
+        may_transform = self.witness.transforms and self._sound.notes.shortcuts
+        if comparison.fits or (may_transform and _is_transform_noise(comparison)):
             return None
         return comparison.worst
 
@@ -135,9 +138,14 @@ def _is_transform_noise(comparison: Comparison) -> bool:
     for measure in comparison.measures:
         if not measure.wrong.any():
             continue
-        error = np.abs(widen(measure.got) - measure.expected)
+        signed = widen(measure.got) - measure.expected
+        error = np.abs(signed)
         if not np.isfinite(error).all():
             return False
+        # A wrong factor or offset goes with the values or with a constant, and noise goes with neither.
+        for pattern in (measure.expected, np.ones(error.shape)) if error.size >= 4 * ENOUGH_ELEMENTS else ():
+            if abs(np.vdot(pattern, signed)) ** 2 > np.vdot(pattern, pattern).real * np.vdot(error, error) / 2:
+                return False
         scatter = math.sqrt(np.mean((error - np.rint(error)) ** 2))
         if scatter < CLEAR_SCATTER and np.any(measure.wrong & (error > max(0.5, 10 * scatter))):
             return False

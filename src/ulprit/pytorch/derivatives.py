@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ulprit.core.derivative import Arrays, Differentiable, wrong_derivative
+from ulprit.core.derivative import Arrays, Differentiable, without_ties, wrong_derivative
 from ulprit.core.formats import Array, format_of, is_float, widen
 from ulprit.pytorch import hooks
 from ulprit.pytorch.fallback import in_float64, registered_reference
@@ -53,6 +53,8 @@ DOMAINS: dict[tuple[str, str], Callable[[Array, dict[str, Any]], Array]] = {
 }
 
 
+# The middle one of three tied values has the same slope on both sides, so that kink would go unnoticed.
+ORDER_STATISTICS = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian", "mode"})
 PICK_ONE_DUPLICATE = frozenset(
     {"scatter", "index_put", "_index_put_impl", "put", "index_copy", "max_unpool2d", "max_unpool3d"}
 )
@@ -129,6 +131,8 @@ class _Experiment:
     ) -> None:
         self._observation, self._inputs, self._reference = observation, inputs, reference
         self._point = {name: widen(each.values) for name, each in inputs.items()}
+        if observation.schema.base in ORDER_STATISTICS:
+            self._point = {name: without_ties(values) for name, values in self._point.items()}
         self._differentiable: list[int] = []
 
     def run(self, direction: Direction) -> Problem | None:

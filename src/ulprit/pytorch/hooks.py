@@ -1,4 +1,4 @@
-"""Every private PyTorch interface that the checker relies on. tests/pytorch/test_hooks.py guards each."""
+"""Every private PyTorch interface that the checker relies on."""
 
 from __future__ import annotations
 

@@ -1,0 +1,46 @@
+"""The faults that the sweep has found in PyTorch's own CPU kernels, and their page."""
+
+import importlib
+import inspect
+import textwrap
+from pathlib import Path
+
+import torch
+
+from scoreboard.catalogue import REAL_FAULTS
+from ulprit.settings import op_matches
+
+for _file in sorted((Path(__file__).parent / "pytorch_faults").glob("*.py")):
+    importlib.import_module(f"scoreboard.pytorch_faults.{_file.stem}")
+
+
+def is_known(finding):
+    """A known bug also excuses an `imprecise` finding on the same op, but not the other way round."""
+    return any(op_matches(finding.op, fault.ops) for fault in REAL_FAULTS if fault.verdict in ("bug", finding.verdict))
+
+
+def page():
+    lines = [
+        "# Faults in PyTorch's CPU kernels",
+        "",
+        f"What ulprit finds in PyTorch {torch.__version__}, each confirmed against the op's definition or mpmath",
+        "(model-labelled). `python benchmarks/score.py faults` runs the repros and writes this page. Each repro returns",
+        "what PyTorch gives and what is right.",
+    ]
+    for verdict, title in (("bug", "Bugs"), ("imprecise", "Lost precision")):
+        lines += ["", f"## {title}"]
+        for fault in (each for each in REAL_FAULTS if each.verdict == verdict):
+            torch.manual_seed(0)
+            got, expected = fault.repro()
+            body = textwrap.dedent(inspect.getsource(fault.repro).split('"""')[2].strip("\n"))
+            lines += ["", f"### {fault.repro.__name__.replace('_', ' ')}", "", inspect.getdoc(fault.repro)]
+            lines += [f"Ops: {', '.join(f'`{op}`' for op in fault.ops)}.", ""]
+            lines += [
+                "```python",
+                "def repro():",
+                textwrap.indent(body, "    "),
+                "",
+                f"# got {got}, right is {expected}",
+                "```",
+            ]
+    return "\n".join(lines) + "\n"

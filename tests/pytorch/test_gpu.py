@@ -1,0 +1,58 @@
+"""Needs a CUDA or ROCm device."""
+
+import pytest
+import torch
+from checking import accusations, checked
+from torch import nn
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_training_step_has_no_bug(dtype):
+    convolution = nn.Sequential(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(2))
+    model = nn.ModuleList(
+        [convolution, nn.TransformerEncoderLayer(64, 4, dropout=0, batch_first=True), nn.LSTM(64, 32)]
+    )
+    model.to("cuda", dtype)
+
+    def step():
+        features = model[0](torch.randn(4, 3, 18, 18).to("cuda", dtype)).mT
+        model[2](model[1](features))[0].square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1, fused=True).step()
+
+    report = checked(step)
+    assert report.verdict != "bug" and report.coverage.percent > 95, str(report)
+
+
+def test_tf32_is_imprecise_and_its_switch_is_named():
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("no TF32")
+    a = torch.randn(512, 512, device="cuda")
+    torch.set_float32_matmul_precision("high")
+    try:
+        [finding] = checked(torch.mm, a, a.T.clone()).findings
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (finding.verdict, finding.bits_lost) == ("imprecise", 13)
+    assert "cuda.matmul" in finding.switches[0]
+
+
+def test_side_stream_and_asynchronous_copy():
+    def program():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.randn(2048, 2048, device="cuda").exp().to("cpu", non_blocking=True)
+
+    assert not accusations(checked(program))
+
+
+def test_graph_capture_goes_through_and_is_listed():
+    x, graph, results = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph(), []
+
+    def program():
+        with torch.cuda.graph(graph):
+            results.append(x * 2)
+        graph.replay()
+
+    assert "not-observable" in [finding.kind for finding in checked(program).findings]
+    assert results[0].tolist() == [2] * 8
