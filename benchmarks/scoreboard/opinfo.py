@@ -9,6 +9,7 @@ import warnings
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -59,6 +60,17 @@ class Sweep:
     references: dict = field(default_factory=lambda: defaultdict(set))  # op -> kinds of reference
     findings: dict = field(default_factory=dict)  # (entry, op, verdict, kind) -> first (finding, sample)
     counts: Counter = field(default_factory=Counter)
+    yardsticks: dict = field(default_factory=lambda: defaultdict(set))  # tolerance -> entries that fail it
+
+    def absorb(self, other):
+        self.samples += other.samples
+        self.checked += other.checked
+        self.unchecked += other.unchecked
+        self.findings.update(other.findings)
+        self.counts.update(other.counts)
+        for own, theirs in ((self.references, other.references), (self.yardsticks, other.yardsticks)):
+            for key, values in theirs.items():
+                own[key] |= values
 
     def add(self, entry, dtype, most=None, hostile=False):
         with warnings.catch_warnings():
@@ -82,6 +94,21 @@ class Sweep:
             key = entry.full_name, finding.op, str(finding.verdict), str(finding.kind)
             self.findings.setdefault(key, (finding, sample))
             self.counts[key] += finding.count
+
+
+def sweep_entry(number):
+    """One entry in every dtype, under ulprit and under the yardsticks. It runs in a pool of processes."""
+    from scoreboard import yardsticks
+
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    entry, sweep = op_db[number], Sweep()
+    for dtype in DTYPES:
+        sweep.add(entry, dtype)
+        for sample in samples(entry, dtype):
+            for name, ops in yardsticks.alarms(partial(_attempt, entry, sample)).items():
+                sweep.yardsticks[name].update([entry.full_name] if ops else [])
+    return sweep
 
 
 def main():

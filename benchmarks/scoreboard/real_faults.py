@@ -24,8 +24,8 @@ def page():
         "# Faults in PyTorch's CPU kernels",
         "",
         f"What ulprit finds in PyTorch {torch.__version__}, each confirmed against the op's definition or mpmath",
-        "(model-labelled). `python benchmarks/score.py faults` runs the repros and writes this page. Each repro returns",
-        "what PyTorch gives and what is right.",
+        "(model-labelled). `python benchmarks/score.py faults` runs the repros and writes this page. Each repro",
+        "returns what PyTorch gives and what is right.",
     ]
     for verdict, title in (("bug", "Bugs"), ("imprecise", "Lost precision")):
         lines += ["", f"## {title}"]

@@ -32,6 +32,10 @@ class Checker:
         self._in_collectives: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_side_streams = False
 
+    def forget_kernels(self) -> None:
+        """Examine every kernel anew: between two checks the program may have replaced any of them."""
+        self._judge, self.derivatives, self.unwritten = Judge(), Derivatives(), UnwrittenMemory()
+
     def begin(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, host: HostState
     ) -> Observation:

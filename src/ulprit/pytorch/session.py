@@ -28,7 +28,7 @@ class Session:
     def __enter__(self) -> None:
         watching = watcher()
         if not watching.recorders:
-            watching.forget_kernels()
+            watching.checker.forget_kernels()
         if not watching.mode.is_active():
             self._exits.enter_context(watching.mode.pushed())
         watching.recorders = [*watching.recorders, self._recorder]

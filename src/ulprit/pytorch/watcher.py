@@ -36,7 +36,7 @@ class Watcher:
     def __init__(self) -> None:
         self.recorders: list[Recorder] = []
         self.mode = hooks.Mode(self._dispatch)
-        self._checker, self._sites = Checker(), Sites()
+        self.checker, self._sites = Checker(), Sites()
         self._suspects: list[tuple[list[torch.Tensor], list[tuple[Recorder, Finding]]]] = []
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
@@ -44,10 +44,6 @@ class Watcher:
         hooks.watch_compiled_calls(self._notice_compiled_call)
         self._watch_new_processes()
         os.register_at_fork(after_in_child=self._after_fork)
-
-    def forget_kernels(self) -> None:
-        """Examine every kernel anew: between two checks the program may have replaced any of them."""
-        self._checker = Checker()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.recorders or hooks.is_tracing():
@@ -72,7 +68,7 @@ class Watcher:
             if schema.base in ALLOCATIONS and schema.namespace == "aten":
                 with _looking(Event(schema.name, device, Site(), {})):
                     if not devices.is_capturing(result.device):
-                        self._checker.unwritten.allocated(result)
+                        self.checker.unwritten.allocated(result)
             for recorder in self.recorders:
                 recorder.count_unneeded()
             return result
@@ -87,7 +83,7 @@ class Watcher:
         event.judgement = SKIPPED
         if any(recorder.wants(schema.name) for recorder in recorders):
             with _looking(event):
-                observation = self._checker.begin(op, args, kwargs, event.device, event.host)
+                observation = self.checker.begin(op, args, kwargs, event.device, event.host)
         for recorder in recorders:
             recorder.ledger.note_running(schema.name)
         try:
@@ -98,19 +94,19 @@ class Watcher:
         if observation is not None:
             records_graph = torch.is_grad_enabled() or schema.namespace != "aten"  # custom ops run under no_grad
             with _looking(event):
-                event.judgement, event.reference = self._checker.conclude(observation, result)
+                event.judgement, event.reference = self.checker.conclude(observation, result)
                 if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
                     self._test_derivatives(observation, event, result, records_graph)
         with _looking(event):
             if event.judgement.verdict is Verdict.UNCHECKED:
-                self._checker.unwritten.forget(event.arguments)
+                self.checker.unwritten.forget(event.arguments)
             event.device = devices.device_of([*tensors_in(result), *tensors_in(event.arguments)])
             for recorder in recorders:
                 recorder.record(event, event.judgement if recorder.wants(schema.name) else SKIPPED)
         return result
 
     def _test_derivatives(self, observation: Observation, event: Event, result: Any, records_graph: bool) -> None:
-        derivatives, transformed = self._checker.derivatives, event.site.in_gradient_transform
+        derivatives, transformed = self.checker.derivatives, event.site.in_gradient_transform
         asked = [Direction.FORWARD] * hooks.is_in_forward_mode() + [Direction.BACKWARD] * transformed
         problems = filter(None, (derivatives.problem(observation, direction, every_input=True) for direction in asked))
         event.judgement = Judgement.combine([event.judgement, *map(Judgement.of, problems)])

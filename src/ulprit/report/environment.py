@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import sys
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ def rank() -> int | None:
     return int(text) if text.isdecimal() and "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
+@cache
 def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -52,6 +54,12 @@ def processor() -> str:
         (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
         platform.machine(),
     )
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(modules_loaded: int) -> Any:
+    """Searching the loaded libraries is slow, and only an import brings new ones."""
+    return threadpoolctl.ThreadpoolController()
 
 
 def describe_host() -> dict[str, Any]:
@@ -63,6 +71,8 @@ def describe_host() -> dict[str, Any]:
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "rank": rank(),
         "libraries": {name: str(version) for name, version in loaded.items() if version},
-        "thread_pools": [{key: pool[key] for key in pools if key in pool} for pool in threadpoolctl.threadpool_info()],
+        "thread_pools": [
+            {key: pool[key] for key in pools if key in pool} for pool in _thread_pools(len(sys.modules)).info()
+        ],
         "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
     }

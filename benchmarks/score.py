@@ -1,0 +1,171 @@
+"""Runs the scoreboard and rewrites its tables in docs/. Name parts to run only those."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from scoreboard import opinfo, real_faults, reported, sensitivity, yardsticks
+from scoreboard.simulated import FAULTS, VARIATIONS
+
+import ulprit
+
+DOCS = Path(__file__).parents[1] / "docs"
+METHODS = ["ulprit", *yardsticks.TOLERANCES]
+BACK_ENDS = (
+    "ATEN_CPU_CAPABILITY=default",
+    "ATEN_CPU_CAPABILITY=avx2",
+    "MKL_CBWR=COMPATIBLE",
+    "ONEDNN_MAX_CPU_ISA=SSE41",
+)
+ON_OTHER_BACK_ENDS = ("distilgpt2 sampling", "resnet-50 inference")
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def checked(program):
+    with ulprit.check(quiet=True) as report:
+        program()
+    return report
+
+
+def score(title, cases, is_faulty, ulprit_is_right):
+    """A yardstick is right if it blames the faulty op, or stays silent on a harmless program."""
+    right = dict.fromkeys(METHODS, 0)
+    for case in cases:
+        is_right = ulprit_is_right(case, checked(case.run))
+        right["ulprit"] += is_right
+        if not is_right:
+            print(f"ulprit is wrong on {case}", file=sys.stderr)
+        for name, ops in yardsticks.alarms(case.run).items():
+            right[name] += any(map(case.is_culprit, ops)) if is_faulty else not ops
+    return [title, len(cases), *right.values()]
+
+
+def simulated_case_is_answered(case, report):
+    accused = [each.op for each in report.findings if each.verdict != "unchecked"]
+    return report.verdict in case.verdicts and all(map(case.is_culprit, accused))
+
+
+def cases():
+    bugs, harmless = ([case for case in reported.CASES if case.is_harmless == wanted] for wanted in (False, True))
+    lawful, shortcuts = (
+        [case for case in VARIATIONS if ("imprecise" in case.verdicts) == wanted] for wanted in (False, True)
+    )
+    rows = [
+        score("Real PyTorch bugs, caught", bugs, True, reported.ReportedCase.is_answered_by),
+        score("Harmless real programs, not accused", harmless, False, reported.ReportedCase.is_answered_by),
+        score("Simulated faults, blamed on the right op", FAULTS, True, simulated_case_is_answered),
+        score("Simulated lawful variations, not accused", lawful, False, simulated_case_is_answered),
+        score("Simulated shortcuts, not called bugs", shortcuts, False, simulated_case_is_answered),
+    ]
+    distinct = [len({(case.family, case.name) for case in each}) for each in (FAULTS, VARIATIONS)]
+    note = f"The simulated cases are {distinct[0]} faults and {distinct[1]} variations or shortcuts, each in up to four dtypes."
+    return f"{table(['', 'cases', *METHODS], rows)}\n\n{note}"
+
+
+def smallest():
+    dtypes = [str(dtype).removeprefix("torch.") for dtype in sensitivity.DTYPES]
+    return table(["", *dtypes, *(f"{name} (float32)" for name in yardsticks.TOLERANCES)], sensitivity.rows())
+
+
+def sweep():
+    total = opinfo.Sweep()
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for part in pool.map(opinfo.sweep_entry, range(len(opinfo.entries()))):
+            total.absorb(part)
+    accusations = {key: finding for key, (finding, _) in total.findings.items() if finding.verdict != "unchecked"}
+    unexplained = {key for key, finding in accusations.items() if not real_faults.is_known(finding)}
+    for key, (finding, sample) in total.findings.items():
+        if key in unexplained or finding.verdict == "unchecked":
+            print(
+                *key, f"x{total.counts[key]}", sample, finding.summary, finding.inputs, finding.example, file=sys.stderr
+            )
+    (DOCS / "ops.md").write_text(ops_page(total.references))
+    independent = sum(bool(kinds - {"replay"}) for kinds in total.references.values())
+    faulty = {key[0] for key in accusations.keys() - unexplained}
+    rows = [
+        ["OpInfo entries", len(opinfo.entries())],
+        ["Samples", f"{total.samples:,}"],
+        ["Computing calls", f"{total.checked + total.unchecked:,}"],
+        ["Calls that got a judgement", f"{total.checked / (total.checked + total.unchecked):.2%}"],
+        [
+            "Ops with a reference other than the same kernel",
+            f"{independent} of {len(total.references)} ({independent / len(total.references):.1%})",
+        ],
+        ["Failures inside ulprit", sum(count for key, count in total.counts.items() if key[3] == "check-failed")],
+        ["Entries with a [real PyTorch fault](pytorch-faults.md)", len(faulty)],
+        ["Other entries accused by ulprit", len({key[0] for key in unexplained})],
+        *([f"Other entries accused by {name}", len(total.yardsticks[name] - faulty)] for name in yardsticks.TOLERANCES),
+    ]
+    return table(["", "result"], rows)
+
+
+def ops_page(references):
+    meanings = {
+        "rule": "A rule written from the op's definition",
+        "decomposition": "PyTorch's decomposition, through the rules",
+        "replay": "The same kernel in float64",
+        None: "No judgement",
+    }
+    lines = [
+        "# Each op's reference",
+        "",
+        f"The ops that the OpInfo samples of PyTorch {torch.__version__} reach on the CPU, by the best reference that",
+        "they got. `python benchmarks/score.py sweep` writes this page.",
+    ]
+    for kind, meaning in meanings.items():
+        ops = sorted(
+            op for op, kinds in references.items() if next(each for each in meanings if each in {*kinds, None}) == kind
+        )
+        lines += ["", f"## {meaning} ({len(ops)})", "", *(f"- `{op}`" for op in ops)]
+    return "\n".join(lines) + "\n"
+
+
+def models():
+    from scoreboard.models import WORKLOADS
+
+    runs = [(name, dtype, "") for name in WORKLOADS for dtype in ("float32", "bfloat16")]
+    runs += [(name, "float32", setting) for setting in BACK_ENDS for name in ON_OTHER_BACK_ENDS]
+    rows = []
+    for name, dtype, setting in runs:
+        # A process each, since back ends are chosen when PyTorch loads.
+        command = [sys.executable, "-m", "scoreboard.models", name, dtype]
+        environment = {**os.environ, **dict([setting.split("=")] if setting else [])}
+        output = subprocess.run(command, cwd=Path(__file__).parent, env=environment, stdout=subprocess.PIPE, check=True)
+        rows.append([name, f"{dtype} `{setting}`" if setting else dtype, *json.loads(output.stdout)])
+    return table(["", "", "calls", "judged", "findings", "same bits", "time", *yardsticks.TOLERANCES], rows)
+
+
+def faults():
+    (DOCS / "pytorch-faults.md").write_text(real_faults.page())
+
+
+PARTS = {part.__name__: part for part in (cases, smallest, sweep, models, faults)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    for name in names:
+        text = PARTS[name]()
+        if text is not None:
+            print(text, end="\n\n")
+            page = DOCS / "scoreboard.md"
+            section = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+            page.write_text(section.sub(lambda _, text=text: text + "\n", page.read_text()))
+
+
+if __name__ == "__main__":
+    main()

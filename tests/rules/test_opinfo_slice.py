@@ -1,0 +1,35 @@
+"""A fixed slice of PyTorch's own samples. `python benchmarks/score.py sweep` runs them all."""
+
+import pytest
+import torch
+from checking import accusations, checked
+from scoreboard import opinfo, real_faults
+from scoreboard.catalogue import REAL_FAULTS
+from scoreboard.reported import CONFIRMED_ON
+
+from ulprit.settings import op_matches
+
+pytestmark = pytest.mark.skipif(
+    not torch.__version__.startswith(CONFIRMED_ON), reason="other releases have other faults"
+)
+
+
+@pytest.mark.parametrize("entry", opinfo.entries()[::4], ids=lambda entry: entry.full_name)
+def test_only_real_faults_are_reported(entry):
+    sweep = opinfo.Sweep()
+    for dtype in opinfo.DTYPES:
+        sweep.add(entry, dtype, most=3)
+    for finding, sample in sweep.findings.values():
+        assert finding.kind != "check-failed", (sample, finding)
+        assert finding.verdict == "unchecked" or real_faults.is_known(finding), (sample, finding)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fault", REAL_FAULTS, ids=lambda fault: fault.repro.__name__)
+def test_documented_fault_is_real_and_is_found(fault):
+    results = []
+    report = checked(lambda: results.extend(fault.repro()))
+    assert results[0] != results[1]
+    assert any(op_matches(each.op, fault.ops) and each.verdict == fault.verdict for each in accusations(report)), str(
+        report
+    )
