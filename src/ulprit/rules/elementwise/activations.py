@@ -10,12 +10,12 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, concatenate, floating, maximum, minimum, overflowed, where
+from ulprit.core.arithmetic import shortcut
+from ulprit.core.ball import Ball, concatenate, floating, maximum, minimum, where
 from ulprit.core.formats import Array
 from ulprit.core.functions import exp, expm1, log, tanh
 from ulprit.core.rule import rule
-from ulprit.rules.elementwise.answers import binary, exactly, pointwise, unary
+from ulprit.rules.elementwise.answers import beyond, binary, exactly, intermediate, pointwise, unary
 from ulprit.rules.elementwise.formulas import (
     GELU_CUBIC,
     gelu,
@@ -38,7 +38,7 @@ def _gated(g: Ball, x: Ball, passes: Ball) -> Ball | Array:
 
 
 def _self_gated(x: Ball, gate: Ball) -> Ball:
-    return (x * gate).unbounded(np.isneginf(x.value))
+    return (x * gate).unbounded(np.isinf(x.value) if x.is_complex else np.isneginf(x.value))
 
 
 def _hard_gate(x: Ball) -> Ball:
@@ -51,10 +51,10 @@ unary(lambda x: exactly(maximum(x, 0)), "relu")
 unary(lambda x: _self_gated(x, sigmoid(x)), "silu")
 unary(lambda x: _self_gated(x, tanh(softplus(x))), "mish")
 unary(_hard_gate, "hardsigmoid")
-unary(lambda x: _self_gated(x, _hard_gate(x)), "hardswish")
+unary(lambda x: _self_gated(x, _hard_gate(x)).unbounded(beyond(x.value, lambda top: top / 6)), "hardswish")
 unary(lambda x: (-softplus(-x), None), "log_sigmoid_forward")
-binary(lambda g, y: g * ((1 - y) * y).conj(), "sigmoid_backward")
-binary(lambda g, y: g * (1 - y * y).conj(), "tanh_backward")
+binary(lambda g, y: g * intermediate((1 - y) * y, y).conj(), "sigmoid_backward")
+binary(lambda g, y: g * (1 - intermediate(y * y, y)).conj(), "tanh_backward")
 binary(lambda x, slope: where(x > 0, x, x * slope), "leaky_relu", "_prelu_kernel")
 pointwise("threshold_backward")(lambda g, x, threshold: _gated(g, x, x > threshold))
 pointwise("hardtanh_backward")(lambda g, x, low, high: _gated(g, x, (x > low) & (x < high)))
@@ -75,7 +75,7 @@ def gelu_backward(g: Ball, x: Ball, *, approximate: str) -> Ball:
     if approximate == "tanh":
         t = tanh(gelu_tanh_argument(near))
         inner_slope = math.sqrt(2 / math.pi) * (1 + 3 * GELU_CUBIC * (near * near))
-        slope = (0.5 * (1 + t) + 0.5 * near * (1 - t * t) * inner_slope).unbounded(overflowed([x * x]))
+        slope = (0.5 * (1 + t) + 0.5 * near * (1 - t * t) * inner_slope).unbounded(beyond(x.magnitude, math.sqrt))
     else:
         slope = normal_cdf(x) + near * (exp(-0.5 * (near * near)) * (1 / math.sqrt(2 * math.pi)))
     return (g * slope).unbounded(np.isinf(x.value))
@@ -144,25 +144,27 @@ def celu(x: Ball, alpha: Ball) -> Ball:
 @pointwise("elu_backward")
 def elu_backward(g: Ball, alpha: Ball, scale: Ball, input_scale: Ball, is_result: bool, x: Ball) -> Ball:
     below = x + alpha * scale if is_result else alpha * scale * exp(x * input_scale)
-    return _piecewise(x, x > 0, g * scale, (g * input_scale * below).or_else(g * (input_scale * below)))
+    result = _piecewise(x, x > 0, g * scale, (g * input_scale * below).or_else(g * (input_scale * below)))
+    factor = max(1.0, float(np.abs(input_scale.value * alpha.value * scale.value)))
+    return result.unbounded(beyond(g.magnitude, lambda top: top / factor))
 
 
-def _exp_overflows(x: Ball, limit: Ball) -> Array:
-    """Where a kernel that relies on the threshold to keep exp(x) finite fails, if overflow is allowed for."""
-    current = arithmetic()
-    return np.asarray(current.overflows & (x.value <= limit.value) & (x.value > math.log(current.steps.largest / 2)))
+def _exp_overflows(exponent: Array) -> Array | bool:
+    """Kernels rely on softplus's threshold to keep exp(x) finite, and a caller may raise that."""
+    return beyond(exponent, lambda top: math.log(top / 2))
 
 
 @pointwise("softplus")
 def softplus_forward(x: Ball, beta: Ball, limit: Ball) -> Ball:
     scaled = x * beta
-    return where(scaled > limit, x, softplus(scaled) / beta).unbounded(_exp_overflows(scaled, limit))
+    return where(scaled > limit, x, (softplus(scaled) / beta).unbounded(_exp_overflows(scaled.value)))
 
 
 @pointwise("softplus_backward")
 def softplus_backward(g: Ball, x: Ball, beta: Ball, limit: Ball) -> Ball:
     scaled = x * beta
-    return where(scaled > limit, g, g * sigmoid(scaled)).unbounded(_exp_overflows(scaled, limit))
+    overflows = _exp_overflows(scaled.value + np.log(np.maximum(g.magnitude, 1)))
+    return where(scaled > limit, g, (g * sigmoid(scaled)).unbounded(overflows))
 
 
 @pointwise("logit")
@@ -182,7 +184,7 @@ def logit(argument: Ball, eps: float | None = None) -> Ball:
 
 @pointwise("logit_backward")
 def logit_backward(g: Ball, x: Ball, eps: float | None = None) -> Ball:
-    slope = g / (x * (1 - x))
+    slope = (g / (x * (1 - x))).unbounded((x.value == 0) & np.signbit(x.value))  # either infinity
     if eps is None or eps < 0:
         return where((x < 0) | (x > 1), np.nan, slope)
     return _piecewise(x, (x < eps) | (x > 1 - floating(eps)), floating(0.0), slope)

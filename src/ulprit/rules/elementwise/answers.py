@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.core.arithmetic import arithmetic
 from ulprit.core.ball import Ball, distance
-from ulprit.core.formats import FLOAT32, Array, DType, format_of, widen
+from ulprit.core.formats import FLOAT32, FLOAT64, Array, DType, format_of, widen
 from ulprit.core.rule import Definition, rule
 
 Value: TypeAlias = "Array | complex"  # a tensor in its own dtype, or a Python number
@@ -36,6 +36,23 @@ def exactly(result: Ball) -> Ball | Array:
     if result.is_integer or current.flushes or np.any(result.radius) or not current.storage.holds(result.value).all():
         return result
     return result.value
+
+
+def beyond(size: Array, limit: Callable[[float], float]) -> Array | bool:
+    """Where a finite input is so large that a kernel's intermediate overflows, if the arithmetic allows for that.
+
+    `limit` gives the largest safe size from the working format's largest number.
+    """
+    current = arithmetic()
+    return current.overflows and np.isfinite(size) & (size > limit(current.steps.largest))
+
+
+def intermediate(result: Ball, *operands: Ball) -> Ball:
+    """A step that overflows the reference's own float64 says nothing about a kernel that fuses or reorders it."""
+    if arithmetic().storage != FLOAT64:
+        return result
+    finite = reduce(np.logical_and, (np.isfinite(operand.value) for operand in operands))
+    return result.unbounded(finite & ~np.isfinite(result.value))
 
 
 def stepped(function: Callable[[Array], Array], x: Ball) -> Ball:

@@ -11,12 +11,26 @@ from ulprit.core.ball import Ball, ball, floating, maximum, rounded, where
 from ulprit.core.formats import Array, widen
 from ulprit.core.functions import atan2, cos, exp2, rsqrt, sin, sqrt, unbounded_at_complex_infinity
 from ulprit.core.rule import Property
-from ulprit.rules.elementwise.answers import Value, binary, exactly, pointwise, promoted, unary, wrapped
+from ulprit.rules.elementwise.answers import (
+    Value,
+    beyond,
+    binary,
+    exactly,
+    intermediate,
+    pointwise,
+    promoted,
+    unary,
+    wrapped,
+)
 from ulprit.rules.elementwise.formulas import power
 
 
+def _product(a: Ball, b: Ball) -> Ball:
+    return intermediate(a * b, a, b)
+
+
 def _times(factor: Value, x: Value) -> Ball:
-    return ball(x) if np.all(factor == 1) else ball(factor) * ball(x)
+    return ball(x) if np.all(factor == 1) else _product(ball(factor), ball(x))
 
 
 @pointwise("add")
@@ -52,8 +66,8 @@ def divide(x: Ball, y: Ball) -> Ball:
 def add_product(x: Ball, a: Ball, b: Ball, value: Value = 1) -> Ball:
     """The order of the factors decides what underflows or overflows, and kernels use both."""
     if np.all(value == 1):
-        return x + a * b
-    return x + ((ball(value) * a) * b).or_else(ball(value) * (a * b))
+        return x + _product(a, b)
+    return x + _product(ball(value) * a, b).or_else(ball(value) * (a * b))
 
 
 @pointwise("addcdiv")
@@ -64,8 +78,8 @@ def add_quotient(x: Ball, a: Ball, b: Ball, value: Value = 1) -> Ball:
 @pointwise("lerp")
 def interpolate(start: Ball, end: Ball, weight: Ball) -> Ball:
     """Kernels step from the start, or from the nearer end, which differs in what cancels and at infinities."""
-    span = end - start
-    forward = start + weight * span
+    span = intermediate(end - start, end, start)
+    forward = start + _product(weight, span)
     if np.all(weight.magnitude < 0.5):
         return forward
     return where(weight.magnitude < 0.5, forward, (end - span * (1 - weight)).or_else(forward))
@@ -82,7 +96,10 @@ def raise_to(x: Value, y: Value) -> Ball:
 
 @pointwise("ldexp")
 def scale_by_power_of_two(x: Ball, exponent: Ball) -> Ball:
-    """x·2ᵉ. The whole part of e only moves the exponent of x, so it must not overflow or underflow on its own."""
+    """x·2ᵉ. An integer e only moves the exponent of x, so 2ᵉ must not overflow or underflow on its own.
+
+    For a floating-point e the documented formula is a product with a power, and that may.
+    """
     x = floating(x)
     if x.is_complex or exponent.is_complex:
         return x * exp2(exponent)
@@ -92,7 +109,8 @@ def scale_by_power_of_two(x: Ball, exponent: Ball) -> Ball:
     mantissa, shift = np.frexp(x.value)
     rest = Ball(np.where(np.isfinite(exponent.value), np.modf(exponent.value)[0], exponent.value), exponent.radius)
     part = Ball(mantissa, np.ldexp(x.radius, -shift)) * power(2.0, rest)
-    return rounded(np.ldexp(part.value, whole + shift), np.ldexp(part.radius, whole + shift), [])
+    result = rounded(np.ldexp(part.value, whole + shift), np.ldexp(part.radius, whole + shift), [])
+    return result.unbounded(beyond(exponent.magnitude, lambda top: math.log2(top) - 2))
 
 
 @pointwise("frexp")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
-from ulprit.core.ball import DIVISION_ULPS, Ball, ball, overflowed, where
+from ulprit.core.ball import DIVISION_ULPS, Ball, ball, distance, overflowed, where
 from ulprit.core.formats import Array, is_float, widen
 from ulprit.rules.elementwise.answers import Value, exactly, nearest, pointwise, readings, stepped, unary
 from ulprit.rules.elementwise.arithmetic import divide
@@ -27,7 +27,18 @@ def _on_every_reading(
             return of_floats(a, b).unbounded(_flushed(a) | _flushed(b))
         return Ball(widen(np.asarray(of_integers(a, b)))).unbounded(b == 0)
 
-    return exactly(nearest(got, (answer(a, b) for a, b in readings(x, y))))
+    return _to_the_bit(nearest(got, (answer(a, b) for a, b in readings(x, y))), got)
+
+
+def _to_the_bit(result: Ball, got: Array) -> Ball | Array:
+    """Elements that need no rounding must match exactly, even beside others that do: one ULP may be a whole 1."""
+    current = arithmetic()
+    if result.is_integer or result.shape != got.shape:
+        return result
+    flushed = current.flushes & (result.magnitude < current.underflow)
+    is_exact = (result.radii == 0) & current.storage.holds(result.value) & ~flushed
+    binding = np.where(is_exact, result.value, widen(got))
+    return binding if distance(binding, widen(got)).any() else result
 
 
 def _flushed(x: Array) -> Array | bool:
@@ -69,7 +80,9 @@ def _remainder(exact: Callable[[Array, Array], Array], whole: Callable[[Array], 
     def of_floats(a: Array, b: Array) -> Ball:
         result = Ball(np.asarray(exact(widen(a), widen(b))))
         if shortcut("it is computed as a − b·q from a rounded quotient q"):
-            return result.or_else(ball(a) - ball(b) * _rounded_quotient(whole, a, b))
+            quotient = _rounded_quotient(whole, a, b)
+            overflows = np.isinf(quotient.value) & np.isfinite(widen(a)) & (b != 0)
+            return where(overflows, result, result.or_else(ball(a) - ball(b) * quotient))
         return result
 
     return of_floats

@@ -17,7 +17,6 @@ for _op in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "lo
     unary(getattr(functions, _op), _op)
 
 _UNIT = (-1.0, 1.0)
-unary(Function(np.tan, 6, MP.tan, fast=lambda x, y: 2.0**-11 * (1 + np.abs(y)) ** 2), "tan")
 unary(Function(np.arcsin, 4, MP.asin, _UNIT), "asin")
 unary(Function(np.arccos, 4, MP.acos, _UNIT, terms=beside_complex_one), "acos")
 unary(Function(np.arctan, 5, MP.atan), "atan")
@@ -28,6 +27,16 @@ unary(Function(np.arccosh, 4, MP.acosh, (1.0, np.inf), terms=beside_complex_one)
 unary(Function(np.arctanh, 5, MP.atanh, _UNIT), "atanh")
 binary(functions.atan2, "atan2")
 binary(functions.hypot, "hypot")
+
+
+_tan = Function(np.tan, 6, MP.tan, fast=lambda x, y: 2.0**-11 * (1 + np.abs(y)) ** 2)
+
+
+@pointwise("tan")
+def tan(argument: Ball) -> Ball:
+    """An integer is rounded when it is converted, and a pole may lie within that rounding."""
+    x = floating(argument)
+    return _tan(x) if x.is_exact else _tan(x).unbounded(np.abs(np.cos(x.value)) < x.radius)
 
 
 @pointwise("erf")

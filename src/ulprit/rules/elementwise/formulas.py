@@ -8,9 +8,10 @@ import numpy as np
 from scipy import special
 
 from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, Operand, Radius, ball, floating, overflowed, where
+from ulprit.core.ball import Ball, Operand, Radius, ball, floating, where
 from ulprit.core.formats import Array
 from ulprit.core.functions import MP, Function, erf, exp, tanh, unbounded_at_complex_infinity
+from ulprit.rules.elementwise.answers import beyond
 
 GELU_CUBIC = 0.044715
 
@@ -20,8 +21,14 @@ def _fast_relative(x: Array, y: Array) -> Array:
     return np.asarray((3 + 2 * np.abs(x)) * 2.0**-23 * np.minimum(np.abs(y), np.exp(-np.abs(x))))
 
 
+def _expit(x: Array) -> Array:
+    """SciPy's gives zero where the true value is subnormal."""
+    value = np.asarray(special.expit(x))
+    return np.where(x < -700, np.exp(x), value) if np.any(x < -700) else value
+
+
 # exp (4 ULP), an addition (1) and a division (2.5).
-_logistic = Function(special.expit, 7.5, lambda x: 1 / (1 + MP.exp(-x)), fast=_fast_relative)
+_logistic = Function(_expit, 7.5, lambda x: 1 / (1 + MP.exp(-x)), fast=_fast_relative)
 # exp (4 ULP), log1p (2) and an addition (1).
 _softplus = Function(lambda x: np.logaddexp(0, x), 7, lambda x: MP.log1p(MP.exp(x)), fast=_fast_relative)
 
@@ -32,7 +39,9 @@ def sigmoid(argument: Operand) -> Ball:
     if x.is_complex:
         small = exp(where(x.value.real < 0, x, -x))
         result = where(x.value.real < 0, small, 1.0) / (1 + small)
-        result = unbounded_at_complex_infinity(result, x).unbounded(overflowed([exp(-x.real)]))
+        result = unbounded_at_complex_infinity(result, x).unbounded(
+            beyond(-x.value.real, lambda top: math.log(top / 2))
+        )
     else:
         result = _logistic(x)
     vanishes = x.value.real - x.radius < -math.log(arithmetic().steps.largest / 2)
@@ -72,7 +81,8 @@ def power(base: Operand, exponent: Operand) -> Ball:
         return result.unbounded((y.value < 0) & (x.value == 0))
     result = _pow(x, y)
     if result.is_complex:  # log 0 is infinite, and libraries disagree on what follows
-        return result.unbounded((x.value == 0) & ~(y.value.real > 0))
+        undefined = (x.value == 0) & ~(y.value.real > 0)
+        return result.unbounded(undefined | beyond(y.magnitude, lambda top: top / math.log(top)))
     return result
 
 
@@ -96,7 +106,7 @@ def gelu(argument: Operand, approximate: str = "none") -> Ball:
     """x·Φ(x), or its tanh form. At −∞ the formula gives NaN and the limit is 0."""
     x = floating(argument)
     gate = 0.5 * (1 + tanh(gelu_tanh_argument(saturated(x)))) if approximate == "tanh" else normal_cdf(x)
-    return (x * gate).unbounded(np.isneginf(x.value))
+    return (x * gate).unbounded(np.isneginf(x.value) | beyond(x.value, lambda top: top / 2))
 
 
 def saturated(x: Ball, limit: float = 40.0) -> Ball:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from scipy import special
 
-from ulprit.core.arithmetic import arithmetic
+from ulprit.core.arithmetic import arithmetic, shortcut
 from ulprit.core.ball import Ball, floating, stack
-from ulprit.core.formats import Array
-from ulprit.core.functions import MP, Function
+from ulprit.core.formats import FLOAT32, Array
+from ulprit.core.functions import MP, Function, library_error
 from ulprit.core.sums import total
-from ulprit.rules.elementwise.answers import binary, pointwise, unary
+from ulprit.rules.elementwise.answers import beyond, pointwise, unary
 from ulprit.rules.elementwise.special import SPECIAL_ULPS
+from ulprit.verdicts import Cause
 
 
 def _log_gamma(x: Array) -> Array:
@@ -80,13 +82,16 @@ def _zeta_terms(s: Array, q: Array, y: Array) -> Array:
     return np.asarray(size * s / SPECIAL_ULPS + (size - np.abs(y)))
 
 
-zeta = Function(_zeta, SPECIAL_ULPS, terms=_zeta_terms)
+_hurwitz_zeta = Function(_zeta, SPECIAL_ULPS, terms=_zeta_terms)
 
 
 @pointwise("special_zeta")
-def hurwitz_zeta(s: Ball, q: Ball) -> Ball:
-    """The documentation defines it for finite arguments."""
-    return zeta(s, q).unbounded(np.isinf(s.value) | np.isinf(q.value))
+def zeta(s: Ball, q: Ball) -> Ball:
+    """The documentation defines it for finite arguments. For large q the sum is about q times its first term."""
+    result = _hurwitz_zeta(s, q)
+    if shortcut("the terms of the series underflow, although their sum does not"):
+        result = result.widened(np.minimum(result.magnitude, (q.magnitude + 10) * arithmetic().underflow))
+    return result.unbounded(np.isinf(s.value) | np.isinf(q.value))
 
 
 @pointwise("polygamma")
@@ -102,12 +107,14 @@ def polygamma(first: Array | int, second: Array | int) -> Ball:
         return digamma(x)
     factorial = Ball(np.asarray((-1) ** (n + 1) * special.gamma(n + 1)))
     factorial = factorial.widened(factorial.magnitude * arithmetic().ulps(4 + 6 * math.lgamma(n + 1)))
-    series = zeta(float(n + 1), x)
+    series = zeta(floating(n + 1), x)
     if n == 1:
         slope = 2 * np.abs(_zeta(np.asarray(3.0), x.value))
         series = series.widened(np.where(x.value < 0, 2 * arithmetic().step * x.magnitude * slope, 0.0))
+        if shortcut("its asymptotic series has only as many terms as float32 needs", Cause.APPROXIMATION):
+            series = series.widened(FLOAT32.u * series.magnitude)
     pole = (x.value <= 0) & (x.value == np.rint(x.value))
-    return (factorial * series).unbounded(np.isneginf(x.value) | (pole & (n % 2 == 0)))
+    return (factorial * series).unbounded(pole & (n % 2 == 0))
 
 
 def _incomplete_terms(a: Array, x: Array, y: Array) -> Array:
@@ -117,11 +124,30 @@ def _incomplete_terms(a: Array, x: Array, y: Array) -> Array:
     return np.where(smaller > 0, smaller * exponent / 2, 0.0)
 
 
-lower = Function(
-    special.gammainc, SPECIAL_ULPS, lambda a, x: MP.gammainc(a, 0, x, regularized=True), terms=_incomplete_terms
+def _precise_incomplete(a: Any, start: Any, end: Any) -> Any:
+    if not all(1e-6 < each < 1e4 for each in (a, start or end)):
+        raise ValueError("mpmath takes too long")
+    return MP.gammainc(a, start, end, regularized=True)
+
+
+_lower = Function(special.gammainc, SPECIAL_ULPS, lambda a, x: _precise_incomplete(a, 0, x), terms=_incomplete_terms)
+_upper = Function(
+    special.gammaincc, SPECIAL_ULPS, lambda a, x: _precise_incomplete(a, x, MP.inf), terms=_incomplete_terms
 )
-upper = Function(
-    special.gammaincc, SPECIAL_ULPS, lambda a, x: MP.gammainc(a, x, regularized=True), terms=_incomplete_terms
-)
-binary(lower, "igamma")
-binary(upper, "igammac")
+
+
+def _log_gamma_overflows(a: Ball) -> Array | bool:
+    return beyond(a.value, lambda top: top / math.log(top))
+
+
+@pointwise("igamma")
+def lower_incomplete_gamma(a: Ball, x: Ball) -> Ball:
+    return _lower(a, x).unbounded(_log_gamma_overflows(a))
+
+
+@pointwise("igammac")
+def upper_incomplete_gamma(a: Ball, x: Ball) -> Ball:
+    result = _upper(a, x).unbounded(_log_gamma_overflows(a))
+    if shortcut("for small a it takes lgamma of a rounded 1 + a"):
+        return result.widened(np.where(a.value < 1, library_error(1), 0.0))
+    return result

@@ -133,7 +133,7 @@ def choose(condition: Array, x: Value, y: Value) -> Ball | Array:
     return _chosen(np.where(condition, *promoted(x, y)))
 
 
-@pointwise("clamp", "hardtanh")
+@pointwise("clamp")
 def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Ball | Array:
     """Where the bounds cross, the upper one wins. NaN in any operand gives NaN."""
     result = ball(x)
@@ -142,6 +142,12 @@ def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Ball
     if high is not None:
         result = minimum(result, high)
     return exactly(result)
+
+
+@pointwise("hardtanh")
+def hardtanh(x: Array, low: float, high: float) -> Ball | Array:
+    """Unlike clamp it keeps an integer type, and converts the bounds to that."""
+    return clamp(x, low, high) if is_float(x) else clamp(x, int(low), int(high))
 
 
 @pointwise("heaviside")
