@@ -68,7 +68,7 @@ def cases():
         score("Simulated shortcuts, not called bugs", shortcuts, False, simulated_case_is_answered),
     ]
     distinct = [len({(case.family, case.name) for case in each}) for each in (FAULTS, VARIATIONS)]
-    note = f"The simulated cases are {distinct[0]} faults and {distinct[1]} variations or shortcuts, each in up to four dtypes."
+    note = f"The simulated cases are {distinct[0]} faults and {distinct[1]} variations, most in several dtypes."
     return f"{table(['', 'cases', *METHODS], rows)}\n\n{note}"
 
 

@@ -96,6 +96,7 @@ class Problem:
     evidence: list[str] = field(default_factory=list)
     cause: Cause | None = None
     bits_lost: int | None = None
+    culprit: str | None = None  # another op than the one that was being checked
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,6 +93,27 @@ def test_change_of_shared_memory_counts_only_if_it_recurs_on_private_copies():
     report = checked_with({"copy_": another_process_writes}, on_device(4).copy_, shared)
     assert [(each.verdict, each.kind) for each in report.findings] == [("unchecked", "inconclusive")]
     assert_caught({"copy_": faults.scaled(2)}, on_device(4).copy_, shared)
+
+
+def test_faulty_copy_from_the_device_is_not_blamed_on_other_ops():
+    def losing_the_tail(op, x, **options):
+        result = op(x, **options)
+        if options["device"].type == "cpu" and x.numel() > 50:
+            result[-1] = 0
+        return result
+
+    x = on_device(100)
+    report = checked_with({"_to_copy": losing_the_tail}, x.exp)
+    assert [(each.verdict, each.op) for each in report.findings] == [
+        ("bug", "aten._to_copy.default"),
+        ("unchecked", "aten.exp.default"),
+    ]
+
+
+def test_call_too_large_for_the_host_is_unchecked(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**28))
+    [finding] = checked(torch.ones(1).expand(2**24).sum).findings
+    assert (finding.verdict, "memory" in finding.summary) == ("unchecked", True)
 
 
 def test_tf32_switch_is_named_and_a_change_of_it_is_noticed():

@@ -83,6 +83,10 @@ class Rule:
     def _parameters(self) -> dict[str, inspect.Parameter]:
         return dict(inspect.signature(self.define).parameters)
 
+    @cached_property
+    def takes_balls(self) -> bool:
+        return any(map(_wants_ball, self._parameters.values()))
+
     def expect(self, call: Call) -> list[Expected]:
         """One expectation for each output in order, and any number of properties, under the current arithmetic."""
         parameters = self._parameters
@@ -100,8 +104,12 @@ class Rule:
         return list(result) if isinstance(result, tuple | list) else [result]
 
 
+def _wants_ball(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation is parameter.empty or "Ball" in str(parameter.annotation)
+
+
 def _converted(value: Any, parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is not parameter.empty and "Ball" not in str(parameter.annotation):
+    if not _wants_ball(parameter):
         return value
     if isinstance(value, list):
         return [_converted(item, parameter) for item in value]

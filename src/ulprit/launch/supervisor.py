@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -18,7 +19,7 @@ from ulprit.errors import UsageError
 from ulprit.launch.inside import Instructions
 from ulprit.launch.progress import Progress
 from ulprit.launch.ranks import Ranks, merged
-from ulprit.launch.signals import Relay
+from ulprit.launch.signals import Relay, end_with_parent
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.journal import JournalReader
@@ -29,6 +30,7 @@ from ulprit.report.text import printable
 from ulprit.settings import Selection
 
 POLL_SECONDS = 0.5
+BUSIEST = 0.05  # the share of a core that keeping the report current may take
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Job:
         search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
         command = [sys.executable, *(["-m"] if self.is_module else []), *self.program]
-        return subprocess.Popen(command, env=environment, close_fds=False)
+        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=end_with_parent)
 
 
 def _require_module(name: str) -> None:
@@ -91,12 +93,13 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode
         child = job.start(Path(scratch))
         relay = Relay(child)
         while child.returncode is None:
+            started = time.process_time()
             report = Report(journals.read(child.pid), known, Ending())
             with suppress(OSError):  # said once, at the end
                 save(report, folder)
             progress.update(report)
             with suppress(subprocess.TimeoutExpired):
-                child.wait(POLL_SECONDS)
+                child.wait(max(POLL_SECONDS, (time.process_time() - started) / BUSIEST))
         ledgers = journals.read(child.pid)
     report = Report(ledgers, known, _ending(child, ledgers))
     if ranks is None:

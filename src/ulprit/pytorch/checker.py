@@ -16,9 +16,11 @@ from ulprit.pytorch.derivatives import Derivatives
 from ulprit.pytorch.fallback import stand_in_rule
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
+from ulprit.pytorch.memory_budget import require_room
 from ulprit.pytorch.metadata import ResultTypes
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.tensors import is_addressable, is_dense, tensors_in
+from ulprit.pytorch.transfers import unreliable_transfers
 from ulprit.pytorch.unwritten import UnwrittenMemory
 from ulprit.verdicts import Judgement, Kind, Verdict
 
@@ -48,9 +50,13 @@ class Checker:
                 "captured into a device graph; neither capture nor replay can be read", Kind.NOT_OBSERVABLE
             )
         self._has_side_streams = self._has_side_streams or devices.is_on_side_stream(device)
+        require_room(filter(is_dense, tensors_in([args, kwargs])), in_float64=False)
         return Observation(op, args, kwargs, host)
 
     def conclude(self, observation: Observation, result: Any) -> tuple[Judgement, Reference | None]:
+        rule = observation.schema.rule
+        in_float64 = rule is None or (rule.takes_balls and not rule.elementwise and not observation.schema.each_tensor)
+        require_room(filter(is_dense, tensors_in([observation.arguments, result])), in_float64)
         observation.finish(result)
         judgement, reference = self._judged(observation)
         wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
@@ -58,6 +64,8 @@ class Checker:
         judgement = Judgement.combine([*map(Judgement.of, further), judgement])
         if judgement.verdict is not Verdict.BUG:
             return judgement, reference
+        if (doubt := unreliable_transfers(observation, result)) is not None:
+            return doubt, None
         if observation.writes_over_itself:
             return Judgement.unchecked(
                 Kind.INCONCLUSIVE, "writing to a tensor whose elements overlap is unspecified"

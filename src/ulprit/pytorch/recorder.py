@@ -76,7 +76,8 @@ class Recorder:
         )
         self.ledger.count(tally, lambda: tally)
         for problem in judgement.problems:
-            self.ledger.count((tally[:4], problem.verdict, problem.kind), partial(self.finding, event, problem))
+            origin = problem.culprit or event.op, *tally[1:4]
+            self.ledger.count((origin, problem.verdict, problem.kind), partial(self.finding, event, problem))
         if event.device not in self._devices:
             self._devices.append(event.device)
             with event.host.restored():
@@ -100,7 +101,7 @@ class Recorder:
         return Finding(
             problem.verdict,
             problem.kind,
-            event.op,
+            problem.culprit or event.op,
             str(event.device),
             where(site.line, self._root),
             problem.summary,
