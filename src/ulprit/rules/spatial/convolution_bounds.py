@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+from scipy.ndimage import maximum_filter
 
 from ulprit.core.arithmetic import REFERENCE_U, arithmetic, shortcut
 from ulprit.core.ball import Ball
@@ -22,8 +23,9 @@ Kernel: TypeAlias = Callable[[Windows, int, Array, Array], Array]
 # a tile. It follows from the norms of their rows: 5.6 an axis for F(4, 3), and 1.3 for F(2, 3). An FFT has 1.
 LARGE_TILE_GROWTH = 32
 SMALL_TILE_GROWTH = 2
+TILE_REACH = 3  # how far beyond an output's own window its 4 by 4 tile reads
 TRANSFORM_ROUNDINGS = 4  # both factors, their product, and the way back
-SIZE_SAMPLES = 4093  # a prime, so that the samples do not fall into step with rows
+SIZE_SAMPLES = 4096  # enough for a median
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Convolution:
         A transform mixes a tile or a whole plane, so an element's error follows s and not its own terms. Like
         the typical band of a sum this is statistical, and it covers tiles of up to 4 by 4 outputs by derivation.
         It is rounding up to √u of the result's median size, where half of the digits survive, and a named
-        shortcut beyond. So are transforms kept in 16 bits; in bfloat16 only small tiles leave any digits.
+        shortcut beyond.
         """
         current = arithmetic()
         sizes = [np.nan_to_num(factor.magnitude, copy=False, posinf=0.0) for factor in (data, filters)]
@@ -76,12 +78,21 @@ class Convolution:
         error = LARGE_TILE_GROWTH * u * math.sqrt(terms / self.windows.taps + TRANSFORM_ROUNDINGS) * scale
         if not shortcut("a Winograd or FFT kernel spreads the rounding errors of large values over their neighbours"):
             error = np.minimum(error, math.sqrt(u) * _median_size(result.value))
+        return np.asarray(error + self._narrow_tile_error(*sizes))
+
+    def _narrow_tile_error(self, data_sizes: Array, filter_sizes: Array) -> Array | float:
+        """4·growth·v·s for tiles kept with roundoff v, where s takes the largest data within a tile's reach.
+
+        In bfloat16 only small tiles leave any digits, so no library has large ones.
+        """
+        current = arithmetic()
         narrow = current.storage if current.storage.bits < FLOAT32.bits else current.operands
-        if narrow is not None and shortcut(
-            "it rounds transformed or partial results to a short format, as Winograd kernels do", Cause.INTERMEDIATES
-        ):
-            error = error + (SMALL_TILE_GROWTH if narrow == BFLOAT16 else LARGE_TILE_GROWTH) * narrow.u * scale
-        return np.asarray(error)
+        description = "it keeps partial sums or Winograd transforms in a short format"
+        if narrow is None or not shortcut(description, Cause.INTERMEDIATES):
+            return 0.0
+        nearby = maximum_filter(data_sizes, (1, 1, *[2 * TILE_REACH + 1] * self.windows.axes))
+        growth = SMALL_TILE_GROWTH if narrow == BFLOAT16 else LARGE_TILE_GROWTH
+        return np.asarray(BAND_WIDTH * growth * narrow.u * np.sqrt(self._product(nearby**2, filter_sizes**2)))
 
     def _unspecified(self, bad_data: Array, bad_filters: Array, got: Array | None) -> Array:
         """Where NaN or infinity may or may not arrive.

@@ -54,10 +54,10 @@ class _Sampler:
 
     @cached_property
     def work(self) -> Arithmetic:
-        """The arithmetic of positions and weights."""
+        """The arithmetic of positions and weights. In 16 bits its errors are uneven, since whole pixels are missed."""
         current = arithmetic()
         description = f"pixel positions and weights are computed in {current.storage.name}"
-        narrow = current.storage.bits < FLOAT32.bits and shortcut(description, Cause.INTERMEDIATES)
+        narrow = current.storage.bits < FLOAT32.bits and shortcut(description)
         return current if narrow else Arithmetic.sound(current.storage)
 
     def half_width(self, axis: int) -> float:
