@@ -136,8 +136,8 @@ def border_padding_taken_for_zeros(dtype):
     F.grid_sample(normal(1, 2, 9, 9, dtype=dtype), normal(1, 6, 6, 2, dtype=dtype), "bilinear", "border", False)
 
 
-def winograd(points, stored=torch.float32):
-    """Toom-Cook over these points and infinity, for 3 by 3 kernels. Transformed values are kept in `stored`."""
+def winograd(points, narrow=False):
+    """Toom-Cook over these points and infinity, for 3 by 3 kernels. `narrow` keeps tiles in 16 bits or TF32."""
     span = len(points) + 1
     tile = span - 2
 
@@ -148,12 +148,15 @@ def winograd(points, stored=torch.float32):
     of_data, of_filter, back = evaluation(span).inverse().T, evaluation(3), evaluation(tile).T
 
     def transformed(matrix, tiles):
-        return (matrix.float() @ tiles.float() @ matrix.float().T).to(stored).float()
+        result = matrix.float() @ tiles.float() @ matrix.float().T
+        if narrow and tiles.dtype == torch.float32:
+            return variations.cut_operands(11)(torch.clone, result)
+        return result.to(tiles.dtype).float() if narrow else result
 
     def kernel(op, x, weight, bias, stride, padding, *settings):
         tiles = F.pad(x, [padding[0]] * 4).unfold(2, span, tile).unfold(3, span, tile)
         products = torch.einsum("nchwij,ocij->nohwij", transformed(of_data, tiles), transformed(of_filter, weight))
-        return transformed(back, products).transpose(3, 4).flatten(4).flatten(2, 3).to(x.dtype)
+        return (back.float() @ products @ back.float().T).transpose(3, 4).flatten(4).flatten(2, 3).to(x.dtype)
 
     return kernel
 
@@ -206,14 +209,14 @@ def fft_spreads_an_infinity_as_nan(dtype):
     F.conv2d(x.to("sim"), normal(4, 2, 3, 3, dtype=dtype), padding=1)
 
 
-@variation(lambda: {"convolution": winograd(LARGE_TILES, torch.float16)}, (torch.float16,), ("imprecise",))
-def winograd_transforms_kept_in_float16(dtype):
+@variation(lambda: {"convolution": winograd(LARGE_TILES, narrow=True)}, (torch.float32, torch.float16), ("imprecise",))
+def winograd_transforms_kept_in_11_bits(dtype):
     layer(dtype)
     bright_corner = torch.randn(2, 4, 32, 32) * torch.logspace(1, -2, 32) * torch.logspace(1, -2, 32)[:, None]
     F.conv2d(bright_corner.to("sim", dtype), normal(8, 4, 3, 3, dtype=dtype), padding=1)
 
 
-@variation(lambda: {"convolution": winograd(SMALL_TILES, torch.bfloat16)}, (torch.bfloat16,), ("imprecise",))
+@variation(lambda: {"convolution": winograd(SMALL_TILES, narrow=True)}, (torch.bfloat16,), ("imprecise",))
 def winograd_transforms_kept_in_bfloat16(dtype):
     layer(dtype)
 

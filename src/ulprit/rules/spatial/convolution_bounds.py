@@ -12,7 +12,7 @@ from scipy.ndimage import maximum_filter
 
 from ulprit.core.arithmetic import REFERENCE_U, arithmetic, shortcut
 from ulprit.core.ball import Ball
-from ulprit.core.formats import BFLOAT16, FLOAT32, Array
+from ulprit.core.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array
 from ulprit.core.sums import BAND_WIDTH, contract
 from ulprit.rules.spatial.windows import Windows
 from ulprit.verdicts import Cause
@@ -83,12 +83,12 @@ class Convolution:
     def _narrow_tile_error(self, data_sizes: Array, filter_sizes: Array) -> Array | float:
         """4·growth·v·s for tiles kept with roundoff v, where s takes the largest data within a tile's reach.
 
-        In bfloat16 only small tiles leave any digits, so no library has large ones.
+        A matrix unit may cut float32 tiles to TF32. In bfloat16 only small tiles leave any digits.
         """
-        current = arithmetic()
-        narrow = current.storage if current.storage.bits < FLOAT32.bits else current.operands
-        description = "it keeps partial sums or Winograd transforms in a short format"
-        if narrow is None or not shortcut(description, Cause.INTERMEDIATES):
+        storage = arithmetic().storage
+        narrow = TF32 if storage == FLOAT32 else storage
+        description = "it keeps partial sums or Winograd transforms in a short format (16 bits or TF32)"
+        if storage == FLOAT64 or not shortcut(description, Cause.INTERMEDIATES):
             return 0.0
         nearby = maximum_filter(data_sizes, (1, 1, *[2 * TILE_REACH + 1] * self.windows.axes))
         growth = SMALL_TILE_GROWTH if narrow == BFLOAT16 else LARGE_TILE_GROWTH
