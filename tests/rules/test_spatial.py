@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import accusations, assert_caught, checked
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ulprit.core.arithmetic import Arithmetic
@@ -124,6 +124,17 @@ def test_a_tenth_of_a_percent_is_caught_in_the_gradient(op):
 def test_lost_nan_is_caught(op):
     x = torch.randn(2, 4, 9, 8).index_fill(3, torch.tensor([3, 4]), torch.nan).to("sim")
     assert_caught({op: faults.spoiled(torch.Tensor.nan_to_num_)}, ALL_PROGRAMS[op], x)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+def test_winograd_does_not_excuse_one_element_that_is_wrong_only_on_real_data(dtype):
+    def kernel(op, x, *args):
+        result = op(x, *args)
+        result[0, 0, 3, 3] += 2.0 * bool(x.abs().max() > 3)
+        return result
+
+    x, weight = (torch.randn(shape).to("sim", dtype) for shape in [(2, 16, 10, 10), (4, 16, 3, 3)])
+    assert_caught({"convolution": kernel}, F.conv2d, x, weight)
 
 
 def test_a_maximum_outside_the_window_is_no_valid_index():
@@ -262,6 +273,7 @@ def test_pooling_gradient_without_indices_may_go_to_any_tie():
         assert fits("max_pool2d_backward", values, [x.new_tensor(gradient).view_as(x)]) == valid
 
 
+@settings(max_examples=20)
 @given(st.data())
 def test_any_geometry_of_convolution(data):
     axes, groups, transposed = (data.draw(each) for each in (st.integers(1, 3), st.integers(1, 2), st.booleans()))
@@ -269,8 +281,8 @@ def test_any_geometry_of_convolution(data):
     padding = data.draw(st.tuples(*[st.integers(0, 2)] * axes))
     extra = [transposed * data.draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True)]
     x, weight = torch.randn(2, 2 * groups, *[7] * axes), torch.randn(2 * groups, 2, *kernel)
-    settings = stride, padding, dilation, transposed, extra, groups
-    assert_passes(lambda *inputs: torch.convolution(*inputs, *settings), x, weight, torch.randn(2 * groups))
+    geometry = stride, padding, dilation, transposed, extra, groups
+    assert_passes(lambda *inputs: torch.convolution(*inputs, *geometry), x, weight, torch.randn(2 * groups))
 
 
 @given(

@@ -212,6 +212,7 @@ def fft_spreads_an_infinity_as_nan(dtype):
 @variation(lambda: {"convolution": winograd(LARGE_TILES, narrow=True)}, (torch.float32, torch.float16), ("imprecise",))
 def winograd_transforms_kept_in_11_bits(dtype):
     layer(dtype)
+    F.conv2d(normal(4, 16, 64, 64, dtype=dtype), normal(16, 16, 3, 3, dtype=dtype), padding=1)
     bright_corner = torch.randn(2, 4, 32, 32) * torch.logspace(1, -2, 32) * torch.logspace(1, -2, 32)[:, None]
     F.conv2d(bright_corner.to("sim", dtype), normal(8, 4, 3, 3, dtype=dtype), padding=1)
 

@@ -12,10 +12,10 @@ from scipy.ndimage import maximum_filter
 
 from ulprit.core.arithmetic import REFERENCE_U, arithmetic, shortcut
 from ulprit.core.ball import Ball
-from ulprit.core.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array
+from ulprit.core.error_shape import EVEN_SPREAD
+from ulprit.core.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array, widen
 from ulprit.core.sums import BAND_WIDTH, contract
 from ulprit.rules.spatial.windows import Windows
-from ulprit.verdicts import Cause
 
 Kernel: TypeAlias = Callable[[Windows, int, Array, Array], Array]
 
@@ -23,6 +23,7 @@ Kernel: TypeAlias = Callable[[Windows, int, Array, Array], Array]
 # a tile. It follows from the norms of their rows: 5.6 an axis for F(4, 3), and 1.3 for F(2, 3). An FFT has 1.
 LARGE_TILE_GROWTH = 32
 SMALL_TILE_GROWTH = 2
+CORNER_OVER_BULK = 4  # that worst place against the upper quartile of a large tile's places
 TILE_REACH = 3  # how far beyond an output's own window its 4 by 4 tile reads
 TRANSFORM_ROUNDINGS = 4  # both factors, their product, and the way back
 SIZE_SAMPLES = 4096  # enough for a median
@@ -42,7 +43,8 @@ class Convolution:
         if result.is_integer or not result.size or not terms:
             return result
         if self._may_be_transformed:
-            result = result.widened(self._transform_error(data, filters, terms, result))
+            spread = self._transform_error(data, filters, terms, result)
+            result = result.widened(spread + self._narrow_tile_error(data, filters, result, got))
         if np.isfinite(np.sum(data.value) + np.sum(filters.value)):
             return result
         return result.unbounded(self._unspecified(~np.isfinite(data.value), ~np.isfinite(filters.value), got))
@@ -71,28 +73,31 @@ class Convolution:
         shortcut beyond.
         """
         current = arithmetic()
-        sizes = [np.nan_to_num(factor.magnitude, copy=False, posinf=0.0) for factor in (data, filters)]
-        peaks = sizes[0].max(tuple(range(2, data.ndim)), keepdims=True)
-        scale = BAND_WIDTH * np.sqrt(self._by_plane(np.square(peaks), np.square(sizes[1])))
+        scale = BAND_WIDTH * np.sqrt(self._by_plane(_finite_squares(data), _finite_squares(filters)))
         u = max(current.storage, FLOAT32, key=lambda each: each.bits).u + REFERENCE_U
         error = LARGE_TILE_GROWTH * u * math.sqrt(terms / self.windows.taps + TRANSFORM_ROUNDINGS) * scale
         if not shortcut("a Winograd or FFT kernel spreads the rounding errors of large values over their neighbours"):
             error = np.minimum(error, math.sqrt(u) * _median_size(result.value))
-        return np.asarray(error + self._narrow_tile_error(*sizes))
+        return np.asarray(error)
 
-    def _narrow_tile_error(self, data_sizes: Array, filter_sizes: Array) -> Array | float:
+    def _narrow_tile_error(self, data: Ball, filters: Ball, result: Ball, got: Array | None) -> Array | float:
         """4·growth·v·s for tiles kept with roundoff v, where s takes the largest data within a tile's reach.
 
-        A matrix unit may cut float32 tiles to TF32. In bfloat16 only small tiles leave any digits.
+        A matrix unit may cut float32 tiles to TF32. In bfloat16 only small tiles leave any digits. This bound is
+        wide, so it is lowered to what the bulk of the errors bears out, and does not excuse a few large ones.
+        The judge's own test of evenness would refuse it, because growth varies tenfold within a tile.
         """
         storage = arithmetic().storage
-        narrow = TF32 if storage == FLOAT32 else storage
         description = "it keeps partial sums or Winograd transforms in a short format (16 bits or TF32)"
-        if storage == FLOAT64 or not shortcut(description, Cause.INTERMEDIATES):
+        if storage == FLOAT64 or not shortcut(description) or got is None or got.shape != result.shape:
             return 0.0
-        nearby = maximum_filter(data_sizes, (1, 1, *[2 * TILE_REACH + 1] * self.windows.axes))
-        growth = SMALL_TILE_GROWTH if narrow == BFLOAT16 else LARGE_TILE_GROWTH
-        return np.asarray(BAND_WIDTH * growth * narrow.u * np.sqrt(self._product(nearby**2, filter_sizes**2)))
+        nearby = maximum_filter(_finite_squares(data), (1, 1, *[2 * TILE_REACH + 1] * self.windows.axes))
+        scale = np.sqrt(self._product(nearby, _finite_squares(filters)))
+        narrow = TF32 if storage == FLOAT32 else storage
+        growth, spread = (SMALL_TILE_GROWTH, 1) if narrow == BFLOAT16 else (LARGE_TILE_GROWTH, CORNER_OVER_BULK)
+        seen = np.abs(widen(got) - result.value) / scale
+        bulk = np.quantile(seen[np.isfinite(seen)], 0.75) if np.isfinite(seen).any() else 0.0
+        return np.asarray(min(BAND_WIDTH * growth * narrow.u, EVEN_SPREAD * spread * float(bulk)) * scale)
 
     def _unspecified(self, bad_data: Array, bad_filters: Array, got: Array | None) -> Array:
         """Where NaN or infinity may or may not arrive.
@@ -107,6 +112,11 @@ class Convolution:
             return np.asarray(meets_padding)
         reached = in_filters + self._by_plane(bad_data.astype(float), np.ones(bad_filters.shape)) > 0
         return np.asarray(meets_padding | (reached & ~np.isfinite(got)))
+
+
+def _finite_squares(x: Ball) -> Array:
+    squares = np.square(x.magnitude)
+    return squares if np.isfinite(squares.sum()) else np.where(np.isfinite(squares), squares, 0.0)
 
 
 def _median_size(values: Array) -> float:

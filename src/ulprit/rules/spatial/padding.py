@@ -31,7 +31,9 @@ def _register(name: str, into_range: Callable[[Array, int], Array]) -> None:
 
     @rule(*(f"{name}_pad{axes}d" for axes in (1, 2, 3)))
     def pad(x: Array, padding: Sizes) -> Array:
-        return x[(..., *np.ix_(*sources(x, padding)))]
+        for axis, table in enumerate(sources(x, padding), -(len(padding) // 2)):
+            x = np.take(x, table, axis)
+        return x
 
     @rule(*(f"{name}_pad{axes}d_backward" for axes in (1, 2, 3)), witness=SUMMED)
     def pad_backward(g: Ball, x: Array, padding: Sizes) -> Ball:

@@ -39,9 +39,9 @@ class _Axis:
 
     def positions(self, offset: float, precision: Format) -> Ball:
         """(i + offset)·spacing. It errs by a division and a product, unless both are exact."""
-        spacing = np.float64(self.spacing)
+        spacing = np.asarray(float(self.spacing))
         value = (np.arange(self.count) + offset) * spacing
-        exact = (Fraction(spacing) == self.spacing) & precision.holds(spacing) & precision.holds(value)
+        exact = (Fraction(float(spacing)) == self.spacing) & precision.holds(spacing) & precision.holds(value)
         work = Arithmetic.sound(precision)
         return Ball(value, np.where(exact, 0.0, (work.ulps(DIVISION_ULPS) + work.step) * value))
 
@@ -75,7 +75,7 @@ def _closest(answers: Iterable[Ball], got: Array) -> Ball:
 def _nearest_pixels(axis: _Axis, offset: float) -> tuple[Array, Array]:
     """Kernels find them in float32 for every type of data."""
     position = axis.positions(offset, FLOAT32)
-    if not FLOAT32.holds(np.float64(1 / axis.spacing)):  # gradient kernels count with the reciprocal
+    if not FLOAT32.holds(np.asarray(float(1 / axis.spacing))):  # gradient kernels count with the reciprocal
         position = position.widened(FLOAT32.u * position.value)
     low, high = filters.floors(position)
     return replicated(low, axis.size), replicated(high, axis.size)

@@ -48,7 +48,7 @@ class Taps:
         """The map with other weights, applied to one axis."""
         front = np.moveaxis(x, axis, 0)
         matrix = sparse.coo_array((weights, (self.targets, self.sources)), self.shape)
-        result = matrix @ front.reshape(len(front), np.prod(front.shape[1:], dtype=int))
+        result: Array = matrix @ front.reshape(len(front), np.prod(front.shape[1:], dtype=int))
         return np.moveaxis(result.reshape(self.shape[0], *front.shape[1:]), 0, axis)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -71,7 +71,8 @@ class Windows:
         return np.asarray(np.maximum(reach, self.size + self.padding))
 
     def _interior(self, padded: Array) -> Array:
-        return padded[(..., *map(slice, self.padding, self.padding + self.size))]
+        index: tuple[Any, ...] = (..., *map(slice, self.padding, self.padding + self.size))
+        return np.asarray(padded[index])
 
     def _view(self, padded: Array) -> Array:
         lead, steps = padded.ndim - self.axes, np.array(padded.strides[-self.axes :])
