@@ -101,6 +101,8 @@ def cdist_backward(g: Array, a: Array, b: Array, p: float, distances: Array, *, 
             slope = where((d.value == 0) | (distance.value == 0), g * 0.0, slope)
         return slope.unbounded(~np.isfinite(distance.value) | ~np.isfinite(g.value))
 
+    if g.size == 0:  # the batch axes are then not broadcast
+        return Ball(np.zeros(got[0].shape))
     result = total_of(term, [g[..., np.newaxis], *_pairs(a, b), distances[..., np.newaxis]], -2)[..., 0, :]
     return result.reshape(got[0].shape) if result.size == got[0].size else result
 
