@@ -10,24 +10,27 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
 from ulprit.core.ball import Ball, ball, floating, where
 from ulprit.core.formats import Array
-from ulprit.core.functions import sqrt
+from ulprit.core.functions import Function, sqrt
 from ulprit.core.rule import Witness, rule
 from ulprit.core.sums import Axes
-from ulprit.rules.elementwise.formulas import power
 from ulprit.rules.reductions.blocks import Formula, Source, extreme_size_of, squeezed, total_of
 from ulprit.rules.reductions.moments import squared_size
 from ulprit.rules.reductions.totals import SUM
 from ulprit.verdicts import Cause
 
+POW_ULPS = 16  # OpenCL and Metal
 # PyTorch adds this to a norm before it divides by it, and does not document that.
 RENORM_GUARD = 1e-7
 
 
 def size_to_the(x: Ball, p: float) -> Ball:
-    """|x|ᵖ. Kernels call pow only for the unusual orders."""
+    """|x|ᵖ. The rounding of p itself adds a relative error of u·|log |x|ᵖ|."""
     if p in (1, 2):
         return abs(x) if p == 1 else squared_size(x)
-    return sqrt(abs(x)) if p == 0.5 else power(abs(x), float(p))
+    if p == 0.5:
+        return sqrt(abs(x))
+    power = Function(lambda size: size**p, POW_ULPS, domain=(0.0, np.inf))(abs(x))
+    return power.widened(arithmetic().step * np.abs(power.value * np.log(power.value)))
 
 
 def norm_of(term: Formula, operands: Sequence[Source], p: float, axes: Axes) -> Ball:
