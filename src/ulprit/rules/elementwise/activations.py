@@ -10,11 +10,11 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import shortcut
+from ulprit.core.arithmetic import arithmetic, shortcut
 from ulprit.core.ball import Ball, concatenate, floating, maximum, minimum, where
 from ulprit.core.formats import Array
 from ulprit.core.functions import exp, expm1, log, tanh
-from ulprit.core.rule import rule
+from ulprit.core.rule import NoJudgement, rule
 from ulprit.rules.elementwise.answers import beyond, binary, exactly, intermediate, pointwise, unary
 from ulprit.rules.elementwise.formulas import (
     GELU_CUBIC,
@@ -83,8 +83,10 @@ def gelu_backward(g: Ball, x: Ball, *, approximate: str) -> Ball:
 
 @pointwise("silu_backward")
 def silu_backward(g: Ball, x: Ball) -> Ball:
+    if x.is_complex:
+        raise NoJudgement("autograd defines no derivative of silu for complex numbers")
     s = sigmoid(x)
-    return (g * s.conj() * (1 + x * (1 - s)).conj()).unbounded(np.isinf(x.value))
+    return (g * s * (1 + x * (1 - s))).unbounded(np.isinf(x.value))
 
 
 @pointwise("mish_backward")
@@ -103,7 +105,8 @@ def hardswish_backward(g: Ball, x: Ball) -> Ball:
 
 @rule("log_sigmoid_backward")  # not elementwise to the judge, because the buffer is empty on GPUs
 def log_sigmoid_backward(g: Ball, x: Ball, buffer: Array) -> Ball:
-    return g * sigmoid(-x)
+    """The buffer holds exp(−|x|) in the tensor's own format, where it may be subnormal."""
+    return (g * sigmoid(-x)).widened(g.magnitude * arithmetic().storage.smallest)
 
 
 @pointwise("threshold")

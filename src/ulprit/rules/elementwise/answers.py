@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.core.arithmetic import arithmetic
 from ulprit.core.ball import Ball, distance
-from ulprit.core.formats import FLOAT32, FLOAT64, Array, DType, format_of, widen
+from ulprit.core.formats import FLOAT32, FLOAT64, Array, DType, format_of, is_float, widen
 from ulprit.core.rule import Definition, rule
 
 Value: TypeAlias = "Array | complex"  # a tensor in its own dtype, or a Python number
@@ -32,10 +32,19 @@ def binary(function: Callable[[Ball, Ball], Any], *ops: str) -> None:
 
 def exactly(result: Ball) -> Ball | Array:
     """A result that needs no rounding has to match in every bit, where a ball would allow one ULP."""
-    current = arithmetic()
-    if result.is_integer or current.flushes or np.any(result.radius) or not current.storage.holds(result.value).all():
+    if result.is_integer or np.any(result.radius) or np.any(flushed(result.value)):
         return result
-    return result.value
+    return result.value if arithmetic().storage.holds(result.value).all() else result
+
+
+def flushed(x: Value) -> Array:
+    """Which elements the current arithmetic may read or write as zero."""
+    current = arithmetic()
+    if not (current.flushes and is_float(np.asarray(x))):
+        return np.asarray(False)
+    wide = widen(np.asarray(x))
+    real, imag = ((part != 0) & (np.abs(part) < current.underflow) for part in (wide.real, wide.imag))
+    return np.asarray(real | imag)
 
 
 def beyond(size: Array, limit: Callable[[float], float]) -> Array | bool:

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
+from ulprit.core.arithmetic import arithmetic, shortcut
 from ulprit.core.ball import Ball, ball, floating, maximum, rounded, where
 from ulprit.core.formats import Array, widen
-from ulprit.core.functions import atan2, cos, exp2, rsqrt, sin, sqrt, unbounded_at_complex_infinity
+from ulprit.core.functions import atan2, cos, rsqrt, sin, sqrt, unbounded_at_complex_infinity
 from ulprit.core.rule import Property
 from ulprit.rules.elementwise.answers import (
     Value,
@@ -65,6 +65,8 @@ def divide(x: Ball, y: Ball) -> Ball:
 @pointwise("addcmul")
 def add_product(x: Ball, a: Ball, b: Ball, value: Value = 1) -> Ball:
     """The order of the factors decides what underflows or overflows, and kernels use both."""
+    if x.is_integer and a.is_integer and b.is_integer:
+        value = int(np.real(value))
     if np.all(value == 1):
         return x + _product(a, b)
     return x + _product(ball(value) * a, b).or_else(ball(value) * (a * b))
@@ -80,6 +82,8 @@ def interpolate(start: Ball, end: Ball, weight: Ball) -> Ball:
     """Kernels step from the start, or from the nearer end, which differs in what cancels and at infinities."""
     span = intermediate(end - start, end, start)
     forward = start + _product(weight, span)
+    if shortcut("it steps back from the end although the weight is small, which cancels"):
+        return forward.or_else(end - span * (1 - weight))
     if np.all(weight.magnitude < 0.5):
         return forward
     return where(weight.magnitude < 0.5, forward, (end - span * (1 - weight)).or_else(forward))
@@ -91,6 +95,8 @@ def raise_to(x: Value, y: Value) -> Ball:
     result = wrapped(power(x, y), x, y)
     if np.ndim(y) == 0 and y in (0.5, -0.5):
         return result.or_else(sqrt(x) if y == 0.5 else rsqrt(x))
+    if np.ndim(y) == 0 and y == -2:  # as 1 / x²
+        return result.unbounded(beyond(ball(x).magnitude, lambda top: math.sqrt(top / 2)))
     return result
 
 
@@ -102,7 +108,7 @@ def scale_by_power_of_two(x: Ball, exponent: Ball) -> Ball:
     """
     x = floating(x)
     if x.is_complex or exponent.is_complex:
-        return x * exp2(exponent)
+        return x * power(2 + 0j, exponent)
     whole = np.clip(np.nan_to_num(np.trunc(exponent.value)), -4096, 4096).astype(np.int64)
     if exponent.is_integer:
         return rounded(np.ldexp(x.value, whole), np.ldexp(x.radius, whole), [])

@@ -12,7 +12,7 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
 from ulprit.core.ball import DIVISION_ULPS, Ball, ball, distance, overflowed, where
 from ulprit.core.formats import Array, is_float, widen
-from ulprit.rules.elementwise.answers import Value, exactly, nearest, pointwise, readings, stepped, unary
+from ulprit.rules.elementwise.answers import Value, exactly, flushed, nearest, pointwise, readings, stepped, unary
 from ulprit.rules.elementwise.arithmetic import divide
 
 ROUNDED_QUOTIENT = "the quotient is rounded before its whole part is taken"
@@ -24,7 +24,7 @@ def _on_every_reading(
 ) -> Ball | Array:
     def answer(a: Array, b: Array) -> Ball:
         if is_float(a):
-            return of_floats(a, b).unbounded(_flushed(a) | _flushed(b))
+            return of_floats(a, b).unbounded(flushed(a) | flushed(b))
         return Ball(widen(np.asarray(of_integers(a, b)))).unbounded(b == 0)
 
     return _to_the_bit(nearest(got, (answer(a, b) for a, b in readings(x, y))), got)
@@ -35,15 +35,9 @@ def _to_the_bit(result: Ball, got: Array) -> Ball | Array:
     current = arithmetic()
     if result.is_integer or result.shape != got.shape:
         return result
-    flushed = current.flushes & (result.magnitude < current.underflow)
-    is_exact = (result.radii == 0) & current.storage.holds(result.value) & ~flushed
+    is_exact = (result.radii == 0) & current.storage.holds(result.value) & ~flushed(result.value)
     binding = np.where(is_exact, result.value, widen(got))
     return binding if distance(binding, widen(got)).any() else result
-
-
-def _flushed(x: Array) -> Array | bool:
-    current = arithmetic()
-    return current.flushes and (x != 0) & (np.abs(widen(x)) < current.underflow)
 
 
 def _rounded_quotient(whole: Callable[[Array], Array], a: Array, b: Array) -> Ball:

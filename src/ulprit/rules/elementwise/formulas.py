@@ -69,7 +69,12 @@ def _fast_pow(x: Array, y: Array, value: Array) -> Array:
     return np.asarray((np.abs(y) * (1 + 2 * np.abs(np.log2(np.abs(x))))) * 2.0**-21 * np.abs(value))
 
 
-_pow = Function(np.power, 16, MP.power, (0.0, np.inf), _fast_pow, _pow_terms)  # 16 ULP in OpenCL and Metal
+def _c_pow(x: Array, y: Array) -> Array:
+    """np.power takes a square root for a constant 1/2, which differs at −∞."""
+    return np.asarray((np.float_power if np.any(y == 0.5) else np.power)(x, y))
+
+
+_pow = Function(_c_pow, 16, MP.power, (0.0, np.inf), _fast_pow, _pow_terms)  # 16 ULP in OpenCL and Metal
 
 
 def power(base: Operand, exponent: Operand) -> Ball:

@@ -10,26 +10,26 @@ import numpy as np
 from ulprit.core.arithmetic import arithmetic
 from ulprit.core.ball import Ball, ball, maximum, minimum, where
 from ulprit.core.formats import Array, format_of, is_float, widen
-from ulprit.rules.elementwise.answers import Value, common_type, exactly, nearest, pointwise, promoted, readings
+from ulprit.rules.elementwise.answers import (
+    Value,
+    common_type,
+    exactly,
+    flushed,
+    nearest,
+    pointwise,
+    promoted,
+    readings,
+)
 
 Binary = Callable[[Array, Array], Array]
-
-
-def _subnormal(x: Value) -> Array:
-    """Which elements the current arithmetic may read as zero."""
-    current = arithmetic()
-    if not (current.flushes and is_float(np.asarray(x))):
-        return np.asarray(False)
-    size = np.abs(widen(np.asarray(x)))
-    return np.asarray((size > 0) & (size < current.underflow))
 
 
 def _comparison(relation: Binary) -> Callable[..., Ball]:
     def define(x: Value, y: Value, *, got: list[Array]) -> Ball:
         result = nearest(got[0], (Ball(np.asarray(relation(a, b))) for a, b in readings(x, y)))
         if arithmetic().flushes:
-            flushed = [np.where(_subnormal(each), np.zeros_like(each), each) for each in promoted(x, y)]
-            return nearest(got[0], [result, Ball(np.asarray(relation(*flushed)))])
+            zeroed = [np.where(flushed(each), np.zeros_like(each), each) for each in promoted(x, y)]
+            return nearest(got[0], [result, Ball(np.asarray(relation(*zeroed)))])
         return result
 
     return define
@@ -39,7 +39,7 @@ def _logical(connective: Callable[..., Array]) -> Callable[..., Ball]:
     def define(x: Value, y: Value | None = None) -> Ball:
         operands = [x] if y is None else [x, y]
         value = widen(np.asarray(connective(*(np.asarray(each) != 0 for each in operands))))
-        return Ball(value).unbounded(_subnormal(x) | _subnormal(operands[-1]))
+        return Ball(value).unbounded(flushed(x) | flushed(operands[-1]))
 
     return define
 
@@ -70,7 +70,7 @@ def _predicate(test: Callable[[Array], Array]) -> Callable[..., Array]:
 
 def _chosen(result: Array) -> Ball | Array:
     """Elements of the operands, unchanged but for the conversion to their common type."""
-    return Ball(widen(np.asarray(result))) if arithmetic().flushes and is_float(result) else np.asarray(result)
+    return Ball(widen(np.asarray(result))) if flushed(result).any() else np.asarray(result)
 
 
 def _choice(choose: Binary) -> Callable[..., Ball | Array]:

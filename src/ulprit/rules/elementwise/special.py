@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from ulprit.core.arithmetic import arithmetic, shortcut
+from ulprit.core.ball import Ball
 from ulprit.core.formats import Array
 from ulprit.core.functions import MP, Function
 from ulprit.rules.elementwise.answers import unary
@@ -47,7 +49,7 @@ unary(
 )
 
 
-def _with_limit(function: Function) -> Callable[..., Any]:
+def _with_limit(function: Callable[[Ball], Ball]) -> Callable[[Ball], Ball]:
     """At an infinite argument, the asymptotic formulas give NaN where the function has a limit."""
     return lambda x: function(x).unbounded(np.isinf(x.value))
 
@@ -57,11 +59,19 @@ def _unscaled(scaled: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: scaled(x) * np.exp(np.abs(x) / 2) * np.exp(np.abs(x) / 2)
 
 
+def _series(result: Ball) -> Ball:
+    current = arithmetic()
+    if current.is_narrow and shortcut("its series is summed in 16 bits"):
+        return result.widened(2 * SPECIAL_ULPS * current.steps.u * result.magnitude)
+    return result
+
+
 def _modified(order: int) -> None:
     first, second = getattr(special, f"i{order}e"), getattr(special, f"k{order}e")
     growing = Function(_unscaled(first), SPECIAL_ULPS, lambda x: MP.besseli(order, x))
-    unary(_with_limit(growing), ("i0", "special_i1")[order], f"special_modified_bessel_i{order}")
-    unary(Function(first, SPECIAL_ULPS, lambda x: MP.besseli(order, x) * MP.exp(-abs(x))), f"special_i{order}e")
+    unary(_with_limit(lambda x: _series(growing(x))), ("i0", "special_i1")[order], f"special_modified_bessel_i{order}")
+    level = Function(first, SPECIAL_ULPS, lambda x: MP.besseli(order, x) * MP.exp(-abs(x)))
+    unary(lambda x: _series(level(x)), f"special_i{order}e")
     decaying = Function(lambda x: second(x) * np.exp(-np.abs(x)), SPECIAL_ULPS, lambda x: MP.besselk(order, x))
     unary(decaying, f"special_modified_bessel_k{order}")
     scaled = Function(second, SPECIAL_ULPS, lambda x: MP.besselk(order, x) * MP.exp(x))

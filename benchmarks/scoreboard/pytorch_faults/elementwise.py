@@ -1,0 +1,137 @@
+import math
+
+import torch
+
+from scoreboard.catalogue import real_fault
+
+
+def vector(value, dtype=torch.float32):
+    """Long enough for the vectorised path."""
+    return torch.full((64,), value, dtype=dtype)
+
+
+@real_fault("bug", "sinh", "cosh")
+def hyperbolic_functions_overflow_early():
+    """The vector routine overflows where exp does, although the result is half of that."""
+    return vector(89.0).sinh()[0].item(), math.sinh(89)
+
+
+@real_fault("bug", "i0", "special_i1", "special_modified_bessel_i0", "special_modified_bessel_i1")
+def modified_bessel_functions_overflow_early():
+    """exp(x) is formed before the division by √x."""
+    return vector(90.0).i0()[0].item(), vector(90.0, torch.float64).i0()[0].item()
+
+
+@real_fault("imprecise", "special_i0e")
+def scaled_bessel_series_in_bfloat16():
+    """The scalar path, which strided tensors take, sums its Chebyshev series in bfloat16."""
+    x = torch.linspace(0, 1, 256).bfloat16()[::2]
+    return torch.special.i0e(x).tolist(), torch.special.i0e(x.double()).bfloat16().tolist()
+
+
+@real_fault("bug", "special_bessel_j0", "special_bessel_j1", "special_bessel_y0", "special_bessel_y1")
+def bessel_functions_have_six_digits_in_float64():
+    """Just above 5 the results are off by 3e-7, where SciPy's version of the same approximation has 1e-16."""
+    series = math.fsum((-1) ** k * 2.55 ** (2 * k) / math.factorial(k) ** 2 for k in range(40))
+    return round(torch.special.bessel_j0(vector(5.1, torch.float64))[0].item(), 10), round(series, 10)
+
+
+@real_fault("bug", "special_airy_ai")
+def airy_function_jumps_between_its_formulas():
+    """Just below −2.09 it is off by 2e-6, in float32 too. Far to the left it is NaN."""
+    sides = torch.special.airy_ai(torch.tensor([-2.09 - 1e-13, -2.09 + 1e-13], dtype=torch.float64))
+    return round(sides[0].item(), 10), round(sides[1].item(), 10)
+
+
+@real_fault("bug", "gelu")
+def gelu_of_infinity_is_nan():
+    """oneDNN's kernel gives NaN, where the one for single elements gives infinity."""
+    return torch.nn.functional.gelu(vector(math.inf))[0].item(), math.inf
+
+
+@real_fault("imprecise", "gelu_backward", "gelu", "hardswish", "softplus_backward", "elu_backward", "sinc")
+def activations_overflow_inside():
+    """A square or a product overflows for large finite inputs. Here the slope of gelu's tanh form is NaN, not 1."""
+    return torch.ops.aten.gelu_backward(vector(1.0), vector(1e20), approximate="tanh")[0].item(), 1.0
+
+
+@real_fault("imprecise", "hardsigmoid_backward")
+def hardsigmoid_slope_is_a_float32_constant():
+    """In float64 the slope 1/6 has only float32's digits."""
+    one = vector(1.0, torch.float64)
+    return torch.ops.aten.hardsigmoid_backward(one, one)[0].item(), 1 / 6
+
+
+@real_fault("imprecise", "erf")
+def erf_of_small_bfloat16_is_zero():
+    """The vector formula is one minus something, so it has no relative accuracy near zero."""
+    return vector(1e-10, torch.bfloat16).erf()[0].item(), math.erf(1e-10)
+
+
+@real_fault("bug", "remainder", "fmod")
+def remainder_is_nan_when_the_quotient_overflows():
+    """The vector routine divides first. The scalar one is right."""
+    return torch.fmod(vector(2.0**100), vector(2.0**-100))[0].item(), 0.0
+
+
+@real_fault("imprecise", "floor_divide", "div")
+def floored_quotient_of_16_bit_numbers_is_off_by_one():
+    """With a tensor as the divisor, the steps are rounded to 16 bits."""
+    return (vector(2110, torch.float16) // vector(3, torch.float16))[0].item(), 2110 // 3
+
+
+@real_fault("bug", "ldexp")
+def ldexp_of_integers_forms_the_power_first():
+    """2²⁰⁰ overflows float32, and zero times that is NaN."""
+    return torch.ldexp(torch.tensor([0]), torch.tensor([200])).item(), 0.0
+
+
+@real_fault("bug", "polygamma")
+def trigamma_is_finite_at_its_poles():
+    """The reflection takes the sine of a rounded πx, which is not zero."""
+    return vector(-1.0).polygamma(1)[0].item(), math.inf
+
+
+@real_fault("imprecise", "polygamma")
+def trigamma_has_nine_digits_in_float64():
+    """Its asymptotic series is too short."""
+    return round(vector(1.0, torch.float64).polygamma(1)[0].item(), 12), round(math.pi**2 / 6, 12)
+
+
+@real_fault("bug", "igamma", "igammac")
+def incomplete_gamma_loses_nan():
+    """The shortcuts for a zero or infinite argument come before the test for NaN."""
+    return str(torch.igamma(vector(math.nan), vector(math.inf))[0].item()), "nan"
+
+
+@real_fault("imprecise", "igammac")
+def upper_incomplete_gamma_cancels_for_small_a():
+    """Q(a, x) tends to a·E₁(x), and the kernel's value is too large by a times Euler's constant."""
+    q = torch.igammac(vector(1e-20, torch.float64), vector(1.0, torch.float64))[0].item()
+    return round(q * 1e20, 6), 0.219384
+
+
+@real_fault("bug", "special_zeta")
+def zeta_is_nan_for_a_large_exponent():
+    """The correction terms multiply an underflowed power by an overflowed product."""
+    return torch.special.zeta(vector(1e20), vector(2.0))[0].item(), 0.0
+
+
+@real_fault("bug", "log1p", "logaddexp")
+def complex_log1p_of_a_subnormal_number_is_nan():
+    """So is logaddexp of complex numbers whose real parts differ by about 90."""
+    z = torch.logaddexp(vector(1j, torch.complex64), vector(95 + 0j, torch.complex64))
+    return z[0].real.item(), 95.0
+
+
+@real_fault("imprecise", "sigmoid", "silu")
+def complex_sigmoid_overflows_inside():
+    """exp(−z) overflows for a very negative real part, and the result is NaN instead of 0."""
+    return vector(-200 + 1j, torch.complex64).sigmoid()[0].real.item(), 0.0
+
+
+@real_fault("imprecise", "lerp")
+def complex_lerp_starts_from_the_far_end():
+    """The vector path takes the formula for large weights although the weight is small, and loses the start."""
+    start, end, weight = (vector(each, torch.complex64) for each in (1, 1e10, 0))
+    return torch.lerp(start, end, weight).real.tolist(), [1.0] * 64

@@ -1,0 +1,12 @@
+import torch
+
+from scoreboard.catalogue import real_fault
+
+
+@real_fault("bug", "_fused_sgd_")
+def fused_sgd_skips_16_bit_weights():
+    """Only the scalar tail of a float16 or bfloat16 tensor is updated."""
+    weight = torch.zeros(64, dtype=torch.bfloat16, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.25, fused=True).step()
+    return weight[0].item(), -0.25
