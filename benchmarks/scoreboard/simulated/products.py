@@ -84,3 +84,54 @@ def tf32_truncated(dtype):
 @variation(lambda: {"mm": variations.cut_operands(8)}, FLOAT32, ("imprecise",))
 def one_bfloat16_pass(dtype):
     long_product(dtype, normal)
+
+
+@fault(Mechanism.WRONG_TAIL, lambda: {"addbmm": faults.with_arguments(lambda c, a, b: (c, a[..., :-1], b[:, :-1]))})
+def each_batch_loses_a_term(dtype):
+    torch.addbmm(normal(8, 8, dtype=dtype), uniform(3, 8, 512, dtype=dtype), uniform(3, 512, 8, dtype=dtype))
+
+
+@fault(Mechanism.WRONG_FORMULA, lambda: {"addr": lambda op, c, a, b, beta: op(c * beta, a, b)})
+def unread_addend_leaks_nan(dtype):
+    addend = torch.full((4, 4), torch.nan, dtype=dtype).to("sim")
+    torch.addr(addend, normal(4, dtype=dtype), normal(4, dtype=dtype), beta=0)
+
+
+def _saturating_product(op, a, b):
+    """As an instruction that adds pairs of int8 products in 16 bits does."""
+    pairs = (a.int()[:, :, None] * b.int()).unflatten(1, (-1, 2)).sum(2)
+    return pairs.clamp(-(2**15), 2**15 - 1).sum(1).int()
+
+
+@fault(Mechanism.WRONG_FORMULA, lambda: {"_int_mm": _saturating_product}, (torch.int8,))
+def pairs_of_products_saturate(dtype):
+    torch._int_mm(torch.full((32, 8), -128, dtype=dtype).to("sim"), torch.full((8, 8), -128, dtype=dtype).to("sim"))
+
+
+def float8_product(dtype, fill=normal, terms=1024):
+    a, b = (fill(16, terms, dtype=torch.float8_e4m3fn) for _ in range(2))
+    scales = uniform(16, 1, dtype=torch.float32), uniform(1, 16, dtype=torch.float32)
+    torch._scaled_mm(a, b.T, *scales, out_dtype=dtype)
+
+
+def _float8_kernel(bits=24, lost=0):
+    def kernel(op, a, b, row_scales, column_scales, bias=None, result_scale=None, out_dtype=None):
+        total, kept = torch.zeros(len(a), b.shape[1], dtype=torch.float64), a.shape[1] - lost
+        for block in (a.double()[:, :kept, None] * b.double()[:kept]).split(32, 1):
+            terms = torch.cat([total[:, None], block], 1)
+            unit = 2.0 ** (terms.abs().amax(1, keepdim=True).frexp().exponent - bits)
+            total = ((terms / unit).trunc() * unit).sum(1)
+        return (total * row_scales * column_scales).to(out_dtype)
+
+    return kernel
+
+
+@fault(Mechanism.WRONG_TAIL, lambda: {"_scaled_mm": _float8_kernel(lost=1)})
+def float8_product_loses_a_term(dtype):
+    float8_product(dtype, uniform)
+
+
+@variation(lambda: {"_scaled_mm": _float8_kernel(bits=14)}, FLOAT32, ("imprecise",))
+def float8_tensor_core(dtype):
+    float8_product(dtype)
+    float8_product(dtype, uniform)
