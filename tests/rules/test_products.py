@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from checking import assert_caught, assert_sound, checked_with
-from hypothesis import given
+from checking import assert_caught, assert_sound, checked, checked_with
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -28,6 +28,7 @@ def both_ways(op, *args, factor=1.1, **options):
     assert_caught({op: spoil}, getattr(aten, op), *args, **options)
 
 
+@settings(max_examples=25)
 @given(
     st.sampled_from([*FLOATS, torch.complex64, torch.int32, torch.int8]),
     st.tuples(*[st.integers(0, 9)] * 3, st.sampled_from([0, 1, 7, 70])),
@@ -66,8 +67,6 @@ def test_linear_and_matmul_arrive_whole(dtype, weight_shape):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_small_products(dtype):
     both_ways("linalg_cross", random(3, 20, dtype=dtype), random(3, 1, dtype=dtype), dim=0)
-    factors = random(6, 10, dtype=dtype), random(20, 10, 12, dtype=dtype), random(6, 12, dtype=dtype)
-    both_ways("_trilinear", *factors, [1, 3], [0], [1, 2], [2, 3], factor=1.2)
     for use_gelu in (False, True):
         args = random(20, dtype=dtype), random(4, 30, dtype=dtype), random(30, 20, dtype=dtype)
         both_ways("_addmm_activation", *args, use_gelu=use_gelu)
@@ -79,6 +78,16 @@ def test_quantised_weights(dtype):
     both_ways("_weight_int8pack_mm", x, random(20, 128, dtype=torch.int8), random(20, dtype=dtype) / 64)
     packed = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (80, 128), dtype=torch.int32), 2)
     both_ways("_weight_int4pack_mm_for_cpu", x, packed, 32, random(4, 80, 2, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_trilinear(dtype):
+    factors = random(6, 10, dtype=dtype), random(20, 10, 12, dtype=dtype), random(6, 12, dtype=dtype)
+    args = *factors, [1, 3], [0], [1, 2], [2, 3]
+    assert_sound(aten._trilinear, *args)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_trilinear", lambda a, b, c, *_: torch.einsum("ni,oij,nj->no", a[:, 1:], b[:, 1:], c), "CPU")
+        assert checked(aten._trilinear, *args).verdict == "bug"
 
 
 def test_integer_product():

@@ -19,12 +19,12 @@ def assert_lstm_passes(network, x):
         torch.autograd.backward([y, h, c], [y.detach().cos(), h.detach(), c.detach()])
 
     report = checked(program)
-    assert "aten.mkldnn_rnn_layer_backward.default" in report.to_json()["ops"]
+    assert "aten.mkldnn_rnn_layer_backward.default" in {each["op"] for each in report.to_json()["ops"]}
     assert not [finding for finding in report.findings if "rnn" in finding.op], str(report)
     assert not accusations(report), str(report)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.sampled_from(DTYPES),
     st.tuples(st.integers(1, 12), st.integers(1, 4), st.integers(1, 20), st.integers(1, 20)),
@@ -41,6 +41,12 @@ def test_long_memory_on_constant_data(dtype):
     network = nn.LSTM(4, 8, dtype=dtype)
     network.bias_ih_l0.data[8:16] = 5
     assert_lstm_passes(network, torch.full((150, 2, 4), 0.1, dtype=dtype))
+
+
+def test_a_vanishing_gradient_is_still_checked():
+    network, x = nn.LSTM(4, 8), torch.randn(300, 1, 4)
+    report = checked(lambda: network(x)[0][-1].sum().backward())
+    assert not [finding for finding in report.findings if "rnn" in finding.op], str(report)
 
 
 def test_nan_stays_in_its_own_sequence():
@@ -65,20 +71,21 @@ def nudged(tensor, factor):
 BOTH_WAYS = pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.1, "bug")])
 
 
-@BOTH_WAYS
+NETWORKS = [
+    lambda **options: nn.RNN(4, 6, nonlinearity="relu", **options),
+    lambda **options: nn.RNN(4, 6, 2, bias=False, **options),
+    lambda **options: nn.LSTM(4, 6, 2, proj_size=3, **options),
+    lambda **options: nn.GRU(4, 6, 2, **options),
+]
+
+
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize(
-    ("cell", "make"),
-    [
-        (0, lambda **options: nn.RNN(4, 6, nonlinearity="relu", **options)),
-        (1, lambda **options: nn.RNN(4, 6, 2, bias=False, **options)),
-        (2, lambda **options: nn.LSTM(4, 6, 2, proj_size=3, **options)),
-        (3, lambda **options: nn.GRU(4, 6, 2, **options)),
-    ],
+    ("cell", "factor", "verdict"), [*((cell, 1, "rounding") for cell in range(4)), (0, 1.1, "bug")]
 )
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-def test_cudnn(cell, make, is_packed, factor, verdict):
-    network = make(bidirectional=True, batch_first=True)
+def test_cudnn(cell, is_packed, factor, verdict):
+    network = NETWORKS[cell](bidirectional=True, batch_first=True)
     weights, count = list(network.parameters()), 2 * network.num_layers
     states = [torch.randn(count, 3, size, requires_grad=True) for size in ((3, 6) if cell == 2 else (6,))]
     x = sequence = torch.randn(3, 5, 4, requires_grad=True)

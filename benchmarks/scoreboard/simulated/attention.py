@@ -147,7 +147,9 @@ def tf32_forward(dtype):
     attend(dtype, 100)
 
 
-@variation(lambda: {BACKWARD: variations.cut_operands(11, truncate=True, positions=(0, 1, 2, 3))}, FLOAT32, ("imprecise",))
+@variation(
+    lambda: {BACKWARD: variations.cut_operands(11, truncate=True, positions=(0, 1, 2, 3))}, FLOAT32, ("imprecise",)
+)
 def tf32_backward(dtype):
     attend(dtype, 100, backward=True)
 

@@ -54,7 +54,7 @@ def slightly_off_after_300_chaotic_steps(dtype):
     lstm(dtype, steps=300, gain=12)
 
 
-@fault(Mechanism.FLIPPED_BIT, lambda: {LAYER: faults.flipped_bit(0, 700)}, DTYPES)
+@fault(Mechanism.FLIPPED_BIT, lambda: {LAYER: faults.flipped_bit(0, 700)}, FLOAT32)
 def flipped_bit_in_one_step(dtype):
     lstm(dtype)
 

@@ -37,15 +37,19 @@ class Band:
         return np.asarray((ahead >= -before) & (ahead <= after))
 
 
+EVERY_KEY = Band()
+
+
 def causal_band(is_causal: bool) -> Band:
     return Band(after=0 if is_causal else None)
 
 
 @dataclass(frozen=True)
 class _Block:
-    """Some rows of some heads. Batches and heads are counted along one axis."""
+    """Some rows and keys of some heads. Batches and heads are counted along one axis."""
 
     place: tuple[slice, slice]
+    keys: slice
     batches: Array
     heads: Array
     group: int
@@ -54,7 +58,7 @@ class _Block:
         return _exact(array[self.batches, self.heads, self.place[1]])
 
     def shared(self, array: Array) -> Array:
-        return _exact(array[self.batches, self.heads // self.group])
+        return _exact(array[self.batches, self.heads // self.group, self.keys])
 
 
 def _exact(array: Array) -> Array:
@@ -69,7 +73,7 @@ class Attention:
     k: Array
     v: Array
     bias: Array | None = None
-    band: Band = Band()
+    band: Band = EVERY_KEY
     scale: float | None = None
 
     @property
@@ -84,14 +88,20 @@ class Attention:
     def _score_shape(self) -> tuple[int, ...]:
         return (*self.q.shape[:3], self.k.shape[2])
 
-    def _blocks(self) -> Iterator[_Block]:
+    def _blocks(self, *others: Array) -> Iterator[_Block]:
+        """Keys outside the band are left out, unless a NaN or infinity in the inputs or in `others` may leak in."""
+        is_finite = all(np.isfinite(array).all() for array in (self.q, self.k, self.v, *others))
+        is_finite = is_finite and (self.bias is None or bool(np.all(self.bias < np.inf)))
         batches, heads, queries, keys = self._score_shape
         rows = max(BLOCK_ELEMENTS // max(keys, 1), FEWEST_ROWS)
         together = max(BLOCK_ELEMENTS // max(max(queries, self.q.shape[3]) * keys, 1), 1)
         for first in range(0, batches * heads if keys else 0, together):
             batch, head = np.divmod(np.arange(first, min(first + together, batches * heads)), heads)
             for start in range(0, queries, rows):
-                yield _Block((slice(first, first + together), slice(start, start + rows)), batch, head, self._group)
+                place = slice(first, first + together), slice(start, start + rows)
+                reached = np.flatnonzero(self.band.visible(place[1], queries, keys).any(0))
+                span = slice(reached[0], reached[-1] + 1) if is_finite and reached.size else slice(None)
+                yield _Block(place, span, batch, head, self._group)
 
     def _scores(self, kernel: Kernel, block: _Block) -> tuple[Weights, Array]:
         """The scores, −∞ where they are hidden, and which are seen.
@@ -106,9 +116,9 @@ class Attention:
             drift = drift + lost * (np.abs(q).sum(-1, keepdims=True) + np.abs(k).sum(-1)[:, None])
         if kernel.assumed.overflows:
             drift[np.abs(value) > kernel.assumed.steps.largest * abs(self._factor)] = np.inf
-        seen = np.broadcast_to(self.band.visible(block.place[1], *self._score_shape[2:]), value.shape)
+        seen = np.broadcast_to(self.band.visible(block.place[1], *self._score_shape[2:])[:, block.keys], value.shape)
         if self.bias is not None:
-            bias = block.rows_of(np.broadcast_to(self.bias, self._score_shape))
+            bias = block.rows_of(np.broadcast_to(self.bias, self._score_shape)[..., block.keys])
             seen = seen & (bias if bias.dtype == bool else bias != -np.inf)
             if bias.dtype != bool:
                 bias = np.where(seen, bias, 0.0)
@@ -178,8 +188,9 @@ class Attention:
         kernel, (batches, heads, queries, keys) = current_kernel(), self._score_shape
         dq, dk, dv = (WeightedSum(kernel, (batches * heads, *each.shape[2:])) for each in (self.q, self.k, self.v))
         d_bias = np.zeros((2, batches * heads, queries, keys * bias_too))
+        d_bias[1] = np.inf  # outside the band it may be left unwritten
         undecided = inexact = False
-        for block in self._blocks():
+        for block in self._blocks(g, out):
             scores, seen = self._scores(kernel, block)
             true_level = _log_sum_exp(scores.value)
             level = true_level if levels is None else _natural(block.rows_of(levels)[..., None], true_level)
@@ -201,13 +212,13 @@ class Attention:
             ds = _score_gradients(kernel, p, products, mean)
             # The formula gives NaN where 0·∞ or ∞ − ∞ occurs, and kernels are free to skip those terms.
             binding = seen & np.isnan(g_rows).any(-1, keepdims=True)
-            binding_across, all_keys = np.swapaxes(binding, -1, -2), block.place[0]
+            binding_across, by_key = np.swapaxes(binding, -1, -2), (block.place[0], block.keys)
             dq.add(block.place, ds, block.shared(self.k) * self._factor, binding)
-            dk.add(all_keys, ds.transposed(), block.rows_of(self.q) * self._factor, binding_across)
-            dv.add(all_keys, p.transposed(), g_rows, binding_across)
+            dk.add(by_key, ds.transposed(), block.rows_of(self.q) * self._factor, binding_across)
+            dv.add(by_key, p.transposed(), g_rows, binding_across)
             if bias_too:
-                each = ds.as_ball().unbounded(~seen & (self.band != Band()))
-                d_bias[(0, *block.place)], d_bias[(1, *block.place)] = each.value, each.radius
+                each = ds.as_ball().unbounded(~seen & (self.band != EVERY_KEY))
+                d_bias[(0, *block.place, block.keys)], d_bias[(1, *block.place, block.keys)] = each.value, each.radius
             if kernel.is_witness:
                 undecided = undecided or bool(self.q.any() or np.any(p.value > 1))
                 inexact = inexact or not BFLOAT16.holds(p.value).all()

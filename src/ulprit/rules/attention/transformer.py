@@ -1,4 +1,4 @@
-"""The inference fast paths of MultiheadAttention and TransformerEncoderLayer. `recurrent.jitter` gives the allowance."""
+"""The fast paths of MultiheadAttention and TransformerEncoderLayer. `recurrent.jitter` gives the allowance."""
 
 from __future__ import annotations
 
@@ -59,9 +59,9 @@ def _normalised(run: Run, x: Array, weight: Array, bias: Array, eps: float) -> A
     return run.stored(run.rounded(scaled * weight) + bias)
 
 
-def _gelu(run: Run, x: Array) -> Array:
+def _gelu(run: Run, x: Array, is_approximate: bool) -> Array:
     gate = special.ndtr(x)
-    approximate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 if may_approximate_gelu() else gate
+    approximate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 if is_approximate else gate
     return run.stored(x * run.activated(run.disturbed(gate, lambda: np.abs(approximate - gate))))
 
 
@@ -105,6 +105,7 @@ def multi_head_attention(*args: Any) -> list[Ball]:
 def encoder_layer(*args: Any) -> list[Ball]:
     source, _, heads, *weights, uses_gelu, norm_first, eps = map_arrays(widen, args[:10])
     first_norm, second_norm, expansion, contraction = (map_arrays(widen, args[at : at + 2]) for at in range(10, 18, 2))
+    is_approximate = uses_gelu and may_approximate_gelu()
 
     def define(run: Run, part: slice, bias: Array) -> list[Array]:
         def attended(x: Array) -> Array:
@@ -112,7 +113,9 @@ def encoder_layer(*args: Any) -> list[Ball]:
 
         def fed_forward(x: Array) -> Array:
             hidden = _linear(run, x, *expansion)
-            return _linear(run, _gelu(run, hidden) if uses_gelu else np.maximum(hidden, 0), *contraction)
+            return _linear(
+                run, _gelu(run, hidden, is_approximate) if uses_gelu else np.maximum(hidden, 0), *contraction
+            )
 
         x = source[part]
         for branch, (weight, shift) in ((attended, first_norm), (fed_forward, second_norm)):

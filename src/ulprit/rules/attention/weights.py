@@ -174,7 +174,10 @@ class WeightedSum:
             radius += min(roundings, 2 * math.sqrt(roundings)) * kernel.assumed.storage.u * running_sums
         undefined = merged(self._undefined) > 0
         result = Ball(np.where(undefined, np.nan, value)).widened(radius + 2 * kernel.wide.step * np.abs(value))
-        return result.unbounded((merged(self._spoiled) > 0) & ~undefined)
+        spoiled = merged(self._spoiled) > 0
+        if kernel.assumed.overflows:  # the sum is divided last, so it may be `terms` times as large
+            spoiled |= sizes * terms > kernel.wide.steps.largest
+        return result.unbounded(spoiled & ~undefined)
 
 
 def current_kernel() -> Kernel:

@@ -25,7 +25,7 @@ from ulprit.verdicts import Cause, Kind
 FIRST_RUNS, CAREFUL_RUNS = 3, 8
 SPREADS = 6
 ACTIVATION_ULPS = 5  # of tanh in OpenCL and Metal, counted at 1 because a sigmoid may be built from it
-FAST_TANH_ERROR = 2.0**-11  # CUDA's intrinsic
+FAST_TANH_ERROR = 2.0**-11  # CUDA's intrinsic; in 16 bits it is no worse than storing the result
 MOST_LOST = 0.1  # the share of an output that may be swamped by its allowance
 
 
@@ -54,7 +54,7 @@ class Run:
         smallest = max(smallest, self.wide.steps.smallest_normal)
         if self.assumed.overflows and self.direction is not None:
             x = np.where(np.abs(x) > storage.largest, np.nan, x)
-        return self.disturbed(x, lambda: storage.u * np.abs(x) + np.minimum(np.abs(x), smallest))
+        return self.disturbed(x, lambda: storage.u * np.abs(x) + smallest * (x != 0))
 
     def rounded(self, x: Array) -> Array:
         """An intermediate result."""
@@ -63,7 +63,7 @@ class Run:
     def activated(self, y: Array) -> Array:
         """The value of a function that lies within ±1."""
         error = self.wide.ulps(ACTIVATION_ULPS) / 2
-        if self.assumed.storage.bits <= FLOAT32.bits and shortcut("tanh is a fast approximation", Cause.APPROXIMATION):
+        if self.assumed.storage == FLOAT32 and shortcut("its activations keep about 11 bits", Cause.INTERMEDIATES):
             error = FAST_TANH_ERROR / 2
         return self.stored(self.disturbed(y, lambda: error))
 
@@ -127,5 +127,10 @@ def _floored(squares: Array) -> Array:
 
 
 def _is_swamped(value: Array, radius: Array) -> bool:
+    """A gradient that has vanished is not: it is still held to being that small."""
+    storage = arithmetic().storage
     largest = np.max(np.abs(value), where=np.isfinite(value), initial=0.0)
-    return bool(value.shape[-1] > 1 and largest > 0 and np.count_nonzero(radius > largest) > MOST_LOST * value.size)
+    has_vanished = largest < max(storage.smallest, Arithmetic.sound(storage).steps.smallest_normal) / storage.u
+    return bool(
+        value.shape[-1] > 1 and not has_vanished and np.count_nonzero(radius > largest) > MOST_LOST * value.size
+    )
