@@ -150,3 +150,20 @@ def test_any_advanced_index_is_sound(data):
     key = [None if form is None else torch.randint(-size, size, form) for form, size in zip(listed, shape, strict=True)]
     values = (4 * torch.randn(aten.index(x, key).shape)).to(x.dtype)
     assert_sound(lambda: [aten.index(x, key), *(aten.index_put(x, key, values, adds) for adds in (False, True))])
+
+
+@pytest.mark.parametrize("how", ["sum", "mean", "prod", "max", "min"])
+def test_segments_and_their_gradients(how):
+    data, lengths = torch.randn(2, 7, 3).round(), torch.tensor([[3, 0, 4], [1, 5, 1]])
+
+    def program(device):
+        x = data.to(device, copy=True).requires_grad_()
+        torch.segment_reduce(x, how, lengths=lengths.to(device), axis=1, initial=1).sum().backward()
+
+    assert_sound(program, "cpu")
+    assert_caught({"_segment_reduce_backward": faults.scaled(1.01)}, program, NAME)
+
+
+def test_sequences_are_packed_by_time_step():
+    x = torch.randn(3, 5, 2)
+    assert_sound(lambda: aten._pack_padded_sequence(x, torch.tensor([4, 2, 2]), True))

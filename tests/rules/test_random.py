@@ -8,6 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from ulprit.core.call import Call, Output
+from ulprit.core.judge import Judge
+from ulprit.rules import RULES
 from ulprit.rules.random.statistics import follows
 from ulprit.simulator import NAME, faults
 
@@ -92,3 +95,10 @@ def test_quantile_bound_is_that_of_dkw():
     for shift, passes in ((0.98 * bound, True), (1.02 * bound, False)):
         test = follows(grid, lambda x, shift=shift: np.clip(x + shift, 0, 1))[0]
         assert (np.abs(test.got - test.expected.value).max() <= test.expected.radius) == passes
+
+
+@pytest.mark.parametrize("scale, verdicts", [(1 / 0.8, ("exact", "rounding")), (1 / 0.2, ("bug",))])
+def test_fused_dropout_takes_the_chance_to_keep(scale, verdicts):
+    x, mask = torch.randn(DRAWS).numpy(), (torch.rand(DRAWS) < 0.8).byte().numpy()
+    outputs = Output("result", x * mask * np.float32(scale)), Output("mask", mask)
+    assert Judge()(Call("_fused_dropout", (x, 0.8, None), outputs), RULES["_fused_dropout"]).verdict in verdicts

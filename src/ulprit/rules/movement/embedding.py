@@ -14,6 +14,7 @@ from ulprit.core.sums import contract
 from ulprit.rules.movement.conversion import native, require_shape, same
 from ulprit.rules.movement.groups import Groups, Targets, Updated
 from ulprit.rules.reductions.norms import renorm
+from ulprit.verdicts import Kind
 
 FIRST_IS_SUMMED = Witness(factors=(0,))
 
@@ -124,7 +125,7 @@ def _gradient_rows(indices: Array, offsets: Array, labels: Array, grad: Ball) ->
     """Each word's bag. Kernels that have no use for the list leave it empty."""
     labels = labels if labels.size else _bags_of(indices, offsets)
     if np.any((labels < 0) | (labels >= grad.shape[0])):
-        raise NoJudgement("the gradient of words that belong to no bag is unspecified")
+        raise NoJudgement("the gradient of words that belong to no bag is unspecified", Kind.INCONCLUSIVE)
     return labels
 
 

@@ -45,7 +45,7 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
 def along(dim: int, index: Array) -> tuple[Array, ...]:
     """The coordinates that gather reads and scatter writes: each element's own, but the index along `dim`."""
     index = np.atleast_1d(index)
-    coordinates = list(np.indices(index.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(index.shape, sparse=True))
     coordinates[dim] = index
     return tuple(coordinates)
 
@@ -65,7 +65,7 @@ def take(x: Array, index: Array) -> Array:
 @rule("masked_select")
 def masked_select(x: Array, mask: Array) -> Array:
     x, mask = np.broadcast_arrays(x, mask != 0)
-    return x[mask]
+    return np.asarray(x[mask])
 
 
 @rule("masked_scatter")

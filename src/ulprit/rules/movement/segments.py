@@ -11,6 +11,7 @@ from ulprit.core.formats import Array
 from ulprit.core.rule import NoJudgement, Witness, rule
 from ulprit.rules.movement.conversion import same
 from ulprit.rules.movement.groups import Groups
+from ulprit.verdicts import Kind
 
 EMPTY = {"sum": 0.0, "mean": math.nan, "prod": 1.0, "max": -math.inf, "min": math.inf}
 
@@ -24,7 +25,7 @@ def _segments(length: int, lengths: Array | None, offsets: Array | None) -> tupl
     else:
         raise NoJudgement("its rule covers only lengths and offsets")
     if np.any(lengths < 0) or np.any(starts + lengths > length):
-        raise NoJudgement("segments that leave the data are unspecified")
+        raise NoJudgement("segments that leave the data are unspecified", Kind.INCONCLUSIVE)
     firsts = starts + length * np.arange(math.prod(starts.shape[:-1])).reshape(*starts.shape[:-1], 1)
     labels = np.repeat(np.arange(lengths.size), lengths.ravel())
     rows = np.arange(labels.size) + (firsts.ravel() - np.cumsum(lengths) + lengths.ravel())[labels]
@@ -96,4 +97,4 @@ def segment_reduce_backward(
         )
         others = with_initial.product(factors)[labels] * np.where(other_nans, np.nan, ~other_zeros)
         share = where(no_divisor, share * others, share * result / rows)
-    return Groups(used, everything.shape[0]).total(share).reshape(data.shape)
+    return share.moved(Groups(used, everything.shape[0]).add_up).reshape(data.shape)

@@ -15,6 +15,7 @@ from ulprit.core.functions import Function, cos, sqrt
 from ulprit.core.rule import NoJudgement, Outputs, rule
 from ulprit.rules.movement.conversion import nearest, require_shape
 from ulprit.rules.reductions.norms import POW_ULPS
+from ulprit.verdicts import Kind
 
 _bessel_i0 = Function(special.i0, 16)  # an exponential times a series; CUDA documents 6
 
@@ -25,7 +26,7 @@ def _progression(start: float, step: float, count: int, got: Array) -> Ball | Ar
         values = floating(start) + floating(np.arange(count)) * floating(step)
         return values.widened(arithmetic().step * abs(start))
     if start != int(start) or step != int(step):
-        raise NoJudgement("an integer range with a fractional start or step is unspecified")
+        raise NoJudgement("an integer range with a fractional start or step is unspecified", Kind.INCONCLUSIVE)
     return int(start) + np.arange(count) * int(step)
 
 

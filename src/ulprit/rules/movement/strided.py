@@ -11,6 +11,7 @@ from ulprit.core.formats import Array
 from ulprit.core.rule import NoJudgement, Outputs, rule
 from ulprit.rules.movement.conversion import nearest, require_shape
 from ulprit.rules.movement.groups import Targets
+from ulprit.verdicts import Kind
 
 Layout: TypeAlias = "tuple[Sequence[int], int]"  # strides and offset, in elements
 
@@ -40,7 +41,7 @@ def as_strided(
 ) -> Array:
     elements = _elements_at(x, self_layout, size, strides, offset)
     if np.any(elements < 0):
-        raise NoJudgement("it reads memory that is not part of its input")
+        raise NoJudgement("it reads memory that is not part of its input", Kind.INCONCLUSIVE)
     return np.asarray(x.ravel()[elements].reshape(size))
 
 
@@ -58,7 +59,7 @@ def as_strided_scatter(
     require_shape(got[0], x.shape)
     elements = _elements_at(x, self_layout, size, strides, offset)
     if self_layout and np.unique(_addresses(x.shape, *self_layout)).size < x.size:
-        raise NoJudgement("writing to a tensor whose elements overlap is unspecified")
+        raise NoJudgement("writing to a tensor whose elements overlap is unspecified", Kind.INCONCLUSIVE)
     inside = elements >= 0
     rows = nearest(source, x.dtype).ravel()[inside]
     return Targets((x.size,), (0,), (elements[inside],)).overwritten(x.ravel(), rows, got[0].ravel()).reshape(x.shape)

@@ -112,7 +112,7 @@ def gamma(concentration: Array, generator: object, *, got: Outputs) -> list[Expe
     require_shape(got[0], concentration.shape)
     a = widen(concentration)
     top = a + np.sqrt(2 * a * TAIL) + TAIL
-    shape = follows(got[0], lambda x, a: special.gammainc(a, np.maximum(x, 0)), a)
+    shape = follows(got[0], lambda x, a: np.asarray(special.gammainc(a, np.maximum(x, 0))), a)
     return [within(got[0], 0.0, top + blur(got[0], top)), *shape]
 
 

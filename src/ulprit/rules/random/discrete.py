@@ -14,6 +14,7 @@ from ulprit.core.rule import Expected, NoJudgement, Outputs, Property, rule
 from ulprit.rules.movement.conversion import native, nearest, require_shape
 from ulprit.rules.random.continuous import TAIL
 from ulprit.rules.random.statistics import FEWEST_DRAWS, Parameter, blur, follows, share, within
+from ulprit.verdicts import Kind
 
 # Below this range PyTorch takes the remainder of a 32-bit word, and above it that of a 64-bit one.
 SHORT_RANGE = 2**28
@@ -36,8 +37,8 @@ def _integers(got: Array, shape: Sequence[int], low: int, high: int) -> list[Exp
 
 @rule("randint")
 def randint(*args: Any, got: Outputs) -> list[Expected]:
-    low, high, size = (0, *args)[-3:]
-    return _integers(got[0], size, low, high)
+    *low, high, size = args
+    return _integers(got[0], size, low[0] if low else 0, high)
 
 
 @rule("randint_like")
@@ -91,7 +92,7 @@ def geometric(x: Array, chance: float, *, got: Outputs) -> list[Expected]:
     decay = math.log1p(-chance)
     top = math.ceil(TAIL / -decay)
     if format_of(x.dtype) is None and np.iinfo(x.dtype).max < top:
-        raise NoJudgement("its draws may be too large for their integer type")
+        raise NoJudgement("its draws may be too large for their integer type", Kind.INCONCLUSIVE)
     test = follows(got[0], lambda x: -np.expm1(decay * np.maximum(x, 0)), discrete=True)
     return [within(got[0], 1, top, whole=True), *test]
 
@@ -113,7 +114,7 @@ def binomial(counts: Array, chances: Array, generator: object, *, got: Outputs) 
     count, chance = np.broadcast_arrays(np.maximum(widen(counts), 0), np.clip(widen(chances), 0, 1))
     require_shape(got[0], count.shape)
     if np.any(count != np.rint(count)):
-        raise NoJudgement("a binomial with a count that is no whole number is unspecified")
+        raise NoJudgement("a binomial with a count that is no whole number is unspecified", Kind.INCONCLUSIVE)
 
     def cdf(x: Array, n: Array, p: Array) -> Array:
         return np.where(x < 0, 0, np.where(x >= n, 1, special.betainc(n - x, x + 1, 1 - p)))

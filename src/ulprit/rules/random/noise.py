@@ -15,7 +15,7 @@ from ulprit.rules.random.statistics import blur, follows, within
 @rule("native_dropout_backward", "_masked_scale", elementwise=True)
 def masked_scale(x: Ball, mask: Array, scale: Ball, *, got: Outputs) -> Ball:
     """A dropped NaN or infinity gives NaN where the mask multiplies, and zero where it selects."""
-    result = x * widen(mask) * scale
+    result = x * mask.astype(np.float64) * scale
     require_shape(got[0], result.shape)
     if np.isfinite(np.sum(result.value)):
         return result

@@ -34,7 +34,7 @@ def _edges(x: Array, bins: int, limits: Sequence[float] | None, margin: float) -
     """
     low, high = limits or ((x.min(), x.max()) if x.size else (0.0, 1.0))
     if not (math.isfinite(low) and math.isfinite(high)):
-        raise NoJudgement("bins over a range that is not finite are unspecified")
+        raise NoJudgement("bins over a range that is not finite are unspecified", Kind.INCONCLUSIVE)
     low, high = (low - margin, high + margin) if low == high else (float(low), float(high))
     edges, span = evenly_spaced(low, high, bins + 1), high - low
     offsets = np.arange(bins + 1) * (span / bins)
@@ -48,7 +48,7 @@ def _edges(x: Array, bins: int, limits: Sequence[float] | None, margin: float) -
 
 def _bins_of(x: Array, edges: Array) -> Array:
     """Counted from 1, so that 0 and the number of edges stand for outside. The last bin includes its end."""
-    return np.searchsorted(edges, x, "right") - (x == edges[-1])
+    return np.asarray(np.searchsorted(edges, x, "right") - (x == edges[-1]))
 
 
 def _histogram(points: Array, edges: Sequence[Ball], weights: Ball | None, density: bool, got: Array) -> list[Expected]:

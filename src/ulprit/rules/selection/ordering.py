@@ -22,7 +22,7 @@ def _sorted(lanes: Array, descending: bool) -> Array:
 
 def _stable_order(lanes: Array, descending: bool) -> Array:
     if descending:
-        return lanes.shape[-1] - 1 - _stable_order(lanes[..., ::-1], False)[..., ::-1]
+        return np.asarray(lanes.shape[-1] - 1 - _stable_order(lanes[..., ::-1], False)[..., ::-1])
     return np.argsort(lanes, kind="stable")
 
 
