@@ -221,3 +221,17 @@ def test_the_true_exponential_passes_at_every_norm(size, dtype):
         a = a * size / linalg.matrix_norm(a, 1)
         assert not checked_with({"linalg_matrix_exp": precise}, linalg.matrix_exp, a.to("sim")).findings
         assert not checked(linalg.matrix_exp, a.expand(2, 3, 3)).findings
+
+
+def test_a_16_bit_exponential_needs_some_digits():
+    def in_float32(factor):
+        return {"linalg_matrix_exp": lambda op, a: (factor * op(a.float())).to(a.dtype)}
+
+    a = (3 * normal(5, 5)).bfloat16().to("sim")
+    assert not checked_with(in_float32(1), linalg.matrix_exp, a).findings
+    assert accusations(checked_with(in_float32(1.5), linalg.matrix_exp, a))
+
+
+def test_an_exponential_without_a_sure_digit_is_unchecked():
+    rotation = torch.tensor([[0.0, 4e6], [-4e6, 0.0]])
+    assert checked(linalg.matrix_exp, rotation).verdict == "unchecked"

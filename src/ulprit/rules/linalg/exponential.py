@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from scipy import linalg
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic
+from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
 from ulprit.core.ball import Ball
 from ulprit.core.formats import Array, widen
 from ulprit.core.rule import Expected, Outputs, rule
@@ -13,12 +15,14 @@ from ulprit.core.sums import contract
 from ulprit.rules.linalg.audit import Audit
 from ulprit.rules.linalg.bounds import drift, roundoff, scatter, spread, underflow_level
 from ulprit.rules.linalg.matrices import peak
+from ulprit.verdicts import Cause
 
 # Kernels halve A until its 1-norm is between these two, and then evaluate a polynomial or a Padé quotient.
 SMALLEST_SCALED_NORM, LARGEST_SCALED_NORM = 0.5, 3.1
 # An economised polynomial of degree 18 takes five products and about this many scaled additions.
 POLYNOMIAL_STEPS = 25
 DRAWS = 4
+NO_DIGIT = "the exponential is so ill-conditioned here that rounding may leave no digit"
 
 
 def _scaled_and_squared(a: Array) -> tuple[Array, Array, Array]:
@@ -63,8 +67,13 @@ def matrix_exp(a: Array, *, got: Outputs) -> list[Expected]:
     plausible = current.steps == storage or current.steps.holds(widen(got[0])).all()
     with (current if plausible else Arithmetic.sound(storage)).applied():
         value, error, largest = _scaled_and_squared(a)
-    audit.excuse(too_large[..., 0, 0], "its norm is so large that rounding leaves no digit of the exponential")
+    audit.excuse(too_large[..., 0, 0], NO_DIGIT)
     audit.excuse(~(largest < storage.largest / 2)[..., 0, 0], "the exponential overflows, which spoils every element")
+    if storage == current.steps and current.is_narrow:
+        if not shortcut(f"it scales and squares in {storage.name}", Cause.INTERMEDIATES):
+            error = np.minimum(error, math.sqrt(storage.u) * peak(value))  # half of the digits must survive
+    else:
+        audit.excuse((error > peak(value) + storage.smallest_normal)[..., 0, 0], NO_DIGIT)
     error = error + 2 * a.shape[-1] * storage.u * underflow_level()
     return [audit.output(Ball(value, np.where(np.isnan(error), np.inf, error))), *audit.properties()]
 
