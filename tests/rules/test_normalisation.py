@@ -1,0 +1,120 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import accusations, assert_caught, assert_sound, checked
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ulprit.core.call import Call, Output
+from ulprit.core.judge import Judge
+from ulprit.rules import RULES
+from ulprit.simulator import faults
+
+aten = torch.ops.aten
+EPS = 1e-5
+
+
+def train(x):
+    """Every layer, forward and backward, on (batch, channel, width)."""
+    _, channels, width = x.shape
+    x = x.detach().requires_grad_()
+    weight, bias, row_weight = (torch.randn(n, dtype=x.dtype).requires_grad_() for n in (channels, channels, width))
+    running = torch.zeros_like(weight), torch.ones_like(weight)
+    results = [
+        x.softmax(1),
+        x.log_softmax(2),
+        F.layer_norm(x, (width,), row_weight),
+        F.group_norm(x, 1, weight, bias),
+        F.batch_norm(x, *running, weight, bias, training=True),
+        F.batch_norm(x, *(each.clone() for each in running), weight, bias),
+    ]
+    torch.autograd.backward(results, [torch.randn_like(each) for each in results])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("special", [0.0, 100.0, math.nan, -math.inf])
+def test_special_values_pass(dtype, special):
+    x = torch.randn(3, 4, 19).to(dtype)
+    x[1, 2, 5] = special
+    assert not accusations(checked(train, x))
+
+
+def test_arrays_larger_than_a_block_pass():
+    assert not accusations(checked(train, torch.randn(2, 6, 6000)))
+
+
+@given(st.integers(2, 70), st.sampled_from([0, 50, 1e4]), st.sampled_from([1e-3, 1, 30]))
+def test_any_width_offset_and_scale_passes(width, offset, scale):
+    x = torch.randn(3, width, generator=torch.Generator().manual_seed(width)) * scale + offset
+    assert_sound(lambda: (x.softmax(1), x.log_softmax(1), x.logsumexp(1), x.logcumsumexp(1), F.layer_norm(x, (width,))))
+
+
+def test_masked_rows_pass():
+    x = torch.tensor([[-math.inf] * 3, [1, -math.inf, 2], [torch.finfo().min] * 3])
+    assert_sound(lambda: (aten._safe_softmax(x, 1), x.softmax(1), x.logsumexp(1), aten._masked_softmax(x, x < 0, 1, 2)))
+
+
+def test_one_pass_variance_is_imprecise_only_when_it_cancels():
+    x = torch.randn(2, 8, 24, 24).contiguous(memory_format=torch.channels_last)
+    assert checked(F.group_norm, x + 1, 2).verdict == "rounding"
+    assert checked(F.group_norm, x + 1000, 2).verdict == "imprecise"
+
+
+@pytest.mark.parametrize(
+    "op, run",
+    [
+        ("_softmax", lambda x: x.softmax(1)),
+        ("_log_softmax", lambda x: x.log_softmax(1)),
+        ("logsumexp", lambda x: x.logsumexp(1)),
+        ("native_layer_norm", lambda x: F.layer_norm(x, (40,))),
+        ("native_group_norm", lambda x: F.group_norm(x, 2)),
+    ],
+)
+def test_error_of_one_part_in_ten_thousand_is_caught(op, run):
+    assert_caught({op: faults.scaled(1.0001)}, run, torch.randn(16, 40).to("sim"))
+
+
+def accelerator_calls():
+    """Ops that have no CPU kernel, with outputs put together from ops that have one."""
+    x, g = torch.randn(2, 6, 4, 10)
+    weight, bias, old_mean, old_var = torch.rand(4, 4)
+    new_mean, new_var = old_mean.clone(), old_var.clone()
+    y, mean, rstd = aten.native_batch_norm(x, weight, bias, new_mean, new_var, True, 0.1, EPS)
+    grads = aten.native_batch_norm_backward(g, x, weight, None, None, mean, rstd, True, EPS, [True] * 3)
+    forward, reserve = (x, weight, bias, old_mean, old_var, True, 0.1, EPS), torch.zeros(7, dtype=torch.uint8)
+    yield "cudnn_batch_norm", forward, (y, mean, rstd, reserve, new_mean, new_var)
+    yield "miopen_batch_norm", forward, (y, mean, rstd, new_mean, new_var)
+    yield "cudnn_batch_norm_backward", (x, g, weight, None, None, mean, rstd, EPS, reserve), grads
+    yield "batch_norm_stats", (x, EPS), (mean, rstd)
+    yield "batch_norm_elemt", (x, weight, bias, mean, rstd, EPS), (y,)
+    parts, counts = x.split([2, 4]), torch.tensor([20.0, 40.0])
+    means = torch.stack([part.mean((0, 2)) for part in parts])
+    rstds = torch.stack([(part.var((0, 2), correction=0) + EPS).rsqrt() for part in parts])
+    gathered = x, means, rstds, old_mean, old_var, 0.1, EPS, counts
+    yield "batch_norm_gather_stats_with_counts", gathered, (mean, rstd, new_mean, new_var)
+    sums = grads[2], grads[1] / rstd
+    yield "batch_norm_backward_reduce", (g, x, mean, rstd, weight, True, True, True), (*sums, *grads[1:])
+    yield "batch_norm_backward_elemt", (g, x, mean, rstd, weight, *sums, counts.int()), grads[:1]
+
+    leaves = x.clone().requires_grad_(), torch.rand(10, requires_grad=True)
+    y, rstd = F.rms_norm(leaves[0], (10,), leaves[1], EPS), (x.square().mean(2, True) + EPS).rsqrt()
+    yield "_fused_rms_norm", (x, [10], leaves[1], EPS), (y, rstd)
+    yield "_fused_rms_norm_backward", (g, x, [10], rstd, leaves[1], [True, True]), torch.autograd.grad(y, leaves, g)
+
+
+def verdict(op, args, outputs):
+    def plain(value):
+        return np.asarray(value.detach()) if isinstance(value, torch.Tensor) else value
+
+    results = tuple(Output(f"result {at}", plain(each)) for at, each in enumerate(outputs))
+    return Judge()(Call(op, tuple(map(plain, args)), results), RULES[op]).verdict
+
+
+def test_accelerator_ops_pass_and_fail_when_any_output_is_off():
+    for op, args, outputs in accelerator_calls():
+        assert verdict(op, args, outputs) == "rounding", op
+        for at in (at for at, output in enumerate(outputs) if output.is_floating_point()):
+            assert verdict(op, args, (*outputs[:at], outputs[at] * 1.1, *outputs[at + 1 :])) == "bug", (op, at)
