@@ -32,9 +32,13 @@ LOSSES = {
         x, like(x), pos_weight=like(x), reduction=how
     ),
     "soft_margin_loss": lambda x, how: F.soft_margin_loss(x, like(x).round() * 2 - 1, reduction=how),
-    "nll_loss_forward": lambda x, how: F.nll_loss(x - 3, classes(x, x.shape[:1]), like(x[0]), ignore_index=1, reduction=how),
+    "nll_loss_forward": lambda x, how: F.nll_loss(
+        x - 3, classes(x, x.shape[:1]), like(x[0]), ignore_index=1, reduction=how
+    ),
     "multi_margin_loss": lambda x, how: F.multi_margin_loss(x, classes(x, x.shape[:1]), 2, reduction=how),
-    "multilabel_margin_loss_forward": lambda x, how: F.multilabel_margin_loss(x, classes(x, x.shape, -1), reduction=how),
+    "multilabel_margin_loss_forward": lambda x, how: F.multilabel_margin_loss(
+        x, classes(x, x.shape, -1), reduction=how
+    ),
 }
 
 
@@ -69,17 +73,25 @@ def test_ignored_samples_are_not_read(dtype):
 @given(st.integers(1, 30), st.integers(0, 8), st.booleans(), st.sampled_from([1, 10]))
 def test_ctc_passes_for_any_lengths(frames, length, zero_infinity, scale):
     torch.manual_seed(frames)
-    log_probs, targets = (scale * torch.randn(frames, 2, 4)).log_softmax(2).requires_grad_(), torch.randint(1, 4, (2, 8))
+    log_probs, targets = (
+        (scale * torch.randn(frames, 2, 4)).log_softmax(2).requires_grad_(),
+        torch.randint(1, 4, (2, 8)),
+    )
     lengths = [frames, frames // 2], [length, length // 2]
     report = checked(lambda: F.ctc_loss(log_probs, targets, *lengths, zero_infinity=zero_infinity).backward())
     assert not accusations(report), str(report)
 
 
-@pytest.mark.parametrize("loss_factor, gradient_factor, verdict", [(1, 1, "rounding"), (1.001, 1, "bug"), (1, 1.01, "bug")])
+@pytest.mark.parametrize(
+    "loss_factor, gradient_factor, verdict", [(1, 1, "rounding"), (1.001, 1, "bug"), (1, 1.01, "bug")]
+)
 def test_library_ctc_is_judged_on_loss_and_gradient(loss_factor, gradient_factor, verdict):
     log_probs, targets = torch.randn(12, 2, 5).log_softmax(2).requires_grad_(), torch.randint(1, 5, (7,))
     losses = F.ctc_loss(log_probs, targets, [12, 12], [3, 4], reduction="none")
     (gradient,) = torch.autograd.grad(losses.sum(), log_probs)
     args = log_probs.detach().numpy(), targets.numpy(), [12, 12], [3, 4], 0, True, False
-    outputs = Output("loss", losses.detach().numpy() * loss_factor), Output("gradient", gradient.numpy() * gradient_factor)
+    outputs = (
+        Output("loss", losses.detach().numpy() * loss_factor),
+        Output("gradient", gradient.numpy() * gradient_factor),
+    )
     assert Judge()(Call("_cudnn_ctc_loss", args, outputs), RULES["_cudnn_ctc_loss"]).verdict == verdict

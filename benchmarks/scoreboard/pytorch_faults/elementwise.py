@@ -1,7 +1,6 @@
 import math
 
 import torch
-
 from scoreboard.catalogue import real_fault
 
 

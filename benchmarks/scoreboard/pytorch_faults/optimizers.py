@@ -1,5 +1,4 @@
 import torch
-
 from scoreboard.catalogue import real_fault
 
 

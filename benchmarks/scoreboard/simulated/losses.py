@@ -103,4 +103,6 @@ def every_step_rounded_to_the_storage_type(dtype):
 
 @variation(lambda: {"binary_cross_entropy_with_logits": logits_by_absolute_value})
 def other_stable_formula_for_logits(dtype):
-    F.binary_cross_entropy_with_logits(8 * normal(512, dtype=dtype), uniform(512, dtype=dtype).round(), reduction="none")
+    F.binary_cross_entropy_with_logits(
+        8 * normal(512, dtype=dtype), uniform(512, dtype=dtype).round(), reduction="none"
+    )
