@@ -1,17 +1,24 @@
 """Real models, plain and under the check. Needs transformers, and downloads the weights.
 
-To look at one: python benchmarks/scoreboard/models.py 'distilgpt2 sampling' bfloat16
+In benchmarks/, `python -m scoreboard.models 'distilgpt2 sampling' bfloat16` prints that workload's cells of the
+scoreboard as JSON, and ulprit's summary on standard error.
 """
 
+import argparse
 import copy
+import hashlib
+import json
+import math
 import sys
 import time
 
 import torch
 import transformers
+from threadpoolctl import threadpool_limits
 from torch.utils._pytree import tree_leaves
 
 import ulprit
+from scoreboard import real_faults, yardsticks
 
 TEXT = "A tool that accuses a kernel is worthless after one false accusation, and so is one that passes everything."
 
@@ -135,26 +142,68 @@ WORKLOADS = {
 }
 
 
-def run(name, dtype):
-    """The report, whether the results kept every bit, the check's cost as a ratio, and the plain program."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def seeded_run(work, model):
+    """The results and the random stream after them, and the processor time that they took."""
+    torch.manual_seed(1)
+    start = time.process_time()
+    results = tree_leaves(work(model))
+    return [*results, torch.get_rng_state()], time.process_time() - start
+
+
+def fingerprints(tensors):
+    """Of the bits, since `torch.equal` takes −0 for 0 and no NaN for itself."""
+    return [hashlib.sha1(each.detach().flatten().contiguous().view(torch.uint8).numpy()).digest() for each in tensors]
+
+
+def describe(findings):
+    accusations = [each for each in findings if each.verdict != "unchecked"]
+    labels = {
+        f"{'real' if real_faults.is_known(each) else '**false alarm**'}: `{each.op.split('.')[1]}` {each.verdict}"
+        for each in accusations
+    }
+    return ", ".join(sorted(labels)) or "none"
+
+
+def measure(name, dtype):
+    """The report, and the workload's cells of the scoreboard."""
     torch.manual_seed(0)
     model, work = WORKLOADS[name](dtype)
 
-    def timed(own_model):
-        torch.manual_seed(1)
-        start = time.perf_counter()
-        return tree_leaves(work(own_model)), time.perf_counter() - start
+    # The yardsticks go first, so that neither timed run pays for imports and first calls of kernels.
+    own = copy.deepcopy(model)
+    accused = yardsticks.alarms(lambda: seeded_run(work, own))
+    with ulprit.check(quiet=True):
+        torch.ones(1)
 
-    plain, plain_seconds = timed(copy.deepcopy(model))
-    another = copy.deepcopy(model)
+    own = copy.deepcopy(model)
+    results, plain_seconds = seeded_run(work, own)
+    plain = fingerprints(results)
+    del own, results
     with ulprit.check(quiet=True) as report:
-        checked, checked_seconds = timed(another)
-    same_bits = all(torch.equal(one, other) for one, other in zip(plain, checked, strict=True))
-    return report, same_bits, checked_seconds / plain_seconds, lambda: timed(model)
+        results, checked_seconds = seeded_run(work, model)
+    return report, [
+        f"{report.coverage.calls:,}",
+        f"{math.floor(10 * report.coverage.percent) / 10:g}%",
+        describe(report.findings),
+        "yes" if fingerprints(results) == plain else "no",
+        f"{checked_seconds / plain_seconds:.0f}×",
+        *map(len, accused.values()),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=WORKLOADS)
+    parser.add_argument("dtype", choices=["float32", "bfloat16", "float16"])
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    with threadpool_limits(1):  # idle threads spin, which would count as processor time
+        report, cells = measure(options.name, getattr(torch, options.dtype))
+    print(report, file=sys.stderr)
+    print(json.dumps(cells))
 
 
 if __name__ == "__main__":
-    report, same_bits, cost, _ = run(sys.argv[1], getattr(torch, sys.argv[2]))
-    print(report, f"\nSame bits: {same_bits}. Checked time over plain time: {cost:.0f}.")
+    main()
