@@ -17,6 +17,7 @@ from scoreboard.simulated import FAULTS, VARIATIONS
 import ulprit
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGE = DOCS / "scoreboard.md"
 METHODS = ["ulprit", *yardsticks.TOLERANCES]
 BACK_ENDS = (
     "ATEN_CPU_CAPABILITY=default",
@@ -29,6 +30,14 @@ ON_OTHER_BACK_ENDS = ("distilgpt2 sampling", "resnet-50 inference")
 
 def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def section(name):
+    return re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def write_section(name, text):
+    PAGE.write_text(section(name).sub(lambda _: text + "\n", PAGE.read_text()))
 
 
 def checked(program):
@@ -130,19 +139,31 @@ def ops_page(references):
     return "\n".join(lines) + "\n"
 
 
-def models():
+def models(pattern=""):
+    """Measures the rows that match, and keeps the others as the page has them. Each is saved at once."""
     from scoreboard.models import WORKLOADS
 
     runs = [(name, dtype, "") for name in WORKLOADS for dtype in ("float32", "bfloat16")]
     runs += [(name, "float32", setting) for setting in BACK_ENDS for name in ON_OTHER_BACK_ENDS]
-    rows = []
-    for name, dtype, setting in runs:
+    labels = [(name, f"{dtype} `{setting}`" if setting else dtype) for name, dtype, setting in runs]
+    lines = (line[2:-2].split(" | ") for line in section("models").search(PAGE.read_text())[0].splitlines())
+    rows = {tuple(cells[:2]): cells for cells in lines}
+
+    def text():
+        header = ["", "", "calls", "judged", "findings", "same bits", "time", *yardsticks.TOLERANCES]
+        return table(header, [rows[label] for label in labels if label in rows])
+
+    for label, (name, dtype, setting) in zip(labels, runs, strict=True):
+        if not re.search(pattern, " ".join(label)):
+            continue
+        print(*label, file=sys.stderr)
         # A process each, since back ends are chosen when PyTorch loads.
         command = [sys.executable, "-m", "scoreboard.models", name, dtype]
         environment = {**os.environ, **dict([setting.split("=")] if setting else [])}
         output = subprocess.run(command, cwd=Path(__file__).parent, env=environment, stdout=subprocess.PIPE, check=True)
-        rows.append([name, f"{dtype} `{setting}`" if setting else dtype, *json.loads(output.stdout)])
-    return table(["", "", "calls", "judged", "findings", "same bits", "time", *yardsticks.TOLERANCES], rows)
+        rows[label] = [*label, *json.loads(output.stdout)]
+        write_section("models", text())
+    return text()
 
 
 def faults():
@@ -155,16 +176,16 @@ PARTS = {part.__name__: part for part in (cases, smallest, sweep, models, faults
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    names = parser.parse_args().parts or list(PARTS)
+    parser.add_argument("--rows", default="", metavar="REGEX", help="of the models, measure only these rows again")
+    options = parser.parse_args()
+    names = options.parts or list(PARTS)
     if unknown := set(names) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     for name in names:
-        text = PARTS[name]()
+        text = models(options.rows) if name == "models" else PARTS[name]()
         if text is not None:
             print(text, end="\n\n")
-            page = DOCS / "scoreboard.md"
-            section = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-            page.write_text(section.sub(lambda _, text=text: text + "\n", page.read_text()))
+            write_section(name, text)
 
 
 if __name__ == "__main__":

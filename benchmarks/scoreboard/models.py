@@ -11,6 +11,7 @@ import json
 import math
 import sys
 import time
+from functools import partial
 
 import torch
 import transformers
@@ -170,19 +171,17 @@ def measure(name, dtype):
     model, work = WORKLOADS[name](dtype)
 
     # The yardsticks go first, so that neither timed run pays for imports and first calls of kernels.
-    own = copy.deepcopy(model)
-    accused = yardsticks.alarms(lambda: seeded_run(work, own))
+    accused = yardsticks.alarms(partial(seeded_run, work, copy.deepcopy(model)))
     with ulprit.check(quiet=True):
         torch.ones(1)
 
-    own = copy.deepcopy(model)
-    results, plain_seconds = seeded_run(work, own)
+    results, plain_seconds = seeded_run(work, copy.deepcopy(model))
     plain = fingerprints(results)
-    del own, results
+    del results
     with ulprit.check(quiet=True) as report:
         results, checked_seconds = seeded_run(work, model)
     return report, [
-        f"{report.coverage.calls:,}",
+        f"{report.coverage.checked + report.coverage.unchecked:,}",
         f"{math.floor(10 * report.coverage.percent) / 10:g}%",
         describe(report.findings),
         "yes" if fingerprints(results) == plain else "no",
