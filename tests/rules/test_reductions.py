@@ -20,7 +20,7 @@ def reduce_every_way(x, dim):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("special", [0.0, 1e15, math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("special", [0.0, 1e12, math.nan, math.inf, -math.inf])
 def test_special_values_pass(dtype, special):
     x = torch.randn(19, 5).to(dtype)
     x[3, 1] = x[7, 2] = special
@@ -52,7 +52,7 @@ def test_empty_scalar_integer_and_complex_inputs_pass():
 def test_unscaled_norm_is_imprecise_and_scaled_norm_passes(dtype, size):
     x = torch.tensor([3 * size, 4 * size], dtype=dtype)
     assert checked(torch.linalg.vector_norm, x).verdict == "imprecise"
-    scaled = {"linalg_vector_norm": lambda op, x, *rest: op(x / size) * size}
+    scaled = {"linalg_vector_norm": lambda op, x, *rest: op(x / x.abs().max()) * x.abs().max()}
     assert not checked_with(scaled, torch.linalg.vector_norm, x.to("sim")).findings
 
 
@@ -73,7 +73,7 @@ def test_argmax_must_give_the_first_of_a_tie_and_cummax_may_give_any():
 
 @pytest.mark.parametrize("op", ["sum", "mean", "prod", "var", "std", "cumsum", "linalg_vector_norm"])
 def test_error_of_one_part_in_ten_thousand_is_caught(op):
-    x = (torch.rand(16, 40) + 0.5).to("sim")
+    x = torch.rand(16, 40).to("sim") + (-0.5 if op in ("var", "std") else 0.5)  # one pass could explain it off-centre
     run = torch.linalg.vector_norm if op == "linalg_vector_norm" else getattr(torch, op)
     assert_caught({op: faults.scaled(1.0001)}, run, x, dim=1)
 

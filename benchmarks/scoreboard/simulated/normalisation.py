@@ -14,7 +14,8 @@ def train(layer, *shapes, dtype, offset=0):
 
 
 def layer_norm(dtype, offset=0):
-    train(lambda x, *affine: F.layer_norm(x, (96,), *affine), (40, 96), (96,), (96,), dtype=dtype, offset=offset)
+    rows = 40 if dtype == torch.float32 else 12  # the CPU's own kernel adds rows in 16 bits, which shows on more
+    train(lambda x, *affine: F.layer_norm(x, (96,), *affine), (rows, 96), (96,), (96,), dtype=dtype, offset=offset)
 
 
 def batch_norm(dtype, shape=(4, 6, 5, 5)):

@@ -12,10 +12,11 @@ from functools import partial
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic, Sums
-from ulprit.core.call import Call
-from ulprit.core.comparison import Comparison, Measure
+from ulprit.core.call import Call, map_arrays
+from ulprit.core.comparison import Comparison, Measure, compare
 from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_systematic, stands_out
-from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, is_float, widen
+from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, is_float, widen
+from ulprit.core.rule import NoJudgement, Rule
 from ulprit.core.witness import Examiner
 from ulprit.verdicts import Cause, Kind
 
@@ -40,7 +41,7 @@ def cut_operands(cut: Format, lawful: Arithmetic) -> Shortcut:
     return Shortcut(Cause.OPERANDS, description, lawful)
 
 
-def candidates(call: Call, lawful: Arithmetic, examiner: Examiner | None) -> Iterator[Shortcut]:
+def candidates(call: Call, rule: Rule, lawful: Arithmetic, examiner: Examiner | None) -> Iterator[Shortcut]:
     """Shortcuts on top of the loosest lawful arithmetic, the most specific first."""
     lawful = replace(lawful, flushes=True)
     yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
@@ -57,7 +58,7 @@ def candidates(call: Call, lawful: Arithmetic, examiner: Examiner | None) -> Ite
     storage = call.storage
     for narrow in (FLOAT32, FLOAT16, BFLOAT16) if storage.bits >= FLOAT32.bits else (storage,):
         if narrow.bits < lawful.accumulator.bits:
-            yield from _narrow_arithmetic(call, lawful, narrow, examiner)
+            yield from _narrow_arithmetic(call, rule, lawful, narrow, examiner)
 
 
 def _shows(causes: set[Cause], measure: Measure) -> bool:
@@ -67,17 +68,21 @@ def _shows(causes: set[Cause], measure: Measure) -> bool:
     return not (causes & {Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR} and stands_out(measure))
 
 
-def _narrow_arithmetic(call: Call, lawful: Arithmetic, narrow: Format, examiner: Examiner | None) -> Iterator[Shortcut]:
+def _narrow_arithmetic(
+    call: Call, rule: Rule, lawful: Arithmetic, narrow: Format, examiner: Examiner | None
+) -> Iterator[Shortcut]:
     storage = call.storage
 
     def looks_like_rounding(measure: Measure) -> bool:
-        if stands_out(measure):
+        if stands_out(measure) or (narrow != storage and np.isinf(measure.error).any()):
             return False
         if storage in (narrow, FLOAT64) and narrow.bits >= min(storage.bits, FLOAT32.bits):
             return storage == FLOAT64 or not is_systematic(measure)
         if is_float(measure.got) and narrow.holds(widen(measure.got)).all():
             return True
-        return measure.got.size >= ENOUGH_ELEMENTS and not is_systematic(measure)
+        if measure.got.size < ENOUGH_ELEMENTS or is_systematic(measure):
+            return False
+        return not _survives_a_nudge(call, rule, measure, in_narrow)
 
     in_narrow = replace(lawful, steps=narrow, accumulator=narrow, sums=Sums.TYPICAL)
     if lawful.notes.longest_sum > 1:
@@ -88,8 +93,34 @@ def _narrow_arithmetic(call: Call, lawful: Arithmetic, narrow: Format, examiner:
             worst_case = replace(in_narrow, sums=Sums.WORST)
             yield Shortcut(Cause.ACCUMULATOR, description, worst_case, lambda _: examiner.loses_positive_sums)
     elif narrow != storage:
-        description = f"it computes with the {narrow.bits} significant bits of {narrow.name}"
+        description = f"a step, a constant or an approximation has only the {narrow.bits} bits of {narrow.name}"
         yield Shortcut(Cause.INTERMEDIATES, description, in_narrow, looks_like_rounding)
+
+
+def _survives_a_nudge(call: Call, rule: Rule, measure: Measure, narrow: Arithmetic) -> bool:
+    """Whether the errors stay when each input moves by up to four of the narrow format's ULPs.
+
+    Roundings to that format are then drawn anew, while a lost term or a dropped flag errs as before.
+    """
+    if call.rerun is None or measure.is_property:
+        return False
+    random = np.random.default_rng(0)
+
+    def nudged(array: Array) -> Array:
+        if not is_float(array) or (array.size > 1 and np.isin(array, (0, 1)).all()):  # a mask
+            return array
+        return np.asarray(array * (1 - 8 * narrow.steps.u * random.random(array.shape)), array.dtype)
+
+    try:
+        again = compare(call.rerun(map_arrays(nudged, call.args)), rule, narrow).measures
+    except NoJudgement:
+        return False
+    other = next((each for each in again if each.name == measure.name and each.got.shape == measure.got.shape), None)
+    if other is None:
+        return False
+    first, second = (np.nan_to_num(widen(each.got) - each.expected, posinf=0, neginf=0) for each in (measure, other))
+    # Unrelated errors differ by 1.4 times their size.
+    return bool(np.linalg.norm(np.ravel(first - second)) < np.linalg.norm(np.ravel(first)) / 4)
 
 
 def is_negligible(comparison: Comparison, storage: Format) -> bool:

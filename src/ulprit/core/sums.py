@@ -24,7 +24,11 @@ FEW_TERMS = 16
 
 
 def accumulation_error(
-    terms: Array | int, value: Array, power_sum: Callable[[int], Array], in_place: bool = False
+    terms: Array | int,
+    value: Array,
+    power_sum: Callable[[int], Array],
+    in_place: bool = False,
+    of_products: bool = False,
 ) -> Radius:
     """How far a sum of n terms t, added in any order, may be from its true value S.
 
@@ -39,6 +43,7 @@ def accumulation_error(
       quarter of a term, for kernels that scale each term before they add it.
 
     With 16-bit intermediates of roundoff v, m ≤ 16 roundings of partial sums add min(m, 2√m)·v·(√Σt² + |S|).
+    Terms that are products are rounded too, which counts as one more.
     """
     current = arithmetic()
     current.notes.longest_sum = max(current.notes.longest_sum, int(np.max(terms, initial=0)))
@@ -54,7 +59,7 @@ def accumulation_error(
     if current.sums is Sums.WITNESS:
         error = np.minimum(error, WITNESS_SLACK)
     elif current.is_narrow and (in_place or np.min(terms, initial=FEW_TERMS + 1) <= FEW_TERMS):
-        roundings = np.where(in_place | (terms <= FEW_TERMS), np.clip(terms - 1, 0, FEW_TERMS), 0)
+        roundings = np.where(in_place | (terms <= FEW_TERMS), np.clip(terms - 1 + of_products, 0, FEW_TERMS), 0)
         partial_sums = np.minimum(np.sqrt(power_sum(2)) + np.abs(value), power_sum(1))
         error = error + np.minimum(roundings, 2 * np.sqrt(roundings)) * current.steps.u * partial_sums
     if current.overflows:
@@ -135,7 +140,9 @@ def contract(
         unbounded = product(a_unbounded, np.ones(b.shape)) > 0
     if b_unbounded is not None:
         unbounded = unbounded | (product(np.ones(a.shape), b_unbounded) > 0)
-    own = accumulation_error(terms, value, lambda power: product(_power(a, power), _power(b, power)), in_place)
+    own = accumulation_error(
+        terms, value, lambda power: product(_power(a, power), _power(b, power)), in_place, of_products=True
+    )
     return _accumulated(value, carried, own, unbounded)
 
 

@@ -20,6 +20,8 @@ ALWAYS_EXACT_TERMS = 128
 SPARSE_TRIALS = 8
 # Beyond this scatter around the integers, a transformed convolution could round to the wrong one.
 CLEAR_SCATTER = 0.1
+# Of TF32's allowance, a few float32 roundings use 2⁻¹³, and three bfloat16 passes about 2⁻⁸.
+LEAST_SHARE = 2.0**-11
 
 
 @dataclass
@@ -88,10 +90,11 @@ class Examiner:
         trial = self._filled(values, same_memory=False, addends=False)
         if compare(trial, self.rule, self._sound).fits:
             return None
-        fitting = (
-            cut for cut in (TF32, BFLOAT16) if compare(trial, self.rule, replace(self._sound, operands=cut)).fits
-        )
-        return next(fitting, None)
+        for cut in (TF32, BFLOAT16):
+            comparison = compare(trial, self.rule, replace(self._sound, operands=cut))
+            if comparison.fits:
+                return cut if any(map(_uses_its_allowance, comparison.measures)) else None
+        return None
 
     @cached_property
     def loses_positive_sums(self) -> bool:
@@ -131,6 +134,12 @@ class Examiner:
 
     def _thinned(self, values: Array, density: float) -> Array:
         return np.asarray(values * (self._random.random(values.shape, dtype=np.float32) < density))
+
+
+def _uses_its_allowance(measure: Measure) -> bool:
+    """Cut factors show in most elements. A float32 formula that cancels fits their allowance too, but far inside."""
+    ratios = measure.ratio[measure.expected != 0]
+    return bool(ratios.size and np.quantile(ratios, 0.75) > LEAST_SHARE)
 
 
 def _is_transform_noise(comparison: Comparison) -> bool:

@@ -125,7 +125,7 @@ class Observation:
                     )
                 ],
             )
-            for position in range(len(next(iter(inputs.values()))))
+            for position in range(len(next(value for value in inputs.values() if isinstance(value, list))))
         ]
 
     def _call(self, inputs: dict[str, Any], outputs: list[Output]) -> Call:

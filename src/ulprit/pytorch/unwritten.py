@@ -80,9 +80,12 @@ class UnwrittenMemory:
         tensors = list(tensors_in(result))
         outputs = [output.value for output in call.outputs if output.value is not None]
         computed = 0
-        for position, depends in enumerate(_dependence(call, replace(call, args=args), schema.rule)):
+        # Ops like index_add leave parts of `self` as they are. Otherwise arithmetic is no copy, even times one.
+        may_keep = schema.base in COPIES or ("self" in unwritten and not schema.rule.elementwise)
+        for position, (depends, rounds) in enumerate(_dependence(call, replace(call, args=args), schema.rule)):
             if position < len(tensors) and tensors[position].dtype in MARKERS:
-                passed_on = depends & (widen(outputs[position]) == MARKERS[tensors[position].dtype])
+                passed_on = depends & (may_keep | ~rounds)
+                passed_on &= widen(outputs[position]) == MARKERS[tensors[position].dtype]
                 self._mark(tensors[position], passed_on)
                 depends = depends & ~passed_on
             computed += int(np.count_nonzero(depends))
@@ -146,18 +149,23 @@ def _with_other_contents(observed: Any, flags: Any) -> Any:
     )
 
 
-def _dependence(call: Call, other: Call, rule: Rule) -> list[Array]:
-    """For each output, the elements whose true value differs between the two calls."""
+def _dependence(call: Call, other: Call, rule: Rule) -> list[tuple[Array, Array]]:
+    """For each output, the elements whose true value differs between the two calls, and those that are rounded."""
     try:
         with Arithmetic.sound(call.storage).applied():
             expected = [[each for each in rule.expect(one) if not isinstance(each, Property)] for one in (call, other)]
             return [
-                _differs(first, second, output.value)
+                (_differs(first, second, output.value), _is_rounded(first, output.value))
                 for output, first, second in zip(call.outputs, *expected, strict=False)
                 if output.value is not None
             ]
     except NoJudgement:
         return []
+
+
+def _is_rounded(expected: Any, got: Array) -> Array:
+    has_radii = isinstance(expected, Ball) and expected.shape == got.shape
+    return np.asarray(expected.radii > 0) if has_radii else np.zeros(got.shape, bool)
 
 
 def _differs(first: Any, second: Any, got: Array) -> Array:

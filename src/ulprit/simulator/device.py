@@ -27,6 +27,8 @@ def replaced(kernels: dict[str, Kernel]) -> Iterator[None]:
     install()
     earlier = dict(_replacements)
     _replacements.update(kernels)
+    for name in kernels:
+        _run_whole(name.partition(".")[0])
     try:
         yield
     finally:
@@ -68,6 +70,18 @@ def install() -> list[torch.library.Library]:
     aten.impl("_copy_from", lambda source, target, non_blocking=False: target.copy_(source), "PrivateUse1")
     _clone_storages_on_the_host()
     return [fallback, aten]  # the registrations last as long as these objects
+
+
+@cache
+def _run_whole(base: str) -> None:
+    """Gives the device its own kernel for an op that PyTorch builds from others, or a replacement would never run."""
+    packet = getattr(torch.ops.aten, base)
+    for op in (getattr(packet, overload) for overload in packet.overloads()):
+        has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+        if _C._dispatch_has_kernel(op.name()) and not any(
+            map(has_kernel, ("PrivateUse1", "CompositeImplicitAutograd"))
+        ):
+            install()[1].impl(op, partial(_run, op), "PrivateUse1")
 
 
 def _clone_storages_on_the_host() -> None:
