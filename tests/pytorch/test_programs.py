@@ -69,6 +69,13 @@ def inference_mode():
         return model(x), layer(x), nn.functional.conv1d(x, torch.randn(3, 6, 2)), torch.einsum("abc,abd->cd", x, x)
 
 
+def composite_overloads_named_like_a_rule():
+    x = torch.randn(1, 2, 5, 5)
+    with torch.inference_mode():
+        resized = [nn.functional.interpolate(x, scale_factor=1.5, mode=mode) for mode in ("nearest", "bicubic")]
+        return resized, x.var(1, False, True), x.std(False), torch.var_mean(x, 2, False)
+
+
 def checkpointing():
     model, x = network(), torch.randn(5, 8, requires_grad=True)
     return [gradients(model, checkpoint(model, x, use_reentrant=reentrant).sum()) for reentrant in (False, True)]
@@ -182,6 +189,7 @@ FULLY_CHECKED = [
     *(training, training_on_the_simulated_device, autocast, inference_mode, checkpointing, function_transforms),
     *(double_backward, straight_through_estimator, threads_sharing_a_buffer, wrapper_subclass, function_subclass),
     *(meta_then_real, another_mode, traced, resizing_an_output, conjugates_and_overlaps),
+    composite_overloads_named_like_a_rule,
 ]
 PARTLY_CHECKED = {
     custom_op_using_autocast_and_conjugates: "custom op",

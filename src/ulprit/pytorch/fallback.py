@@ -176,7 +176,7 @@ class _Estimate:
         schema = describe_op(op)
         if isinstance(kwargs.get("dtype"), torch.dtype):  # references often compute in `.float()`
             kwargs = {**kwargs, "dtype": _wide_type(kwargs["dtype"])}
-        if schema.rule is None and hooks.is_composite(op, "cpu"):
+        if hooks.is_composite(op, "cpu"):
             with hooks.Mode(lambda op, types, args, kwargs: self._through_rules(op, args, kwargs, jitter)).pushed():
                 return hooks.call_composite(op, args, kwargs)
         if not schema.computes or schema.each_tensor:

@@ -114,6 +114,8 @@ def _functional_name(name: str) -> str:
 
 
 def _find_rule(base: str, raw: Any) -> Rule | None:
+    if raw.overload_name == "vec" or any(each.name == "unbiased" for each in raw.arguments):
+        return None  # other arguments than the rule of that name takes; only a vendor's own kernel gets them whole
     names = [f"{base}.{_functional_overload(base, raw)}", base]
     if base.startswith("_foreach_"):
         names.append(base.removeprefix("_foreach_"))

@@ -57,7 +57,7 @@ class Watcher:
             return NotImplemented  # the subclass calls plain ops, and those come back here
         schema, tensors = describe_op(op), list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
-        if schema.rule is None and _is_composite(op, device.type) and all(map(is_dense, tensors)):
+        if _is_composite(op, device.type) and all(map(is_dense, tensors)):
             with self.mode.pushed():  # under inference_mode, composite ops arrive whole
                 return hooks.call_composite(op, args, kwargs)
         builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
