@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulprit.import_hook import after_import
@@ -48,6 +48,7 @@ class Mode(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.handler = handler
+        _admit_higher_order_operators()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -78,6 +79,23 @@ class Mode(TorchDispatchMode):
         finally:
             if self.is_active():
                 _C._pop_torch_dispatch_stack(None)
+
+
+@cache
+def _admit_higher_order_operators() -> None:
+    """Older releases raise an error for a mode that the operator has not heard of."""
+    if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        return
+    operators: Any = HigherOrderOperator
+    dispatch = operators.dispatch
+
+    def admitting(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        op.python_key_table.setdefault(
+            Mode, lambda mode, *args, **kwargs: mode.__torch_dispatch__(op, [], args, kwargs)
+        )
+        return dispatch(op, *args, **kwargs)
+
+    operators.dispatch = admitting
 
 
 def _keys_excluded_without_a_mode() -> Any:
