@@ -8,8 +8,9 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
+
+from ulprit.simulator import backend
 
 NAME = "sim"
 
@@ -36,8 +37,25 @@ def replaced(kernels: dict[str, Kernel]) -> Iterator[None]:
         _replacements.update(earlier)
 
 
-class _Module(backend_registration._DummyBackendModule):
+class _Module:
     """What PyTorch expects to find as `torch.sim`."""
+
+    def is_available(self) -> bool:
+        return True
+
+    is_initialized = is_available
+
+    def device_count(self) -> int:
+        return 1
+
+    def current_device(self) -> int:
+        return 0
+
+    def _is_in_bad_fork(self) -> bool:
+        return False
+
+    def manual_seed_all(self, seed: int) -> None:
+        """It draws from the CPU's generator, which `torch.manual_seed` seeds itself."""
 
     def get_device_name(self, device: object = None) -> str:
         return "simulated accelerator"
@@ -55,7 +73,7 @@ class _Module(backend_registration._DummyBackendModule):
 @cache
 def install() -> list[torch.library.Library]:
     """Register the device, once. PyTorch has room for one such backend in a process."""
-    backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
+    backend.register(NAME, _Module())
     fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     fallback.fallback(_run, "PrivateUse1")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
@@ -165,4 +183,4 @@ def _follow_resize(tensor: torch.Tensor, view: torch.Tensor) -> None:
 def _to_device(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    return _point(_C._acc.create_empty_tensor((0,), value.dtype), _as_device(value.untyped_storage()), value)
+    return _point(backend.empty_tensor(value.dtype), _as_device(value.untyped_storage()), value)
