@@ -8,6 +8,10 @@ import pytest
 import torch
 from checking import accusations, assert_caught, assert_sound, checked, checked_with
 
+from ulprit.core.rule import NoJudgement
+from ulprit.pytorch import hooks
+from ulprit.pytorch.host_state import STANDARD
+from ulprit.pytorch.observation import Observation
 from ulprit.simulator import faults, variations
 
 
@@ -159,3 +163,22 @@ def test_flushing_is_imprecise_only_where_it_matters():
         torch.set_flush_denormal(False)
     assert "set_flush_denormal" in all_lost.findings[0].switches[0]
     assert not accusations(negligible)
+
+
+def test_kernel_is_not_given_a_workspace_made_for_another_dtype():
+    """oneDNN's float32 LSTM writes over the end of a bfloat16 workspace, which corrupts the program's heap."""
+    op, calls = torch.ops.aten.mkldnn_rnn_layer_backward.default, []
+
+    def record(called, types, args, kwargs):
+        if called is op:
+            calls.append(Observation(op, args, kwargs, STANDARD))
+        return called(*args, **kwargs)
+
+    with hooks.Mode(record).pushed():
+        torch.nn.LSTM(4, 8)(torch.randn(5, 2, 4))[0].sum().backward()
+    (observation,) = calls
+    x = observation.before["input"].values
+    with hooks.unobserved():
+        assert observation.repeated({"input": x}).calls()[0].outputs[0].value.shape == x.shape
+        with pytest.raises(NoJudgement, match="workspace"):
+            observation.repeated({"input": x.astype("float64")})

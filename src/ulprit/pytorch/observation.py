@@ -18,7 +18,7 @@ from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import devices, switches
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
-from ulprit.pytorch.schema import ADDRESSES_STORAGE, describe_op
+from ulprit.pytorch.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.pytorch.snapshots import Snapshot, Surroundings, rebuild
 from ulprit.pytorch.tensors import map_tensors, numpy_dtype, read, tensors_in
 from ulprit.verdicts import Kind, Problem
@@ -158,6 +158,8 @@ class Observation:
         try:
             args, kwargs = self.as_passed(rebuild(self.before, values, same_memory))
             again = Observation(self.op, args, kwargs, self._host)
+            if self._has_opaque_buffer and again._dtypes != self._dtypes:
+                raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
             with self._host.restored(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 result = self.op(*args, **kwargs)
@@ -166,6 +168,15 @@ class Observation:
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
         again.finish(result)
         return again
+
+    @property
+    def _has_opaque_buffer(self) -> bool:
+        buffers = tensors_in([self.arguments.get(name) for name in OPAQUE_BUFFERS])
+        return any(each.numel() and not each.is_floating_point() for each in buffers)
+
+    @property
+    def _dtypes(self) -> list[torch.dtype]:
+        return [each.dtype for each in tensors_in(self.arguments)]
 
     def as_passed(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Arguments by name, put back into the positions in which the program passed its own."""

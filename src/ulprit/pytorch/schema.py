@@ -37,6 +37,9 @@ UNDECLARED_WRITES = {
     "batch_norm_backward": ("reserve",),
 }
 
+# Raw bytes that a forward kernel has laid out for its own dtype. A kernel of a wider one would run over their end.
+OPAQUE_BUFFERS = ("workspace", "reserve", "reserveSpace")
+
 # These take positions in their input's storage, so their rules are told where the input lies in it.
 ADDRESSES_STORAGE = frozenset({"as_strided_copy", "as_strided_scatter"})
 
