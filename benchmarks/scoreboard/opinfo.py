@@ -58,7 +58,7 @@ class Sweep:
     checked: int = 0
     unchecked: int = 0
     references: dict = field(default_factory=lambda: defaultdict(set))  # op -> kinds of reference
-    findings: dict = field(default_factory=dict)  # (entry, op, verdict, kind) -> first (finding, sample)
+    findings: dict = field(default_factory=dict)  # (entry, op, verdict, kind, dtype, cause) -> first (finding, sample)
     counts: Counter = field(default_factory=Counter)
     yardsticks: dict = field(default_factory=lambda: defaultdict(set))  # tolerance -> entries that fail it
 
@@ -81,9 +81,9 @@ class Sweep:
                 # PyTorch lacks or refuses some derivatives, but a sample must not fail because of the check.
                 if failure and not _attempt(entry, sample):
                     raise failure
-                self._count(report, entry, f"{str(dtype).removeprefix('torch.')} sample {number}")
+                self._count(report, entry, str(dtype).removeprefix("torch."), f"sample {number}")
 
-    def _count(self, report, entry, sample):
+    def _count(self, report, entry, dtype, sample):
         coverage = report.coverage
         self.samples += 1
         self.checked += coverage.checked
@@ -91,7 +91,7 @@ class Sweep:
         for row in report.to_json()["ops"]:
             self.references[row["op"]].update([row["reference"]] if row["verdict"] != "unchecked" else [])
         for finding in report.findings:
-            key = entry.full_name, finding.op, str(finding.verdict), str(finding.kind)
+            key = entry.full_name, finding.op, str(finding.verdict), str(finding.kind), dtype, str(finding.cause or "")
             self.findings.setdefault(key, (finding, sample))
             self.counts[key] += finding.count
 

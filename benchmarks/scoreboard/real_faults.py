@@ -3,10 +3,12 @@
 import importlib
 import inspect
 import textwrap
+from functools import cache
 from pathlib import Path
 
 import torch
 
+import ulprit
 from scoreboard.catalogue import REAL_FAULTS
 from ulprit.settings import op_matches
 
@@ -15,8 +17,29 @@ for _file in sorted((Path(__file__).parent / "pytorch_faults").glob("*.py")):
 
 
 def is_known(finding):
-    """A known bug also excuses an `imprecise` finding on the same op, but not the other way round."""
-    return any(op_matches(finding.op, fault.ops) for fault in REAL_FAULTS if fault.verdict in ("bug", finding.verdict))
+    """Whether a documented repro shows the same symptom on this op. One in 16 bits speaks only for 16 bits."""
+    return any(
+        _symptom(shown) == _symptom(finding) and _is_in_16_bits(shown) <= _is_in_16_bits(finding)
+        for fault in REAL_FAULTS
+        if op_matches(finding.op, fault.ops)
+        for shown in findings_of(fault)
+    )
+
+
+@cache
+def findings_of(fault):
+    with torch.random.fork_rng(devices=[]), ulprit.check(quiet=True) as report:
+        torch.manual_seed(0)
+        fault.repro()
+    return [each for each in report.findings if op_matches(each.op, fault.ops) and each.verdict == fault.verdict]
+
+
+def _symptom(finding):
+    return finding.verdict, finding.kind, finding.cause
+
+
+def _is_in_16_bits(finding):
+    return any("float16" in each for each in finding.inputs)
 
 
 def page():

@@ -97,3 +97,21 @@ def test_one_wrong_element_in_a_late_block_is_located():
         return result
 
     assert judged("neg", negate, uniform(3, 80_000)).problems[0].example.index == [2, 70_000]
+
+
+@pytest.mark.parametrize(
+    ("total", "verdict"),
+    [
+        (lambda powers: powers.astype(np.float16).sum(-1, np.float16, keepdims=True), "imprecise"),
+        (lambda powers: powers[:, :-1].sum(-1, keepdims=True), "bug"),
+    ],
+    ids=["float16 sum", "lost term"],
+)
+def test_error_that_survives_a_nudge_is_no_narrow_format(total, verdict):
+    x = uniform(32, 65, low=-1)
+    assert judged("_softmax", lambda x, *_: np.exp(x) / total(np.exp(x)), x, 1, False).verdict == verdict
+
+
+def test_nan_is_no_narrow_format():
+    x = uniform(64) * np.float32(2.0**100)
+    assert judged("fmod", lambda a, b: a * np.float32(np.nan), x, 1 / x).verdict == "bug"

@@ -1,13 +1,12 @@
 """A fixed slice of PyTorch's own samples. `python benchmarks/score.py sweep` runs them all."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from checking import accusations, checked
 from scoreboard import opinfo, real_faults
 from scoreboard.catalogue import REAL_FAULTS
 from scoreboard.reported import CONFIRMED_ON
-
-from ulprit.settings import op_matches
 
 pytestmark = pytest.mark.skipif(
     not torch.__version__.startswith(CONFIRMED_ON), reason="other releases have other faults"
@@ -27,9 +26,13 @@ def test_only_real_faults_are_reported(entry):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fault", REAL_FAULTS, ids=lambda fault: fault.repro.__name__)
 def test_documented_fault_is_real_and_is_found(fault):
-    results = []
-    report = checked(lambda: results.extend(fault.repro()))
-    assert results[0] != results[1]
-    assert any(op_matches(each.op, fault.ops) and each.verdict == fault.verdict for each in accusations(report)), str(
-        report
-    )
+    got, right = fault.repro()
+    assert got != right
+    assert real_faults.findings_of(fault)
+
+
+def test_known_fault_excuses_only_its_own_symptom():
+    [stalled] = real_faults.findings_of(next(each for each in REAL_FAULTS if each.ops == ("histc",)))
+    assert real_faults.is_known(stalled)
+    assert not real_faults.is_known(replace(stalled, inputs=["self: float32[8]"]))
+    assert not real_faults.is_known(replace(stalled, kind="stray-write"))

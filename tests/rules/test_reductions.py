@@ -88,3 +88,8 @@ def test_distance_by_matrix_product_is_imprecise_only_for_close_points():
     a, b = torch.randn(30, 16), torch.randn(30, 16)
     assert checked(torch.cdist, a, b).verdict == "rounding"
     assert checked(torch.cdist, a, a).verdict == "imprecise"
+
+
+def test_cancelling_distance_formula_is_not_taken_for_tf32():
+    points = torch.randn(2, 30, 2)
+    assert {each.cause for each in checked(torch.cdist, *points).findings} <= {"unstable-formula"}

@@ -1,8 +1,13 @@
 """Every planted fault and lawful variation of the scoreboard."""
 
+import pkgutil
+
 import pytest
 from checking import accusations, checked
+from scoreboard.catalogue import Mechanism
 from scoreboard.simulated import FAULTS, VARIATIONS
+
+from ulprit import rules
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=str)
@@ -25,3 +30,11 @@ def test_variation_is_no_bug(case):
     assert not [
         finding for finding in report.findings if finding.verdict == "unchecked" and case.is_culprit(finding.op)
     ]
+
+
+def test_every_mechanism_and_family_has_a_fault_in_32_and_in_16_bits():
+    families = {module.name for module in pkgutil.iter_modules(rules.__path__)}
+    for width, expected in ((4, families), (2, families - {"fourier"})):  # the CPU has no 16-bit FFT
+        cases = [case for case in FAULTS if case.dtype.itemsize == width]
+        assert {case.mechanism for case in cases} == set(Mechanism)
+        assert {case.family for case in cases} == expected

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import accusations, assert_caught, checked
+from checking import accusations, assert_caught, assert_sound, checked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -292,3 +292,14 @@ def test_any_geometry_of_convolution(data):
 )
 def test_any_scale_factor(mode, size, scale):
     assert_passes(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), torch.randn(1, 2, size))
+
+
+def test_fractional_pooling_with_samples_outside_the_unit_interval_is_unchecked():
+    x, samples = torch.randn(1, 1, 16, 16), torch.tensor([[[-3.3, 0.5]]])
+    assert checked(torch.ops.aten.fractional_max_pool2d, x, [1, 1], [8, 8], samples).verdict == "unchecked"
+
+
+def test_float16_input_gradient_may_round_each_product_before_it_adds():
+    x, weight, g = (torch.randn(shape).half() for shape in [(64, 4, 5, 5), (4, 1, 2, 2), (64, 4, 3, 3)])
+    geometry = [1, 1], [0, 0], [2, 2], False, [0, 0], 4
+    assert_sound(torch.ops.aten.convolution_backward, g, x, weight, None, *geometry, [True, False, False])

@@ -16,6 +16,7 @@ from ulprit.core.rule import NoJudgement, Outputs, rule
 from ulprit.core.sums import accumulate
 from ulprit.rules.spatial.average_pooling import adaptive_ranges
 from ulprit.rules.spatial.windows import SUMMED, Sizes, Windows, per_axis
+from ulprit.verdicts import Kind
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ def _fractional_starts(samples: Ball, size: int, kernel: int, count: int) -> tup
 
 
 def _fractional(x: Ball, kernel: Array, counts: Array, samples: Ball, got: Outputs) -> tuple[Ball, Ball]:
+    if not np.all((samples.value >= 0) & (samples.value <= 1)):
+        raise NoJudgement("its windows are defined only for random samples between 0 and 1", Kind.INCONCLUSIVE)
     axes = len(kernel)
     samples = samples[: x.shape[0]] if x.ndim == axes + 2 else samples[0]
     order = (1, 0) if axes == 2 else (0, 1, 2)  # which sample belongs to which axis

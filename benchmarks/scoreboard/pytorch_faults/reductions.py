@@ -1,0 +1,15 @@
+import torch
+from scoreboard.catalogue import real_fault
+
+
+@real_fault("imprecise", "_euclidean_dist", "_cdist_forward")
+def distance_of_close_points_cancels():
+    """By default, more than 25 points are compared through |a|² − 2a·b + |b|², which loses the digits of near ones."""
+    points = 1000 + torch.arange(32.0).view(32, 1) / 8
+    return torch.cdist(points, points)[0, 1].item(), 0.125
+
+
+@real_fault("imprecise", "linalg_vector_norm")
+def norm_does_not_scale_its_terms():
+    """The squares overflow, although the norm is far inside the range."""
+    return torch.linalg.vector_norm(torch.tensor([3.0, 4.0]) * 2.0**70).item(), 5 * 2.0**70
