@@ -178,6 +178,7 @@ def measure(name, dtype):
     results, plain_seconds = seeded_run(work, copy.deepcopy(model))
     plain = fingerprints(results)
     del results
+    model = copy.deepcopy(model)  # again a copy: loaded weights may be misaligned, and that alone changes MKL's bits
     with ulprit.check(quiet=True) as report:
         results, checked_seconds = seeded_run(work, model)
     return report, [
