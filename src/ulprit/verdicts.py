@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ulprit.core.comparison import Measure
 
 
 class Word(str, Enum):
@@ -97,6 +101,8 @@ class Problem:
     cause: Cause | None = None
     bits_lost: int | None = None
     culprit: str | None = None  # another op than the one that was being checked
+    measure: Measure | None = field(default=None, compare=False, repr=False)  # may view the program's live memory
+    is_on_witness: bool = False  # the measure is of the exact witness, and the call's own values hide the fault
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,7 @@ class Judgement:
 
     verdict: Verdict
     problems: tuple[Problem, ...] = ()
+    closeness: float = field(default=0.0, compare=False)  # the largest error over allowance of a call that passed
 
     @staticmethod
     def of(*problems: Problem) -> Judgement:
@@ -124,4 +131,5 @@ class Judgement:
                 problems.setdefault((problem.verdict, problem.kind), problem)
         if problems:
             return Judgement.of(*problems.values())
-        return Judgement(worst(part.verdict for part in parts) if parts else Verdict.EXACT)
+        verdict = worst(part.verdict for part in parts) if parts else Verdict.EXACT
+        return Judgement(verdict, closeness=max((part.closeness for part in parts), default=0.0))

@@ -94,6 +94,14 @@ class Comparison:
         return all(measure.is_exact for measure in self.measures)
 
     @property
+    def closeness(self) -> float:
+        """The largest error over allowance. Elements with no error or no bound divide to NaN, and are passed over."""
+        peaks = (
+            np.fmax.reduce(each.error / each.allowance, None, initial=0.0) for each in self.measures if each.error.any()
+        )
+        return float(max(peaks, default=0.0))
+
+    @property
     def is_vacuous(self) -> bool:
         """Whether there were elements to judge, and none of them had a bound."""
         filled = [measure for measure in self.measures if measure.got.size]

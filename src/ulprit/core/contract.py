@@ -8,12 +8,12 @@ import numpy as np
 
 from ulprit.core.comparison import Measure, bits_of
 from ulprit.core.formats import Array
-from ulprit.verdicts import Example, Kind, Problem, Verdict
+from ulprit.verdicts import Kind, Problem, Verdict
 
 
-def _changes(name: str, before: Array, after: Array, changed: Array) -> Example:
-    example = Measure(name, after, before, changed.astype(np.float64), np.zeros(changed.shape)).example()
-    return replace(example, error=None, allowance=None)
+def _changes(kind: Kind, summary: str, name: str, before: Array, after: Array, changed: Array) -> Problem:
+    measure = Measure(name, after, before, changed.astype(np.float64), np.zeros(changed.shape))
+    return Problem(Verdict.BUG, kind, summary, replace(measure.example(), error=None, allowance=None), measure=measure)
 
 
 def mutated_input(name: str, before: Array, after: Array) -> Problem | None:
@@ -21,9 +21,8 @@ def mutated_input(name: str, before: Array, after: Array) -> Problem | None:
     changed = np.asarray(bits_of(before) != bits_of(after))
     if not changed.any():
         return None
-    example = _changes(name, before, after, changed)
-    summary = f"it overwrote {example.wrong:,} of {example.elements:,} elements of its input {name}"
-    return Problem(Verdict.BUG, Kind.MUTATED_INPUT, summary, example)
+    summary = f"it overwrote {np.count_nonzero(changed):,} of {changed.size:,} elements of its input {name}"
+    return _changes(Kind.MUTATED_INPUT, summary, name, before, after, changed)
 
 
 def stray_write(name: str, before: Array, after: Array, writable: Array) -> Problem | None:
@@ -31,9 +30,9 @@ def stray_write(name: str, before: Array, after: Array, writable: Array) -> Prob
     changed = (bits_of(before) != bits_of(after)) & ~writable
     if not changed.any():
         return None
-    example = _changes(f"the memory around {name}", before, after, changed)
-    summary = f"it wrote {example.wrong:,} element{'s' * (example.wrong > 1)} outside its output {name}"
-    return Problem(Verdict.BUG, Kind.STRAY_WRITE, summary, example)
+    count = int(np.count_nonzero(changed))
+    summary = f"it wrote {count:,} element{'s' * (count > 1)} outside its output {name}"
+    return _changes(Kind.STRAY_WRITE, summary, f"the memory around {name}", before, after, changed)
 
 
 def wrong_type(name: str, got: str, expected: str) -> Problem | None:

@@ -63,16 +63,17 @@ class _Case:
         self.sound = Arithmetic.sound(self.call.storage)
 
     def decide(self) -> Judgement:
-        exact, vacuous = True, True
+        exact, vacuous, closeness = True, True, 0.0
         for block in in_blocks(self.call, self.rule):
             comparison = compare(block, self.rule, self.sound)
             if not comparison.fits:
                 return self._outside_the_band(comparison if block is self.call else self._compare(self.sound))
             exact = exact and comparison.is_exact
             vacuous = vacuous and comparison.is_vacuous
+            closeness = max(closeness, comparison.closeness)
         if vacuous:
             return Judgement.unchecked(Kind.INCONCLUSIVE, "its result is unspecified or unbounded for these inputs")
-        return self._inside_the_band(comparison, exact)
+        return replace(self._inside_the_band(comparison, exact), closeness=closeness)
 
     def _inside_the_band(self, comparison: Comparison, exact: bool) -> Judgement:
         """The user's data can hide a fault or a shortcut, so the kernel is examined even now."""
@@ -81,7 +82,8 @@ class _Case:
         if fault is not None and first_of_its_kind:
             summary = f"wrong on small integers, where no rounding occurs: {_misfit(fault)}"
             evidence = "the values shown are from that test; on the program's data the error hides in the rounding"
-            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, fault.example(), [evidence]))
+            problem = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, fault.example(), [evidence])
+            return Judgement.of(replace(problem, measure=fault, is_on_witness=True))
         if exact:
             return Judgement(Verdict.EXACT)
         return self._lawful(comparison.worst)
@@ -100,8 +102,8 @@ class _Case:
     def _without_an_error_model(self, suspect: Measure) -> Judgement:
         """A reference that is no rule only estimates the allowance, so it takes a gross error to accuse."""
         stepwise = replace(self.sound, steps=self.call.storage)
-        if self._compare(stepwise).fits:
-            return Judgement(Verdict.ROUNDING)
+        if (comparison := self._compare(stepwise)).fits:
+            return Judgement(Verdict.ROUNDING, closeness=comparison.closeness)
         loosest = self._compare(replace(stepwise, sums=Sums.WORST))
         if not loosest.fits:
             return self._bug(loosest.worst, f"compared with its {self.rule.reference} reference in float64")
@@ -128,7 +130,7 @@ class _Case:
 
         if explanation and not (explanation.cause is Cause.FLUSH and shortcuts.is_negligible(loosest, lawful.storage)):
             return self._imprecise(explanation, suspect)
-        return self._lawful(suspect)
+        return replace(self._lawful(suspect), closeness=min(1.0, loosest.closeness))
 
     def _compare(self, assumed: Arithmetic) -> Comparison:
         return compare(self.call, self.rule, assumed)
@@ -235,7 +237,7 @@ class _Case:
                 kind, summary = Kind.NON_FINITE, f"NaN or infinity is misplaced: {summary}"
             elif before is not None and not distance(got, widen(before)[suspect.wrong]).any():
                 kind, summary = Kind.UNWRITTEN_OUTPUT, f"{summary}: they still hold their old values"
-        return Judgement.of(Problem(Verdict.BUG, kind, summary, suspect.example(), [proof]))
+        return Judgement.of(Problem(Verdict.BUG, kind, summary, suspect.example(), [proof], measure=suspect))
 
     def _imprecise(self, shortcut: shortcuts.Shortcut, suspect: Measure) -> Judgement:
         storage = self.call.storage
@@ -244,7 +246,7 @@ class _Case:
             lost = storage.bits - self.answers.operands.bits
         summary = f"loses about {lost} of {storage.name}'s {storage.bits} bits because {shortcut.description}"
         problem = Problem(Verdict.IMPRECISE, shortcut.kind, summary, suspect.example(), [], shortcut.cause, lost)
-        return Judgement.of(problem)
+        return Judgement.of(replace(problem, measure=suspect))
 
 
 def _misfit(measure: Measure) -> str:

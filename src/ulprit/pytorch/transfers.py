@@ -1,4 +1,4 @@
-"""Everything that the checker knows of a device comes through its copies, so those are tested before an op is blamed."""
+"""All that the checker knows of a device comes through its copies, so those are tested before an op is blamed."""
 
 from __future__ import annotations
 
