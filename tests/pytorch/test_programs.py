@@ -69,6 +69,12 @@ def inference_mode():
         return model(x), layer(x), nn.functional.conv1d(x, torch.randn(3, 6, 2)), torch.einsum("abc,abd->cd", x, x)
 
 
+def strided_linear_under_inference_mode():
+    layer, x = nn.Linear(40, 30), torch.randn(3, 2, 40).transpose(0, 1)
+    with torch.inference_mode():
+        return layer(x)
+
+
 def composite_overloads_named_like_a_rule():
     x = torch.randn(1, 2, 5, 5)
     with torch.inference_mode():
@@ -189,7 +195,7 @@ FULLY_CHECKED = [
     *(training, training_on_the_simulated_device, autocast, inference_mode, checkpointing, function_transforms),
     *(double_backward, straight_through_estimator, threads_sharing_a_buffer, wrapper_subclass, function_subclass),
     *(meta_then_real, another_mode, traced, resizing_an_output, conjugates_and_overlaps),
-    composite_overloads_named_like_a_rule,
+    *(composite_overloads_named_like_a_rule, strided_linear_under_inference_mode),
 ]
 PARTLY_CHECKED = {
     custom_op_using_autocast_and_conjugates: "custom op",

@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
 _LAYERS_THAT_KERNELS_USE = reduce(
     operator.or_,
     (
@@ -223,8 +224,15 @@ def is_composite(op: Op, device_type: str) -> bool:
 
 
 def call_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Runs the C++ composition that the dispatcher would have run, where `op.decompose` prefers a Python one."""
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
+    """Runs the C++ composition that the dispatcher would have run, where `op.decompose` prefers a Python one.
+
+    Its views have to be tracked as they are without a mode: matmul picks its kernel by their `requires_grad`.
+    """
+    with _C._RestorePythonTLSSnapshot():
+        untracked = _C._dispatch_tls_is_dispatch_key_excluded(_VIEW_TRACKING)
+    tracks_itself = _C._dispatch_has_kernel_for_dispatch_key(op.name(), _VIEW_TRACKING)
+    with _C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, untracked or tracks_itself):
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def decomposition_of(op: Op) -> Callable[..., Any] | None:
