@@ -19,7 +19,7 @@ for _file in sorted((Path(__file__).parent / "pytorch_faults").glob("*.py")):
 def is_known(finding):
     """Whether a documented repro shows the same symptom on this op. One in 16 bits speaks only for 16 bits."""
     return any(
-        _symptom(shown) == _symptom(finding) and _is_in_16_bits(shown) <= _is_in_16_bits(finding)
+        _is_like(shown, finding) and _is_in_16_bits(shown) <= _is_in_16_bits(finding)
         for fault in REAL_FAULTS
         if op_matches(finding.op, fault.ops)
         for shown in findings_of(fault)
@@ -34,8 +34,11 @@ def findings_of(fault):
     return [each for each in report.findings if op_matches(each.op, fault.ops) and each.verdict == fault.verdict]
 
 
-def _symptom(finding):
-    return finding.verdict, finding.kind, finding.cause
+def _is_like(shown, finding):
+    # Where every element happens to be equally wrong, a small bug cannot be told from a narrow format.
+    if shown.kind == "wrong-result" and finding.cause == "narrow-intermediates":
+        return True
+    return (shown.verdict, shown.kind, shown.cause) == (finding.verdict, finding.kind, finding.cause)
 
 
 def _is_in_16_bits(finding):

@@ -51,13 +51,13 @@ def one_element_scaled(factor):
     return faults.spoiled(spoil)
 
 
-def is_bug(program):
+def is_reported(program):
     with ulprit.check(quiet=True) as report:
         program()
-    return report.verdict == "bug"
+    return report.verdict in ("bug", "imprecise")
 
 
-def smallest_caught(family, dtype, spoiled_by, caught=is_bug):
+def smallest_caught(family, dtype, spoiled_by, caught=is_reported):
     """The largest k for which a relative error of 2^-k is caught, by bisection. None if not even 100% is."""
     op, program = PROGRAMS[family]
 

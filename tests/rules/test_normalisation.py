@@ -118,3 +118,8 @@ def test_accelerator_ops_pass_and_fail_when_any_output_is_off():
         assert verdict(op, args, outputs) == "rounding", op
         for at in (at for at, output in enumerate(outputs) if output.is_floating_point()):
             assert verdict(op, args, (*outputs[:at], outputs[at] * 1.1, *outputs[at + 1 :])) == "bug", (op, at)
+
+
+def test_flushing_does_not_excuse_a_small_but_normal_float16_probability():
+    x = torch.zeros(2, 1024, dtype=torch.float16).to("sim")
+    assert_caught({"_softmax": faults.wrong_tail(1, 1.05)}, torch.softmax, x, 1)

@@ -36,3 +36,20 @@ def test_known_fault_excuses_only_its_own_symptom():
     assert real_faults.is_known(stalled)
     assert not real_faults.is_known(replace(stalled, inputs=["self: float32[8]"]))
     assert not real_faults.is_known(replace(stalled, kind="stray-write"))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("histc", torch.bfloat16),  # the bin is found with 16-bit steps
+        ("nn.functional.conv2d", torch.float16),  # the bias's gradient is added one image at a time
+        ("histogram", torch.float64),  # no edge is exact just because float64 holds it
+        ("linalg.svd", torch.float32),  # full bases
+        ("linalg.pinv.hermitian", torch.float64),  # only one triangle is read
+        ("nextafter", torch.bfloat16),  # equal arguments
+    ],
+)
+def test_conventions_in_later_samples_are_not_accused(name, dtype):
+    sweep = opinfo.Sweep()
+    sweep.add(opinfo.entries([name])[0], dtype, most=110)
+    assert sweep.checked and not sweep.findings

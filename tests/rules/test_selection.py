@@ -62,3 +62,9 @@ def test_unique_has_to_merge_every_repeat():
 
 def test_unsorted_boundaries_are_not_blamed_on_the_kernel():
     assert checked(torch.bucketize, torch.randn(50), torch.randn(20)).verdict != "bug"
+
+
+def test_histc_may_round_a_value_up_to_an_edge_but_not_down_from_it():
+    x = torch.tensor([-1 - 2.0**-22, -1])
+    assert_sound(torch.histc, x, 10, -10, 0)
+    assert_caught({"histc": lambda op, x, *rest: op(x - 2.0**-20, *rest)}, torch.histc, x[1:].to("sim"), 10, -10, 0)

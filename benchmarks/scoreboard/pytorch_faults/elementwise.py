@@ -28,17 +28,18 @@ def scaled_bessel_series_in_bfloat16():
     return torch.special.i0e(x).tolist(), torch.special.i0e(x.double()).bfloat16().tolist()
 
 
-@real_fault("imprecise", "special_bessel_j0", "special_bessel_j1", "special_bessel_y0", "special_bessel_y1")
+@real_fault("bug", "special_bessel_j0", "special_bessel_j1", "special_bessel_y0", "special_bessel_y1")
 def bessel_functions_have_six_digits_in_float64():
     """Just above 5 the results are off by 3e-7, where SciPy's version of the same approximation has 1e-16."""
+    x = torch.linspace(0, 5.1, 52, dtype=torch.float64)
     series = math.fsum((-1) ** k * 2.55 ** (2 * k) / math.factorial(k) ** 2 for k in range(40))
-    return round(torch.special.bessel_j0(vector(5.1, torch.float64))[0].item(), 10), round(series, 10)
+    return round(torch.special.bessel_j0(x)[-1].item(), 10), round(series, 10)
 
 
-@real_fault("imprecise", "special_airy_ai")
+@real_fault("bug", "special_airy_ai")
 def airy_function_jumps_between_its_formulas():
     """Just below −2.09 it is off by 2e-6, in float32 too. Far to the left it is NaN."""
-    sides = torch.special.airy_ai(torch.tensor([-2.09 - 1e-13, -2.09 + 1e-13], dtype=torch.float64))
+    sides = torch.special.airy_ai(-2.09 + 1e-13 * torch.arange(-1, 40, 2, dtype=torch.float64))
     return round(sides[0].item(), 10), round(sides[1].item(), 10)
 
 

@@ -249,6 +249,8 @@ def rounded(value: Array, carried: Radius, operands: Sequence[Ball], error: floa
     error = current.step if error is None else error
     size = np.abs(value)
     radius = np.minimum(size, current.underflow)
+    if current.flushes:  # only a result that may be subnormal is at risk
+        radius = np.where(size * (1 - error) - carried < current.underflow, radius, 0.0)
     size *= error
     radius += size
     if not (isinstance(carried, float) and carried == 0):

@@ -194,7 +194,7 @@ class _Case:
         return f"it is intermittent: on a repeat, {jumped:,} wrong elements changed while most others kept every bit"
 
     def _explanation(self, lawful: Arithmetic, loosest: Comparison) -> shortcuts.Shortcut | None:
-        for shortcut in shortcuts.candidates(self.call, self.rule, lawful, self.examiner):
+        for shortcut in shortcuts.candidates(self.call, self.rule, lawful, loosest, self.examiner):
             comparison = self._compare(shortcut.arithmetic)
             suspect = next(measure for measure in comparison.measures if measure.name == loosest.worst.name)
             if comparison.fits and shortcut.shown_by(suspect):

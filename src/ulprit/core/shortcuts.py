@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic, Sums
-from ulprit.core.call import Call, map_arrays
+from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, compare
 from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_systematic, stands_out
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, is_float, widen
@@ -41,14 +41,32 @@ def cut_operands(cut: Format, lawful: Arithmetic) -> Shortcut:
     return Shortcut(Cause.OPERANDS, description, lawful)
 
 
-def candidates(call: Call, rule: Rule, lawful: Arithmetic, examiner: Examiner | None) -> Iterator[Shortcut]:
-    """Shortcuts on top of the loosest lawful arithmetic, the most specific first."""
-    lawful = replace(lawful, flushes=True)
-    yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
+def _of_the_rule(lawful: Arithmetic) -> Iterator[Shortcut]:
     own = dict(lawful.notes.shortcuts)
     for taken in [*([description] for description in own), *([list(own)] if len(own) > 1 else [])]:
         shown_by = partial(_shows, {own[description] for description in taken})
         yield Shortcut(own[taken[0]], " and ".join(taken), replace(lawful, shortcuts=frozenset(taken)), shown_by)
+
+
+def _may_show_a_flush(call: Call, misfit: Comparison) -> bool:
+    """Whether the errors are negligible, an input is subnormal, or a wrong element is zero."""
+    sizes = (np.abs(widen(each)) for each in arrays_in(call.args) if is_float(each))
+    return (
+        is_negligible(misfit, call.storage)
+        or any(np.any(measure.wrong & (measure.got == 0)) for measure in misfit.measures)
+        or any(np.any((size > 0) & (size < call.storage.smallest_normal)) for size in sizes)
+    )
+
+
+def candidates(
+    call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison, examiner: Examiner | None
+) -> Iterator[Shortcut]:
+    """Shortcuts on top of the loosest lawful arithmetic, which left `misfit`. The most specific come first."""
+    if call.storage == FLOAT16 and not _may_show_a_flush(call, misfit):
+        yield from _of_the_rule(lawful)  # float16's subnormals are large enough to cover other errors by chance
+    lawful = replace(lawful, flushes=True)
+    yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
+    yield from _of_the_rule(lawful)
     overflow = f"an intermediate result overflows {lawful.steps.name}, although the true result does not"
     yield Shortcut(Cause.OVERFLOW, overflow, replace(lawful, overflows=True))
     terms = lawful.notes.longest_sum

@@ -53,6 +53,11 @@ DOMAINS: dict[tuple[str, str], Callable[[Array, dict[str, Any]], Array]] = {
 }
 
 
+def _thin_svd(u: torch.Tensor, s: torch.Tensor, vh: torch.Tensor) -> list[torch.Tensor]:
+    """The vectors that complete a full basis are arbitrary, and their gradients are documented to be ignored."""
+    return [u[..., : s.shape[-1]], s, vh[..., : s.shape[-1], :]] if u.numel() else [s]
+
+
 # The middle one of three tied values has the same slope on both sides, so that kink would go unnoticed.
 ORDER_STATISTICS = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian", "mode"})
 PICK_ONE_DUPLICATE = frozenset(
@@ -65,6 +70,8 @@ def _departs_on_purpose(observation: Observation) -> bool:
     arguments = observation.arguments
     has_padding = arguments.get("padding_idx", -1) not in (-1, None)
     if observation.schema.base in PICK_ONE_DUPLICATE:  # unspecified where indices repeat
+        return True
+    if observation.schema.base == "nextafter":  # a staircase, whose slope is set to zero where its arguments meet
         return True
     return bool(has_padding or arguments.get("scale_grad_by_freq") or "fake_quant" in observation.schema.base)
 
@@ -133,6 +140,10 @@ class _Experiment:
         self._point = {name: widen(each.values) for name, each in inputs.items()}
         if observation.schema.base in ORDER_STATISTICS:
             self._point = {name: without_ties(values) for name, values in self._point.items()}
+        if observation.schema.base == "linalg_pinv" and observation.arguments["hermitian"]:
+            # The kernel reads one triangle, and the formula takes the other to mirror it.
+            lower = np.tril(self._point.get("self", np.zeros((0, 0))))
+            self._point["self"] = _hermitian(np.tril(lower, -1), {}) + np.triu(lower).real
         self._differentiable: list[int] = []
 
     def run(self, direction: Direction) -> Problem | None:
@@ -184,7 +195,8 @@ class _Experiment:
         args, kwargs = self._observation.as_passed(
             {name: argument(name, value) for name, value in self._observation.before.items()}
         )
-        return list(tensors_in((reference or self._observation.op)(*args, **kwargs)))
+        outputs = list(tensors_in((reference or self._observation.op)(*args, **kwargs)))
+        return _thin_svd(*outputs) if self._observation.schema.base == "_linalg_svd" else outputs
 
     def _chosen(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return [outputs[at] for at in self._differentiable]

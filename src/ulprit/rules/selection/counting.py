@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.core.arithmetic import arithmetic
 from ulprit.core.ball import Ball, ball, floating
-from ulprit.core.formats import Array, format_of, widen
+from ulprit.core.formats import FLOAT32, FLOAT64, Array, format_of, widen
 from ulprit.core.rule import Expected, NoJudgement, Outputs, Property, Witness, rule
 from ulprit.core.sums import total
 from ulprit.rules.movement.conversion import require_shape
@@ -18,6 +18,7 @@ from ulprit.rules.movement.groups import Groups
 from ulprit.rules.movement.sequences import evenly_spaced
 from ulprit.verdicts import Kind
 
+BIN_ROUNDINGS = 4
 UNORDERED_EDGES = "edges that do not ascend leave the result unspecified"
 
 
@@ -30,7 +31,8 @@ def bincount(x: Array, weights: Ball | None, shortest: int) -> Ball | Array:
 def _edges(x: Array, bins: int, limits: Sequence[float] | None, margin: float) -> Ball:
     """Even bins over the limits, or else over the data. A range without width gets a margin.
 
-    An edge is binding where each step towards it, and from a value on it to its bin, is exact.
+    An edge is binding where each step towards it, and from a value on it to its bin, is exact. The reference
+    cannot tell that in its own format, so float64 steps have to fit into float32.
     """
     low, high = limits or ((x.min(), x.max()) if x.size else (0.0, 1.0))
     if not (math.isfinite(low) and math.isfinite(high)):
@@ -38,12 +40,26 @@ def _edges(x: Array, bins: int, limits: Sequence[float] | None, margin: float) -
     low, high = (low - margin, high + margin) if low == high else (float(low), float(high))
     edges, span = evenly_spaced(low, high, bins + 1), high - low
     offsets = np.arange(bins + 1) * (span / bins)
-    holds = arithmetic().storage.holds
+    storage = arithmetic().storage
+    holds = (FLOAT32 if storage == FLOAT64 else storage).holds
     is_exact = holds(np.array([low, high, span, span / bins, bins])).all() & (math.fmod(span, span / bins) == 0)
     radius = np.where(is_exact & holds(offsets) & holds(offsets * bins) & holds(low + offsets), 0.0, edges.radii)
     values = np.concatenate([low + offsets[:-1], [high]])
-    radius[[0, -1]] = np.where(holds(values[[0, -1]]), 0.0, arithmetic().storage.ulp(values[[0, -1]]))
+    radius[[0, -1]] = np.where(storage.holds(values[[0, -1]]), 0.0, storage.ulp(values[[0, -1]]))
     return Ball(values, radius)
+
+
+def _reach(edges: Ball, by_division: bool) -> tuple[Array, Array]:
+    """The lowest and the highest place of each edge.
+
+    Finding a bin as (x − low)·bins / (high − low) moves an inner edge by four roundings of its distance from
+    `low`. Rounding is monotonic, so an exact edge still binds the values on and above it.
+    """
+    blur = BIN_ROUNDINGS * arithmetic().step * (edges.value - edges.value[0]) if by_division else np.zeros(edges.shape)
+    blur[-1] = 0
+    lowest = edges.value - np.maximum(edges.radii, blur)
+    highest = edges.value + np.maximum(edges.radii, blur * (edges.radii > 0))
+    return np.minimum.accumulate(lowest[::-1])[::-1], np.maximum.accumulate(highest)
 
 
 def _bins_of(x: Array, edges: Array) -> Array:
@@ -51,15 +67,16 @@ def _bins_of(x: Array, edges: Array) -> Array:
     return np.asarray(np.searchsorted(edges, x, "right") - (x == edges[-1]))
 
 
-def _histogram(points: Array, edges: Sequence[Ball], weights: Ball | None, density: bool, got: Array) -> list[Expected]:
+def _histogram(
+    points: Array, edges: Sequence[Ball], weights: Ball | None, density: bool, got: Array, by_division: bool = False
+) -> list[Expected]:
     """A point adds its weight to the radius of each bin that it may or may not be in."""
     sizes = [each.size + 1 for each in edges]
     inner = tuple(slice(1, -1) for _ in edges)
     require_shape(got, [size - 2 for size in sizes])
     axes = list(zip(widen(points).T, edges, strict=True))
     usual = [_bins_of(x, each.value) for x, each in axes]
-    first = np.stack([_bins_of(x, np.maximum.accumulate(each.value + each.radii)) for x, each in axes], 1)
-    last = np.stack([_bins_of(x, np.minimum.accumulate((each.value - each.radii)[::-1])[::-1]) for x, each in axes], 1)
+    last, first = (np.stack([_bins_of(x, _reach(each, by_division)[end]) for x, each in axes], 1) for end in (0, 1))
     doubtful = np.any(first != last, axis=1)
     terms = Ball(np.ones(len(points))) if weights is None else floating(weights).reshape([len(points)])
     boxes, labels = np.unique(np.stack([first, last + 1], -1)[doubtful], axis=0, return_inverse=True)
@@ -87,7 +104,7 @@ def _histogram(points: Array, edges: Sequence[Ball], weights: Ball | None, densi
 @rule("histc")
 def histc(x: Array, bins: int, low: float, high: float, *, got: Outputs) -> list[Expected]:
     edges = _edges(widen(x), bins, None if low == high and x.size else (low, high), margin=1)
-    return _histogram(x.reshape(-1, 1), [edges], None, False, got[0])
+    return _histogram(x.reshape(-1, 1), [edges], None, False, got[0], by_division=True)
 
 
 @rule("histogram")

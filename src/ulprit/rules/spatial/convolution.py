@@ -13,7 +13,7 @@ import numpy as np
 from ulprit.core.ball import Ball, ball, maximum
 from ulprit.core.formats import Array
 from ulprit.core.rule import Outputs, Witness, rule
-from ulprit.core.sums import accumulation_error, total
+from ulprit.core.sums import accumulate, accumulation_error
 from ulprit.rules.spatial.convolution_bounds import Convolution
 from ulprit.rules.spatial.convolution_kernels import to_features, to_image, to_weight
 from ulprit.rules.spatial.windows import Sizes, Windows, per_axis
@@ -86,7 +86,7 @@ def gradients(
     *,
     got: Outputs,
 ) -> list[Ball | None]:
-    """Of the input, the weight and the bias. The weight's may be added up in the output, one image at a time."""
+    """Of the input, the weight and the bias. The last two may be added up in the output, one image at a time."""
     results: list[Ball | None] = [None] * len(wanted)
     if not x.size:
         shapes = x.shape, weight.shape, (weight.shape[1] * groups if transposed else weight.shape[0],)
@@ -102,7 +102,7 @@ def gradients(
         terms = features.shape[0] * prod(features.shape[2:])
         results[1] = Convolution(to_weight, windows, groups)(image, features, terms, got[1], in_place=True)
     if any(wanted[2:]):
-        results[2] = total(g, (0, *range(2, g.ndim)))
+        results[2] = accumulate(lambda array: array.sum((0, *range(2, g.ndim))), g, g.size // g.shape[1], in_place=True)
     return results
 
 
