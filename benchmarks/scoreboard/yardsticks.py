@@ -21,7 +21,7 @@ def alarms(program):
         result = op(*args, **kwargs)
         try:
             replayed = op(*wide_args, **wide_kwargs)
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, ValueError):
             return result
         # Ops that return nothing have written into their arguments.
         pairs = (result, replayed) if schema.returns else (args, wide_args)

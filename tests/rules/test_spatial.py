@@ -303,3 +303,8 @@ def test_float16_input_gradient_may_round_each_product_before_it_adds():
     x, weight, g = (torch.randn(shape).half() for shape in [(64, 4, 5, 5), (4, 1, 2, 2), (64, 4, 3, 3)])
     geometry = [1, 1], [0, 0], [2, 2], False, [0, 0], 4
     assert_sound(torch.ops.aten.convolution_backward, g, x, weight, None, *geometry, [True, False, False])
+
+
+def test_lone_error_on_the_witness_is_no_transform_noise():
+    x, weight = torch.randn(2, 32, 16, 16).to("sim"), torch.randn(16, 32, 3, 3).to("sim")
+    assert_caught({"convolution": faults.spoiled(lambda result: result[0, 0, 5, 5].add_(2e-4))}, F.conv2d, x, weight)

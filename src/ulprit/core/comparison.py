@@ -51,8 +51,9 @@ class Measure:
             return True
         if self.is_property or format_of(self.got.dtype) is None:
             return False
+        expected = self.expected if np.iscomplexobj(self.got) else self.expected.real
         with np.errstate(all="ignore"):
-            return not distance(widen(self.got), widen(self.expected.astype(self.got.dtype))).any()
+            return not distance(widen(self.got), widen(expected.astype(self.got.dtype))).any()
 
     def example(self) -> Example:
         index = np.unravel_index(np.argmax(self.ratio), self.ratio.shape)

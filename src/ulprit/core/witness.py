@@ -20,6 +20,8 @@ ALWAYS_EXACT_TERMS = 128
 SPARSE_TRIALS = 8
 # Beyond this scatter around the integers, a transformed convolution could round to the wrong one.
 CLEAR_SCATTER = 0.1
+# No transform leaves all but this share of its results exact, and errs by this many ULP in the others.
+LONE_SHARE, LONE_ULPS = 1 / 64, 16
 # Of TF32's allowance, a few float32 roundings use 2⁻¹³, and three bfloat16 passes about 2⁻⁸.
 LEAST_SHARE = 2.0**-11
 
@@ -76,6 +78,10 @@ class Examiner:
         comparison = compare(trial, self.rule, replace(self._stepwise, sums=Sums.WITNESS))
         # A rule declares its transform shortcuts only for geometries that have such kernels.
         may_transform = self.witness.transforms and self._sound.notes.shortcuts
+        if may_transform and trial.storage.bits >= FLOAT32.bits:  # 16-bit outputs round most noise away
+            lone = next(filter(None, (_lone_errors(each, trial.storage) for each in comparison.measures)), None)
+            if lone is not None:
+                return lone
         if comparison.fits or (may_transform and _is_transform_noise(comparison)):
             return None
         return comparison.worst
@@ -140,6 +146,13 @@ def _uses_its_allowance(measure: Measure) -> bool:
     """Cut factors show in most elements. A float32 formula that cancels fits their allowance too, but far inside."""
     ratios = measure.ratio[measure.expected != 0]
     return bool(ratios.size and np.quantile(ratios, 0.75) > LEAST_SHARE)
+
+
+def _lone_errors(measure: Measure, storage: Format) -> Measure | None:
+    """A transform's noise reaches most elements. Where nearly all are exact there was none, so the rest must be too."""
+    strict = replace(measure, allowance=LONE_ULPS * storage.ulp(np.maximum(np.abs(measure.expected), 1)))
+    is_rare = np.count_nonzero(measure.error) <= LONE_SHARE * np.count_nonzero(np.abs(measure.expected) > 1)
+    return strict if is_rare and strict.wrong.any() else None
 
 
 def _is_transform_noise(comparison: Comparison) -> bool:
