@@ -105,8 +105,9 @@ def hardswish_backward(g: Ball, x: Ball) -> Ball:
 
 @rule("log_sigmoid_backward")  # not elementwise to the judge, because the buffer is empty on GPUs
 def log_sigmoid_backward(g: Ball, x: Ball, buffer: Array) -> Ball:
-    """The buffer holds exp(−|x|) in the tensor's own format, where it may be subnormal."""
-    return (g * sigmoid(-x)).widened(g.magnitude * arithmetic().storage.smallest)
+    """The buffer holds z = exp(−|x|), rounded to the tensor's own format. The slope moves by δz / (1 + z)²."""
+    z = np.exp(-x.magnitude)
+    return (g * sigmoid(-x)).widened(g.magnitude * arithmetic().storage.ulp(z) / (1 + z) ** 2)
 
 
 @pointwise("threshold")
