@@ -95,3 +95,9 @@ def positive_definite(x):
 def test_kinks_ties_and_conventions_are_not_accused(function):
     report = checked(differentiate, function, torch.tensor([0.0, 0.0, 1.0, 2.0, 2.0, 0.5]))
     assert not accusations(report), str(report)
+
+
+def test_hermitian_pseudoinverse_of_a_matrix_with_another_upper_triangle():
+    x = torch.randn(5, 5, dtype=torch.float64, requires_grad=True)
+    report = checked(lambda: torch.linalg.pinv(x, hermitian=True).sum().backward())
+    assert report.coverage.checked and not report.findings, str(report)

@@ -33,6 +33,10 @@ def _hermitian(v: Array, arguments: dict[str, Any]) -> Array:
     return np.asarray(v + np.conj(np.swapaxes(v, -1, -2)))
 
 
+def _mirrored(matrix: Array) -> Array:
+    return _hermitian(np.tril(matrix) - np.triu(np.tril(matrix)) / 2, {})
+
+
 def _triangular(v: Array, arguments: dict[str, Any]) -> Array:
     return np.triu(v) if arguments["upper"] else np.tril(v)
 
@@ -140,10 +144,13 @@ class _Experiment:
         self._point = {name: widen(each.values) for name, each in inputs.items()}
         if observation.schema.base in ORDER_STATISTICS:
             self._point = {name: without_ties(values) for name, values in self._point.items()}
-        if observation.schema.base == "linalg_pinv" and observation.arguments["hermitian"]:
+        if observation.schema.base == "linalg_pinv" and observation.arguments["hermitian"] and "self" in inputs:
             # The kernel reads one triangle, and the formula takes the other to mirror it.
             lower = np.tril(self._point.get("self", np.zeros((0, 0))))
             self._point["self"] = _hermitian(np.tril(lower, -1), {}) + np.triu(lower).real
+        if observation.schema.base == "linalg_pinv" and observation.arguments["hermitian"] and "self" in inputs:
+            # The kernel reads one triangle, but the formula relies on the promise that the other mirrors it.
+            self._point["self"] = _mirrored(self._point["self"])
         self._differentiable: list[int] = []
 
     def run(self, direction: Direction) -> Problem | None:
