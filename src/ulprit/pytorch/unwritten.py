@@ -142,11 +142,8 @@ def _with_other_contents(observed: Any, flags: Any) -> Any:
         return [_with_other_contents(item, each) for item, each in zip(observed, flags, strict=True)]
     if not isinstance(observed, Snapshot):
         return observed
-    return (
-        observed.values
-        if flags is None
-        else np.where(flags, OTHER_CONTENTS, observed.values).astype(observed.values.dtype)
-    )
+    values = observed.values
+    return values if flags is None else np.where(flags, np.asarray(OTHER_CONTENTS, values.dtype), values)
 
 
 def _dependence(call: Call, other: Call, rule: Rule) -> list[tuple[Array, Array]]:

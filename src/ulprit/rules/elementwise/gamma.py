@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -130,9 +131,19 @@ def _precise_incomplete(a: Any, start: Any, end: Any) -> Any:
     return MP.gammainc(a, start, end, regularized=True)
 
 
-_lower = Function(special.gammainc, SPECIAL_ULPS, lambda a, x: _precise_incomplete(a, 0, x), terms=_incomplete_terms)
+def _keeping_nan(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """Older releases of SciPy lose a NaN beside a zero or an infinity, as PyTorch does."""
+    return lambda a, x: np.where(np.isnan(a) | np.isnan(x), np.nan, function(a, x))
+
+
+_lower = Function(
+    _keeping_nan(special.gammainc), SPECIAL_ULPS, lambda a, x: _precise_incomplete(a, 0, x), terms=_incomplete_terms
+)
 _upper = Function(
-    special.gammaincc, SPECIAL_ULPS, lambda a, x: _precise_incomplete(a, x, MP.inf), terms=_incomplete_terms
+    _keeping_nan(special.gammaincc),
+    SPECIAL_ULPS,
+    lambda a, x: _precise_incomplete(a, x, MP.inf),
+    terms=_incomplete_terms,
 )
 
 

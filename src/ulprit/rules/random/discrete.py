@@ -27,7 +27,7 @@ def _integers(got: Array, shape: Sequence[int], low: int, high: int) -> list[Exp
     require_shape(got, shape)
     size = high - low
     slack = size / 2**34 if size < SHORT_RANGE else 0.0
-    test = follows(got, lambda x: np.clip((x - low + 1) / size, 0, 1), discrete=True, slack=slack)
+    test = follows(got, lambda x: np.clip((x - low + 1) / float(size), 0, 1), discrete=True, slack=slack)
     own = format_of(got.dtype)
     if own is None or max(-low, high) <= 2**own.bits:
         return [within(got, low, high - 1, whole=True), *test]
