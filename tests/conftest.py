@@ -1,6 +1,7 @@
 import pytest
 import torch
 from hypothesis import settings
+from releases import reason_to_skip
 
 from ulprit import simulator
 
@@ -14,3 +15,8 @@ simulator.install()
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if reason := reason_to_skip(item.name):
+        pytest.skip(reason)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 FOLDER = Path(__file__).parent / "cases"
-CONFIRMED_ON = "2.13"  # other releases have other bugs
+CONFIRMED_ON = ("2.6.", "2.13.", "2.14.")  # other releases have other bugs
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 from checking import accusations, checked
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from releases import CPU_ATTENTION_GROUPS_HEADS
 from torch import nn
 
 aten = torch.ops.aten
@@ -31,7 +32,7 @@ def assert_passes(program, *args, **options):
     st.sampled_from([0, 0.01, 1, 30]),
     st.sampled_from([None, "causal", "holes", "lowest", "bias"]),
     st.sampled_from([None, 0.3]),
-    st.integers(1, 2),
+    st.integers(1, 2 if CPU_ATTENTION_GROUPS_HEADS else 1),
 )
 def test_cpu_kernels_pass(dtype, sizes, spread, masking, scale, group):
     torch.manual_seed(0)

@@ -9,6 +9,7 @@ import torch
 from checking import assert_caught, assert_sound, checked_with
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from releases import ELU_CANCELS
 
 from ulprit.rules import RULES
 from ulprit.rules.elementwise.answers import common_type
@@ -50,7 +51,8 @@ def test_sound_kernels_pass_on_hostile_inputs(dtype):
 
     def program():
         for name in [*UNARY, "floor", "round", "sign", "frexp", "nan_to_num", "hardshrink", "log_sigmoid_forward"]:
-            getattr(aten, name)(x)
+            if not (ELU_CANCELS and name in ("elu", "celu")):
+                getattr(aten, name)(x)
         for name in [*BINARY, "eq", "lt", "logical_xor", "heaviside"]:
             getattr(aten, name)(x, y)
         for weight in (0.25, 0.9):
@@ -193,3 +195,12 @@ def test_the_rounded_float64_result_is_never_accused(name, pairs):
     x, y = torch.tensor(pairs).to("sim").T
     report = checked_with({name: lambda op, a, b: op(a.double(), b.double()).float()}, getattr(aten, name), x, y)
     assert report.verdict not in ("bug", "imprecise"), str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_log_sigmoid_gradient_comes_from_a_rounded_buffer(dtype):
+    x, g = (torch.randn(2, 20_000) * 4).to(dtype)
+    buffer = aten.log_sigmoid_forward(x)[1]
+    assert_sound(aten.log_sigmoid_backward, g, x, buffer)
+    on_device = [each.to("sim") for each in (g, x, buffer)]
+    assert_caught({"log_sigmoid_backward": faults.scaled(1.03)}, aten.log_sigmoid_backward, *on_device)

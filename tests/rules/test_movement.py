@@ -16,7 +16,8 @@ from ulprit.simulator import NAME, faults
 aten = torch.ops.aten
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 TYPES = (*FLOATS, torch.complex64, torch.int64, torch.int8, torch.uint8, torch.bool)
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e8m0fnu)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
+FLOAT8 += (torch.float8_e8m0fnu,) if hasattr(torch, "float8_e8m0fnu") else ()
 SPECIAL = [math.nan, math.inf, -math.inf, -0.0, 1e300, 1e-310, 1e-40, 65519.9999999, 464, 1 + 2**-11 + 2**-40, 2.0**63]
 
 

@@ -1,0 +1,55 @@
+"""What some releases of PyTorch lack, and the tests that cannot run without it."""
+
+from fnmatch import fnmatchcase
+
+import torch
+from torch.nn.attention import SDPBackend
+
+
+def _takes_flash_kernel(query_heads=2, **options):
+    query, key = torch.ones(1, query_heads, 8, 8), torch.ones(1, 2, 8, 8)
+    return torch._fused_sdp_choice(query, key, key, **options) == int(SDPBackend.FLASH_ATTENTION)
+
+
+def _has_half_smooth_l1_gradient():
+    x = torch.ones(2, dtype=torch.float16)
+    try:
+        torch.ops.aten.smooth_l1_loss_backward(x, x, x, 0, 1.0)
+    except RuntimeError:
+        return False
+    return True
+
+
+CPU_ATTENTION_GROUPS_HEADS = _takes_flash_kernel(4, enable_gqa=True)
+ELU_CANCELS = torch.nn.functional.elu(torch.tensor(-1e-30)).item() == 0  # which ulprit reports
+_RELEASE = ".".join(torch.__version__.split(".")[:2])
+
+# Whether it is lacking, what, and patterns for the tests' names.
+_GAPS = [
+    (
+        not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm", "CPU"),
+        "a float8 product on the CPU",
+        ["test_float8[[]*", "*without_its_fault*float8_product*"],
+    ),
+    (not hasattr(torch.ops.aten, "_grouped_mm"), "grouped products", ["test_grouped_products*"]),
+    (not _has_half_smooth_l1_gradient(), "smooth_l1's gradient in float16", ["*losses-flipped_bit_in_a*-float16]"]),
+    (not CPU_ATTENTION_GROUPS_HEADS, "grouped heads in the CPU's attention", ["*without_its_fault*grouped_heads*"]),
+    (
+        not _takes_flash_kernel(attn_mask=torch.ones(8, 8).T),
+        "transposed masks in the CPU's attention",
+        ["*without_its_fault*transposed_mask*"],
+    ),
+    (
+        _RELEASE == "2.6",
+        "an ldexp of its own, which is a product with a power there",
+        ["*eager_ldexp*", "*[[]ldexp_of*"],
+    ),
+    (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
+]
+
+
+def reason_to_skip(test_name):
+    for is_lacking, what, patterns in _GAPS:
+        if is_lacking and any(fnmatchcase(test_name, pattern) for pattern in patterns):
+            return f"PyTorch {torch.__version__} lacks {what}"
+    return None
