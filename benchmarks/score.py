@@ -41,7 +41,7 @@ def write_section(name, text):
 
 
 def checked(program):
-    with ulprit.check(quiet=True) as report:
+    with ulprit.check(quiet=True, diagnose=0) as report:
         program()
     return report
 

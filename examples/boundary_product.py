@@ -5,16 +5,13 @@ Usage: boundary_product.py [float32|float64] [ROWS]
 
 import sys
 
+import faulty_device  # noqa: F401
 import torch
-
-from ulprit import simulator
-from ulprit.simulator import faults
 
 dtype = getattr(torch, sys.argv[1]) if len(sys.argv) > 1 else torch.float32
 rows = int(sys.argv[2]) if len(sys.argv) > 2 else 256
 
 torch.manual_seed(0)
-with simulator.replaced({"mm": faults.product_losing_a_term()}):
-    a = torch.rand(rows, 8192, dtype=dtype).to("sim")
-    b = torch.rand(8192, rows, dtype=dtype).to("sim")
-    product = a @ b
+a = torch.rand(rows, 8192, dtype=dtype).to("sim")
+b = torch.rand(8192, rows, dtype=dtype).to("sim")
+product = a @ b

@@ -1,9 +1,7 @@
 """Top-p filtering on a simulated accelerator whose scatter now and then writes into its input."""
 
+import faulty_device  # noqa: F401
 import torch
-
-from ulprit import simulator
-from ulprit.simulator import faults
 
 
 def top_p_mask(logits, p=0.9):
@@ -13,6 +11,5 @@ def top_p_mask(logits, p=0.9):
 
 
 torch.manual_seed(0)
-with simulator.replaced({"scatter.src": faults.now_and_then(faults.scatter_into_shared_input(), rate=0.2)}):
-    for _ in range(30):
-        top_p_mask(torch.randn(1, 1011).to("sim"))
+for _ in range(30):
+    top_p_mask(torch.randn(1, 1011).to("sim"))

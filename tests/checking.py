@@ -5,7 +5,7 @@ from ulprit import simulator
 
 
 def checked(program, *args, **kwargs):
-    with ulprit.check(quiet=True) as report:
+    with ulprit.check(quiet=True, diagnose=0) as report:
         program(*args, **kwargs)
     return report
 

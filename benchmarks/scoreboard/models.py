@@ -172,14 +172,14 @@ def measure(name, dtype):
 
     # The yardsticks go first, so that neither timed run pays for imports and first calls of kernels.
     accused = yardsticks.alarms(partial(seeded_run, work, copy.deepcopy(model)))
-    with ulprit.check(quiet=True):
+    with ulprit.check(quiet=True, diagnose=0):
         torch.ones(1)
 
     results, plain_seconds = seeded_run(work, copy.deepcopy(model))
     plain = fingerprints(results)
     del results
     model = copy.deepcopy(model)  # again a copy: loaded weights may be misaligned, and that alone changes MKL's bits
-    with ulprit.check(quiet=True) as report:
+    with ulprit.check(quiet=True, diagnose=0) as report:
         results, checked_seconds = seeded_run(work, model)
     return report, [
         f"{report.coverage.checked + report.coverage.unchecked:,}",

@@ -76,7 +76,7 @@ class Sweep:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for number, sample in enumerate(samples(entry, dtype, most, hostile)):
-                with ulprit.check(quiet=True) as report:
+                with ulprit.check(quiet=True, diagnose=0) as report:
                     failure = _attempt(entry, sample)
                 # PyTorch lacks or refuses some derivatives, but a sample must not fail because of the check.
                 if failure and not _attempt(entry, sample):

@@ -28,7 +28,7 @@ def is_known(finding):
 
 @cache
 def findings_of(fault):
-    with torch.random.fork_rng(devices=[]), ulprit.check(quiet=True) as report:
+    with torch.random.fork_rng(devices=[]), ulprit.check(quiet=True, diagnose=0) as report:
         torch.manual_seed(0)
         fault.repro()
     return [each for each in report.findings if op_matches(each.op, fault.ops) and each.verdict == fault.verdict]

@@ -52,7 +52,7 @@ def one_element_scaled(factor):
 
 
 def is_reported(program):
-    with ulprit.check(quiet=True) as report:
+    with ulprit.check(quiet=True, diagnose=0) as report:
         program()
     return report.verdict in ("bug", "imprecise")
 

@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from ulprit.errors import UsageError
+from ulprit.report.fresh_run import try_repros
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
-from ulprit.report.storage import prepare_folder, save
+from ulprit.report.publish import publish
+from ulprit.report.storage import prepare_folder
 from ulprit.report.summary import summarize
-from ulprit.settings import Depth, Selection
+from ulprit.report.text import printable
+from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Response, Selection
 
 
 def require_pytorch() -> None:
@@ -30,6 +33,8 @@ def check(
     *,
     only: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
+    heal: bool = False,
+    diagnose: float = DIAGNOSIS_SECONDS,
     ignore: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     quiet: bool = False,
@@ -37,27 +42,38 @@ def check(
     """Check every PyTorch op in the block, in this thread and in the threads that it starts.
 
     The report is current at any time, inside the block and after it. When the block ends, even by an
-    exception, a summary goes to standard error unless `quiet`, and report.json into the folder `out`
-    if one is given. `only`, `skip` and `ignore` are as on the command line. A finding raises nothing.
+    exception, a summary goes to standard error unless `quiet`, and the report's files into the folder `out`
+    if one is given. The other options are as on the command line. A finding raises nothing.
     """
     if depth not in list(Depth):
         raise UsageError(f"depth must be 'auto' or 'full', not {depth!r}")
     require_pytorch()
     from ulprit.pytorch.session import Session
 
-    selection = Selection(_patterns(only), _patterns(skip))
-    known = KnownFindings.read(Path(ignore)) if ignore is not None else KnownFindings()
+    selection, response, root = Selection(_patterns(only), _patterns(skip)), Response(diagnose, heal), Path.cwd()
+    known = KnownFindings.read(None if ignore is None else Path(ignore))
     folder = prepare_folder(Path(out)) if out is not None else None
     ledger = Ledger()
     report = Report([ledger], known)
     try:
-        with Session(ledger, selection):
+        with Session(ledger, selection, response, root):
             yield report
     finally:
-        if not quiet:
-            print(summarize(report), file=sys.stderr)
-        if folder is not None:
-            save(report, folder)
+        try:
+            try_repros(report, root, lambda: sys.exc_info()[0] is not KeyboardInterrupt)
+        finally:
+            _hand_over(report, folder, None if out is None else Path(out), quiet)
+
+
+def _hand_over(report: Report, folder: Path | None, shown_as: Path | None, quiet: bool) -> None:
+    if folder is not None:
+        try:
+            publish(report, folder)
+        except OSError as error:
+            print(printable(f"ulprit: cannot write the report into {shown_as}: {error.strerror}."), file=sys.stderr)
+            shown_as = None
+    if not quiet:
+        print(summarize(report, shown_as), file=sys.stderr)
 
 
 def _patterns(given: str | Iterable[str]) -> list[str]:

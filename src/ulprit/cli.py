@@ -8,13 +8,26 @@ import typer
 
 from ulprit.errors import UsageError
 from ulprit.launch.supervisor import Job, supervise
+from ulprit.report.conclusion import conclude
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
+from ulprit.report.model import Report
+from ulprit.report.storage import REPORT_FILE, load, prepare_folder, report_file
 from ulprit.report.text import printable
-from ulprit.settings import Depth, Selection
+from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Response, Selection
 from ulprit.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the report and the repros.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on imprecise results too.")]
+Ignore = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Known findings: an earlier report.json, or a list of ops.")
+]
+MinCoverage = Annotated[
+    float, typer.Option(metavar="PERCENT", help="Exit with 2 if fewer of the computing calls are checked.")
+]
+DEFAULT_OUT = Path("ulprit-report")
 
 
 def _show_version(asked: bool) -> None:
@@ -35,9 +48,15 @@ def ulprit(
 def run(
     program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The program and its arguments.")],
     module: Annotated[bool, typer.Option("-m", help="Take SCRIPT as a module name, like python -m.")] = False,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for report.json.")] = Path("ulprit-report"),
+    out: Out = DEFAULT_OUT,
     depth: Annotated[Depth, typer.Option(help="Both depths check every element of every call.")] = Depth.AUTO,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on imprecise results too.")] = False,
+    strict: Strict = False,
+    heal: Annotated[
+        bool, typer.Option("--heal", help="Put right results in place of wrong ones, and restore overwritten inputs.")
+    ] = False,
+    diagnose: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Time for the experiments on each fault. 0 skips them.")
+    ] = DIAGNOSIS_SECONDS,
     only: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Check only these ops, as in mm or '*conv*'. Repeatable."),
@@ -45,14 +64,8 @@ def run(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Do not check these ops. Repeatable.")
     ] = None,
-    ignore: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Known findings: an earlier report.json, or a list of ops."),
-    ] = None,
-    min_coverage: Annotated[
-        float,
-        typer.Option(metavar="PERCENT", help="Exit with 2 if fewer of the computing calls are checked."),
-    ] = 0,
+    ignore: Ignore = None,
+    min_coverage: MinCoverage = 0,
     plugins: Annotated[
         list[str] | None,
         typer.Option("--import", metavar="MODULE", help="Load a vendor's plug-in. Repeatable."),
@@ -62,11 +75,27 @@ def run(
 
     Exit codes: 0 no bug; 1 a bug; 2 wrong usage or too little checked; 3 the program failed by itself.
     """
-    if not 0 <= min_coverage <= 100:
-        raise UsageError(f"--min-coverage takes a percentage from 0 to 100, not {min_coverage:g}.")
-    known = KnownFindings.read(ignore) if ignore is not None else KnownFindings()
-    job = Job(program, module, Selection(only or [], skip or []), plugins or [])
-    raise typer.Exit(supervise(job, out, known, Gate(strict, min_coverage)))
+    gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
+    job = Job(program, module, Selection(only or [], skip or []), Response(diagnose, heal, plugins or []))
+    raise typer.Exit(supervise(job, out, known, gate))
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Report folders, or report.json files.")],
+    out: Out = DEFAULT_OUT,
+    strict: Strict = False,
+    ignore: Ignore = None,
+    min_coverage: MinCoverage = 0,
+) -> None:
+    """Show a saved report again, or merge several. The exit codes are those of run."""
+    gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
+    files = {file.resolve(): file for file in map(report_file, folders)}
+    merged = Report.merge([load(file) for file in files.values()], known)
+    if len(files) > 1 and (out / REPORT_FILE).resolve() in files:
+        raise UsageError(f"the merged report would replace the one in {out}. Choose another folder with --out.")
+    remark = f"Merged: {len(files)} reports." if len(files) > 1 else None
+    raise typer.Exit(conclude(merged, prepare_folder(out), out, gate, remark=remark))
 
 
 def main() -> None:

@@ -104,6 +104,14 @@ class Problem:
     measure: Measure | None = field(default=None, compare=False, repr=False)  # may view the program's live memory
     is_on_witness: bool = False  # the measure is of the exact witness, and the call's own values hide the fault
 
+    @property
+    def is_a_fault(self) -> bool:
+        """A bug, or a visible loss of precision that no setting asks for. These are diagnosed and healed."""
+        if self.verdict is Verdict.IMPRECISE and self.measure is not None:
+            is_asked_for = self.cause in (Cause.OPERANDS, Cause.FLUSH, Cause.ROUNDING_MODE)
+            return not is_asked_for and bool(self.measure.wrong.any())
+        return self.verdict is Verdict.BUG
+
 
 @dataclass(frozen=True)
 class Judgement:

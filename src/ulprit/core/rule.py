@@ -84,8 +84,13 @@ class Rule:
         return dict(inspect.signature(self.define).parameters)
 
     @cached_property
-    def takes_balls(self) -> bool:
-        return any(map(_wants_ball, self._parameters.values()))
+    def uses_balls(self) -> bool:
+        returned = str(inspect.signature(self.define).return_annotation)
+        return "Ball" in returned or any(map(_wants_ball, self._parameters.values()))
+
+    @property
+    def accepts_several_answers(self) -> bool:
+        return "got" in self._parameters
 
     def expect(self, call: Call) -> list[Expected]:
         """One expectation for each output in order, and any number of properties, under the current arithmetic."""
@@ -98,7 +103,7 @@ class Rule:
                 options[name] = _converted(value, parameters[name])
             elif name not in STORAGE_OPTIONS and self.reference is Reference.RULE:
                 raise NoJudgement(f"its rule does not cover the option {name}")
-        if "got" in parameters:
+        if self.accepts_several_answers:
             options["got"] = [output.value for output in call.outputs]
         result = self.define(*args, *call.args[len(args) :], **options)
         return list(result) if isinstance(result, tuple | list) else [result]

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from ulprit.import_hook import after_import
 from ulprit.report.journal import Journal
-from ulprit.settings import Selection
-
-VARIABLE = "ULPRIT_RUN"
+from ulprit.report.records import from_json
+from ulprit.settings import RUN_VARIABLE, Response, Selection
 
 
 @dataclass(frozen=True)
@@ -23,33 +22,42 @@ class Instructions:
 
     journals: str
     root: str
-    only: list[str]
-    skip: list[str]
-    plugins: list[str]
+    selection: Selection
+    response: Response
 
     def as_variable(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(asdict(self))}
+        return {RUN_VARIABLE: json.dumps(asdict(self))}
 
 
 def prepare() -> None:
-    if VARIABLE in os.environ:
-        instructions = Instructions(**json.loads(os.environ[VARIABLE]))
+    if RUN_VARIABLE in os.environ:
+        instructions = from_json(Instructions, json.loads(os.environ[RUN_VARIABLE]))
         after_import("torch", lambda: _start(instructions))
 
 
 def _start(instructions: Instructions) -> None:
-    for plugin in instructions.plugins:
-        importlib.import_module(plugin)
+    for plugin in instructions.response.plugins:
+        _import_plugin(plugin, instructions.root)
     try:
         from ulprit.pytorch.session import Session
 
         def new_journal() -> Journal:
             return Journal(Path(instructions.journals))
 
-        selection = Selection(instructions.only, instructions.skip)
-        session = Session(new_journal(), selection, Path(instructions.root), ledger_after_fork=new_journal)
+        session = Session(
+            new_journal(), instructions.selection, instructions.response, Path(instructions.root), new_journal
+        )
         session.__enter__()
     except Exception as error:
         print(f"ulprit: cannot check this process, which goes on unchecked: {error!r}", file=sys.stderr)
     else:
         atexit.register(session.__exit__)
+
+
+def _import_plugin(name: str, root: str) -> None:
+    """It may lie where the command was typed, which is not on a script's search path."""
+    sys.path.append(root)
+    try:
+        importlib.import_module(name)
+    finally:
+        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(root))

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ulprit.report.environment import rank
-from ulprit.report.ignore import KnownFindings
-from ulprit.report.model import Ending, Report
+from ulprit.report.model import Report
 from ulprit.report.storage import REPORT_FILE, load
 
 # A supervisor rewrites its report all the time, so a running rank that is silent for this long is lost.
@@ -61,10 +60,3 @@ class Ranks:
             if ending is None or ending.is_running:
                 awaited = awaited or time.time() - max(written, self.started) < SILENCE_SECONDS
         return reports, awaited
-
-
-def merged(reports: dict[int, Report], known: KnownFindings) -> Report:
-    endings = [report.program for report in reports.values() if report.program is not None]
-    # torchrun ends the other ranks with SIGTERM, so a different failure is the original one.
-    ending = max(endings, key=lambda each: (each.failed, each.signal != "SIGTERM"), default=Ending())
-    return Report([ledger for report in reports.values() for ledger in report.ledgers], known, ending)

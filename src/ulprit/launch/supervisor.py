@@ -18,16 +18,16 @@ from ulprit.api import require_pytorch
 from ulprit.errors import UsageError
 from ulprit.launch.inside import Instructions
 from ulprit.launch.progress import Progress
-from ulprit.launch.ranks import Ranks, merged
+from ulprit.launch.ranks import Ranks
 from ulprit.launch.signals import Relay, end_with_parent
+from ulprit.report.conclusion import conclude
+from ulprit.report.fresh_run import try_repros
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.journal import JournalReader
 from ulprit.report.model import Ending, Report
-from ulprit.report.storage import REPORT_FILE, prepare_folder, save
-from ulprit.report.summary import percent, summarize
-from ulprit.report.text import printable
-from ulprit.settings import Selection
+from ulprit.report.storage import prepare_folder, save
+from ulprit.settings import Response, Selection
 
 POLL_SECONDS = 0.5
 BUSIEST = 0.05  # the share of a core that keeping the report current may take
@@ -38,7 +38,7 @@ class Job:
     program: list[str]  # a script or a module, then its arguments
     is_module: bool
     selection: Selection
-    plugins: list[str]
+    response: Response
 
     def validate(self) -> None:
         target = self.program[0]
@@ -47,23 +47,26 @@ class Job:
         elif target != "-" and not Path(target).exists():
             hint = " Leave out the interpreter: ulprit run SCRIPT." if target in ("python", "python3") else ""
             raise UsageError(f"cannot run {target}: no such file.{hint}")
-        for plugin in self.plugins:
-            _require_module(plugin)
+        for plugin in self.response.plugins:
+            _require_module(plugin, beside=None if self.is_module else Path(target).parent)
         require_pytorch()
 
     def start(self, journals: Path) -> subprocess.Popen[bytes]:
-        selection = self.selection
-        instructions = Instructions(str(journals), str(Path.cwd()), selection.only, selection.skip, self.plugins)
+        instructions = Instructions(str(journals), str(Path.cwd()), self.selection, self.response)
         search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
         command = [sys.executable, *(["-m"] if self.is_module else []), *self.program]
         return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=end_with_parent)
 
 
-def _require_module(name: str) -> None:
+def _require_module(name: str, beside: Path | None = None) -> None:
     """Looks for the module without importing any package, since that would run the user's code here."""
     first, *rest = name.split(".")
-    spec = (PathFinder.find_spec(first, [str(Path.cwd())]) or find_spec(first)) if first else None
+    spec = (
+        (PathFinder.find_spec(first, [str(Path.cwd()), str(Path.cwd() / (beside or ""))]) or find_spec(first))
+        if first
+        else None
+    )
     for part in rest:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or []))
     if spec is None:
@@ -101,18 +104,22 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode
             with suppress(subprocess.TimeoutExpired):
                 child.wait(max(POLL_SECONDS, (time.process_time() - started) / BUSIEST))
         ledgers = journals.read(child.pid)
-    report = Report(ledgers, known, _ending(child, ledgers))
+        report = Report(ledgers, known, _ending(child, ledgers))
+
+        def keep_going() -> bool:
+            with suppress(OSError):  # the other ranks wait for as long as this one seems to run
+                save(report if ranks is None else Report(ledgers, known, Ending()), folder)
+            return not relay.asked_to_stop
+
+        try_repros(report, Path.cwd(), keep_going)
+        code = conclude(report, folder, own_out, gate, None if ranks is None else f"rank {ranks.own}")
     if ranks is None:
-        return _conclude(report, folder, out, gate, [summarize(report)])
-    headline = f"rank {ranks.own}: {summarize(report).splitlines()[0]}"
-    code = _conclude(report, folder, own_out, gate, [headline])
+        return code
     reports = ranks.gather(folder.parent, in_a_hurry=lambda: relay.asked_to_stop or child.returncode != 0)
     if ranks.own != 0:
         return code
-    report = merged(reports, known)
-    return _conclude(
-        report, folder.parent, out, gate, [summarize(report), f"Merged: {len(reports)} of {ranks.size} ranks."]
-    )
+    merged = Report.merge(list(reports.values()), known)
+    return conclude(merged, folder.parent, out, gate, remark=f"Merged: {len(reports)} of {ranks.size} ranks.")
 
 
 def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:
@@ -121,19 +128,3 @@ def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> End
     names = {int(each): each.name for each in signal.Signals}
     during = next((ledger.running for ledger in ledgers if ledger.pid == child.pid), None)
     return Ending(signal=names.get(-child.returncode, f"signal {-child.returncode}"), during=during or None)
-
-
-def _conclude(report: Report, folder: Path, shown_as: Path, gate: Gate, lines: list[str]) -> ExitCode:
-    code = gate.exit_code(report)
-    if report.coverage.checked and gate.lacks_coverage(report):
-        lines.append(f"Coverage of {percent(report.coverage)} is below --min-coverage {gate.min_coverage:g}.")
-    try:
-        save(report, folder)
-    except OSError as error:
-        lines.append(printable(f"Cannot write {shown_as / REPORT_FILE}: {error.strerror}."))
-        code = code or ExitCode.UNUSABLE
-    else:
-        lines += [printable(f"Report: {shown_as / REPORT_FILE}")] if report.coverage.calls else []
-    with suppress(OSError):  # the terminal may be gone, and the report is saved
-        print("\n".join(lines), file=sys.stderr)
-    return code

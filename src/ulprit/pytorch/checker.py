@@ -35,7 +35,6 @@ class Checker:
         self._has_side_streams = False
 
     def forget_kernels(self) -> None:
-        """Examine every kernel anew: between two checks the program may have replaced any of them."""
         self._judge, self.derivatives, self.unwritten = Judge(), Derivatives(), UnwrittenMemory()
 
     def begin(
@@ -55,7 +54,7 @@ class Checker:
 
     def conclude(self, observation: Observation, result: Any) -> tuple[Judgement, Reference | None]:
         rule = observation.schema.rule
-        in_float64 = rule is None or (rule.takes_balls and not rule.elementwise and not observation.schema.each_tensor)
+        in_float64 = rule is None or (rule.uses_balls and not rule.elementwise and not observation.schema.each_tensor)
         require_room(filter(is_dense, tensors_in([observation.arguments, result])), in_float64)
         observation.finish(result)
         judgement, reference = self._judged(observation)
@@ -78,12 +77,9 @@ class Checker:
         return Judgement.of(*(replace(each, evidence=[*each.evidence, *sharing]) for each in accusations)), reference
 
     def _judged(self, observation: Observation) -> tuple[Judgement, Reference | None]:
-        parts = [Judgement.of(problem) for problem in observation.broken_contracts()]
-        try:
-            rule = observation.schema.rule or stand_in_rule(observation)
-        except NoJudgement as refusal:
-            return Judgement.combine([*parts, Judgement.unchecked(refusal.kind, str(refusal))]), None
-        return Judgement.combine([*parts, *(self._judge(call, rule) for call in observation.calls())]), rule.reference
+        contracts = [Judgement.of(problem) for problem in observation.broken_contracts()]
+        judgement, reference = judge_values(observation, self._judge)
+        return Judgement.combine([*contracts, judgement]), reference
 
     def _others_may_write(self, observation: Observation, judgement: Judgement) -> bool:
         if self._has_side_streams and any(problem.kind is Kind.STRAY_WRITE for problem in judgement.problems):
@@ -94,3 +90,11 @@ class Checker:
     def _recurs(self, observation: Observation) -> bool:
         """Whether the op also goes wrong on private copies, which nobody else can touch."""
         return observation.is_repeatable and self._judged(observation.repeated({}))[0].verdict is Verdict.BUG
+
+
+def judge_values(observation: Observation, judge: Judge) -> tuple[Judgement, Reference | None]:
+    try:
+        rule = observation.schema.rule or stand_in_rule(observation)
+    except NoJudgement as refusal:
+        return Judgement.unchecked(refusal.kind, str(refusal)), None
+    return Judgement.combine(judge(call, rule) for call in observation.calls()), rule.reference

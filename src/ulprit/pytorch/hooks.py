@@ -6,6 +6,7 @@ import _thread
 import operator
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -277,3 +278,25 @@ def qualified_name(op: object) -> str | None:
 def is_in_shared_memory(storage: torch.UntypedStorage) -> bool:
     """`is_shared` alone is true for every CUDA storage."""
     return storage.device.type == "cpu" and bool(storage.is_shared())
+
+
+def replaces_kernel(module: object, op: str) -> bool:
+    """Whether one of this module's globals is a `Library` with a kernel for an op like "aten.mm.default"."""
+    key = op.removesuffix(".default").replace(".", "/", 1) + "/"
+    values = list(vars(module).values()) if type(module) is type(sys) else []
+    libraries: list[Any] = [value for value in values if type(value) is torch.library.Library]
+    return any(name.startswith(key) for library in libraries for name in library._op_impls)
+
+
+DEVICE_PLUGINS: dict[str, str] = {}  # by device type, the module whose import registered it
+
+
+def watch_device_plugins() -> None:
+    register: Any = torch._register_device_module
+
+    def noting(device_type: str, module: object) -> Any:
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+        DEVICE_PLUGINS[device_type] = next((frame.f_globals.get("__name__", "") for frame in frames), "")
+        return register(device_type, module)
+
+    torch._register_device_module = noting

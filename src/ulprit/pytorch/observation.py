@@ -38,7 +38,7 @@ class Observation:
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], host: HostState) -> None:
         self.op, self.schema, self._host = op, describe_op(op), host
-        self._passed = len(args), list(kwargs)
+        self.passed = len(args), list(kwargs)
         self.arguments = self.schema.bind(args, kwargs)
         taken: dict[int, Snapshot] = {}
 
@@ -49,7 +49,7 @@ class Observation:
 
         self.before = map_tensors(snapshot, self.arguments)
         self._written = [each for name in self.schema.written for each in _snapshots_in(self.before[name])]
-        self._surroundings = [
+        self.surroundings = [
             surroundings
             for name in self.schema.written
             for each in _snapshots_in(self.before[name])
@@ -60,31 +60,37 @@ class Observation:
     def finish(self, result: Any) -> None:
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
-        returns = self.schema.returns
-        results = [result] if len(returns) == 1 else list(result or ())
-        slots = [
-            _Slot(argument or name, value, self.before[argument] if argument else None)
-            for (name, argument), value in zip(returns, results, strict=True)
-        ]
-        returned = {argument for _, argument in returns}
-        slots += [
-            _Slot(name, self.arguments[name], self.before[name]) for name in self.schema.written if name not in returned
-        ]
         self._slots = [
-            replace(slot, value=map_tensors(lambda tensor: read(tensor, keep=False), slot.value)) for slot in slots
+            _Slot(
+                name,
+                map_tensors(lambda tensor: read(tensor, keep=False), value),
+                self.before[name] if name in self.schema.written else None,
+            )
+            for name, value in self.outputs_of(result)
         ]
 
-    def broken_contracts(self) -> Iterator[Problem]:
+    def outputs_of(self, result: Any) -> list[tuple[str, Any]]:
+        """By name: what the op returned, and then the other arguments that it may write."""
+        returns = self.schema.returns
+        results = [result] if len(returns) == 1 else list(result or ())
+        outputs = [(argument or name, value) for (name, argument), value in zip(returns, results, strict=True)]
+        returned = {argument for _, argument in returns}
+        return outputs + [(name, self.arguments[name]) for name in self.schema.written if name not in returned]
+
+    def read_only_inputs(self) -> Iterator[tuple[str, Snapshot]]:
         seen = set(map(id, self._written))
         for name, value in self.before.items():
             for each in _snapshots_in(value):
-                if id(each) in seen or any(each.overlaps(written) for written in self._written):
-                    continue
-                seen.add(id(each))
-                now = read(each.tensor, keep=False)
-                if now.shape == each.values.shape and not same_bits(now, each.values):
-                    yield from filter(None, [contract.mutated_input(name, each.values, now)])
-        yield from filter(None, (surroundings.stray_write() for surroundings in self._surroundings))
+                if id(each) not in seen and not any(each.overlaps(written) for written in self._written):
+                    seen.add(id(each))
+                    yield name, each
+
+    def broken_contracts(self) -> Iterator[Problem]:
+        for name, each in self.read_only_inputs():
+            now = read(each.tensor, keep=False)
+            if now.shape == each.values.shape and not same_bits(now, each.values):
+                yield from filter(None, [contract.mutated_input(name, each.values, now)])
+        yield from filter(None, (surroundings.stray_write() for surroundings in self.surroundings))
 
     def sharing(self) -> list[str]:
         """Sentences on which arguments share memory, which is often what sets a fault off."""
@@ -180,7 +186,7 @@ class Observation:
 
     def as_passed(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Arguments by name, put back into the positions in which the program passed its own."""
-        count, keywords = self._passed
+        count, keywords = self.passed
         return [arguments[name] for name in self.schema.positional[:count]], {
             name: arguments[name] for name in keywords
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -22,8 +22,8 @@ from ulprit.pytorch.tensors import describe, dtype_name, tensors_in
 from ulprit.report.environment import rank
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Tally
-from ulprit.settings import Selection
-from ulprit.verdicts import Judgement, Problem, Verdict
+from ulprit.settings import Response, Selection
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_INPUTS_SHOWN = 8
 
@@ -39,13 +39,27 @@ class Event:
     host: HostState = field(default_factory=HostState.current)
     judgement: Judgement = field(default=Judgement(Verdict.UNCHECKED))
     reference: Reference | None = None
+    seconds: float = 0.0  # that the op and its check took
+    healed: set[Kind] = field(default_factory=set)
+
+    def key(self, problem: Problem, root: Path) -> Hashable:
+        """Equal for the problems that are folded into one entry of a ledger."""
+        file, line = self.site.line
+        origin = problem.culprit or self.op, str(self.device), shown_path(file, root), line
+        return origin, problem.verdict, problem.kind, problem.kind in self.healed
 
 
 class Recorder:
     def __init__(
-        self, ledger: Ledger, selection: Selection, root: Path, ledger_after_fork: Callable[[], Ledger] | None
+        self,
+        ledger: Ledger,
+        selection: Selection,
+        response: Response,
+        root: Path,
+        ledger_after_fork: Callable[[], Ledger] | None,
     ) -> None:
-        self.ledger, self._root, self._ledger_after_fork = ledger, root, ledger_after_fork
+        self.ledger, self.root, self._ledger_after_fork = ledger, root, ledger_after_fork
+        self.response = response
         self.wants = cache(selection.includes)
         self._devices: list[torch.device] = []
 
@@ -69,15 +83,18 @@ class Recorder:
         tally = Tally(
             event.op,
             str(event.device),
-            shown_path(file, self._root),
+            shown_path(file, self.root),
             line,
             judgement.verdict,
             event.reference,
         )
         self.ledger.count(tally, lambda: tally)
         for problem in judgement.problems:
-            origin = problem.culprit or event.op, *tally[1:4]
-            self.ledger.count((origin, problem.verdict, problem.kind), partial(self.finding, event, problem))
+            self.ledger.count(event.key(problem, self.root), partial(self.finding, event, problem))
+        if judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING):
+            self.ledger.note_closeness("ops", event.op, judgement.closeness)
+            if (module := event.site.module_path()) is not None:
+                self.ledger.note_closeness("modules", module, judgement.closeness)
         if event.device not in self._devices:
             self._devices.append(event.device)
             with event.host.restored():
@@ -103,17 +120,18 @@ class Recorder:
             problem.kind,
             problem.culprit or event.op,
             str(event.device),
-            where(site.line, self._root),
+            where(site.line, self.root),
             problem.summary,
             module=site.module_path(),
             backward_of=site.backward_of,
-            library=site.library_line and where(site.library_line, self._root),
+            library=site.library_line and where(site.library_line, self.root),
             inputs=inputs,
             example=problem.example,
             evidence=problem.evidence,
             cause=problem.cause,
             bits_lost=problem.bits_lost,
             switches=switches.behind(problem.cause, event.op, event.device, dtypes, event.host),
+            healed=int(problem.kind in event.healed) if self.response.heal and problem.is_a_fault else None,
             rank=own_rank,
             host=None if own_rank is None else platform.node(),
         )

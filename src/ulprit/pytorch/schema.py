@@ -63,6 +63,7 @@ class Schema:
     returns: tuple[tuple[str, str | None], ...]  # each result's name, and the argument that it is
     rule: Rule | None
     each_tensor: bool
+    returns_tensors: bool
     computes: bool
     is_random: bool
 
@@ -105,6 +106,7 @@ def describe_op(op: Op) -> Schema:
         returns=returns,
         rule=rule,
         each_tensor=rule is not None and (rule.each_tensor or base.startswith("_foreach_")),
+        returns_tensors=gives_tensors,
         computes=(gives_tensors or rule is not None) and not changes_only_metadata,
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from ulprit.pytorch.recorder import Recorder
 from ulprit.pytorch.watcher import watcher
 from ulprit.report.ledger import Ledger
-from ulprit.settings import Selection
+from ulprit.settings import Response, Selection
 
 
 class Session:
@@ -19,16 +19,17 @@ class Session:
         self,
         ledger: Ledger,
         selection: Selection,
-        root: Path | None = None,
+        response: Response,
+        root: Path,
         ledger_after_fork: Callable[[], Ledger] | None = None,
     ) -> None:
-        self._recorder = Recorder(ledger, selection, root or Path.cwd(), ledger_after_fork)
+        self._recorder = Recorder(ledger, selection, response, root, ledger_after_fork)
         self._exits = ExitStack()
 
     def __enter__(self) -> None:
         watching = watcher()
         if not watching.recorders:
-            watching.checker.forget_kernels()
+            watching.forget_kernels()
         if not watching.mode.is_active():
             self._exits.enter_context(watching.mode.pushed())
         watching.recorders = [*watching.recorders, self._recorder]

@@ -55,10 +55,16 @@ class Site:
         """Like "GPT2Model.h.3.attn (GPT2Attention)", from the outermost running module that contains it."""
         running = [module for reference in self.modules if (module := reference()) is not None]
         for root in reversed(running):
-            for name, module in root.named_modules():
-                if module is running[0]:
-                    return f"{type(root).__name__}.{name} ({type(module).__name__})" if name else type(root).__name__
+            if running[0] not in _PATHS.get(root, ()):
+                _PATHS[root] = weakref.WeakKeyDictionary({module: name for name, module in root.named_modules()})
+            if (name := _PATHS[root].get(running[0])) is not None:
+                return f"{type(root).__name__}.{name} ({type(running[0]).__name__})" if name else type(root).__name__
         return None
+
+
+_PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[torch.nn.Module, str]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @cache

@@ -77,11 +77,19 @@ class Surroundings:
         after = read_run(tensor, self.start, end, keep=False)
         if same_bits(self.before, after):
             return None
-        first = min(self.start, *(layout.offset for layout in self.writable))
+        return contract.stray_write(self.name, self.before, after, self._writable_mask())
+
+    def mended(self) -> Array:
+        """The memory as it is now, with the earlier contents wherever the op had no right to write."""
+        after = read_run(self.output.tensor, self.start, self.start + self.before.size, keep=False)
+        return np.where(self._writable_mask(), after, self.before)
+
+    def _writable_mask(self) -> Array:
+        first, end = min(self.start, *(layout.offset for layout in self.writable)), self.start + self.before.size
         writable = np.zeros(max(end, *(layout.end for layout in self.writable)) - first, bool)
         for layout in self.writable:
             layout.view(writable, first)[...] = True
-        return contract.stray_write(self.name, self.before, after, writable[self.start - first : end - first])
+        return writable[self.start - first : end - first]
 
 
 def rebuild(

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import multiprocessing.process
 import os
-import signal
 import threading
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache
-from types import CodeType
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import devices, hooks
 from ulprit.pytorch.checker import Checker
 from ulprit.pytorch.derivatives import Direction
+from ulprit.pytorch.experiments.diagnostician import Diagnostician
+from ulprit.pytorch.faults import detached, diagnosed
+from ulprit.pytorch.guard import guarded
+from ulprit.pytorch.healing import heal
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.recorder import Event, Recorder
@@ -36,14 +37,20 @@ class Watcher:
     def __init__(self) -> None:
         self.recorders: list[Recorder] = []
         self.mode = hooks.Mode(self._dispatch)
-        self.checker, self._sites = Checker(), Sites()
+        self.checker, self._sites, self._diagnostician = Checker(), Sites(), Diagnostician()
         self._suspects: list[tuple[list[torch.Tensor], list[tuple[Recorder, Finding]]]] = []
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
         hooks.watch_compiled_calls(self._notice_compiled_call)
+        hooks.watch_device_plugins()
         self._watch_new_processes()
         os.register_at_fork(after_in_child=self._after_fork)
+
+    def forget_kernels(self) -> None:
+        """Between two checks the program may have replaced any of them."""
+        self.checker.forget_kernels()
+        self._diagnostician = Diagnostician()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.recorders or hooks.is_tracing():
@@ -79,7 +86,7 @@ class Watcher:
 
     def _checked(self, op: Op, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], event: Event) -> Any:
         recorders = list(self.recorders)
-        observation = None
+        observation, started = None, time.monotonic()
         event.judgement = SKIPPED
         if any(recorder.wants(schema.name) for recorder in recorders):
             with _looking(event):
@@ -95,15 +102,37 @@ class Watcher:
             records_graph = torch.is_grad_enabled() or schema.namespace != "aten"  # custom ops run under no_grad
             with _looking(event):
                 event.judgement, event.reference = self.checker.conclude(observation, result)
+                event.seconds = time.monotonic() - started
                 if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
                     self._test_derivatives(observation, event, result, records_graph)
+        is_at_fault = any(problem.is_a_fault for problem in event.judgement.problems)
+        if observation is not None and is_at_fault and any(recorder.response.heal for recorder in recorders):
+            with guarded(event.host):
+                event.judgement = replace(event.judgement, problems=tuple(map(detached, event.judgement.problems)))
+                result, event.healed = heal(observation, result, event.judgement.problems)
         with _looking(event):
             if event.judgement.verdict is Verdict.UNCHECKED:
                 self.checker.unwritten.forget(event.arguments)
             event.device = devices.device_of([*tensors_in(result), *tensors_in(event.arguments)])
             for recorder in recorders:
                 recorder.record(event, event.judgement if recorder.wants(schema.name) else SKIPPED)
+        if observation is not None and is_at_fault:  # only now, so that the finding outlives a crash in here
+            with guarded(event.host):
+                self._diagnose(observation, event, recorders)
         return result
+
+    def _diagnose(self, observation: Observation, event: Event, recorders: list[Recorder]) -> None:
+        for recorder in recorders:
+            for problem in event.judgement.problems:
+                key = event.key(problem, recorder.root)
+                finding = recorder.ledger.entries.get(key)
+                if problem.is_a_fault and isinstance(finding, Finding) and finding.diagnosis is None:
+                    recorder.ledger.note_running(f"experiments on {event.op}")
+                    try:
+                        found = diagnosed(finding, problem, observation, event, recorder, self._diagnostician)
+                    finally:
+                        recorder.ledger.note_running("")
+                    recorder.ledger.amend(key, found)
 
     def _test_derivatives(self, observation: Observation, event: Event, result: Any, records_graph: bool) -> None:
         derivatives, transformed = self.checker.derivatives, event.site.in_gradient_transform
@@ -111,7 +140,11 @@ class Watcher:
         problems = filter(None, (derivatives.problem(observation, direction, every_input=True) for direction in asked))
         event.judgement = Judgement.combine([event.judgement, *map(Judgement.of, problems)])
         if records_graph and (problem := derivatives.problem(observation, Direction.BACKWARD, every_input=False)):
-            findings = [(each, each.finding(event, problem)) for each in self.recorders if each.wants(event.op)]
+            findings = [
+                (each, diagnosed(each.finding(event, problem), problem, observation, event, each, self._diagnostician))
+                for each in self.recorders
+                if each.wants(event.op)
+            ]
             self._suspects.append((list(tensors_in(result)), findings))
 
     def _follow_suspects(self) -> None:
@@ -167,28 +200,6 @@ def watcher() -> Watcher:
 _is_composite = cache(hooks.is_composite)
 
 
-@contextmanager
-def _looking(event: Event) -> Iterator[None]:
-    """The checker's own work: invisible to the program, and no failure of it gets through."""
-    try:
-        with event.host.set_aside(), hooks.unobserved():
-            yield
-    except NoJudgement as refusal:
-        event.judgement = Judgement.unchecked(refusal.kind, str(refusal))
-    except MemoryError:
-        event.judgement = Judgement.unchecked(Kind.CHECK_FAILED, "there was not enough memory to check it")
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        if any(_is_signal_handler(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__)):
-            raise
-        message = str(error).partition("\n")[0][:200]
-        source = f"{place.filename.rpartition('/')[2]}:{place.lineno}"
-        event.judgement = Judgement.unchecked(
-            Kind.CHECK_FAILED, f"the check failed: {type(error).__name__}: {message} ({source})"
-        )
-
-
-def _is_signal_handler(code: CodeType) -> bool:
-    """The program's signal handlers run wherever Python happens to be, and their exceptions are its own."""
-    handlers = map(signal.getsignal, signal.valid_signals())
-    return any(getattr(handler, "__code__", None) is code for handler in handlers)
+def _looking(event: Event) -> AbstractContextManager[None]:
+    """A failure in here leaves the call unchecked."""
+    return guarded(event.host, partial(setattr, event, "judgement"))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
+from ulprit.report.diagnosis import Diagnosis, Repro
 from ulprit.verdicts import Cause, Example, Kind, Verdict
 
 
@@ -42,20 +42,18 @@ class Finding:
     bits_lost: int | None = None
     switches: list[str] = field(default_factory=list)
     triggers: list[str] = field(default_factory=list)
-    repro: str | None = None
+    repro: str | None = None  # relative to the report's folder, as is the next
+    bug_report: str | None = None
+    diagnosis: Diagnosis | None = None
+    healed: int | None = None  # calls whose result was put right, if that was asked for
     rank: int | None = None
     host: str | None = None
     ignored: bool = False
 
     @property
+    def script(self) -> Repro | None:
+        return None if self.diagnosis is None else self.diagnosis.repro
+
+    @property
     def origin(self) -> tuple[str, str, str, int]:
         return self.op, self.device, self.where.file, self.where.line
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> Finding:
-        parts = {"verdict": Verdict, "kind": Kind, "cause": Cause}
-        records = {"where": Where, "library": Where, "example": Example}
-        values = {name: data[name] for name in Finding.__dataclass_fields__ if data.get(name) is not None}
-        values.update({name: build(values[name]) for name, build in parts.items() if name in values})
-        values.update({name: build(**values[name]) for name, build in records.items() if name in values})
-        return Finding(**values)

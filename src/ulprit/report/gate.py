@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
+from ulprit.errors import UsageError
 from ulprit.report.model import Report
 from ulprit.verdicts import Verdict
 
@@ -20,6 +21,10 @@ class ExitCode(IntEnum):
 class Gate:
     strict: bool = False
     min_coverage: float = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_coverage <= 100:
+            raise UsageError(f"--min-coverage takes a percentage from 0 to 100, not {self.min_coverage:g}.")
 
     def exit_code(self, report: Report) -> ExitCode:
         failing = (Verdict.BUG, Verdict.IMPRECISE) if self.strict else (Verdict.BUG,)

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 
 from ulprit.errors import UsageError
 from ulprit.report.findings import Finding
+from ulprit.report.records import from_json
 from ulprit.settings import op_matches
 from ulprit.verdicts import Kind
 
@@ -48,8 +49,10 @@ class KnownFindings:
         return _identity(finding) in self.seen or any(pattern.covers(finding) for pattern in self.patterns)
 
     @staticmethod
-    def read(path: Path) -> KnownFindings:
+    def read(path: Path | None) -> KnownFindings:
         """An earlier report.json or its folder, or a text file of patterns."""
+        if path is None:
+            return KnownFindings()
         path = path / "report.json" if path.is_dir() else path
         try:
             with path.open(encoding="utf-8-sig") as file:
@@ -70,7 +73,7 @@ class KnownFindings:
 
 def _from_report(text: str, path: Path) -> frozenset[tuple[str, ...]]:
     try:
-        return frozenset(_identity(Finding.from_json(each)) for each in json.loads(text)["findings"])
+        return frozenset(_identity(from_json(Finding, each)) for each in json.loads(text)["findings"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"the ignore file {path} is not a report.json of ulprit ({error!r}).") from None
 

@@ -1,7 +1,7 @@
 """A ledger that is kept in files as it changes, so that it survives any end of its process.
 
 NAME.entries has a JSON line for each new entry. NAME.counts starts with the name of the op that is
-executing, followed by one 64-bit count for each entry, updated in place.
+executing, followed by one 64-bit count for each entry, updated in place. Attachments are files beside them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from typing import Any
 
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger, Tally
+from ulprit.report.records import from_json
 from ulprit.verdicts import Verdict
 
 HEADER = struct.Struct("256s")
@@ -27,6 +28,7 @@ COUNT = struct.Struct("<q")
 class Journal(Ledger):
     def __init__(self, folder: Path) -> None:
         super().__init__()
+        self._folder = folder
         self._slots: dict[Hashable, int] = {}
         name = f"{os.getpid()}-{uuid.uuid4().hex}"
         self._counts = os.open(folder / f"{name}.counts", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -35,6 +37,20 @@ class Journal(Ledger):
     def note_environment(self, environment: dict[str, Any]) -> None:
         super().note_environment(environment)
         self._append({"environment": environment})
+
+    def amend(self, key: Hashable, finding: Finding) -> None:
+        super().amend(key, finding)
+        self._append({"slot": self._slots[key], "finding": asdict(finding)})
+
+    def attach(self, name: str, contents: bytes) -> None:
+        with suppress(OSError):
+            (self._folder / name).write_bytes(contents)
+            self._append({"attachment": name})
+
+    def note_closeness(self, table: str, name: str, ratio: float) -> bool:
+        if is_peak := super().note_closeness(table, name, ratio):
+            self._append({"closeness": [table, name, ratio]})
+        return is_peak
 
     def note_running(self, op: str) -> None:
         self._overwrite(HEADER.pack(op.encode()), 0)
@@ -79,8 +95,12 @@ class JournalReader(Ledger):
         for record in map(json.loads, lines):
             if "environment" in record:
                 self.environment = record["environment"]
+            elif "closeness" in record:
+                self.note_closeness(*record["closeness"])
+            elif "attachment" in record:
+                self.attachments[record["attachment"]] = self._path.with_name(record["attachment"])
             elif "finding" in record:
-                self.entries[record["slot"]] = Finding.from_json(record["finding"])
+                self.entries[record["slot"]] = from_json(Finding, record["finding"])
             else:
                 tally = Tally(*record["tally"])
                 self.entries[record["slot"]] = tally._replace(verdict=tally.verdict and Verdict(tally.verdict))

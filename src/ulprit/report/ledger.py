@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulprit.report.findings import Finding
@@ -30,6 +31,9 @@ class Ledger:
         self.entries: dict[Hashable, Tally | Finding] = {}
         self.counts: Counter[Hashable] = Counter()
         self.environment: dict[str, Any] = {}
+        # The largest error over allowance among the calls that passed, for "ops" and for "modules".
+        self.closeness: dict[str, dict[str, float]] = {"ops": {}, "modules": {}}
+        self.attachments: dict[str, bytes | Path] = {}
         self._lock = threading.RLock()
 
     def count(self, key: Hashable, describe: Callable[[], Tally | Finding]) -> None:
@@ -39,6 +43,21 @@ class Ledger:
                 self.entries[key] = describe()
             self.counts[key] += 1
             self._counted(key)
+
+    def amend(self, key: Hashable, finding: Finding) -> None:
+        with self._lock:
+            self.entries[key] = finding
+
+    def attach(self, name: str, contents: bytes) -> None:
+        self.attachments[name] = contents
+
+    def note_closeness(self, table: str, name: str, ratio: float) -> bool:
+        """Says whether this is a new peak."""
+        peaks, ratio = self.closeness[table], round(ratio, 3)
+        is_peak = ratio > peaks.get(name, -1.0)
+        if is_peak:
+            peaks[name] = ratio
+        return is_peak
 
     def counted(self) -> list[tuple[Tally | Finding, int]]:
         with self._lock:

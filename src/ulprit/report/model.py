@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ulprit.report.findings import Finding
@@ -56,6 +57,18 @@ class Report:
     def __init__(self, ledgers: Sequence[Ledger], known: KnownFindings, program: Ending | None = None) -> None:
         self.ledgers, self._known = ledgers, known
         self.program = program
+        self.merged_environments: list[dict[str, Any]] = []
+
+    @staticmethod
+    def merge(reports: Sequence[Report], known: KnownFindings) -> Report:
+        endings = [report.program for report in reports if report.program is not None]
+        # torchrun ends the other ranks with SIGTERM, so a different failure is the original one.
+        ending = max(endings, key=lambda each: (each.failed, each.is_running, each.signal != "SIGTERM"), default=None)
+        merged = Report([ledger for report in reports for ledger in report.ledgers], known, ending)
+        for report in reports:
+            own = report.merged_environments or [report.environment] * (len(reports) > 1)
+            merged.merged_environments += [each for each in own if each not in merged.merged_environments]
+        return merged
 
     @property
     def verdict(self) -> Verdict:
@@ -71,8 +84,7 @@ class Report:
             for entry, count in ledger.counted():
                 if isinstance(entry, Finding):
                     key = entry.origin, entry.kind, entry.verdict, entry.rank
-                    first = folded.get(key, replace(entry, count=0))
-                    folded[key] = replace(first, count=first.count + count)
+                    folded[key] = _folded(folded.get(key), entry, count)
         calls = self._calls_by_origin()
         findings = [
             replace(
@@ -104,6 +116,26 @@ class Report:
         devices = {name: facts for each in known for name, facts in each.get("devices", {}).items()}
         return {**known[0], "devices": devices} if known else {}
 
+    @property
+    def closeness(self) -> dict[str, dict[str, float]]:
+        """For "ops" and "modules": the largest error over allowance among the calls that passed."""
+        peaks = Ledger()
+        for ledger in self.ledgers:
+            for table, ratios in ledger.closeness.items():
+                for name, ratio in list(ratios.items()):
+                    peaks.note_closeness(table, name, ratio)
+        return peaks.closeness
+
+    def amend(self, change: Callable[[Finding], Finding]) -> None:
+        for ledger in self.ledgers:
+            for key, entry in list(ledger.entries.items()):
+                if isinstance(entry, Finding):
+                    ledger.amend(key, change(entry))
+
+    def attachment(self, name: str) -> bytes | None:
+        found = next((ledger.attachments[name] for ledger in self.ledgers if name in ledger.attachments), None)
+        return found.read_bytes() if isinstance(found, Path) else found
+
     def to_json(self) -> dict[str, Any]:
         """The contents of report.json."""
         ops: Counter[tuple[str, str, Verdict, str | None]] = Counter()
@@ -117,8 +149,10 @@ class Report:
             "coverage": asdict(self.coverage),
             "findings": [asdict(finding) for finding in self.findings],
             "ops": [dict(zip(columns, (*row, ops[row]), strict=True)) for row in sorted(ops, key=str)],
+            "closeness": self.closeness,
             "program": self.program and asdict(self.program),
             "environment": self.environment,
+            "merged_environments": self.merged_environments,
         }
 
     def _tallies(self) -> Counter[Tally]:
@@ -142,3 +176,13 @@ class Report:
         from ulprit.report.summary import summarize
 
         return summarize(self)
+
+
+def _folded(first: Finding | None, entry: Finding, count: int) -> Finding:
+    """A live entry describes one call and is counted many times. A loaded one has its totals already."""
+    healed = None if entry.healed is None else entry.healed * count // max(entry.count, 1)
+    if first is None:
+        return replace(entry, count=count, healed=healed)
+    healed = None if healed is first.healed is None else (first.healed or 0) + (healed or 0)
+    details = entry if first.diagnosis is None and entry.diagnosis is not None else first
+    return replace(details, count=first.count + count, calls=first.calls + entry.calls, healed=healed)

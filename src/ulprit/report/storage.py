@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ulprit.errors import UsageError
 from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Tally
-from ulprit.report.model import FORMAT, Ending, Report
+from ulprit.report.model import FORMAT, Coverage, Ending, Report
+from ulprit.report.records import from_json
 from ulprit.verdicts import Verdict
 
 REPORT_FILE = "report.json"
+PAGE_FILE = "report.html"
+REPRO_FILE = re.compile(r"repro/\d+_\w+\.(py|npz|md)", re.ASCII)
+LARGEST_REPORT = 2**28
 
 
 def prepare_folder(folder: Path) -> Path:
@@ -31,25 +38,84 @@ def prepare_folder(folder: Path) -> Path:
 
 
 def save(report: Report, folder: Path) -> None:
+    write(folder / REPORT_FILE, json.dumps(report.to_json(), indent=1) + "\n")
+
+
+def write(path: Path, contents: str | bytes) -> None:
     """Replace the file in one step, so that a reader never sees half of it."""
-    folder.mkdir(parents=True, exist_ok=True)  # programs clear their output folders
-    draft = folder / f".{REPORT_FILE}.{os.getpid()}"
-    draft.write_text(json.dumps(report.to_json(), indent=1) + "\n", encoding="utf-8")
-    draft.replace(folder / REPORT_FILE)
+    path.parent.mkdir(parents=True, exist_ok=True)  # programs clear their output folders
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(contents.encode(errors="backslashreplace") if isinstance(contents, str) else contents)
+    draft.replace(path)
+
+
+@dataclass(frozen=True)
+class _Row:
+    op: str
+    device: str
+    verdict: Verdict
+    reference: str | None
+    calls: int
+
+
+@dataclass(frozen=True)
+class _Saved:
+    coverage: Coverage
+    findings: list[Finding]
+    ops: list[_Row]
+    environment: dict[str, Any]
+    program: Ending | None = None
+    closeness: dict[str, dict[str, float]] = field(default_factory=dict)
+    merged_environments: list[dict[str, Any]] = field(default_factory=list)
+
+
+def report_file(given: Path) -> Path:
+    """Users name a report by its folder, its page or the file itself."""
+    return given / REPORT_FILE if given.is_dir() else given.with_name(REPORT_FILE) if given.name == PAGE_FILE else given
 
 
 def load(path: Path) -> Report:
-    data = json.loads(path.read_text(encoding="utf-8"))
-    if data["format"] > FORMAT:
-        raise UsageError(f"{path} has format {data['format']}, which needs a newer ulprit.")
+    """Nothing in a saved report is ever run."""
+    saved = _parsed(path)
     ledger = Ledger()
     counted: list[tuple[Tally | Finding, int]] = [
-        (Tally(row["op"], row["device"], "", 0, Verdict(row["verdict"]), row["reference"]), row["calls"])
-        for row in data["ops"]
+        (Tally(row.op, row.device, "", 0, row.verdict, row.reference), row.calls) for row in saved.ops
     ]
-    counted.append((NO_CHECK_NEEDED, data["coverage"]["calls"] - sum(count for _, count in counted)))
-    counted += [(Finding.from_json(each), each["count"]) for each in data["findings"]]
+    counted.append((NO_CHECK_NEEDED, saved.coverage.calls - sum(count for _, count in counted)))
+    counted += [(each, each.count) for each in saved.findings]
     for key, (entry, count) in enumerate(counted):
         ledger.entries[key], ledger.counts[key] = entry, count
-    ledger.note_environment(data["environment"])
-    return Report([ledger], KnownFindings(), data["program"] and Ending(**data["program"]))
+    ledger.note_environment(saved.environment)
+    ledger.closeness.update({table: saved.closeness.get(table, {}) for table in ledger.closeness})
+    for finding in saved.findings:
+        values = finding.script.values if finding.script else None
+        if values and finding.repro and REPRO_FILE.fullmatch(finding.repro):
+            file = (path.parent / finding.repro).with_suffix(".npz")
+            ledger.attachments.update({values: file} if file.is_file() and not file.is_symlink() else {})
+    report = Report([ledger], KnownFindings(), saved.program)
+    report.merged_environments = saved.merged_environments
+    return report
+
+
+def _parsed(path: Path) -> _Saved:
+    try:
+        with path.open("rb") as file:
+            contents = file.read(LARGEST_REPORT + 1)
+        if len(contents) > LARGEST_REPORT:
+            raise UsageError(f"{path} is larger than the limit of {LARGEST_REPORT // 2**20} MiB.")
+        data = json.loads(contents)
+        version = data.get("format") if isinstance(data, dict) else None
+        if not isinstance(version, int):
+            raise ValueError("it has no format number")
+        if version > FORMAT:
+            raise UsageError(f"{path} has format {version}, which needs a newer ulprit.")
+        saved = from_json(_Saved, data)
+        from_json(dict[str, dict[str, Any]], saved.environment.get("devices", {}), "environment.devices")
+        from_json(list[int], [saved.environment.get("rank") or 0], "environment.rank")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is not a report of ulprit: it is nested too deeply.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not a whole report of ulprit: {error}.") from None
+    return saved

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 
+from ulprit.report import details
 from ulprit.report.findings import Finding
 from ulprit.report.model import Coverage, Ending, Report
 from ulprit.report.text import plural, printable
-from ulprit.verdicts import Example, Verdict
+from ulprit.verdicts import Verdict
 
 LOW_COVERAGE = 95  # percent; below it, the first line says so
 MOST_IN_FULL = 10
@@ -22,20 +24,21 @@ REFERENCES = {
 }
 
 
-def summarize(report: Report) -> str:
+def summarize(report: Report, folder: Path | None = None) -> str:
+    """`folder` is where the report has been published, as the user wrote it."""
     findings = report.findings
     accusing = [finding for finding in findings if finding.verdict is not Verdict.UNCHECKED]
-    new = _grouped([each for each in accusing if not each.ignored], lambda each: (each.verdict, each.op, each.kind))
-    lines = [f"ulprit: {_headline(report, new, known=len(accusing) > sum(map(len, new)))}"]
-    for number, group in enumerate(new[:MOST_IN_FULL], 1):
-        lines += ["", *_in_full(number, group)]
+    new = grouped([each for each in accusing if not each.ignored])
+    lines = [f"ulprit: {headline(report)}"]
+    for position, group in enumerate(new[:MOST_IN_FULL]):
+        lines += ["", *_in_full(group, new[:position], folder)]
     lines += _listed("More findings:", new[MOST_IN_FULL:])
     known = [each for each in accusing if each.ignored]
     lines += _listed("Known and ignored:", _grouped(known, lambda each: (each.op, each.kind)))
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     if report.coverage.calls:
-        lines += ["", _coverage(report.coverage)]
+        lines += ["", describe_coverage(report.coverage)]
     return "\n".join(map(printable, lines))
 
 
@@ -46,17 +49,22 @@ def _grouped(findings: list[Finding], key: Callable[[Finding], Hashable]) -> lis
     return list(groups.values())
 
 
-def _headline(report: Report, groups: list[list[Finding]], known: bool) -> str:
+def grouped(findings: list[Finding]) -> list[list[Finding]]:
+    """What is wrong with one op on one device is told once, whatever the lines that it came from."""
+    return _grouped(findings, lambda each: (each.ignored, each.verdict, each.op, each.device, each.kind))
+
+
+def headline(report: Report) -> str:
     coverage = report.coverage
+    accusing = [finding for finding in report.findings if finding.verdict is not Verdict.UNCHECKED]
+    groups = grouped([each for each in accusing if not each.ignored])
     if groups:
         first = groups[0][0]
         others = len({group[0].op for group in groups if group[0].verdict is first.verdict}) - 1
-        culprit = f"{first.op} on {first.device} at {first.where}"
-        culprit += f", and {plural(others, 'other op')}" if others else ""
-        answer = (
-            f"BUG in {culprit}." if first.verdict is Verdict.BUG else f"no bug, but precision is lost in {culprit}."
-        )
-    elif known:
+        blamed = f"{first.op} on {first.device} at {first.where}"
+        blamed += f", and {plural(others, 'other op')}" if others else ""
+        answer = f"BUG in {blamed}." if first.verdict is Verdict.BUG else f"no bug, but precision is lost in {blamed}."
+    elif accusing:
         answer = "no new finding."
     elif coverage.checked:
         state = "exact" if report.verdict is Verdict.EXACT else "exact or within rounding"
@@ -78,40 +86,39 @@ def _failure(ending: Ending) -> str:
     return f"The program was ended by {ending.signal}{f' during {ending.during}' if ending.during else ''}."
 
 
-def _in_full(number: int, group: list[Finding]) -> Iterator[str]:
+def _in_full(group: list[Finding], earlier: list[list[Finding]], folder: Path | None) -> Iterator[str]:
     first = group[0]
-    rank = "" if first.rank is None else f" (rank {first.rank} on {first.host})"
-    yield f"{number}. {first.verdict} ({first.kind}): {first.op} on {first.device}{rank}"
-    yield f"   {first.summary[0].upper()}{first.summary[1:]}."
-    rows = [("at", f"{first.where}: {first.where.code}" if first.where.code else str(first.where))]
-    rows.append(("backward", f"{first.backward_of}, from the forward line above" if first.backward_of else ""))
-    rows += [
-        ("module", first.module or ""),
-        ("through", str(first.library or "")),
-        ("inputs", ", ".join(first.inputs)),
-    ]
-    rows += _example(first.example) if first.example else []
-    rows += [("evidence", evidence) for evidence in first.evidence]
-    rows += [("switch", switch) for switch in first.switches]
-    rows.append(("calls", f"{first.count:,} of {first.calls:,} from this line"))
-    rows.append(("also at", _some([_place(other) for other in group[1:]], 4)))
-    yield from (f"   {label:<9} {text}" for label, text in rows if text)
+    yield f"{len(earlier) + 1}. {first.verdict} ({first.kind}): {culprit(first)}"
+    yield f"   {details.sentence(first.summary)}"
+    rows = [*details.in_the_program(first), *details.of_the_call(first), *other_places(group)]
+    if (same_as := explained_by(earlier, first)) is not None:
+        rows.append(("see", f"finding {same_as} for its triggers and its repro"))
+    else:
+        rows += [*details.of_the_experiments(first), *details.to_send(first, folder)]
+    yield from (f"   {label:<10} {text}" for label, text in rows)
 
 
-def _place(finding: Finding) -> str:
-    rank = "" if finding.rank is None else f", rank {finding.rank}"
-    return f"{finding.where} ({finding.count:,} of {finding.calls:,}{rank})"
+def culprit(finding: Finding) -> str:
+    rank = "" if finding.rank is None else f" (rank {finding.rank} on {finding.host})"
+    return f"{finding.op} on {finding.device}{rank}"
 
 
-def _example(example: Example) -> list[tuple[str, str]]:
-    element = f"{example.array}{example.index or ''}"
-    rows = [("worst", f"{element}: got {example.got}, expected {example.expected}")]
-    if example.error_over_allowance is not None and example.error_over_allowance > 1:
-        times = f"{example.error_over_allowance:.3g}"
-        rows.append(("error", f"{example.error:.3g}, which is {times} times the allowance of {example.allowance:.3g}"))
-    elif example.error and example.allowance == 0:
-        rows.append(("error", f"{example.error:.3g}, where none is allowed"))
-    return rows
+def explained_by(earlier: list[list[Finding]], finding: Finding) -> int | None:
+    """The number of an earlier finding that has the same experiments, as two problems of one call do."""
+
+    def experiments(each: Finding) -> object:
+        return each.script and (each.script, each.triggers)
+
+    own = experiments(finding)
+    return next((number for number, group in enumerate(earlier, 1) if own and experiments(group[0]) == own), None)
+
+
+def other_places(group: list[Finding]) -> details.Rows:
+    def place(finding: Finding) -> str:
+        rank = "" if finding.rank is None else f", rank {finding.rank}"
+        return f"{finding.where} ({finding.count:,} of {finding.calls:,}{rank})"
+
+    return [("also at", _some([place(other) for other in group[1:]], 4))] * (len(group) > 1)
 
 
 def _listed(title: str, groups: list[list[Finding]]) -> list[str]:
@@ -136,7 +143,7 @@ def percent(coverage: Coverage) -> str:
     return f"{math.floor(coverage.percent * 10) / 10:g}%"
 
 
-def _coverage(coverage: Coverage) -> str:
+def describe_coverage(coverage: Coverage) -> str:
     computing = coverage.checked + coverage.unchecked
     verdicts = ", ".join(f"{coverage.verdicts[each]:,} {each}" for each in Verdict if coverage.verdicts.get(each))
     text = f"Coverage: {coverage.checked:,} of {plural(computing, 'computing call')} checked"

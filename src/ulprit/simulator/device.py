@@ -22,14 +22,19 @@ _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _replacements: dict[str, Kernel] = {}
 
 
-@contextmanager
-def replaced(kernels: dict[str, Kernel]) -> Iterator[None]:
+def plant(kernels: dict[str, Kernel]) -> None:
     """Plant faults or lawful variations, by op: "mm" for every overload, or "scatter.src" for one."""
     install()
-    earlier = dict(_replacements)
     _replacements.update(kernels)
     for name in kernels:
         _run_whole(name.partition(".")[0])
+
+
+@contextmanager
+def replaced(kernels: dict[str, Kernel]) -> Iterator[None]:
+    """Like `plant`, for the length of a block."""
+    earlier = dict(_replacements)
+    plant(kernels)
     try:
         yield
     finally:

@@ -1,0 +1,1 @@
+"""From one failing call to its rate, triggers, signature and smallest form. No framework is imported here."""

@@ -1,0 +1,86 @@
+"""The experiments on one failing call, in the order of their worth, since time may run out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ulprit.diagnosis import values
+from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab, Misfit
+from ulprit.diagnosis.shrink import Shrinker
+from ulprit.diagnosis.signature import lost_terms
+from ulprit.diagnosis.trial import Trial
+from ulprit.diagnosis.triggers import Triggers
+from ulprit.report.diagnosis import Rate, SizeScan
+
+
+@dataclass
+class Results:
+    """`smallest` is the simplest trial that was seen to fail, with `misfit` and at `smallest_rate`."""
+
+    smallest: Trial
+    misfit: Misfit | None
+    rate: Rate | None = None
+    smallest_rate: Rate | None = None
+    triggers: list[str] = field(default_factory=list)
+    irrelevant: list[str] = field(default_factory=list)
+    workarounds: list[str] = field(default_factory=list)
+    needed_settings: list[str] = field(default_factory=list)
+    sizes: list[SizeScan] = field(default_factory=list)
+    signature: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def investigate(lab: Lab) -> Results:
+    subject = lab.subject
+    start = subject.trial
+    if subject.misfit is None:  # only the exact witness has shown it
+        start = start.changed(lambda each: each.name in (*subject.factors, *subject.addends), fill=values.SIGNS)
+    results = Results(start, subject.misfit)
+    with lab.share(0.25):
+        repeated = lab.measure_rate(start)
+    results.rate = results.smallest_rate = lab.rate
+    is_large = start.elements > CHEAP_ELEMENTS
+    if not repeated.failures and (repeated.runs or not is_large):
+        missing = "it could not be run again" if not repeated.runs else "the call went wrong once and did not again"
+        results.notes.append(f"{missing}, so no trigger is known and the repro is not shrunk")
+        return results
+
+    # Triggers of a cheap call come first: they matter more than a small repro.
+    shrinker, triggers = Shrinker(lab, start), Triggers(lab, start)
+    if not is_large:
+        with lab.share(0.4):
+            _vary(triggers)
+    with lab.share(0.7 if is_large else 0.9):
+        shrinker.shrink()
+    results.smallest, results.smallest_rate = shrinker.best, lab.rate
+    results.misfit = lab.outcome(shrinker.best).misfit or results.misfit
+    if results.rate is None and lab.rate is not None:
+        results.rate = lab.rate
+        results.notes.append("the call is too large to repeat in time, so the rate is that of a smaller one")
+    if is_large and lab.outcome(shrinker.best).failures:
+        triggers = Triggers(lab, shrinker.best)
+        _vary(triggers)
+        results.notes += ["triggers and workarounds were tested on the shrunk call"] * (shrinker.best != start)
+    results.signature = lost_terms(lab, shrinker.best)
+
+    sizes = [trigger for scan in shrinker.scans for trigger in scan.triggers()]
+    sizes += ["the number of elements, more than any one size"] * (shrinker.counts_elements and bool(sizes))
+    results.triggers = [*triggers.found, *sizes]
+    results.irrelevant, results.workarounds = triggers.irrelevant, triggers.workarounds
+    results.needed_settings = triggers.needed_settings
+    results.sizes = [scan.result() for scan in shrinker.scans if not scan.depends_on_values and len(scan.outcomes) > 1]
+    if (
+        results.sizes
+        and not sizes
+        and all(len(scan.wrong) > 2 and not scan.depends_on_values for scan in shrinker.scans)
+    ):
+        results.irrelevant.append("the sizes")
+    return results
+
+
+def _vary(triggers: Triggers) -> None:
+    triggers.vary_memory()
+    triggers.vary_dtype()
+    triggers.vary_device()
+    triggers.vary_values()
+    triggers.vary_settings()

@@ -1,0 +1,144 @@
+"""What the wrong values look like. A signature is named only if it accounts for all of the wrong elements."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulprit.core.ball import distance
+from ulprit.core.comparison import Measure, bits_of
+from ulprit.core.formats import Array, format_of, widen
+from ulprit.diagnosis import values
+from ulprit.diagnosis.lab import Lab
+from ulprit.diagnosis.trial import Trial
+
+SAMPLED = 2048  # wrong elements
+SEARCHED = 8  # of those, how many are looked for at other positions
+SEARCHED_ELEMENTS = 2**24
+MOST_FLIPS = 3  # more elements with the same bit flipped are rather a factor or a sign
+# An error hardly larger than its allowance fits any explanation.
+CLEAR = 4
+
+
+@dataclass(frozen=True)
+class _Sample:
+    measure: Measure
+    positions: Array
+    got: Array
+    expected: Array
+    allowance: Array
+
+    def fits(self, explanation: Array | complex, slack: Array | float = 0.0) -> bool:
+        return bool(np.all(distance(self.got, np.asarray(explanation)) <= self.allowance + slack))
+
+
+def describe_values(measure: Measure) -> str | None:
+    positions = np.flatnonzero(measure.wrong)
+    positions = positions[np.unique(np.linspace(0, positions.size - 1, SAMPLED).astype(int))]
+    got, expected = (widen(array.flat[positions]) for array in (measure.got, measure.expected))
+    sample = _Sample(measure, positions, got, expected, measure.allowance.flat[positions])
+    with np.errstate(all="ignore"):
+        is_clear = np.median(measure.ratio.flat[positions]) > CLEAR
+        tests = (_unwritten, _special, *((_flipped_bit, _other_position, _factor, _offset) if is_clear else ()))
+        return next(filter(None, (test(sample) for test in tests)), None)
+
+
+def _unwritten(sample: _Sample) -> str | None:
+    before = sample.measure.before
+    if before is not None and not distance(sample.got, widen(before.flat[sample.positions])).any():
+        return "left unwritten: they hold what was there before the call"
+    if sample.got.size > 1 and sample.measure.got.dtype != bool and not sample.got.any():
+        return "all zero, as if left unwritten"
+    return None
+
+
+def _special(sample: _Sample) -> str | None:
+    if np.isnan(sample.expected).all():
+        return "a NaN is lost: a number stands where NaN belongs"
+    if np.isfinite(sample.expected).all() and not np.isfinite(sample.got).any():
+        return "infinity where the true value is finite" if np.isinf(sample.got).all() else "NaN where a number belongs"
+    return None
+
+
+def _flipped_bit(sample: _Sample) -> str | None:
+    stored = sample.measure.got.flat[sample.positions]
+    if stored.size > MOST_FLIPS or stored.dtype.kind in "bc":
+        return None
+    bits, own = bits_of(stored), format_of(stored.dtype)
+    width = 8 * stored.itemsize
+    mended = [widen((bits ^ bits.dtype.type(1 << bit)).view(stored.dtype)) for bit in range(width)]
+    fitting = np.array([distance(each, sample.expected) <= sample.allowance for each in mended])
+    if not fitting.any(0).all():
+        return None
+    bit = int(fitting[:, 0].argmax())
+    part = "" if own is None else f", in the {'significand' if bit < own.bits - 1 else 'exponent'}"
+    part = ", the sign" if own is not None and bit == width - 1 else part
+    return f"a single flipped bit{' in each' * (stored.size > 1)}: bit {bit} of {width}{part}"
+
+
+def _other_position(sample: _Sample) -> str | None:
+    expected = sample.measure.expected
+    # Among few distinct values, each is also found elsewhere by chance.
+    if expected.size > SEARCHED_ELEMENTS or np.unique(widen(expected.flat[:SAMPLED])).size < min(8, expected.size):
+        return None
+    flat = widen(expected).ravel()
+    if expected.ndim > 1 and sample.got.size > 2:
+        for swapped in [np.swapaxes(widen(expected), -1, -2).ravel()]:
+            if sample.fits(swapped[sample.positions]):
+                return "another position's value: the result is transposed"
+    shifts: Counter[int] = Counter()
+    for at in np.unique(np.linspace(0, sample.got.size - 1, SEARCHED).astype(int)):
+        matches = np.flatnonzero(distance(flat, sample.got[at]) <= sample.allowance[at])
+        if matches.size > SAMPLED or not matches.size or (sample.got.size < 3 and matches.size * 1e3 > flat.size):
+            return None
+        shifts.update((matches - sample.positions[at]).tolist())
+    is_by_chance = sample.got.size < 3 and np.any(sample.allowance * flat.size > 0.01 * np.abs(sample.got))
+    shift = shifts.most_common(1)[0][0]
+    if not is_by_chance and sample.fits(flat.take(sample.positions + shift, mode="wrap")):
+        return f"another position's value: the one {abs(shift)} elements {'later' if shift > 0 else 'earlier'}"
+    if not sample.allowance.any() and sample.got.dtype.kind != "i" and np.isin(sample.got, flat).all():
+        return "other positions' values"
+    return None
+
+
+def _factor(sample: _Sample) -> str | None:
+    if sample.got.dtype.kind == "i" or np.unique(sample.expected).size < 3:
+        return None
+    factor = np.vdot(sample.expected, sample.got) / np.vdot(sample.expected, sample.expected)
+    if not np.isfinite(factor) or not sample.fits(factor * sample.expected, (abs(factor) + 1) * sample.allowance):
+        return None
+    digits = 3 + max(0, -int(np.log10(abs(factor - 1) or 1)))
+    return f"a constant factor of {np.real_if_close(factor).item():.{digits}g}"
+
+
+def _offset(sample: _Sample) -> str | None:
+    offset = np.mean(sample.got - sample.expected)
+    if np.unique(sample.expected).size < 3 or not np.isfinite(offset):
+        return None
+    return (
+        f"a constant offset of {offset.item():.4g}" if sample.fits(sample.expected + offset, sample.allowance) else None
+    )
+
+
+def lost_terms(lab: Lab, trial: Trial) -> str | None:
+    """On factors of ±1, a sum that lacks one term is off by exactly one, and on ones it is too small."""
+    subject = lab.subject
+    if not subject.factors:
+        return None
+
+    def difference(fill: str) -> complex | None:
+        filled = trial.changed(lambda each: each.name in subject.factors, fill=fill)
+        misfit = lab.outcome(filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)).misfit
+        return misfit.difference if misfit else None
+
+    on_ones, on_signs = difference(values.ONES), difference(values.SIGNS)
+    is_one = on_signs is not None and abs(abs(on_signs) - 1) < 0.1
+    if on_ones is None:  # a long sum of ones may round the loss away
+        return "one term missing or counted twice: on factors of ±1 the wrong sums are off by 1" if is_one else None
+    count = round(on_ones.real)
+    if abs(on_ones - count) > 0.1 or not count or (abs(count) == 1 and not is_one):
+        return None
+    terms = "one term" if abs(count) == 1 else f"{abs(count)} terms"
+    return f"{terms} {'missing' if count < 0 else 'too many'}: on factors of ones the wrong sums are off by {count}"

@@ -1,0 +1,142 @@
+"""Varies one thing at a time. What makes the failure go away is a trigger, and often a workaround too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ulprit.core.formats import widen
+from ulprit.diagnosis import values
+from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab
+from ulprit.diagnosis.trial import HOST, Operand, Trial, row_major
+
+REAL_TYPES = ("float16", "bfloat16", "float32", "float64")
+COMPLEX_TYPES = ("complex64", "complex128")
+BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53, "complex64": 24, "complex128": 53}
+ALIGNED = 64  # elements; the widest vector loads take 128 bytes
+
+
+@dataclass
+class Triggers:
+    """`base` fails. It is the program's own call where that is cheap, since the smallest trial sits on an edge."""
+
+    lab: Lab
+    base: Trial
+    found: list[str] = field(default_factory=list)
+    irrelevant: list[str] = field(default_factory=list)
+    workarounds: list[str] = field(default_factory=list)
+    needed_settings: list[str] = field(default_factory=list)
+
+    def vary_memory(self) -> None:
+        for members in self.base.memories.values():
+            for other in members[1:]:
+                pair = f"{members[0].name} and {other.name}"
+                copied = members[0] if other.is_written else other
+                cure = f"cloning {copied.name} avoids it"
+                self._vary(self.base.unshared(copied), f"{pair} share memory", f"memory shared by {pair}", cure)
+        for operand in self._views():
+            self._vary_layout(operand)
+
+    def _views(self) -> Iterator[Operand]:
+        for members in self.base.memories.values():
+            if all(each.is_twin_of(members[0]) for each in members) and members[0].size:
+                yield members[0]
+
+    def _vary_layout(self, operand: Operand) -> None:
+        name = operand.name
+        back = ", and copying it back," if operand.is_written else ""
+        if not operand.is_contiguous:
+            cure = f"making {name} contiguous{back} avoids it"
+            trigger = f"{name} is not contiguous (shape {list(operand.shape)}, strides {operand.strides})"
+            self._vary(self.base.with_view(operand, pattern=None), trigger, f"the strides of {name}", cure)
+        elif operand is self.base.operands[0] and operand.size > 1 and not operand.margin:
+            gaps = operand.shape, tuple(2 * stride for stride in row_major(operand.shape))
+            self._vary(self.base.with_view(operand, pattern=gaps), f"{name} is contiguous", f"the strides of {name}")
+        if operand.offset:
+            trigger = f"{name} starts {operand.offset} elements into its memory"
+            if operand.offset % ALIGNED and self.lab.outcome(self.base.with_view(operand, offset=ALIGNED)).is_right:
+                trigger = f"{name} is not aligned: it starts {operand.offset} elements into its memory"
+            cure = f"cloning {name}{back} avoids it"
+            self._vary(self.base.with_view(operand, offset=0), trigger, f"the alignment of {name}", cure)
+        if operand.is_conjugate:
+            cure = f"resolving the conjugate of {name} avoids it"
+            self._vary(self.base.with_view(operand, is_conjugate=False), f"{name} is a conjugate view", None, cure)
+
+    def vary_dtype(self) -> None:
+        own = self.base.dtype
+        family = next((types for types in (REAL_TYPES, COMPLEX_TYPES) if own in types), ())
+        if own is None or not family or self.lab.subject.is_derivative:
+            return
+        outcomes = {other: self.lab.outcome(self.base.retyped({own: other})) for other in family if other != own}
+        wrong = [each for each in family if each == own or outcomes[each].is_wrong]
+        # A type that would round the error away has no say.
+        misfit = self.lab.outcome(self.base).misfit
+        room = max(1.0, misfit.ratio / 2 if misfit else 1.0)
+        right = [each for each in outcomes if outcomes[each].is_right and 2.0 ** (BITS[own] - BITS[each]) <= room]
+        if right:
+            self.found.append(f"the dtype is {' or '.join(wrong)} (right in {' and '.join(right)})")
+            wider = [each for each in right if BITS[each] > max(BITS[own], BITS["float16"])]
+            self.workarounds += [f"computing it in {each} avoids it" for each in wider[:1]]
+        elif len(wrong) > 1:
+            self.irrelevant.append(f"the dtype ({', '.join(wrong)})")
+
+    def vary_settings(self) -> None:
+        for setting in self.lab.subject.settings:
+            trial = replace(self.base, settings=((setting.name, setting.other),))
+            if self._vary(trial, setting.as_trigger, setting.name, f"{setting.as_workaround} avoids it"):
+                self.needed_settings.append(setting.name)
+
+    def vary_device(self) -> None:
+        own = self.base.device
+        outcomes = {each: self.lab.outcome(replace(self.base, device=each)) for each in self.lab.subject.other_devices}
+        wrong = [own, *(each for each, outcome in outcomes.items() if outcome.is_wrong)]
+        if right := [each for each, outcome in outcomes.items() if outcome.is_right]:
+            self.found.append(f"the device is {' or '.join(wrong)} (right on {', '.join(right)}): suspect the hardware")
+            self.workarounds.append(f"running it on {right[0]} avoids it")
+        elif len(wrong) > 1:
+            self.irrelevant.append(f"which device ({', '.join(wrong)})")
+        if own != HOST:
+            on_host = self.lab.outcome(self.base.on_host(), runs=min(self.lab.repeats, 20))
+            self.workarounds += ["running it on the CPU avoids it"] * on_host.is_right
+            self.irrelevant += ["the kind of device (the CPU is wrong too)"] * on_host.is_wrong
+
+    def vary_values(self) -> None:
+        """Each operand in turn gets ordinary values, of two kinds so that neither hides the fault by chance."""
+        subject = self.lab.subject
+        operands = [members[0] for members in self.base.memories.values() if members[0].is_float and members[0].size]
+        if subject.is_random or subject.has_linked_inputs or any(each.fill for each in operands):
+            return
+        fills = (values.NORMAL, values.RAMP)
+        together = [self.base.changed(lambda each: each.is_float, fill=fill) for fill in fills]
+        if any(self.lab.outcome(trial).is_wrong for trial in together):
+            self.irrelevant.append("the values")
+            return
+        for operand in operands:
+            if all(self.lab.outcome(self.base.with_fill(operand.memory, fill)).is_right for fill in fills):
+                self.found.append(f"the values of {operand.name}: {self._peculiarity(operand)}")
+
+    def _peculiarity(self, operand: Operand) -> str:
+        subject = self.lab.subject
+        own = subject.values[operand.name]
+        sample = widen(own.flat[:: max(1, own.size // CHEAP_ELEMENTS)]).real
+        specials = [name for name, (_, is_special) in values.SPECIAL_VALUES.items() if is_special(sample).any()]
+        ordinary = "right on standard normal values, and on values from 1 to 2"
+        if specials:
+            return f"they include {' and '.join(specials)} ({ordinary})"
+        if subject.is_elementwise:
+            return f"it is worst at {values.value_at_anchor(operand, own).real:.4g} ({ordinary})"
+        ties = ", with ties" * (subject.dislikes_ties and np.unique(sample).size < sample.size)
+        return f"they run from {sample.min():.4g} to {sample.max():.4g}{ties} ({ordinary})"
+
+    def _vary(self, trial: Trial, trigger: str, aspect: str | None, workaround: str | None = None) -> bool:
+        outcome = self.lab.outcome(trial)
+        if outcome.is_right:
+            self.found.append(trigger)
+            self.workarounds += [f"{workaround} (right in {outcome.runs:,} of {outcome.runs:,} runs)"] * bool(
+                workaround
+            )
+        elif outcome.is_wrong and aspect:
+            self.irrelevant.append(aspect)
+        return outcome.is_right

@@ -1,0 +1,188 @@
+"""The repro script: a trial, a way of calling the op and a check, tried here before they are offered."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import re
+import textwrap
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ulprit.diagnosis.investigation import Results
+from ulprit.diagnosis.lab import MISSED, Misfit
+from ulprit.diagnosis.trial import HOST, Trial
+from ulprit.diagnosis.values import NORMAL, own_contents
+from ulprit.pytorch.experiments import settings, source
+from ulprit.pytorch.experiments.bench import TorchBench
+from ulprit.pytorch.experiments.checks import CLOSE, Check, checks
+from ulprit.pytorch.experiments.public_api import public_spellings
+from ulprit.pytorch.schema import describe_op
+from ulprit.report.diagnosis import FAULT_MARK, Rate
+from ulprit.report.environment import VARIABLES
+from ulprit.verdicts import Problem
+
+LONGEST_LINE = 120
+MOST_ATTEMPTS = 20_000
+UNSEEN_ATTEMPTS = 1000  # for a fault that has not recurred
+MOST_VALUE_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Script:
+    text: str
+    values: bytes | None = None  # an .npz file, where the script needs the program's own values
+
+
+@dataclass
+class Author:
+    bench: TorchBench
+    problem: Problem
+    imports: Sequence[str]
+    deadline: float
+
+    def write(self, results: Results) -> Script | None:
+        """The first script that shows the fault here, and that passes on the CPU if the fault is a device's."""
+        trial, rate, schema = results.smallest, results.smallest_rate, describe_op(self.bench.op)
+        if not self._values_fit(trial):
+            return None
+        has_recurred = rate is not None and rate.failures > 0
+        candidates = checks(schema, self.bench.subject, self.problem, trial, results.misfit or Misfit.without_measure())
+        calls = list(self._calls(trial))
+        for check, call in ((check, call) for check in candidates for call in calls):
+            if time.monotonic() > self.deadline:
+                return None
+            body = _body(trial, check, call, _attempts(rate))
+            # Where the fault will not recur, a check that compares with the faulty kernel cannot be ruled out.
+            is_usable = (
+                self._shows(trial, body)
+                if has_recurred
+                else trial.device != HOST or "run(" not in "".join(check.expected)
+            )
+            if is_usable and self._passes_on_the_host(trial, check, call):
+                needed = [each for each in self.bench.subject.settings if each.name in results.needed_settings]
+                return self.completed(trial, body, [settings.as_code(each.name, each.value) for each in needed])
+        return None
+
+    def _values_fit(self, trial: Trial) -> bool:
+        own = (members[0] for members in trial.memories.values() if members[0].fill is None)
+        return sum(each.end * self.bench.subject.values[each.name].itemsize for each in own) <= MOST_VALUE_BYTES
+
+    def _calls(self, trial: Trial) -> Iterator[str]:
+        schema, (args, keywords) = describe_op(self.bench.op), source.arguments(trial)
+        spellings = public_spellings(schema, args, keywords)
+        is_the_op = (
+            call for call in spellings if self.bench.sandbox.call(self.deadline, "dispatches", trial.on_host(), call)
+        )
+        yield from filter(None, [next(is_the_op, None)])
+        yield source.call(f"torch.ops.{schema.name.removesuffix('.default')}", args, keywords)
+
+    def _shows(self, trial: Trial, body: list[str]) -> bool:
+        return FAULT_MARK in (self.bench.evaluate(trial, "\n".join(body), self.deadline) or "")
+
+    def _passes_on_the_host(self, trial: Trial, check: Check, call: str) -> bool:
+        """Where the CPU is at fault too, or lacks the op, only a check that does not rely on it is any good."""
+        if trial.device == HOST:
+            return True
+        attempts = 50 if self.bench.subject.is_random else 1
+        on_host = trial.on_host()
+        printed = self.bench.evaluate(on_host, "\n".join(_body(on_host, check, call, attempts)), self.deadline)
+        return (printed is not None and FAULT_MARK not in printed) or 'run("cpu")' not in "".join(check.expected)
+
+    def completed(self, trial: Trial, body: list[str], prelude: list[str]) -> Script:
+        contents = own_contents(trial, self.bench.subject.values)
+        title = f"{describe_op(self.bench.op).name} on {trial.device}: {self.problem.kind}"
+        lines = [f'"""{title}. Exits with 1 on the fault, and with 0 without it."""', ""]
+        # OpenBLAS is NumPy's library in most builds, and threads are a setting.
+        names = (name for name in VARIABLES if not re.search("OPENBLAS|THREADS", name))
+        variables = {name: os.environ[name] for name in names if name in os.environ}
+        if variables:
+            lines += ["import os", f"os.environ.update({variables!a})  # as in the program"]
+        lines += ["import numpy as np", "import torch", *(f"import {name}  # a plug-in" for name in self.imports)]
+        if torch.get_default_dtype() is not torch.float32:
+            prelude = [*prelude, f"torch.set_default_dtype({torch.get_default_dtype()})"]
+        if contents:
+            prelude = [*prelude, 'data = np.load(__file__[:-2] + "npz")  # REAL VALUES from the program']
+        lines += ["", *prelude, *[""] * bool(prelude), *body]
+        file = io.BytesIO()
+        np.savez_compressed(file, **contents)  # type: ignore[arg-type]
+        return Script("\n".join(lines) + "\n", file.getvalue() if contents else None)
+
+    def write_for_checkpointing(self) -> Script | None:
+        """A backward op that reads an unwritten buffer: its forward op saves the buffer before it fills it.
+
+        Checkpointing stops recomputing once everything has been saved, so only there does that go wrong.
+        """
+        trial, schema = self.bench.subject.trial, describe_op(self.bench.op)
+        packet = getattr(torch.ops.aten, schema.base.removesuffix("_backward"), None)
+        if not schema.base.endswith("_backward") or not hasattr(packet, "default"):
+            return None
+        forward, given = describe_op(getattr(packet, "default")), dict(trial.arguments)  # noqa: B009
+        names = [name for name in forward.positional if name in given]
+        if not forward.written or names != list(forward.positional[: len(names)]):
+            return None
+        trial = replace(trial, arguments=tuple((name, given[name]) for name in names), positional=len(names))
+        trial = trial.changed(lambda each: each.is_float, fill=NORMAL)
+        x = source.variable(names[0])
+        args = [
+            f"torch.full_like({code}, np.nan)" if name in forward.written else code
+            for name, code in zip(names, source.arguments(trial)[0], strict=True)
+        ]
+        lines = (
+            f"function = lambda {x}: CALL",
+            "gradients = []",
+            "for forward in (lambda x: checkpoint(function, x, use_reentrant=False), function):",
+            "    torch.manual_seed(0)",
+            f"    gradients += torch.autograd.grad(forward({x}.requires_grad_()).sum(), {x})",
+            "return [np.array(each.tolist()) for each in gradients]  # with checkpointing, and without",
+        )
+        call = source.call(f"torch.ops.{forward.name.removesuffix('.default')}", args, {})
+        body = _body(trial, Check(lines, CLOSE.format(0)), call, 1)
+        return self.completed(trial, body, ["from torch.utils.checkpoint import checkpoint"])
+
+
+def _attempts(rate: Rate | None) -> int:
+    if rate is None or not rate.failures:
+        return UNSEEN_ATTEMPTS
+    if rate.failures == rate.runs:
+        return 1 if rate.low > 0.5 else 10
+    needed = math.log(MISSED**2) / math.log1p(-rate.low)
+    return min(MOST_ATTEMPTS, 10 * math.ceil(needed / 10))
+
+
+def _body(trial: Trial, check: Check, call: str, attempts: int) -> list[str]:
+    inside = [*source.building(trial, check.with_precision), *(line.replace("CALL", call) for line in check.body)]
+    when = " on attempt {attempt}" * (attempts > 1)
+    test = [
+        f'{"got" if check.expected else "got, expected"} = run("{trial.device}")',
+        f"wrong = {check.wrong}",
+        "if wrong.any():",
+        f'    print(f"{FAULT_MARK}{when}: {{wrong.sum()}} of {{wrong.size}} values")',
+        '    print("got     ", got[wrong][:6].tolist())',
+        '    print("expected", expected[wrong][:6].tolist())',
+        "    raise SystemExit(1)",
+    ]
+    if attempts > 1:
+        test = [f"for attempt in range(1, {attempts + 1}):  # it is not wrong every time", *_indented(test)]
+    head = f"def run(device{', precision=None' * check.with_precision}):"
+    lines = [head, *_indented(inside), "", *check.expected, *test, 'print("right")']
+    return [part for line in lines for part in _wrapped(line)]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _wrapped(line: str) -> list[str]:
+    """Only a call with many arguments is broken, and only after commas, which are all inside its brackets."""
+    if len(line) <= LONGEST_LINE or "torch.ops." not in line or re.search("[\"'#]", line):
+        return [line]
+    indent = " " * (len(line) - len(line.lstrip()) + 4)
+    glued = re.sub(r"(?<!,) ", "\0", line)
+    parts = textwrap.wrap(glued, LONGEST_LINE, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return [part.replace("\0", " ") for part in parts]

@@ -1,0 +1,84 @@
+"""A trial as Python source. Experiments run this very code, so a repro cannot differ from what was tested."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+from typing import Any
+
+from ulprit.diagnosis import values
+from ulprit.diagnosis.trial import DeviceName, Operand, Trial, TypeName
+from ulprit.pytorch.experiments.capture import Constant
+
+_TAKEN = frozenset({"data", "device", "precision", "result", "before", "rng", "np", "torch", "function", "steps"})
+
+
+def variable(name: str) -> str:
+    """Like tensors_0 for "tensors[0]"."""
+    plain = re.sub(r"\W+", "_", name).rstrip("_")
+    return f"{plain}_" if plain in _TAKEN or keyword.iskeyword(plain) else plain
+
+
+def memory_variable(trial: Trial, operand: Operand) -> str:
+    return f"{variable(trial.memories[operand.memory][0].name).rstrip('_')}_memory"
+
+
+def building(trial: Trial, with_precision: bool = False) -> list[str]:
+    """Statements that make the operands from `device`, `data` and, if asked for, a wider `precision`."""
+    lines = []
+    for members in trial.memories.values():
+        first = members[0]
+        contents = values.expression(members) or f"data[{_text(first.name)}]"
+        place = "device" if first.device is None else _text(first.device)
+        wider = ", precision" * (with_precision and first.is_float and "float8" not in first.dtype)
+        made = f"torch.tensor({contents}, dtype=torch.{first.dtype}).to({place}{wider})"
+        is_one_view = all(each.is_twin_of(first) for each in members)
+        if not is_one_view or first.margin:
+            lines.append(f"{memory_variable(trial, first)} = {made}")
+            made = memory_variable(trial, first)
+        for position, each in enumerate(members):
+            twin = next((other for other in members[:position] if other.is_twin_of(each)), None)
+            view = f"{variable(twin.name)}  # the same tensor" if twin else made + _view(each, is_one_view)
+            lines.append(f"{variable(each.name)} = {view}")
+    draws = any(re.search(r"\brng\.", line) for line in lines)
+    return [f"rng = np.random.RandomState({trial.seed})"] * draws + lines
+
+
+def _view(operand: Operand, is_alone: bool) -> str:
+    offset = f", {operand.offset}" * bool(operand.offset)
+    strided = "" if operand.is_plain and is_alone else f".as_strided({operand.shape}, {operand.strides}{offset})"
+    return strided + ".conj()" * operand.is_conjugate
+
+
+def arguments(trial: Trial) -> tuple[list[str], dict[str, str]]:
+    """The code of the positional arguments, and that of the keywords."""
+    codes = [(name, literal(value)) for name, value in trial.arguments]
+    return [code for _, code in codes[: trial.positional]], dict(codes[trial.positional :])
+
+
+def call(function: str, args: list[str], keywords: dict[str, str]) -> str:
+    return f"{function}({', '.join([*args, *(f'{name}={code}' for name, code in keywords.items())])})"
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, Operand):
+        return variable(value.name)
+    if isinstance(value, TypeName):
+        return f"torch.{value.name}"
+    if isinstance(value, Constant):
+        return value.name
+    if isinstance(value, DeviceName):
+        return "torch.device(device)" if value.name is None else f"torch.device({_text(value.name)})"
+    if isinstance(value, complex):
+        return f"complex({literal(value.real)}, {literal(value.imag)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value).replace("inf", "np.inf").replace("nan", "np.nan")
+    return _text(value) if isinstance(value, str) else repr(value)
+
+
+def _text(value: str) -> str:
+    """A string literal, whatever the string holds."""
+    return f'"{value}"' if re.fullmatch(r"[\w:\[\]. -]*", value, re.ASCII) else ascii(value)

@@ -1,0 +1,42 @@
+"""Keeps the checker's own work from the program: none of it is seen, and no failure of it gets through."""
+
+from __future__ import annotations
+
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+
+from ulprit.core.rule import NoJudgement
+from ulprit.pytorch import hooks
+from ulprit.pytorch.host_state import HostState
+from ulprit.verdicts import Judgement, Kind
+
+
+@contextmanager
+def guarded(host: HostState, on_failure: Callable[[Judgement], object] = lambda _: None) -> Iterator[None]:
+    try:
+        with host.set_aside(), hooks.unobserved():
+            yield
+    except NoJudgement as refusal:
+        on_failure(Judgement.unchecked(refusal.kind, str(refusal)))
+    except MemoryError:
+        on_failure(Judgement.unchecked(Kind.CHECK_FAILED, "there was not enough memory to check it"))
+    except Exception as error:
+        on_failure(Judgement.unchecked(Kind.CHECK_FAILED, f"the check failed: {describe_failure(error)}"))
+
+
+def describe_failure(error: Exception) -> str:
+    """Raises the error again if it is the program's own."""
+    if any(_is_signal_handler(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = str(error).partition("\n")[0][:200]
+    return f"{type(error).__name__}: {message} ({place.filename.rpartition('/')[2]}:{place.lineno})"
+
+
+def _is_signal_handler(code: CodeType) -> bool:
+    """The program's signal handlers run wherever Python happens to be, and their exceptions are its own."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(getattr(handler, "__code__", None) is code for handler in handlers)

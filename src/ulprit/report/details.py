@@ -1,0 +1,114 @@
+"""A finding's facts as labelled lines, shared by the summary, the page and the bug report."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+from ulprit.report.diagnosis import Repro
+from ulprit.report.findings import Finding
+from ulprit.verdicts import Example
+
+Rows: TypeAlias = list[tuple[str, str]]
+
+
+def sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def _filled(rows: Iterable[tuple[str, object]]) -> Rows:
+    return [(label, str(text)) for label, text in rows if text]
+
+
+def in_the_program(finding: Finding) -> Rows:
+    """These name the user's files and modules, so they stay out of a bug report."""
+    where = finding.where
+    return _filled(
+        [
+            ("at", f"{where}: {where.code}" if where.code else str(where)),
+            ("backward", finding.backward_of and f"{finding.backward_of}, from the forward line above"),
+            ("module", finding.module),
+            ("through", finding.library),
+        ]
+    )
+
+
+def of_the_call(finding: Finding) -> Rows:
+    rows: list[tuple[str, object]] = [("inputs", ", ".join(finding.inputs))]
+    rows += _example(finding.example) if finding.example else []
+    if finding.diagnosis is not None:
+        rows += [("where", finding.diagnosis.location), ("looks like", finding.diagnosis.signature)]
+    rows += [("evidence", evidence) for evidence in finding.evidence if evidence not in finding.triggers]
+    rows += [("switch", switch) for switch in finding.switches]
+    rows.append(("calls", f"{finding.count:,} of {finding.calls:,} from this line"))
+    if finding.healed is not None:
+        rows.append(
+            ("healed", f"{finding.healed:,} of those {finding.count:,}{_UNHEALED * (finding.healed < finding.count)}")
+        )
+    return _filled(rows)
+
+
+_UNHEALED = "; for the others there is no one right result to put in place"
+
+
+def _example(example: Example) -> Rows:
+    element = f"{example.array}{example.index or ''}"
+    rows = [("worst", f"{element}: got {example.got}, expected {example.expected}")]
+    if example.error is None or example.allowance is None:
+        return rows
+    if example.error_over_allowance is not None and example.error_over_allowance > 1:
+        times = f"{example.error_over_allowance:.3g}"
+        rows.append(("error", f"{example.error:.3g}, which is {times} times the allowance of {example.allowance:.3g}"))
+    elif example.error and example.allowance == 0:
+        rows.append(("error", f"{example.error:.3g}, where none is allowed"))
+    return rows
+
+
+def of_the_experiments(finding: Finding) -> Rows:
+    diagnosis = finding.diagnosis
+    if diagnosis is None:
+        return []
+    rows: list[tuple[str, object]] = [("how often", diagnosis.rate)]
+    rows += [("needs", trigger) for trigger in finding.triggers]
+    rows.append(("no matter", "; ".join(diagnosis.irrelevant)))
+    rows += [("workaround", workaround) for workaround in diagnosis.workarounds]
+    rows += [("note", note) for note in diagnosis.notes]
+    return _filled(rows)
+
+
+def to_send(finding: Finding, folder: Path | None) -> Rows:
+    """`folder` is the report's, as the user wrote it."""
+    repro = finding.script
+    rows: list[tuple[str, object]] = []
+    if repro is not None:
+        command = "in diagnosis.repro.script; out=DIR saves it"
+        if finding.repro is not None and folder is not None:
+            plugins = f"PYTHONPATH={shlex.quote(os.pathsep.join(repro.search_path))} " * bool(repro.search_path)
+            command = f"{plugins}python {shlex.quote(str(folder / finding.repro))}"
+        rows.append(("repro", f"{command} ({standing(repro)})"))
+        if repro.values is not None:
+            file = "a side file" if finding.repro is None else Path(finding.repro).with_suffix(".npz").name
+            rows.append(("privacy", f"the repro needs your program's REAL VALUES, in {file}: look before you send it"))
+    rows.append(("to send", finding.bug_report and folder and str(folder / finding.bug_report)))
+    return _filled(rows)
+
+
+def standing(repro: Repro) -> str:
+    if repro.reproduces is None:
+        return "not tried in a fresh process"
+    return "fails in a fresh process too" if repro.reproduces else f"does NOT reproduce alone: {repro.output}"
+
+
+def environment_rows(environment: dict[str, object]) -> Rows:
+    def text(value: object) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{name}={text(item)}" for name, item in value.items())
+        return "; ".join(map(text, value)) if isinstance(value, list) else "" if value is None else str(value)
+
+    rows = dict(environment)
+    devices = rows.pop("devices", {})
+    named = {f"device {name}": facts for name, facts in devices.items()} if isinstance(devices, dict) else {}
+    return _filled([(name.replace("_", " "), text(value)) for name, value in {**named, **rows}.items()])

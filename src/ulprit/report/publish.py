@@ -1,0 +1,53 @@
+"""Writes a finished report's folder: report.json, the page, and each fault's repro and bug report."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from ulprit.report.bug_report import bug_report
+from ulprit.report.findings import Finding
+from ulprit.report.model import Report
+from ulprit.report.storage import PAGE_FILE, REPRO_FILE, save, write
+
+
+def publish(report: Report, folder: Path) -> None:
+    from ulprit.report.page import render  # Jinja would slow down every start
+
+    files: dict[str, str | bytes] = {}
+    stems: dict[object, str] = {}
+
+    def linked(finding: Finding) -> Finding:
+        stem = stems.get(_fault(finding))
+        script = f"{stem}.py" if f"{stem}.py" in files else None
+        return replace(finding, repro=script, bug_report=stem and f"{stem}.md")
+
+    for finding in report.findings:
+        if (fault := _fault(finding)) is None or fault in stems or finding.diagnosis is None:
+            continue
+        name = re.sub(r"\W+", "_", [*finding.op.split(".")[1:], finding.op][0], flags=re.ASCII).strip("_")[:60]
+        stem = stems[fault] = f"repro/{len(stems) + 1}_{name or 'op'}"
+        if (repro := finding.diagnosis.repro) is not None:
+            files[f"{stem}.py"] = repro.script
+            if repro.values is not None and (values := report.attachment(repro.values)) is not None:
+                files[f"{stem}.npz"] = values
+        related = [linked(each) for each in report.findings if _fault(each) == fault]
+        files[f"{stem}.md"] = bug_report(related, finding.diagnosis.environment or report.environment)
+    report.amend(linked)
+    for name, contents in files.items():
+        write(folder / name, contents)
+    save(report, folder)
+    write(folder / PAGE_FILE, render(report))
+    # An earlier run's repro must not pass for one of this run.
+    for file in folder.glob("repro/*"):
+        if REPRO_FILE.fullmatch(name := f"repro/{file.name}") and name not in files:
+            file.unlink()
+
+
+def _fault(finding: Finding) -> object:
+    """Equal for findings that share a repro, or that have none and are alike."""
+    if finding.diagnosis is None or (finding.kind == "uninitialized-read" and finding.diagnosis.repro is None):
+        return None
+    repro = finding.diagnosis.repro
+    return (finding.op, finding.device, finding.kind) if repro is None else (repro.script, repro.values)
