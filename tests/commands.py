@@ -24,9 +24,14 @@ def write(folder, source, name="program.py", faulty=False):
     return name
 
 
-def run(folder, *args, **options):
+def run(folder, *args, diagnose=0, **options):
     return subprocess.run(
-        [*ULPRIT, "run", *map(str, args)], cwd=folder, capture_output=True, text=True, timeout=300, **options
+        [*ULPRIT, "run", f"--diagnose={diagnose}", *map(str, args)],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        **options,
     )
 
 

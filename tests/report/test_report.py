@@ -53,7 +53,7 @@ def test_repeats_are_folded_and_the_worst_comes_first():
         text.splitlines()[0] == "ulprit: BUG in aten.mm.default on cpu at model/net.py:7."
         " Low coverage: only 83.3% of the computing calls could be checked."
     )
-    assert "calls     2 of 3 from this line" in text and "also at   b.py:3 (1 of 1)" in text
+    assert "calls      2 of 3 from this line" in text and "also at    b.py:3 (1 of 1)" in text
 
 
 @pytest.mark.parametrize(
