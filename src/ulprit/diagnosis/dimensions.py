@@ -73,7 +73,7 @@ class Dimension:
 
 
 def _listed(names: list[str]) -> str:
-    return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 3 else ", ".join(names)
 
 
 def _is_size(value: object) -> bool:
@@ -102,18 +102,29 @@ def find_dimensions(trial: Trial, is_valid: Callable[[Trial], bool]) -> list[Dim
     for size in sorted((size for size in equal if size > 1), reverse=True):
         groups: list[tuple[Slot, ...]] = []
         for slots in _subsets(equal[size]):
-            # A group may hold a smaller one, if it frees further slots: an index may be shorter than its source.
-            rest = set(slots).difference(*groups)
-            if not rest or not any(slot.is_axis for slot in slots):
+            if any(set(slots) & set(group) for group in groups) or not any(slot.is_axis for slot in slots):
                 continue
-            others = dict.fromkeys(other for other in (size - 1, size // 2, 2 * size) if other > 1)
-            if any(is_valid(Dimension(slots).resized(trial, other)) for other in others):
+            # Both ways, since many kernels overlook an operand that is longer than the others.
+            sides = (size - 1, size // 2), (size + 1, 2 * size)
+            if all(any(is_valid(Dimension(slots).resized(trial, other)) for other in side) for side in sides):
                 groups.append(slots)
         # A large call's validity rests on its shape function alone, which may accept sizes that disagree.
         if trial.elements > CHECKED_ELEMENTS and all(len(slots) == 1 for slots in groups) and len(groups) > 1:
             groups.append(tuple(equal[size]))
-        found += [Dimension(slots) for slots in sorted(groups, key=len, reverse=True)]
+        found += [Dimension(_with_twins(trial, slots)) for slots in sorted(groups, key=len, reverse=True)]
     return found
+
+
+def _with_twins(trial: Trial, slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
+    """Twins keep one size even after they have been given memory of their own."""
+    twins = [
+        slot._replace(name=other.name)
+        for slot in slots
+        if slot.is_axis
+        for other in trial.operands
+        if other.is_twin_of(trial.operand(slot.name))
+    ]
+    return tuple(dict.fromkeys([*slots, *twins]))
 
 
 def _subsets(slots: list[Slot]) -> Iterator[tuple[Slot, ...]]:

@@ -29,6 +29,10 @@ class Results:
     signature: str | None = None
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def has_recurred(self) -> bool:
+        return self.smallest_rate is not None and self.smallest_rate.failures > 0
+
 
 def investigate(lab: Lab) -> Results:
     subject = lab.subject
@@ -64,16 +68,13 @@ def investigate(lab: Lab) -> Results:
     results.signature = lost_terms(lab, shrinker.best)
 
     sizes = [trigger for scan in shrinker.scans for trigger in scan.triggers()]
-    sizes += ["the number of elements, more than any one size"] * (shrinker.counts_elements and bool(sizes))
+    if any(scan.threshold and scan.dimension in shrinker.merged for scan in shrinker.scans):
+        sizes.append("a number of elements: that size can be traded for another")
     results.triggers = [*triggers.found, *sizes]
     results.irrelevant, results.workarounds = triggers.irrelevant, triggers.workarounds
     results.needed_settings = triggers.needed_settings
-    results.sizes = [scan.result() for scan in shrinker.scans if not scan.depends_on_values and len(scan.outcomes) > 1]
-    if (
-        results.sizes
-        and not sizes
-        and all(len(scan.wrong) > 2 and not scan.depends_on_values for scan in shrinker.scans)
-    ):
+    results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear]
+    if shrinker.scans and not sizes and all(scan.is_clear and len(scan.wrong) > 2 for scan in shrinker.scans):
         results.irrelevant.append("the sizes")
     return results
 

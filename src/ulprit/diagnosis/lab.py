@@ -113,6 +113,7 @@ class Subject:
     is_derivative: bool = False  # the formula is under study, and the op itself is right
     has_linked_inputs: bool = False  # they must agree with each other, like a backward op's saved results
     dislikes_ties: bool = False
+    may_resize: bool = True  # not where a kernel that crashes on another size would end the program
 
 
 class Bench(Protocol):

@@ -10,7 +10,7 @@ from ulprit.report.diagnosis import MAP_LEVELS, ErrorMap, Picture
 
 MOST_CELLS = 64, 96
 ZOOMED_CELLS = 15, 31
-SMALLEST_POWER, LARGEST_POWER = -12, 40  # of two, in the histogram
+SMALLEST_POWER, LARGEST_POWER = -30, 40  # of two, in the histogram
 
 
 def draw(measure: Measure) -> Picture:

@@ -26,14 +26,17 @@ class Shrinker:
     lab: Lab
     best: Trial
     scans: list[Scan] = field(default_factory=list)
-    counts_elements: bool = False  # only the product of some sizes matters
+    merged: list[Dimension] = field(default_factory=list)  # these stand for a product of sizes
 
     def shrink(self) -> None:
         subject = self.lab.subject
-        self._shorten_lists()
+        if subject.may_resize:
+            self._shorten_lists()
         # A statistical test loses its power with size, so a smaller trial would only hide the fault.
         with self.lab.share(0.3):
-            dimensions = [] if subject.is_random else find_dimensions(self.best, self.lab.is_valid)
+            dimensions = (
+                [] if subject.is_random or not subject.may_resize else find_dimensions(self.best, self.lab.is_valid)
+            )
         originals = {each: each.size_in(self.best) for each in dimensions}
         with self.lab.share(0.4):
             if self.best.elements > COARSE_FROM:
@@ -127,7 +130,7 @@ class Shrinker:
             one, other = first.size_in(self.best), second.size_in(self.best)
             if min(one, other) > 1 and one * other > TRIVIAL * SMALL and not set(first.slots) & set(second.slots):
                 merged = second.resized(first.resized(self.best, one * other), 1)
-                self.counts_elements = self._first_of([merged]) or self.counts_elements
+                self.merged += [first] * self._first_of([merged])
 
 
 def _shorter_lists(trial: Trial) -> Iterator[Trial]:

@@ -13,6 +13,7 @@ from ulprit.core.formats import Array, format_of, widen
 from ulprit.diagnosis import values
 from ulprit.diagnosis.lab import Lab
 from ulprit.diagnosis.trial import Trial
+from ulprit.report.text import plural
 
 SAMPLED = 2048  # wrong elements
 SEARCHED = 8  # of those, how many are looked for at other positions
@@ -84,10 +85,8 @@ def _other_position(sample: _Sample) -> str | None:
     if expected.size > SEARCHED_ELEMENTS or np.unique(widen(expected.flat[:SAMPLED])).size < min(8, expected.size):
         return None
     flat = widen(expected).ravel()
-    if expected.ndim > 1 and sample.got.size > 2:
-        for swapped in [np.swapaxes(widen(expected), -1, -2).ravel()]:
-            if sample.fits(swapped[sample.positions]):
-                return "another position's value: the result is transposed"
+    if expected.ndim > 1 and sample.got.size > 2 and sample.fits(widen(expected).swapaxes(-1, -2).flat[sample.positions]):
+        return "another position's value: the result is transposed"
     shifts: Counter[int] = Counter()
     for at in np.unique(np.linspace(0, sample.got.size - 1, SEARCHED).astype(int)):
         matches = np.flatnonzero(distance(flat, sample.got[at]) <= sample.allowance[at])
@@ -97,7 +96,7 @@ def _other_position(sample: _Sample) -> str | None:
     is_by_chance = sample.got.size < 3 and np.any(sample.allowance * flat.size > 0.01 * np.abs(sample.got))
     shift = shifts.most_common(1)[0][0]
     if not is_by_chance and sample.fits(flat.take(sample.positions + shift, mode="wrap")):
-        return f"another position's value: the one {abs(shift)} elements {'later' if shift > 0 else 'earlier'}"
+        return f"another position's value: the one {plural(abs(shift), 'element')} {'later' if shift > 0 else 'earlier'}"
     if not sample.allowance.any() and sample.got.dtype.kind != "i" and np.isin(sample.got, flat).all():
         return "other positions' values"
     return None

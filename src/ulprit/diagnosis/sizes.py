@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 from ulprit.diagnosis.dimensions import Dimension
 from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab, Outcome
 from ulprit.diagnosis.trial import Trial
+from ulprit.diagnosis.values import NORMAL
 from ulprit.report.diagnosis import SizePoint, SizeScan
 
-OTHER_VALUES = 6  # sets of values on which a threshold has to hold
+OTHER_SEEDS = 5
+CONFIRMED_SIZES = 6
+GRADUAL = 1.2  # error over allowance at a threshold that is none of the kernel's
 TRIVIAL = 2  # most faults need a second element, a second row or a second term
 NEIGHBOURS = 8  # sizes tried in place of one that the op does not take
 
@@ -29,7 +32,8 @@ class Scan:
     trial: Trial
     original: int  # the size in the program's call
     outcomes: dict[int, Outcome] = field(default_factory=dict)
-    depends_on_values: bool = False
+    threshold: int | None = None  # the smallest wrong size, if smaller ones are right whatever the values
+    spared: list[int] = field(default_factory=list)  # larger sizes that are right whatever the values
 
     def at(self, size: int) -> Trial:
         return self.dimension.resized(self.trial, size)
@@ -81,40 +85,41 @@ class Scan:
                 self._test(size)
 
     def confirm(self) -> None:
-        """A threshold is one only if other values have it too: one rare value also needs a long array to occur."""
+        """Luck with the values can pass for an effect of size: one rare value also needs a long array to occur."""
         first = self.wrong[0] if self.wrong else 0
         below = max((size for size in self.right if size < first), default=0)
-        if first <= TRIVIAL or not below:
-            return
-        seeds = range(self.trial.seed + 1, self.trial.seed + 1 + OTHER_VALUES)
-        runs = math.ceil(self.lab.repeats / OTHER_VALUES)
-        spared = sum(self.lab.outcome(replace(self.at(first), seed=seed)).is_right for seed in seeds)
-        struck = any(self.lab.outcome(replace(self.at(below), seed=seed), runs).is_wrong for seed in seeds)
-        self.depends_on_values = struck or spared > OTHER_VALUES // 2
+        if first > TRIVIAL and below:
+            reseeded = (replace(self.at(first), seed=seed) for seed in range(1, 1 + OTHER_SEEDS))
+            is_lucky = sum(self.lab.outcome(trial).is_right for trial in reseeded) > OTHER_SEEDS // 2
+            self.threshold = first if not is_lucky and self._is_right_on_other_values(below) else None
+        later = [size for size in self.right if first and size > first]
+        self.spared = later if all(map(self._is_right_on_other_values, later[:CONFIRMED_SIZES])) else []
+
+    def _is_right_on_other_values(self, size: int) -> bool:
+        trial = self.at(size)
+        own, normal = trial.changed(lambda _: True, fill=None), trial.changed(lambda each: each.is_float, fill=NORMAL)
+        others = [replace(each, seed=seed) for each in (trial, own, normal) for seed in (1, 2)]
+        outcomes = [self.lab.outcome(each, math.ceil(self.lab.repeats / 2)) for each in others]
+        return any(each.is_right for each in outcomes) and not any(each.is_wrong for each in outcomes)
 
     @property
-    def threshold(self) -> int | None:
-        """The smallest wrong size, if smaller ones are right whatever the values."""
-        first = self.wrong[0] if self.wrong else 0
-        return (
-            first
-            if first > TRIVIAL and any(size < first for size in self.right) and not self.depends_on_values
-            else None
-        )
+    def is_clear(self) -> bool:
+        """Whether every right size has been accounted for, so that a plot of them would not mislead."""
+        unexplained = (size for size in self.right if size >= TRIVIAL and size not in self.spared)
+        return len(self.outcomes) > 1 and all(size < (self.threshold or 0) for size in unexplained)
 
     def triggers(self) -> list[str]:
-        first = self.threshold
-        spared = [size for size in self.right if self.wrong and size > self.wrong[0]]
-        if self.depends_on_values or not (first or spared):
-            return []
         parts = []
-        if first:
+        if self.threshold is not None:
+            first, misfit = self.threshold, self.outcomes[self.threshold].misfit
             below = max(size for size in self.right if size < first)
-            gap = "" if below == first - 1 else " (the sizes between were not run)"
-            parts.append(f"right up to {below}, wrong {'at' if spared else 'from'} {first}{gap}")
-        if spared:
-            parts.append(self._irregularity(spared))
-        return [f"the size of {self.dimension}: {'; '.join(parts)}"]
+            text = f"right up to {below}, wrong {'at' if self.spared else 'from'} {first}"
+            if misfit is not None and misfit.ratio < GRADUAL:
+                text = f"the error grows with it, and passes the allowance between {below} and {first}"
+            parts.append(text + " (the sizes between were not run)" * (below < first - 1))
+        if self.spared:
+            parts.append(self._irregularity(self.spared))
+        return [f"the size of {self.dimension}: {'; '.join(parts)}"] if parts else []
 
     def _irregularity(self, spared: list[int]) -> str:
         wrong, step = self.wrong, math.gcd(*spared)

@@ -76,7 +76,7 @@ class Triggers:
         room = max(1.0, misfit.ratio / 2 if misfit else 1.0)
         right = [each for each in outcomes if outcomes[each].is_right and 2.0 ** (BITS[own] - BITS[each]) <= room]
         if right:
-            self.found.append(f"the dtype is {' or '.join(wrong)} (right in {' and '.join(right)})")
+            self.found.append(f"the dtype: wrong in {', '.join(wrong)}; right in {', '.join(right)}")
             wider = [each for each in right if BITS[each] > max(BITS[own], BITS["float16"])]
             self.workarounds += [f"computing it in {each} avoids it" for each in wider[:1]]
         elif len(wrong) > 1:
@@ -106,7 +106,7 @@ class Triggers:
         """Each operand in turn gets ordinary values, of two kinds so that neither hides the fault by chance."""
         subject = self.lab.subject
         operands = [members[0] for members in self.base.memories.values() if members[0].is_float and members[0].size]
-        if subject.is_random or subject.has_linked_inputs or any(each.fill for each in operands):
+        if not operands or subject.is_random or subject.has_linked_inputs or any(each.fill for each in operands):
             return
         fills = (values.NORMAL, values.RAMP)
         together = [self.base.changed(lambda each: each.is_float, fill=fill) for fill in fills]

@@ -51,7 +51,7 @@ def _start(instructions: Instructions) -> None:
     except Exception as error:
         print(f"ulprit: cannot check this process, which goes on unchecked: {error!r}", file=sys.stderr)
     else:
-        atexit.register(session.__exit__)
+        atexit.register(session.end_with_the_program)
 
 
 def _import_plugin(name: str, root: str) -> None:

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ulprit.pytorch.faults import finish_postponed
+from ulprit.pytorch.guard import guarded
+from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.recorder import Recorder
 from ulprit.pytorch.watcher import watcher
 from ulprit.report.ledger import Ledger
@@ -34,6 +37,11 @@ class Session:
             self._exits.enter_context(watching.mode.pushed())
         watching.recorders = [*watching.recorders, self._recorder]
         watching.notice_earlier_threads(self._recorder)
+
+    def end_with_the_program(self) -> None:
+        self.__exit__()
+        with guarded(HostState.current()):
+            finish_postponed(self._recorder, watcher().diagnostician)
 
     def __exit__(self, *exception: object) -> None:
         watching = watcher()

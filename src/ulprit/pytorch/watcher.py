@@ -37,7 +37,7 @@ class Watcher:
     def __init__(self) -> None:
         self.recorders: list[Recorder] = []
         self.mode = hooks.Mode(self._dispatch)
-        self.checker, self._sites, self._diagnostician = Checker(), Sites(), Diagnostician()
+        self.checker, self._sites, self.diagnostician = Checker(), Sites(), Diagnostician()
         self._suspects: list[tuple[list[torch.Tensor], list[tuple[Recorder, Finding]]]] = []
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
@@ -50,7 +50,7 @@ class Watcher:
     def forget_kernels(self) -> None:
         """Between two checks the program may have replaced any of them."""
         self.checker.forget_kernels()
-        self._diagnostician = Diagnostician()
+        self.diagnostician = Diagnostician()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.recorders or hooks.is_tracing():
@@ -129,7 +129,7 @@ class Watcher:
                 if problem.is_a_fault and isinstance(finding, Finding) and finding.diagnosis is None:
                     recorder.ledger.note_running(f"experiments on {event.op}")
                     try:
-                        found = diagnosed(finding, problem, observation, event, recorder, self._diagnostician)
+                        found = diagnosed(finding, problem, observation, event, recorder, self.diagnostician)
                     finally:
                         recorder.ledger.note_running("")
                     recorder.ledger.amend(key, found)
@@ -141,7 +141,7 @@ class Watcher:
         event.judgement = Judgement.combine([event.judgement, *map(Judgement.of, problems)])
         if records_graph and (problem := derivatives.problem(observation, Direction.BACKWARD, every_input=False)):
             findings = [
-                (each, diagnosed(each.finding(event, problem), problem, observation, event, each, self._diagnostician))
+                (each, diagnosed(each.finding(event, problem), problem, observation, event, each, self.diagnostician))
                 for each in self.recorders
                 if each.wants(event.op)
             ]

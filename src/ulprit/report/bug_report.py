@@ -15,7 +15,7 @@ from ulprit.report.details import Rows, sentence
 from ulprit.report.findings import Finding
 from ulprit.report.text import printable
 
-LABELS = {"needs": "Needs", "no matter": "Makes no difference", "worst": "Worst element", "calls": "Calls"}
+LABELS = {"no matter": "Makes no difference", "worst": "Worst element", "blas": "BLAS", "lapack": "LAPACK"}
 
 
 def bug_report(findings: list[Finding], environment: dict[str, Any]) -> str:
@@ -27,7 +27,7 @@ def bug_report(findings: list[Finding], environment: dict[str, Any]) -> str:
         rows = [row for row in details.of_the_call(finding) if row[0] != "healed"]
         lines += [_plain(sentence(finding.summary)), "", *_items(rows), ""]
     lines += ["## To reproduce", "", *_repro(first), ""]
-    if experiments := details.of_the_experiments(first):
+    if experiments := [row for row in details.of_the_experiments(first) if "--diagnose" not in row[1]]:
         lines += ["## When it happens", "", *_items(experiments), ""]
     lines += ["## Environment", "", *_items(details.environment_rows(environment)), ""]
     lines.append("Found by ulprit, which checks each op against its definition within a derived rounding allowance.")
@@ -60,7 +60,7 @@ def _items(rows: Rows) -> list[str]:
 
 def _plain(text: str) -> str:
     """Escapes only what could become markup, so that the source stays readable too."""
-    return re.sub(r"[\\`*<>&@~$]|(?<!\w)_|\](?=[(:\[])", lambda found: "\\" + found[0], printable(text))
+    return re.sub(r"[\\`*<>&@~$]|(?<!\w)_|\](?=\()", lambda found: "\\" + found[0], printable(text))
 
 
 def _code(text: str) -> str:

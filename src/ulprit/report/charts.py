@@ -129,3 +129,8 @@ def size_plot(scan: SizeScan) -> Chart:
     if scan.first_wrong is not None and scan.first_wrong > 0:
         chart.guides = [(place(scan.first_wrong), f"from {scan.first_wrong}")]
     return chart
+
+
+def telling(scans: list[SizeScan]) -> list[SizeScan]:
+    """The dimensions whose size matters, or else one to show that it does not."""
+    return [scan for scan in scans if not all(point.failures for point in scan.points)] or scans[:1]

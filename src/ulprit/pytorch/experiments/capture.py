@@ -51,7 +51,8 @@ def capture(observation: Observation, problem: Problem, device: torch.device, se
         factors=named(witness.factors) if witness and not is_derivative else [],
         addends=named((*witness.addends, *witness.zeros)) if witness else [],
         settings=[] if is_derivative else settings.variable_settings(device),
-        other_devices=[] if is_derivative else settings.sister_devices(device),
+        # Only the stream of the call's own device is restored afterwards.
+        other_devices=[] if is_derivative or not observation.is_repeatable else settings.sister_devices(device),
         is_random=not observation.is_repeatable,
         is_elementwise=bool(rule and rule.elementwise),
         is_derivative=is_derivative,

@@ -13,7 +13,7 @@ from ulprit.core.formats import format_of
 from ulprit.diagnosis.lab import Misfit, Subject
 from ulprit.diagnosis.trial import HOST, Operand, Trial
 from ulprit.pytorch.derivatives import DOMAINS, Direction
-from ulprit.pytorch.experiments.bench import direction_of
+from ulprit.pytorch.experiments.runner import direction_of
 from ulprit.pytorch.experiments.source import literal, memory_variable, variable
 from ulprit.pytorch.schema import Schema
 from ulprit.verdicts import Kind, Problem

@@ -19,10 +19,13 @@ from ulprit.diagnosis.lab import Lab
 from ulprit.diagnosis.location import describe_location
 from ulprit.diagnosis.picture import draw
 from ulprit.diagnosis.signature import describe_values
+from ulprit.pytorch.devices import HOST
 from ulprit.pytorch.environment import describe_environment
 from ulprit.pytorch.experiments.bench import TorchBench
 from ulprit.pytorch.experiments.capture import capture
 from ulprit.pytorch.experiments.plugins import plugin_imports, search_path
+from ulprit.pytorch.experiments.runner import Runner
+from ulprit.pytorch.experiments.sandbox import Fork, Fresh, Sandbox, holds_a_driver
 from ulprit.pytorch.experiments.script import Author, Script
 from ulprit.pytorch.guard import describe_failure
 from ulprit.pytorch.observation import Observation
@@ -33,6 +36,7 @@ from ulprit.verdicts import Kind, Problem
 
 MOST_DIAGNOSES = 20  # in one process; a device that gets more ops wrong needs no more proof
 EXPERIMENTS_SHARE = 0.8  # of the budget. The rest is for writing the repro and running it alone.
+NO_SIZES = "sizes were not varied: it shows only in the program's own process, which a crashing kernel would end"
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ def looked_at(problem: Problem) -> Diagnosis:
 class Diagnostician:
     def __init__(self) -> None:
         self._known: dict[Hashable, Explanation] = {}
+        self._postponed: dict[Hashable, _Case] = {}
 
     def explain(
         self,
@@ -75,78 +80,116 @@ class Diagnostician:
         """`seconds` is what the call and its check took. The same fault on another line shares the explanation."""
         dtypes = frozenset(tensor.dtype for tensor in tensors_in(observation.arguments))
         key = observation.op, device, dtypes, problem.kind
-        if key not in self._known:
-            if len(self._known) >= MOST_DIAGNOSES:
-                return Explanation.none(f"only the first {MOST_DIAGNOSES} faults get them")
-            self._known[key] = Explanation.none("they were interrupted")
-            try:
-                with _undisturbed(device):
-                    self._known[key] = _experiment(observation, problem, device, seconds, response, root)
-            except NoJudgement as refusal:
-                self._known[key] = Explanation.none(str(refusal))
-            except Exception as error:
-                self._known[key] = Explanation.none(f"they failed: {describe_failure(error)}")
+        if key in self._known:
+            return self._known[key]
+        if len(self._known) >= MOST_DIAGNOSES:
+            return Explanation.none(f"only the first {MOST_DIAGNOSES} faults get them")
+        self._known[key] = Explanation.none("they were interrupted")
+        try:
+            _require_harmless(observation, problem, device)
+            subject = capture(observation, problem, device, seconds)
+            case = _Case(Runner(observation.schema.name, subject, problem), device, response, root)
+            self._known[key] = case.explained(may_crash=False)
+            self._postponed.update({key: case} if case.left_sizes_out else {})
+        except NoJudgement as refusal:
+            self._known[key] = Explanation.none(str(refusal))
+        except Exception as error:
+            self._known[key] = Explanation.none(f"they failed: {describe_failure(error)}")
         return self._known[key]
+
+    def postponed(self) -> Iterator[tuple[Explanation, Explanation]]:
+        """For when the program is over, and a crash costs nothing: earlier explanations with their fuller ones."""
+        while self._postponed:
+            key, case = self._postponed.popitem()
+            fuller = case.explained(may_crash=True)
+            if fuller.diagnosis.rate is not None and fuller.diagnosis.rate.failures:
+                yield self._known[key], fuller
+
+
+def _require_harmless(observation: Observation, problem: Problem, device: torch.device) -> None:
+    if observation.schema.namespace != "aten":
+        raise NoJudgement("a custom op may have side effects, so it is not run again")
+    if problem.culprit is not None:
+        raise NoJudgement("the device's copies are faulty, and every experiment needs them")
+    if device.type in LAZY_DEVICES:
+        raise NoJudgement("each would be compiled anew on this device")
+    if not (observation.is_repeatable or device.type == "cpu" or _has_a_stream(device)):
+        raise NoJudgement("they would advance the device's random stream")
+
+
+def _has_a_stream(device: torch.device) -> bool:
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state")
 
 
 @contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
     """Experiments leave no trace in the program's random streams or warnings."""
-    has_stream = device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state")
-    streams = torch.random.fork_rng([device], device_type=device.type) if has_stream else torch.random.fork_rng([])
+    streams = (
+        torch.random.fork_rng([device], device_type=device.type) if _has_a_stream(device) else torch.random.fork_rng([])
+    )
     with streams, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         yield
 
 
-def _refusal(observation: Observation, problem: Problem, device: torch.device) -> str | None:
-    if observation.schema.namespace != "aten":
-        return "a custom op may have side effects, so it is not run again"
-    if problem.culprit is not None:
-        return "the device's copies are faulty, and every experiment needs them"
-    if device.type in LAZY_DEVICES:
-        return "each would be compiled anew on this device"
-    can_restore = device.type == "cpu" or hasattr(getattr(torch, device.type, None), "get_rng_state")
-    if not (observation.is_repeatable or can_restore):
-        return "they would advance the device's random stream"
-    return None
+@dataclass
+class _Case:
+    runner: Runner
+    device: torch.device
+    response: Response
+    root: Path
+    left_sizes_out: bool = False
 
+    def explained(self, may_crash: bool) -> Explanation:
+        start, budget = time.monotonic(), self.response.seconds
+        imports = plugin_imports(self.device, str(self.runner.op), self.response.plugins)
+        is_program_fault = self.runner.problem.kind is Kind.UNINITIALIZED_READ
+        with (
+            _undisturbed(self.device),
+            closing(Fork(self.runner)) as fork,
+            closing(Fresh(self.runner, imports)) as fresh,
+        ):
+            for place in [None] if may_crash else self._places(fork, fresh, start + budget / 2):
+                bench = TorchBench(self.runner, fork, place)
+                subject = replace(self.runner.subject, may_resize=may_crash or place is not None)
+                lab = Lab(bench, subject, start + EXPERIMENTS_SHARE * budget - time.monotonic())
+                results = Results(subject.trial, None) if is_program_fault else investigate(lab)
+                if results.has_recurred or is_program_fault:
+                    break
+            author = Author(bench, imports, start + budget)
+            script = author.write_for_checkpointing() if is_program_fault else author.write(results)
+        self.left_sizes_out = results.has_recurred and not subject.may_resize and not subject.is_random
+        notes = [*results.notes, *[NO_SIZES] * self.left_sizes_out]
+        if lab.ran_out:
+            notes.append(f"some experiments did not fit into {budget:g} s; --diagnose SECONDS gives them more")
+        if script is None and not is_program_fault:
+            notes.append("no repro: no short script was found that shows it")
+        diagnosis = Diagnosis(
+            rate=None if subject.is_derivative else results.rate,
+            irrelevant=results.irrelevant,
+            signature=results.signature,
+            workarounds=results.workarounds,
+            notes=notes,
+            sizes=results.sizes,
+            repro=None if script is None else self._repro(script, results, imports),
+            seconds=round(time.monotonic() - start, 2),
+            environment=describe_environment(dict.fromkeys([HOST, self.device])),
+        )
+        return Explanation(diagnosis, results.triggers, script.values if script else None)
 
-def _experiment(
-    observation: Observation, problem: Problem, device: torch.device, seconds: float, response: Response, root: Path
-) -> Explanation:
-    if (refusal := _refusal(observation, problem, device)) is not None:
-        return Explanation.none(refusal)
-    subject = capture(observation, problem, device, seconds)
-    if subject.is_random:  # their streams are not restored
-        subject = replace(subject, other_devices=[])
-    bench = TorchBench(observation.op, subject, problem)
-    lab = Lab(bench, subject, EXPERIMENTS_SHARE * response.seconds)
-    imports = plugin_imports(device, observation.schema.name, response.plugins)
-    author = Author(bench, problem, imports, time.monotonic() + response.seconds)
-    script: Script | None
-    with closing(bench.sandbox):
-        if problem.kind is Kind.UNINITIALIZED_READ:
-            results, script = Results(subject.trial, None), author.write_for_checkpointing()
-        else:
-            results = investigate(lab)
-            script = author.write(results)
-    notes = list(results.notes)
-    if lab.ran_out:
-        notes.append(f"some experiments did not fit into {response.seconds:g} s; --diagnose SECONDS gives them more")
-    if script is None and problem.kind is not Kind.UNINITIALIZED_READ:
-        notes.append("no repro: no short script was found that shows it")
-    inputs = [str(each) for each in results.smallest.operands]
-    digest = hashlib.sha256(script.values).hexdigest() if script and script.values else None
-    diagnosis = Diagnosis(
-        rate=None if subject.is_derivative else results.rate,
-        irrelevant=results.irrelevant,
-        signature=results.signature,
-        workarounds=results.workarounds,
-        notes=notes,
-        sizes=results.sizes,
-        repro=Repro(script.text, inputs, digest, search_path(imports, root)) if script else None,
-        seconds=round(lab.seconds, 2),
-        environment=describe_environment(dict.fromkeys([torch.device("cpu"), device])),
-    )
-    return Explanation(diagnosis, results.triggers, script.values if script else None)
+    def _places(self, fork: Fork, fresh: Fresh, deadline: float) -> Iterator[Sandbox | None]:
+        """Where the device's trials may run, the safest first. None is the program's own process."""
+        if self.device == HOST or self.runner.subject.is_derivative:
+            yield fork
+            return
+        if not holds_a_driver():
+            yield fork
+        elif fresh.call(deadline, "is_ready"):
+            yield fresh
+        fresh.close()
+        yield None
+
+    def _repro(self, script: Script, results: Results, imports: list[str]) -> Repro:
+        digest = hashlib.sha256(script.values).hexdigest() if script.values else None
+        inputs = [str(each) for each in results.smallest.operands]
+        return Repro(script.text, inputs, digest, search_path(imports, self.root))

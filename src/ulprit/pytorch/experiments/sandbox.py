@@ -1,35 +1,48 @@
-"""A forked copy of the process, for trials on the CPU: a changed call may crash a kernel, or hang it."""
+"""Other processes for trials to run in. A faulty kernel is the likeliest to crash or hang on a changed call."""
 
 from __future__ import annotations
 
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import os
 import resource
 import signal
+import stat
+import subprocess
+import sys
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ulprit.pytorch import hooks
+from ulprit.settings import RUN_VARIABLE
 
 GRACE_SECONDS = 1.0  # for the run that is under way at the deadline
+ORDINARY_DEVICES = frozenset({1, 4, 5, *range(136, 144)})  # Linux's major numbers of /dev/null, terminals and the like
 
 
 class Sandbox:
-    """Calls methods of the copy of `target`. It never touches an accelerator, which would not survive the fork."""
+    """Calls methods of a copy of `target` in a child process, which is replaced whenever it has died."""
 
     def __init__(self, target: object) -> None:
         self._target = target
-        self._child: tuple[int, Connection] | None = None
+        self._child: tuple[Connection, Callable[[], None]] | None = None
 
     def call(self, deadline: float, method: str, *args: Any) -> Any:
-        """The method's result, or None if it raised, crashed or overran. The next call then gets a new copy."""
+        """The method's result, or None if it raised, crashed or overran."""
         with suppress(OSError, EOFError):
-            _, connection = self._child = self._child or self._fork()
+            if self._child is None:
+                ours, theirs = multiprocessing.Pipe()
+                with theirs:
+                    self._child = ours, self._start(ours, theirs)
+                self._introduce(ours)
+            connection = self._child[0]
             connection.send((method, args))
             if connection.poll(max(0.0, deadline - time.monotonic()) + GRACE_SECONDS):
                 return connection.recv()
@@ -38,21 +51,34 @@ class Sandbox:
 
     def close(self) -> None:
         if self._child is not None:
-            (pid, connection), self._child = self._child, None
+            (connection, end), self._child = self._child, None
             connection.close()
-            with suppress(ProcessLookupError, ChildProcessError):  # the program may reap children itself
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+            end()
 
-    def _fork(self) -> tuple[int, Connection]:
-        ours, theirs = multiprocessing.Pipe()
+    def _start(self, ours: Connection, theirs: Connection) -> Callable[[], None]:
+        """Returns what ends the child."""
+        raise NotImplementedError
+
+    def _introduce(self, connection: Connection) -> None:
+        """For a child that does not know the target yet."""
+
+
+class Fork(Sandbox):
+    """Starts at once and has every kernel that the program has, but must not touch a driver's device."""
+
+    def _start(self, ours: Connection, theirs: Connection) -> Callable[[], None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about forking a program that has threads
             pid = os.fork()
         if pid == 0:
             self._live(ours, theirs)
-        theirs.close()
-        return pid, ours
+
+        def end() -> None:
+            with suppress(ProcessLookupError, ChildProcessError):  # the program may reap children itself
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+        return end
 
     def _live(self, parents_end: Connection, connection: Connection) -> NoReturn:
         """Nothing of the program's may run here: no finalizer, signal handler, exit handler or flush."""
@@ -63,20 +89,65 @@ class Sandbox:
                 if callable(signal.getsignal(number)):
                     signal.signal(number, signal.SIG_DFL)
             faulthandler.disable()
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             silence = os.open(os.devnull, os.O_WRONLY)
             for stream in (1, 2):
                 os.dup2(silence, stream)
             # The forking thread's OpenMP team did not survive, and a new thread gets a team of its own.
-            hooks.in_clean_thread(lambda: self._serve(connection))
+            hooks.in_clean_thread(lambda: _serve(connection, self._target))
         finally:
             os._exit(0)
 
-    def _serve(self, connection: Connection) -> None:
-        while True:
-            method, args = connection.recv()
-            try:
-                result = getattr(self._target, method)(*args)
-            except Exception:
-                result = None
-            connection.send(result)
+
+class Fresh(Sandbox):
+    """A new Python that imports the plug-ins and opens the device anew. The target has to pickle."""
+
+    def __init__(self, target: object, imports: Sequence[str]) -> None:
+        super().__init__(target)
+        self._imports = imports
+
+    def _start(self, ours: Connection, theirs: Connection) -> Callable[[], None]:
+        environment = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
+        environment["PYTHONPATH"] = os.pathsep.join(str(entry) or "." for entry in sys.path)
+        command = [sys.executable, "-m", __name__, str(theirs.fileno()), *self._imports]
+        nowhere = subprocess.DEVNULL
+        process = subprocess.Popen(
+            command, env=environment, pass_fds=[theirs.fileno()], stdin=nowhere, stdout=nowhere, stderr=nowhere
+        )
+
+        def end() -> None:
+            process.kill()
+            process.wait()
+
+        return end
+
+    def _introduce(self, connection: Connection) -> None:
+        connection.send(self._target)
+
+
+def holds_a_driver() -> bool:
+    """Whether this process may have a device file open. A fork would share the driver's state with it."""
+    folder = Path("/proc/self/fd")
+    for descriptor in list(folder.iterdir()) if folder.exists() else ():
+        with suppress(OSError):
+            facts = descriptor.stat()
+            if stat.S_ISCHR(facts.st_mode) and os.major(facts.st_rdev) not in ORDINARY_DEVICES:
+                return True
+    return not folder.exists()
+
+
+def _serve(connection: Connection, target: object) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    while True:
+        method, args = connection.recv()
+        try:
+            result = getattr(target, method)(*args)
+        except Exception:
+            result = None
+        connection.send(result)
+
+
+if __name__ == "__main__":
+    _connection = Connection(int(sys.argv[1]))
+    for _plugin in sys.argv[2:]:
+        importlib.import_module(_plugin)
+    _serve(_connection, _connection.recv())

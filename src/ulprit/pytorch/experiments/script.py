@@ -25,7 +25,6 @@ from ulprit.pytorch.experiments.public_api import public_spellings
 from ulprit.pytorch.schema import describe_op
 from ulprit.report.diagnosis import FAULT_MARK, Rate
 from ulprit.report.environment import VARIABLES
-from ulprit.verdicts import Problem
 
 LONGEST_LINE = 120
 MOST_ATTEMPTS = 20_000
@@ -42,17 +41,22 @@ class Script:
 @dataclass
 class Author:
     bench: TorchBench
-    problem: Problem
     imports: Sequence[str]
     deadline: float
 
     def write(self, results: Results) -> Script | None:
         """The first script that shows the fault here, and that passes on the CPU if the fault is a device's."""
-        trial, rate, schema = results.smallest, results.smallest_rate, describe_op(self.bench.op)
+        trial, rate, schema = results.smallest, results.smallest_rate, describe_op(self.bench.runner.op)
         if not self._values_fit(trial):
             return None
-        has_recurred = rate is not None and rate.failures > 0
-        candidates = checks(schema, self.bench.subject, self.problem, trial, results.misfit or Misfit.without_measure())
+        has_recurred = results.has_recurred
+        candidates = checks(
+            schema,
+            self.bench.runner.subject,
+            self.bench.runner.problem,
+            trial,
+            results.misfit or Misfit.without_measure(),
+        )
         calls = list(self._calls(trial))
         for check, call in ((check, call) for check in candidates for call in calls):
             if time.monotonic() > self.deadline:
@@ -65,20 +69,18 @@ class Author:
                 else trial.device != HOST or "run(" not in "".join(check.expected)
             )
             if is_usable and self._passes_on_the_host(trial, check, call):
-                needed = [each for each in self.bench.subject.settings if each.name in results.needed_settings]
+                needed = [each for each in self.bench.runner.subject.settings if each.name in results.needed_settings]
                 return self.completed(trial, body, [settings.as_code(each.name, each.value) for each in needed])
         return None
 
     def _values_fit(self, trial: Trial) -> bool:
         own = (members[0] for members in trial.memories.values() if members[0].fill is None)
-        return sum(each.end * self.bench.subject.values[each.name].itemsize for each in own) <= MOST_VALUE_BYTES
+        return sum(each.end * self.bench.runner.subject.values[each.name].itemsize for each in own) <= MOST_VALUE_BYTES
 
     def _calls(self, trial: Trial) -> Iterator[str]:
-        schema, (args, keywords) = describe_op(self.bench.op), source.arguments(trial)
+        schema, (args, keywords) = describe_op(self.bench.runner.op), source.arguments(trial)
         spellings = public_spellings(schema, args, keywords)
-        is_the_op = (
-            call for call in spellings if self.bench.sandbox.call(self.deadline, "dispatches", trial.on_host(), call)
-        )
+        is_the_op = (call for call in spellings if self.bench.dispatches(trial, call, self.deadline))
         yield from filter(None, [next(is_the_op, None)])
         yield source.call(f"torch.ops.{schema.name.removesuffix('.default')}", args, keywords)
 
@@ -89,14 +91,14 @@ class Author:
         """Where the CPU is at fault too, or lacks the op, only a check that does not rely on it is any good."""
         if trial.device == HOST:
             return True
-        attempts = 50 if self.bench.subject.is_random else 1
+        attempts = 50 if self.bench.runner.subject.is_random else 1
         on_host = trial.on_host()
         printed = self.bench.evaluate(on_host, "\n".join(_body(on_host, check, call, attempts)), self.deadline)
         return (printed is not None and FAULT_MARK not in printed) or 'run("cpu")' not in "".join(check.expected)
 
     def completed(self, trial: Trial, body: list[str], prelude: list[str]) -> Script:
-        contents = own_contents(trial, self.bench.subject.values)
-        title = f"{describe_op(self.bench.op).name} on {trial.device}: {self.problem.kind}"
+        contents = own_contents(trial, self.bench.runner.subject.values)
+        title = f"{describe_op(self.bench.runner.op).name} on {trial.device}: {self.bench.runner.problem.kind}"
         lines = [f'"""{title}. Exits with 1 on the fault, and with 0 without it."""', ""]
         # OpenBLAS is NumPy's library in most builds, and threads are a setting.
         names = (name for name in VARIABLES if not re.search("OPENBLAS|THREADS", name))
@@ -118,7 +120,7 @@ class Author:
 
         Checkpointing stops recomputing once everything has been saved, so only there does that go wrong.
         """
-        trial, schema = self.bench.subject.trial, describe_op(self.bench.op)
+        trial, schema = self.bench.runner.subject.trial, describe_op(self.bench.runner.op)
         packet = getattr(torch.ops.aten, schema.base.removesuffix("_backward"), None)
         if not schema.base.endswith("_backward") or not hasattr(packet, "default"):
             return None

@@ -40,19 +40,25 @@ def as_code(name: str, value: Any) -> str:
     return f"torch.set_num_threads({value})" if name == THREADS else f"{name} = {value!r}"
 
 
+def current(name: str) -> Any:
+    return torch.get_num_threads() if name == THREADS else reduce(getattr, name.split(".")[1:], torch)
+
+
+def _set(name: str, value: Any) -> None:
+    if name == THREADS:
+        torch.set_num_threads(value)
+    else:
+        owner, _, attribute = name.rpartition(".")
+        setattr(current(owner), attribute, value)
+
+
 @contextmanager
 def applied(changes: Iterable[tuple[str, Any]]) -> Iterator[None]:
     with ExitStack() as undo:
         for name, value in changes:
-            if name == THREADS:
-                undo.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(value)
-                continue
-            *path, attribute = name.split(".")[1:]
-            owner = reduce(getattr, path, torch)
-            earlier = getattr(owner, attribute)
-            setattr(owner, attribute, value)
-            undo.callback(setattr, owner, attribute, earlier)
+            earlier = current(name)
+            _set(name, value)
+            undo.callback(_set, name, earlier)
         yield
 
 
