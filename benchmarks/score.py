@@ -166,11 +166,21 @@ def models(pattern=""):
     return text()
 
 
+def repros():
+    from scoreboard.repros import rows
+
+    measured, missed = rows()
+    header = ["", "cases", "working repro", "lines, median / most", "seconds, median / most", "synthetic", "public API"]
+    return (
+        f"{table(header, measured)}\n\nWithout a working repro: {', '.join(f'`{name}`' for name in missed) or 'none'}."
+    )
+
+
 def faults():
     (DOCS / "pytorch-faults.md").write_text(real_faults.page())
 
 
-PARTS = {part.__name__: part for part in (cases, smallest, sweep, models, faults)}
+PARTS = {part.__name__: part for part in (cases, smallest, sweep, models, repros, faults)}
 
 
 def main():
