@@ -23,6 +23,10 @@ def _has_half_smooth_l1_gradient():
 CPU_ATTENTION_GROUPS_HEADS = _takes_flash_kernel(4, enable_gqa=True)
 ELU_CANCELS = torch.nn.functional.elu(torch.tensor(-1e-30)).item() == 0  # which ulprit reports
 _RELEASE = ".".join(torch.__version__.split(".")[:2])
+_FIXED_IN_2_14 = (
+    *("hyperbolic_functions_overflow", "lstsq_misjudges", "embedding_bag_divides", "fused_sgd_skips"),
+    *("eager_sinh_vector_overflow", "eager_embedding_bag_freq", "eager_fused_sgd_bf16", "eager_ldexp_grad"),
+)
 
 # Whether it is lacking, what, and patterns for the tests' names.
 _GAPS = [
@@ -45,6 +49,7 @@ _GAPS = [
         ["*eager_ldexp*", "*[[]ldexp_of*"],
     ),
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
+    (_RELEASE == "2.14", "this bug", [f"*[[]{name}*" for name in _FIXED_IN_2_14]),
 ]
 
 

@@ -19,6 +19,12 @@ def matrix_exp_in_16_bits():
     return torch.linalg.matrix_exp(0.5 * torch.eye(2, dtype=torch.bfloat16))[0, 0].item(), math.exp(0.5)
 
 
+@real_fault("bug", "linalg_matrix_exp")
+def matrix_exp_of_a_batch_in_16_bits():
+    """So can a batch of them."""
+    return torch.linalg.matrix_exp(torch.ones(2, 2, 2, dtype=torch.bfloat16))[0, 0, 0].item(), (math.exp(2) + 1) / 2
+
+
 @real_fault("bug", "linalg_lstsq")
 def lstsq_misjudges_the_rank():
     """The default CPU driver does not always pivot, so a zero first column can give rank 0 and a zero solution.
