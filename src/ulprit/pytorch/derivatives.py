@@ -145,10 +145,6 @@ class _Experiment:
         if observation.schema.base in ORDER_STATISTICS:
             self._point = {name: without_ties(values) for name, values in self._point.items()}
         if observation.schema.base == "linalg_pinv" and observation.arguments["hermitian"] and "self" in inputs:
-            # The kernel reads one triangle, and the formula takes the other to mirror it.
-            lower = np.tril(self._point.get("self", np.zeros((0, 0))))
-            self._point["self"] = _hermitian(np.tril(lower, -1), {}) + np.triu(lower).real
-        if observation.schema.base == "linalg_pinv" and observation.arguments["hermitian"] and "self" in inputs:
             # The kernel reads one triangle, but the formula relies on the promise that the other mirrors it.
             self._point["self"] = _mirrored(self._point["self"])
         self._differentiable: list[int] = []
