@@ -28,17 +28,15 @@ class Results:
     sizes: list[SizeScan] = field(default_factory=list)
     signature: str | None = None
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def has_recurred(self) -> bool:
-        return self.smallest_rate is not None and self.smallest_rate.failures > 0
+    has_recurred: bool = False
 
 
 def investigate(lab: Lab) -> Results:
     subject = lab.subject
     start = subject.trial
+    on_signs = start.changed(lambda each: each.name in (*subject.factors, *subject.addends), fill=values.SIGNS)
     if subject.misfit is None:  # only the exact witness has shown it
-        start = start.changed(lambda each: each.name in (*subject.factors, *subject.addends), fill=values.SIGNS)
+        start = on_signs
     results = Results(start, subject.misfit)
     with lab.share(0.25):
         repeated = lab.measure_rate(start)
@@ -58,10 +56,15 @@ def investigate(lab: Lab) -> Results:
         shrinker.shrink()
     results.smallest, results.smallest_rate = shrinker.best, lab.rate
     results.misfit = lab.outcome(shrinker.best).misfit or results.misfit
+    results.has_recurred = lab.has_recurred
+    if not lab.has_recurred:
+        results.notes.append("it is too large to repeat in time and no smaller call went wrong, so it is not shrunk")
+        if subject.factors:  # spares a huge side file; the fresh process will tell whether it shows the fault
+            results.smallest, results.misfit = on_signs, Misfit.of_one_term(subject.misfit)
     if results.rate is None and lab.rate is not None:
         results.rate = lab.rate
         results.notes.append("the call is too large to repeat in time, so the rate is that of a smaller one")
-    if is_large and lab.outcome(shrinker.best).failures:
+    if is_large and lab.rate is not None and lab.outcome(shrinker.best).failures:
         triggers = Triggers(lab, shrinker.best)
         _vary(triggers)
         results.notes += ["triggers and workarounds were tested on the shrunk call"] * (shrinker.best != start)
@@ -70,6 +73,8 @@ def investigate(lab: Lab) -> Results:
     sizes = [trigger for scan in shrinker.scans for trigger in scan.triggers()]
     if any(scan.threshold and scan.dimension in shrinker.merged for scan in shrinker.scans):
         sizes.append("a number of elements: that size can be traded for another")
+    if sum(scan.threshold is not None for scan in shrinker.scans) > 1:
+        results.notes.append("each threshold holds with the other sizes as they are in the repro")
     results.triggers = [*triggers.found, *sizes]
     results.irrelevant, results.workarounds = triggers.irrelevant, triggers.workarounds
     results.needed_settings = triggers.needed_settings

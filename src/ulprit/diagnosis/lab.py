@@ -19,8 +19,9 @@ from ulprit.diagnosis.trial import HOST, Trial
 from ulprit.report.diagnosis import Rate
 
 ENOUGH_FAILURES = 20  # they give the rate to within about a half
-MOST_REPEATS = 3000
+FEWEST_REPEATS, MOST_REPEATS = 4, 3000
 MISSED = 0.001  # the chance that repeats at the lowest plausible rate all pass
+CLEAR = 16  # error over allowance
 CHEAP_ELEMENTS = 2**20
 CHECKED_ELEMENTS = 2**18  # up to here, a change of shape is tried on the host before it counts as valid
 
@@ -60,6 +61,11 @@ class Misfit:
         """For a failure that no element shows, like a wrong shape."""
         return Misfit("", (), 0, math.inf, 0.0, 0.0, None, is_property=False)
 
+    @staticmethod
+    def of_one_term(like: Misfit | None) -> Misfit:
+        """What to look for on factors of ±1, where sums are exact."""
+        return replace(like or Misfit.without_measure(), error=1.0, allowance=0.1, largest_allowance=0.1)
+
     @property
     def ratio(self) -> float:
         return self.error / self.allowance if self.allowance else math.inf
@@ -74,6 +80,7 @@ class Outcome:
     misfit: Misfit | None = None
     is_hidden: bool = False  # the kernel failed the exact witness, although these values do not show it
     is_otherwise_wrong: bool = False
+    is_imprecise: bool = False  # where the failure under study is a bug
     is_complete: bool = False  # it was repeated as often as was asked
 
     @property
@@ -81,8 +88,12 @@ class Outcome:
         return self.failures > 0 or self.is_hidden
 
     @property
-    def is_right(self) -> bool:
+    def is_acceptable(self) -> bool:
         return self.is_complete and not (self.is_wrong or self.is_otherwise_wrong)
+
+    @property
+    def is_right(self) -> bool:
+        return self.is_acceptable and not self.is_imprecise
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,7 @@ class Subject:
     other_devices: Sequence[str] = ()
     is_random: bool = False
     is_elementwise: bool = False
+    is_imprecise: bool = False
     is_derivative: bool = False  # the formula is under study, and the op itself is right
     has_linked_inputs: bool = False  # they must agree with each other, like a backward op's saved results
     dislikes_ties: bool = False
@@ -137,17 +149,16 @@ class Lab:
     subject: Subject
     budget: float
     rate: Rate | None = None  # of the trial that is being worked on
+    has_recurred: bool = False
     ran_out: bool = False  # some experiment was left out or cut short for lack of time
     _outcomes: dict[Trial, Outcome] = field(default_factory=dict)
     _controls: dict[Trial, Outcome] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._start = time.monotonic()
-        self.deadline = self._start + self.budget
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._start
+        self.deadline = time.monotonic() + self.budget
+        self.clarity = min(CLEAR, self.subject.misfit.ratio / 2) if self.subject.misfit else 1.0
+        if self.subject.misfit is not None:  # the program has run it, and it may be too large to run again
+            self._outcomes[self.subject.trial] = Outcome(1, 1, self.subject.misfit, is_complete=True)
 
     @contextmanager
     def share(self, part: float) -> Iterator[None]:
@@ -166,6 +177,8 @@ class Lab:
         return min(MOST_REPEATS, math.ceil(math.log(MISSED) / math.log1p(-chance)))
 
     def measure_rate(self, trial: Trial) -> Outcome:
+        if not self._has_time(trial.elements, FEWEST_REPEATS):
+            return Outcome()
         outcome = self._run(trial, MOST_REPEATS, ENOUGH_FAILURES)
         if outcome.runs:
             self.rate = rate_of(outcome.failures, outcome.runs)
@@ -174,15 +187,17 @@ class Lab:
         return outcome
 
     def outcome(self, trial: Trial, runs: int | None = None) -> Outcome:
-        runs, known = runs or self.repeats, self._outcomes.get(trial)
+        # Until a rate is known, a pass is provisional anyway, and large trials are hardly repeated.
+        affordable = MOST_REPEATS if self.rate else max(1, 4 * CHEAP_ELEMENTS // max(trial.elements, 1))
+        runs, known = min(runs or self.repeats, affordable), self._outcomes.get(trial)
         if known is None or (known.runs < runs and not (known.failures or known.is_otherwise_wrong)):
             known = self._outcomes[trial] = self._guarded(trial, runs)
         return known
 
     def shows(self, trial: Trial) -> bool:
-        """Whether it fails visibly, and about as clearly as the program's call or four times the allowance."""
-        misfit, own = self.outcome(trial).misfit, self.subject.misfit
-        return misfit is not None and misfit.ratio >= min(4, own.ratio / 2 if own else 4)
+        """Whether it fails visibly, and about as clearly as the program's call or far beyond the allowance."""
+        misfit = self.outcome(trial).misfit
+        return misfit is not None and misfit.ratio >= self.clarity
 
     def is_valid(self, trial: Trial) -> bool:
         """Some shape functions check little, so a small trial is also put to the host's kernel."""
@@ -203,7 +218,7 @@ class Lab:
 
     def _is_lawful(self, trial: Trial) -> bool:
         """Whether some other kernel gets it right. Where none gets even the program's call right, that says nothing."""
-        if self.subject.is_derivative or any(self.control(each).is_right for each in self._stand_ins(trial)):
+        if self.subject.is_derivative or any(self.control(each).is_acceptable for each in self._stand_ins(trial)):
             return True
         if self._has_a_control or not self._has_time(0):
             return False
@@ -217,7 +232,9 @@ class Lab:
     @cached_property
     def _has_a_control(self) -> bool:
         stand_ins = self._stand_ins(self.subject.trial)
-        return self.subject.trial.elements > CHEAP_ELEMENTS or any(self.control(each).is_right for each in stand_ins)
+        return self.subject.trial.elements > CHEAP_ELEMENTS or any(
+            self.control(each).is_acceptable for each in stand_ins
+        )
 
     @cached_property
     def _host_has_the_op(self) -> bool:
@@ -236,9 +253,9 @@ class Lab:
             self._controls[trial] = outcome
         return self._controls[trial]
 
-    def _has_time(self, elements: int) -> bool:
+    def _has_time(self, elements: int, runs: int = 1) -> bool:
         share = elements / max(self.subject.trial.elements, 1)
-        expected = self.subject.seconds * share if elements > CHEAP_ELEMENTS else 0.0
+        expected = runs * self.subject.seconds * share if elements > CHEAP_ELEMENTS else 0.0
         fits = time.monotonic() + expected < self.deadline
         self.ran_out = self.ran_out or not fits
         return fits
@@ -247,6 +264,7 @@ class Lab:
         if not self._has_time(trial.elements):
             return Outcome()
         outcome = self.bench.run(trial, runs, failures, self.deadline)
+        self.has_recurred = self.has_recurred or (outcome.failures > 0 and trial.device == self.subject.trial.device)
         if not outcome.is_complete and failures == 1:
             self._has_time(0)
         return outcome

@@ -13,11 +13,12 @@ from dataclasses import dataclass, field, replace
 
 from ulprit.diagnosis import values
 from ulprit.diagnosis.dimensions import Dimension, find_dimensions
-from ulprit.diagnosis.lab import Lab
+from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab
 from ulprit.diagnosis.sizes import TRIVIAL, Scan
 from ulprit.diagnosis.trial import Operand, Trial
 
 SMALL = 8  # the size to which dimensions are cut in the first, coarse step
+MOST_RESTARTS = 3
 COARSE_FROM = 2**14  # elements
 
 
@@ -41,11 +42,21 @@ class Shrinker:
         with self.lab.share(0.4):
             if self.best.elements > COARSE_FROM:
                 self._first_of(self._coarse_cuts(dimensions))
+        if self.best.elements > CHEAP_ELEMENTS:  # each other fill would cost as much as all smaller sizes together
+            with self.lab.share(0.4):
+                self._scan(originals, final=False)
+        if self.lab.rate is None:
+            with self.lab.share(0.3):
+                self.lab.measure_rate(self.best)
         with self.lab.share(0.4):
-            self._simplify_values()
+            self._simplify_values(revealing=True)
             self._simplify_memory()
-        self._scan(originals)
-        self._simplify_values()
+        with self.lab.share(0.4):
+            self._scan(originals, final=False)
+            self._merge_sizes(dimensions)
+        with self.lab.share(0.8):  # what has stayed large is now scanned beside small others
+            self._scan(originals, final=True)
+        self._simplify_values(revealing=False)
         self._simplify_memory()
 
     def _first_of(self, trials: Iterable[Trial]) -> bool:
@@ -60,7 +71,8 @@ class Shrinker:
         self.best = trial
         if trial != earlier and (rate is None or outcome.runs * rate.low > 3):
             with self.lab.share(0.2):
-                if not self.lab.measure_rate(trial).failures:
+                repeated = self.lab.measure_rate(trial)
+                if repeated.runs and not repeated.failures:
                     self.best, self.lab.rate = earlier, rate
 
     def _shorten_lists(self) -> None:
@@ -78,25 +90,27 @@ class Shrinker:
                         trial = each.resized(trial, min(SMALL, each.size_in(trial)))
                 yield trial
 
-    def _simplify_values(self) -> None:
-        options = {
-            memory: self._fills(members[0]) for memory, members in self.best.memories.items() if members[0].fill is None
-        }
+    def _simplify_values(self, revealing: bool) -> None:
+        """Equal values hide a fault at some sizes by luck, so sizes are scanned on `revealing` ones."""
+        options = {memory: self._fills(members[0], revealing) for memory, members in self.best.memories.items()}
         # Sums need all factors at once to be whole numbers, and one pass is quicker than one for each operand.
         floats = [memory for memory in options if self.best.memories[memory][0].is_float]
-        shared = (
-            [fill for fill in options[floats[0]] if all(fill in options[each] for each in floats)] if floats else []
-        )
         if len(floats) > 1:
+            shared = [fill for fill in options[floats[0]] if all(fill in options[each] for each in floats)]
             self._first_of(self.best.changed(lambda each: each.memory in floats, fill=fill) for fill in shared)
-        for memory, fills in options.items():
-            if self.best.memories[memory][0].fill is None:
-                self._first_of(self.best.with_fill(memory, fill) for fill in fills)
+        for memory in options:
+            fills = self._fills(self.best.memories[memory][0], revealing)
+            self._first_of(self.best.with_fill(memory, fill) for fill in fills)
 
-    def _fills(self, operand: Operand) -> list[str]:
+    def _fills(self, operand: Operand, revealing: bool) -> list[str]:
+        """Those that come before its present one."""
         subject = self.lab.subject
-        fills = values.candidates(operand, subject.values[operand.name], subject.dislikes_ties)
-        return [fill for fill in fills if not (subject.is_derivative and fill in (*values.WHOLE_NUMBERS, values.ZEROS))]
+        # Whole numbers show a lost term best, and ones an error that piles up or a wrong scale.
+        is_plain_best = subject.factors or subject.is_imprecise or subject.is_random
+        distinct = not is_plain_best and (revealing or subject.dislikes_ties)
+        fills = values.candidates(operand, subject.values[operand.name], distinct)
+        at_kinks = (*values.WHOLE_NUMBERS, values.ZEROS) if subject.is_derivative else ()
+        return [fill for fill in itertools.takewhile(lambda fill: fill != operand.fill, fills) if fill not in at_kinks]
 
     def _simplify_memory(self) -> None:
         for name in [each.name for each in self.best.operands]:
@@ -110,19 +124,17 @@ class Shrinker:
             operand = self.best.operand(name)
             self._first_of(self.best.with_view(operand, offset=offset) for offset in range(min(2, operand.offset)))
 
-    def _scan(self, originals: dict[Dimension, int]) -> None:
-        """One round makes all dimensions small. Those that stay large are then scanned beside the small others."""
-        for final in (False, True):
-            self.scans = []
-            for position, (dimension, original) in enumerate(originals.items()):
-                scan = Scan(self.lab, dimension, self.best, original)
-                with self.lab.share(max(0.5, 1 / (len(originals) - position)) * (1 if final else 0.7)):
+    def _scan(self, originals: dict[Dimension, int], final: bool) -> None:
+        self.scans = []
+        for position, (dimension, original) in enumerate(originals.items()):
+            with self.lab.share(1 if position == len(originals) - 1 else 0.6):
+                for _ in range(MOST_RESTARTS):
+                    scan = Scan(self.lab, dimension, self.best, original)
                     self._adopt(scan.search(thorough=final))
-                    if final:
-                        scan.confirm()
-                self.scans.append(scan)
-            if not final:
-                self._merge_sizes(list(originals))
+                    # Other values that fail at a smaller size are a better start.
+                    if not final or not self._first_of(scan.confirm()):
+                        break
+            self.scans.append(scan)
 
     def _merge_sizes(self, dimensions: list[Dimension]) -> None:
         """Where only the number of elements matters, one long dimension gives its exact threshold."""

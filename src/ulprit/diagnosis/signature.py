@@ -31,6 +31,12 @@ class _Sample:
     expected: Array
     allowance: Array
 
+    @property
+    def varies(self) -> bool:
+        """Among values that are all alike, a factor, an offset and a stuck value look the same."""
+        finite = np.abs(self.expected[np.isfinite(self.expected)])
+        return np.unique(finite).size > 2 and bool(np.ptp(finite) > CLEAR**2 * np.median(self.allowance))
+
     def fits(self, explanation: Array | complex, slack: Array | float = 0.0) -> bool:
         return bool(np.all(distance(self.got, np.asarray(explanation)) <= self.allowance + slack))
 
@@ -42,7 +48,7 @@ def describe_values(measure: Measure) -> str | None:
     sample = _Sample(measure, positions, got, expected, measure.allowance.flat[positions])
     with np.errstate(all="ignore"):
         is_clear = np.median(measure.ratio.flat[positions]) > CLEAR
-        tests = (_unwritten, _special, *((_flipped_bit, _other_position, _factor, _offset) if is_clear else ()))
+        tests = (_special, _unwritten, *((_flipped_bit, _factor, _offset, _other_position) if is_clear else ()))
         return next(filter(None, (test(sample) for test in tests)), None)
 
 
@@ -85,7 +91,11 @@ def _other_position(sample: _Sample) -> str | None:
     if expected.size > SEARCHED_ELEMENTS or np.unique(widen(expected.flat[:SAMPLED])).size < min(8, expected.size):
         return None
     flat = widen(expected).ravel()
-    if expected.ndim > 1 and sample.got.size > 2 and sample.fits(widen(expected).swapaxes(-1, -2).flat[sample.positions]):
+    if (
+        expected.ndim > 1
+        and sample.got.size > 2
+        and sample.fits(widen(expected).swapaxes(-1, -2).flat[sample.positions])
+    ):
         return "another position's value: the result is transposed"
     shifts: Counter[int] = Counter()
     for at in np.unique(np.linspace(0, sample.got.size - 1, SEARCHED).astype(int)):
@@ -96,14 +106,16 @@ def _other_position(sample: _Sample) -> str | None:
     is_by_chance = sample.got.size < 3 and np.any(sample.allowance * flat.size > 0.01 * np.abs(sample.got))
     shift = shifts.most_common(1)[0][0]
     if not is_by_chance and sample.fits(flat.take(sample.positions + shift, mode="wrap")):
-        return f"another position's value: the one {plural(abs(shift), 'element')} {'later' if shift > 0 else 'earlier'}"
+        return (
+            f"another position's value: the one {plural(abs(shift), 'element')} {'later' if shift > 0 else 'earlier'}"
+        )
     if not sample.allowance.any() and sample.got.dtype.kind != "i" and np.isin(sample.got, flat).all():
         return "other positions' values"
     return None
 
 
 def _factor(sample: _Sample) -> str | None:
-    if sample.got.dtype.kind == "i" or np.unique(sample.expected).size < 3:
+    if sample.got.dtype.kind == "i" or not sample.varies:
         return None
     factor = np.vdot(sample.expected, sample.got) / np.vdot(sample.expected, sample.expected)
     if not np.isfinite(factor) or not sample.fits(factor * sample.expected, (abs(factor) + 1) * sample.allowance):
@@ -114,10 +126,10 @@ def _factor(sample: _Sample) -> str | None:
 
 def _offset(sample: _Sample) -> str | None:
     offset = np.mean(sample.got - sample.expected)
-    if np.unique(sample.expected).size < 3 or not np.isfinite(offset):
+    if not sample.varies or not np.isfinite(offset):
         return None
     return (
-        f"a constant offset of {offset.item():.4g}" if sample.fits(sample.expected + offset, sample.allowance) else None
+        f"a constant offset of {offset.item():.6g}" if sample.fits(sample.expected + offset, sample.allowance) else None
     )
 
 
@@ -130,7 +142,9 @@ def lost_terms(lab: Lab, trial: Trial) -> str | None:
     def difference(fill: str) -> complex | None:
         filled = trial.changed(lambda each: each.name in subject.factors, fill=fill)
         misfit = lab.outcome(filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)).misfit
-        return misfit.difference if misfit else None
+        if misfit is None or misfit.difference is None:
+            return None
+        return -misfit.difference if misfit.expected.real < 0 else misfit.difference
 
     on_ones, on_signs = difference(values.ONES), difference(values.SIGNS)
     is_one = on_signs is not None and abs(abs(on_signs) - 1) < 0.1
@@ -140,4 +154,5 @@ def lost_terms(lab: Lab, trial: Trial) -> str | None:
     if abs(on_ones - count) > 0.1 or not count or (abs(count) == 1 and not is_one):
         return None
     terms = "one term" if abs(count) == 1 else f"{abs(count)} terms"
-    return f"{terms} {'missing' if count < 0 else 'too many'}: on factors of ones the wrong sums are off by {count}"
+    amiss, side = ("missing", "small") if count < 0 else ("too many", "large")
+    return f"{terms} {amiss}: on factors of ones the wrong sums are too {side} by {abs(count)}"

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ulprit.diagnosis.dimensions import Dimension
-from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab, Outcome
+from ulprit.diagnosis.lab import CHEAP_ELEMENTS, CLEAR, Lab, Outcome
 from ulprit.diagnosis.trial import Trial
 from ulprit.diagnosis.values import NORMAL
 from ulprit.report.diagnosis import SizePoint, SizeScan
@@ -63,14 +63,20 @@ class Scan:
                 self._survey(start)
             self.lab.ran_out = ran_out  # the survey takes whatever time there is
             self._bisect()
-        showing = (size for size in self.wrong if self.lab.shows(self.at(size)))
-        return self.at(next(showing, start))
+        smallest = next((size for size in self.wrong if self.lab.shows(self.at(size))), start)
+        ratios = [each.misfit.ratio for size, each in self.outcomes.items() if each.misfit and size < start]
+        if smallest == start and ratios and self.lab.rate is None:
+            self.lab.clarity = max(ratios) / 2  # a faint failure that can be repeated beats one too large to repeat
+            smallest = next(size for size in self.wrong if self.lab.shows(self.at(size)))
+        return self.at(smallest)
 
     def _bisect(self) -> None:
         """Between the smallest wrong size and the right one below it, first on the ladder and then exactly."""
         while True:
             high = self.wrong[0]
             low = max((size for size in self.right if size < high), default=0)
+            if self.lab.subject.is_imprecise and high - low <= high // 8:
+                return  # such an error has no edge to find
             untried = [size for size in ladder(high) if low < size and size not in self.outcomes]
             middle = untried[len(untried) // 2] if untried else (low + high) // 2
             nearby = (middle + side * step for step in range(NEIGHBOURS) for side in (1, -1))
@@ -84,22 +90,43 @@ class Scan:
             if self.at(size).elements <= max(CHEAP_ELEMENTS, self.trial.elements) or size == self.original:
                 self._test(size)
 
-    def confirm(self) -> None:
-        """Luck with the values can pass for an effect of size: one rare value also needs a long array to occur."""
+    def confirm(self) -> list[Trial]:
+        """Luck with the values can pass for an effect of size: one rare value also needs a long array to occur.
+
+        Returns trials with other values that fail below the supposed threshold.
+        """
         first = self.wrong[0] if self.wrong else 0
         below = max((size for size in self.right if size < first), default=0)
+        if self.lab.subject.is_imprecise:  # such an error has no edge, and is reported as one that grows
+            self.threshold = first if first > TRIVIAL and below else None
+            return []
         if first > TRIVIAL and below:
-            reseeded = (replace(self.at(first), seed=seed) for seed in range(1, 1 + OTHER_SEEDS))
+            reseeded = (replace(self.at(first), seed=self.trial.seed + step) for step in range(1, 1 + OTHER_SEEDS))
             is_lucky = sum(self.lab.outcome(trial).is_right for trial in reseeded) > OTHER_SEEDS // 2
+            if struck := [trial for trial, outcome in self._on_other_values(below) if outcome.failures]:
+                return struck
             self.threshold = first if not is_lucky and self._is_right_on_other_values(below) else None
         later = [size for size in self.right if first and size > first]
-        self.spared = later if all(map(self._is_right_on_other_values, later[:CONFIRMED_SIZES])) else []
+        # A faint error may be there at those sizes too, within a wider allowance.
+        is_clear = self.lab.clarity >= CLEAR or self.lab.subject.misfit is None
+        if (
+            is_clear
+            and self.wrong[-1:] > [TRIVIAL]
+            and all(map(self._is_right_on_other_values, later[:CONFIRMED_SIZES]))
+        ):
+            self.spared = later
+        return []
 
-    def _is_right_on_other_values(self, size: int) -> bool:
+    def _on_other_values(self, size: int) -> list[tuple[Trial, Outcome]]:
         trial = self.at(size)
         own, normal = trial.changed(lambda _: True, fill=None), trial.changed(lambda each: each.is_float, fill=NORMAL)
-        others = [replace(each, seed=seed) for each in (trial, own, normal) for seed in (1, 2)]
-        outcomes = [self.lab.outcome(each, math.ceil(self.lab.repeats / 2)) for each in others]
+        others = [
+            replace(each, seed=seed) for each in (trial, normal, own) for seed in (trial.seed + 1, trial.seed + 2)
+        ]
+        return [(each, self.lab.outcome(each, math.ceil(self.lab.repeats / 2))) for each in others]
+
+    def _is_right_on_other_values(self, size: int) -> bool:
+        outcomes = [outcome for _, outcome in self._on_other_values(size)]
         return any(each.is_right for each in outcomes) and not any(each.is_wrong for each in outcomes)
 
     @property
@@ -114,9 +141,11 @@ class Scan:
             first, misfit = self.threshold, self.outcomes[self.threshold].misfit
             below = max(size for size in self.right if size < first)
             text = f"right up to {below}, wrong {'at' if self.spared else 'from'} {first}"
-            if misfit is not None and misfit.ratio < GRADUAL:
-                text = f"the error grows with it, and passes the allowance between {below} and {first}"
-            parts.append(text + " (the sizes between were not run)" * (below < first - 1))
+            if self.lab.subject.is_imprecise or (misfit is not None and misfit.ratio < GRADUAL):
+                return [
+                    f"the size of {self.dimension}: on the repro's values, the error passes the allowance near {first}"
+                ]
+            parts.append(text + " (nothing is known of the sizes between)" * (below < first - 1))
         if self.spared:
             parts.append(self._irregularity(self.spared))
         return [f"the size of {self.dimension}: {'; '.join(parts)}"] if parts else []

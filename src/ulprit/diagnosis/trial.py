@@ -58,6 +58,11 @@ class Operand:
     def is_index(self) -> bool:
         return self.dtype in ("int32", "int64")
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is one, or a batch of them, that fills its memory."""
+        return len(self.shape) > 1 and self.end == self.size
+
     @cached_property
     def strides(self) -> Shape:
         """The pattern's order of axes, its broadcasts, steps and padding, at the present shape."""

@@ -110,7 +110,9 @@ class Triggers:
             return
         fills = (values.NORMAL, values.RAMP)
         together = [self.base.changed(lambda each: each.is_float, fill=fill) for fill in fills]
-        if any(self.lab.outcome(trial).is_wrong for trial in together):
+        # Some ops say nothing about a matrix that is not positive definite.
+        together.append(self.base.changed(lambda each: each.is_float and each.is_matrix, fill=values.DOMINANT_DIAGONAL))
+        if any(trial != self.base and self.lab.outcome(trial).is_wrong for trial in together):
             self.irrelevant.append("the values")
             return
         for operand in operands:
@@ -127,7 +129,7 @@ class Triggers:
             return f"they include {' and '.join(specials)} ({ordinary})"
         if subject.is_elementwise:
             return f"it is worst at {values.value_at_anchor(operand, own).real:.4g} ({ordinary})"
-        ties = ", with ties" * (subject.dislikes_ties and np.unique(sample).size < sample.size)
+        ties = ", with ties" * (subject.dislikes_ties and np.unique(sample).size < sample.size / 2)
         return f"they run from {sample.min():.4g} to {sample.max():.4g}{ties} ({ordinary})"
 
     def _vary(self, trial: Trial, trigger: str, aspect: str | None, workaround: str | None = None) -> bool:

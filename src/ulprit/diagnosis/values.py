@@ -44,7 +44,7 @@ def candidates(operand: Operand, own: Array, distinct: bool) -> list[str]:
         low, high = (int(sample.min()), int(sample.max())) if sample.size else (0, 0)
         return [ONES, *[f"rng.randint({low}, {high + 1}, {{shape}}, np.int64)"] * (high < 2**63 - 1)]
     generic = [COMPLEX_NORMAL if np.iscomplexobj(own) else NORMAL, RAMP]
-    if len(operand.shape) > 1 and operand.end == operand.size:
+    if operand.is_matrix:
         generic.append(DOMINANT_DIAGONAL)
     ordered = [*generic, *WHOLE_NUMBERS] if distinct else [*WHOLE_NUMBERS, *generic]
     return list(dict.fromkeys([*ordered, ZEROS, *_like(sample.real, value_at_anchor(operand, own).real)]))
@@ -56,6 +56,7 @@ def _like(sample: Array, at_fault: float) -> Iterator[str]:
         yield f"np.full({{shape}}, {_rounded(at_fault, digits)})"
     for spelling, is_special in SPECIAL_VALUES.values():
         if is_special(sample).any():
+            yield f"np.full({{shape}}, {spelling})"
             yield SPECIAL_FIRST.replace("SPECIAL", spelling)
     finite = sample[np.isfinite(sample)]
     if finite.size > 1 and np.ptp(finite) < math.inf:
@@ -110,8 +111,11 @@ def own_contents(trial: Trial, originals: Mapping[str, Array]) -> dict[str, Arra
 def _window(operand: Operand, own: Array, seed: int) -> Array:
     """The program's values cropped around the anchor, or repeated, to the operand's shape."""
     for axis, (size, anchor) in enumerate(zip(operand.shape, operand.anchor, strict=True)):
-        if size != own.shape[axis]:
-            own = np.take(own, max(0, anchor + 1 - size) + seed * size + np.arange(size), axis, mode="wrap")
+        first = max(0, anchor + 1 - size) + seed * size
+        if first + size <= own.shape[axis]:
+            own = own[(*[slice(None)] * axis, slice(first, first + size))]
+        elif size != own.shape[axis]:
+            own = np.take(own, first + np.arange(size), axis, mode="wrap")
     if operand.limit is not None and np.any(own >= operand.limit):
         # Offsets have to stay in order.
         is_sorted = bool(np.all(np.diff(own.ravel()) >= 0))

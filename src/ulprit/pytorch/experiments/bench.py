@@ -37,7 +37,7 @@ class TorchBench:
     def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
         outcome: Outcome = self._call(deadline, "repeat", trial, runs, failures, deadline) or Outcome()
         if self.runner.subject.is_derivative and outcome.runs:  # autograd may refuse to work after a fork
-            return self.runner.differentiate(trial, runs)
+            return self.runner.differentiate(trial, runs, failures)
         return outcome
 
     def evaluate(self, trial: Trial, code: str, deadline: float) -> str | None:

@@ -16,7 +16,7 @@ from ulprit.pytorch.experiments import settings
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.snapshots import ALIGNMENT, GUARD_ELEMENTS, LONGEST_WATCHED_RUN, Snapshot
 from ulprit.pytorch.tensors import dtype_name, storage_length
-from ulprit.verdicts import Kind, Problem
+from ulprit.verdicts import Kind, Problem, Verdict
 
 LARGEST_OFFSET = 2**22  # a larger one keeps only its alignment
 
@@ -55,6 +55,7 @@ def capture(observation: Observation, problem: Problem, device: torch.device, se
         other_devices=[] if is_derivative or not observation.is_repeatable else settings.sister_devices(device),
         is_random=not observation.is_repeatable,
         is_elementwise=bool(rule and rule.elementwise),
+        is_imprecise=problem.verdict is Verdict.IMPRECISE,
         is_derivative=is_derivative,
         has_linked_inputs="backward" in schema.base,
         dislikes_ties=bool(rule and rule.accepts_several_answers),

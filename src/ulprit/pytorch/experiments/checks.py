@@ -66,8 +66,8 @@ def _outputs(schema: Schema, trial: Trial, name: str | None) -> Iterator[str]:
     base, bracket, position = (name or "").partition("[")
     for number, (own, argument) in enumerate(schema.returns):
         if argument is None and name in (None, own + bracket + position):
-            yield from [f"result[{number}]"] * (len(schema.returns) > 1) if not bracket else ()
             yield from [f"result{bracket}{position}"] * (number == 0)
+            yield from [f"result[{number}]{bracket}{position}"] * (len(schema.returns) > 1)
     written = (each for each in trial.operands if each.is_written)
     yield from (variable(each.name) for each in written if name in (None, each.name) or each.name == f"{base}[0]")
 
@@ -124,7 +124,8 @@ def _against_float64(schema: Schema, trial: Trial) -> Iterator[Check]:
     own = format_of(np.dtype(getattr(ml_dtypes, trial.dtype, trial.dtype))) if trial.dtype else None
     precision = _precision(trial)
     expected = (f'expected = run("cpu"{f", {precision}" * bool(precision)})',)
-    for digits in range(1, math.ceil(-math.log10(32 * own.u)) if own else 2):
+    # 16-bit results leave room for a tenth only.
+    for digits in range(1, math.ceil(-math.log10(32 * own.u)) if own and own.bits > 11 else 2):
         for output in _outputs(schema, trial, None):
             got = f"abs({_array(output)})  # signs are free" if schema.base in UP_TO_SIGN else _array(output)
             limit = f"1e-{digits} * abs(np.nan_to_num(expected)).max()" if own else 0

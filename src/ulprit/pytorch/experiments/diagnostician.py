@@ -53,11 +53,12 @@ class Explanation:
 def looked_at(problem: Problem) -> Diagnosis:
     """What the failing call's own result shows."""
     measure = problem.measure
-    if measure is None or measure.is_property or not measure.wrong.any():
+    if measure is None or not measure.wrong.any():
         return Diagnosis()
-    is_value = problem.kind not in (Kind.MUTATED_INPUT, Kind.STRAY_WRITE)
+    is_value = not measure.is_property and problem.kind not in (Kind.MUTATED_INPUT, Kind.STRAY_WRITE)
+    within = f"in {measure.name}: " * (measure.is_property or problem.kind is Kind.STRAY_WRITE)
     return Diagnosis(
-        location=describe_location(measure.wrong) if measure.wrong.size > 1 else None,
+        location=within + describe_location(measure.wrong) if measure.wrong.size > 1 else None,
         signature=describe_values(measure) if is_value and not problem.is_on_witness else None,
         picture=draw(measure),
     )
@@ -154,7 +155,7 @@ class _Case:
                 subject = replace(self.runner.subject, may_resize=may_crash or place is not None)
                 lab = Lab(bench, subject, start + EXPERIMENTS_SHARE * budget - time.monotonic())
                 results = Results(subject.trial, None) if is_program_fault else investigate(lab)
-                if results.has_recurred or is_program_fault:
+                if results.has_recurred or is_program_fault or (lab.ran_out and results.rate is None):
                     break
             author = Author(bench, imports, start + budget)
             script = author.write_for_checkpointing() if is_program_fault else author.write(results)

@@ -117,14 +117,16 @@ class Runner:
                     misfit = Misfit.without_measure() if problem.measure is None else Misfit.of(problem.measure)
                     outcome = replace(outcome, misfit=misfit)
                 return replace(outcome, failures=outcome.failures + 1)
+        if len(counting) < sum(each.is_a_fault for each in judgement.problems):
+            outcome = replace(outcome, is_imprecise=True)
         return replace(outcome, is_otherwise_wrong=outcome.is_otherwise_wrong or bool(counting))
 
-    def differentiate(self, trial: Trial, runs: int) -> Outcome:
+    def differentiate(self, trial: Trial, runs: int, failures: int) -> Outcome:
         """A formula has no chance in it, so one test stands for all repeats."""
         observation, _ = self._observed(*_builder(trial)(HOST, own_contents(trial, self.subject.values)))
         if Derivatives().problem(observation, direction_of(self.problem), every_input=True) is None:
             return Outcome(runs, is_complete=True)
-        return Outcome(1, 1, Misfit.without_measure(), is_complete=True)
+        return Outcome(failures, failures, Misfit.without_measure(), is_complete=True)
 
     def execute(self, trial: Trial, code: str) -> str | None:
         printed: list[str] = []

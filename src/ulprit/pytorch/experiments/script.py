@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import math
 import os
 import re
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 from ulprit.diagnosis.investigation import Results
-from ulprit.diagnosis.lab import MISSED, Misfit
+from ulprit.diagnosis.lab import CHEAP_ELEMENTS, MISSED, Misfit
 from ulprit.diagnosis.trial import HOST, Trial
 from ulprit.diagnosis.values import NORMAL, own_contents
 from ulprit.pytorch.experiments import settings, source
@@ -28,7 +29,8 @@ from ulprit.report.environment import VARIABLES
 
 LONGEST_LINE = 120
 MOST_ATTEMPTS = 20_000
-UNSEEN_ATTEMPTS = 1000  # for a fault that has not recurred
+UNSEEN_ATTEMPTS = 200  # for a fault that has not recurred
+RANDOM_RUNS = 8  # a statistic has to show the fault on each of these draws
 MOST_VALUE_BYTES = 2**28
 
 
@@ -49,43 +51,40 @@ class Author:
         trial, rate, schema = results.smallest, results.smallest_rate, describe_op(self.bench.runner.op)
         if not self._values_fit(trial):
             return None
-        has_recurred = results.has_recurred
-        candidates = checks(
-            schema,
-            self.bench.runner.subject,
-            self.bench.runner.problem,
-            trial,
-            results.misfit or Misfit.without_measure(),
-        )
-        calls = list(self._calls(trial))
-        for check, call in ((check, call) for check in candidates for call in calls):
-            if time.monotonic() > self.deadline:
+        runner = self.bench.runner
+        misfit = results.misfit or Misfit.without_measure()
+        candidates = list(checks(schema, runner.subject, runner.problem, trial, misfit))
+        is_too_large = trial.elements > CHEAP_ELEMENTS and rate is None  # to be tried before the fresh process does
+        calls = list(self._calls(trial, public=not is_too_large))
+        for call, check in itertools.product(calls, candidates):
+            if time.monotonic() > self.deadline and not is_too_large:
                 return None
             body = _body(trial, check, call, _attempts(rate))
-            # Where the fault will not recur, a check that compares with the faulty kernel cannot be ruled out.
-            is_usable = (
-                self._shows(trial, body)
-                if has_recurred
-                else trial.device != HOST or "run(" not in "".join(check.expected)
-            )
-            if is_usable and self._passes_on_the_host(trial, check, call):
-                needed = [each for each in self.bench.runner.subject.settings if each.name in results.needed_settings]
+            if is_too_large or (
+                self._works(trial, check, body, results.has_recurred) and self._passes_on_the_host(trial, check, call)
+            ):
+                needed = [each for each in runner.subject.settings if each.name in results.needed_settings]
                 return self.completed(trial, body, [settings.as_code(each.name, each.value) for each in needed])
         return None
+
+    def _works(self, trial: Trial, check: Check, body: list[str], has_recurred: bool) -> bool:
+        """If the fault will not recur, a script can only be seen to run."""
+        if trial.device == HOST and 'run("cpu")' in "".join(check.expected):
+            return False  # it would compare the kernel with itself
+        runs = (self.bench.evaluate(trial, "\n".join(body), self.deadline) for _ in range(RANDOM_RUNS))
+        printed = itertools.islice(runs, None if self.bench.runner.subject.is_random else 1)
+        return all(each is not None and (FAULT_MARK in each or not has_recurred) for each in printed)
 
     def _values_fit(self, trial: Trial) -> bool:
         own = (members[0] for members in trial.memories.values() if members[0].fill is None)
         return sum(each.end * self.bench.runner.subject.values[each.name].itemsize for each in own) <= MOST_VALUE_BYTES
 
-    def _calls(self, trial: Trial) -> Iterator[str]:
+    def _calls(self, trial: Trial, public: bool) -> Iterator[str]:
         schema, (args, keywords) = describe_op(self.bench.runner.op), source.arguments(trial)
-        spellings = public_spellings(schema, args, keywords)
+        spellings = public_spellings(schema, args, keywords) if public else ()
         is_the_op = (call for call in spellings if self.bench.dispatches(trial, call, self.deadline))
         yield from filter(None, [next(is_the_op, None)])
         yield source.call(f"torch.ops.{schema.name.removesuffix('.default')}", args, keywords)
-
-    def _shows(self, trial: Trial, body: list[str]) -> bool:
-        return FAULT_MARK in (self.bench.evaluate(trial, "\n".join(body), self.deadline) or "")
 
     def _passes_on_the_host(self, trial: Trial, check: Check, call: str) -> bool:
         """Where the CPU is at fault too, or lacks the op, only a check that does not rely on it is any good."""
@@ -149,16 +148,22 @@ class Author:
 
 
 def _attempts(rate: Rate | None) -> int:
-    if rate is None or not rate.failures:
+    if rate is None:
+        return 1
+    if not rate.failures:
         return UNSEEN_ATTEMPTS
     if rate.failures == rate.runs:
-        return 1 if rate.low > 0.5 else 10
+        return 1 if rate.low > 0.3 else 10
     needed = math.log(MISSED**2) / math.log1p(-rate.low)
     return min(MOST_ATTEMPTS, 10 * math.ceil(needed / 10))
 
 
 def _body(trial: Trial, check: Check, call: str, attempts: int) -> list[str]:
     inside = [*source.building(trial, check.with_precision), *(line.replace("CALL", call) for line in check.body)]
+    if trial.elements > CHEAP_ELEMENTS and check.expected and "complex" not in str(trial.dtype):
+        inside[-1] = re.sub(
+            r"np\.array\((\S+)\.tolist\(\)\)", r"\1.cpu().double().numpy()", inside[-1]
+        )  # lists are slow
     when = " on attempt {attempt}" * (attempts > 1)
     test = [
         f'{"got" if check.expected else "got, expected"} = run("{trial.device}")',
