@@ -46,6 +46,7 @@ def test_known_fault_excuses_only_its_own_symptom():
         ("histogram", torch.float64),  # no edge is exact just because float64 holds it
         ("linalg.svd", torch.float32),  # full bases
         ("linalg.pinv.hermitian", torch.float64),  # only one triangle is read
+        ("cholesky_inverse", torch.complex64),  # the factor's diagonal stays real
         ("nextafter", torch.bfloat16),  # equal arguments
     ],
 )

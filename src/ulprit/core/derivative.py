@@ -27,7 +27,9 @@ Arrays: TypeAlias = "dict[str, Array]"
 STEP = 2.0**-18  # relative; near the cube root of u, where a central difference is at its best
 SMOOTH = 2.0**-8  # the largest e, relative to the slope, at which a slope is believed
 BAND_WIDTH = 8
-CONFIRMATIONS = 2
+FINEST_STEP = 2.0**-28
+# Evenly spaced jumps can pass for a slope at one step size, so a mismatch has to recur at finer ones.
+CONFIRMING_STEPS = (2.0**-23, FINEST_STEP)
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,10 @@ def wrong_derivative(function: Differentiable, mode: str) -> Problem | None:
     """`mode` is "backward" or "forward-mode". A mismatch has to recur in new directions before it counts."""
     random = np.random.default_rng(0)
     with np.errstate(all="ignore"):
-        if _mismatch(function, list(function.point), random) is None:
+        if _mismatch(function, list(function.point), random, STEP) is None:
             return None
         for name in function.point:
-            trials = [_mismatch(function, [name], random) for _ in range(CONFIRMATIONS)]
+            trials = [_mismatch(function, [name], random, step) for step in CONFIRMING_STEPS]
             if trials[0] is not None and all(trials):
                 return _problem(name, mode, trials[0])
     return None
@@ -73,17 +75,17 @@ def _problem(name: str, mode: str, found: _Mismatch) -> Problem:
     return Problem(Verdict.BUG, Kind.WRONG_GRADIENT, summary, example, [evidence])
 
 
-def _mismatch(function: Differentiable, names: list[str], random: np.random.Generator) -> _Mismatch | None:
+def _mismatch(function: Differentiable, names: list[str], random: np.random.Generator, step: float) -> _Mismatch | None:
     direction = {name: function.within_domain(name, _direction(function.point[name], random)) for name in names}
 
-    def moved(step: float) -> list[Array]:
+    def moved(share: float) -> list[Array]:
         return function.evaluate(
-            {**function.point, **{name: function.point[name] + step * direction[name] for name in names}}
+            {**function.point, **{name: function.point[name] + share * step * direction[name] for name in names}}
         )
 
     weights, terms, errors, all_smooth = [], [], [], True
-    for values in zip(*map(moved, (0, STEP, -STEP, STEP / 3, -STEP / 3)), strict=True):
-        slope, error, smooth = _slopes(*values)
+    for values in zip(*map(moved, (0, 1, -1, 1 / 3, -1 / 3)), strict=True):
+        slope, error, smooth = _slopes(step, *values)
         weights.append(np.where(smooth, _normal(slope, random), 0.0))
         terms.append(np.where(smooth, (np.conj(weights[-1]) * slope).real, 0.0))
         errors.append(np.where(smooth, np.abs(weights[-1]) * error, 0.0))
@@ -101,12 +103,12 @@ def _mismatch(function: Differentiable, names: list[str], random: np.random.Gene
 
 
 def _slopes(
-    here: Array, ahead: Array, behind: Array, near_ahead: Array, near_behind: Array
+    step: float, here: Array, ahead: Array, behind: Array, near_ahead: Array, near_behind: Array
 ) -> tuple[Array, Array, Array]:
-    slope = (ahead - behind) / (2 * STEP)
-    bend = np.abs(ahead - 2 * here + behind) / STEP
-    step_dependence = np.abs(slope - (near_ahead - near_behind) * 3 / (2 * STEP))
-    error = bend + step_dependence + 4 * FLOAT64.u * np.abs(here) / STEP
+    slope = (ahead - behind) / (2 * step)
+    bend = np.abs(ahead - 2 * here + behind) / step
+    step_dependence = np.abs(slope - (near_ahead - near_behind) * 3 / (2 * step))
+    error = bend + step_dependence + 4 * FLOAT64.u * np.abs(here) / step
     size = np.abs(slope)
     usual = np.median(size[np.isfinite(size)]) if np.isfinite(size).any() else 0.0
     return slope, error, np.asarray(np.isfinite(error) & (error <= SMOOTH * (size + usual)))

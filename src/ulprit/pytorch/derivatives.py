@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ulprit.core.derivative import Arrays, Differentiable, without_ties, wrong_derivative
+from ulprit.core.derivative import FINEST_STEP, SMOOTH, Arrays, Differentiable, without_ties, wrong_derivative
 from ulprit.core.formats import Array, format_of, is_float, widen
 from ulprit.pytorch import hooks
 from ulprit.pytorch.fallback import in_float64, registered_reference
@@ -38,7 +38,8 @@ def _mirrored(matrix: Array) -> Array:
 
 
 def _triangular(v: Array, arguments: dict[str, Any]) -> Array:
-    return np.triu(v) if arguments["upper"] else np.tril(v)
+    """A Cholesky factor has a real diagonal."""
+    return np.asarray((np.triu(v, 1) if arguments["upper"] else np.tril(v, -1)) + v.real * np.eye(v.shape[-1]))
 
 
 def _normalised(v: Array, arguments: dict[str, Any]) -> Array:
@@ -64,6 +65,8 @@ def _thin_svd(u: torch.Tensor, s: torch.Tensor, vh: torch.Tensor) -> list[torch.
 
 # The middle one of three tied values has the same slope on both sides, so that kink would go unnoticed.
 ORDER_STATISTICS = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian", "mode"})
+STAIRS = frozenset({"floor", "ceil", "round", "trunc", "floor_divide", "nextafter"})
+SAWS = frozenset({"frac", "fmod", "remainder"})
 PICK_ONE_DUPLICATE = frozenset(
     {"scatter", "index_put", "_index_put_impl", "put", "index_copy", "max_unpool2d", "max_unpool3d"}
 )
@@ -75,9 +78,19 @@ def _departs_on_purpose(observation: Observation) -> bool:
     has_padding = arguments.get("padding_idx", -1) not in (-1, None)
     if observation.schema.base in PICK_ONE_DUPLICATE:  # unspecified where indices repeat
         return True
-    if observation.schema.base == "nextafter":  # a staircase, whose slope is set to zero where its arguments meet
-        return True
     return bool(has_padding or arguments.get("scale_grad_by_freq") or "fake_quant" in observation.schema.base)
+
+
+def _has_steps_too_fine_to_see(observation: Observation) -> bool:
+    """Seen from afar, a staircase is a slope and a saw is flat. The derivatives of stairs are conventions anyway."""
+    base = observation.schema.base
+    if base not in SAWS:
+        return base in STAIRS or observation.arguments.get("rounding_mode") is not None
+    x, period = (
+        np.abs(widen(each.values) if isinstance(each, Snapshot) else each)
+        for each in (observation.before["self"], observation.before.get("other", 1))
+    )
+    return bool(np.any((x * FINEST_STEP > period * SMOOTH) & (period > 0)))
 
 
 class Derivatives:
@@ -102,6 +115,7 @@ class Derivatives:
             not names
             or sum(each.values.size for each in snapshots.values()) > MOST_ELEMENTS
             or _departs_on_purpose(observation)
+            or _has_steps_too_fine_to_see(observation)
         ):
             return None
         key = observation.op, direction, tuple(names), _kind_of(list(observation.before.values()))
