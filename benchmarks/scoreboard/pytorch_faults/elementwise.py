@@ -128,3 +128,18 @@ def complex_log1p_of_a_subnormal_number_is_nan():
 def complex_sigmoid_overflows_inside():
     """exp(−z) overflows for a very negative real part, and the result is NaN instead of 0."""
     return vector(-200 + 1j, torch.complex64).sigmoid()[0].real.item(), 0.0
+
+
+@real_fault("bug", "polar")
+def polar_has_no_gradient_at_radius_zero():
+    """The op is linear in the radius, but the formula takes the direction from the result, which is zero there."""
+    radius = torch.zeros(1, requires_grad=True)
+    torch.polar(radius, torch.zeros(1)).real.sum().backward()
+    return radius.grad.item(), 1.0
+
+
+@real_fault("bug", "special_legendre_polynomial_p", "special_laguerre_polynomial_l", "special_*chebyshev_polynomial_*")
+def polynomials_of_nan_are_arbitrary():
+    """NaN gives a number, such as the result of the element before it."""
+    result = torch.special.legendre_polynomial_p(torch.tensor([0.5, math.nan]), 3)
+    return str(result[1].item()), "nan"

@@ -13,3 +13,9 @@ def distance_of_close_points_cancels():
 def norm_does_not_scale_its_terms():
     """The squares overflow, although the norm is far inside the range."""
     return torch.linalg.vector_norm(torch.tensor([3.0, 4.0]) * 2.0**70).item(), 5 * 2.0**70
+
+
+@real_fault("imprecise", "var_mean", "std_mean")
+def running_mean_turns_infinity_into_nan():
+    """The mean that comes with a variance is NaN where `torch.mean` gives infinity."""
+    return torch.var_mean(torch.tensor([1.0, torch.inf, 2.0]))[1].item(), torch.inf

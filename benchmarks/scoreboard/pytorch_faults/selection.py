@@ -6,3 +6,9 @@ from scoreboard.catalogue import real_fault
 def histc_stops_counting_in_16_bits():
     """It counts in the output's type, so a bin stalls at 256 in bfloat16 and at 2048 in float16."""
     return torch.histc(torch.ones(1024, dtype=torch.bfloat16), bins=1).item(), 1024.0
+
+
+@real_fault("bug", "unique_dim")
+def unique_slices_keep_duplicates_beside_nan():
+    """NaN breaks the sort that should bring equal slices together."""
+    return len(torch.tensor([1.0, torch.nan, 1.0]).unique(dim=0)), 2

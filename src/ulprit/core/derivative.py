@@ -8,7 +8,7 @@ of its domain, and any derivative is a convention. The other outputs, under rand
     |Σ w·slope − formula| ≤ 8·√Σ(w·e)² + precision·√Σ(w·slope)².
 
 This holds for a formula evaluated to `precision`; it misses an error that is smaller than the
-differences' own, and any error at a point where the function is not smooth.
+differences' own, any error at a point where the function is not smooth, and one that needs extreme inputs.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ Arrays: TypeAlias = "dict[str, Array]"
 STEP = 2.0**-18  # relative; near the cube root of u, where a central difference is at its best
 SMOOTH = 2.0**-8  # the largest e, relative to the slope, at which a slope is believed
 BAND_WIDTH = 8
+MODERATE = 2.0**10
 FINEST_STEP = 2.0**-28
 # Evenly spaced jumps can pass for a slope at one step size, so a mismatch has to recur at finer ones.
 CONFIRMING_STEPS = (2.0**-23, FINEST_STEP)
@@ -42,6 +43,7 @@ class Differentiable:
     formula: Callable[[Arrays, Sequence[Array]], list[Array]]
     within_domain: Callable[[str, Array], Array]  # makes a direction one in which the op is defined
     precision: float
+    has_finite_inputs: bool = True  # those that are not differentiated included
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _mismatch(function: Differentiable, names: list[str], random: np.random.Gene
         return None  # a flat function's derivative is a convention too, like a straight-through estimator's
     parts = function.formula(direction, weights)
     formula, slope_sum = sum(float(np.sum(part)) for part in parts), sum(float(np.sum(term)) for term in terms)
-    if not np.isfinite(formula) and not all_smooth:
+    if not np.isfinite(formula) and not (all_smooth and function.has_finite_inputs):
         return None  # zero weight times an infinite slope
     allowance = BAND_WIDTH * _norm(errors) + function.precision * max(
         _norm(terms), np.nan_to_num(_norm(parts), posinf=0.0)
@@ -119,6 +121,15 @@ def _direction(x: Array, random: np.random.Generator) -> Array:
     size = np.where(np.isfinite(x), np.abs(x), 0.0)
     usual = np.median(size[size > 0]) if size.any() else 1.0
     return np.asarray(_normal(x, random) * np.where(x == 0, usual, size))
+
+
+def tamed(x: Array) -> Array:
+    """The same signs and zeros at moderate sizes. At extreme ones, formulas clamp or cancel and differences alias."""
+    size, spread = np.abs(x), 1 + np.random.default_rng(2).random(x.shape)
+    is_extreme = np.isfinite(x) & (x != 0) & ((size > MODERATE) | (size < 1 / MODERATE))
+    target = np.where(size > 1, MODERATE / spread, spread / MODERATE)
+    with np.errstate(all="ignore"):
+        return np.where(is_extreme, x / size * target, x)
 
 
 def without_ties(x: Array) -> Array:

@@ -111,7 +111,7 @@ def _narrow_arithmetic(
             worst_case = replace(in_narrow, sums=Sums.WORST)
             yield Shortcut(Cause.ACCUMULATOR, description, worst_case, lambda _: examiner.loses_positive_sums)
     elif narrow != storage:
-        description = f"a step, a constant or an approximation has only the {narrow.bits} bits of {narrow.name}"
+        description = f"a step, a constant or an approximation is less precise, though no worse than {narrow.name}"
         yield Shortcut(Cause.INTERMEDIATES, description, in_narrow, looks_like_rounding)
 
 

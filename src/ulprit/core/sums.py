@@ -64,6 +64,9 @@ def accumulation_error(
         error = error + np.minimum(roundings, 2 * np.sqrt(roundings)) * current.steps.u * partial_sums
     if current.overflows:
         error = np.where(power_sum(1) > min(current.accumulator.largest, current.steps.largest), np.inf, error)
+    if np.any(beyond := np.abs(value) > current.accumulator.largest):
+        # Where the sum itself overflows, so may terms of both signs, and that gives NaN or either infinity.
+        error = np.where(beyond & (power_sum(1) - np.abs(value) > 2 * current.accumulator.largest), np.inf, error)
     underflow = current.accumulator.smallest_normal if current.flushes else current.accumulator.smallest
     return np.asarray(error + np.where(error > 0, terms * underflow, 0.0))
 

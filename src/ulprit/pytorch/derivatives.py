@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ulprit.core.derivative import FINEST_STEP, SMOOTH, Arrays, Differentiable, without_ties, wrong_derivative
+from ulprit.core.derivative import FINEST_STEP, SMOOTH, Arrays, Differentiable, tamed, without_ties, wrong_derivative
 from ulprit.core.formats import Array, format_of, is_float, widen
 from ulprit.pytorch import hooks
 from ulprit.pytorch.fallback import in_float64, registered_reference
@@ -81,6 +81,18 @@ def _departs_on_purpose(observation: Observation) -> bool:
     return bool(has_padding or arguments.get("scale_grad_by_freq") or "fake_quant" in observation.schema.base)
 
 
+def _is_outside_its_domain(observation: Observation) -> bool:
+    """Inputs that the op accepts, but that its documentation and so its derivative rule out."""
+    base, first = observation.schema.base, next(iter(observation.before.values()))
+    if base == "_ctc_loss":
+        return bool(np.any(np.abs(np.exp(widen(first.values)).sum(-1) - 1) > FLOAT64_PRECISION))
+    if base in ("linalg_householder_product", "ormqr"):  # geqrf's reflectors have no element above one
+        return bool(np.any(np.abs(np.tril(widen(first.values), -1)) > 1))
+    if base == "polar":
+        return bool(np.any(first.values < 0))
+    return base in ("hardshrink", "softshrink") and observation.arguments["lambd"] == 0  # a kink of no width
+
+
 def _has_steps_too_fine_to_see(observation: Observation) -> bool:
     """Seen from afar, a staircase is a slope and a saw is flat. The derivatives of stairs are conventions anyway."""
     base = observation.schema.base
@@ -115,6 +127,7 @@ class Derivatives:
             not names
             or sum(each.values.size for each in snapshots.values()) > MOST_ELEMENTS
             or _departs_on_purpose(observation)
+            or _is_outside_its_domain(observation)
             or _has_steps_too_fine_to_see(observation)
         ):
             return None
@@ -161,6 +174,9 @@ class _Experiment:
         if observation.schema.base == "linalg_pinv" and observation.arguments["hermitian"] and "self" in inputs:
             # The kernel reads one triangle, but the formula relies on the promise that the other mirrors it.
             self._point["self"] = _mirrored(self._point["self"])
+        for name, values in self._point.items():  # likewise, a factor's other triangle is taken to be zero
+            if DOMAINS.get((observation.schema.base, name)) is _triangular:
+                self._point[name] = _triangular(values, observation.before)
         self._differentiable: list[int] = []
 
     def run(self, direction: Direction) -> Problem | None:
@@ -169,13 +185,23 @@ class _Experiment:
             formats = [format_of(each.values.dtype) for each in self._inputs.values()]
             precision = max(precision, *(each.u**0.5 for each in formats if each))
         formula = self._backward if direction is Direction.BACKWARD else self._forward
+        is_finite = all(np.isfinite(each.values).all() for each in _named_snapshots(self._observation.before).values())
+
+        def test() -> Problem | None:
+            function = Differentiable(self._point, self._evaluate, formula, self._within_domain, precision, is_finite)
+            return wrong_derivative(function, direction)
+
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 outputs = self._call(self._leaves(requires_grad=True))
+                if self._observation.schema.base.endswith("_ex") and outputs[-1].any():
+                    return None  # `info` says that the factorisation failed
                 self._differentiable = [at for at, each in enumerate(outputs) if each.requires_grad]
-                function = Differentiable(self._point, self._evaluate, formula, self._within_domain, precision)
-                return wrong_derivative(function, direction)
+                if (problem := test()) is None:
+                    return None
+                self._point = {name: tamed(values) for name, values in self._point.items()}
+                return test() and problem
         except (
             RuntimeError,
             ValueError,

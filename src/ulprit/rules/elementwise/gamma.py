@@ -37,7 +37,8 @@ unary(log_gamma, "lgamma")
 @pointwise("mvlgamma")
 def multivariate_log_gamma(x: Ball, p: int) -> Ball:
     parts = [log_gamma(floating(x) - j / 2 if j else x) for j in range(p)]
-    return total(stack(parts), 0) + p * (p - 1) * math.log(math.pi) / 4
+    result = total(stack(parts), 0) + p * (p - 1) * math.log(math.pi) / 4
+    return result.unbounded(x.value <= (p - 1) / 2)  # documented as undefined
 
 
 def _digamma(x: Array) -> Array:
@@ -119,8 +120,12 @@ def polygamma(first: Array | int, second: Array | int) -> Ball:
 
 
 def _incomplete_terms(a: Array, x: Array, y: Array) -> Array:
-    """The smaller of P and Q has the factor exp(a·log x − x − lgamma a), and that exponent cancels."""
-    smaller = np.minimum(special.gammainc(a, x), special.gammaincc(a, x))
+    """The smaller of P and Q has the factor exp(a·log x − x − lgamma a), and that exponent cancels.
+
+    Up to x = 1, Cephes sums P's own series even where P is the larger.
+    """
+    lower = special.gammainc(a, x)
+    smaller = np.where((x <= 1) & (y == lower), lower, np.minimum(lower, special.gammaincc(a, x)))
     exponent = np.abs(a * np.log(x)) + x + np.abs(special.gammaln(a))
     return np.where(smaller > 0, smaller * exponent / 2, 0.0)
 

@@ -93,9 +93,15 @@ def multi_margin(
 ) -> Ball:
     rows = _rows(x)
     shortfalls, is_target, weights = _margins(rows, target, margin, weight)
-    hinges = maximum(shortfalls, 0.0)
+    hinges = _hinge(shortfalls)
     terms = where(is_target, 0.0, (hinges if p == 1 else hinges * hinges) * weights)
     return _sample_losses(total_of(itself, [terms], 1, in_place=True) / rows.shape[1], reduction, got[0])
+
+
+def _hinge(shortfalls: Ball) -> Ball:
+    """Kernels add a term only if it is positive, which leaves NaN out, as C's fmax does. Others pass it on."""
+    undefined = np.isnan(shortfalls.value)
+    return where(undefined, 0.0, maximum(shortfalls, 0.0)).unbounded(undefined)
 
 
 def _step(shortfalls: Ball) -> Ball:
@@ -142,7 +148,7 @@ class _Labels:
 @rule("multilabel_margin_loss_forward")
 def multilabel_margin(x: Array, target: Array, reduction: int, *, got: Outputs) -> list[Expected]:
     labels = _Labels(x, target)
-    losses = labels.total(lambda shortfall: maximum(shortfall, 0.0), (1, 2)) / labels.rows.shape[1]
+    losses = labels.total(_hinge, (1, 2)) / labels.rows.shape[1]
     return [_sample_losses(losses, reduction, got[0]), labels.is_target.astype(x.dtype).reshape(target.shape)]
 
 

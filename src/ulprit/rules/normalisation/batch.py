@@ -114,7 +114,10 @@ def _saved_statistics(x: Array, mean: Array | None, spread: Array | None, eps: f
         return found.mean, inverse_deviation(found.variance(), eps)
     variance = np.var(widen(x[:, :SAMPLED_CHANNELS]), ACROSS) if x.size else np.zeros(0)
     if _is_variance(spread.ravel()[:SAMPLED_CHANNELS], variance, 1 / np.sqrt(variance + eps)):
-        return _column(mean), inverse_deviation(_column(spread), eps)
+        rstd = inverse_deviation(_column(spread), eps)
+        # A variance of one is its own inverse root, to the precision of a 16-bit type.
+        is_ambiguous = np.all(widen(spread).ravel()[:SAMPLED_CHANNELS] == 1)
+        return _column(mean), rstd.or_else(_column(spread)) if is_ambiguous else rstd
     return _column(mean), _column(spread)
 
 

@@ -95,8 +95,10 @@ def running_product(x: Ball, axis: int) -> Ball:
         underflows = decay < math.log2(current.steps.smallest_normal)
         product = product.widened(np.where(underflows, factors * np.exp2(growth + math.log2(current.underflow)), 0.0))
         return product.unbounded((growth >= math.log2(current.steps.largest)) | (underflows & np.isinf(value)))
+    if not x.is_complex:
+        return product
     # Once a part is infinite, complex products go on to NaN or to infinity as the formula happens to.
-    return where(np.isfinite(scaled) | (not x.is_complex), product, Ball(np.asarray(complex(np.nan, np.nan))))
+    return where(np.isfinite(scaled), product, Ball(np.asarray(complex(np.nan, np.nan))))
 
 
 @rule("cumprod")
