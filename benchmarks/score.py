@@ -37,7 +37,7 @@ def section(name):
 
 
 def write_section(name, text):
-    PAGE.write_text(section(name).sub(lambda _: text + "\n", PAGE.read_text()))
+    PAGE.write_text(section(name).sub(lambda _: text + "\n", PAGE.read_text(), count=1))
 
 
 def checked(program):
