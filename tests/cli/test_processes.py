@@ -23,6 +23,7 @@ WORKERS = """
 """
 
 DISTRIBUTED = """
+    import torch
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4), gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -30,6 +31,9 @@ DISTRIBUTED = """
         model(torch.rand(2, 4)).sum().backward()
         optimizer.step()
     if torch.distributed.get_rank() == 1:
+        # Planted only now, because some releases negate a tensor while they set DDP up.
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("neg", lambda x: torch.mul(x, -1.5), "CPU")
         -torch.ones(3)
     torch.distributed.destroy_process_group()
 """
@@ -50,7 +54,7 @@ def test_bug_on_one_rank_is_in_the_merged_report(tmp_path, outermost):
     launchers = [f"-m torch.distributed.run --nproc-per-node 2 {loopback}", "-m ulprit run"][
         :: 1 if outermost == "torchrun" else -1
     ]
-    command = [sys.executable, *" ".join(launchers).split(), write(tmp_path, DISTRIBUTED, faulty=True)]
+    command = [sys.executable, *" ".join(launchers).split(), write(tmp_path, DISTRIBUTED)]
     result = subprocess.run(
         command,
         cwd=tmp_path,
