@@ -32,12 +32,12 @@ def test_program_sees_what_it_sees_under_plain_python(tmp_path, target):
 def test_scatter_story_is_told_at_the_users_line(tmp_path):
     result = run(EXAMPLES, "--out", tmp_path / "out", "top_p.py")
     assert result.returncode == 1
-    assert headline(result) == "ulprit: BUG in aten.scatter.src on sim:0 at top_p.py:12."
+    assert headline(result) == "ulprit: BUG in aten.scatter.src on sim:0 at top_p.py:10."
     assert "self and src share memory" in result.stderr
     report = report_in(tmp_path, "out")
     assert [each["kind"] for each in report["findings"]] == ["mutated-input", "wrong-result"]
     for finding in report["findings"]:
-        assert finding["where"] == {"file": "top_p.py", "line": 12, "code": "return mask.scatter(1, order, mask)"}
+        assert finding["where"] == {"file": "top_p.py", "line": 10, "code": "return mask.scatter(1, order, mask)"}
         assert 0 < finding["count"] < finding["calls"] == 30
     environment = report["environment"]
     assert environment["devices"]["sim:0"] == {"name": "simulated accelerator"}
