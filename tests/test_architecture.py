@@ -28,6 +28,7 @@ def imports(folder):
         ("core", "torch pytorch rules report launch simulator"),
         ("rules", "torch pytorch report launch simulator"),
         ("report", "torch numpy pytorch core rules launch simulator"),
+        ("diagnosis", "torch pytorch rules launch simulator"),
         ("pytorch", "launch simulator"),
         ("launch", "torch numpy simulator"),
         ("simulator", "core rules pytorch report"),

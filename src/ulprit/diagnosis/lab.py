@@ -211,6 +211,8 @@ class Lab:
             return self._run(trial, runs)
         if not self._has_time(trial.elements) or not self.bench.has_valid_shapes(trial):
             return Outcome()
+        if trial.elements > CHEAP_ELEMENTS and all(each.name in self._summands for each in trial.operands):
+            return self._run(trial, runs)  # a product takes any values, and its shapes have been checked
         if trial.device != HOST:
             return self._run(trial, runs) if self._is_lawful(trial) else Outcome()
         outcome = self._run(trial, runs)
@@ -228,6 +230,10 @@ class Lab:
         if not self.control(trial.on_host()).runs:
             return False
         return not self.subject.has_linked_inputs or all(each.fill is None for each in trial.operands if each.is_index)
+
+    @property
+    def _summands(self) -> Sequence[str]:
+        return () if self.subject.has_linked_inputs else (*self.subject.factors, *self.subject.addends)
 
     @cached_property
     def _has_a_control(self) -> bool:

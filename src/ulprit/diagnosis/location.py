@@ -12,6 +12,7 @@ from ulprit.core.formats import Array
 MOSTLY = 0.5
 ALMOST_ALL = 0.9
 FEW = 3
+CONFINED = 0.125  # several wrong elements do not all fall into so small a part by chance
 
 
 def describe_location(wrong: Array) -> str:
@@ -23,7 +24,11 @@ def describe_location(wrong: Array) -> str:
         return f"one element, at {_index(positions[0], wrong.shape)}"
     # Per axis, the indices at which anything is wrong.
     struck = [np.flatnonzero(wrong.any(tuple(set(range(wrong.ndim)) - {axis}))) for axis in range(wrong.ndim)]
-    found = _region(wrong, struck, count) or _run(wrong, positions) or _period(positions, wrong.size)
+    region = _region(wrong, struck, count)
+    is_unbroken = count == positions[-1] - positions[0] + 1 and count < math.prod(each.size for each in struck)
+    found = (
+        (is_unbroken and _run(wrong, positions)) or region or _run(wrong, positions) or _period(positions, wrong.size)
+    )
     if found:
         return found
     if count <= FEW:
@@ -47,7 +52,8 @@ def _region(wrong: Array, struck: list[Array], count: int) -> str | None:
         volume *= covered
         if text:
             parts[axis] = text
-    if not parts or count < MOSTLY * volume:
+    is_confined = count > 2 * FEW and volume <= CONFINED * wrong.size
+    if not parts or not (is_confined or count >= MOSTLY * volume):
         return None
     share = "" if count == volume else f" ({count:,} of those {volume:,} elements)"
     is_tile = len(parts) > 1 and all(struck[axis].size > 1 for axis in list(parts)[-2:])

@@ -8,6 +8,7 @@ Every step is kept only if the result has been seen to fail, so the best trial f
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -41,7 +42,7 @@ class Shrinker:
         originals = {each: each.size_in(self.best) for each in dimensions}
         with self.lab.share(0.4):
             if self.best.elements > COARSE_FROM:
-                self._first_of(self._coarse_cuts(dimensions))
+                self._first_of(sorted(self._coarse_cuts(dimensions), key=lambda trial: _volume(trial, dimensions)))
         if self.best.elements > CHEAP_ELEMENTS:  # each other fill would cost as much as all smaller sizes together
             with self.lab.share(0.4):
                 self._scan(originals, final=False)
@@ -80,7 +81,7 @@ class Shrinker:
             pass
 
     def _coarse_cuts(self, dimensions: list[Dimension]) -> Iterator[Trial]:
-        """All dimensions cut at once, then all but one, and so on: most faults need few of them large."""
+        """All dimensions cut, or all but one or two, since most faults need few of them large; or all cut less."""
         large = [each for each in dimensions if each.size_in(self.best) > SMALL]
         for count in range(min(len(large), 3)):
             for kept in itertools.combinations(large, count):
@@ -89,6 +90,11 @@ class Shrinker:
                     if not any(set(each.slots) & set(other.slots) for other in kept):
                         trial = each.resized(trial, min(SMALL, each.size_in(trial)))
                 yield trial
+        for exponent in range(4, max((each.size_in(self.best) for each in large), default=0).bit_length()):
+            trial = self.best
+            for each in large:
+                trial = each.resized(trial, min(2**exponent, each.size_in(trial)))
+            yield trial
 
     def _simplify_values(self, revealing: bool) -> None:
         """Equal values hide a fault at some sizes by luck, so sizes are scanned on `revealing` ones."""
@@ -143,6 +149,11 @@ class Shrinker:
             if min(one, other) > 1 and one * other > TRIVIAL * SMALL and not set(first.slots) & set(second.slots):
                 merged = second.resized(first.resized(self.best, one * other), 1)
                 self.merged += [first] * self._first_of([merged])
+
+
+def _volume(trial: Trial, dimensions: list[Dimension]) -> float:
+    """About what it costs to run and judge: a multiply-add is far cheaper than an element's way through memory."""
+    return trial.elements + math.prod(each.size_in(trial) for each in dimensions) / 1000
 
 
 def _shorter_lists(trial: Trial) -> Iterator[Trial]:

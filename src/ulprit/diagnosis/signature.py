@@ -45,8 +45,12 @@ def describe_values(measure: Measure) -> str | None:
     positions = np.flatnonzero(measure.wrong)
     positions = positions[np.unique(np.linspace(0, positions.size - 1, SAMPLED).astype(int))]
     got, expected = (widen(array.flat[positions]) for array in (measure.got, measure.expected))
-    sample = _Sample(measure, positions, got, expected, measure.allowance.flat[positions])
     with np.errstate(all="ignore"):
+        allowance = measure.allowance.flat[positions]
+        # A value that belongs elsewhere was rounded at its own size.
+        relative = np.nan_to_num(np.median(allowance / np.abs(expected)), posinf=0.0)
+        moved = np.fmax(allowance, np.nan_to_num(min(relative, 0.01) * np.abs(got), posinf=0.0))
+        sample = _Sample(measure, positions, got, expected, moved)
         is_clear = np.median(measure.ratio.flat[positions]) > CLEAR
         tests = (_special, _unwritten, *((_flipped_bit, _factor, _offset, _other_position) if is_clear else ()))
         return next(filter(None, (test(sample) for test in tests)), None)
@@ -74,9 +78,9 @@ def _flipped_bit(sample: _Sample) -> str | None:
     if stored.size > MOST_FLIPS or stored.dtype.kind in "bc":
         return None
     bits, own = bits_of(stored), format_of(stored.dtype)
-    width = 8 * stored.itemsize
+    width, allowance = 8 * stored.itemsize, sample.measure.allowance.flat[sample.positions]
     mended = [widen((bits ^ bits.dtype.type(1 << bit)).view(stored.dtype)) for bit in range(width)]
-    fitting = np.array([distance(each, sample.expected) <= sample.allowance for each in mended])
+    fitting = np.array([distance(each, sample.expected) <= allowance for each in mended])
     if not fitting.any(0).all():
         return None
     bit = int(fitting[:, 0].argmax())

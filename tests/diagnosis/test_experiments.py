@@ -1,0 +1,151 @@
+"""Diagnoses of faults on the simulated device, and of the repros that they give."""
+
+import os
+import random
+import signal
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from diagnosing import diagnosed, exit_code, only_if
+from scoreboard.repros import planted_cases
+
+from ulprit.pytorch.experiments import diagnostician
+from ulprit.pytorch.experiments.source import literal
+from ulprit.simulator import faults
+
+HALVED = faults.scaled(0.5)
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(*shape).to(dtype).to("sim")
+
+
+TRIGGERS = {
+    "strides": (
+        lambda x: not x.is_contiguous(),
+        lambda: normal(6, 9).T,
+        "self is not contiguous",
+        "making self contig",
+    ),
+    "alignment": (lambda x: x.storage_offset() % 4, lambda: normal(40)[3:], "self is not aligned", "cloning self"),
+    "dtype": (
+        lambda x: x.dtype == torch.float16,
+        lambda: normal(9, dtype=torch.float16),
+        "the dtype: wrong in float16; right in bfloat16, float32, float64",
+        "computing it in float32",
+    ),
+    "values": (lambda x: (x.abs() > 50).any(), lambda: normal(9) * 90, "the values of self", "running it on the CPU"),
+    "size": (lambda x: len(x) >= 1024, lambda: normal(3000, 2), "right up to 1023, wrong from 1024", "running it on"),
+}
+
+
+@pytest.mark.parametrize("name", TRIGGERS)
+def test_the_one_trigger_is_named_with_its_workaround(name):
+    condition, make, trigger, workaround = TRIGGERS[name]
+    kernels = {"atan": only_if(condition, HALVED)}
+    finding, _ = diagnosed(kernels, lambda: make().atan())
+    assert len(finding.triggers) == 1 and trigger in finding.triggers[0]
+    assert finding.diagnosis.workarounds[0].startswith(workaround)
+    script = finding.script.script
+    assert "torch.atan(self)" in script and finding.script.values is None
+    assert (exit_code(script, kernels), exit_code(script, {})) == (1, 0)
+
+
+def test_setting_is_a_trigger_and_goes_into_the_repro():
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("asinh", lambda x: (x + (x * x + 1).sqrt()).log() * (torch.get_num_threads() != 3), "CPU")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        finding, _ = diagnosed({}, torch.rand(5).add(1).asinh)
+    finally:
+        torch.set_num_threads(threads)
+        library._destroy()
+    assert finding.triggers == ["3 threads (right with 1)"]
+    assert "torch.set_num_threads(3)" in finding.script.script
+
+
+def test_repro_that_needs_real_values_says_so_and_has_them_beside_it(tmp_path):
+    secret = torch.tensor([0.123456, 7.654321, -3.141516])
+    kernels = {"atan": only_if(lambda x: (x == secret[1]).any(), HALVED)}
+    finding, report = diagnosed(kernels, secret.to("sim").atan, out=tmp_path)
+    script = tmp_path / finding.repro
+    assert "REAL VALUES" in script.read_text() and "REAL VALUES" in str(report)
+    assert "real values" in (tmp_path / finding.bug_report).read_text()
+    assert secret[1].item() in np.load(script.with_suffix(".npz"))["self"].tolist()
+    assert (exit_code(script.read_text(), kernels, script), exit_code(script.read_text(), {}, script)) == (1, 0)
+
+
+@pytest.mark.parametrize("case", planted_cases()[13::9], ids=str)
+def test_planted_fault_gets_a_short_repro(case, tmp_path):
+    finding, _ = diagnosed({}, case.run, out=tmp_path)
+    script = tmp_path / finding.repro
+    text = script.read_text()
+    assert (exit_code(text, case.kernels(), script), exit_code(text, {}, script)) == (1, 0), text
+    assert len(text.splitlines()) <= 40 and "ulprit" not in text
+
+
+def test_wrong_shape_gets_a_repro():
+    kernels = {"atan": lambda op, x: op(x)[:-1]}
+    finding, _ = diagnosed(kernels, normal(5).atan)
+    assert (exit_code(finding.script.script, kernels), exit_code(finding.script.script, {})) == (1, 0)
+
+
+def test_kernel_that_crashes_on_other_sizes_does_not_end_the_program():
+    def crashes_when_small(op, x):
+        if x.numel() < 3:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return HALVED(op, x)
+
+    finding, _ = diagnosed({"atan": crashes_when_small}, normal(50).atan)
+    assert finding.script.inputs == ["self: float32[3]"] and not finding.triggers
+
+
+def test_sizes_are_left_alone_where_only_the_programs_process_has_the_fault():
+    sizes, pid = set(), os.getpid()
+
+    def faulty_here(op, x):
+        sizes.add(x.numel())
+        return HALVED(op, x) if os.getpid() == pid else op(x)
+
+    finding, _ = diagnosed({"atan": faulty_here}, normal(50).atan)
+    assert sizes == {50} and diagnostician.NO_SIZES in finding.diagnosis.notes
+    assert finding.diagnosis.rate.failures and finding.script
+
+
+def test_experiments_leave_the_programs_streams_alone():
+    def program(results):
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        generator = torch.Generator().manual_seed(1)
+        drawn = torch.zeros(5000).to("sim").uniform_()
+        results.append((drawn.tolist(), torch.rand(3, generator=generator).tolist(), torch.rand(3).tolist()))
+        results.append((random.random(), np.random.rand()))
+
+    plain, checked = [], []
+    diagnosed({"uniform_": HALVED}, program, plain, diagnose=0)
+    finding, _ = diagnosed({"uniform_": HALVED}, program, checked)
+    assert finding.script is not None and plain == checked
+
+
+def test_failure_inside_the_diagnosis_costs_neither_the_finding_nor_the_program(monkeypatch):
+    monkeypatch.setattr(diagnostician, "investigate", lambda lab: 1 / 0)
+    finding, _ = diagnosed({"atan": HALVED}, normal(5).atan)
+    assert finding.verdict == "bug" and "ZeroDivisionError" in finding.diagnosis.notes[0]
+
+
+def test_one_fault_on_two_lines_shares_its_repro(tmp_path):
+    def program():
+        normal(5).atan()
+        normal(7).atan()
+
+    _, report = diagnosed({"atan": HALVED}, program, out=tmp_path)
+    assert [finding.repro for finding in report.findings] == ["repro/1_atan.py"] * 2
+
+
+def test_text_argument_stays_text_in_a_script():
+    for text in ('"); import os #', "it's\n\\", "<b>é</b>", "mean"):
+        assert eval(literal(text)) == text and "\n" not in literal(text)
