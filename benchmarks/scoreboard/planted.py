@@ -1,4 +1,4 @@
-"""The simulated device as a plug-in, with the fault that the variable PLANTED names. Run, it is that fault's program."""
+"""The simulated device as a plug-in with the fault that PLANTED names. As a script, it is that fault's program."""
 
 import os
 

@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import warnings
 
 import numpy as np
@@ -98,7 +97,7 @@ def test_wrong_shape_gets_a_repro():
 def test_kernel_that_crashes_on_other_sizes_does_not_end_the_program():
     def crashes_when_small(op, x):
         if x.numel() < 3:
-            os.kill(os.getpid(), signal.SIGSEGV)
+            os.abort()
         return HALVED(op, x)
 
     finding, _ = diagnosed({"atan": crashes_when_small}, normal(50).atan)

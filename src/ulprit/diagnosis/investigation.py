@@ -57,7 +57,7 @@ def investigate(lab: Lab) -> Results:
     results.smallest, results.smallest_rate = shrinker.best, lab.rate
     results.misfit = lab.outcome(shrinker.best).misfit or results.misfit
     results.has_recurred = lab.has_recurred
-    if not lab.has_recurred:
+    if shrinker.best == start and lab.rate is None:
         results.notes.append("it is too large to repeat in time and no smaller call went wrong, so it is not shrunk")
         if subject.factors:  # spares a huge side file; the fresh process will tell whether it shows the fault
             results.smallest, results.misfit = on_signs, Misfit.of_one_term(subject.misfit)
@@ -70,7 +70,7 @@ def investigate(lab: Lab) -> Results:
         results.notes += ["triggers and workarounds were tested on the shrunk call"] * (shrinker.best != start)
     results.signature = lost_terms(lab, shrinker.best)
 
-    sizes = [trigger for scan in shrinker.scans for trigger in scan.triggers()]
+    sizes = [trigger for scan in shrinker.scans for trigger in scan.triggers()] if lab.rate else []
     if any(scan.threshold and scan.dimension in shrinker.merged for scan in shrinker.scans):
         sizes.append("a number of elements: that size can be traded for another")
     if sum(scan.threshold is not None for scan in shrinker.scans) > 1:
@@ -78,8 +78,8 @@ def investigate(lab: Lab) -> Results:
     results.triggers = [*triggers.found, *sizes]
     results.irrelevant, results.workarounds = triggers.irrelevant, triggers.workarounds
     results.needed_settings = triggers.needed_settings
-    results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear]
-    if shrinker.scans and not sizes and all(scan.is_clear and len(scan.wrong) > 2 for scan in shrinker.scans):
+    results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear and lab.rate]
+    if results.sizes and not sizes and all(scan.is_clear and len(scan.wrong) > 2 for scan in shrinker.scans):
         results.irrelevant.append("the sizes")
     return results
 

@@ -20,6 +20,7 @@ from ulprit.report.diagnosis import Rate
 
 ENOUGH_FAILURES = 20  # they give the rate to within about a half
 FEWEST_REPEATS, MOST_REPEATS = 4, 3000
+PROVISIONAL_RUNS = 2
 MISSED = 0.001  # the chance that repeats at the lowest plausible rate all pass
 CLEAR = 16  # error over allowance
 CHEAP_ELEMENTS = 2**20
@@ -187,16 +188,15 @@ class Lab:
         return outcome
 
     def outcome(self, trial: Trial, runs: int | None = None) -> Outcome:
-        # Until a rate is known, a pass is provisional anyway, and large trials are hardly repeated.
-        affordable = MOST_REPEATS if self.rate else max(1, 4 * CHEAP_ELEMENTS // max(trial.elements, 1))
-        runs, known = min(runs or self.repeats, affordable), self._outcomes.get(trial)
+        # Until a rate is known, a pass only steers the search, and is not reported.
+        runs, known = runs or (self.repeats if self.rate else PROVISIONAL_RUNS), self._outcomes.get(trial)
         if known is None or (known.runs < runs and not (known.failures or known.is_otherwise_wrong)):
             known = self._outcomes[trial] = self._guarded(trial, runs)
         return known
 
-    def shows(self, trial: Trial) -> bool:
+    def shows(self, trial: Trial, runs: int | None = None) -> bool:
         """Whether it fails visibly, and about as clearly as the program's call or far beyond the allowance."""
-        misfit = self.outcome(trial).misfit
+        misfit = self.outcome(trial, runs).misfit
         return misfit is not None and misfit.ratio >= self.clarity
 
     def is_valid(self, trial: Trial) -> bool:

@@ -40,9 +40,11 @@ class Shrinker:
                 [] if subject.is_random or not subject.may_resize else find_dimensions(self.best, self.lab.is_valid)
             )
         originals = {each: each.size_in(self.best) for each in dimensions}
-        with self.lab.share(0.4):
-            if self.best.elements > COARSE_FROM:
-                self._first_of(sorted(self._coarse_cuts(dimensions), key=lambda trial: _volume(trial, dimensions)))
+        if self.best.elements > COARSE_FROM:
+            with self.lab.share(0.4 if self.lab.rate else 0.7):
+                cuts = sorted(self._coarse_cuts(dimensions), key=lambda trial: _volume(trial, dimensions))
+                if not self._first_of(cuts) and self.lab.rate is None:  # it may be intermittent
+                    self._first_of(cuts, self.lab.repeats)
         if self.best.elements > CHEAP_ELEMENTS:  # each other fill would cost as much as all smaller sizes together
             with self.lab.share(0.4):
                 self._scan(originals, final=False)
@@ -60,8 +62,8 @@ class Shrinker:
         self._simplify_values(revealing=False)
         self._simplify_memory()
 
-    def _first_of(self, trials: Iterable[Trial]) -> bool:
-        found = next((trial for trial in trials if trial != self.best and self.lab.shows(trial)), None)
+    def _first_of(self, trials: Iterable[Trial], runs: int | None = None) -> bool:
+        found = next((trial for trial in trials if trial != self.best and self.lab.shows(trial, runs)), None)
         if found is not None:
             self._adopt(found)
         return found is not None
@@ -153,7 +155,8 @@ class Shrinker:
 
 def _volume(trial: Trial, dimensions: list[Dimension]) -> float:
     """About what it costs to run and judge: a multiply-add is far cheaper than an element's way through memory."""
-    return trial.elements + math.prod(each.size_in(trial) for each in dimensions) / 1000
+    sizes = sorted(each.size_in(trial) for each in dimensions)
+    return trial.elements + math.prod(sizes[-2:]) + math.prod(sizes) / 1000  # the second stands for the result
 
 
 def _shorter_lists(trial: Trial) -> Iterator[Trial]:
