@@ -52,7 +52,7 @@ def investigate(lab: Lab) -> Results:
     if not is_large:
         with lab.share(0.4):
             _vary(triggers)
-    with lab.share(0.7 if is_large else 0.9):
+    with lab.share(0.8 if is_large else 0.9):
         shrinker.shrink()
     results.smallest, results.smallest_rate = shrinker.best, lab.rate
     results.misfit = lab.outcome(shrinker.best).misfit or results.misfit

@@ -19,7 +19,8 @@ from ulprit.diagnosis.trial import HOST, Trial
 from ulprit.report.diagnosis import Rate
 
 ENOUGH_FAILURES = 20  # they give the rate to within about a half
-FEWEST_REPEATS, MOST_REPEATS = 4, 3000
+MOST_REPEATS = 3000
+RATE_COST = 2  # a few repeats, in units of one judged run: those that give the same bits are not judged again
 PROVISIONAL_RUNS = 2
 MISSED = 0.001  # the chance that repeats at the lowest plausible rate all pass
 CLEAR = 16  # error over allowance
@@ -178,7 +179,7 @@ class Lab:
         return min(MOST_REPEATS, math.ceil(math.log(MISSED) / math.log1p(-chance)))
 
     def measure_rate(self, trial: Trial) -> Outcome:
-        if not self._has_time(trial.elements, FEWEST_REPEATS):
+        if not self._has_time(RATE_COST * trial.elements):
             return Outcome()
         outcome = self._run(trial, MOST_REPEATS, ENOUGH_FAILURES)
         if outcome.runs:
@@ -211,7 +212,7 @@ class Lab:
             return self._run(trial, runs)
         if not self._has_time(trial.elements) or not self.bench.has_valid_shapes(trial):
             return Outcome()
-        if trial.elements > CHEAP_ELEMENTS and all(each.name in self._summands for each in trial.operands):
+        if trial.elements > CHECKED_ELEMENTS // 4 and all(each.name in self._summands for each in trial.operands):
             return self._run(trial, runs)  # a product takes any values, and its shapes have been checked
         if trial.device != HOST:
             return self._run(trial, runs) if self._is_lawful(trial) else Outcome()
@@ -259,9 +260,9 @@ class Lab:
             self._controls[trial] = outcome
         return self._controls[trial]
 
-    def _has_time(self, elements: int, runs: int = 1) -> bool:
+    def _has_time(self, elements: int) -> bool:
         share = elements / max(self.subject.trial.elements, 1)
-        expected = runs * self.subject.seconds * share if elements > CHEAP_ELEMENTS else 0.0
+        expected = self.subject.seconds * share if elements > CHEAP_ELEMENTS else 0.0
         fits = time.monotonic() + expected < self.deadline
         self.ran_out = self.ran_out or not fits
         return fits

@@ -45,11 +45,11 @@ class Shrinker:
                 cuts = sorted(self._coarse_cuts(dimensions), key=lambda trial: _volume(trial, dimensions))
                 if not self._first_of(cuts) and self.lab.rate is None:  # it may be intermittent
                     self._first_of(cuts, self.lab.repeats)
-        if self.best.elements > CHEAP_ELEMENTS:  # each other fill would cost as much as all smaller sizes together
+        if self.best.elements > 4 * CHEAP_ELEMENTS:  # each other fill would cost as much as all smaller sizes together
             with self.lab.share(0.4):
                 self._scan(originals, final=False)
         if self.lab.rate is None:
-            with self.lab.share(0.3):
+            with self.lab.share(0.5):
                 self.lab.measure_rate(self.best)
         with self.lab.share(0.4):
             self._simplify_values(revealing=True)
