@@ -182,3 +182,12 @@ def test_kernel_is_not_given_a_workspace_made_for_another_dtype():
         assert observation.repeated({"input": x}).calls()[0].outputs[0].value.shape == x.shape
         with pytest.raises(NoJudgement, match="workspace"):
             observation.repeated({"input": x.astype("float64")})
+
+
+def test_containers_memory_limit_counts_too(monkeypatch, tmp_path):
+    for name, text in {"memory.max": 2**30, "memory.current": 2**30, "memory.stat": f"inactive_file {2**28}"}.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    files = [(tmp_path, "memory.max", "memory.current", "inactive_file")]
+    monkeypatch.setattr("ulprit.pytorch.memory_budget.CGROUPS", files)
+    [finding] = checked(torch.ones(1).expand(2**24).sum).findings
+    assert finding.kind == "check-failed" and "memory" in finding.summary

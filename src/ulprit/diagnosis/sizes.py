@@ -33,6 +33,7 @@ class Scan:
     original: int  # the size in the program's call
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     threshold: int | None = None  # the smallest wrong size, if smaller ones are right whatever the values
+    is_confirmed: bool = False  # there was time for other values
     spared: list[int] = field(default_factory=list)  # larger sizes that are right whatever the values
 
     def at(self, size: int) -> Trial:
@@ -50,6 +51,11 @@ class Scan:
     def right(self) -> list[int]:
         return sorted(size for size, outcome in self.outcomes.items() if outcome.is_right)
 
+    @property
+    def _below(self) -> int:
+        """The largest right size below all wrong ones, or 0."""
+        return max((size for size in self.right if self.wrong and size < self.wrong[0]), default=0)
+
     def search(self, thorough: bool) -> Trial:
         """Returns the smallest trial that shows the failure clearly. Failure need not be monotonic in size."""
         start = self.dimension.size_in(self.trial)
@@ -58,6 +64,8 @@ class Scan:
         self._test(1)
         self._bisect()
         if thorough:
+            with self.lab.share(0.5):
+                self._on_other_values(self._below)  # for `confirm`, ahead of the survey, which is worth less
             ran_out = self.lab.ran_out
             with self.lab.share(0.3):
                 self._survey(start)
@@ -95,8 +103,7 @@ class Scan:
 
         Returns trials with other values that fail below the supposed threshold.
         """
-        first = self.wrong[0] if self.wrong else 0
-        below = max((size for size in self.right if size < first), default=0)
+        first, below = self.wrong[0] if self.wrong else 0, self._below
         if self.lab.subject.is_imprecise:  # such an error has no edge, and is reported as one that grows
             self.threshold = first if first > TRIVIAL and below else None
             return []
@@ -105,7 +112,10 @@ class Scan:
             is_lucky = sum(self.lab.outcome(trial).is_right for trial in reseeded) > OTHER_SEEDS // 2
             if struck := [trial for trial, outcome in self._on_other_values(below) if outcome.failures]:
                 return struck
-            self.threshold = first if not is_lucky and self._is_right_on_other_values(below) else None
+            others = [outcome for _, outcome in self._on_other_values(below)]
+            self.is_confirmed = any(outcome.is_right for outcome in others)
+            holds = not is_lucky and not any(outcome.is_wrong for outcome in others)
+            self.threshold = first if holds and (self.is_confirmed or self.lab.ran_out) else None
         later = [size for size in self.right if first and size > first]
         # A faint error may be there at those sizes too, within a wider allowance.
         is_clear = self.lab.clarity >= CLEAR or self.lab.subject.misfit is None
@@ -118,6 +128,8 @@ class Scan:
         return []
 
     def _on_other_values(self, size: int) -> list[tuple[Trial, Outcome]]:
+        if size < TRIVIAL or self.lab.subject.is_imprecise:
+            return []
         trial = self.at(size)
         own, normal = trial.changed(lambda _: True, fill=None), trial.changed(lambda each: each.is_float, fill=NORMAL)
         others = [
@@ -138,13 +150,13 @@ class Scan:
     def triggers(self) -> list[str]:
         parts = []
         if self.threshold is not None:
-            first, misfit = self.threshold, self.outcomes[self.threshold].misfit
-            below = max(size for size in self.right if size < first)
+            first, below, misfit = self.threshold, self._below, self.outcomes[self.threshold].misfit
             text = f"right up to {below}, wrong {'at' if self.spared else 'from'} {first}"
             if self.lab.subject.is_imprecise or (misfit is not None and misfit.ratio < GRADUAL):
                 return [
                     f"the size of {self.dimension}: on the repro's values, the error passes the allowance near {first}"
                 ]
+            text += "" if self.is_confirmed else " (tried on one set of values)"
             parts.append(text + " (nothing is known of the sizes between)" * (below < first - 1))
         if self.spared:
             parts.append(self._irregularity(self.spared))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -12,10 +14,25 @@ from ulprit.verdicts import Kind
 
 ALWAYS_FITS = 2**28  # bytes; below this the system is not asked
 COPIES = 3  # before, after, and the expected result
-WIDE_BYTES = 5 * 8  # for each element: its value, radius and error in float64, and temporaries
+WIDE_BYTES = 8 * 8  # for each element: its value, radius and error in float64, the witness's, and temporaries
+# A container's limit, its use, and the name of the cache that it can drop: for cgroups of version 2 and 1.
+CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def require_room(tensors: Iterable[torch.Tensor], in_float64: bool) -> None:
     needed = sum(tensor.numel() * (WIDE_BYTES if in_float64 else COPIES * tensor.element_size()) for tensor in tensors)
-    if needed > ALWAYS_FITS and needed > psutil.virtual_memory().available:
+    if needed > ALWAYS_FITS and needed > _available():
         raise NoJudgement("checking it would take more memory than the host has free", Kind.CHECK_FAILED)
+
+
+def _available() -> int:
+    free = int(psutil.virtual_memory().available)
+    for folder, limit, used, cache in CGROUPS:
+        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
+            statistics = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
+            room = int(Path(folder, limit).read_text()) - int(Path(folder, used).read_text())
+            free = min(free, room + int(statistics[cache]))
+    return free
