@@ -151,3 +151,13 @@ def test_op_without_a_rule(monkeypatch, op, function, reference):
     assert (sound.findings, sound.coverage.references) == ([], {reference: 1})
     assert checked_with({op: faults.scaled(1.01)}, function, x).verdict == "bug"
     assert checked_with({op: faults.scaled(1.0001)}, function, x).verdict == "unchecked"
+
+
+def test_clean_run_says_how_close_each_op_and_module_came(tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()), torch.randn(8, 64)
+    with ulprit.check(quiet=True, out=tmp_path) as report:
+        model(x)
+    ops, modules = report.closeness["ops"], report.closeness["modules"]
+    assert 0 < ops["aten.addmm.default"] == modules["Sequential.0 (Linear)"] < 1
+    assert ops["aten.relu.default"] == modules["Sequential.1 (ReLU)"] == 0
+    assert "Sequential.0 (Linear)" in (tmp_path / "report.html").read_text()

@@ -92,9 +92,11 @@ class Recorder:
         for problem in judgement.problems:
             self.ledger.count(event.key(problem, self.root), partial(self.finding, event, problem))
         if judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING):
-            self.ledger.note_closeness("ops", event.op, judgement.closeness)
+            # Every correctly rounded result comes to a half, which would bury the ones that are really close.
+            closeness = 0.0 if judgement.verdict is Verdict.EXACT else judgement.closeness
+            self.ledger.note_closeness("ops", event.op, closeness)
             if (module := event.site.module_path()) is not None:
-                self.ledger.note_closeness("modules", module, judgement.closeness)
+                self.ledger.note_closeness("modules", module, closeness)
         if event.device not in self._devices:
             self._devices.append(event.device)
             with event.host.restored():
