@@ -72,7 +72,7 @@ def _expectations(
     ]
     poisoned = ~np.isfinite(x.real).all(axes)
     if poisoned.any():
-        survives = ~np.isfinite(y).all(axes)
+        survives = np.asarray(~np.isfinite(y).all(axes))
         expectations.append(
             Property("NaN or infinity reaching the result", survives, Ball(poisoned).unbounded(~poisoned | survives))
         )

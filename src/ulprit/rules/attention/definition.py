@@ -242,7 +242,7 @@ class Forward:
 def _log_sum_exp(scores: Array) -> Array:
     top = scores.max(-1, keepdims=True)
     level = top + np.log(np.exp(scores - top).sum(-1, keepdims=True))
-    return np.where(top == -np.inf, top, level)
+    return np.asarray(np.where(top == -np.inf, top, level))
 
 
 def _natural(saved: Array, true: Array) -> Array:

@@ -66,7 +66,7 @@ def divide(x: Ball, y: Ball) -> Ball:
 def add_product(x: Ball, a: Ball, b: Ball, value: Value = 1) -> Ball:
     """The order of the factors decides what underflows or overflows, and kernels use both."""
     if x.is_integer and a.is_integer and b.is_integer:
-        value = int(np.real(value))
+        value = int(np.asarray(value).real)
     if np.all(value == 1):
         return x + _product(a, b)
     return x + _product(ball(value) * a, b).or_else(ball(value) * (a * b))

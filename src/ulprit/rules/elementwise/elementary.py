@@ -81,7 +81,7 @@ def log_add_exp(x: Ball, y: Ball, *, got: list[Array]) -> Ball:
     if not result.is_complex or result.shape != got[0].shape:
         return result
     turns = np.nan_to_num(np.rint((widen(got[0]) - result.value).imag / math.tau), posinf=0, neginf=0)
-    return result + 1j * math.tau * turns
+    return result + np.asarray(1j * math.tau * turns)
 
 
 binary(lambda x, y: _log_add_exp(x, y, exp2, math.log(2)), "logaddexp2")

@@ -44,7 +44,7 @@ def multivariate_log_gamma(x: Ball, p: int) -> Ball:
 def _digamma(x: Array) -> Array:
     """The reflection takes the distance to the nearest pole, which is exact."""
     reflected = special.psi(1 - x) - np.pi / np.tan(np.pi * (x - np.rint(x)))
-    return np.where((x < 0) & (x != np.rint(x)), reflected, special.psi(x))
+    return np.asarray(np.where((x < 0) & (x != np.rint(x)), reflected, special.psi(x)))
 
 
 def _digamma_terms(x: Array, y: Array) -> Array:

@@ -24,7 +24,7 @@ RANK_ESTIMATE = 10
 
 
 def _default_tolerance(a: Array) -> float:
-    return 2 * arithmetic().storage.u * max(a.shape[-2:])
+    return 2 * arithmetic().storage.u * int(max(a.shape[-2:]))
 
 
 def _sensitivities(values: Array, kept: Array, change: Array) -> Array:

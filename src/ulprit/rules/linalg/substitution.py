@@ -69,7 +69,8 @@ def triangular_solve(
 def cholesky_audit(factor: Array, upper: bool, *others: Array) -> Audit:
     """An audit whose first input is the lower factor."""
     audit = Audit(np.tril(adjoint(factor) if upper else factor), *others)
-    audit.excuse(diagonal(audit.inputs[0]).imag.any(-1), "a Cholesky factor has a real diagonal, and this one does not")
+    is_complex = np.asarray(diagonal(audit.inputs[0]).imag.any(-1))
+    audit.excuse(is_complex, "a Cholesky factor has a real diagonal, and this one does not")
     return audit
 
 

@@ -76,7 +76,7 @@ class _Call:
         gradients = [np.zeros(output_shape) if g is None else self.layout.padded(g)]
         for gradient, state in ((dh, network.h), (dc, network.c)):
             is_given = gradient is not None and gradient.size == state.size
-            gradients.append(widen(np.reshape(gradient, state.shape)) if is_given else np.zeros(state.shape))
+            gradients.append(widen(np.asarray(gradient).reshape(state.shape)) if is_given else np.zeros(state.shape))
         dx, d_h, d_c, *d_weights = estimate(lambda run: network.backward(run, *gradients))
         return [self.layout.restored(dx), d_h, d_c if self.cell == Cell.LSTM else None, *d_weights]
 

@@ -105,4 +105,5 @@ def hash_tensor(x: Array, dim: Axes, *, keepdim: bool, mode: int) -> Array:
     """The exclusive or of the elements' bits, each widened to 64."""
     if mode != 0 or np.isnan(x).any():
         raise NoJudgement("only the exclusive-or hash of numbers is defined")
-    return np.asarray(np.bitwise_xor.reduce(widen(x).view(np.uint64), axes_of(x.ndim, dim), keepdims=keepdim))
+    hashes = np.asarray(np.bitwise_xor.reduce(widen(x).view(np.uint64), axes_of(x.ndim, dim), keepdims=True))
+    return hashes if keepdim else hashes.squeeze(axes_of(x.ndim, dim))
