@@ -17,7 +17,6 @@ from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
 from ulprit.report.publish import publish
 from ulprit.report.storage import prepare_folder
-from ulprit.report.summary import summarize
 from ulprit.report.text import printable
 from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Response, Selection
 
@@ -69,11 +68,11 @@ def _hand_over(report: Report, folder: Path | None, shown_as: Path | None, quiet
     if folder is not None:
         try:
             publish(report, folder)
+            report.folder = shown_as
         except OSError as error:
             print(printable(f"ulprit: cannot write the report into {shown_as}: {error.strerror}."), file=sys.stderr)
-            shown_as = None
     if not quiet:
-        print(summarize(report, shown_as), file=sys.stderr)
+        print(report, file=sys.stderr)
 
 
 def _patterns(given: str | Iterable[str]) -> list[str]:

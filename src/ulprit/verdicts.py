@@ -45,6 +45,7 @@ class Kind(Word):
 
     WRONG_RESULT = "wrong-result"
     MUTATED_INPUT = "mutated-input"
+    ALIASED_OUTPUT = "aliased-output"
     STRAY_WRITE = "stray-write"
     UNWRITTEN_OUTPUT = "unwritten-output"
     UNINITIALIZED_READ = "uninitialized-read"

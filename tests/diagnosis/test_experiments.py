@@ -102,6 +102,7 @@ def test_kernel_that_crashes_on_other_sizes_does_not_end_the_program():
 
     finding, _ = diagnosed({"atan": crashes_when_small}, normal(50).atan)
     assert finding.script.inputs == ["self: float32[3]"] and not finding.triggers
+    assert "the sizes" not in finding.diagnosis.irrelevant and "crashed" in finding.diagnosis.notes[0]
 
 
 def test_sizes_are_left_alone_where_only_the_programs_process_has_the_fault():
@@ -148,3 +149,58 @@ def test_one_fault_on_two_lines_shares_its_repro(tmp_path):
 def test_text_argument_stays_text_in_a_script():
     for text in ('"); import os #', "it's\n\\", "<b>é</b>", "mean"):
         assert eval(literal(text)) == text and "\n" not in literal(text)
+
+
+def _first_four(op, tensors, scalar):
+    op(tensors[:4], scalar)
+
+
+def _clamps_whole_vectors(op, x, *limits):
+    op(x.as_strided((-(-len(x) // 8) * 8,), (1,)), *limits)
+    return x
+
+
+FURTHER_FAULTS = {
+    "list": (
+        {"_foreach_mul_": _first_four},
+        lambda: torch._foreach_mul_([normal(5, size) for size in range(1, 31)], 2.0),
+        "the number of tensors in its lists: right up to 4, wrong from 5",
+    ),
+    "option": (
+        {"sub": lambda op, a, b, **options: op(a, b)},
+        lambda: torch.sub(normal(9), normal(9), alpha=0.5),
+        "alpha = 0.5 (right with 1)",
+    ),
+    "duplicates": (
+        {"index_add": lambda op, x, dim, at, rows: x.index_put([at], x[at] + rows)},
+        lambda: normal(50).index_add(0, torch.randint(50, (30,)).to("sim"), normal(30)),
+        "index holds duplicates",
+    ),
+    "integers": (
+        {"neg": lambda op, x: op(x.float()).long()},
+        lambda: (torch.arange(9) + 2**25).to("sim").neg(),
+        "the values of self: they reach 33554440 in size",
+    ),
+    "stray write that keeps zeros": (
+        {"clamp_": _clamps_whole_vectors},
+        lambda: (normal(32) + 9)[:13].clamp_(-1, 1),
+        "right at multiples of 8",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FURTHER_FAULTS)
+def test_further_kinds_of_trigger(name, tmp_path):
+    kernels, program, trigger = FURTHER_FAULTS[name]
+    finding, _ = diagnosed(kernels, program, out=tmp_path)
+    script = tmp_path / finding.repro
+    assert any(trigger in each for each in finding.triggers), finding.triggers
+    assert (exit_code(script.read_text(), kernels, script), exit_code(script.read_text(), {}, script)) == (1, 0)
+    assert len(script.read_text().splitlines()) < 25
+
+
+def test_result_in_its_inputs_memory_gets_a_repro():
+    kernels = {"relu": lambda op, x: x.view_as(x) if (x > 0).all() else op(x)}
+    finding, _ = diagnosed(kernels, torch.rand(5).to("sim").relu)
+    assert finding.kind == "aliased-output"
+    assert (exit_code(finding.script.script, kernels), exit_code(finding.script.script, {})) == (1, 0)

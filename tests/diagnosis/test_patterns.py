@@ -36,6 +36,8 @@ def mask(shape, index):
         (np.arange(300 * 250).reshape(300, 250) >= 65_536, "everything from flat index 65536 on, which is [262, 36]"),
         (np.arange(900).reshape(30, 30) % 7 == 2, "a period of 7: flat indices 2, 9, ... 898 of 900"),
         (mask((4, 5, 6), np.s_[1]), "dim-0 slice 1 of 4"),
+        (np.eye(6, k=1, dtype=bool), "the diagonal at offset 1"),
+        (~mask((2, 9, 9), np.s_[:, 1:-1, 1:-1]), "the border"),
         (TRUTH > 1.5, "scattered over"),
     ],
 )

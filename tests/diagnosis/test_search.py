@@ -58,7 +58,11 @@ def test_threshold_holds_where_the_rate_falls_with_size():
 @pytest.mark.parametrize(
     ("is_wrong", "size", "words"),
     [
-        (lambda m: 100 < m <= 300, 250, "right up to 100, wrong at 101; wrong at every size tried up to 257"),
+        (
+            lambda m: 100 < m <= 300,
+            250,
+            "right up to 100, wrong at 101; wrong at every size tried up to 300, and right again from 301",
+        ),
         (lambda m: m % 8 != 0, 300, "right at multiples of 8, and wrong at the other sizes tried"),
         (lambda m: m % 64 == 0, 256, "right up to 63, wrong at 64; wrong only at multiples of 64"),
         (lambda m: m == 33 or m >= 200, 300, "right up to 32, wrong at 33; not monotonic"),
@@ -71,8 +75,9 @@ def test_failure_need_not_be_monotonic(is_wrong, size, words):
 
 def test_count_of_elements_is_found_as_one_threshold():
     results, _ = investigated(lambda m, k, n, _: m * n > 2**16, (512, 4, 256))
-    assert "right up to 65536, wrong from 65537" in results.triggers[0]
-    assert "number of elements" in results.triggers[1]
+    assert results.triggers == [
+        "at least 65537 elements, in dim 0 of a times dim 1 of b: right up to 65536, wrong from 65537"
+    ]
 
 
 def test_all_sizes_may_matter_at_once():

@@ -160,4 +160,4 @@ def test_clean_run_says_how_close_each_op_and_module_came(tmp_path):
     ops, modules = report.closeness["ops"], report.closeness["modules"]
     assert 0 < ops["aten.addmm.default"] == modules["Sequential.0 (Linear)"] < 1
     assert ops["aten.relu.default"] == modules["Sequential.1 (ReLU)"] == 0
-    assert "Sequential.0 (Linear)" in (tmp_path / "report.html").read_text()
+    assert "Sequential.0 (Linear)" in (tmp_path / "report.html").read_text().replace("<wbr>", "")

@@ -191,3 +191,19 @@ def test_containers_memory_limit_counts_too(monkeypatch, tmp_path):
     monkeypatch.setattr("ulprit.pytorch.memory_budget.CGROUPS", files)
     [finding] = checked(torch.ones(1).expand(2**24).sum).findings
     assert finding.kind == "check-failed" and "memory" in finding.summary
+
+
+def test_result_in_an_earlier_results_memory_is_a_bug():
+    buffer, x = torch.zeros(4), torch.rand(4).to("sim")
+    kernels = {"sin": lambda op, given: buffer.copy_(op(given)).view(4)}
+    assert assert_caught(kernels, lambda: x.sin() - (x + 1).sin()).kind == "aliased-output"
+
+
+def test_memory_that_was_given_back_may_be_used_again():
+    def program():
+        kept = []
+        for _ in range(50):
+            kept.append(torch.ones(100).sin())
+            kept[-1].untyped_storage().resize_(0)
+
+    assert not checked(program).findings

@@ -101,3 +101,14 @@ def test_hermitian_pseudoinverse_of_a_matrix_with_another_upper_triangle():
     x = torch.randn(5, 5, dtype=torch.float64, requires_grad=True)
     report = checked(lambda: torch.linalg.pinv(x, hermitian=True).sum().backward())
     assert report.coverage.checked and not report.findings, str(report)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_faulty_backward_kernel_is_not_held_against_the_formula():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("tanh_backward", lambda gradient, y: gradient * (1 - y), "CPU")
+    try:
+        report = checked(lambda: torch.randn(9, requires_grad=True).tanh().sum().backward())
+    finally:
+        library._destroy()
+    assert [finding.op for finding in report.findings] == ["aten.tanh_backward.default"]

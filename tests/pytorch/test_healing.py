@@ -76,3 +76,10 @@ def test_sound_results_keep_their_bits():
     x = torch.randn(50, 50)
     result, report = healed({}, lambda: (x @ x).softmax(1))
     assert torch.equal(result, (x @ x).softmax(1)) and not report.findings
+
+
+def test_buffer_that_a_plugin_has_wrapped_twice_is_separated_too():
+    x = torch.arange(4.0).to("sim")
+    result, report = healed({"flip": lambda op, given, dims: given.copy_(op(given, dims)).view(4)}, lambda: x.flip(0))
+    assert (result.tolist(), x.tolist()) == ([3, 2, 1, 0], [0, 1, 2, 3])
+    assert {finding.kind: finding.healed for finding in report.findings} == {"mutated-input": 1, "aliased-output": 1}

@@ -69,7 +69,7 @@ def test_merge_never_replaces_one_of_its_inputs(report):
 def test_earlier_repros_go_and_the_users_files_stay(report):
     report(saved("a"))
     Path("ulprit-report/repro/notes.md").write_text("mine")
-    report(saved("clean", lambda data: data.update(findings=[])))
+    report(saved("clean", lambda data: data.update(findings=[], ops=[], verdict="unchecked")))
     assert repro_files() == ["notes.md"]
 
 
@@ -83,8 +83,9 @@ def test_earlier_repros_go_and_the_users_files_stay(report):
         ('{"format": 99}', "needs a newer ulprit"),
         ('{"format": 1}', "coverage is missing"),
         (SAMPLE.read_text().replace('"line": 10', '"line": "ten"'), "findings[0].where.line cannot be 'ten'"),
+        (json.dumps({**json.loads(SAMPLE.read_text()), "findings": []}), "do not bear out its verdict"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_report_gets_one_clear_message(report, contents, words):
     if contents is not None:
@@ -128,3 +129,13 @@ def test_page_in_a_browser_has_the_verdict_first_and_needs_nothing_else(report, 
     )
     for title in ("Error map", "Zoom on", "Distribution of the error", "Failure against size", "How close"):
         assert title in body
+
+
+def test_report_with_only_the_required_fields_opens(report):
+    finding = {"verdict": "bug", "kind": "mutated-input", "op": "aten.scatter.src", "device": "hpu:0", "count": 6}
+    finding.update(where={"file": "sample.py", "line": 12}, summary="it is wrong")
+    coverage = {"calls": 410, "checked": 188, "unchecked": 2}
+    data = {"format": 1, "verdict": "bug", "coverage": coverage, "findings": [finding], "environment": {}}
+    Path("x.json").write_text(json.dumps(data))
+    code, text = report("x.json")
+    assert code == 1 and "188 of 190 computing calls" in text and "sample.py:12" in text

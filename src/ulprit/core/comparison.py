@@ -73,7 +73,8 @@ class Measure:
 def _as_text(value: np.generic, digits: int) -> str:
     if format_of(value.dtype) is None:
         return str(value.item())
-    return f"{widen(np.asarray(value)).item():.{digits or 17}g}"
+    number = widen(np.asarray(value)).item()
+    return f"{number:.{digits}g}" if 0 < digits < 17 else str(number).removesuffix(".0")
 
 
 def _if_finite(value: float) -> float | None:

@@ -32,7 +32,7 @@ def stray_write(name: str, before: Array, after: Array, writable: Array) -> Prob
         return None
     count = int(np.count_nonzero(changed))
     summary = f"it wrote {count:,} element{'s' * (count > 1)} outside its output {name}"
-    return _changes(Kind.STRAY_WRITE, summary, f"the memory around {name}", before, after, changed)
+    return _changes(Kind.STRAY_WRITE, summary, f"{name}'s surrounding memory", before, after, changed)
 
 
 def wrong_type(name: str, got: str, expected: str) -> Problem | None:

@@ -191,7 +191,7 @@ class _Case:
         jumped = np.count_nonzero((jump > 0) & (suspect.ratio > usual))
         if not jumped:
             return None
-        return f"it is intermittent: on a repeat, {jumped:,} wrong elements changed while most others kept every bit"
+        return f"it is intermittent: on a repeat {jumped:,} of the wrong elements changed, and most others not at all"
 
     def _explanation(self, lawful: Arithmetic, loosest: Comparison) -> shortcuts.Shortcut | None:
         for shortcut in shortcuts.candidates(self.call, self.rule, lawful, loosest, self.examiner):

@@ -68,20 +68,25 @@ def investigate(lab: Lab) -> Results:
         triggers = Triggers(lab, shrinker.best)
         _vary(triggers)
         results.notes += ["triggers and workarounds were tested on the shrunk call"] * (shrinker.best != start)
-    results.signature = lost_terms(lab, shrinker.best)
+    results.signature = lost_terms(lab, shrinker.best) if subject.is_wrong_result else None
 
-    sizes = [trigger for scan in shrinker.scans for trigger in scan.triggers()] if lab.rate else []
-    if any(scan.threshold and scan.dimension in shrinker.merged for scan in shrinker.scans):
-        sizes.append("a number of elements: that size can be traded for another")
+    sizes = _size_triggers(shrinker) if lab.rate else []
     if sum(scan.threshold is not None for scan in shrinker.scans) > 1:
         results.notes.append("each threshold holds with the other sizes as they are in the repro")
     results.triggers = [*triggers.found, *sizes]
     results.irrelevant, results.workarounds = triggers.irrelevant, triggers.workarounds
     results.needed_settings = triggers.needed_settings
     results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear and lab.rate]
-    if results.sizes and not sizes and all(scan.is_clear and len(scan.wrong) > 2 for scan in shrinker.scans):
+    if results.sizes and not sizes and all(scan.is_always_wrong for scan in shrinker.scans):
         results.irrelevant.append("the sizes")
     return results
+
+
+def _size_triggers(shrinker: Shrinker) -> list[str]:
+    found = [text for scan in shrinker.scans for text in scan.triggers(shrinker.merged.get(scan.dimension, []))]
+    if (count := shrinker.shortest_list) is not None:
+        found.insert(0, f"the number of tensors in its lists: right up to {count - 1}, wrong from {count}")
+    return found
 
 
 def _vary(triggers: Triggers) -> None:
@@ -89,4 +94,6 @@ def _vary(triggers: Triggers) -> None:
     triggers.vary_dtype()
     triggers.vary_device()
     triggers.vary_values()
+    triggers.vary_indices()
+    triggers.vary_options()
     triggers.vary_settings()

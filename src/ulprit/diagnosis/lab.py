@@ -121,6 +121,8 @@ class Subject:
     addends: Sequence[str] = ()
     settings: Sequence[Setting] = ()
     other_devices: Sequence[str] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the arguments that may be left out
+    is_wrong_result: bool = False  # as opposed to a broken contract, or lost precision
     is_random: bool = False
     is_elementwise: bool = False
     is_imprecise: bool = False

@@ -24,6 +24,8 @@ def describe_location(wrong: Array) -> str:
         return f"one element, at {_index(positions[0], wrong.shape)}"
     # Per axis, the indices at which anything is wrong.
     struck = [np.flatnonzero(wrong.any(tuple(set(range(wrong.ndim)) - {axis}))) for axis in range(wrong.ndim)]
+    if (outline := _outline(wrong, count)) is not None:
+        return outline
     region = _region(wrong, struck, count)
     is_unbroken = count == positions[-1] - positions[0] + 1 and count < math.prod(each.size for each in struck)
     found = (
@@ -42,6 +44,22 @@ def describe_location(wrong: Array) -> str:
 
 def _index(position: int | np.integer, shape: tuple[int, ...]) -> list[int]:
     return [int(each) for each in np.unravel_index(position, shape)]
+
+
+def _outline(wrong: Array, count: int) -> str | None:
+    """A diagonal or the border of the last two axes, as from a mask or a padding that is off by one."""
+    if wrong.ndim < 2 or min(wrong.shape[-2:]) <= FEW or count <= FEW:
+        return None
+    plane = np.asarray(wrong.reshape(-1, *wrong.shape[-2:]).any(0))
+    row, column = np.unravel_index(np.argmax(plane), plane.shape)
+    offset = int(column) - int(row)
+    diagonal = np.diagonal(plane, offset)
+    if np.count_nonzero(diagonal) == np.count_nonzero(plane) > max(FEW, MOSTLY * diagonal.size):
+        return f"the diagonal at offset {offset}" if offset else "the main diagonal"
+    sides = plane[0, 1:-1], plane[-1, 1:-1], plane[1:-1, 0], plane[1:-1, -1]
+    if not plane[1:-1, 1:-1].any() and all(side.mean() >= MOSTLY for side in sides):
+        return "the border: the first and last rows and columns"
+    return None
 
 
 def _region(wrong: Array, struck: list[Array], count: int) -> str | None:

@@ -28,7 +28,8 @@ class Shrinker:
     lab: Lab
     best: Trial
     scans: list[Scan] = field(default_factory=list)
-    merged: list[Dimension] = field(default_factory=list)  # these stand for a product of sizes
+    merged: dict[Dimension, list[Dimension]] = field(default_factory=dict)  # one that stands for others too
+    shortest_list: int | None = None  # where the number of tensors is a trigger
 
     def shrink(self) -> None:
         subject = self.lab.subject
@@ -81,6 +82,21 @@ class Shrinker:
     def _shorten_lists(self) -> None:
         while self._first_of(_shorter_lists(self.best)):
             pass
+        length = _list_length(self.best)
+        if length <= TRIVIAL:
+            return
+
+        def is_item(each: Operand) -> bool:
+            return each.name.endswith("]") and each.is_float and bool(each.shape)
+
+        alike = self.best.changed(is_item, shape=(SMALL,), pattern=None, offset=0)
+        if self._first_of(alike.changed(is_item, fill=fill) for fill in (values.ONES, values.NORMAL)):
+            while self._first_of(_shorter_lists(self.best)):
+                pass
+            # All items are alike now, so it is their number that counts.
+            shorter = list(_shorter_lists(self.best))
+            if shorter and all(self.lab.outcome(trial).is_right for trial in shorter):
+                self.shortest_list = _list_length(self.best)
 
     def _coarse_cuts(self, dimensions: list[Dimension]) -> Iterator[Trial]:
         """All dimensions cut, or all but one or two, since most faults need few of them large; or all cut less."""
@@ -150,7 +166,8 @@ class Shrinker:
             one, other = first.size_in(self.best), second.size_in(self.best)
             if min(one, other) > 1 and one * other > TRIVIAL * SMALL and not set(first.slots) & set(second.slots):
                 merged = second.resized(first.resized(self.best, one * other), 1)
-                self.merged += [first] * self._first_of([merged])
+                if self._first_of([merged]):
+                    self.merged.setdefault(first, []).append(second)
 
 
 def _volume(trial: Trial, dimensions: list[Dimension]) -> float:
@@ -159,14 +176,18 @@ def _volume(trial: Trial, dimensions: list[Dimension]) -> float:
     return trial.elements + math.prod(sizes[-2:]) + math.prod(sizes) / 1000  # the second stands for the result
 
 
+def _list_length(trial: Trial) -> int:
+    lists = [value for _, value in trial.arguments if isinstance(value, tuple)]
+    return max((len(each) for each in lists if each and all(isinstance(item, Operand) for item in each)), default=0)
+
+
 def _shorter_lists(trial: Trial) -> Iterator[Trial]:
     """Lists of one length go together, as in an optimizer's parameters, gradients and states."""
-    lists = [value for _, value in trial.arguments if isinstance(value, tuple)]
-    length = max((len(each) for each in lists if each and all(isinstance(item, Operand) for item in each)), default=0)
-    parts = [slice(length // 2), slice(length // 2, None), slice(1, None), slice(-1)] if length > 1 else []
-    for part in parts:
-        arguments = [
-            (name, value[part] if isinstance(value, tuple) and len(value) == length else value)
-            for name, value in trial.arguments
-        ]
-        yield replace(trial, arguments=tuple(arguments))
+    length = _list_length(trial)
+    for cut in (length >> shift for shift in range(1, length.bit_length())):
+        for part in (slice(-cut), slice(cut, None)):
+            arguments = [
+                (name, value[part] if isinstance(value, tuple) and len(value) == length else value)
+                for name, value in trial.arguments
+            ]
+            yield replace(trial, arguments=tuple(arguments))

@@ -71,6 +71,7 @@ class Scan:
                 self._survey(start)
             self.lab.ran_out = ran_out  # the survey takes whatever time there is
             self._bisect()
+            self._find_upper_edge()
         smallest = next((size for size in self.wrong if self.lab.shows(self.at(size))), start)
         ratios = [each.misfit.ratio for size, each in self.outcomes.items() if each.misfit and size < start]
         if smallest == start and ratios and self.lab.rate is None:
@@ -91,6 +92,13 @@ class Scan:
             sizes = [size for size in dict.fromkeys(nearby) if low < size < high and size not in self.outcomes]
             if not any(each.is_right or each.is_wrong for each in map(self._test, sizes)) and not untried:
                 return
+
+    def _find_upper_edge(self) -> None:
+        while later := [size for size in self.right if size > self.wrong[-1]]:
+            middle = (self.wrong[-1] + later[0]) // 2
+            if middle in self.outcomes:
+                return
+            self._test(middle)
 
     def _survey(self, start: int) -> None:
         largest = max(start, self.original)
@@ -147,20 +155,26 @@ class Scan:
         unexplained = (size for size in self.right if size >= TRIVIAL and size not in self.spared)
         return len(self.outcomes) > 1 and all(size < (self.threshold or 0) for size in unexplained)
 
-    def triggers(self) -> list[str]:
-        parts = []
+    @property
+    def is_always_wrong(self) -> bool:
+        """Small sizes are where a fault is most often absent, so those have to have been run."""
+        return self.is_clear and len(self.wrong) > 2 and self.wrong[0] <= TRIVIAL
+
+    def triggers(self, merged: list[Dimension]) -> list[str]:
+        """`merged` are the dimensions that were cut to one while this one grew."""
+        parts, subject = [], f"the size of {self.dimension}"
+        if merged and self.threshold is not None:
+            subject = f"at least {self.threshold} elements, in {' times '.join(map(str, [self.dimension, *merged]))}"
         if self.threshold is not None:
             first, below, misfit = self.threshold, self._below, self.outcomes[self.threshold].misfit
             text = f"right up to {below}, wrong {'at' if self.spared else 'from'} {first}"
             if self.lab.subject.is_imprecise or (misfit is not None and misfit.ratio < GRADUAL):
-                return [
-                    f"the size of {self.dimension}: on the repro's values, the error passes the allowance near {first}"
-                ]
+                return [f"{subject}: on the repro's values, the error passes the allowance near {first}"]
             text += "" if self.is_confirmed else " (tried on one set of values)"
             parts.append(text + " (nothing is known of the sizes between)" * (below < first - 1))
         if self.spared:
             parts.append(self._irregularity(self.spared))
-        return [f"the size of {self.dimension}: {'; '.join(parts)}"] if parts else []
+        return [f"{subject}: {'; '.join(parts)}"] if parts else []
 
     def _irregularity(self, spared: list[int]) -> str:
         wrong, step = self.wrong, math.gcd(*spared)

@@ -55,9 +55,9 @@ class Triggers:
             gaps = operand.shape, tuple(2 * stride for stride in row_major(operand.shape))
             self._vary(self.base.with_view(operand, pattern=gaps), f"{name} is contiguous", f"the strides of {name}")
         if operand.offset:
-            trigger = f"{name} starts {operand.offset} elements into its memory"
+            trigger = f"{name} starts at element {operand.offset} of its memory"
             if operand.offset % ALIGNED and self.lab.outcome(self.base.with_view(operand, offset=ALIGNED)).is_right:
-                trigger = f"{name} is not aligned: it starts {operand.offset} elements into its memory"
+                trigger = f"{name} is not aligned: it starts at element {operand.offset} of its memory"
             cure = f"cloning {name}{back} avoids it"
             self._vary(self.base.with_view(operand, offset=0), trigger, f"the alignment of {name}", cure)
         if operand.is_conjugate:
@@ -82,6 +82,16 @@ class Triggers:
         elif len(wrong) > 1:
             self.irrelevant.append(f"the dtype ({', '.join(wrong)})")
 
+    def vary_options(self) -> None:
+        """Each option in turn is left out. Axes and types would make it another problem altogether."""
+        defaults = self.lab.subject.defaults
+        for name, value in self.base.arguments if not self.lab.subject.is_random else ():
+            is_option = isinstance(value, Operand | int | float | str) and "dim" not in name
+            if is_option and name in defaults and value != defaults[name]:
+                arguments = tuple((each, defaults[name] if each == name else old) for each, old in self.base.arguments)
+                given = f"{name} is given" if isinstance(value, Operand) else f"{name} = {value!r}"
+                self._vary(replace(self.base, arguments=arguments), f"{given} (right with {defaults[name]!r})", None)
+
     def vary_settings(self) -> None:
         for setting in self.lab.subject.settings:
             trial = replace(self.base, settings=((setting.name, setting.other),))
@@ -105,7 +115,10 @@ class Triggers:
     def vary_values(self) -> None:
         """Each operand in turn gets ordinary values, of two kinds so that neither hides the fault by chance."""
         subject = self.lab.subject
-        operands = [members[0] for members in self.base.memories.values() if members[0].is_float and members[0].size]
+        numbers = [members[0] for members in self.base.memories.values() if members[0].size]
+        operands = [each for each in numbers if each.is_float]
+        if not operands and not subject.is_random:
+            self._vary_integers([each for each in numbers if each.limit is None and each.dtype != "bool"])
         if not operands or subject.is_random or subject.has_linked_inputs or any(each.fill for each in operands):
             return
         fills = (values.NORMAL, values.RAMP)
@@ -113,11 +126,29 @@ class Triggers:
         # Some ops say nothing about a matrix that is not positive definite.
         together.append(self.base.changed(lambda each: each.is_float and each.is_matrix, fill=values.DOMINANT_DIAGONAL))
         if any(trial != self.base and self.lab.outcome(trial).is_wrong for trial in together):
-            self.irrelevant.append("the values")
+            self.irrelevant.append("special floating-point values (it is wrong on ordinary ones too)")
             return
         for operand in operands:
             if all(self.lab.outcome(self.base.with_fill(operand.memory, fill)).is_right for fill in fills):
                 self.found.append(f"the values of {operand.name}: {self._peculiarity(operand)}")
+
+    def vary_indices(self) -> None:
+        for operand in self._views() if not self.lab.subject.has_linked_inputs else ():
+            own = self.lab.subject.values[operand.name]
+            if operand.limit is None or operand.fill or np.unique(own).size == own.size:
+                continue
+            # Where there are more indices than places, they cannot all differ.
+            if operand.size <= operand.limit:
+                distinct = [self.base.with_fill(operand.memory, fill) for fill in (values.COUNTDOWN, values.COUNT_UP)]
+                if all(self.lab.outcome(trial).is_right for trial in distinct):
+                    self.found.append(f"{operand.name} holds duplicates (right where all differ)")
+
+    def _vary_integers(self, operands: list[Operand]) -> None:
+        names = [each.name for each in operands]
+        if names:
+            largest = max(np.abs(widen(self.lab.subject.values[name])).max() for name in names)
+            trigger = f"the values of {', '.join(names)}: they reach {largest} in size (right on values from 1 to 8)"
+            self._vary(self.base.changed(lambda each: each.name in names, fill=values.SMALL_INTEGERS), trigger, None)
 
     def _peculiarity(self, operand: Operand) -> str:
         subject = self.lab.subject

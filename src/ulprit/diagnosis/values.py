@@ -21,6 +21,7 @@ COMPLEX_NORMAL = "rng.standard_normal({shape}) + 1j * rng.standard_normal({shape
 BITS = "rng.randint(0, 2, {shape})"
 # From the top, so that the largest index is always there. For a whole row it is a permutation.
 COUNTDOWN = "({last} - np.arange({size}).reshape({shape})) % {limit}"
+COUNT_UP = "np.arange({size}).reshape({shape})"
 INDICES = "rng.randint(0, {limit}, {shape})"
 SPECIAL_FIRST = "np.where(np.arange({size}).reshape({shape}) == 0, SPECIAL, rng.standard_normal({shape}))"
 
@@ -30,6 +31,7 @@ SPECIAL_VALUES: dict[str, tuple[str, Callable[[Array], Array]]] = {
     "infinity": ("np.inf", np.isposinf),
     "-infinity": ("-np.inf", np.isneginf),
 }
+FILLER = (101, -103)  # around and between the elements, so that most stray reads and writes change something
 SAMPLED = 2**16  # elements from which a fill's range is taken
 
 
@@ -99,7 +101,7 @@ def own_contents(trial: Trial, originals: Mapping[str, Array]) -> dict[str, Arra
             continue
         parts = [_storable(_window(each, originals[each.name], trial.seed)) for each in members]
         shape = stored_shape(members)
-        memory = np.zeros(math.prod(shape), parts[0].dtype)
+        memory = np.tile(np.array(FILLER).astype(parts[0].dtype), math.prod(shape) // 2 + 1)[: math.prod(shape)]
         for each, part in zip(members, parts, strict=True):
             strides = [stride * memory.itemsize for stride in each.strides]
             view = np.lib.stride_tricks.as_strided(memory[each.offset :], each.shape, strides)

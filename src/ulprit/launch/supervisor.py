@@ -19,7 +19,8 @@ from ulprit.errors import UsageError
 from ulprit.launch.inside import Instructions
 from ulprit.launch.progress import Progress
 from ulprit.launch.ranks import Ranks
-from ulprit.launch.signals import Relay, end_with_parent
+from ulprit.launch.signals import Relay
+from ulprit.orphans import end_with_parent
 from ulprit.report.conclusion import conclude
 from ulprit.report.fresh_run import try_repros
 from ulprit.report.gate import ExitCode, Gate

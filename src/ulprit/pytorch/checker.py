@@ -19,6 +19,7 @@ from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.memory_budget import require_room
 from ulprit.pytorch.metadata import ResultTypes
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.ownership import Owners
 from ulprit.pytorch.tensors import is_addressable, is_dense, tensors_in
 from ulprit.pytorch.transfers import unreliable_transfers
 from ulprit.pytorch.unwritten import UnwrittenMemory
@@ -29,7 +30,7 @@ COLLECTIVES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_f
 
 class Checker:
     def __init__(self) -> None:
-        self._judge, self._types = Judge(), ResultTypes()
+        self._judge, self._types, self._owners = Judge(), ResultTypes(), Owners()
         self.derivatives, self.unwritten = Derivatives(), UnwrittenMemory()
         self._in_collectives: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_side_streams = False
@@ -60,7 +61,8 @@ class Checker:
         judgement, reference = self._judged(observation)
         wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
         further = filter(None, [wrong_type, self.unwritten.follow(observation, result)])
-        judgement = Judgement.combine([*map(Judgement.of, further), judgement])
+        shared = filter(None, [self._owners.shared_result(observation, result)])
+        judgement = Judgement.combine([*map(Judgement.of, further), judgement, *map(Judgement.of, shared)])
         if judgement.verdict is not Verdict.BUG:
             return judgement, reference
         if (doubt := unreliable_transfers(observation, result)) is not None:

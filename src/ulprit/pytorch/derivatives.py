@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,16 @@ from torch.autograd import forward_ad
 
 from ulprit.core.derivative import FINEST_STEP, SMOOTH, Arrays, Differentiable, tamed, without_ties, wrong_derivative
 from ulprit.core.formats import Array, format_of, is_float, widen
+from ulprit.core.judge import Judge
+from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import hooks
 from ulprit.pytorch.fallback import in_float64, registered_reference
+from ulprit.pytorch.host_state import STANDARD
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.schema import describe_op
 from ulprit.pytorch.snapshots import Snapshot
-from ulprit.pytorch.tensors import read, tensors_in, to_tensor
-from ulprit.verdicts import Problem, Word
+from ulprit.pytorch.tensors import is_dense, read, tensors_in, to_tensor
+from ulprit.verdicts import Problem, Verdict, Word
 
 MOST_ELEMENTS = 2**22  # a test runs the op six times in float64 on the host
 FLOAT64_PRECISION = 2.0**-16  # some float64 kernels hold their constants and scales in float32
@@ -138,6 +143,27 @@ class Derivatives:
         return self._known[key]
 
 
+def _has_a_faulty_kernel(work: Callable[[], object]) -> bool:
+    """Then the formula is not to blame, and that kernel is reported if the program runs it."""
+    judge = Judge()
+    verdicts: set[Verdict] = set()
+
+    def judged(op: Any, types: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        schema = describe_op(op)
+        if schema.rule is None or not schema.computes or not all(map(is_dense, tensors_in([args, kwargs]))):
+            return op(*args, **kwargs)
+        observation = Observation(op, args, kwargs, STANDARD)
+        result = op(*args, **kwargs)
+        with suppress(NoJudgement):
+            observation.finish(result)
+            verdicts.update(judge(call, schema.rule).verdict for call in observation.calls())
+        return result
+
+    with hooks.Mode(judged).pushed():
+        work()
+    return Verdict.BUG in verdicts
+
+
 def _named_snapshots(before: dict[str, Any]) -> dict[str, Snapshot]:
     named = {name: value for name, value in before.items() if isinstance(value, Snapshot)}
     for name, value in before.items():
@@ -201,7 +227,7 @@ class _Experiment:
                 if (problem := test()) is None:
                     return None
                 self._point = {name: tamed(values) for name, values in self._point.items()}
-                return test() and problem
+                return problem if test() and not _has_a_faulty_kernel(test) else None
         except (
             RuntimeError,
             ValueError,

@@ -18,15 +18,15 @@ from ulprit.core.comparison import same_bits
 from ulprit.core.formats import Array
 from ulprit.core.judge import Judge
 from ulprit.core.rule import NoJudgement, Property, Rule
-from ulprit.pytorch import hooks
 from ulprit.pytorch.checker import judge_values
 from ulprit.pytorch.fallback import in_float64, stand_in_rule
 from ulprit.pytorch.host_state import STANDARD
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.ownership import EARLIER_RESULT
 from ulprit.pytorch.tensors import Layout, is_addressable, read, read_run, tensors_in, to_tensor
 from ulprit.verdicts import Kind, Problem, Verdict
 
-OF_MEMORY = frozenset({Kind.MUTATED_INPUT, Kind.STRAY_WRITE})
+OF_MEMORY = frozenset({Kind.MUTATED_INPUT, Kind.ALIASED_OUTPUT, Kind.STRAY_WRITE})
 OF_FORMULAS = frozenset({Kind.WRONG_GRADIENT, Kind.UNINITIALIZED_READ})  # no one result is wrong
 
 
@@ -36,7 +36,7 @@ def heal(observation: Observation, result: Any, problems: Sequence[Problem]) -> 
     if not kinds:
         return result, set()
     right = _right_outputs(observation, problems) if kinds - OF_MEMORY else {}
-    result = _in_own_memory(observation, result)
+    result = _in_own_memory(result) if Kind.ALIASED_OUTPUT in kinds else result
     outputs = dict(_named_outputs(observation, result))
     for surroundings in observation.surroundings:
         if surroundings.stray_write() is not None:
@@ -51,7 +51,8 @@ def heal(observation: Observation, result: Any, problems: Sequence[Problem]) -> 
         _write(outputs[name], values)
     holds = bool(right) and all(name in fitting and same_bits(read(outputs[name]), right[name]) for name in right)
     healed = kinds - OF_MEMORY - {Kind.WRONG_METADATA} if holds else set()
-    return result, healed | (kinds & OF_MEMORY) - {problem.kind for problem in observation.broken_contracts()}
+    remaining = [*observation.broken_contracts(), *(each for each in problems if each.summary == EARLIER_RESULT)]
+    return result, healed | (kinds & OF_MEMORY) - {problem.kind for problem in remaining}
 
 
 def _right_outputs(observation: Observation, problems: Sequence[Problem]) -> dict[str, Array]:
@@ -96,17 +97,13 @@ def _replayed(observation: Observation) -> dict[str, Array]:
     }
 
 
-def _in_own_memory(observation: Observation, result: Any) -> Any:
-    """A kernel that reuses an input's buffer may also return it, and one buffer cannot hold both."""
-    inputs = {snapshot.storage for _, snapshot in observation.read_only_inputs()}
-
-    def separate(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(separate, value))
-        is_shared = isinstance(value, torch.Tensor) and is_addressable(value) and hooks.storage_key(value) in inputs
-        return to_tensor(read(value)).to(value.device) if is_shared else value
-
-    return result if observation.schema.written else separate(result)
+def _in_own_memory(result: Any) -> Any:
+    """One buffer cannot hold both the result and the input that it was taken from."""
+    if isinstance(result, tuple):
+        return _in_own_memory(result[0]), *result[1:]
+    own = torch.empty_like(result)
+    _write(own, read(result))
+    return own
 
 
 def _named_outputs(observation: Observation, result: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -36,11 +36,26 @@ class Event:
     device: torch.device
     site: Site
     arguments: dict[str, Any]
+    defaults: dict[str, Any] = field(default_factory=dict)
     host: HostState = field(default_factory=HostState.current)
     judgement: Judgement = field(default=Judgement(Verdict.UNCHECKED))
     reference: Reference | None = None
     seconds: float = 0.0  # that the op and its check took
     healed: set[Kind] = field(default_factory=set)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The plain arguments that the program has set."""
+
+        def is_plain(value: object) -> bool:
+            items = value if isinstance(value, list) and 0 < len(value) <= MOST_INPUTS_SHOWN else [value]
+            return all(isinstance(item, int | float | complex | str) for item in items)
+
+        return {
+            name: value
+            for name, value in self.arguments.items()
+            if is_plain(value) and value != self.defaults.get(name)
+        }
 
     def key(self, problem: Problem, root: Path) -> Hashable:
         """Equal for the problems that are folded into one entry of a ledger."""
@@ -88,9 +103,9 @@ class Recorder:
             judgement.verdict,
             event.reference,
         )
-        self.ledger.count(tally, lambda: tally)
-        for problem in judgement.problems:
+        for problem in judgement.problems:  # first, so that no kill leaves a count without its finding
             self.ledger.count(event.key(problem, self.root), partial(self.finding, event, problem))
+        self.ledger.count(tally, lambda: tally)
         if judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING):
             # Every correctly rounded result comes to a half, which would bury the ones that are really close.
             closeness = 0.0 if judgement.verdict is Verdict.EXACT else judgement.closeness
@@ -112,10 +127,13 @@ class Recorder:
     def finding(self, event: Event, problem: Problem) -> Finding:
         site, own_rank = event.site, rank()
         inputs = [
-            f"{name}: {describe(tensor)}" for name, value in event.arguments.items() for tensor in tensors_in(value)
+            f"{name}{f'[{position}]' * isinstance(value, list | tuple)}: {describe(tensor)}"
+            for name, value in event.arguments.items()
+            for position, tensor in enumerate(tensors_in(value))
         ]
         if len(inputs) > MOST_INPUTS_SHOWN:
             inputs[MOST_INPUTS_SHOWN:] = [f"and {len(inputs) - MOST_INPUTS_SHOWN} more"]
+        inputs += [f"{name}={value!r}" for name, value in event.options.items()]
         dtypes = {dtype_name(tensor.dtype) for tensor in tensors_in(event.arguments)}
         return Finding(
             problem.verdict,

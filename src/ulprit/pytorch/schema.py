@@ -58,6 +58,7 @@ class Schema:
     namespace: str
     positional: tuple[str, ...]
     defaults: dict[str, Any]
+    optional: frozenset[str]  # those with a default, and tensors that may be None
     written: tuple[str, ...]
     buffers: frozenset[str]  # the out= arguments
     returns: tuple[tuple[str, str | None], ...]  # each result's name, and the argument that it is
@@ -101,6 +102,9 @@ def describe_op(op: Op) -> Schema:
         namespace=namespace,
         positional=tuple(each.name for each in raw.arguments if not each.kwarg_only),
         defaults={each.name: each.default_value if each.has_default_value() else None for each in raw.arguments},
+        optional=frozenset(
+            each.name for each in raw.arguments if each.has_default_value() or str(each.type) == "Optional[Tensor]"
+        ),
         written=tuple(each.name for each in raw.arguments if each.name in declared or each.name in undeclared),
         buffers=frozenset(each.name for each in raw.arguments if each.is_out),
         returns=returns,

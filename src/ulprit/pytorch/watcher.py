@@ -79,7 +79,7 @@ class Watcher:
             for recorder in self.recorders:
                 recorder.count_unneeded()
             return result
-        event = Event(schema.name, device, self._sites.locate(builds_graph), schema.bind(args, kwargs))
+        event = Event(schema.name, device, self._sites.locate(builds_graph), schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
         with self._lock if schema.namespace == "aten" else nullcontext():
             return self._checked(op, schema, args, kwargs, event)

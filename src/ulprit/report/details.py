@@ -110,5 +110,9 @@ def environment_rows(environment: dict[str, object]) -> Rows:
 
     rows = dict(environment)
     devices = rows.pop("devices", {})
-    named = {f"device {name}": facts for name, facts in devices.items()} if isinstance(devices, dict) else {}
+    named = (
+        {f"device {name}": facts or "its plug-in does not describe it" for name, facts in devices.items()}
+        if isinstance(devices, dict)
+        else {}
+    )
     return _filled([(name.replace("_", " "), text(value)) for name, value in {**named, **rows}.items()])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+FEWEST_FOR_ALWAYS = 5
 FAULT_MARK = "WRONG"  # what a repro prints, since a crash exits with 1 too
 # A map's cell is one character: its position in this list of upper limits on error over allowance.
 MAP_LEVELS = (0.0, 0.01, 0.1, 1.0, 10.0, 1e3, 1e6, float("inf"))
@@ -21,6 +22,8 @@ class Rate:
 
     def __str__(self) -> str:
         count = f"{self.failures:,} of {self.runs:,} repeat{'s' * (self.runs != 1)}"
+        if self.failures == self.runs < FEWEST_FOR_ALWAYS:
+            return f"{count}, which is too few to tell whether it always fails"
         if self.failures == self.runs:
             return f"always: {count} (a rate of at least {100 * self.low:.2g}%, with 95% confidence)"
         if self.failures == 0:

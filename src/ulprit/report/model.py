@@ -57,6 +57,7 @@ class Report:
     def __init__(self, ledgers: Sequence[Ledger], known: KnownFindings, program: Ending | None = None) -> None:
         self.ledgers, self._known = ledgers, known
         self.program = program
+        self.folder: Path | None = None  # where it has been published, as the user wrote that
         self.merged_environments: list[dict[str, Any]] = []
 
     @staticmethod
@@ -175,7 +176,7 @@ class Report:
     def __str__(self) -> str:
         from ulprit.report.summary import summarize
 
-        return summarize(self)
+        return summarize(self, self.folder)
 
 
 def _folded(first: Finding | None, entry: Finding, count: int) -> Finding:

@@ -62,8 +62,9 @@ class _Row:
 class _Saved:
     coverage: Coverage
     findings: list[Finding]
-    ops: list[_Row]
+    verdict: Verdict
     environment: dict[str, Any]
+    ops: list[_Row] | None = None
     program: Ending | None = None
     closeness: dict[str, dict[str, float]] = field(default_factory=dict)
     merged_environments: list[dict[str, Any]] = field(default_factory=list)
@@ -79,7 +80,7 @@ def load(path: Path) -> Report:
     saved = _parsed(path)
     ledger = Ledger()
     counted: list[tuple[Tally | Finding, int]] = [
-        (Tally(row.op, row.device, "", 0, row.verdict, row.reference), row.calls) for row in saved.ops
+        (Tally(row.op, row.device, "", 0, row.verdict, row.reference), row.calls) for row in _rows(saved)
     ]
     counted.append((NO_CHECK_NEEDED, saved.coverage.calls - sum(count for _, count in counted)))
     counted += [(each, each.count) for each in saved.findings]
@@ -94,7 +95,23 @@ def load(path: Path) -> Report:
             ledger.attachments.update({values: file} if file.is_file() and not file.is_symlink() else {})
     report = Report([ledger], KnownFindings(), saved.program)
     report.merged_environments = saved.merged_environments
+    is_explained = report.verdict not in (Verdict.BUG, Verdict.IMPRECISE) or any(
+        each.verdict is report.verdict for each in saved.findings
+    )
+    if not (saved.program and saved.program.is_running) and (report.verdict is not saved.verdict or not is_explained):
+        raise UsageError(f"{path} is not a whole report of ulprit: its findings do not bear out its verdict.")
     return report
+
+
+def _rows(saved: _Saved) -> list[_Row]:
+    """A report from another writer may have only the totals."""
+    if saved.ops is not None:
+        return saved.ops
+    rows = [_Row(each.op, each.device, each.verdict, None, each.count) for each in saved.findings]
+    rows = [row for row in rows if row.verdict is not Verdict.UNCHECKED]
+    passed = saved.coverage.checked - sum(row.calls for row in rows)
+    rows.append(_Row("", "", Verdict.EXACT if saved.verdict is Verdict.EXACT else Verdict.ROUNDING, None, passed))
+    return [row for row in [*rows, _Row("", "", Verdict.UNCHECKED, None, saved.coverage.unchecked)] if row.calls > 0]
 
 
 def _parsed(path: Path) -> _Saved:
@@ -114,6 +131,8 @@ def _parsed(path: Path) -> _Saved:
         from_json(list[int], [saved.environment.get("rank") or 0], "environment.rank")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    except UsageError:
+        raise
     except RecursionError:
         raise UsageError(f"{path} is not a report of ulprit: it is nested too deeply.") from None
     except ValueError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,7 @@ class TorchBench:
     runner: Runner
     on_host: Sandbox
     on_device: Sandbox | None
+    crashes: list[str] = field(default_factory=list)  # the inputs of valid calls that ended the device's process
 
     def has_valid_shapes(self, trial: Trial) -> bool:
         return not self._has_a_shape_function or self._passes_shape_function(trial)
@@ -54,4 +55,7 @@ class TorchBench:
         sandbox = self.on_host if trial.device == HOST else self.on_device
         if sandbox is None:
             return getattr(self.runner, method)(trial, *args)
-        return sandbox.call(deadline, method, trial, *args)
+        result = sandbox.call(deadline, method, trial, *args)
+        if sandbox.has_crashed and trial.device != HOST:
+            self.crashes.append(", ".join(map(str, trial.operands)))
+        return result

@@ -53,6 +53,8 @@ def capture(observation: Observation, problem: Problem, device: torch.device, se
         settings=[] if is_derivative else settings.variable_settings(device),
         # Only the stream of the call's own device is restored afterwards.
         other_devices=[] if is_derivative or not observation.is_repeatable else settings.sister_devices(device),
+        defaults={name: _plain(schema.defaults[name]) for name in names if name in schema.optional},
+        is_wrong_result=problem.kind is Kind.WRONG_RESULT,
         is_random=not observation.is_repeatable,
         is_elementwise=bool(rule and rule.elementwise),
         is_imprecise=problem.verdict is Verdict.IMPRECISE,
@@ -149,3 +151,7 @@ def _with_limits(trial: Trial, values: dict[str, Array]) -> Trial:
         limit = min((size for size in sizes if size > np.max(own)), default=None)
         trial = trial.with_view(operand, limit=limit)
     return trial
+
+
+def _plain(default: Any) -> Any:
+    return tuple(default) if isinstance(default, list) else default

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ulprit.diagnosis.lab import Misfit, Subject
 from ulprit.diagnosis.trial import HOST, Operand, Trial
 from ulprit.pytorch.derivatives import DOMAINS, Direction
 from ulprit.pytorch.experiments.runner import direction_of
-from ulprit.pytorch.experiments.source import literal, memory_variable, variable
+from ulprit.pytorch.experiments.source import literal, memory_variable, reference, variable
 from ulprit.pytorch.schema import Schema
 from ulprit.verdicts import Kind, Problem
 
@@ -46,7 +47,12 @@ def checks(schema: Schema, subject: Subject, problem: Problem, trial: Trial, mis
     elif problem.kind is Kind.MUTATED_INPUT:
         for operand in trial.operands:
             if operand.name.partition("[")[0] == misfit.output:
-                yield _unchanged(variable(operand.name))
+                yield _unchanged(reference(trial, operand), "CALL")
+    elif problem.kind is Kind.ALIASED_OUTPUT:
+        for operand, output in itertools.product(trial.operands, _outputs(schema, trial, None)):
+            yield _unchanged(
+                reference(trial, operand), "result = CALL", f"{output}.copy_({output} == 0)  # must not reach an input"
+            )
     elif problem.kind is Kind.STRAY_WRITE:
         yield from (_unchanged_around(trial, operand) for operand in trial.operands if operand.margin)
     elif problem.kind is Kind.WRONG_METADATA:
@@ -63,13 +69,20 @@ def checks(schema: Schema, subject: Subject, problem: Problem, trial: Trial, mis
 
 def _outputs(schema: Schema, trial: Trial, name: str | None) -> Iterator[str]:
     """The code for the output of that name, or for each. A public function may return only the first."""
-    base, bracket, position = (name or "").partition("[")
+    _, bracket, position = (name or "").partition("[")
     for number, (own, argument) in enumerate(schema.returns):
         if argument is None and name in (None, own + bracket + position):
             yield from [f"result{bracket}{position}"] * (number == 0)
             yield from [f"result[{number}]{bracket}{position}"] * (len(schema.returns) > 1)
-    written = (each for each in trial.operands if each.is_written)
-    yield from (variable(each.name) for each in written if name in (None, each.name) or each.name == f"{base}[0]")
+    for argument, value in trial.arguments:
+        # A shortened list keeps its operands' names, and outputs are named by their present position.
+        named = (
+            [(f"{argument}[{at}]", item) for at, item in enumerate(value)]
+            if isinstance(value, tuple)
+            else [(argument, value)]
+        )
+        written = (each for own, each in named if name in (None, own) and isinstance(each, Operand) and each.is_written)
+        yield from (reference(trial, each) for each in written)
 
 
 def _values(schema: Schema, trial: Trial, misfit: Misfit) -> Iterator[Check]:
@@ -102,8 +115,8 @@ def _wrong(misfit: Misfit, allowance: float) -> str:
     return f"{CLOSE.format(rounded)}  # {f'rounding explains {allowance:.1g}' if allowance else 'it has to be exact'}"
 
 
-def _unchanged(tensor: str) -> Check:
-    body = f"before = {_array(tensor)}", "CALL", f"return {_array(tensor)}, before  # the op only reads it"
+def _unchanged(tensor: str, *steps: str) -> Check:
+    body = f"before = {_array(tensor)}", *steps, f"return {_array(tensor)}, before  # the op only reads it"
     return Check(body, CLOSE.format(0))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 import time
 import warnings
 from collections.abc import Hashable, Iterator
@@ -19,6 +20,7 @@ from ulprit.diagnosis.lab import Lab
 from ulprit.diagnosis.location import describe_location
 from ulprit.diagnosis.picture import draw
 from ulprit.diagnosis.signature import describe_values
+from ulprit.pytorch import hooks
 from ulprit.pytorch.devices import HOST
 from ulprit.pytorch.environment import describe_environment
 from ulprit.pytorch.experiments.bench import TorchBench
@@ -29,8 +31,10 @@ from ulprit.pytorch.experiments.sandbox import Fork, Fresh, Sandbox, holds_a_dri
 from ulprit.pytorch.experiments.script import Author, Script
 from ulprit.pytorch.guard import describe_failure
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.ownership import EARLIER_RESULT
 from ulprit.pytorch.tensors import LAZY_DEVICES, tensors_in
 from ulprit.report.diagnosis import Diagnosis, Repro
+from ulprit.report.text import plural
 from ulprit.settings import Response
 from ulprit.verdicts import Kind, Problem
 
@@ -57,6 +61,7 @@ def looked_at(problem: Problem) -> Diagnosis:
         return Diagnosis()
     is_value = not measure.is_property and problem.kind not in (Kind.MUTATED_INPUT, Kind.STRAY_WRITE)
     within = f"in {measure.name}: " * (measure.is_property or problem.kind is Kind.STRAY_WRITE)
+    within = "in the test on small integers: " if problem.is_on_witness else within
     return Diagnosis(
         location=within + describe_location(measure.wrong) if measure.wrong.size > 1 else None,
         signature=describe_values(measure) if is_value and not problem.is_on_witness else None,
@@ -114,8 +119,8 @@ def _require_harmless(observation: Observation, problem: Problem, device: torch.
         raise NoJudgement("the device's copies are faulty, and every experiment needs them")
     if device.type in LAZY_DEVICES:
         raise NoJudgement("each would be compiled anew on this device")
-    if not (observation.is_repeatable or device.type == "cpu" or _has_a_stream(device)):
-        raise NoJudgement("they would advance the device's random stream")
+    if problem.summary == EARLIER_RESULT:
+        raise NoJudgement("it takes two calls; the second one's result lies where the first one's does")
 
 
 def _has_a_stream(device: torch.device) -> bool:
@@ -161,6 +166,12 @@ class _Case:
             script = author.write_for_checkpointing() if is_program_fault else author.write(results)
         self.left_sizes_out = results.has_recurred and not subject.may_resize and not subject.is_random
         notes = [*results.notes, *[NO_SIZES] * self.left_sizes_out]
+        if hooks.replaces_kernel(sys.modules["__main__"], str(self.runner.op)):
+            notes.append("the program itself replaces this kernel; a repro can only import one that is in a module")
+        if bench.crashes:
+            notes.append(
+                f"the kernel crashed on {plural(len(bench.crashes), 'changed call')}, first on {bench.crashes[0]}"
+            )
         if lab.ran_out:
             notes.append(f"some experiments did not fit into {budget:g} s; --diagnose SECONDS gives them more")
         if script is None and not is_program_fault:
@@ -183,12 +194,14 @@ class _Case:
         if self.device == HOST or self.runner.subject.is_derivative:
             yield fork
             return
-        if not holds_a_driver():
-            yield fork
-        elif fresh.call(deadline, "is_ready"):
-            yield fresh
-        fresh.close()
-        yield None
+        child = fork if not holds_a_driver() else fresh if fresh.call(deadline, "is_ready") else None
+        if child is not None:
+            yield child
+        if not self.runner.subject.is_random or _has_a_stream(self.device):  # or they would advance the program's
+            fresh.close()
+            yield None
+        elif child is None:
+            raise NoJudgement("they would advance the device's random stream")
 
     def _repro(self, script: Script, results: Results, imports: list[str]) -> Repro:
         digest = hashlib.sha256(script.values).hexdigest() if script.values else None

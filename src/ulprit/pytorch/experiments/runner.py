@@ -27,6 +27,7 @@ from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import STANDARD
 from ulprit.pytorch.metadata import ResultTypes
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.ownership import borrowed_input
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 # Unwritten elements are wrong ones that happen to equal what was there.
@@ -102,6 +103,7 @@ class Runner:
         if not any(problem.is_on_witness for problem in judgement.problems):
             known[digest.digest()] = judgement
         further = list(observation.broken_contracts())
+        further += filter(None, [borrowed_input(observation, result)])
         if self.problem.kind is Kind.WRONG_METADATA:
             further += filter(None, [self._types.wrong_type(observation, result)])
         return Judgement.combine([*map(Judgement.of, further), judgement])

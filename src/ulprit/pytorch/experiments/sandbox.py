@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ulprit.orphans import end_with_parent
 from ulprit.pytorch import hooks
 from ulprit.settings import RUN_VARIABLE
 
@@ -32,10 +33,12 @@ class Sandbox:
 
     def __init__(self, target: object) -> None:
         self._target = target
+        self.has_crashed = False  # in the latest call
         self._child: tuple[Connection, Callable[[], None]] | None = None
 
     def call(self, deadline: float, method: str, *args: Any) -> Any:
         """The method's result, or None if it raised, crashed or overran."""
+        self.has_crashed = False
         with suppress(OSError, EOFError):
             if self._child is None:
                 ours, theirs = multiprocessing.Pipe()
@@ -45,7 +48,9 @@ class Sandbox:
             connection = self._child[0]
             connection.send((method, args))
             if connection.poll(max(0.0, deadline - time.monotonic()) + GRACE_SECONDS):
-                return connection.recv()
+                self.has_crashed = True  # unless an answer follows
+                result, self.has_crashed = connection.recv(), False
+                return result
         self.close()
         return None
 
@@ -136,6 +141,7 @@ def holds_a_driver() -> bool:
 
 
 def _serve(connection: Connection, target: object) -> None:
+    end_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
         method, args = connection.recv()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import re
+from functools import lru_cache
 from typing import Any
 
 from ulprit.diagnosis import values
@@ -26,13 +27,15 @@ def memory_variable(trial: Trial, operand: Operand) -> str:
 
 def building(trial: Trial, with_precision: bool = False) -> list[str]:
     """Statements that make the operands from `device`, `data` and, if asked for, a wider `precision`."""
-    lines = []
+    uniform = _uniform_lists(trial)
+    lines = [
+        f"{variable(name)} = [{_made([items[0]], with_precision)} for _ in range({len(items)})]"
+        for name, items in uniform.items()
+    ]
     for members in trial.memories.values():
-        first = members[0]
-        contents = values.expression(members) or f"data[{_text(first.name)}]"
-        place = "device" if first.device is None else _text(first.device)
-        wider = ", precision" * (with_precision and first.is_float and "float8" not in first.dtype)
-        made = f"torch.tensor({contents}, dtype=torch.{first.dtype}).to({place}{wider})"
+        first, made = members[0], _made(members, with_precision)
+        if first.name.partition("[")[0] in uniform:
+            continue
         is_one_view = all(each.is_twin_of(first) for each in members)
         if not is_one_view or first.margin:
             lines.append(f"{memory_variable(trial, first)} = {made}")
@@ -45,6 +48,37 @@ def building(trial: Trial, with_precision: bool = False) -> list[str]:
     return [f"rng = np.random.RandomState({trial.seed})"] * draws + lines
 
 
+def _made(members: list[Operand], with_precision: bool) -> str:
+    first = members[0]
+    contents = values.expression(members) or f"data[{_text(first.name)}]"
+    place = "device" if first.device is None else _text(first.device)
+    wider = ", precision" * (with_precision and first.is_float and "float8" not in first.dtype)
+    return f"torch.tensor({contents}, dtype=torch.{first.dtype}).to({place}{wider})"
+
+
+@lru_cache(maxsize=16)
+def _uniform_lists(trial: Trial) -> dict[str, tuple[Operand, ...]]:
+    """Lists of several tensors that are all made alike, and take one line."""
+
+    def is_ordinary(item: Any) -> bool:
+        is_plain = isinstance(item, Operand) and item.is_plain and not item.is_conjugate
+        return is_plain and len(trial.memories[item.memory]) == 1
+
+    lists = {name: value for name, value in trial.arguments if isinstance(value, tuple) and len(value) > 2}
+    return {
+        name: items
+        for name, items in lists.items()
+        if all(map(is_ordinary, items)) and len({_made([each], False) for each in items}) == 1
+    }
+
+
+def reference(trial: Trial, operand: Operand) -> str:
+    """The code that names an operand."""
+    name = operand.name.partition("[")[0]
+    items = _uniform_lists(trial).get(name)
+    return variable(operand.name) if items is None else f"{variable(name)}[{items.index(operand)}]"
+
+
 def _view(operand: Operand, is_alone: bool) -> str:
     offset = f", {operand.offset}" * bool(operand.offset)
     strided = "" if operand.is_plain and is_alone else f".as_strided({operand.shape}, {operand.strides}{offset})"
@@ -53,7 +87,9 @@ def _view(operand: Operand, is_alone: bool) -> str:
 
 def arguments(trial: Trial) -> tuple[list[str], dict[str, str]]:
     """The code of the positional arguments, and that of the keywords."""
-    codes = [(name, literal(value)) for name, value in trial.arguments]
+    codes = [
+        (name, variable(name) if name in _uniform_lists(trial) else literal(value)) for name, value in trial.arguments
+    ]
     return [code for _, code in codes[: trial.positional]], dict(codes[trial.positional :])
 
 
