@@ -204,3 +204,12 @@ def test_log_sigmoid_gradient_comes_from_a_rounded_buffer(dtype):
     assert_sound(aten.log_sigmoid_backward, g, x, buffer)
     on_device = [each.to("sim") for each in (g, x, buffer)]
     assert_caught({"log_sigmoid_backward": faults.scaled(1.03)}, aten.log_sigmoid_backward, *on_device)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "factor"),
+    [("silu", torch.bfloat16, 0.97), ("mish", torch.float32, 0.9999), ("tanh", torch.float32, 0.9999)],
+)
+def test_dropped_factor_is_not_excused_as_a_known_formula(name, dtype, factor):
+    x = torch.randn(500).to(dtype).to("sim")
+    assert_caught({name: faults.scaled(factor)}, getattr(torch.ops.aten, name), x)

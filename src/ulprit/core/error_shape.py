@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ulprit.core.comparison import Measure
-from ulprit.core.formats import BFLOAT16, widen
+from ulprit.core.formats import BFLOAT16, Array, widen
 
 ENOUGH_ELEMENTS = 16  # fewer have no shape to speak of
 # Among a billion normal errors the largest is about 5 times the upper quartile; the rest is room for
@@ -23,12 +23,25 @@ def stands_out(measure: Measure) -> bool:
 
 def is_systematic(measure: Measure) -> bool:
     """Whether the relative error is a smooth function of the value, as under a wrong factor or formula."""
+    values, relative = _relative_errors(measure)
+    if values.size < ENOUGH_ELEMENTS:
+        return False
+    return bool(np.median(np.abs(np.diff(relative))) < SMOOTH * np.median(np.abs(relative)))
+
+
+def is_one_factor(measure: Measure) -> bool:
+    """Whether small and large values are off by the same share. Cancellation and approximations vary with the value."""
+    values, relative = _relative_errors(measure)
+    if values.size < ENOUGH_ELEMENTS or np.quantile(np.abs(values), 0.9) < 4 * np.quantile(np.abs(values), 0.1):
+        return False
+    usual = np.median(relative.real)
+    return bool(np.quantile(np.abs(relative - usual), 0.9) < SMOOTH * abs(usual))
+
+
+def _relative_errors(measure: Measure) -> tuple[Array, Array]:
+    """By value. One sample from each step of the coarsest format, or neighbours would share the same rounding."""
     usable = np.isfinite(measure.expected) & np.isfinite(measure.error) & (measure.expected != 0)
     expected, got = widen(measure.expected[usable]), widen(measure.got[usable])
-    # One sample from each step of the coarsest format, or neighbours would share the same rounding.
     step = BFLOAT16.ulp(expected.real)
     _, samples = np.unique(np.floor(expected.real / step) * step, return_index=True)
-    if samples.size < ENOUGH_ELEMENTS:
-        return False
-    relative = got[samples] / expected[samples] - 1
-    return bool(np.median(np.abs(np.diff(relative))) < SMOOTH * np.median(np.abs(relative)))
+    return expected[samples], got[samples] / expected[samples] - 1

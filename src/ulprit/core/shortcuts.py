@@ -14,7 +14,7 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, compare
-from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_systematic, stands_out
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_factor, is_systematic, stands_out
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, is_float, widen
 from ulprit.core.rule import NoJudgement, Rule
 from ulprit.core.witness import Examiner
@@ -41,10 +41,10 @@ def cut_operands(cut: Format, lawful: Arithmetic) -> Shortcut:
     return Shortcut(Cause.OPERANDS, description, lawful)
 
 
-def _of_the_rule(lawful: Arithmetic) -> Iterator[Shortcut]:
+def _of_the_rule(rule: Rule, lawful: Arithmetic) -> Iterator[Shortcut]:
     own = dict(lawful.notes.shortcuts)
     for taken in [*([description] for description in own), *([list(own)] if len(own) > 1 else [])]:
-        shown_by = partial(_shows, {own[description] for description in taken})
+        shown_by = partial(_shows, rule, {own[description] for description in taken})
         yield Shortcut(own[taken[0]], " and ".join(taken), replace(lawful, shortcuts=frozenset(taken)), shown_by)
 
 
@@ -63,10 +63,10 @@ def candidates(
 ) -> Iterator[Shortcut]:
     """Shortcuts on top of the loosest lawful arithmetic, which left `misfit`. The most specific come first."""
     if call.storage == FLOAT16 and not _may_show_a_flush(call, misfit):
-        yield from _of_the_rule(lawful)  # float16's subnormals are large enough to cover other errors by chance
+        yield from _of_the_rule(rule, lawful)  # float16's subnormals are large enough to cover other errors by chance
     lawful = replace(lawful, flushes=True)
     yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
-    yield from _of_the_rule(lawful)
+    yield from _of_the_rule(rule, lawful)
     overflow = f"an intermediate result overflows {lawful.steps.name}, although the true result does not"
     yield Shortcut(Cause.OVERFLOW, overflow, replace(lawful, overflows=True))
     terms = lawful.notes.longest_sum
@@ -79,8 +79,10 @@ def candidates(
             yield from _narrow_arithmetic(call, rule, lawful, narrow, examiner)
 
 
-def _shows(causes: set[Cause], measure: Measure) -> bool:
+def _shows(rule: Rule, causes: set[Cause], measure: Measure) -> bool:
     """A narrower format errs evenly, and except in an accumulator, which stalls, without a trend."""
+    if rule.elementwise and is_one_factor(measure):
+        return False
     if causes & {Cause.OPERANDS, Cause.INTERMEDIATES} and is_systematic(measure):
         return False
     return not (causes & {Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR} and stands_out(measure))
