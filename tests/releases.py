@@ -49,6 +49,7 @@ _GAPS = [
         ["*eager_ldexp*", "*[[]ldexp_of*"],
     ),
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
+    (_RELEASE in ("2.6", "2.14"), "this symptom: the repro gives NaN", ["*polynomials_of_nan_are_arbitrary*"]),
     (_RELEASE == "2.14", "this bug", [f"*[[]{name}*" for name in _FIXED_IN_2_14]),
 ]
 
