@@ -160,7 +160,19 @@ def _clamps_whole_vectors(op, x, *limits):
     return x
 
 
+def _download_loses_its_last(op, x, **options):
+    result = op(x, **options)
+    if options.get("device") == torch.device("cpu") and x.numel() >= 500:
+        result.view(-1)[-1] = 0
+    return result
+
+
 FURTHER_FAULTS = {
+    "download": (
+        {"_to_copy": _download_loses_its_last},
+        lambda: torch.ones(600, device="sim"),
+        "right up to 499, wrong from 500",
+    ),
     "list": (
         {"_foreach_mul_": _first_four},
         lambda: torch._foreach_mul_([normal(5, size) for size in range(1, 31)], 2.0),
@@ -192,8 +204,9 @@ FURTHER_FAULTS = {
 @pytest.mark.parametrize("name", FURTHER_FAULTS)
 def test_further_kinds_of_trigger(name, tmp_path):
     kernels, program, trigger = FURTHER_FAULTS[name]
-    finding, _ = diagnosed(kernels, program, out=tmp_path)
+    finding, report = diagnosed(kernels, program, out=tmp_path)
     script = tmp_path / finding.repro
+    assert report.coverage.unchecked == sum(each.count for each in report.findings if each.verdict == "unchecked")
     assert any(trigger in each for each in finding.triggers), finding.triggers
     assert (exit_code(script.read_text(), kernels, script), exit_code(script.read_text(), {}, script)) == (1, 0)
     assert len(script.read_text().splitlines()) < 25

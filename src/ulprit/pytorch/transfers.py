@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ulprit.core.comparison import same_bits
+from ulprit.core.comparison import Measure, bits_of, same_bits
 from ulprit.core.formats import Array
+from ulprit.pytorch.host_state import STANDARD
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.tensors import read, tensors_in, to_tensor
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
+COPY = torch.ops.aten._to_copy.default
 ROUND_TRIPS = 16  # for a fault that strikes now and then
 MOST_BYTES = 2**28  # of all round trips together, beyond the first
 TRANSFERS = frozenset({"_to_copy", "copy", "_copy_from", "_copy_from_and_resize"})
@@ -21,25 +23,27 @@ def unreliable_transfers(observation: Observation, result: object) -> Judgement 
     tensors = list(tensors_in([observation.arguments, result]))
     if observation.schema.base in TRANSFERS and len({tensor.device for tensor in tensors}) > 1:
         return None
-    for tensor in {
-        (each.device, each.dtype, each.numel()): each for each in tensors if each.device.type != "cpu"
-    }.values():
-        values = np.ascontiguousarray(read(tensor))
-        if not all(
-            _survives(values, tensor.device) for _ in range(min(ROUND_TRIPS, 1 + MOST_BYTES // max(values.nbytes, 1)))
-        ):
-            summary = (
-                f"a copy of {values.size:,} {values.dtype} elements to the device and back does not keep their bits"
-            )
-            fault = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, culprit="aten._to_copy.default")
-            doubt = Problem(
-                Verdict.UNCHECKED, Kind.INCONCLUSIVE, "it looks wrong, but copies from its device are faulty"
-            )
-            return Judgement(Verdict.UNCHECKED, (fault, doubt))
+    distinct = {(each.device, each.dtype, each.numel()): each for each in tensors if each.device.type != "cpu"}
+    for tensor in distinct.values():
+        # Reversed, because values that a faulty copy has already spoiled would survive the same fault again.
+        sent = read(tensor).ravel()[::-1].copy()
+        for _ in range(min(ROUND_TRIPS, 1 + MOST_BYTES // max(sent.nbytes, 1))):
+            received = read(to_tensor(sent).to(tensor.device))
+            if not same_bits(sent, received):
+                return _against_the_copies(sent, received)
     return None
 
 
-def _survives(values: Array, device: torch.device) -> bool:
-    # Reversed, because values that a faulty copy has already spoiled would survive the same fault again.
-    sent = values.ravel()[::-1].copy()
-    return same_bits(sent, read(to_tensor(sent).to(device), keep=False))
+def _against_the_copies(sent: Array, received: Array) -> Judgement:
+    changed = (bits_of(sent) != bits_of(received)).astype(np.float64)
+    measure = Measure("the result", received, sent, changed, np.zeros(sent.shape))
+    summary = f"a copy of {sent.size:,} {sent.dtype} elements to the device and back does not keep their bits"
+    evidence = "ulprit made this copy itself, to test how it reads the results of the line shown"
+    fault = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, None, [evidence], culprit=str(COPY), measure=measure)
+    doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, "it looks wrong, but copies from its device are faulty")
+    return Judgement(Verdict.UNCHECKED, (fault, doubt))
+
+
+def faulty_copy(measure: Measure, device: torch.device) -> Observation:
+    """The round trip that failed, as a call that can be diagnosed: reading its result is the way back."""
+    return Observation(COPY, [to_tensor(measure.expected)], {"device": device}, STANDARD)

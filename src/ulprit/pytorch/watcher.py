@@ -137,11 +137,11 @@ class Watcher:
     def _test_derivatives(self, observation: Observation, event: Event, result: Any, records_graph: bool) -> None:
         derivatives, transformed = self.checker.derivatives, event.site.in_gradient_transform
         asked = [Direction.FORWARD] * hooks.is_in_forward_mode() + [Direction.BACKWARD] * transformed
-        problems = filter(None, (derivatives.problem(observation, direction, every_input=True) for direction in asked))
-        event.judgement = Judgement.combine([event.judgement, *map(Judgement.of, problems)])
-        if records_graph and (problem := derivatives.problem(observation, Direction.BACKWARD, every_input=False)):
+        for problem in filter(None, (derivatives.problem(observation, each, every_input=True) for each in asked)):
+            event.judgement = Judgement.combine([event.judgement, Judgement.of(problem)])
+        if records_graph and (wrong := derivatives.problem(observation, Direction.BACKWARD, every_input=False)):
             findings = [
-                (each, diagnosed(each.finding(event, problem), problem, observation, event, each, self.diagnostician))
+                (each, diagnosed(each.finding(event, wrong), wrong, observation, event, each, self.diagnostician))
                 for each in self.recorders
                 if each.wants(event.op)
             ]

@@ -33,6 +33,7 @@ from ulprit.pytorch.guard import describe_failure
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.ownership import EARLIER_RESULT
 from ulprit.pytorch.tensors import LAZY_DEVICES, tensors_in
+from ulprit.pytorch.transfers import faulty_copy
 from ulprit.report.diagnosis import Diagnosis, Repro
 from ulprit.report.text import plural
 from ulprit.settings import Response
@@ -84,6 +85,8 @@ class Diagnostician:
         root: Path,
     ) -> Explanation:
         """`seconds` is what the call and its check took. The same fault on another line shares the explanation."""
+        if problem.culprit is not None and problem.measure is not None:
+            observation = faulty_copy(problem.measure, device)
         dtypes = frozenset(tensor.dtype for tensor in tensors_in(observation.arguments))
         key = observation.op, device, dtypes, problem.kind
         if key in self._known:
@@ -115,12 +118,10 @@ class Diagnostician:
 def _require_harmless(observation: Observation, problem: Problem, device: torch.device) -> None:
     if observation.schema.namespace != "aten":
         raise NoJudgement("a custom op may have side effects, so it is not run again")
-    if problem.culprit is not None:
-        raise NoJudgement("the device's copies are faulty, and every experiment needs them")
     if device.type in LAZY_DEVICES:
         raise NoJudgement("each would be compiled anew on this device")
     if problem.summary == EARLIER_RESULT:
-        raise NoJudgement("it takes two calls; the second one's result lies where the first one's does")
+        raise NoJudgement("to see it, call the op twice and compare the results' data_ptr()")
 
 
 def _has_a_stream(device: torch.device) -> bool:
