@@ -259,9 +259,8 @@ def _misfit(measure: Measure) -> str:
 
 
 def _bits_lost(measure: Measure, bits: int) -> int:
-    """The worst element's error in ULPs, as a power of two. Elements that cancel count at the array's typical size."""
-    index = np.unravel_index(np.argmax(measure.ratio), measure.ratio.shape)
-    sizes = np.abs(widen(measure.expected))
-    size = max(float(sizes[index]), float(np.median(sizes[measure.wrong])) if measure.wrong.any() else 0.0)
-    relative = measure.error[index] / np.float64(size)
+    """The largest error in ULPs, as a power of two. Elements that cancel count at the wrong ones' typical size."""
+    chosen = measure.wrong if measure.wrong.any() else measure.ratio == measure.ratio.max()
+    sizes = np.abs(widen(measure.expected[chosen]))
+    relative = np.max(measure.error[chosen] / np.maximum(sizes, np.median(sizes)))
     return max(1, round(math.log2(relative) + bits)) if 0 < relative < 1 else bits

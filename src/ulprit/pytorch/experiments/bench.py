@@ -10,6 +10,7 @@ from typing import Any
 from ulprit.diagnosis.lab import Outcome
 from ulprit.diagnosis.trial import HOST, Trial
 from ulprit.pytorch import hooks
+from ulprit.pytorch.experiments.capture import has_opaque_buffer
 from ulprit.pytorch.experiments.runner import Runner
 from ulprit.pytorch.experiments.sandbox import Sandbox
 
@@ -36,6 +37,9 @@ class TorchBench:
         return bool(self.on_host.call(time.monotonic() + SHAPE_SECONDS, "run_on_meta", trial))
 
     def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
+        own = self.runner.subject.trial
+        if has_opaque_buffer(own) and _types_and_shapes(trial) != _types_and_shapes(own):
+            return Outcome()
         outcome: Outcome = self._call(deadline, "repeat", trial, runs, failures, deadline) or Outcome()
         if self.runner.subject.is_derivative and outcome.runs:  # autograd may refuse to work after a fork
             return self.runner.differentiate(trial, runs, failures)
@@ -59,3 +63,7 @@ class TorchBench:
         if sandbox.has_crashed and trial.device != HOST:
             self.crashes.append(", ".join(map(str, trial.operands)))
         return result
+
+
+def _types_and_shapes(trial: Trial) -> list[object]:
+    return [(each.dtype, each.shape) for each in trial.operands]

@@ -14,6 +14,7 @@ from ulprit.diagnosis.lab import Misfit, Subject
 from ulprit.diagnosis.trial import DeviceName, Operand, Shape, Trial, TypeName, row_major
 from ulprit.pytorch.experiments import settings
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.schema import OPAQUE_BUFFERS
 from ulprit.pytorch.snapshots import ALIGNMENT, GUARD_ELEMENTS, LONGEST_WATCHED_RUN, Snapshot
 from ulprit.pytorch.tensors import dtype_name, storage_length
 from ulprit.verdicts import Kind, Problem, Verdict
@@ -62,6 +63,11 @@ def capture(observation: Observation, problem: Problem, device: torch.device, se
         has_linked_inputs="backward" in schema.base,
         dislikes_ties=bool(rule and rule.accepts_several_answers),
     )
+
+
+def has_opaque_buffer(trial: Trial) -> bool:
+    """Then the call is valid only with the very shapes and types for which its forward op laid that buffer out."""
+    return any(each.name in OPAQUE_BUFFERS and each.size and not each.is_float for each in trial.operands)
 
 
 class _Capturing:

@@ -14,6 +14,7 @@ from ulprit.core.formats import format_of
 from ulprit.diagnosis.lab import Misfit, Subject
 from ulprit.diagnosis.trial import HOST, Operand, Trial
 from ulprit.pytorch.derivatives import DOMAINS, Direction
+from ulprit.pytorch.experiments.capture import has_opaque_buffer
 from ulprit.pytorch.experiments.runner import direction_of
 from ulprit.pytorch.experiments.source import literal, memory_variable, reference, variable
 from ulprit.pytorch.schema import Schema
@@ -103,7 +104,11 @@ def _values(schema: Schema, trial: Trial, misfit: Misfit) -> Iterator[Check]:
 def _precision(trial: Trial) -> str | None:
     """The one type in which the reference run takes all floating-point operands, if that is wider."""
     types = {each.dtype for each in trial.widened().operands if each.is_float}
-    return f"torch.{types.pop()}" if len(types) == 1 and trial.widened() != trial else None
+    return (
+        f"torch.{types.pop()}"
+        if len(types) == 1 and trial.widened() != trial and not has_opaque_buffer(trial)
+        else None
+    )
 
 
 def _wrong(misfit: Misfit, allowance: float) -> str:
