@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from diagnosing import diagnosed, exit_code, only_if
+from scoreboard import reported
 from scoreboard.repros import planted_cases
 
 from ulprit.pytorch.experiments import diagnostician
@@ -217,3 +218,20 @@ def test_result_in_its_inputs_memory_gets_a_repro():
     finding, _ = diagnosed(kernels, torch.rand(5).to("sim").relu)
     assert finding.kind == "aliased-output"
     assert (exit_code(finding.script.script, kernels), exit_code(finding.script.script, {})) == (1, 0)
+
+
+def test_long_list_of_real_values_takes_one_line(tmp_path):
+    parts = [torch.randn(size) for size in range(1, 41)]
+    whole = torch.cat(parts)
+    kernels = {"cat": only_if(lambda tensors: torch.equal(torch.concat(tensors), whole), HALVED)}
+    finding, _ = diagnosed(kernels, torch.cat, [part.to("sim") for part in parts], out=tmp_path, diagnose=5)
+    script = tmp_path / finding.repro
+    assert (exit_code(script.read_text(), kernels, script), exit_code(script.read_text(), {}, script)) == (1, 0)
+    assert len(script.read_text().splitlines()) < 25
+
+
+@pytest.mark.parametrize("name", ["eager_ldexp_grad", "eager_rrelu_checkpoint", "eager_sinh_vector_overflow"])
+def test_real_bug_gets_a_repro(name):
+    [case] = [case for case in reported.CASES if str(case) == name]
+    finding, _ = diagnosed({}, case.run)
+    assert exit_code(finding.script.script, {}) == 1

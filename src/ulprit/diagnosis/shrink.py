@@ -124,7 +124,15 @@ class Shrinker:
             self._first_of(self.best.changed(lambda each: each.memory in floats, fill=fill) for fill in shared)
         for memory in options:
             fills = self._fills(self.best.memories[memory][0], revealing)
-            self._first_of(self.best.with_fill(memory, fill) for fill in fills)
+            self._first_of(self._filled(memory, fill) for fill in fills)
+
+    def _filled(self, memory: str, fill: str) -> Trial:
+        """The tensors of a long list are filled alike, so that a script can make them in one line."""
+        first = self.best.memories[memory][0]
+        argument, bracket, _ = first.name.partition("[")
+        if not bracket or not first.is_float or _list_length(self.best) <= TRIVIAL:
+            return self.best.with_fill(memory, fill)
+        return self.best.changed(lambda each: each.name.startswith(f"{argument}[") and each.is_float, fill=fill)
 
     def _fills(self, operand: Operand, revealing: bool) -> list[str]:
         """Those that come before its present one."""

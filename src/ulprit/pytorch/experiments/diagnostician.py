@@ -40,7 +40,8 @@ from ulprit.settings import Response
 from ulprit.verdicts import Kind, Problem
 
 MOST_DIAGNOSES = 20  # in one process; a device that gets more ops wrong needs no more proof
-EXPERIMENTS_SHARE = 0.8  # of the budget. The rest is for writing the repro and running it alone.
+EXPERIMENTS_SHARE = 0.8  # of the budget. The rest is for writing the repro.
+SCRIPT_SECONDS = 4.0  # the repro is worth more than keeping to a small budget
 NO_SIZES = "sizes were not varied: it shows only in the program's own process, which a crashing kernel would end"
 
 
@@ -163,7 +164,7 @@ class _Case:
                 results = Results(subject.trial, None) if is_program_fault else investigate(lab)
                 if results.has_recurred or is_program_fault or (lab.ran_out and results.rate is None):
                     break
-            author = Author(bench, imports, start + budget)
+            author = Author(bench, imports, max(start + budget, time.monotonic() + SCRIPT_SECONDS))
             script = author.write_for_checkpointing() if is_program_fault else author.write(results)
         self.left_sizes_out = results.has_recurred and not subject.may_resize and not subject.is_random
         notes = [*results.notes, *[NO_SIZES] * self.left_sizes_out]

@@ -10,7 +10,7 @@ import re
 import textwrap
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,11 +18,13 @@ import torch
 from ulprit.diagnosis.investigation import Results
 from ulprit.diagnosis.lab import CHEAP_ELEMENTS, MISSED, Misfit
 from ulprit.diagnosis.trial import HOST, Trial
-from ulprit.diagnosis.values import NORMAL, own_contents
+from ulprit.diagnosis.values import own_contents
 from ulprit.pytorch.experiments import settings, source
 from ulprit.pytorch.experiments.bench import TorchBench
-from ulprit.pytorch.experiments.checks import CLOSE, Check, checks
+from ulprit.pytorch.experiments.checkpointing import under_checkpointing
+from ulprit.pytorch.experiments.checks import Check, checks
 from ulprit.pytorch.experiments.public_api import public_spellings
+from ulprit.pytorch.experiments.runner import Runner
 from ulprit.pytorch.schema import describe_op
 from ulprit.report.diagnosis import FAULT_MARK, Rate
 from ulprit.report.environment import VARIABLES
@@ -46,14 +48,17 @@ class Author:
     imports: Sequence[str]
     deadline: float
 
+    @property
+    def _runner(self) -> Runner:
+        return self.bench.runner
+
     def write(self, results: Results) -> Script | None:
         """The first script that shows the fault here, and that passes on the CPU if the fault is a device's."""
-        trial, rate, schema = results.smallest, results.smallest_rate, describe_op(self.bench.runner.op)
+        trial, rate, schema = results.smallest, results.smallest_rate, describe_op(self._runner.op)
         if not self._values_fit(trial):
             return None
-        runner = self.bench.runner
         misfit = results.misfit or Misfit.without_measure()
-        candidates = list(checks(schema, runner.subject, runner.problem, trial, misfit))
+        candidates = list(checks(schema, self._runner.subject, self._runner.problem, trial, misfit))
         is_too_large = trial.elements > CHEAP_ELEMENTS and rate is None  # to be tried before the fresh process does
         calls = list(self._calls(trial, public=not is_too_large))
         for call, check in itertools.product(calls, candidates):
@@ -63,8 +68,8 @@ class Author:
             if is_too_large or (
                 self._works(trial, check, body, results.has_recurred) and self._passes_on_the_host(trial, check, call)
             ):
-                needed = [each for each in runner.subject.settings if each.name in results.needed_settings]
-                return self.completed(trial, body, [settings.as_code(each.name, each.value) for each in needed])
+                needed = [each for each in self._runner.subject.settings if each.name in results.needed_settings]
+                return self._completed(trial, body, [settings.as_code(each.name, each.value) for each in needed])
         return None
 
     def _works(self, trial: Trial, check: Check, body: list[str], has_recurred: bool) -> bool:
@@ -72,15 +77,15 @@ class Author:
         if trial.device == HOST and 'run("cpu")' in "".join(check.expected):
             return False  # it would compare the kernel with itself
         runs = (self.bench.evaluate(trial, "\n".join(body), self.deadline) for _ in range(RANDOM_RUNS))
-        printed = itertools.islice(runs, None if self.bench.runner.subject.is_random else 1)
+        printed = itertools.islice(runs, None if self._runner.subject.is_random else 1)
         return all(each is not None and (FAULT_MARK in each or not has_recurred) for each in printed)
 
     def _values_fit(self, trial: Trial) -> bool:
         own = (members[0] for members in trial.memories.values() if members[0].fill is None)
-        return sum(each.end * self.bench.runner.subject.values[each.name].itemsize for each in own) <= MOST_VALUE_BYTES
+        return sum(each.end * self._runner.subject.values[each.name].itemsize for each in own) <= MOST_VALUE_BYTES
 
     def _calls(self, trial: Trial, public: bool) -> Iterator[str]:
-        schema, (args, keywords) = describe_op(self.bench.runner.op), source.arguments(trial)
+        schema, (args, keywords) = describe_op(self._runner.op), source.arguments(trial)
         spellings = public_spellings(schema, args, keywords) if public else ()
         is_the_op = (call for call in spellings if self.bench.dispatches(trial, call, self.deadline))
         yield from filter(None, [next(is_the_op, None)])
@@ -90,14 +95,14 @@ class Author:
         """Where the CPU is at fault too, or lacks the op, only a check that does not rely on it is any good."""
         if trial.device == HOST:
             return True
-        attempts = 50 if self.bench.runner.subject.is_random else 1
+        attempts = 50 if self._runner.subject.is_random else 1
         on_host = trial.on_host()
         printed = self.bench.evaluate(on_host, "\n".join(_body(on_host, check, call, attempts)), self.deadline)
         return (printed is not None and FAULT_MARK not in printed) or 'run("cpu")' not in "".join(check.expected)
 
-    def completed(self, trial: Trial, body: list[str], prelude: list[str]) -> Script:
-        contents = own_contents(trial, self.bench.runner.subject.values)
-        title = f"{describe_op(self.bench.runner.op).name} on {trial.device}: {self.bench.runner.problem.kind}"
+    def _completed(self, trial: Trial, body: list[str], prelude: list[str]) -> Script:
+        contents = own_contents(trial, self._runner.subject.values)
+        title = f"{describe_op(self._runner.op).name} on {trial.device}: {self._runner.problem.kind}"
         lines = [f'"""{title}. Exits with 1 on the fault, and with 0 without it."""', ""]
         # OpenBLAS is NumPy's library in most builds, and threads are a setting.
         names = (name for name in VARIABLES if not re.search("OPENBLAS|THREADS", name))
@@ -115,36 +120,11 @@ class Author:
         return Script("\n".join(lines) + "\n", file.getvalue() if contents else None)
 
     def write_for_checkpointing(self) -> Script | None:
-        """A backward op that reads an unwritten buffer: its forward op saves the buffer before it fills it.
-
-        Checkpointing stops recomputing once everything has been saved, so only there does that go wrong.
-        """
-        trial, schema = self.bench.runner.subject.trial, describe_op(self.bench.runner.op)
-        packet = getattr(torch.ops.aten, schema.base.removesuffix("_backward"), None)
-        if not schema.base.endswith("_backward") or not hasattr(packet, "default"):
+        found = under_checkpointing(describe_op(self._runner.op), self._runner.subject.trial)
+        if found is None:
             return None
-        forward, given = describe_op(getattr(packet, "default")), dict(trial.arguments)  # noqa: B009
-        names = [name for name in forward.positional if name in given]
-        if not forward.written or names != list(forward.positional[: len(names)]):
-            return None
-        trial = replace(trial, arguments=tuple((name, given[name]) for name in names), positional=len(names))
-        trial = trial.changed(lambda each: each.is_float, fill=NORMAL)
-        x = source.variable(names[0])
-        args = [
-            f"torch.full_like({code}, np.nan)" if name in forward.written else code
-            for name, code in zip(names, source.arguments(trial)[0], strict=True)
-        ]
-        lines = (
-            f"function = lambda {x}: CALL",
-            "gradients = []",
-            "for forward in (lambda x: checkpoint(function, x, use_reentrant=False), function):",
-            "    torch.manual_seed(0)",
-            f"    gradients += torch.autograd.grad(forward({x}.requires_grad_()).sum(), {x})",
-            "return [np.array(each.tolist()) for each in gradients]  # with checkpointing, and without",
-        )
-        call = source.call(f"torch.ops.{forward.name.removesuffix('.default')}", args, {})
-        body = _body(trial, Check(lines, CLOSE.format(0)), call, 1)
-        return self.completed(trial, body, ["from torch.utils.checkpoint import checkpoint"])
+        trial, check, call = found
+        return self._completed(trial, _body(trial, check, call, 1), ["from torch.utils.checkpoint import checkpoint"])
 
 
 def _attempts(rate: Rate | None) -> int:
@@ -161,9 +141,8 @@ def _attempts(rate: Rate | None) -> int:
 def _body(trial: Trial, check: Check, call: str, attempts: int) -> list[str]:
     inside = [*source.building(trial, check.with_precision), *(line.replace("CALL", call) for line in check.body)]
     if trial.elements > CHEAP_ELEMENTS and check.expected and "complex" not in str(trial.dtype):
-        inside[-1] = re.sub(
-            r"np\.array\((\S+)\.tolist\(\)\)", r"\1.cpu().double().numpy()", inside[-1]
-        )  # lists are slow
+        # A list of millions of elements is slow.
+        inside[-1] = re.sub(r"np\.array\((\S+)\.tolist\(\)\)", r"\1.cpu().double().numpy()", inside[-1])
     when = " on attempt {attempt}" * (attempts > 1)
     test = [
         f'{"got" if check.expected else "got, expected"} = run("{trial.device}")',

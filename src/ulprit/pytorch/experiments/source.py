@@ -28,10 +28,10 @@ def memory_variable(trial: Trial, operand: Operand) -> str:
 def building(trial: Trial, with_precision: bool = False) -> list[str]:
     """Statements that make the operands from `device`, `data` and, if asked for, a wider `precision`."""
     uniform = _uniform_lists(trial)
-    lines = [
-        f"{variable(name)} = [{_made([items[0]], with_precision)} for _ in range({len(items)})]"
-        for name, items in uniform.items()
-    ]
+    lines = []
+    for name, items in uniform.items():
+        loop = f"_ in range({len(items)})" if items[0].fill else f"key in data if key.startswith({_text(name + '[')})"
+        lines.append(f"{variable(name)} = [{_made([items[0]], with_precision, 'key')} for {loop}]")
     for members in trial.memories.values():
         first, made = members[0], _made(members, with_precision)
         if first.name.partition("[")[0] in uniform:
@@ -48,9 +48,9 @@ def building(trial: Trial, with_precision: bool = False) -> list[str]:
     return [f"rng = np.random.RandomState({trial.seed})"] * draws + lines
 
 
-def _made(members: list[Operand], with_precision: bool) -> str:
+def _made(members: list[Operand], with_precision: bool, key: str | None = None) -> str:
     first = members[0]
-    contents = values.expression(members) or f"data[{_text(first.name)}]"
+    contents = values.expression(members) or f"data[{key or _text(first.name)}]"
     place = "device" if first.device is None else _text(first.device)
     wider = ", precision" * (with_precision and first.is_float and "float8" not in first.dtype)
     return f"torch.tensor({contents}, dtype=torch.{first.dtype}).to({place}{wider})"
@@ -68,7 +68,7 @@ def _uniform_lists(trial: Trial) -> dict[str, tuple[Operand, ...]]:
     return {
         name: items
         for name, items in lists.items()
-        if all(map(is_ordinary, items)) and len({_made([each], False) for each in items}) == 1
+        if all(map(is_ordinary, items)) and len({_made([each], False, "key") for each in items}) == 1
     }
 
 
