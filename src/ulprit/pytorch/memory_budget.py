@@ -14,7 +14,7 @@ from ulprit.verdicts import Kind
 
 ALWAYS_FITS = 2**28  # bytes; below this the system is not asked
 COPIES = 3  # before, after, and the expected result
-WIDE_BYTES = 8 * 8  # for each element: its value, radius and error in float64, the witness's, and temporaries
+WIDE_BYTES = 7 * 8  # for each element: its value, radius and error in float64, the witness's, and temporaries
 # A container's limit, its use, and the name of the cache that it can drop: for cgroups of version 2 and 1.
 CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -23,7 +23,7 @@ CGROUPS = (
 
 
 def require_room(tensors: Iterable[torch.Tensor], in_float64: bool) -> None:
-    needed = sum(tensor.numel() * (WIDE_BYTES if in_float64 else COPIES * tensor.element_size()) for tensor in tensors)
+    needed = sum(tensor.numel() * (WIDE_BYTES * in_float64 + COPIES * tensor.element_size()) for tensor in tensors)
     if needed > ALWAYS_FITS and needed > _available():
         raise NoJudgement("checking it would take more memory than the host has free", Kind.CHECK_FAILED)
 
