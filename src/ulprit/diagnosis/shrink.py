@@ -149,7 +149,7 @@ class Shrinker:
             if self.best.memories[self.best.operand(name).memory][0].name != name:
                 self._first_of([self.best.unshared(self.best.operand(name))])
             operand = self.best.operand(name)
-            if not all(each.is_twin_of(operand) for each in self.best.memories[operand.memory]):
+            if not self.best.is_one_view(operand.memory):
                 continue
             if not operand.is_contiguous:
                 self._first_of([self.best.with_view(operand, pattern=None)])

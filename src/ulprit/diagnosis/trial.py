@@ -154,6 +154,11 @@ class Trial:
     def operand(self, name: str) -> Operand:
         return next(each for each in self.operands if each.name == name)
 
+    def is_one_view(self, memory: str) -> bool:
+        """Whether the operands in this memory are all the very same view of it."""
+        first, *others = self.memories[memory]
+        return all(map(first.is_twin_of, others))
+
     def mapped(self, change: Callable[[Any], Any]) -> Trial:
         return replace(self, arguments=tuple((name, _mapped(change, value)) for name, value in self.arguments))
 

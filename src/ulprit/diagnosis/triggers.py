@@ -40,8 +40,8 @@ class Triggers:
             self._vary_layout(operand)
 
     def _views(self) -> Iterator[Operand]:
-        for members in self.base.memories.values():
-            if all(each.is_twin_of(members[0]) for each in members) and members[0].size:
+        for memory, members in self.base.memories.items():
+            if self.base.is_one_view(memory) and members[0].size:
                 yield members[0]
 
     def _vary_layout(self, operand: Operand) -> None:

@@ -43,10 +43,12 @@ def _new_tensor(observation: Observation, result: Any) -> torch.Tensor | None:
 
 def borrowed_input(observation: Observation, result: Any) -> Problem | None:
     tensor = _new_tensor(observation, result)
-    if tensor is None:
-        return None
+    return None if tensor is None else _input_at(address_of(tensor), observation)
+
+
+def _input_at(address: Hashable, observation: Observation) -> Problem | None:
     for name, snapshot in observation.read_only_inputs():
-        if address_of(snapshot.tensor) == address_of(tensor):
+        if address_of(snapshot.tensor) == address:
             summary = f"it returns the memory of its input {name}, so a write to either one will change the other"
             return Problem(Verdict.BUG, Kind.ALIASED_OUTPUT, summary)
     return None
@@ -62,9 +64,9 @@ class Owners:
         tensor = _new_tensor(observation, result)
         if tensor is None:
             return None
-        if (problem := borrowed_input(observation, result)) is not None:
-            return problem
         address, storage = address_of(tensor), tensor.untyped_storage()
+        if (problem := _input_at(address, observation)) is not None:
+            return problem
         earlier, self._storages[address] = self._storages.get(address), storage
         # The earlier storage may have been resized since, and have given its memory back.
         if earlier is not None and earlier.nbytes() and earlier.data_ptr() == storage.data_ptr():

@@ -10,6 +10,7 @@ from ulprit.report.bug_report import bug_report
 from ulprit.report.findings import Finding
 from ulprit.report.model import Report
 from ulprit.report.storage import PAGE_FILE, REPRO_FILE, save, write
+from ulprit.verdicts import Kind
 
 
 def publish(report: Report, folder: Path) -> None:
@@ -23,16 +24,17 @@ def publish(report: Report, folder: Path) -> None:
         script = f"{stem}.py" if f"{stem}.py" in files else None
         return replace(finding, repro=script, bug_report=stem and f"{stem}.md")
 
-    for finding in report.findings:
+    findings = report.findings
+    for finding in findings:
         if (fault := _fault(finding)) is None or fault in stems or finding.diagnosis is None:
             continue
         name = re.sub(r"\W+", "_", [*finding.op.split(".")[1:], finding.op][0], flags=re.ASCII).strip("_")[:60]
         stem = stems[fault] = f"repro/{len(stems) + 1}_{name or 'op'}"
-        if (repro := finding.diagnosis.repro) is not None:
+        if (repro := finding.script) is not None:
             files[f"{stem}.py"] = repro.script
             if repro.values is not None and (values := report.attachment(repro.values)) is not None:
                 files[f"{stem}.npz"] = values
-        related = [linked(each) for each in report.findings if _fault(each) == fault]
+        related = [linked(each) for each in findings if _fault(each) == fault]
         files[f"{stem}.md"] = bug_report(related, finding.diagnosis.environment or report.environment)
     report.amend(linked)
     for name, contents in files.items():
@@ -47,7 +49,7 @@ def publish(report: Report, folder: Path) -> None:
 
 def _fault(finding: Finding) -> object:
     """Equal for findings that share a repro, or that have none and are alike."""
-    if finding.diagnosis is None or (finding.kind == "uninitialized-read" and finding.diagnosis.repro is None):
+    repro = finding.script
+    if finding.diagnosis is None or (finding.kind is Kind.UNINITIALIZED_READ and repro is None):
         return None
-    repro = finding.diagnosis.repro
     return (finding.op, finding.device, finding.kind) if repro is None else (repro.script, repro.values)

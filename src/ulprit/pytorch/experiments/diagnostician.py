@@ -100,7 +100,8 @@ class Diagnostician:
             subject = capture(observation, problem, device, seconds)
             case = _Case(Runner(observation.schema.name, subject, problem), device, response, root)
             self._known[key] = case.explained(may_crash=False)
-            self._postponed.update({key: case} if case.left_sizes_out else {})
+            if case.left_sizes_out:
+                self._postponed[key] = case
         except NoJudgement as refusal:
             self._known[key] = Explanation.none(str(refusal))
         except Exception as error:

@@ -36,7 +36,7 @@ def building(trial: Trial, with_precision: bool = False) -> list[str]:
         first, made = members[0], _made(members, with_precision)
         if first.name.partition("[")[0] in uniform:
             continue
-        is_one_view = all(each.is_twin_of(first) for each in members)
+        is_one_view = trial.is_one_view(first.memory)
         if not is_one_view or first.margin:
             lines.append(f"{memory_variable(trial, first)} = {made}")
             made = memory_variable(trial, first)
