@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from ulprit.errors import UsageError
 from ulprit.report.fresh_run import try_repros
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
+from ulprit.report.live import Announcer
 from ulprit.report.model import Report
 from ulprit.report.publish import publish
 from ulprit.report.storage import prepare_folder
 from ulprit.report.text import printable
-from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Response, Selection
+from ulprit.settings import DIAGNOSIS_SECONDS, Effort, Response, Selection
 
 
 def require_pytorch() -> None:
@@ -30,6 +32,7 @@ def require_pytorch() -> None:
 def check(
     depth: str = "auto",
     *,
+    budget: float | None = None,
     only: str | Iterable[str] = (),
     skip: str | Iterable[str] = (),
     heal: bool = False,
@@ -44,8 +47,7 @@ def check(
     exception, a summary goes to standard error unless `quiet`, and the report's files into the folder `out`
     if one is given. The other options are as on the command line. A finding raises nothing.
     """
-    if depth not in list(Depth):
-        raise UsageError(f"depth must be 'auto' or 'full', not {depth!r}")
+    effort = Effort.named(depth, budget)
     require_pytorch()
     from ulprit.pytorch.session import Session
 
@@ -54,8 +56,11 @@ def check(
     folder = prepare_folder(Path(out)) if out is not None else None
     ledger = Ledger()
     report = Report([ledger], known)
+    if not quiet:
+        announcer = Announcer(at_once=budget is not None)
+        ledger.on_finding = lambda finding: announcer.update([replace(finding, ignored=known.covers(finding))])
     try:
-        with Session(ledger, selection, response, root):
+        with Session(ledger, selection, effort, response, root):
             yield report
     finally:
         try:

@@ -14,7 +14,7 @@ from ulprit.report.ignore import KnownFindings
 from ulprit.report.model import Report
 from ulprit.report.storage import REPORT_FILE, load, prepare_folder, report_file
 from ulprit.report.text import printable
-from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Response, Selection
+from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Effort, Response, Selection
 from ulprit.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -49,7 +49,12 @@ def run(
     program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The program and its arguments.")],
     module: Annotated[bool, typer.Option("-m", help="Take SCRIPT as a module name, like python -m.")] = False,
     out: Out = DEFAULT_OUT,
-    depth: Annotated[Depth, typer.Option(help="Both depths check every element of every call.")] = Depth.AUTO,
+    depth: Annotated[
+        Depth, typer.Option(help="auto screens repeated calls on the device. full redoes all on the host.")
+    ] = Depth.AUTO,
+    budget: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="Check a sample of the calls, to add about this much time.")
+    ] = None,
     strict: Strict = False,
     heal: Annotated[
         bool, typer.Option("--heal", help="Put right results in place of wrong ones, and restore overwritten inputs.")
@@ -76,7 +81,8 @@ def run(
     Exit codes: 0 no bug; 1 a bug; 2 wrong usage or too little checked; 3 the program failed by itself.
     """
     gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
-    job = Job(program, module, Selection(only or [], skip or []), Response(diagnose, heal, plugins or []))
+    selection, response = Selection(only or [], skip or []), Response(diagnose, heal, plugins or [])
+    job = Job(program, module, selection, Effort(depth, budget), response)
     raise typer.Exit(supervise(job, out, known, gate))
 
 

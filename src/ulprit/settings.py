@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -12,13 +12,38 @@ from ulprit.verdicts import Word
 RUN_VARIABLE = "ULPRIT_RUN"  # how `ulprit run` instructs the processes that it checks
 DIAGNOSIS_SECONDS = 30.0
 LONGEST_DIAGNOSIS = 86_400
+LARGEST_BUDGET = 100_000
 
 
 class Depth(Word):
-    """How thoroughly each call is checked. Both depths compare every element with the reference."""
+    """How thoroughly each call is checked."""
 
-    AUTO = "auto"
-    FULL = "full"
+    AUTO = "auto"  # on the host at first, and then by screens on the device
+    FULL = "full"  # every element on the host
+
+
+@dataclass(frozen=True)
+class Effort:
+    """`budget` is the percentage of the program's time that checking may add."""
+
+    depth: Depth = Depth.AUTO
+    budget: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.budget is not None and not (isinstance(self.budget, int | float) and 0 < self.budget <= LARGEST_BUDGET):
+            raise UsageError(f"budget takes a percentage above 0 and up to {LARGEST_BUDGET:,}, not {self.budget!r}.")
+
+    @staticmethod
+    def named(depth: str, budget: float | None) -> Effort:
+        if depth not in list(Depth):
+            raise UsageError(f"depth must be 'auto' or 'full', not {depth!r}")
+        return Effort(Depth(depth), budget)
+
+    @staticmethod
+    def most_of(efforts: Sequence[Effort]) -> Effort:
+        budgets = [each.budget for each in efforts if each.budget is not None]
+        depth = Depth.FULL if any(each.depth is Depth.FULL for each in efforts) else Depth.AUTO
+        return Effort(depth, max(budgets, default=None) if len(budgets) == len(efforts) else None)
 
 
 @dataclass(frozen=True)

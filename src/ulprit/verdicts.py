@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TYPE_CHECKING
 
@@ -58,6 +58,7 @@ class Kind(Word):
     INCONCLUSIVE = "inconclusive"
     NOT_OBSERVABLE = "not-observable"
     SKIPPED = "skipped"
+    TOO_LARGE = "too-large"
     CHECK_FAILED = "check-failed"
 
 
@@ -121,6 +122,7 @@ class Judgement:
     verdict: Verdict
     problems: tuple[Problem, ...] = ()
     closeness: float = field(default=0.0, compare=False)  # the largest error over allowance of a call that passed
+    is_sample: bool = field(default=False, compare=False)  # only some of its elements were judged
 
     @staticmethod
     def of(*problems: Problem) -> Judgement:
@@ -138,7 +140,8 @@ class Judgement:
         for part in parts:
             for problem in part.problems:
                 problems.setdefault((problem.verdict, problem.kind), problem)
+        is_sample = any(part.is_sample for part in parts)
         if problems:
-            return Judgement.of(*problems.values())
+            return replace(Judgement.of(*problems.values()), is_sample=is_sample)
         verdict = worst(part.verdict for part in parts) if parts else Verdict.EXACT
-        return Judgement(verdict, closeness=max((part.closeness for part in parts), default=0.0))
+        return Judgement(verdict, (), max((part.closeness for part in parts), default=0.0), is_sample)

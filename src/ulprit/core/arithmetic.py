@@ -51,6 +51,7 @@ class Arithmetic:
     overflows: bool = False  # an intermediate result beyond the format's range may spoil the result
     shortcuts: frozenset[str] = frozenset()  # those of the rule's own that are taken
     precise: bool = False  # evaluate functions with mpmath, to confirm a few suspect elements
+    is_hasty: bool = False  # radii may leave out terms, and so come out too small
     notes: Notes = field(default_factory=Notes, compare=False)
 
     @staticmethod

@@ -10,6 +10,7 @@ NaN or infinite with a finite radius must be matched. Integer balls are exact an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -99,11 +100,15 @@ class Ball:
 
     def widened(self, error: Radius) -> Ball:
         """This ball with a further term of error, which applies where the value is finite."""
+        if math.isfinite(abs(np.sum(self.value)) + np.sum(error)) and np.ndim(error) <= self.ndim:
+            radius = np.asarray(self.radius + error)
+            if radius.shape == self.shape:
+                return Ball(self.value, radius)
         return Ball(self.value, self.radius + np.where(np.isfinite(self.value) & ~np.isnan(error), error, 0.0))
 
     def unbounded(self, mask: Array | bool) -> Ball:
         """This ball with no bound where the op's result is unspecified."""
-        return Ball(self.value, np.where(mask, np.inf, self.radii)) if np.any(mask) else self
+        return Ball(self.value, np.where(mask, np.inf, self.radii)) if mask is not False and np.any(mask) else self
 
     def or_else(self, other: Operand) -> Ball:
         """A ball that also accepts `other`, for results that have two lawful conventions."""
@@ -247,18 +252,24 @@ def rounded(value: Array, carried: Radius, operands: Sequence[Ball], error: floa
     if value.dtype.kind in "biu":
         return Ball(value, carried)
     error = current.step if error is None else error
-    size = np.abs(value)
-    radius = np.minimum(size, current.underflow)
-    if current.flushes:  # only a result that may be subnormal is at risk
-        radius = np.where(size * (1 - error) - carried < current.underflow, radius, 0.0)
-    size *= error
-    radius += size
-    if not (isinstance(carried, float) and carried == 0):
-        radius += carried * (1 + error)
+    size, carries = np.abs(value), not (isinstance(carried, float) and carried == 0)
+    if current.is_hasty:
+        radius = size
+        radius *= error
+        if carries:
+            radius += carried
+    else:
+        radius = np.minimum(size, current.underflow)
+        if current.flushes:  # only a result that may be subnormal is at risk
+            radius = np.where(size * (1 - error) - carried < current.underflow, radius, 0.0)
+        size *= error
+        radius += size
+        if carries:
+            radius += carried * (1 + error)
     for operand in operands:
         if operand.is_integer and not current.steps.holds(operand.value.astype(np.float64)).all():
             radius += current.step * (np.abs(value) + operand.magnitude)  # it was converted first
-    if not np.isfinite(np.sum(radius)):
+    if not math.isfinite(radius.max(initial=0.0)):
         doubts = (np.isinf(each.radius) | ((each.radius > 0) & (each.radius >= each.magnitude)) for each in operands)
         in_doubt = _any_of(doubts)
         finite_part = np.where(np.isnan(radius), np.inf, radius)

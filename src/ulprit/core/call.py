@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
-from ulprit.core.formats import FLOAT32, Array, DType, Format, format_of, is_float
+from ulprit.core.formats import FLOAT32, Array, DType, Format, format_of
+
+
+class Unread:
+    """Stands for an array that is still in a device's memory. Slicing it fetches just that part."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, fetch: Callable[[tuple[slice, ...]], Array]) -> None:
+        self.shape, self.dtype, self._fetch = shape, dtype, fetch
+        self.ndim, self.size = len(shape), math.prod(shape)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Array:
+        return self._fetch(index)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        return self._fetch(())
+
+
+def is_array(value: object) -> TypeGuard[Array]:
+    return isinstance(value, (np.ndarray, Unread))
 
 
 @dataclass(frozen=True)
@@ -44,11 +64,11 @@ class Call:
     rerun: Rerun | None = None
     rounding_mode: str | None = None  # of the unit that ran it, when known and not to nearest
 
-    @property
+    @cached_property
     def storage(self) -> Format:
         """The format that the op computes for: its outputs', unless all of its inputs are narrower."""
         outputs = _formats(output.value for output in self.outputs)
-        arrays = [array for array in arrays_in(self.args) if is_float(array)]
+        arrays = [array for array in arrays_in(self.args) if format_of(array.dtype)]
         # Scalars do not take part in type promotion when there is an array.
         inputs = _formats(array for array in arrays if array.ndim) or _formats(arrays)
         asked_for_a_type = any(isinstance(value, np.dtype) for value in (*self.args, *self.options.values()))
@@ -67,7 +87,7 @@ class Call:
 
 
 def arrays_in(value: Any) -> Iterator[Array]:
-    if isinstance(value, np.ndarray):
+    if is_array(value):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,9 +19,23 @@ from ulprit.verdicts import Example
 
 BLOCK_ELEMENTS = 2**16  # the temporaries of one block stay in the processor's cache
 
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
 
 class WrongShapeError(Exception):
     """An output does not have the shape that the op's definition gives it."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where a measured part lies in a large output, and what is known of the rest."""
+
+    shape: tuple[int, ...]
+    origin: tuple[int, ...]
+    wrong: int
+    is_counted: bool = False  # or else `wrong` is only the part's own number
+    ratios: Array | None = None  # error over allowance everywhere, to a few bits
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,23 @@ class Measure:
     allowance: Array
     before: Array | None = None
     is_property: bool = False
+    assumed: Arithmetic | None = None
+    frame: Frame | None = None
+    is_identical: bool = False  # known to be, without a look at `error`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the whole output."""
+        return self.got.shape if self.frame is None else self.frame.shape
+
+    @property
+    def wrong_count(self) -> int:
+        return int(np.count_nonzero(self.wrong)) if self.frame is None else self.frame.wrong
+
+    def place(self, index: Sequence[int | np.integer]) -> tuple[int, ...]:
+        """An element's index in the whole output."""
+        origin = [0] * len(index) if self.frame is None else self.frame.origin
+        return tuple(int(start + at) for start, at in zip(origin, index, strict=True))
 
     @cached_property
     def ratio(self) -> Array:
@@ -47,7 +79,7 @@ class Measure:
     @property
     def is_exact(self) -> bool:
         """Whether every element is the true value, rounded once."""
-        if not self.error.any():
+        if self.is_identical or not self.error.any():
             return True
         if self.is_property or format_of(self.got.dtype) is None:
             return False
@@ -61,11 +93,11 @@ class Measure:
         digits = math.ceil(own.bits * math.log10(2)) + 1 if own else 0
         return Example(
             self.name,
-            [int(coordinate) for coordinate in index],
+            list(self.place(index)),
             _as_text(self.got[index], digits),
             _as_text(self.expected[index], digits),
-            int(np.count_nonzero(self.wrong)),
-            self.got.size,
+            self.wrong_count,
+            math.prod(self.shape),
             *(_if_finite(array[index]) for array in (self.error, self.allowance, self.ratio)),
         )
 
@@ -89,7 +121,7 @@ class Comparison:
 
     @property
     def fits(self) -> bool:
-        return not any(measure.wrong.any() for measure in self.measures)
+        return all(measure.is_identical or not measure.wrong.any() for measure in self.measures)
 
     @property
     def is_exact(self) -> bool:
@@ -98,16 +130,17 @@ class Comparison:
     @property
     def closeness(self) -> float:
         """The largest error over allowance. Elements with no error or no bound divide to NaN, and are passed over."""
-        peaks = (
-            np.fmax.reduce(each.error / each.allowance, None, initial=0.0) for each in self.measures if each.error.any()
-        )
+        inexact = (each for each in self.measures if not each.is_identical)
+        peaks = (np.fmax.reduce(each.error / each.allowance, None, initial=0.0) for each in inexact)
         return float(max(peaks, default=0.0))
 
     @property
     def is_vacuous(self) -> bool:
         """Whether there were elements to judge, and none of them had a bound."""
         filled = [measure for measure in self.measures if measure.got.size]
-        return bool(filled) and all(np.isinf(measure.allowance).all() for measure in filled)
+        return bool(filled) and all(
+            math.isinf(measure.allowance.flat[0]) and np.isinf(measure.allowance).all() for measure in filled
+        )
 
     @property
     def worst(self) -> Measure:
@@ -142,10 +175,10 @@ def measure(
         and not (isinstance(expected, Ball) and not expected.is_exact)
     ):
         zeros = np.broadcast_to(0.0, got.shape)
-        return Measure(name, got, value, zeros, zeros, before, is_property)
+        return Measure(name, got, value, zeros, zeros, before, is_property, is_identical=True)
     error = _error(got, widen(value))
     allowance = _allowance(got, expected) if isinstance(expected, Ball) else 0.0
-    return Measure(name, got, value, error, np.broadcast_to(allowance, got.shape), before, is_property)
+    return Measure(name, got, value, error, np.broadcast_to(allowance, got.shape), before, is_property, arithmetic())
 
 
 def bits_of(array: Array) -> Array:
@@ -154,7 +187,24 @@ def bits_of(array: Array) -> Array:
 
 
 def same_bits(first: Array, second: Array) -> bool:
-    return np.array_equal(bits_of(first), bits_of(second))
+    """Large arrays are compared a piece at a time, with no temporary of their size."""
+    if first.size <= BLOCK_ELEMENTS or first.shape != second.shape or first.itemsize != second.itemsize:
+        return np.array_equal(bits_of(first), bits_of(second))
+    order = np.argsort(first.strides)[::-1]
+    first, second = first.transpose(order), second.transpose(order)
+    if first.flags.c_contiguous and second.flags.c_contiguous:
+        return same_bytes(first.ctypes.data, second.ctypes.data, first.nbytes)
+    if len(first) == 1:
+        return same_bits(first[0], second[0])
+    step = max(1, 16 * BLOCK_ELEMENTS * len(first) // first.size)
+    if step >= len(first):
+        return np.array_equal(bits_of(first), bits_of(second))
+    return all(same_bits(first[at : at + step], second[at : at + step]) for at in range(0, len(first), step))
+
+
+def same_bytes(first: int, second: int, count: int) -> bool:
+    """At two addresses of the host."""
+    return not _memcmp(first, second, count)
 
 
 def _error(got: Array, value: Array) -> Array:
@@ -184,19 +234,6 @@ def _allowance(got: Array, expected: Ball) -> Array | float:
     if own.bits < current.steps.bits:
         return np.asarray(expected.radius + last)
     return np.asarray(np.maximum(expected.radius, last))
-
-
-def in_blocks(call: Call, rule: Rule) -> Iterator[Call]:
-    """The call in parts that can be judged one at a time: blocks of a large elementwise op, or else all of it."""
-    shape = elementwise_shape(call, rule)
-    if shape is None or math.prod(shape) <= BLOCK_ELEMENTS:
-        yield call
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= BLOCK_ELEMENTS)
-    rows = BLOCK_ELEMENTS // math.prod(shape[axis + 1 :])
-    for outer in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], rows):
-            yield select(call, shape, (*outer, slice(start, start + rows)))
 
 
 def elementwise_shape(call: Call, rule: Rule) -> tuple[int, ...] | None:

@@ -12,6 +12,8 @@ import numpy as np
 Array: TypeAlias = "np.ndarray[Any, Any]"
 DType: TypeAlias = "np.dtype[Any]"
 
+_EXPONENT_BITS = 0x7FF << 52
+
 
 @dataclass(frozen=True)
 class Format:
@@ -33,8 +35,9 @@ class Format:
 
     def ulp(self, values: Array) -> Array:
         """The spacing of this format at each value."""
-        _, exponent = np.frexp(np.maximum(np.abs(values), self.smallest_normal))
-        return np.asarray(np.ldexp(1.0, exponent - self.bits))
+        sizes = np.asarray(np.maximum(np.abs(values), self.smallest_normal), np.float64)
+        powers = np.asarray(sizes.view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        return np.asarray(np.where(np.isinf(powers), 0.5, powers) * 2.0 ** (1 - self.bits))
 
     def holds(self, values: Array) -> Array:
         """Which values are representable."""

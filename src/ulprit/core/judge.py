@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 
 from ulprit.core import shortcuts
 from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.ball import distance
-from ulprit.core.call import Call, map_arrays
-from ulprit.core.comparison import (
-    Comparison,
-    Measure,
-    WrongShapeError,
-    compare,
-    elementwise_shape,
-    in_blocks,
-    select,
-)
+from ulprit.core.call import Call, arrays_in, map_arrays
+from ulprit.core.comparison import Comparison, Measure, WrongShapeError, compare, elementwise_shape, select
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
 from ulprit.core.formats import FLOAT32, is_float, widen
+from ulprit.core.parts import Part
 from ulprit.core.rule import NoJudgement, Reference, Rule
+from ulprit.core.survey import Findings, Limits, Survey
 from ulprit.core.witness import Answers, Examiner
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
@@ -32,6 +27,9 @@ REMEMBERED_SIGNATURES = 20_000
 CONFIRMED_ELEMENTS = 64  # mpmath takes up to a millisecond for each
 # A lawful run-to-run variation is about as large as the error of any one run.
 JUMP = 8
+# The witness takes the memory of another call, so it is not run unprompted for a result far larger than the inputs.
+LARGEST_WITNESS = 2**28  # bytes
+NO_LIMITS = Limits()
 
 
 class Judge:
@@ -40,10 +38,10 @@ class Judge:
     def __init__(self) -> None:
         self._answers: dict[Hashable, Answers] = {}
 
-    def __call__(self, call: Call, rule: Rule) -> Judgement:
+    def __call__(self, call: Call, rule: Rule, limits: Limits = NO_LIMITS) -> Judgement:
         try:
             with np.errstate(all="ignore"):
-                return _Case(call, rule, self._answers).decide()
+                return _Case(call, rule, limits, self._answers).decide()
         except NoJudgement as refusal:
             return Judgement.unchecked(refusal.kind, str(refusal))
         except WrongShapeError as error:
@@ -53,49 +51,69 @@ class Judge:
                 self._answers.clear()
 
 
-@dataclass
 class _Case:
-    call: Call
-    rule: Rule
-    remembered: dict[Hashable, Answers]
+    """`call` is what is being looked at closely: the whole call, or one `part` of a large one."""
 
-    def __post_init__(self) -> None:
-        self.sound = Arithmetic.sound(self.call.storage)
+    def __init__(self, whole: Call, rule: Rule, limits: Limits, remembered: dict[Hashable, Answers]) -> None:
+        self.whole, self.rule, self.limits, self.remembered = whole, rule, limits, remembered
+        self.sound, self.survey = Arithmetic.sound(whole.storage), Survey(whole, rule, limits)
+        self.call, self.part = whole, cast("Part | None", None)
+        self.explained_by = self.sound
 
     def decide(self) -> Judgement:
-        exact, vacuous, closeness = True, True, 0.0
-        for block in in_blocks(self.call, self.rule):
-            comparison = compare(block, self.rule, self.sound)
-            if not comparison.fits:
-                return self._outside_the_band(comparison if block is self.call else self._compare(self.sound))
-            exact = exact and comparison.is_exact
-            vacuous = vacuous and comparison.is_vacuous
-            closeness = max(closeness, comparison.closeness)
-        if vacuous:
+        found = self.survey.under(self.sound)
+        if found.misfits:
+            judgement = self._misfits(found)
+        elif found.is_vacuous:
             return Judgement.unchecked(Kind.INCONCLUSIVE, "its result is unspecified or unbounded for these inputs")
-        return replace(self._inside_the_band(comparison, exact), closeness=closeness)
+        else:
+            judgement = replace(self._inside_the_band(found), closeness=found.closeness)
+        if self.survey.is_sample:
+            verdict = Verdict.ROUNDING if judgement.verdict is Verdict.EXACT else judgement.verdict
+            return replace(judgement, verdict=verdict, is_sample=True)
+        return judgement
 
-    def _inside_the_band(self, comparison: Comparison, exact: bool) -> Judgement:
+    def _look_at(self, part: Part | None, found: Findings) -> Comparison:
+        self.call, self.part = self.survey.focus(part), part
+        return found.comparison or self._compare(self.sound)
+
+    def _misfits(self, found: Findings) -> Judgement:
+        """The worst part is examined first. What explains it has to explain the others, or they are examined too."""
+        judgements, misfits = [], found.misfits
+        while misfits:
+            typical = self._look_at(misfits[0][1], found)
+            # A band can depend on the data around it, so a part that misfits alone may fit as part of the whole.
+            closest = partial(getattr, typical, "worst")
+            judgements.append(self._lawful(closest) if typical.fits else self._outside_the_band(typical))
+            if judgements[-1].verdict is Verdict.BUG or not self.survey.is_large:
+                return judgements[-1]
+            misfits = self.survey.under(self.explained_by, (part for _, part in misfits[1:] if part)).misfits
+        return Judgement.combine(judgements)
+
+    def _inside_the_band(self, found: Findings) -> Judgement:
         """The user's data can hide a fault or a shortcut, so the kernel is examined even now."""
-        first_of_its_kind = self.call.signature not in self.remembered
+        first_of_its_kind = self.whole.signature not in self.remembered
+        if first_of_its_kind and self.survey.is_large and not _is_cheap_to_repeat(self.whole):
+            self.answers = Answers()
         fault = self.answers.fault
         if fault is not None and first_of_its_kind:
             summary = f"wrong on small integers, where no rounding occurs: {_misfit(fault)}"
             evidence = "the values shown are from that test; on the program's data the error hides in the rounding"
             problem = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, fault.example(), [evidence])
             return Judgement.of(replace(problem, measure=fault, is_on_witness=True))
-        if exact:
+        if found.is_exact:
             return Judgement(Verdict.EXACT)
-        return self._lawful(comparison.worst)
+        return self._lawful(lambda: self._look_at(found.closest, found).worst)
 
-    def _lawful(self, measure: Measure) -> Judgement:
+    def _lawful(self, worst: Callable[[], Measure]) -> Judgement:
         """Rounding, unless the device is known to round worse than the dtype asks for."""
-        cut, mode = self.answers.operands, self.call.rounding_mode
+        cut, mode = self.answers.operands, self.whole.rounding_mode
         if cut is not None:
-            return self._imprecise(shortcuts.cut_operands(cut, self.sound), measure)
+            return self._imprecise(shortcuts.cut_operands(cut, self.sound), worst())
         if mode is not None:
             summary = f"every rounding error has one sign, because the rounding mode was left at {mode}"
-            problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, measure.example())
+            example = self.survey.framed(worst(), self.part, in_full=False).example()
+            problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example)
             return Judgement.of(replace(problem, cause=Cause.ROUNDING_MODE, bits_lost=1))
         return Judgement(Verdict.ROUNDING)
 
@@ -128,32 +146,33 @@ class _Case:
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
 
+        self.explained_by = lawful if explanation is None else explanation.arithmetic
         if explanation and not (explanation.cause is Cause.FLUSH and shortcuts.is_negligible(loosest, lawful.storage)):
             return self._imprecise(explanation, suspect)
-        return replace(self._lawful(suspect), closeness=min(1.0, loosest.closeness))
+        return replace(self._lawful(lambda: suspect), closeness=min(1.0, loosest.closeness))
 
     def _compare(self, assumed: Arithmetic) -> Comparison:
         return compare(self.call, self.rule, assumed)
 
     @cached_property
     def examiner(self) -> Examiner | None:
-        witness, rerun, terms = self.rule.witness, self.call.rerun, self.sound.notes.longest_sum
+        witness, rerun, terms = self.rule.witness, self.whole.rerun, self.sound.notes.longest_sum
         if witness is None or rerun is None or terms == 0:
             return None
-        factors = [self.call.args[position] for position in witness.factors if position < len(self.call.args)]
+        factors = [self.whole.args[position] for position in witness.factors if position < len(self.whole.args)]
         if not any(is_float(factor) and factor.size for factor in factors):
             return None
-        return Examiner(self.call, self.rule, witness, rerun, terms)
+        return Examiner(self.whole, self.rule, witness, rerun, terms, self.limits)
 
     @cached_property
     def answers(self) -> Answers:
-        if self.examiner is None:
-            return Answers()
-        if self.call.signature is None:
-            return self.examiner.examine()
-        if self.call.signature not in self.remembered:
-            self.remembered[self.call.signature] = self.examiner.examine()
-        return self.remembered[self.call.signature]
+        signature = self.whole.signature
+        if signature in self.remembered or self.examiner is None:
+            return self.remembered.get(signature) or Answers()
+        answers = self.examiner.examine()
+        if signature is not None:
+            self.remembered[signature] = answers
+        return answers
 
     def _reference_is_to_blame(self, suspect: Measure) -> bool:
         """Whether the worst elements fit after all, once functions are evaluated with mpmath."""
@@ -213,7 +232,7 @@ class _Case:
             return False
         if wide.storage != FLOAT32:
             return False
-        examiner = self.examiner and replace(self.examiner, call=wide)
+        examiner = self.examiner and replace(self.examiner, call=wide, rerun=self.call.rerun)
         lenient = replace(
             Arithmetic.sound(FLOAT32),
             sums=Sums.WORST,
@@ -229,6 +248,7 @@ class _Case:
         return False
 
     def _bug(self, suspect: Measure, proof: str) -> Judgement:
+        suspect = self.survey.framed(suspect, self.part, in_full=True)
         kind, summary = Kind.WRONG_RESULT, _misfit(suspect)
         if not suspect.is_property:
             got, expected = widen(suspect.got)[suspect.wrong], widen(suspect.expected)[suspect.wrong]
@@ -240,7 +260,7 @@ class _Case:
         return Judgement.of(Problem(Verdict.BUG, kind, summary, suspect.example(), [proof], measure=suspect))
 
     def _imprecise(self, shortcut: shortcuts.Shortcut, suspect: Measure) -> Judgement:
-        storage = self.call.storage
+        storage, suspect = self.call.storage, self.survey.framed(suspect, self.part, in_full=False)
         lost = _bits_lost(suspect, storage.bits)
         if shortcut.cause is Cause.OPERANDS and self.answers.operands is not None:
             lost = storage.bits - self.answers.operands.bits
@@ -249,13 +269,22 @@ class _Case:
         return Judgement.of(replace(problem, measure=suspect))
 
 
+def _is_cheap_to_repeat(call: Call) -> bool:
+    inputs, outputs = (
+        sum(array.size * array.dtype.itemsize for array in arrays_in(each))
+        for each in (call.args, [output.value for output in call.outputs])
+    )
+    return outputs <= max(inputs, LARGEST_WITNESS)
+
+
 def _misfit(measure: Measure) -> str:
-    wrong, size = np.count_nonzero(measure.wrong), measure.got.size
+    wrong, size = measure.wrong_count, math.prod(measure.shape)
+    at_least = "at least " * (measure.frame is not None and not measure.frame.is_counted)
     if measure.is_property:
         return f"the result fails the test of {measure.name}"
     if size == 1:
         return f"{measure.name} is wrong"
-    return f"{wrong:,} of {size:,} elements of {measure.name} {'is' if wrong == 1 else 'are'} wrong"
+    return f"{at_least}{wrong:,} of {size:,} elements of {measure.name} {'is' if wrong == 1 else 'are'} wrong"
 
 
 def _bits_lost(measure: Measure, bits: int) -> int:

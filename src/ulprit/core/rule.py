@@ -13,6 +13,7 @@ import numpy as np
 from ulprit.core.ball import Ball, ball
 from ulprit.core.call import Call
 from ulprit.core.formats import Array
+from ulprit.core.parts import Split
 from ulprit.verdicts import Kind, Word
 
 # Options that say where and how a result is stored. A rule that ignores any other option is not used.
@@ -78,10 +79,19 @@ class Rule:
     elementwise: bool = False  # each output element depends only on the input elements broadcast to it
     each_tensor: bool = False  # the op takes lists of tensors, and `define` takes one of each
     reference: Reference = Reference.RULE
+    splits: Callable[[Call], Sequence[Split]] | None = None
 
     @cached_property
     def _parameters(self) -> dict[str, inspect.Parameter]:
         return dict(inspect.signature(self.define).parameters)
+
+    @cached_property
+    def _wanting_balls(self) -> tuple[list[bool], dict[str, bool]]:
+        """Which parameters receive balls: the positional ones, and all by name."""
+        named = {name: _wants_ball(each) for name, each in self._parameters.items()}
+        return [
+            named[name] for name, each in self._parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD
+        ], named
 
     @cached_property
     def uses_balls(self) -> bool:
@@ -94,13 +104,12 @@ class Rule:
 
     def expect(self, call: Call) -> list[Expected]:
         """One expectation for each output in order, and any number of properties, under the current arithmetic."""
-        parameters = self._parameters
-        positional = [each for each in parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
-        args = [_converted(value, each) for value, each in zip(call.args, positional, strict=False)]
+        positional, named = self._wanting_balls
+        args = [_as_ball(value) if wanted else value for value, wanted in zip(call.args, positional, strict=False)]
         options = {}
         for name, value in call.options.items():
-            if name in parameters:
-                options[name] = _converted(value, parameters[name])
+            if name in named:
+                options[name] = _as_ball(value) if named[name] else value
             elif name not in STORAGE_OPTIONS and self.reference is Reference.RULE:
                 raise NoJudgement(f"its rule does not cover the option {name}")
         if self.accepts_several_answers:
@@ -113,11 +122,9 @@ def _wants_ball(parameter: inspect.Parameter) -> bool:
     return parameter.annotation is parameter.empty or "Ball" in str(parameter.annotation)
 
 
-def _converted(value: Any, parameter: inspect.Parameter) -> Any:
-    if not _wants_ball(parameter):
-        return value
+def _as_ball(value: Any) -> Any:
     if isinstance(value, list):
-        return [_converted(item, parameter) for item in value]
+        return [_as_ball(item) for item in value]
     return ball(value) if isinstance(value, np.ndarray | int | float | complex) else value
 
 

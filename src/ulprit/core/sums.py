@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.core.arithmetic import REFERENCE_U, Sums, arithmetic
 from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, Operand, Radius, ball, floating, overflowed, rounded
-from ulprit.core.formats import Array
+from ulprit.core.formats import FLOAT32, Array
 
 Axes: TypeAlias = "int | Sequence[int] | None"
 
@@ -21,6 +21,8 @@ WITNESS_SLACK = 0.25
 # A short sum may be rounded to 16 bits at each step like any other formula, and ops that add into their
 # output always are. Beyond this many roundings that is a narrow accumulator.
 FEW_TERMS = 16
+# The band grows with a sum's length and a blocked kernel's error hardly does, so beyond this a part of it will do.
+LONG_PRODUCT = 1024
 
 
 def accumulation_error(
@@ -54,6 +56,8 @@ def accumulation_error(
     if current.sums in (Sums.TYPICAL, Sums.WITNESS):
         factor = np.minimum(np.minimum(BAND_WIDTH * u * np.sqrt(terms), worst), max(math.sqrt(u) / 2, 32 * u))
         error = factor * (np.sqrt(power_sum(2)) + np.abs(value))
+        if current.is_hasty and current.sums is Sums.TYPICAL and not current.is_narrow:
+            return np.asarray(error)
     else:
         error = (worst if current.sums is Sums.WORST else np.minimum(worst, math.sqrt(u))) * power_sum(1)
     if current.sums is Sums.WITNESS:
@@ -118,11 +122,13 @@ def contract(
     b: Operand,
     terms: Array | int,
     in_place: bool = False,
+    some_terms: Callable[[Array, Array], tuple[Array, Array]] = lambda a, b: (a, b),
 ) -> Ball:
     """Any bilinear map whose outputs are sums of `terms` products a·b: matmul, convolution, einsum.
 
     The factors' radii add product(|a|, rb) + product(ra, |b| + rb). A matrix unit that cuts its operands
     to a narrower format may truncate them, so each then has a relative radius of 2u of that format.
+    In haste, Σt² is taken over the factors that `some_terms` leaves.
     """
     a, b = ball(a), ball(b)
     if a.is_integer and b.is_integer:
@@ -143,10 +149,27 @@ def contract(
         unbounded = product(a_unbounded, np.ones(b.shape)) > 0
     if b_unbounded is not None:
         unbounded = unbounded | (product(np.ones(a.shape), b_unbounded) > 0)
-    own = accumulation_error(
-        terms, value, lambda power: product(_power(a, power), _power(b, power)), in_place, of_products=True
-    )
+
+    def power_sum(power: int) -> Array:
+        if power == 2 and arithmetic().is_hasty and not (a.is_complex or b.is_complex):
+            return _at_most_the_square_sum(product, *some_terms(a.value, b.value), int(np.max(terms)))
+        return product(_power(a, power), _power(b, power))
+
+    own = accumulation_error(terms, value, power_sum, in_place, of_products=True)
     return _accumulated(value, carried, own, unbounded)
+
+
+def _at_most_the_square_sum(product: Callable[[Array, Array], Array], a: Array, b: Array, terms: int) -> Array:
+    """Σa²b² from float32, lowered by the most that its roundings can add. Zero outside of that format's range."""
+    with np.errstate(all="ignore"):
+        left, right = (np.square(each, dtype=np.float32) for each in (a, b))
+        sums = np.asarray(product(left, right), np.float64)
+    peaks = [float(each.max(initial=0.0)) for each in (sums, left, right)]
+    if not math.isfinite(sum(peaks)):
+        return np.zeros_like(sums)
+    sums *= max(0.0, 1 - 2 * FLOAT32.u * (terms + 4))
+    sums -= terms * FLOAT32.smallest * (1 + peaks[1] + peaks[2])
+    return np.maximum(sums, 0.0, out=sums if sums.ndim else None)
 
 
 def _power(x: Ball, power: int) -> Array:
@@ -155,6 +178,8 @@ def _power(x: Ball, power: int) -> Array:
 
 def _bounded_part(x: Ball) -> tuple[Ball, Array | None]:
     """The ball without its infinite radii, which a product with zero would turn into NaN, and their places."""
+    if x.is_exact and not arithmetic().overflows:
+        return x, None
     unbounded = np.isinf(x.radius) | overflowed([x])
     if not np.any(unbounded):
         return x, None
@@ -162,5 +187,9 @@ def _bounded_part(x: Ball) -> tuple[Ball, Array | None]:
 
 
 def matmul(a: Operand, b: Operand) -> Ball:
-    a = ball(a)
-    return contract(np.matmul, a, b, a.shape[-1])
+    a, b = ball(a), ball(b)
+    terms = a.shape[-1]
+    some = max(terms // 4, min(terms, LONG_PRODUCT)) if b.ndim > 1 else terms
+    return contract(
+        np.matmul, a, b, terms, some_terms=lambda a, b: (a[..., :some], b[..., :some, :] if some < terms else b)
+    )

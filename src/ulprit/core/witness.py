@@ -10,10 +10,11 @@ import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.call import Call, Rerun
-from ulprit.core.comparison import Comparison, Measure, compare
+from ulprit.core.comparison import Comparison, Measure
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
 from ulprit.core.formats import BFLOAT16, FLOAT32, TF32, Array, Format, is_float, widen
 from ulprit.core.rule import Rule, Witness
+from ulprit.core.survey import SAMPLED_WORK, Limits, Survey
 
 # bfloat16 holds every integer up to 256, so sums of about this many ones are exact in any accumulator.
 ALWAYS_EXACT_TERMS = 128
@@ -43,6 +44,7 @@ class Examiner:
     witness: Witness
     rerun: Rerun
     terms: int
+    limits: Limits
 
     def __post_init__(self) -> None:
         self._random = np.random.default_rng(0)
@@ -75,16 +77,17 @@ class Examiner:
         return None
 
     def _mismatch(self, trial: Call) -> Measure | None:
-        comparison = compare(trial, self.rule, replace(self._stepwise, sums=Sums.WITNESS))
+        survey = Survey(trial, self.rule, self.limits)
+        comparison, part = survey.worst(replace(self._stepwise, sums=Sums.WITNESS))
         # A rule declares its transform shortcuts only for geometries that have such kernels.
         may_transform = self.witness.transforms and self._sound.notes.shortcuts
         if may_transform and trial.storage.bits >= FLOAT32.bits:  # 16-bit outputs round most noise away
             lone = next(filter(None, (_lone_errors(each, trial.storage) for each in comparison.measures)), None)
             if lone is not None:
-                return lone
+                return survey.framed(lone, part, in_full=False)
         if comparison.fits or (may_transform and _is_transform_noise(comparison)):
             return None
-        return comparison.worst
+        return survey.framed(comparison.worst, part, in_full=False)
 
     def operand_format(self) -> Format | None:
         """Measure the factors' precision on full significands, with so few terms that sums add no error."""
@@ -94,10 +97,11 @@ class Examiner:
         last = self._factors[-1]
         values[last] = self._thinned(values[last], 4 / max(self.terms, 1))
         trial = self._filled(values, same_memory=False, addends=False)
-        if compare(trial, self.rule, self._sound).fits:
+        survey = Survey(trial, self.rule, self._for_a_precision)
+        if not survey.under(self._sound).misfits:
             return None
         for cut in (TF32, BFLOAT16):
-            comparison = compare(trial, self.rule, replace(self._sound, operands=cut))
+            comparison, _ = survey.worst(replace(self._sound, operands=cut))
             if comparison.fits:
                 return cut if any(map(_uses_its_allowance, comparison.measures)) else None
         return None
@@ -108,9 +112,18 @@ class Examiner:
         values = {position: self._significands(position) for position in self._factors}
         trial = self._filled(values, same_memory=False, addends=False)
         storage = min(self.call.storage, FLOAT32, key=lambda each: each.bits)
-        measure = compare(trial, self.rule, replace(Arithmetic.sound(storage), sums=Sums.ONE_SIDED)).worst
+        survey = Survey(trial, self.rule, self._for_a_precision)
+        comparison, _ = survey.worst(replace(Arithmetic.sound(storage), sums=Sums.ONE_SIDED))
+        if comparison.fits:
+            return False
+        measure = comparison.worst
         # A precision shows in a good share of the sums; a fault in a row or a tile does not.
         return bool(np.count_nonzero(measure.wrong) > 0.1 * np.count_nonzero(measure.expected))
+
+    @property
+    def _for_a_precision(self) -> Limits:
+        """A precision shows everywhere, so a sample of a large result will do."""
+        return replace(self.limits, work=min(self.limits.work or SAMPLED_WORK, SAMPLED_WORK))
 
     @property
     def _factors(self) -> list[int]:
@@ -127,19 +140,33 @@ class Examiner:
                 args[position] = np.zeros_like(args[position])
             else:
                 filling = values[position] if position in values else self._signs(position)
-                args[position] = filling.astype(args[position].dtype)
+                args[position] = filling.astype(args[position].dtype, copy=False)
         return self.rerun(args, same_memory=same_memory)
 
     def _signs(self, position: int) -> Array:
-        return np.asarray(self._random.integers(0, 2, self.call.args[position].shape, dtype=np.int8) * 2 - 1)
+        like = self.call.args[position]
+        bits = np.unpackbits(np.frombuffer(self._random.bytes(like.size // 8 + 1), np.uint8), count=like.size)
+        return _laid_out_like(like, bits.view(np.int8) * 2 - 1)
 
     def _significands(self, position: int) -> Array:
         # Small enough that float16 holds their sum.
         scale = 2.0 ** -math.ceil(math.log2(max(self.terms, 1)) / 2 / len(self._factors))
-        return np.asarray((1 + self._random.random(self.call.args[position].shape, dtype=np.float32)) * scale)
+        values = self._uniform(self.call.args[position])
+        values += 1
+        values *= scale
+        return values
 
     def _thinned(self, values: Array, density: float) -> Array:
-        return np.asarray(values * (self._random.random(values.shape, dtype=np.float32) < density))
+        return np.asarray(values * (self._uniform(values) < density))
+
+    def _uniform(self, like: Array) -> Array:
+        return _laid_out_like(like, self._random.random(like.size, dtype=np.float32))
+
+
+def _laid_out_like(like: Array, flat: Array) -> Array:
+    """With its axes in the same order in memory, which spares a slow transposing copy."""
+    order = np.argsort([-abs(stride) for stride in like.strides], kind="stable").astype(int)
+    return flat.reshape([like.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
 def _uses_its_allowance(measure: Measure) -> bool:

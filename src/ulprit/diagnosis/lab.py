@@ -49,7 +49,7 @@ class Misfit:
             is_even = errors.size > 0 and bool(np.ptp(errors) <= 0.1 * errors.max() < math.inf)
         return Misfit(
             measure.name,
-            tuple(map(int, index)),
+            measure.place(index),
             expected,
             float(measure.error[index]),
             float(measure.allowance[index]),

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ulprit.core.comparison import Measure, bits_of
 from ulprit.core.formats import Array
 
 # Within a faulty region, some elements come out right by chance or err by less than their allowance.
@@ -13,6 +14,16 @@ MOSTLY = 0.5
 ALMOST_ALL = 0.9
 FEW = 3
 CONFINED = 0.125  # several wrong elements do not all fall into so small a part by chance
+
+
+def located(measure: Measure) -> str:
+    frame = measure.frame
+    if frame is None:
+        return describe_location(measure.wrong)
+    if frame.ratios is not None:
+        return describe_location(bits_of(frame.ratios) > bits_of(np.ones(1, frame.ratios.dtype)))
+    spans = ", ".join(f"{start}:{start + size}" for start, size in zip(frame.origin, measure.got.shape, strict=True))
+    return f"within [{spans}], the part that was looked at closely: {describe_location(measure.wrong)}"
 
 
 def describe_location(wrong: Array) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ulprit.core.comparison import Measure
-from ulprit.core.formats import Array
+from ulprit.core.formats import Array, widen
 from ulprit.report.diagnosis import MAP_LEVELS, ErrorMap, Picture
 
 MOST_CELLS = 64, 96
@@ -14,7 +14,9 @@ SMALLEST_POWER, LARGEST_POWER = -30, 40  # of two, in the histogram
 
 
 def draw(measure: Measure) -> Picture:
-    ratio = measure.ratio.reshape(-1, measure.ratio.shape[-1] if measure.ratio.ndim else 1)
+    """Of the whole output, or of the measured part where the output is too large for a map."""
+    ratios = measure.ratio if measure.frame is None or measure.frame.ratios is None else measure.frame.ratios
+    ratio = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1)
     whole = _pooled(ratio, 0, 0)
     zoom = None
     if (whole.block_rows, whole.block_columns) != (1, 1):
@@ -27,11 +29,12 @@ def draw(measure: Measure) -> Picture:
     limits = np.exp2(np.arange(SMALLEST_POWER, LARGEST_POWER))
     counts = np.zeros(limits.size + 1, np.int64)
     for part in np.array_split(ratio.ravel(), 1 + ratio.size // 2**20):
-        counts += np.bincount(np.searchsorted(limits, part[(part > 0) & np.isfinite(part)]), minlength=counts.size)
+        wide = widen(part)
+        counts += np.bincount(np.searchsorted(limits, wide[(wide > 0) & np.isfinite(wide)]), minlength=counts.size)
     histogram = [(SMALLEST_POWER + at, int(count)) for at, count in enumerate(counts) if count]
     without_error = ratio.size - int(np.count_nonzero(ratio))
     infinite = ratio.size - without_error - int(counts.sum())
-    return Picture(list(measure.ratio.shape), whole, zoom, histogram, without_error, infinite)
+    return Picture(list(ratios.shape), whole, zoom, histogram, without_error, infinite)
 
 
 def _pooled(ratio: Array, top: int, left: int) -> ErrorMap:
@@ -39,5 +42,5 @@ def _pooled(ratio: Array, top: int, left: int) -> ErrorMap:
     blocks = [-(-size // most) for size, most in zip(ratio.shape, MOST_CELLS, strict=True)]
     for axis, block in enumerate(blocks):
         ratio = np.maximum.reduceat(ratio, np.arange(0, ratio.shape[axis], block), axis)
-    levels = np.searchsorted(MAP_LEVELS[:-1], ratio)
+    levels = np.searchsorted(MAP_LEVELS[:-1], widen(ratio))
     return ErrorMap(top, left, rows, columns, blocks[0], blocks[1], ["".join(map(str, row)) for row in levels])

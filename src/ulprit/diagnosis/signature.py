@@ -91,6 +91,8 @@ def _flipped_bit(sample: _Sample) -> str | None:
 
 def _other_position(sample: _Sample) -> str | None:
     expected = sample.measure.expected
+    if sample.measure.frame is not None:  # the other position may lie outside of the measured part
+        return None
     # Among few distinct values, each is also found elsewhere by chance.
     if expected.size > SEARCHED_ELEMENTS or np.unique(widen(expected.flat[:SAMPLED])).size < min(8, expected.size):
         return None

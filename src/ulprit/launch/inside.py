@@ -13,7 +13,7 @@ from pathlib import Path
 from ulprit.import_hook import after_import
 from ulprit.report.journal import Journal
 from ulprit.report.records import from_json
-from ulprit.settings import RUN_VARIABLE, Response, Selection
+from ulprit.settings import RUN_VARIABLE, Effort, Response, Selection
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Instructions:
     journals: str
     root: str
     selection: Selection
+    effort: Effort
     response: Response
 
     def as_variable(self) -> dict[str, str]:
@@ -45,7 +46,12 @@ def _start(instructions: Instructions) -> None:
             return Journal(Path(instructions.journals))
 
         session = Session(
-            new_journal(), instructions.selection, instructions.response, Path(instructions.root), new_journal
+            new_journal(),
+            instructions.selection,
+            instructions.effort,
+            instructions.response,
+            Path(instructions.root),
+            new_journal,
         )
         session.__enter__()
     except Exception as error:

@@ -26,9 +26,10 @@ from ulprit.report.fresh_run import try_repros
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.journal import JournalReader
+from ulprit.report.live import Announcer
 from ulprit.report.model import Ending, Report
 from ulprit.report.storage import prepare_folder, save
-from ulprit.settings import Response, Selection
+from ulprit.settings import Effort, Response, Selection
 
 POLL_SECONDS = 0.5
 BUSIEST = 0.05  # the share of a core that keeping the report current may take
@@ -39,6 +40,7 @@ class Job:
     program: list[str]  # a script or a module, then its arguments
     is_module: bool
     selection: Selection
+    effort: Effort
     response: Response
 
     def validate(self) -> None:
@@ -53,7 +55,7 @@ class Job:
         require_pytorch()
 
     def start(self, journals: Path) -> subprocess.Popen[bytes]:
-        instructions = Instructions(str(journals), str(Path.cwd()), self.selection, self.response)
+        instructions = Instructions(str(journals), str(Path.cwd()), self.selection, self.effort, self.response)
         search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
         command = [sys.executable, *(["-m"] if self.is_module else []), *self.program]
@@ -94,6 +96,7 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode
     folder = prepare_folder(own_out)
     with tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
         journals, progress = _Journals(Path(scratch)), Progress()
+        announcer = Announcer(at_once=job.effort.budget is not None)
         child = job.start(Path(scratch))
         relay = Relay(child)
         while child.returncode is None:
@@ -101,6 +104,7 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode
             report = Report(journals.read(child.pid), known, Ending())
             with suppress(OSError):  # said once, at the end
                 save(report, folder)
+            announcer.update(report.findings)
             progress.update(report)
             with suppress(subprocess.TimeoutExpired):
                 child.wait(max(POLL_SECONDS, (time.process_time() - started) / BUSIEST))

@@ -15,8 +15,8 @@ HOST = torch.device("cpu")
 
 def _ask(device: torch.device, question: str, *args: Any) -> Any:
     """The answer of `torch.<device type>.<question>`, or None if the plug-in does not offer it."""
-    function = getattr(getattr(torch, device.type, None), question, None)
-    if function is None or device.type == "cpu":
+    function = None if device.type == "cpu" else getattr(getattr(torch, device.type, None), question, None)
+    if function is None:
         return None
     try:
         return function(*args)
@@ -39,6 +39,12 @@ def wait_for(tensors: Iterable[torch.Tensor]) -> None:
             stream.synchronize()
         else:
             _ask(device, "synchronize", device)
+
+
+def wait_for_default_streams(devices: Iterable[torch.device]) -> None:
+    """Before reading, from a side stream, what was computed there."""
+    for device in filter(is_on_side_stream, devices):
+        _ask(device, "default_stream", device).synchronize()
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -3,39 +3,107 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
+import torch
+
+from ulprit.pytorch import hooks
+from ulprit.pytorch.checker import Checker
+from ulprit.pytorch.derivatives import Direction
 from ulprit.pytorch.experiments.diagnostician import Diagnostician, Explanation, looked_at
+from ulprit.pytorch.guard import guarded
+from ulprit.pytorch.healing import heal
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.recorder import Event, Recorder
+from ulprit.pytorch.tensors import tensors_in
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding
-from ulprit.verdicts import Problem
+from ulprit.verdicts import Judgement, Problem
 
 
-def detached(problem: Problem) -> Problem:
+class Faults:
+    def __init__(self) -> None:
+        self._diagnostician = Diagnostician()
+        # Results of ops whose derivative formula is wrong, and what to report if it is ever used.
+        self.suspects: list[tuple[list[torch.Tensor], list[tuple[Recorder, Finding]]]] = []
+
+    def healed(self, observation: Observation, result: Any, event: Event) -> Any:
+        with guarded(event.host):
+            event.judgement = replace(event.judgement, problems=tuple(map(_detached, event.judgement.problems)))
+            result, event.healed = heal(observation, result, event.judgement.problems)
+        return result
+
+    def diagnose(self, observation: Observation, event: Event, recorders: list[Recorder]) -> None:
+        pairs = [(each, problem) for each in recorders for problem in event.judgement.problems if problem.is_a_fault]
+        with guarded(event.host):
+            for recorder, problem in pairs:
+                key = event.key(problem, recorder.root)
+                finding = recorder.ledger.entries.get(key)
+                if isinstance(finding, Finding) and finding.diagnosis is None:
+                    recorder.ledger.note_running(f"experiments on {event.op}")
+                    try:
+                        found = self._diagnosed(finding, problem, observation, event, recorder)
+                    finally:
+                        recorder.ledger.note_running("")
+                    recorder.ledger.amend(key, found)
+
+    def _diagnosed(
+        self, finding: Finding, problem: Problem, observation: Observation, event: Event, recorder: Recorder
+    ) -> Finding:
+        """The problems of one call share the experiments on the first, which is the likely cause of the others."""
+        first = next((each for each in event.judgement.problems if each.is_a_fault), problem)
+        explanation = Explanation.none("--diagnose is 0")
+        if recorder.response.seconds > 0:
+            explanation = self._diagnostician.explain(
+                observation, first, event.device, event.seconds, recorder.response, recorder.root
+            )
+        return _explained(finding, looked_at(problem), explanation, recorder)
+
+    def finish_postponed(self, recorder: Recorder) -> None:
+        recorder.ledger.note_running("experiments after the program's end")
+        for earlier, fuller in self._diagnostician.postponed():
+            for key, entry in list(recorder.ledger.entries.items()):
+                if isinstance(entry, Finding) and entry.diagnosis is not None and entry.triggers is earlier.triggers:
+                    recorder.ledger.amend(key, _explained(entry, entry.diagnosis, fuller, recorder))
+        recorder.ledger.note_running("")
+
+    def test_derivatives(
+        self,
+        checker: Checker,
+        observation: Observation,
+        event: Event,
+        result: Any,
+        records_graph: bool,
+        recorders: list[Recorder],
+    ) -> None:
+        derivatives, transformed = checker.derivatives, event.site.in_gradient_transform
+        asked = [Direction.FORWARD] * hooks.is_in_forward_mode() + [Direction.BACKWARD] * transformed
+        for problem in filter(None, (derivatives.problem(observation, each, every_input=True) for each in asked)):
+            event.judgement = Judgement.combine([event.judgement, Judgement.of(problem)])
+        if records_graph and (wrong := derivatives.problem(observation, Direction.BACKWARD, every_input=False)):
+            findings = [
+                (each, self._diagnosed(each.finding(event, wrong), wrong, observation, event, each))
+                for each in recorders
+                if each.wants(event.op)
+            ]
+            self.suspects.append((list(tensors_in(result)), findings))
+
+    def follow_suspects(self) -> None:
+        """A wrong formula is reported when its node runs. The node is attached only after the op has returned."""
+        suspects, self.suspects = self.suspects, []
+        for outputs, findings in suspects:
+            node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
+            if node is None:
+                continue
+            for recorder, finding in findings:
+                named = replace(finding, backward_of=node.name())
+                node.register_prehook(lambda _, to=recorder, found=named: to.record_finding(found))
+
+
+def _detached(problem: Problem) -> Problem:
     """With a copy of the wrong values, which healing is about to overwrite."""
     measure = problem.measure
     return problem if measure is None else replace(problem, measure=replace(measure, got=measure.got.copy()))
-
-
-def diagnosed(
-    finding: Finding, problem: Problem, observation: Observation, event: Event, recorder: Recorder, by: Diagnostician
-) -> Finding:
-    """The problems of one call share the experiments on the first, which is the likely cause of the others."""
-    first = next((each for each in event.judgement.problems if each.is_a_fault), problem)
-    explanation = Explanation.none("--diagnose is 0")
-    if recorder.response.seconds > 0:
-        explanation = by.explain(observation, first, event.device, event.seconds, recorder.response, recorder.root)
-    return _explained(finding, looked_at(problem), explanation, recorder)
-
-
-def finish_postponed(recorder: Recorder, by: Diagnostician) -> None:
-    recorder.ledger.note_running("experiments after the program's end")
-    for earlier, fuller in by.postponed():
-        for key, entry in list(recorder.ledger.entries.items()):
-            if isinstance(entry, Finding) and entry.diagnosis is not None and entry.triggers is earlier.triggers:
-                recorder.ledger.amend(key, _explained(entry, entry.diagnosis, fuller, recorder))
-    recorder.ledger.note_running("")
 
 
 def _explained(finding: Finding, own: Diagnosis, explanation: Explanation, recorder: Recorder) -> Finding:

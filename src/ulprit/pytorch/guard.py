@@ -13,6 +13,8 @@ from ulprit.pytorch import hooks
 from ulprit.pytorch.host_state import HostState
 from ulprit.verdicts import Judgement, Kind
 
+OUT_OF_MEMORY = Judgement.unchecked(Kind.CHECK_FAILED, "there was not enough memory to check it")
+
 
 @contextmanager
 def guarded(host: HostState, on_failure: Callable[[Judgement], object] = lambda _: None) -> Iterator[None]:
@@ -21,10 +23,16 @@ def guarded(host: HostState, on_failure: Callable[[Judgement], object] = lambda 
             yield
     except NoJudgement as refusal:
         on_failure(Judgement.unchecked(refusal.kind, str(refusal)))
-    except MemoryError:
-        on_failure(Judgement.unchecked(Kind.CHECK_FAILED, "there was not enough memory to check it"))
     except Exception as error:
-        on_failure(Judgement.unchecked(Kind.CHECK_FAILED, f"the check failed: {describe_failure(error)}"))
+        failure = Judgement.unchecked(Kind.CHECK_FAILED, f"the check failed: {describe_failure(error)}")
+        on_failure(OUT_OF_MEMORY if is_out_of_memory(error) else failure)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA and its likes have an exception of their own for that."""
+    return isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
 
 
 def describe_failure(error: Exception) -> str:

@@ -247,6 +247,11 @@ def has_no_memory(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """Or a view of one, like the transposed weight that `linear` multiplies by."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that are views of one storage."""
     return int(tensor.untyped_storage()._cdata)

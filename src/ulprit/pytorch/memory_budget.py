@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 
 from ulprit.core.rule import NoJudgement
 from ulprit.verdicts import Kind
 
 ALWAYS_FITS = 2**28  # bytes; below this the system is not asked
-COPIES = 3  # before, after, and the expected result
-WIDE_BYTES = 7 * 8  # for each element: its value, radius and error in float64, the witness's, and temporaries
 # A container's limit, its use, and the name of the cache that it can drop: for cgroups of version 2 and 1.
 CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -22,8 +18,12 @@ CGROUPS = (
 )
 
 
-def require_room(tensors: Iterable[torch.Tensor], in_float64: bool) -> None:
-    needed = sum(tensor.numel() * (WIDE_BYTES * in_float64 + COPIES * tensor.element_size()) for tensor in tensors)
+def refuse(needed: int) -> None:
+    reason = "it cannot be judged in parts, and takes too much memory whole: --depth full uses what the host has free"
+    raise NoJudgement(reason, Kind.TOO_LARGE)
+
+
+def require_room(needed: int) -> None:
     if needed > ALWAYS_FITS and needed > _available():
         raise NoJudgement("checking it would take more memory than the host has free", Kind.CHECK_FAILED)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ulprit.core import contract
-from ulprit.core.call import Call, Output
+from ulprit.core.call import Call, Output, is_array
 from ulprit.core.comparison import same_bits
 from ulprit.core.formats import Array
 from ulprit.core.rule import NoJudgement
@@ -20,7 +20,7 @@ from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.pytorch.snapshots import Snapshot, Surroundings, rebuild
-from ulprit.pytorch.tensors import map_tensors, numpy_dtype, read, tensors_in
+from ulprit.pytorch.tensors import Layout, map_tensors, numpy_dtype, read, read_when_needed, tensors_in
 from ulprit.verdicts import Kind, Problem
 
 
@@ -63,7 +63,7 @@ class Observation:
         self._slots = [
             _Slot(
                 name,
-                map_tensors(lambda tensor: read(tensor, keep=False), value),
+                map_tensors(read_when_needed, value),
                 self.before[name] if name in self.schema.written else None,
             )
             for name, value in self.outputs_of(result)
@@ -84,6 +84,13 @@ class Observation:
                 if id(each) not in seen and not any(each.overlaps(written) for written in self._written):
                     seen.add(id(each))
                     yield name, each
+
+    def inputs(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, each.tensor) for name, each in self.read_only_inputs())
+
+    @property
+    def has_resized_an_argument(self) -> bool:
+        return any(Layout.of(each.tensor) != each.layout for each in self._written)
 
     def broken_contracts(self) -> Iterator[Problem]:
         for name, each in self.read_only_inputs():
@@ -214,7 +221,7 @@ def _outputs(slot: _Slot) -> Iterator[Output]:
         for position, item in enumerate(slot.value):
             yield from _outputs(_Slot(f"{slot.name}[{position}]", item, _item(slot.before, position)))
         return
-    value: Array | None = None if slot.value is None else np.asarray(slot.value)
+    value: Array | None = slot.value if slot.value is None or is_array(slot.value) else np.asarray(slot.value)
     before = _plain(slot.before)
     yield Output(
         slot.name, value, before if before is not None and value is not None and before.shape == value.shape else None

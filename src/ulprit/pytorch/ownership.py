@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
 
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.schema import Schema
 from ulprit.pytorch.tensors import is_addressable, is_dense
 from ulprit.verdicts import Kind, Problem, Verdict
+
+Inputs = Iterable[tuple[str, torch.Tensor]]
 
 # PyTorch's own kernels hand back their input where there is nothing to do.
 MAY_RETURN_THEIR_INPUT = frozenset({"dequantize", "lift", "_lazy_clone"})
@@ -32,9 +35,8 @@ def _has_addresses(device: torch.device) -> bool:
     return len({0, first.untyped_storage().data_ptr(), second.untyped_storage().data_ptr()}) == 3
 
 
-def _new_tensor(observation: Observation, result: Any) -> torch.Tensor | None:
+def _new_tensor(schema: Schema, result: Any) -> torch.Tensor | None:
     """Only the first result is held to it: the others may be inputs that are passed on to the backward op."""
-    schema = observation.schema
     if schema.rule is None or not schema.returns or schema.returns[0][1] or schema.base in MAY_RETURN_THEIR_INPUT:
         return None
     first = result[0] if len(schema.returns) > 1 else result
@@ -42,13 +44,13 @@ def _new_tensor(observation: Observation, result: Any) -> torch.Tensor | None:
 
 
 def borrowed_input(observation: Observation, result: Any) -> Problem | None:
-    tensor = _new_tensor(observation, result)
-    return None if tensor is None else _input_at(address_of(tensor), observation)
+    tensor = _new_tensor(observation.schema, result)
+    return None if tensor is None else _input_at(address_of(tensor), observation.inputs())
 
 
-def _input_at(address: Hashable, observation: Observation) -> Problem | None:
-    for name, snapshot in observation.read_only_inputs():
-        if address_of(snapshot.tensor) == address:
+def _input_at(address: Hashable, inputs: Inputs) -> Problem | None:
+    for name, tensor in inputs:
+        if address_of(tensor) == address:
             summary = f"it returns the memory of its input {name}, so a write to either one will change the other"
             return Problem(Verdict.BUG, Kind.ALIASED_OUTPUT, summary)
     return None
@@ -60,12 +62,12 @@ class Owners:
     def __init__(self) -> None:
         self._storages: weakref.WeakValueDictionary[Hashable, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
-    def shared_result(self, observation: Observation, result: Any) -> Problem | None:
-        tensor = _new_tensor(observation, result)
+    def shared_result(self, schema: Schema, inputs: Inputs, result: Any) -> Problem | None:
+        tensor = _new_tensor(schema, result)
         if tensor is None:
             return None
         address, storage = address_of(tensor), tensor.untyped_storage()
-        if (problem := _input_at(address, observation)) is not None:
+        if (problem := _input_at(address, inputs)) is not None:
             return problem
         earlier, self._storages[address] = self._storages.get(address), storage
         # The earlier storage may have been resized since, and have given its memory back.

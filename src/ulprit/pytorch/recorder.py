@@ -21,8 +21,8 @@ from ulprit.pytorch.sites import Site, shown_path, where
 from ulprit.pytorch.tensors import describe, dtype_name, tensors_in
 from ulprit.report.environment import rank
 from ulprit.report.findings import Finding
-from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Tally
-from ulprit.settings import Response, Selection
+from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
+from ulprit.settings import Effort, Response, Selection
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_INPUTS_SHOWN = 8
@@ -42,6 +42,13 @@ class Event:
     reference: Reference | None = None
     seconds: float = 0.0  # that the op and its check took
     healed: set[Kind] = field(default_factory=set)
+    method: Method | None = None
+    missable: float | None = None
+    memory_problem: Problem | None = None  # that a screened call showed by its addresses
+
+    @property
+    def is_at_fault(self) -> bool:
+        return any(problem.is_a_fault for problem in self.judgement.problems)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -69,12 +76,13 @@ class Recorder:
         self,
         ledger: Ledger,
         selection: Selection,
+        effort: Effort,
         response: Response,
         root: Path,
         ledger_after_fork: Callable[[], Ledger] | None,
     ) -> None:
         self.ledger, self.root, self._ledger_after_fork = ledger, root, ledger_after_fork
-        self.response = response
+        self.effort, self.response = effort, response
         self.wants = cache(selection.includes)
         self._devices: list[torch.device] = []
 
@@ -93,8 +101,13 @@ class Recorder:
     def count_unneeded(self) -> None:
         self.ledger.count(NO_CHECK_NEEDED, lambda: NO_CHECK_NEEDED)
 
-    def record(self, event: Event, judgement: Judgement) -> None:
-        file, line = event.site.line
+    def count_left_out(self, op: str, device: torch.device) -> None:
+        self.ledger.count((op, device), lambda: Tally(op, str(device), "", 0, Verdict.UNCHECKED, None, Method.SKIPPED))
+
+    def record(self, event: Event) -> None:
+        (file, line), judgement, method = event.site.line, event.judgement, event.method
+        if judgement.verdict is Verdict.UNCHECKED:
+            method = Method.SKIPPED if any(each.kind is Kind.SKIPPED for each in judgement.problems) else None
         tally = Tally(
             event.op,
             str(event.device),
@@ -102,11 +115,14 @@ class Recorder:
             line,
             judgement.verdict,
             event.reference,
+            method,
         )
         for problem in judgement.problems:  # first, so that no kill leaves a count without its finding
             self.ledger.count(event.key(problem, self.root), partial(self.finding, event, problem))
         self.ledger.count(tally, lambda: tally)
-        if judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING):
+        if event.missable is not None:
+            self.ledger.note_missable(event.op, event.missable)
+        elif judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING):
             # Every correctly rounded result comes to a half, which would bury the ones that are really close.
             closeness = 0.0 if judgement.verdict is Verdict.EXACT else judgement.closeness
             self.ledger.note_closeness("ops", event.op, closeness)

@@ -43,6 +43,8 @@ OPAQUE_BUFFERS = ("workspace", "reserve", "reserveSpace")
 # These take positions in their input's storage, so their rules are told where the input lies in it.
 ADDRESSES_STORAGE = frozenset({"as_strided_copy", "as_strided_scatter"})
 
+COLLECTIVES = frozenset({"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem"})
+OVERWRITES = frozenset({"copy", "fill", "zero"})
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 # Besides declared views, these only allocate or change metadata.
 COMPUTE_NOTHING = ALLOCATIONS | {
@@ -67,6 +69,12 @@ class Schema:
     returns_tensors: bool
     computes: bool
     is_random: bool
+    is_collective: bool
+    unread: frozenset[str]  # arguments that are overwritten whatever they hold
+
+    @property
+    def has_no_effects(self) -> bool:
+        return self.namespace == "aten" and not self.written and not self.is_random
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name, in the schema's order."""
@@ -96,6 +104,8 @@ def describe_op(op: Op) -> Schema:
     rule = _find_rule(base, raw) if is_aten else None
     gives_tensors = bool(declared) or any("Tensor" in str(each.type) for each in raw.returns)
     changes_only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or (is_aten and base in COMPUTE_NOTHING)
+    buffers = frozenset(each.name for each in raw.arguments if each.is_out)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
     return Schema(
         name=str(op),
         base=base,
@@ -106,13 +116,15 @@ def describe_op(op: Op) -> Schema:
             each.name for each in raw.arguments if each.has_default_value() or str(each.type) == "Optional[Tensor]"
         ),
         written=tuple(each.name for each in raw.arguments if each.name in declared or each.name in undeclared),
-        buffers=frozenset(each.name for each in raw.arguments if each.is_out),
+        buffers=buffers,
         returns=returns,
         rule=rule,
         each_tensor=rule is not None and (rule.each_tensor or base.startswith("_foreach_")),
         returns_tensors=gives_tensors,
         computes=(gives_tensors or rule is not None) and not changes_only_metadata,
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_random=is_random,
+        is_collective=namespace in COLLECTIVES,
+        unread=buffers | ({"self"} if base in OVERWRITES or (is_random and "self" in declared) else set()),
     )
 
 

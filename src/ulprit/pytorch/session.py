@@ -6,13 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ulprit.pytorch.faults import finish_postponed
 from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.recorder import Recorder
 from ulprit.pytorch.watcher import watcher
 from ulprit.report.ledger import Ledger
-from ulprit.settings import Response, Selection
+from ulprit.settings import Effort, Response, Selection
 
 
 class Session:
@@ -22,30 +21,30 @@ class Session:
         self,
         ledger: Ledger,
         selection: Selection,
+        effort: Effort,
         response: Response,
         root: Path,
         ledger_after_fork: Callable[[], Ledger] | None = None,
     ) -> None:
-        self._recorder = Recorder(ledger, selection, response, root, ledger_after_fork)
+        self._recorder = Recorder(ledger, selection, effort, response, root, ledger_after_fork)
         self._exits = ExitStack()
 
     def __enter__(self) -> None:
         watching = watcher()
-        if not watching.recorders:
-            watching.forget_kernels()
         if not watching.mode.is_active():
             self._exits.enter_context(watching.mode.pushed())
-        watching.recorders = [*watching.recorders, self._recorder]
+        watching.serve([*watching.recorders, self._recorder])
+        self._recorder.ledger.before_reading = watching.settle
         watching.notice_earlier_threads(self._recorder)
 
     def end_with_the_program(self) -> None:
         self.__exit__()
         with guarded(HostState.current()):
-            finish_postponed(self._recorder, watcher().diagnostician)
+            watcher().pipeline.faults.finish_postponed(self._recorder)
 
     def __exit__(self, *exception: object) -> None:
         watching = watcher()
-        watching.recorders = [recorder for recorder in watching.recorders if recorder is not self._recorder]
+        watching.serve([recorder for recorder in watching.recorders if recorder is not self._recorder])
         self._exits.close()
         with suppress(Exception):  # a device that has crashed cannot describe itself, and the earlier facts stand
             self._recorder.note_environment()

@@ -134,9 +134,10 @@ def _in_one_storage(members: list[Snapshot], may_overlap: bool, device: torch.de
     too_long = whole.is_thin(sum(each.values.size for each in members)) and whole.length > LONGEST_WATCHED_RUN
     if first.storage is None or too_long or (first.layout.may_overlap_itself and not may_overlap):
         return [to_tensor(each.values).to(device) for each in members]
-    run = np.zeros(whole.length, first.values.dtype)
+    memory = torch.zeros(whole.length, dtype=getattr(torch, first.values.dtype.name), device="cpu")
+    run = read_run(memory, 0, whole.length, keep=False)
     for each in members:
         each.layout.view(run, start)[...] = np.conj(each.values) if each.tensor.is_conj() else each.values
-    memory = to_tensor(run).to(device)
+    memory = memory.to(device)
     views = [memory.as_strided(each.layout.shape, each.layout.strides, each.layout.offset - start) for each in members]
     return [view.conj() if each.tensor.is_conj() else view for view, each in zip(views, members, strict=True)]

@@ -54,6 +54,14 @@ def read_all() -> dict[str, Any]:
     return {**switches, "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled()}
 
 
+def operand_precisions() -> Hashable:
+    return tuple([_operand_switch(owner)[1] for owner in ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")])
+
+
+def is_cpu_product_precise() -> bool:
+    return _operand_switch("mkldnn.matmul")[1] not in _NARROW
+
+
 def kernel_selection() -> Hashable:
     """Changes whenever the same call might get another kernel."""
     return (*read_all().values(), torch.get_num_threads())

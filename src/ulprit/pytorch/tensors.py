@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from ulprit.core.call import Unread
 from ulprit.core.formats import Array, DType
 from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import hooks
@@ -26,6 +27,8 @@ LAZY_DEVICES = frozenset({"xla", "lazy"})
 # A thin slice of a large tensor is copied by the device, when the flat run would be this much longer.
 SPARSEST_RUN = 8
 SHORT_RUN = 2**20
+_SEQUENCES, _COLLECTIONS, _NUMBERS = (list, tuple), (list, tuple, dict), {int, float, bool, type(None)}
+LARGEST_FETCH = 2**28  # bytes
 
 
 @cache
@@ -47,11 +50,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _SEQUENCES) else (value,):
+        if isinstance(item, _COLLECTIONS):
+            yield from tensors_in(item) if item else ()
+        elif type(item) not in _NUMBERS and isinstance(item, torch.Tensor):
+            yield item
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -163,6 +166,14 @@ def read(tensor: torch.Tensor, keep: bool = True) -> Array:
         values = np.asarray(-values)
     values.flags.writeable = False
     return values
+
+
+def read_when_needed(tensor: torch.Tensor) -> Array | Unread:
+    """Like `read` without `keep`, but a large result stays on its device until a part of it is judged."""
+    require_plain(tensor)
+    if tensor.device.type in ("cpu", *LAZY_DEVICES) or tensor.numel() * tensor.element_size() <= LARGEST_FETCH:
+        return read(tensor, keep=False)
+    return Unread(tuple(tensor.shape), numpy_dtype(tensor.dtype), lambda index: read(tensor[index], keep=False))
 
 
 def to_tensor(array: Array) -> torch.Tensor:

@@ -34,6 +34,17 @@ def unreliable_transfers(observation: Observation, result: object) -> Judgement 
     return None
 
 
+def unreliable_clones(observation: Observation) -> Judgement | None:
+    """A screened call reaches the host as the copies that its own device made."""
+    for tensor in tensors_in(observation.arguments):
+        sent = read(tensor).ravel()[::-1].copy()
+        original = to_tensor(sent).to(tensor.device)
+        for _ in range(min(ROUND_TRIPS, 1 + MOST_BYTES // max(sent.nbytes, 1))):
+            if not same_bits(sent, read(original.clone())):
+                return Judgement.unchecked(Kind.INCONCLUSIVE, "it looks wrong, but copies within its device are faulty")
+    return None
+
+
 def _against_the_copies(sent: Array, received: Array) -> Judgement:
     changed = (bits_of(sent) != bits_of(received)).astype(np.float64)
     measure = Measure("the result", received, sent, changed, np.zeros(sent.shape))

@@ -31,7 +31,6 @@ MARKERS = {torch.float64: MARKER, torch.float32: MARKER, torch.bfloat16: MARKER,
 OTHER_CONTENTS = 0.75  # what the memory might have held instead
 MOST_ELEMENTS = 2**24  # filling a larger allocation would commit memory that the program may never touch
 COPIES = frozenset({"copy", "_to_copy", "_copy_from", "_copy_from_and_resize"})
-OVERWRITES = frozenset({"copy", "fill", "zero"})
 
 
 @dataclass
@@ -52,6 +51,9 @@ class UnwrittenMemory:
         tensor.fill_(MARKERS[tensor.dtype])
         self._mark(tensor, np.True_)
 
+    def reaches(self, arguments: Any) -> bool:
+        return bool(self._shadows) and any(each.untyped_storage() in self._shadows for each in tensors_in(arguments))
+
     def forget(self, arguments: Any) -> None:
         """For an op that was not observed, and may have written anything."""
         for tensor in filter(_has_memory, tensors_in(arguments) if self._shadows else ()):
@@ -62,13 +64,10 @@ class UnwrittenMemory:
         if not self._shadows:
             return None
         schema = observation.schema
-        ignored = schema.buffers | (
-            {"self"} if schema.base in OVERWRITES or (schema.is_random and "self" in schema.written) else set()
-        )
         unwritten = {
             name: flags
             for name, value in observation.before.items()
-            if name not in ignored and (flags := self._unwritten_in(value)) is not None
+            if name not in schema.unread and (flags := self._unwritten_in(value)) is not None
         }
         for tensor in tensors_in([observation.arguments[name] for name in schema.written]):
             self._mark(tensor, np.False_)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ulprit.report.findings import Finding
-from ulprit.report.ledger import Ledger, Tally
+from ulprit.report.ledger import Ledger, Method, Tally
 from ulprit.report.records import from_json
 from ulprit.verdicts import Verdict
 
@@ -50,6 +50,11 @@ class Journal(Ledger):
     def note_closeness(self, table: str, name: str, ratio: float) -> bool:
         if is_peak := super().note_closeness(table, name, ratio):
             self._append({"closeness": [table, name, ratio]})
+        return is_peak
+
+    def note_missable(self, op: str, error: float) -> bool:
+        if is_peak := super().note_missable(op, error):
+            self._append({"missable": [op, error]})
         return is_peak
 
     def note_running(self, op: str) -> None:
@@ -97,13 +102,16 @@ class JournalReader(Ledger):
                 self.environment = record["environment"]
             elif "closeness" in record:
                 self.note_closeness(*record["closeness"])
+            elif "missable" in record:
+                self.note_missable(*record["missable"])
             elif "attachment" in record:
                 self.attachments[record["attachment"]] = self._path.with_name(record["attachment"])
             elif "finding" in record:
                 self.entries[record["slot"]] = from_json(Finding, record["finding"])
             else:
                 tally = Tally(*record["tally"])
-                self.entries[record["slot"]] = tally._replace(verdict=tally.verdict and Verdict(tally.verdict))
+                verdict, method = tally.verdict and Verdict(tally.verdict), tally.method and Method(tally.method)
+                self.entries[record["slot"]] = tally._replace(verdict=verdict, method=method)
         data = self._path.with_suffix(".counts").read_bytes()
         self.running = data[: HEADER.size].rstrip(b"\0").decode()
         for slot, (count,) in enumerate(COUNT.iter_unpack(data[HEADER.size :])):

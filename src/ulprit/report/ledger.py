@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulprit.report.findings import Finding
-from ulprit.verdicts import Verdict
+from ulprit.verdicts import Verdict, Word
+
+
+class Method(Word):
+    """How a call was looked at."""
+
+    FULL = "full"  # every element, on the host
+    SAMPLE = "sample"  # some parts, on the host
+    CHECKSUM = "checksum"
+    REPEAT = "repeat"
+    CONTRACTS = "contracts"  # only that it leaves its inputs alone
+    SKIPPED = "skipped"
 
 
 class Tally(NamedTuple):
@@ -21,6 +32,7 @@ class Tally(NamedTuple):
     line: int
     verdict: Verdict | None  # None for views and allocations, which need no check
     reference: str | None = None
+    method: Method | None = None
 
 
 NO_CHECK_NEEDED = Tally("", "", "", 0, None)
@@ -33,6 +45,10 @@ class Ledger:
         self.environment: dict[str, Any] = {}
         # The largest error over allowance among the calls that passed, for "ops" and for "modules".
         self.closeness: dict[str, dict[str, float]] = {"ops": {}, "modules": {}}
+        # By op, the largest error in one element that its screen would have let through.
+        self.missable: dict[str, float] = {}
+        self.before_reading: Callable[[], None] = lambda: None
+        self.on_finding: Callable[[Finding], None] = lambda finding: None
         self.attachments: dict[str, bytes | Path] = {}
         self._lock = threading.RLock()
 
@@ -40,7 +56,9 @@ class Ledger:
         """Count one more of `key`. Only the first is described."""
         with self._lock:
             if key not in self.entries:
-                self.entries[key] = describe()
+                entry = self.entries[key] = describe()
+                if isinstance(entry, Finding):
+                    self.on_finding(entry)
             self.counts[key] += 1
             self._counted(key)
 
@@ -59,7 +77,15 @@ class Ledger:
             peaks[name] = ratio
         return is_peak
 
+    def note_missable(self, op: str, error: float) -> bool:
+        """Says whether this is a new peak."""
+        is_peak = error > self.missable.get(op, -1.0)
+        if is_peak:
+            self.missable[op] = error
+        return is_peak
+
     def counted(self) -> list[tuple[Tally | Finding, int]]:
+        self.before_reading()
         with self._lock:
             return [(entry, self.counts[key]) for key, entry in self.entries.items()]
 

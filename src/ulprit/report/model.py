@@ -10,12 +10,13 @@ from typing import Any
 
 from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
-from ulprit.report.ledger import Ledger, Tally
+from ulprit.report.ledger import Ledger, Method, Tally
 from ulprit.verdicts import Verdict, worst
 
 __all__ = ["FORMAT", "Coverage", "Ending", "Finding", "Report"]
 
 FORMAT = 1
+SCREENS = (Method.SAMPLE, Method.CHECKSUM, Method.REPEAT)
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,22 @@ class Coverage:
     unchecked: int
     verdicts: dict[str, int] = field(default_factory=dict)
     references: dict[str, int] = field(default_factory=dict)  # of the checked calls
+    full: int = 0  # checked calls of which the host has judged every element
+    screened: int = 0  # the other checked calls
+    skipped: int = 0  # unchecked calls that --budget, --only or --skip left out
 
     @property
     def percent(self) -> float:
         """The share of computing calls that got a judgement."""
         return 100 * self.checked / (self.checked + self.unchecked) if self.checked else 0.0
+
+
+@dataclass(frozen=True)
+class Screened:
+    op: str
+    method: Method
+    calls: int
+    missable: float | None
 
 
 @dataclass(frozen=True)
@@ -101,14 +113,36 @@ class Report:
     def coverage(self) -> Coverage:
         verdicts: Counter[str] = Counter()
         references: Counter[str] = Counter()
+        methods: Counter[Method | None] = Counter()
         tallies = self._tallies()
         for tally, count in tallies.items():
+            methods[tally.method] += count
             if tally.verdict is not None:
                 verdicts[str(tally.verdict)] += count
             if tally.reference and tally.verdict is not Verdict.UNCHECKED:
                 references[str(tally.reference)] += count
         unchecked = verdicts[Verdict.UNCHECKED]
-        return Coverage(tallies.total(), verdicts.total() - unchecked, unchecked, dict(verdicts), dict(references))
+        checked, screened = verdicts.total() - unchecked, sum(methods[each] for each in SCREENS)
+        depths = checked - screened, screened, methods[Method.SKIPPED]
+        return Coverage(tallies.total(), checked, unchecked, dict(verdicts), dict(references), *depths)
+
+    @property
+    def screens(self) -> list[Screened]:
+        calls: Counter[tuple[str, Method]] = Counter()
+        for tally, count in self._tallies().items():
+            if tally.method in SCREENS:
+                calls[tally.op, tally.method] += count
+        missable = self.missable
+        return [Screened(op, method, calls[op, method], missable.get(op)) for op, method in sorted(calls)]
+
+    @property
+    def missable(self) -> dict[str, float]:
+        """By op, the largest error in one element that its screen would have let through, relative to the values."""
+        peaks = Ledger()
+        for ledger in self.ledgers:
+            for op, error in list(ledger.missable.items()):
+                peaks.note_missable(op, float(f"{error:.2g}"))
+        return peaks.missable
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -139,11 +173,11 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         """The contents of report.json."""
-        ops: Counter[tuple[str, str, Verdict, str | None]] = Counter()
+        ops: Counter[tuple[str, str, Verdict, str | None, Method | None]] = Counter()
         for tally, count in self._tallies().items():
             if tally.verdict is not None:
-                ops[tally.op, tally.device, tally.verdict, tally.reference] += count
-        columns = ("op", "device", "verdict", "reference", "calls")
+                ops[tally.op, tally.device, tally.verdict, tally.reference, tally.method] += count
+        columns = ("op", "device", "verdict", "reference", "method", "calls")
         return {
             "format": FORMAT,
             "verdict": self.verdict,
@@ -151,6 +185,7 @@ class Report:
             "findings": [asdict(finding) for finding in self.findings],
             "ops": [dict(zip(columns, (*row, ops[row]), strict=True)) for row in sorted(ops, key=str)],
             "closeness": self.closeness,
+            "missable": self.missable,
             "program": self.program and asdict(self.program),
             "environment": self.environment,
             "merged_environments": self.merged_environments,

@@ -13,7 +13,7 @@ from typing import Any
 from ulprit.errors import UsageError
 from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
-from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Tally
+from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
 from ulprit.report.model import FORMAT, Coverage, Ending, Report
 from ulprit.report.records import from_json
 from ulprit.verdicts import Verdict
@@ -56,6 +56,7 @@ class _Row:
     verdict: Verdict
     reference: str | None
     calls: int
+    method: Method | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class _Saved:
     ops: list[_Row] | None = None
     program: Ending | None = None
     closeness: dict[str, dict[str, float]] = field(default_factory=dict)
+    missable: dict[str, float] = field(default_factory=dict)
     merged_environments: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -80,7 +82,7 @@ def load(path: Path) -> Report:
     saved = _parsed(path)
     ledger = Ledger()
     counted: list[tuple[Tally | Finding, int]] = [
-        (Tally(row.op, row.device, "", 0, row.verdict, row.reference), row.calls) for row in _rows(saved)
+        (Tally(row.op, row.device, "", 0, row.verdict, row.reference, row.method), row.calls) for row in _rows(saved)
     ]
     counted.append((NO_CHECK_NEEDED, saved.coverage.calls - sum(count for _, count in counted)))
     counted += [(each, each.count) for each in saved.findings]
@@ -88,6 +90,7 @@ def load(path: Path) -> Report:
         ledger.entries[key], ledger.counts[key] = entry, count
     ledger.note_environment(saved.environment)
     ledger.closeness.update({table: saved.closeness.get(table, {}) for table in ledger.closeness})
+    ledger.missable.update(saved.missable)
     for finding in saved.findings:
         values = finding.script.values if finding.script else None
         if values and finding.repro and REPRO_FILE.fullmatch(finding.repro):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ulprit.report import details
 from ulprit.report.findings import Finding
+from ulprit.report.ledger import Method
 from ulprit.report.model import Coverage, Ending, Report
 from ulprit.report.text import plural, printable
 from ulprit.verdicts import Verdict
@@ -38,7 +39,7 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     if report.coverage.calls:
-        lines += ["", describe_coverage(report.coverage)]
+        lines += ["", describe_coverage(report.coverage), *filter(None, [describe_depth(report)])]
     return "\n".join(map(printable, lines))
 
 
@@ -74,7 +75,8 @@ def headline(report: Report) -> str:
     else:
         answer = "nothing was checked: no PyTorch op that computes anything ran."
     if coverage.checked and coverage.percent < LOW_COVERAGE:
-        answer += f" Low coverage: only {percent(coverage)} of the computing calls could be checked."
+        checked = "were checked" if 2 * coverage.skipped > coverage.unchecked else "could be checked"
+        answer += f" Low coverage: only {percent(coverage)} of the computing calls {checked}."
     if report.program is not None and report.program.failed:
         answer += f" {_failure(report.program)}"
     return answer
@@ -154,3 +156,20 @@ def describe_coverage(coverage: Coverage) -> str:
     if coverage.calls > computing:
         text += f" Views and allocations, which need no check: {coverage.calls - computing:,}."
     return text
+
+
+def describe_depth(report: Report) -> str:
+    """Nothing where every checked call was judged in full."""
+    coverage, screens = report.coverage, report.screens
+    if not coverage.screened and not coverage.skipped:
+        return ""
+    text = f"Depth: {coverage.full:,} judged in full, {coverage.screened:,} screened, {coverage.skipped:,} skipped."
+    checksums = [(each.missable or 0.0, each.op) for each in screens if each.method is Method.CHECKSUM]
+    if checksums:
+        error, op = max(checksums)
+        text += f" A checksum could miss an error in one element of up to {error:.1g} of its row's typical size ({op})."
+    if any(each.method is Method.REPEAT for each in screens):
+        text += " A repeat could miss an error of any size that is the same both times."
+    if any(each.method is Method.SAMPLE for each in screens):
+        text += " A sample could miss an error of any size outside it."
+    return text + " --depth full judges every element." * bool(screens)

@@ -4,8 +4,10 @@ import importlib
 import pkgutil
 
 from ulprit.core.rule import RULES
+from ulprit.rules import splits
 
 __all__ = ["RULES"]
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
+splits.attach()

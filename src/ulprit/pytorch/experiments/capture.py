@@ -73,7 +73,7 @@ def has_opaque_buffer(trial: Trial) -> bool:
 class _Capturing:
     def __init__(self, observation: Observation, device: str, problem: Problem, misfit: Misfit) -> None:
         self._written, self._device, self._kind = observation.schema.written, device, problem.kind
-        self._worst = (problem.measure.got.shape, misfit.index) if problem.measure is not None else ((), ())
+        self._worst = (problem.measure.shape, misfit.index) if problem.measure is not None else ((), ())
         self._seen: list[tuple[Snapshot, Operand]] = []
         self.values: dict[str, Array] = {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import sys
 import time
 import warnings
@@ -17,7 +18,7 @@ import torch
 from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.investigation import Results, investigate
 from ulprit.diagnosis.lab import Lab
-from ulprit.diagnosis.location import describe_location
+from ulprit.diagnosis.location import located
 from ulprit.diagnosis.picture import draw
 from ulprit.diagnosis.signature import describe_values
 from ulprit.pytorch import hooks
@@ -65,7 +66,7 @@ def looked_at(problem: Problem) -> Diagnosis:
     within = f"in {measure.name}: " * (measure.is_property or problem.kind is Kind.STRAY_WRITE)
     within = "in the test on small integers: " if problem.is_on_witness else within
     return Diagnosis(
-        location=within + describe_location(measure.wrong) if measure.wrong.size > 1 else None,
+        location=within + located(measure) if math.prod(measure.shape) > 1 else None,
         signature=describe_values(measure) if is_value and not problem.is_on_witness else None,
         picture=draw(measure),
     )

@@ -1,0 +1,45 @@
+"""`--budget`: which calls are checked, so that checking takes a given share of the program's own time."""
+
+from __future__ import annotations
+
+import random
+import time
+
+RESERVE_SECONDS = 10.0  # of the program's time, whose share is there at the start and can be saved up
+PAY_SECONDS = 0.05
+PASSING_SECONDS = 25e-6  # what seeing a call costs, whether it is checked or not
+
+
+class Budget:
+    """An account that the program's time pays into, and checks are paid from.
+
+    A signature that has been checked often needs a fuller account than one that has been checked rarely or never,
+    so checks spread over all signatures. A random margin keeps them from always falling on the same call of a step.
+    """
+
+    def __init__(self, percent: float) -> None:
+        self.percent, self._share = percent, percent / 100
+        self._reserve = self._balance = self._share * RESERVE_SECONDS
+        self._latest, self._calls, self._most_checks = time.monotonic(), 0, 0
+        self._draws = random.Random(0)
+
+    def count_call(self) -> None:
+        self._calls += 1
+
+    def is_spent(self) -> bool:
+        now = time.monotonic()
+        if now - self._latest > PAY_SECONDS:
+            earned = self._share * (now - self._latest)
+            # Where seeing the calls alone takes the whole budget, some are checked all the same.
+            earned -= min(self._calls * PASSING_SECONDS, earned / 2)
+            self._balance, self._latest, self._calls = min(self._balance + earned, 2 * self._reserve), now, 0
+        return self._balance <= 0
+
+    def affords(self, checks: int) -> bool:
+        """One more check of a signature that has had so many."""
+        self._most_checks = max(self._most_checks, checks)
+        return self._balance >= self._reserve * checks / (self._most_checks + 1) * self._draws.uniform(0.5, 1.5)
+
+    def charge(self, seconds: float) -> None:
+        """The time of a check earns nothing either."""
+        self._balance -= seconds * (1 + self._share)

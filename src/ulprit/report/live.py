@@ -1,0 +1,31 @@
+"""Telling of a finding while the program still runs."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ulprit.report.findings import Finding
+from ulprit.report.text import printable
+from ulprit.verdicts import Verdict
+
+SHORT_RUN = 30.0  # seconds in which the summary comes soon enough
+
+
+class Announcer:
+    def __init__(self, at_once: bool) -> None:
+        self._start = time.monotonic()
+        self._silence = 0.0 if at_once else SHORT_RUN
+        self._told: set[object] = set()
+
+    def update(self, findings: Iterable[Finding]) -> None:
+        elapsed = time.monotonic() - self._start
+        for each in findings if elapsed >= self._silence else ():
+            key = each.op, each.device, each.kind
+            if each.verdict is not Verdict.UNCHECKED and not each.ignored and key not in self._told:
+                self._told.add(key)
+                line = f"ulprit, after {elapsed:.0f} s: {each.verdict} in {each.op} on {each.device} at {each.where}"
+                with suppress(OSError):
+                    print(printable(f"{line}: {each.summary}."), file=sys.stderr, flush=True)
