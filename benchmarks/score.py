@@ -11,12 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from pages import DOCS, rows_of, table, write_section
 from scoreboard import opinfo, real_faults, reported, sensitivity, yardsticks
 from scoreboard.simulated import FAULTS, VARIATIONS
 
 import ulprit
 
-DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "scoreboard.md"
 METHODS = ["ulprit", *yardsticks.TOLERANCES]
 BACK_ENDS = (
@@ -26,18 +26,6 @@ BACK_ENDS = (
     "ONEDNN_MAX_CPU_ISA=SSE41",
 )
 ON_OTHER_BACK_ENDS = ("distilgpt2 sampling", "resnet-50 inference")
-
-
-def table(header, rows):
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def section(name):
-    return re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-
-
-def write_section(name, text):
-    PAGE.write_text(section(name).sub(lambda _: text + "\n", PAGE.read_text(), count=1))
 
 
 def checked(program):
@@ -146,8 +134,7 @@ def models(pattern=""):
     runs = [(name, dtype, "") for name in WORKLOADS for dtype in ("float32", "bfloat16")]
     runs += [(name, "float32", setting) for setting in BACK_ENDS for name in ON_OTHER_BACK_ENDS]
     labels = [(name, f"{dtype} `{setting}`" if setting else dtype) for name, dtype, setting in runs]
-    lines = (line[2:-2].split(" | ") for line in section("models").search(PAGE.read_text())[0].splitlines())
-    rows = {tuple(cells[:2]): cells for cells in lines}
+    rows = {tuple(cells[:2]): cells for cells in rows_of(PAGE, "models")}
 
     def text():
         header = ["", "", "calls", "judged", "findings", "same bits", "time", *yardsticks.TOLERANCES]
@@ -162,7 +149,7 @@ def models(pattern=""):
         environment = {**os.environ, **dict([setting.split("=")] if setting else [])}
         output = subprocess.run(command, cwd=Path(__file__).parent, env=environment, stdout=subprocess.PIPE, check=True)
         rows[label] = [*label, *json.loads(output.stdout)]
-        write_section("models", text())
+        write_section(PAGE, "models", text())
     return text()
 
 
@@ -195,7 +182,7 @@ def main():
         text = models(options.rows) if name == "models" else PARTS[name]()
         if text is not None:
             print(text, end="\n\n")
-            write_section(name, text)
+            write_section(PAGE, name, text)
 
 
 if __name__ == "__main__":

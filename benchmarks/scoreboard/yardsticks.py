@@ -9,9 +9,9 @@ from ulprit.pytorch.schema import describe_op
 TOLERANCES = {"assert_close defaults": {}, "rtol = atol = 1e-2": {"rtol": 1e-2, "atol": 1e-2}}
 
 
-def alarms(program):
+def alarms(program, names=TOLERANCES):
     """For each tolerance, the ops that fail it. Random ops and ops without a float64 kernel pass."""
-    found = {name: set() for name in TOLERANCES}
+    found = {name: set() for name in names}
 
     def replay_and_compare(op, types, args, kwargs):
         schema = describe_op(op)
@@ -26,8 +26,8 @@ def alarms(program):
         # Ops that return nothing have written into their arguments.
         pairs = (result, replayed) if schema.returns else (args, wide_args)
         for got, expected in zip(*map(tree_leaves, pairs), strict=False):
-            for name, tolerance in TOLERANCES.items():
-                if not _is_close(got, expected, tolerance):
+            for name in names:
+                if not _is_close(got, expected, TOLERANCES[name]):
                     found[name].add(str(op))
         return result
 

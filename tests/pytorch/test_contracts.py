@@ -116,7 +116,7 @@ def test_faulty_copy_from_the_device_is_not_blamed_on_other_ops():
 
 def test_call_too_large_for_the_host_is_unchecked(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**28))
-    [finding] = checked(torch.ones(1).expand(2**24).sum).findings
+    [finding] = checked(torch.ones(1).expand(2**27).sum).findings
     assert (finding.verdict, "memory" in finding.summary) == ("unchecked", True)
 
 
@@ -189,7 +189,7 @@ def test_containers_memory_limit_counts_too(monkeypatch, tmp_path):
         (tmp_path / name).write_text(f"{text}\n")
     files = [(tmp_path, "memory.max", "memory.current", "inactive_file")]
     monkeypatch.setattr("ulprit.pytorch.memory_budget.CGROUPS", files)
-    [finding] = checked(torch.ones(1).expand(2**24).sum).findings
+    [finding] = checked(torch.ones(1).expand(2**27).sum).findings
     assert finding.kind == "check-failed" and "memory" in finding.summary
 
 

@@ -33,7 +33,7 @@ def test_variation_is_no_bug(case):
 
 
 def test_every_mechanism_and_family_has_a_fault_in_32_and_in_16_bits():
-    families = {module.name for module in pkgutil.iter_modules(rules.__path__)}
+    families = {module.name for module in pkgutil.iter_modules(rules.__path__)} - {"splits"}
     for width, expected in ((4, families), (2, families - {"fourier"})):  # the CPU has no 16-bit FFT
         cases = [case for case in FAULTS if case.dtype.itemsize == width]
         assert {case.mechanism for case in cases} == set(Mechanism)

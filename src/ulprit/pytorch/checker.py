@@ -26,7 +26,7 @@ from ulprit.pytorch.sites import Site
 from ulprit.pytorch.tensors import is_addressable, is_dense, tensors_in
 from ulprit.pytorch.transfers import unreliable_transfers
 from ulprit.pytorch.unwritten import UnwrittenMemory
-from ulprit.verdicts import Judgement, Kind, Verdict
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_CORES = 8
 
@@ -66,13 +66,15 @@ class Checker:
         require_room(sum(each.numel() * each.element_size() for each in filter(is_dense, tensors_in([args, kwargs]))))
         return Observation(op, args, kwargs, host)
 
-    def conclude(self, observation: Observation, result: Any, limits: Limits) -> tuple[Judgement, Reference | None]:
-        """For an observation that is finished."""
+    def conclude(
+        self, observation: Observation, result: Any, limits: Limits, shared: Problem | None
+    ) -> tuple[Judgement, Reference | None]:
+        """For an observation that is finished. `shared` is what `owners` has said of its result."""
         judgement, reference = self._judged(observation, limits)
         wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
         further = filter(None, [wrong_type, self.unwritten.follow(observation, result)])
-        shared = filter(None, [self.owners.shared_result(observation.schema, observation.inputs(), result)])
-        judgement = Judgement.combine([*map(Judgement.of, further), judgement, *map(Judgement.of, shared)])
+        last = [] if shared is None else [Judgement.of(shared)]
+        judgement = Judgement.combine([*map(Judgement.of, further), judgement, *last])
         if judgement.verdict is not Verdict.BUG:
             return judgement, reference
         if (doubt := unreliable_transfers(observation, result)) is not None:

@@ -164,6 +164,7 @@ class Pipeline:
         )  # custom ops run under no_grad
         with _looking(event):
             observation.finish(result)
+            event.memory_problem = self.checker.owners.shared_result(observation.schema, observation.inputs(), result)
             if profile is None or self._depth is Depth.FULL:
                 self._judge(observation, result, event, None)
             else:
@@ -175,7 +176,7 @@ class Pipeline:
 
     def _judge(self, observation: Observation, result: Any, event: Event, work: int | None, seed: int = 0) -> None:
         limits = host_limits(work, seed, is_frugal=self._depth is Depth.AUTO)
-        event.judgement, event.reference = self.checker.conclude(observation, result, limits)
+        event.judgement, event.reference = self.checker.conclude(observation, result, limits, event.memory_problem)
         event.method = Method.SAMPLE if event.judgement.is_sample else Method.FULL
 
     def _judge_and_learn(self, observation: Observation, result: Any, event: Event, profile: Profile) -> None:
@@ -247,8 +248,6 @@ class Pipeline:
         self._judge(observation, copy, event, AUDIT_WORK if all(kind == RANGE for kind, _ in raised) else None)
         if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
             event.judgement, profile.method = doubt, None
-        elif event.memory_problem is not None:
-            event.judgement = Judgement.combine([event.judgement, Judgement.of(event.memory_problem)])
         event.seconds = time.monotonic() - started
         self._learn(profile, readings, observation, copy, event)
         healed = self._closed(observation, copy, event)

@@ -44,7 +44,7 @@ class Event:
     healed: set[Kind] = field(default_factory=set)
     method: Method | None = None
     missable: float | None = None
-    memory_problem: Problem | None = None  # that a screened call showed by its addresses
+    memory_problem: Problem | None = None  # that its result shows by its address
 
     @property
     def is_at_fault(self) -> bool:

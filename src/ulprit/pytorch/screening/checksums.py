@@ -65,7 +65,7 @@ class Checksum:
         if result.numel() * terms < SMALLEST or columns < 8:
             return None
         is_coarse = cuts_operands or left.element_size() < 4
-        width = min(columns, NARROW_GROUP) if is_coarse else -(-columns // (1 + (columns >= LONG_ROW)))
+        width = math.ceil(columns / (math.ceil(columns / NARROW_GROUP) if is_coarse else 1 + (columns >= LONG_ROW)))
         u = torch.finfo(torch.bfloat16 if cuts_operands else left.dtype).eps / 2
         noise = 16 * u + 8 * math.sqrt(terms) * torch.finfo(_wide(left)).eps / 2
         uses_blas = left.is_cpu and not is_coarse and switches.is_cpu_product_precise()
@@ -90,6 +90,7 @@ class Checksum:
                 expected += arguments["beta"] * self._fold(addend if addend.ndim > 1 else addend[None])
         norms = _by_rows(self._norms, result)
         # A group that cancels still has the rounding errors of its terms, for which the others' size stands in.
+        norms = torch.maximum(norms, norms.mean(-1, keepdim=True)) if self.is_coarse else norms
         typical = norms.mean()
         residuals = (self._fold(result) - expected).abs_() / (norms + (typical / 64 + torch.finfo(norms.dtype).tiny))
         return residuals.amax() + typical * 0  # norms that overflow give NaN, and not a pass

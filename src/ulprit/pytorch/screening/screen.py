@@ -23,6 +23,7 @@ from ulprit.pytorch.tensors import map_tensors, tensors_in
 from ulprit.report.ledger import Method
 
 LARGE_WEIGHT = 2**16  # elements from which a weight is not copied
+LARGEST_WAITING = 2**27  # bytes of a call; a larger one takes far longer than a wait for the device
 MOST_RANGES = 4  # inputs of a call
 
 
@@ -65,13 +66,14 @@ class Screen:
         folds: Folds | None,
         waits: bool,
     ) -> None:
-        self.op, self.schema, self._host, self.profile, self.waits = op, describe_op(op), host, profile, waits
+        self.op, self.schema, self._host, self.profile = op, describe_op(op), host, profile
         self._args, self._kwargs, self._folds = args, kwargs, folds
         self.arguments, self.method = self.schema.bind(args, kwargs), profile.method
         self.readings: dict[tuple[str, int], Reading] = {}
         self._checksum = profile.checksum if self.method is Method.CHECKSUM else None
         written = {id(each) for name in self.schema.written for each in tensors_in(self.arguments[name])}
         tensors = list(tensors_in(self.arguments))
+        self.waits = waits = waits and profile.result_bytes + size_in_bytes(tensors) <= LARGEST_WAITING
         # Later, only a fold can show that a weight is still what the op read.
         lendable = [self.arguments[self._checksum.right]] if self._checksum else [] if waits else tensors
         self._borrowed = {
@@ -92,17 +94,18 @@ class Screen:
         for position, run in enumerate(self._runs):
             if not run.is_written:
                 self.readings[INPUTS, position] = differs(run.live, run.copy)
-        has_changed = any(
-            name[0] == INPUTS and isinstance(each, float) and each for name, each in self.readings.items()
-        )
         if self._checksum is not None:
             self._take_checksum(self.arguments)
-        elif self.method is Method.REPEAT and not has_changed:  # or else the repeat would spoil the copies too
+        elif self.method is Method.REPEAT and (self.waits or not self._has_changed_an_input()):
             self._compare_with_a_repeat()
         if self.waits:
             self._after = [replace(run, copy=run.live.clone()) for run in self._runs if run.is_written]
             inputs = set(map(id, tensors_in(self.arguments)))
             self._result = map_tensors(lambda each: each if id(each) in inputs else each.clone(), result)
+
+    def _has_changed_an_input(self) -> bool:
+        """A repeat would then spoil the copies too."""
+        return any(fetch([each for name, each in self.readings.items() if name[0] == INPUTS]))
 
     def inputs(self) -> Iterator[tuple[str, torch.Tensor]]:
         named = self.arguments.items()
@@ -136,7 +139,7 @@ class Screen:
 
     def _repeated(self) -> list[Any]:
         """What the op returns and writes when it runs on the copies."""
-        runs = [run.duplicate() if run.is_written else run for run in self._runs]
+        runs = [run.duplicate() if run.is_written or self.waits else run for run in self._runs]
         args, kwargs = substituted((self._args, self._kwargs), runs)
         with self._host.restored(), self._random.replayed() if self._random else nullcontext():
             result = self.op(*args, **kwargs)

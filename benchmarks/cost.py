@@ -1,0 +1,228 @@
+"""Measures what checking costs, and rewrites the tables of docs/cost.md. Name parts to run only those.
+
+Needs transformers, and mindstudio-probe for msprobe's column. Each row is one process, so its ratios are of one run.
+"""
+
+import argparse
+import importlib.util
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from pages import DOCS, rows_of, table, write_section
+from scoreboard import yardsticks
+
+import ulprit
+
+PAGE = DOCS / "cost.md"
+LEAST_SECONDS, LEAST_STEPS = 8, 2
+WARM_UP = 2  # the first step creates the optimizer's state, so the second has new signatures too
+BUDGET_STEPS = 200
+
+
+def language(batch, length, device, trains=False):
+    from scoreboard.models import load
+
+    model = load("AutoModelForCausalLM", "distilbert/distilgpt2", torch.float32).to(device).train(trains)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+    def step():
+        tokens = torch.randint(model.config.vocab_size, (batch, length)).to(device)
+        if not trains:
+            with torch.no_grad():
+                return model(tokens, use_cache=False)
+        optimizer.zero_grad()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        return optimizer.step()
+
+    return model, step
+
+
+def vision(batch, device):
+    from scoreboard.models import images, load
+
+    model = load("AutoModelForImageClassification", "microsoft/resnet-50", torch.float32).to(device)
+    return model, partial(torch.no_grad()(model), images(batch, torch.float32).to(device))
+
+
+def product(size, device):
+    a, b = torch.randn(2, size, size, device=device)
+    return None, lambda: torch.mm(a, b)
+
+
+WORK = {
+    "distilgpt2 forward, 1 × 64 tokens": partial(language, 1, 64),
+    "distilgpt2 forward, 4 × 256 tokens": partial(language, 4, 256),
+    "distilgpt2 training step, 4 × 256 tokens": partial(language, 4, 256, trains=True),
+    "resnet-50 forward, batch 8": partial(vision, 8),
+    "one product, 8192 × 8192": partial(product, 8192),
+}
+
+
+def seconds(step, device):
+    started = time.perf_counter()
+    step()
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - started
+
+
+def steady(step, device, warm_up=0):
+    """The mean time of a step, so that occasional audits count, and the time of the very first."""
+    first = [seconds(step, device) for _ in range(warm_up)]
+    times = []
+    while len(times) < LEAST_STEPS or sum(times) < LEAST_SECONDS:
+        times.append(seconds(step, device))
+    return statistics.mean(times), (first or times)[0]
+
+
+@contextmanager
+def sound_check(depth="auto", **options):
+    with ulprit.check(depth, quiet=True, **options) as report:
+        yield report
+    if any(each.verdict != "unchecked" or each.kind != "skipped" for each in report.findings):
+        sys.exit(str(report))
+
+
+def msprobe_dump(model, step, device):
+    """It patches PyTorch for good, so it has to come last."""
+    if importlib.util.find_spec("msprobe") is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        from msprobe.pytorch import PrecisionDebugger
+
+        debugger = PrecisionDebugger(task="statistics", dump_path=folder, level="L1")
+
+        def dumped():
+            debugger.start(model)
+            step()
+            debugger.stop()
+            debugger.step()
+
+        return steady(dumped, device, 1)[0]
+
+
+def time_row(name, device):
+    model, step = WORK[name](device)
+    plain = [steady(step, device, 1)[0]]
+    with sound_check():
+        auto, first = steady(step, device, WARM_UP)
+    plain.append(steady(step, device)[0])
+    with sound_check("full"):
+        full = seconds(step, device)
+        full = steady(step, device)[0] if full < LEAST_SECONDS else full
+    replay = steady(partial(yardsticks.alarms, step, ["assert_close defaults"]), device)[0]
+    base, others = statistics.mean(plain), [auto, first, full, replay, msprobe_dump(model, step, device)]
+    return [f"{base:.2f} s", *("not run" if each is None else f"{each / base:.2f}" for each in others)]
+
+
+def budget_row(_, device):
+    """Plain steps come before and after, since the machine's speed drifts by about as much as is measured."""
+    _, step = language(1, 64, device, trains=True)
+    steady(step, device, 1)
+    plain = sum(seconds(step, device) for _ in range(BUDGET_STEPS // 8))
+    with sound_check(budget=5) as report:
+        checked = sum(seconds(step, device) for _ in range(BUDGET_STEPS))
+    plain += sum(seconds(step, device) for _ in range(BUDGET_STEPS // 8))
+    return [f"{4 * plain:.0f} s", f"{checked / (4 * plain):.3f}", f"{report.coverage.percent:.1f}%"]
+
+
+def peak(step, device):
+    """Seconds, and the host's largest resident memory in bytes."""
+    process, done, largest = psutil.Process(), threading.Event(), [0]
+
+    def watch():
+        while not done.wait(0.005):
+            largest[0] = max(largest[0], process.memory_info().rss)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    taken = seconds(step, device)
+    done.set()
+    thread.join()
+    return taken, largest[0]
+
+
+def large_call(function, dtype, *shapes, device):
+    inputs = [torch.empty(shape, dtype=dtype, device=device).random_(-100, 100) for shape in shapes]
+    return lambda: function(*inputs), sum(each.nbytes for each in inputs)
+
+
+def many_calls(count, device):
+    x = torch.randn(64, device=device)
+
+    def step():
+        for _ in range(count):
+            x.relu()
+
+    return step, 0
+
+
+SIZES = {
+    "distilgpt2's last product, 10,240 × 768 × 50,257": partial(
+        large_call, torch.mm, torch.float32, (10_240, 768), (768, 50_257)
+    ),
+    "softmax, 10,240 × 50,257": partial(large_call, partial(torch.softmax, dim=1), torch.float32, (10_240, 50_257)),
+    "neg of 2³¹ + 2²⁰ int8 elements": partial(large_call, torch.neg, torch.int8, (2**31 + 2**20,)),
+    "100,000 small calls": partial(many_calls, 10**5),
+    "1,000,000 small calls": partial(many_calls, 10**6),
+}
+
+
+def memory_row(name, device):
+    step, input_bytes = SIZES[name](device=device)
+    with sound_check():  # loads the checker
+        torch.ones(3, device=device).exp()
+    plain_seconds, plain_bytes = peak(step, device)
+    cells = [f"{input_bytes / 2**20:,.0f} MiB", f"{plain_seconds:.1f} s"]
+    for depth in ("auto", "full") if input_bytes else ("auto",):
+        with sound_check(depth):
+            taken, largest = peak(step, device)
+        cells += [f"{taken:.1f} s", f"{max(0, largest - plain_bytes - input_bytes) / 2**20:,.0f} MiB"]
+    return [*cells, "", ""][:6]
+
+
+PARTS = {
+    "time": (time_row, WORK, ["plain", "auto", "auto, first step", "full", "float64 replay", "msprobe's dump"]),
+    "budget": (budget_row, [f"{BUDGET_STEPS} training steps, 1 × 64 tokens"], ["plain", "--budget 5", "calls checked"]),
+    "memory": (memory_row, SIZES, ["inputs", "plain", "auto", "extra memory", "full", "extra memory"]),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--device", default="cpu", help="the page is rewritten only for the CPU")
+    parser.add_argument("--rows", default="", metavar="REGEX", help="measure only these rows again")
+    parser.add_argument("--one", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    for part in options.parts or PARTS:
+        measure, names, header = PARTS[part]
+        if options.one:
+            torch.manual_seed(0)
+            return print(json.dumps(measure(options.one, options.device)))
+        rows = {cells[0]: cells for cells in rows_of(PAGE, part)} if options.device == "cpu" else {}
+        for name in filter(re.compile(options.rows).search, names):
+            command = [sys.executable, Path(__file__), part, "--one", name, "--device", options.device]
+            output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+            rows[name] = [name, *json.loads(output.splitlines()[-1])]
+            print(*rows[name], sep=" | ", flush=True)
+            if options.device == "cpu":
+                write_section(PAGE, part, table(["", *header], [rows[each] for each in names if each in rows]))
+    return None
+
+
+if __name__ == "__main__":
+    main()
