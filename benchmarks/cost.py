@@ -25,7 +25,7 @@ from scoreboard import yardsticks
 import ulprit
 
 PAGE = DOCS / "cost.md"
-LEAST_SECONDS, LEAST_STEPS = 8, 2
+LEAST_SECONDS = 6
 WARM_UP = 2  # the first step creates the optimizer's state, so the second has new signatures too
 BUDGET_STEPS = 200
 
@@ -81,7 +81,7 @@ def steady(step, device, warm_up=0):
     """The mean time of a step, so that occasional audits count, and the time of the very first."""
     first = [seconds(step, device) for _ in range(warm_up)]
     times = []
-    while len(times) < LEAST_STEPS or sum(times) < LEAST_SECONDS:
+    while sum(times) < LEAST_SECONDS:
         times.append(seconds(step, device))
     return statistics.mean(times), (first or times)[0]
 
@@ -119,8 +119,7 @@ def time_row(name, device):
         auto, first = steady(step, device, WARM_UP)
     plain.append(steady(step, device)[0])
     with sound_check("full"):
-        full = seconds(step, device)
-        full = steady(step, device)[0] if full < LEAST_SECONDS else full
+        full = steady(step, device, 1)[0]
     replay = steady(partial(yardsticks.alarms, step, ["assert_close defaults"]), device)[0]
     base, others = statistics.mean(plain), [auto, first, full, replay, msprobe_dump(model, step, device)]
     return [f"{base:.2f} s", *("not run" if each is None else f"{each / base:.2f}" for each in others)]

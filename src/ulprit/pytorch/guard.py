@@ -5,12 +5,12 @@ from __future__ import annotations
 import signal
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import CodeType
 
 from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import hooks
-from ulprit.pytorch.host_state import HostState
+from ulprit.pytorch.host_state import STANDARD, HostState
 from ulprit.verdicts import Judgement, Kind
 
 OUT_OF_MEMORY = Judgement.unchecked(Kind.CHECK_FAILED, "there was not enough memory to check it")
@@ -19,7 +19,7 @@ OUT_OF_MEMORY = Judgement.unchecked(Kind.CHECK_FAILED, "there was not enough mem
 @contextmanager
 def guarded(host: HostState, on_failure: Callable[[Judgement], object] = lambda _: None) -> Iterator[None]:
     try:
-        with host.set_aside(), hooks.unobserved():
+        with nullcontext() if host is STANDARD else host.set_aside(), hooks.unobserved():
             yield
     except NoJudgement as refusal:
         on_failure(Judgement.unchecked(refusal.kind, str(refusal)))

@@ -154,8 +154,13 @@ def _is_entry(caller: Any, callback: Any) -> bool:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """For the checker's own tensor work, which no mode, subclass or autograd graph may see."""
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.no_grad():
-        yield
+    had_grad = _C.is_grad_enabled()  # `no_grad` takes longer than a small op
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        _C._set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            _C._set_grad_enabled(had_grad)
 
 
 @contextmanager

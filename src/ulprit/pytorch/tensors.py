@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from ulprit.core import scratch
 from ulprit.core.call import Unread
 from ulprit.core.formats import Array, DType
 from ulprit.core.rule import NoJudgement
@@ -140,7 +141,11 @@ def read_run(tensor: torch.Tensor, start: int, end: int, keep: bool) -> Array:
     memory = (ctypes.c_char * ((end - start) * size)).from_address(tensor.untyped_storage().data_ptr() + start * size)
     memory.owner = tensor  # type: ignore[attr-defined]
     array: Array = np.frombuffer(memoryview(memory), np.uint8).view(numpy_dtype(tensor.dtype))
-    return array.copy() if keep else array
+    if not keep or array.nbytes < scratch.SMALLEST:
+        return array.copy() if keep else array
+    copy = scratch.borrowed(array.nbytes).view(array.dtype)
+    copy[...] = array
+    return copy
 
 
 def _as_stored(tensor: torch.Tensor) -> torch.Tensor:

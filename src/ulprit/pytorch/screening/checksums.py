@@ -105,8 +105,8 @@ class Checksum:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _multiplied(self, left: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
-        if self.is_coarse:
-            return _by_rows(lambda rows: rows.to(folded.dtype) @ folded, left)
+        if self.is_coarse:  # transposed and backwards, or the kernel under test would make its mistake here too
+            return _by_rows(lambda rows: (folded.flip(-2).mT @ rows.flip(-1).to(folded.dtype).mT).mT, left)
         return torch.stack([self._times(left, column.contiguous()) for column in folded.unbind(-1)], -1)
 
     def _fold(self, x: torch.Tensor) -> torch.Tensor:

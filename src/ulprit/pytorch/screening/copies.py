@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ulprit.core import scratch
 from ulprit.pytorch import hooks
 from ulprit.pytorch.snapshots import ALIGNMENT, GUARD_ELEMENTS
 from ulprit.pytorch.tensors import Layout, storage_length
@@ -29,7 +30,7 @@ class Run:
         return {key: self.copy.as_strided(each.shape, each.strides, each.offset) for key, each in self.members.items()}
 
     def duplicate(self) -> Run:
-        return replace(self, copy=self.copy.clone())
+        return replace(self, copy=_clone(self.copy))
 
 
 def copied(tensors: Iterable[torch.Tensor], written: Collection[int]) -> list[Run]:
@@ -45,7 +46,7 @@ def _runs(tensors: list[torch.Tensor], written: Collection[int]) -> list[Run]:
     first, is_written = tensors[0], any(id(each) in written for each in tensors)
     length = storage_length(first)
     if len(tensors) == 1 and length == first.numel() and first.is_contiguous():
-        return [Run(first, first.clone(), is_written)]
+        return [Run(first, _clone(first), is_written)]
     layouts, margin = {id(each): Layout.of(each) for each in tensors}, GUARD_ELEMENTS * is_written
     start = max(0, min(each.offset for each in layouts.values()) - margin) // ALIGNMENT * ALIGNMENT
     end = min(length, max(each.end for each in layouts.values()) + margin)
@@ -53,21 +54,28 @@ def _runs(tensors: list[torch.Tensor], written: Collection[int]) -> list[Run]:
         return [Run(each, each.clone(), id(each) in written) for each in tensors]
     live = first.as_strided((end - start,), (1,), start)
     members = {key: replace(each, offset=each.offset - start) for key, each in layouts.items()}
-    return [Run(live, live.clone(), is_written, members)]
+    return [Run(live, _clone(live), is_written, members)]
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    if not (tensor.is_cpu and tensor.nbytes >= scratch.SMALLEST and tensor.is_contiguous()):
+        return tensor.clone()
+    flat = torch.frombuffer(scratch.borrowed(tensor.nbytes), dtype=tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def substituted(value: Any, runs: Iterable[Run]) -> Any:
     """Arguments or results, with the copies in place of the program's tensors."""
-    views = {key: view for run in runs for key, view in run.views().items()}
+    return _swapped(value, {key: view for run in runs for key, view in run.views().items()})
 
-    def swapped(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return type(item)([swapped(each) for each in item])
-        if isinstance(item, dict):
-            return {name: swapped(each) for name, each in item.items()}
-        return views.get(id(item), item)
 
-    return swapped(value)
+def _swapped(item: Any, views: dict[int, torch.Tensor]) -> Any:
+    """Not a closure: one that calls itself would keep the copies alive until the garbage collector comes."""
+    if isinstance(item, list | tuple):
+        return type(item)([_swapped(each, views) for each in item])
+    if isinstance(item, dict):
+        return {name: _swapped(each, views) for name, each in item.items()}
+    return views.get(id(item), item)
 
 
 def size_in_bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -71,6 +71,8 @@ def _fast_pow(x: Array, y: Array, value: Array) -> Array:
 
 def _c_pow(x: Array, y: Array) -> Array:
     """np.power takes a square root for a constant 1/2, which differs at −∞."""
+    if not np.ndim(y) and y in (2, 3) and x.dtype == np.float64:  # pow itself is slow on negative numbers
+        return np.asarray(x * x if y == 2 else x * x * x)
     return np.asarray((np.float_power if np.any(y == 0.5) else np.power)(x, y))
 
 
