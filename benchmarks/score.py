@@ -163,11 +163,17 @@ def repros():
     )
 
 
+def depths():
+    from scoreboard.depths import rows
+
+    write_section(DOCS / "cost.md", "depths", table(["", "cases"], rows()))
+
+
 def faults():
     (DOCS / "pytorch-faults.md").write_text(real_faults.page())
 
 
-PARTS = {part.__name__: part for part in (cases, smallest, sweep, models, repros, faults)}
+PARTS = {part.__name__: part for part in (cases, depths, smallest, sweep, models, repros, faults)}
 
 
 def main():

@@ -1,0 +1,50 @@
+"""What `auto` catches of the simulated faults, beside `full`."""
+
+from unittest.mock import patch
+
+import torch
+
+import ulprit
+from scoreboard.simulated import FAULTS, VARIATIONS
+from ulprit import simulator
+from ulprit.pytorch.screening import planner
+
+
+def _report(case, depth, opening, before=0, once=False):
+    """`before` sound runs precede the faulty one. With `once`, the checker's repeats get the sound kernel."""
+    with (
+        patch.multiple(planner, OPENING_ELEMENTS=opening, AUDIT_SHARE=1e-9 if before else planner.AUDIT_SHARE),
+        ulprit.check(depth, quiet=True, diagnose=0) as report,
+    ):
+        for _ in range(before):
+            case.run(planted=case.mechanism is None)
+        torch.manual_seed(0)
+        kernels = case.kernels()
+        with simulator.replaced({op: _on_odd_calls(each) if once else each for op, each in kernels.items()}):
+            case.program(case.dtype)
+    return report
+
+
+def _on_odd_calls(kernel):
+    calls = [0]
+
+    def alternating(op, *args, **kwargs):
+        calls[0] += 1
+        return kernel(op, *args, **kwargs) if calls[0] % 2 else op(*args, **kwargs)
+
+    return alternating
+
+
+def rows():
+    def caught(*setting):
+        return f"{sum(_report(case, *setting).verdict in case.verdicts for case in FAULTS)} of {len(FAULTS)}"
+
+    accused = sum(_report(case, "auto", 0, 2).verdict not in case.verdicts for case in VARIATIONS)
+    return [
+        ["Faults caught by `full`", caught("full", 0)],
+        ["By `auto`", caught("auto", planner.OPENING_ELEMENTS)],
+        ["By `auto` after its opening", caught("auto", 0)],
+        ["By the screens alone, if the fault begins late and strikes every other call", caught("auto", 0, 2, True)],
+        ["By the screens alone, if it begins late and then always strikes", caught("auto", 0, 2)],
+        ["Lawful variations that get a wrong verdict when screened", f"{accused} of {len(VARIATIONS)}"],
+    ]
