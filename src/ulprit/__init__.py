@@ -1,9 +1,19 @@
 """Tells rounding from bugs when a GPU, accelerator or compiler gives a different answer."""
 
 # Nothing here imports NumPy or a framework: `ulprit run` loads this before the checked program starts.
-from ulprit.api import check, register_reference
+from ulprit.api import assert_correct, check, register_reference, verify
 from ulprit.report.model import Coverage, Finding, Report
 from ulprit.verdicts import Verdict
 from ulprit.version import __version__
 
-__all__ = ["Coverage", "Finding", "Report", "Verdict", "__version__", "check", "register_reference"]
+__all__ = [
+    "Coverage",
+    "Finding",
+    "Report",
+    "Verdict",
+    "__version__",
+    "assert_correct",
+    "check",
+    "register_reference",
+    "verify",
+]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -95,3 +96,48 @@ def register_reference(op: Any, reference: Callable[..., Any]) -> None:
     from ulprit.pytorch import fallback
 
     fallback.register(op, reference)
+
+
+def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[Any], *, strict: bool = False) -> None:
+    """Raise AssertionError unless `actual` is what `reference(*args)` gives, but for rounding.
+
+    `reference` states the mathematics in PyTorch, NumPy or JAX. It runs on copies, and the allowance is derived
+    from its steps. A result that cannot be judged fails too. An imprecise one warns, or fails if `strict`.
+    """
+    __tracebackhide__ = True
+    from ulprit.kernels.assertion import complaint
+
+    verdict, text = complaint(actual, reference, args)
+    if verdict in ("bug", "unchecked") or (strict and verdict == "imprecise"):
+        raise AssertionError(text)
+    if text:
+        warnings.warn(text, stacklevel=2)
+
+
+def verify(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    outputs: Iterable[int] = (),
+    inplace: Iterable[int] = (),
+    ranges: Mapping[int, tuple[float, float]] | None = None,
+    gradients: bool = False,
+    sizes: bool | Mapping[int, Sequence[int]] = False,
+    layouts: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> Report:
+    """Run `kernel` on copies of `args`, and on inputs of the same shape that make faults large, and judge it.
+
+    `outputs` and `inplace` are the positions of arguments that it fills, or reads and writes. `ranges` gives the
+    lowest and highest valid value by position. `sizes` maps the length of an axis to others to try, and True picks
+    them. `out` and `quiet` are as for `check`. A finding raises nothing.
+    """
+    from ulprit.kernels.verification import Contract, Verification
+
+    folder = prepare_folder(Path(out)) if out is not None else None
+    contract = Contract(outputs, inplace, ranges or {})
+    report = Verification(kernel, reference, args, contract, gradients).run(sizes, layouts)
+    _hand_over(report, folder, None if out is None else Path(out), quiet)
+    return report

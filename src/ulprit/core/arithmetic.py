@@ -52,6 +52,7 @@ class Arithmetic:
     shortcuts: frozenset[str] = frozenset()  # those of the rule's own that are taken
     precise: bool = False  # evaluate functions with mpmath, to confirm a few suspect elements
     is_hasty: bool = False  # radii may leave out terms, and so come out too small
+    has_exact_inputs: bool = False  # arrays in float64 stand for values that the working format holds
     notes: Notes = field(default_factory=Notes, compare=False)
 
     @staticmethod

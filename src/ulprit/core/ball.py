@@ -204,7 +204,8 @@ def ball(source: Operand) -> Ball:
     if own is None:
         return Ball(value)
     radius: Radius = 0.0
-    if own.bits > current.steps.bits or own.largest > current.steps.largest:
+    is_wider = own.bits > current.steps.bits or own.largest > current.steps.largest
+    if is_wider and not (current.has_exact_inputs and array.ndim):
         radius = _conversion_error(value)
     if current.flushes:
         radius = radius + np.where(np.abs(value) < current.underflow, np.abs(value), 0.0)

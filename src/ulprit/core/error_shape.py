@@ -13,6 +13,7 @@ ENOUGH_ELEMENTS = 16  # fewer have no shape to speak of
 EVEN_SPREAD = 25
 # Neighbours' errors differ by 1.4 times their size under rounding to nearest, and 0.7 under truncation.
 SMOOTH = 0.25
+HEAVY_TAILS = 6  # kurtosis: normal errors have 3, and a product of two normal numbers has 9
 
 
 def stands_out(measure: Measure) -> bool:
@@ -36,6 +37,36 @@ def is_one_factor(measure: Measure) -> bool:
         return False
     usual = np.median(relative.real)
     return bool(np.quantile(np.abs(relative - usual), 0.9) < SMOOTH * abs(usual))
+
+
+def is_noise(measure: Measure) -> bool:
+    """Whether the errors look like many roundings: even, rough, and without the heavy tails of one lost product."""
+    signed = _signed_ratios(measure)
+    if signed.size < ENOUGH_ELEMENTS or stands_out(measure) or is_systematic(measure):
+        return False
+    relative = np.real(widen(measure.got) / measure.expected - 1)
+    if relative.shape[-1] >= ENOUGH_ELEMENTS:  # one factor for each row, as from a wrong mean or norm
+        roughness, size = (np.nanmedian(np.abs(each)) for each in (np.diff(relative), relative))
+        if roughness < SMOOTH * size:
+            return False
+    centred = signed - signed.mean()
+    return bool(np.mean(centred**4) <= HEAVY_TAILS * np.mean(centred**2) ** 2)
+
+
+def piles_up(measure: Measure) -> bool:
+    """Whether every element errs by about the same share, as where a sum's roundings all go one way.
+
+    A lost term does not, since it differs from element to element.
+    """
+    signed = _signed_ratios(measure)
+    return bool(signed.size and signed.std() <= SMOOTH * abs(signed.mean()))
+
+
+def _signed_ratios(measure: Measure) -> Array:
+    """Errors over allowances, positive where the result is too large in size."""
+    usable = np.isfinite(measure.allowance) & np.isfinite(measure.error) & (measure.expected != 0)
+    is_larger = np.abs(widen(measure.got[usable])) > np.abs(measure.expected[usable])
+    return np.asarray(measure.ratio[usable] * np.where(is_larger, 1, -1))
 
 
 def _relative_errors(measure: Measure) -> tuple[Array, Array]:

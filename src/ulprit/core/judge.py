@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,6 +17,7 @@ from ulprit.core.comparison import Comparison, Measure, WrongShapeError, compare
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
 from ulprit.core.formats import FLOAT32, is_float, widen
 from ulprit.core.parts import Part
+from ulprit.core.problems import imprecise, misfit, wrong_result
 from ulprit.core.rule import NoJudgement, Reference, Rule
 from ulprit.core.survey import Findings, Limits, Survey
 from ulprit.core.witness import Answers, Examiner
@@ -97,7 +97,7 @@ class _Case:
             self.answers = Answers()
         fault = self.answers.fault
         if fault is not None and first_of_its_kind:
-            summary = f"wrong on small integers, where no rounding occurs: {_misfit(fault)}"
+            summary = f"wrong on small integers, where no rounding occurs: {misfit(fault)}"
             evidence = "the values shown are from that test; on the program's data the error hides in the rounding"
             problem = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, fault.example(), [evidence])
             return Judgement.of(replace(problem, measure=fault, is_on_witness=True))
@@ -191,7 +191,7 @@ class _Case:
         fault = self.answers.fault
         if fault is None:
             return None
-        return f"the same call is wrong on small integers, where no rounding occurs: {_misfit(fault)}"
+        return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
 
     def _repeat_proof(self, typical: Comparison) -> str | None:
         """Atomics make many elements vary a little. A few that jump, while the rest repeat, are a fault."""
@@ -248,25 +248,13 @@ class _Case:
         return False
 
     def _bug(self, suspect: Measure, proof: str) -> Judgement:
-        suspect = self.survey.framed(suspect, self.part, in_full=True)
-        kind, summary = Kind.WRONG_RESULT, _misfit(suspect)
-        if not suspect.is_property:
-            got, expected = widen(suspect.got)[suspect.wrong], widen(suspect.expected)[suspect.wrong]
-            before = suspect.before
-            if not np.any(np.isfinite(got) & np.isfinite(expected)):
-                kind, summary = Kind.NON_FINITE, f"NaN or infinity is misplaced: {summary}"
-            elif before is not None and not distance(got, widen(before)[suspect.wrong]).any():
-                kind, summary = Kind.UNWRITTEN_OUTPUT, f"{summary}: they still hold their old values"
-        return Judgement.of(Problem(Verdict.BUG, kind, summary, suspect.example(), [proof], measure=suspect))
+        return Judgement.of(wrong_result(self.survey.framed(suspect, self.part, in_full=True), proof))
 
     def _imprecise(self, shortcut: shortcuts.Shortcut, suspect: Measure) -> Judgement:
         storage, suspect = self.call.storage, self.survey.framed(suspect, self.part, in_full=False)
-        lost = _bits_lost(suspect, storage.bits)
-        if shortcut.cause is Cause.OPERANDS and self.answers.operands is not None:
-            lost = storage.bits - self.answers.operands.bits
-        summary = f"loses about {lost} of {storage.name}'s {storage.bits} bits because {shortcut.description}"
-        problem = Problem(Verdict.IMPRECISE, shortcut.kind, summary, suspect.example(), [], shortcut.cause, lost)
-        return Judgement.of(replace(problem, measure=suspect))
+        cut = self.answers.operands if shortcut.cause is Cause.OPERANDS else None
+        lost = None if cut is None else storage.bits - cut.bits
+        return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost))
 
 
 def _is_cheap_to_repeat(call: Call) -> bool:
@@ -275,21 +263,3 @@ def _is_cheap_to_repeat(call: Call) -> bool:
         for each in (call.args, [output.value for output in call.outputs])
     )
     return outputs <= max(inputs, LARGEST_WITNESS)
-
-
-def _misfit(measure: Measure) -> str:
-    wrong, size = measure.wrong_count, math.prod(measure.shape)
-    at_least = "at least " * (measure.frame is not None and not measure.frame.is_counted)
-    if measure.is_property:
-        return f"the result fails the test of {measure.name}"
-    if size == 1:
-        return f"{measure.name} is wrong"
-    return f"{at_least}{wrong:,} of {size:,} elements of {measure.name} {'is' if wrong == 1 else 'are'} wrong"
-
-
-def _bits_lost(measure: Measure, bits: int) -> int:
-    """The largest error in ULPs, as a power of two. Elements that cancel count at the wrong ones' typical size."""
-    chosen = measure.wrong if measure.wrong.any() else measure.ratio == measure.ratio.max()
-    sizes = np.abs(widen(measure.expected[chosen]))
-    relative = np.max(measure.error[chosen] / np.maximum(sizes, np.median(sizes)))
-    return max(1, round(math.log2(relative) + bits)) if 0 < relative < 1 else bits

@@ -63,6 +63,7 @@ class Reference(Word):
     REGISTERED = "registered"
     DECOMPOSITION = "decomposition"
     REPLAY = "replay"
+    FUNCTION = "function"  # what the user wrote, for fused code
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_factor, is_systemati
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, is_float, widen
 from ulprit.core.rule import NoJudgement, Rule
 from ulprit.core.witness import Examiner
-from ulprit.verdicts import Cause, Kind
+from ulprit.verdicts import Cause
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,6 @@ class Shortcut:
     description: str
     arithmetic: Arithmetic
     shown_by: Callable[[Measure], bool] = lambda measure: True
-
-    @property
-    def kind(self) -> Kind:
-        unstable = self.cause in (Cause.FORMULA, Cause.OVERFLOW, Cause.LONG_SUM)
-        return Kind.UNSTABLE_ALGORITHM if unstable else Kind.REDUCED_PRECISION
 
 
 def cut_operands(cut: Format, lawful: Arithmetic) -> Shortcut:

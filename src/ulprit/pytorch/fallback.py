@@ -58,7 +58,9 @@ def stand_in_rule(observation: Observation) -> Rule:
     if schema.namespace not in ("aten", "prims"):
         function = registered_reference(schema)
         if function is None:
-            raise NoJudgement("a custom op needs a reference: see ulprit.register_reference")
+            raise NoJudgement(
+                "a custom op needs a reference: see ulprit.register_reference, or test it with ulprit.verify"
+            )
         return Rule(_Estimate(observation, function, Reference.REGISTERED).expect, reference=Reference.REGISTERED)
     if schema.is_random:
         raise NoJudgement("it draws random numbers and has no rule")
@@ -75,12 +77,12 @@ def stand_in_rule(observation: Observation) -> Rule:
 
 def _replay_would_be_the_same_call(observation: Observation) -> bool:
     return not observation.sharing() and all(
-        tensor.device.type == "cpu" and tensor.is_contiguous() and _wide_type(tensor.dtype) == tensor.dtype
+        tensor.device.type == "cpu" and tensor.is_contiguous() and wide_type(tensor.dtype) == tensor.dtype
         for tensor in tensors_in(observation.arguments)
     )
 
 
-def _wide_type(dtype: torch.dtype) -> torch.dtype:
+def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
@@ -91,7 +93,7 @@ def in_float64(observed: Any, change: Callable[[Array], Array] = np.asarray) -> 
     if isinstance(observed, Snapshot):
         return to_tensor(change(widen(observed.values)) if is_float(observed.values) else observed.values)
     if isinstance(observed, torch.dtype):
-        return _wide_type(observed)
+        return wide_type(observed)
     return torch.device("cpu") if isinstance(observed, torch.device) else observed
 
 
@@ -175,7 +177,7 @@ class _Estimate:
         """Runs one op of the reference, then puts its rule's value in place of the kernel's."""
         schema = describe_op(op)
         if isinstance(kwargs.get("dtype"), torch.dtype):  # references often compute in `.float()`
-            kwargs = {**kwargs, "dtype": _wide_type(kwargs["dtype"])}
+            kwargs = {**kwargs, "dtype": wide_type(kwargs["dtype"])}
         if hooks.is_composite(op, "cpu"):
             with hooks.Mode(lambda op, types, args, kwargs: self._through_rules(op, args, kwargs, jitter)).pushed():
                 return hooks.call_composite(op, args, kwargs)

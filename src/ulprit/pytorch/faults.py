@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from ulprit.diagnosis.first_look import looked_at
 from ulprit.pytorch import hooks
 from ulprit.pytorch.checker import Checker
 from ulprit.pytorch.derivatives import Direction
-from ulprit.pytorch.experiments.diagnostician import Diagnostician, Explanation, looked_at
+from ulprit.pytorch.experiments.diagnostician import Diagnostician, Explanation
 from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.healing import heal
 from ulprit.pytorch.observation import Observation

@@ -21,11 +21,15 @@ def guarded(host: HostState, on_failure: Callable[[Judgement], object] = lambda 
     try:
         with nullcontext() if host is STANDARD else host.set_aside(), hooks.unobserved():
             yield
-    except NoJudgement as refusal:
-        on_failure(Judgement.unchecked(refusal.kind, str(refusal)))
     except Exception as error:
-        failure = Judgement.unchecked(Kind.CHECK_FAILED, f"the check failed: {describe_failure(error)}")
-        on_failure(OUT_OF_MEMORY if is_out_of_memory(error) else failure)
+        on_failure(failure_of(error))
+
+
+def failure_of(error: Exception) -> Judgement:
+    if isinstance(error, NoJudgement):
+        return Judgement.unchecked(error.kind, str(error))
+    failure = Judgement.unchecked(Kind.CHECK_FAILED, f"the check failed: {describe_failure(error)}")
+    return OUT_OF_MEMORY if is_out_of_memory(error) else failure
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -23,7 +23,7 @@ from ulprit.pytorch.fallback import in_float64, stand_in_rule
 from ulprit.pytorch.host_state import STANDARD
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.ownership import EARLIER_RESULT
-from ulprit.pytorch.tensors import Layout, is_addressable, read, read_run, tensors_in, to_tensor
+from ulprit.pytorch.tensors import Layout, is_addressable, read, read_run, to_tensor
 from ulprit.verdicts import Kind, Problem, Verdict
 
 OF_MEMORY = frozenset({Kind.MUTATED_INPUT, Kind.ALIASED_OUTPUT, Kind.STRAY_WRITE})
@@ -37,7 +37,7 @@ def heal(observation: Observation, result: Any, problems: Sequence[Problem]) -> 
         return result, set()
     right = _right_outputs(observation, problems) if kinds - OF_MEMORY else {}
     result = _in_own_memory(result) if Kind.ALIASED_OUTPUT in kinds else result
-    outputs = dict(_named_outputs(observation, result))
+    outputs = observation.schema.output_tensors(observation.arguments, result)
     for surroundings in observation.surroundings:
         if surroundings.stray_write() is not None:
             _write_run(surroundings.output.tensor, surroundings.start, surroundings.mended())
@@ -104,14 +104,6 @@ def _in_own_memory(result: Any) -> Any:
     own = torch.empty_like(result)
     _write(own, read(result))
     return own
-
-
-def _named_outputs(observation: Observation, result: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, value in observation.outputs_of(result):
-        if isinstance(value, list | tuple):
-            yield from ((f"{name}[{at}]", item) for at, item in enumerate(value) if isinstance(item, torch.Tensor))
-        else:
-            yield from ((name, tensor) for tensor in tensors_in(value))
 
 
 def _write(tensor: torch.Tensor, values: Array) -> None:

@@ -51,6 +51,7 @@ class Mode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.handler = handler
         _admit_higher_order_operators()
+        _wait_for_dynamo()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -59,7 +60,7 @@ class Mode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """`watch_compiled_calls` does that later, without importing Dynamo into programs that have no use for it."""
+        """`_keep_dynamo_out` does that later, without importing Dynamo into programs that have no use for it."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
@@ -126,29 +127,25 @@ def watch_new_threads(mode: Mode, is_wanted: Callable[[], bool]) -> weakref.Weak
     return watched
 
 
-def watch_compiled_calls(notice: Callable[[], None]) -> None:
-    """Call `notice` whenever a compiled function is entered, and keep Dynamo from compiling the checker."""
-
-    def install() -> None:
-        frames: Any = sys.modules["torch._dynamo.eval_frame"]
-        set_eval_frame = frames._maybe_set_eval_frame
-
-        def noticing(callback: Any) -> Any:
-            # The same function also restores the earlier callback, under the name `prior`.
-            caller = sys._getframe(1)
-            if callback and caller.f_code.co_name in ("compile_wrapper", "_fn") and _is_entry(caller, callback):
-                notice()
-            return set_eval_frame(callback)
-
-        frames._maybe_set_eval_frame = noticing
-        disable = sys.modules["torch._dynamo"].disable
-        Mode.__torch_dispatch__ = disable(Mode.__torch_dispatch__)  # type: ignore[method-assign]
-
-    after_import("torch._dynamo", install)
+@cache
+def _wait_for_dynamo() -> None:
+    after_import("torch._dynamo", _keep_dynamo_out)
 
 
-def _is_entry(caller: Any, callback: Any) -> bool:
-    return "callback" in caller.f_code.co_freevars and caller.f_locals.get("prior") is not callback
+def _keep_dynamo_out() -> None:
+    """Or it would compile the checker."""
+    disable = sys.modules["torch._dynamo"].disable
+    Mode.__torch_dispatch__ = disable(Mode.__torch_dispatch__)  # type: ignore[method-assign]
+
+
+def without_modes() -> Any:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def without_autocast() -> Any:
+    return _C._DisableAutocast()
 
 
 @contextmanager
@@ -166,13 +163,7 @@ def unobserved() -> Iterator[None]:
 @contextmanager
 def observed_only_by(mode: Mode) -> Iterator[None]:
     """Inside `unobserved`: let one mode of ours see ops again."""
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    with (
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
-        _disable_current_modes(),
-        mode.pushed(),
-    ):
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False), without_modes(), mode.pushed():
         yield
 
 

@@ -66,16 +66,8 @@ class Observation:
                 map_tensors(read_when_needed, value),
                 self.before[name] if name in self.schema.written else None,
             )
-            for name, value in self.outputs_of(result)
+            for name, value in self.schema.outputs(self.arguments, result)
         ]
-
-    def outputs_of(self, result: Any) -> list[tuple[str, Any]]:
-        """By name: what the op returned, and then the other arguments that it may write."""
-        returns = self.schema.returns
-        results = [result] if len(returns) == 1 else list(result or ())
-        outputs = [(argument or name, value) for (name, argument), value in zip(returns, results, strict=True)]
-        returned = {argument for _, argument in returns}
-        return outputs + [(name, self.arguments[name]) for name in self.schema.written if name not in returned]
 
     def read_only_inputs(self) -> Iterator[tuple[str, Snapshot]]:
         seen = set(map(id, self._written))

@@ -42,20 +42,20 @@ class Pipeline:
     def __init__(self) -> None:
         self.recorders: list[Recorder] = []
         self.checker, self.faults = Checker(), Faults()
-        self._planner, self._folds, self._backlog = Planner(), Folds(), Backlog()
+        self.planner, self._folds, self._backlog = Planner(), Folds(), Backlog()
         self.budget: Budget | None = None
-        self._depth, self._heals, self._op_seconds = Depth.AUTO, False, 0.0
+        self.depth, self._heals, self._op_seconds = Depth.AUTO, False, 0.0
 
     def serve(self, recorders: list[Recorder]) -> None:
         """Of nested checks, the most thorough sets the effort."""
         self.settle()
         if not self.recorders:  # between two checks the program may have replaced any kernel
             self.checker.forget_kernels()
-            self.faults, self._planner, self._folds = Faults(), Planner(), Folds()
+            self.faults, self.planner, self._folds = Faults(), Planner(), Folds()
         effort = Effort.most_of([each.effort for each in recorders])
         if effort.budget != (self.budget and self.budget.percent):
             self.budget = None if effort.budget is None else Budget(effort.budget)
-        self.recorders, self._depth = recorders, effort.depth
+        self.recorders, self.depth = recorders, effort.depth
         self._heals = any(each.response.heal for each in recorders)
 
     def continue_in_child(self) -> None:
@@ -66,8 +66,8 @@ class Pipeline:
         """Following unwritten memory takes the host, so beyond the opening only the first of each signature is."""
         if self.budget is not None or devices.is_capturing(tensor.device):
             return
-        profile = self._planner.profile(op, arguments)
-        if self._depth is Depth.FULL or self._planner.is_opening or not profile.checks:
+        profile = self.planner.profile(op, arguments)
+        if self.depth is Depth.FULL or self.planner.is_opening or not profile.checks:
             profile.checks += 1
             self.checker.unwritten.allocated(tensor)
 
@@ -76,9 +76,7 @@ class Pipeline:
         budget = self.budget
         if budget is None:
             return False
-        return budget.is_spent() or not budget.affords(
-            self._planner.profile(op, describe_op(op).bind(args, kwargs)).checks
-        )
+        return not budget.affords(self.planner.profile(op, describe_op(op).bind(args, kwargs)).checks)
 
     def run(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: Event) -> Any:
         if (budget := self.budget) is None or devices.is_capturing(event.device):
@@ -94,8 +92,8 @@ class Pipeline:
         profile, is_wanted = None, any(recorder.wants(event.op) for recorder in self.recorders)
         with _looking(event):
             self._before_writes(op, event)
-            if is_wanted and (self._depth is Depth.AUTO or self.budget is not None):
-                profile = self._planner.profile(op, event.arguments)
+            if is_wanted and (self.depth is Depth.AUTO or self.budget is not None):
+                profile = self.planner.profile(op, event.arguments)
                 profile.checks += 1
             if profile is not None and self._is_screened(profile, event):
                 at_once = self._heals or self.budget is not None
@@ -125,7 +123,7 @@ class Pipeline:
             self.settle()
 
     def _is_screened(self, profile: Profile, event: Event) -> bool:
-        if profile.method is None or self._depth is Depth.FULL or time.monotonic() > profile.next_audit:
+        if profile.method is None or self.depth is Depth.FULL or time.monotonic() > profile.next_audit:
             return False
         return not self.checker.needs_the_host(event.arguments, event.device, event.site)
 
@@ -165,7 +163,7 @@ class Pipeline:
         with _looking(event):
             observation.finish(result)
             event.memory_problem = self.checker.owners.shared_result(observation.schema, observation.inputs(), result)
-            if profile is None or self._depth is Depth.FULL:
+            if profile is None or self.depth is Depth.FULL:
                 self._judge(observation, result, event, None)
             else:
                 self._judge_and_learn(observation, result, event, profile)
@@ -175,16 +173,16 @@ class Pipeline:
         return self._closed(observation, result, event)
 
     def _judge(self, observation: Observation, result: Any, event: Event, work: int | None, seed: int = 0) -> None:
-        limits = host_limits(work, seed, is_frugal=self._depth is Depth.AUTO)
+        limits = host_limits(work, seed, is_frugal=self.depth is Depth.AUTO)
         event.judgement, event.reference = self.checker.conclude(observation, result, limits, event.memory_problem)
         event.method = Method.SAMPLE if event.judgement.is_sample else Method.FULL
 
     def _judge_and_learn(self, observation: Observation, result: Any, event: Event, profile: Profile) -> None:
         started, is_first = time.monotonic(), profile.checks == 1
-        self._planner.count_opening(tensors_in([event.arguments, result]))
+        self.planner.count_opening(sum(each.numel() for each in tensors_in([event.arguments, result])))
         work = FIRST_WORK if (is_first or profile.is_faulty) and self.budget is None else AUDIT_WORK
         self._judge(observation, result, event, work, profile.checks)
-        if self._planner.is_opening and self.budget is None and not event.judgement.is_sample:
+        if self.planner.is_opening and self.budget is None and not event.judgement.is_sample:
             profile.is_faulty = profile.is_faulty or event.is_at_fault
             return
         profile.adopt(observation, result, event.judgement, event.reference)
@@ -192,7 +190,7 @@ class Pipeline:
         if event.judgement.is_sample and readings.get((CHECKSUM, 0), 0.0) > profile.limit((CHECKSUM, 0)):
             self._judge(observation, result, event, None)  # the sample may have missed what the checksum sees
         self._learn(profile, readings, observation, result, event)
-        self._planner.schedule_audit(profile, time.monotonic() - started)
+        self.planner.schedule_audit(profile, time.monotonic() - started)
 
     def _learn(self, profile: Profile, readings: Readings, observation: Observation, result: Any, event: Event) -> None:
         if event.judgement.verdict is not Verdict.UNCHECKED and not event.is_at_fault:

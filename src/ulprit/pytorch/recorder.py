@@ -17,11 +17,12 @@ from ulprit.pytorch import switches
 from ulprit.pytorch.devices import HOST
 from ulprit.pytorch.environment import describe_environment
 from ulprit.pytorch.host_state import HostState
-from ulprit.pytorch.sites import Site, shown_path, where
+from ulprit.pytorch.sites import Site
 from ulprit.pytorch.tensors import describe, dtype_name, tensors_in
 from ulprit.report.environment import rank
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
+from ulprit.report.source_lines import shown_path, where
 from ulprit.settings import Effort, Response, Selection
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 

@@ -80,6 +80,20 @@ class Schema:
         """Every argument by name, in the schema's order."""
         return {**self.defaults, **dict(zip(self.positional, args, strict=False)), **kwargs}
 
+    def outputs(self, arguments: dict[str, Any], result: Any) -> list[tuple[str, Any]]:
+        """By name: what the op returned, and then the other arguments that it may write."""
+        results = [result] if len(self.returns) == 1 else list(result or ())
+        outputs = [(argument or name, value) for (name, argument), value in zip(self.returns, results, strict=True)]
+        returned = {argument for _, argument in self.returns}
+        return outputs + [(name, arguments[name]) for name in self.written if name not in returned]
+
+    def output_tensors(self, arguments: dict[str, Any], result: Any) -> dict[str, torch.Tensor]:
+        named = {}
+        for name, value in self.outputs(arguments, result):
+            is_list = isinstance(value, list | tuple)
+            named.update({f"{name}[{at}]": item for at, item in enumerate(value)} if is_list else {name: value})
+        return {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
+
 
 @cache
 def describe_op(op: Op) -> Schema:

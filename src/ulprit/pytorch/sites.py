@@ -2,43 +2,19 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
-import sysconfig
 import threading
 import traceback
 import weakref
 from dataclasses import dataclass, replace
-from enum import Enum, auto
-from functools import cache
-from pathlib import Path
 from types import FrameType
 
 import torch
 
 from ulprit.pytorch import hooks
-from ulprit.report.findings import Where
+from ulprit.report.source_lines import Owner, owner_of
 
 REMEMBERED_NODES = 200_000  # more than one training step records
-LONGEST_CODE = 120
-
-_FRAMEWORK = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
-_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
-
-
-class Owner(Enum):
-    USER = auto()
-    LIBRARY = auto()
-    PLUMBING = auto()  # Python, PyTorch and ulprit
-
-
-@cache
-def owner_of(file: str) -> Owner:
-    if file.startswith((*_FRAMEWORK, "<frozen")) or "/torchinductor_" in file:
-        return Owner.PLUMBING
-    if "/site-packages/" in file or "/dist-packages/" in file or file.startswith("<eval_with_key>"):
-        return Owner.LIBRARY
-    return Owner.PLUMBING if file.startswith(_STANDARD_LIBRARY) else Owner.USER
 
 
 @dataclass(frozen=True)
@@ -65,18 +41,6 @@ class Site:
 _PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[torch.nn.Module, str]] = (
     weakref.WeakKeyDictionary()
 )
-
-
-@cache
-def shown_path(file: str, root: Path) -> str:
-    installed = file.rpartition("-packages/")
-    if installed[1]:
-        return installed[2]
-    return str(Path(file).relative_to(root)) if Path(file).is_relative_to(root) else file
-
-
-def where(line: tuple[str, int], root: Path) -> Where:
-    return Where(shown_path(line[0], root), line[1], linecache.getline(*line).strip()[:LONGEST_CODE])
 
 
 def calling_site() -> Site:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import multiprocessing.process
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from ulprit.import_hook import after_import
 from ulprit.pytorch import devices, hooks
+from ulprit.pytorch.compiled import compiler
+from ulprit.pytorch.compiled.graph import CheckedGraph
 from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.pipeline import Pipeline
 from ulprit.pytorch.recorder import Event, Recorder
-from ulprit.pytorch.schema import ALLOCATIONS, describe_op
+from ulprit.pytorch.schema import ALLOCATIONS, Schema, describe_op
 from ulprit.pytorch.sites import Sites, calling_site
 from ulprit.pytorch.tensors import is_dense, tensors_in
 from ulprit.verdicts import Judgement, Kind
@@ -29,7 +33,8 @@ class Watcher:
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
-        hooks.watch_compiled_calls(self._notice_compiled_call)
+        compiler.wrap_graphs(partial(CheckedGraph, self.pipeline, self.is_watching))
+        after_import("triton", self._watch_triton)
         hooks.watch_device_plugins()
         self._watch_new_processes()
         os.register_at_fork(after_in_child=self._after_fork)
@@ -57,13 +62,14 @@ class Watcher:
             return op(*args, **kwargs)
         if types and hooks.handles_dispatch(types):
             return NotImplemented  # the subclass calls plain ops, and those come back here
-        schema, tensors = describe_op(op), list(tensors_in([args, kwargs]))
+        schema, budget = describe_op(op), pipeline.budget
+        if budget is not None and budget.is_spent() and not schema.is_collective:
+            return self._left_out(op, schema, args, kwargs)
+        tensors = list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
         if _is_composite(op, device.type) and all(map(is_dense, tensors)):
             with self.mode.pushed():  # under inference_mode, composite ops arrive whole
                 return hooks.call_composite(op, args, kwargs)
-        if pipeline.budget is not None:
-            pipeline.budget.count_call()
         builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
             if builds_graph and pipeline.budget is None:
@@ -76,13 +82,18 @@ class Watcher:
                 recorder.count_unneeded()
             return result
         if not schema.is_collective and pipeline.leaves_out(op, args, kwargs):
-            for recorder in pipeline.recorders:
-                recorder.count_left_out(schema.name, device)
-            return op(*args, **kwargs)
+            return self._left_out(op, schema, args, kwargs)
         event = Event(schema.name, device, self._sites.locate(builds_graph), schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
         with self._lock if schema.namespace == "aten" else nullcontext():
             return pipeline.run(op, args, kwargs, event)
+
+    def _left_out(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Under a budget nearly every call comes this way, so it does as little as it can."""
+        device = getattr(args[0], "device", devices.HOST) if args else devices.HOST
+        for recorder in self.recorders:
+            recorder.count_left_out(schema.name, device) if schema.computes else recorder.count_unneeded()
+        return op(*args, **kwargs)
 
     def notice(self, what: str, reason: str, recorders: list[Recorder] | None = None) -> None:
         """Count work that escapes the check as one unchecked call."""
@@ -101,9 +112,22 @@ class Watcher:
         if any(not thread.daemon for thread in others):
             self.notice("threading.Thread", "threads that started before the check are not watched", [recorder])
 
-    def _notice_compiled_call(self) -> None:
-        if self.recorders and self.mode.is_active():
-            self.notice("torch.compile", "compiled code runs as it is, and its generated kernels are not checked")
+    def is_watching(self) -> bool:
+        return bool(self.recorders) and self.mode.is_active() and not hooks.is_tracing()
+
+    def _watch_triton(self) -> None:
+        """Its launches bypass the dispatcher. Those that Inductor generates do not come this way."""
+        interface: Any = sys.modules["triton"].runtime.jit.KernelInterface
+        launcher = interface.__getitem__
+
+        def noticing(kernel: Any, grid: Any) -> Any:
+            if self.is_watching():
+                function = getattr(kernel, "base_fn", kernel.fn)
+                reason = "a Triton kernel has no definition to be held to: give it one with ulprit.verify"
+                self.notice(f"triton.{getattr(function, '__name__', 'kernel')}", reason)
+            return launcher(kernel, grid)
+
+        interface.__getitem__ = noticing
 
     def _watch_new_processes(self) -> None:
         start = multiprocessing.process.BaseProcess.start

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ulprit.report.diagnosis import MAP_LEVELS, ErrorMap, Picture, SizeScan
+from ulprit.report.sections import Plot
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 480, 62, 22, 12, 40
 PLOT_WIDTH = WIDTH - LEFT - RIGHT
@@ -61,6 +63,21 @@ def error_map(area: ErrorMap, zoom: ErrorMap | None = None) -> Chart:
     chart.y_ticks = [
         ((at + 0.5) * down, str(area.top + at)) for at in _marks(rows, 4 if height > 100 else 2) if rows > 1
     ]
+    return chart
+
+
+def scatter(plot: Plot) -> Chart:
+    chart = Chart(160, plot.x_label, plot.y_label)
+
+    def scale(axis: int, marks: list[tuple[float, str]], length: float) -> Callable[[float], float]:
+        values = [point[axis] for point in plot.points] + [at for at, _ in marks]
+        low, span = min(values), (max(values) - min(values)) or 1
+        return lambda value: 4 + (length - 8) * (value - low) / span
+
+    across, up = scale(0, plot.x_ticks + plot.guides, PLOT_WIDTH), scale(1, plot.y_ticks, chart.plot_height)
+    chart.boxes = [Box(across(x) - 1.5, chart.plot_height - up(y) - 1.5, 3, 3, "l4") for x, y in plot.points]
+    chart.x_ticks, chart.guides = ([(across(x), label) for x, label in each] for each in (plot.x_ticks, plot.guides))
+    chart.y_ticks = [(chart.plot_height - up(y), label) for y, label in plot.y_ticks]
     return chart
 
 

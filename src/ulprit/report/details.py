@@ -13,6 +13,7 @@ from ulprit.report.findings import Finding
 from ulprit.verdicts import Example
 
 Rows: TypeAlias = list[tuple[str, str]]
+MOST_OPS = 8
 
 
 def sentence(text: str) -> str:
@@ -25,13 +26,15 @@ def _filled(rows: Iterable[tuple[str, object]]) -> Rows:
 
 def in_the_program(finding: Finding) -> Rows:
     """These name the user's files and modules, so they stay out of a bug report."""
-    where = finding.where
+    where, ops = finding.where, finding.graph[:MOST_OPS]
     return _filled(
         [
             ("at", f"{where}: {where.code}" if where.code else str(where)),
             ("backward", finding.backward_of and f"{finding.backward_of}, from the forward line above"),
             ("module", finding.module),
             ("through", finding.library),
+            *(("op", f"{each.op}{f' at {each.where}: {each.where.code}' if each.where else ''}") for each in ops),
+            ("op", len(finding.graph) > len(ops) and f"and {len(finding.graph) - len(ops)} more"),
         ]
     )
 
@@ -71,7 +74,7 @@ def of_the_experiments(finding: Finding) -> Rows:
     diagnosis = finding.diagnosis
     if diagnosis is None:
         return []
-    rows: list[tuple[str, object]] = [("how often", diagnosis.rate)]
+    rows: list[tuple[str, object]] = [("stage", finding.stage), ("how often", diagnosis.rate)]
     rows += [("needs", trigger) for trigger in finding.triggers]
     rows.append(("no matter", "; ".join(diagnosis.irrelevant)))
     rows += [("workaround", workaround) for workaround in diagnosis.workarounds]

@@ -21,6 +21,12 @@ class Where:
 
 
 @dataclass(frozen=True)
+class GraphOp:
+    op: str
+    where: Where | None
+
+
+@dataclass(frozen=True)
 class Finding:
     """A `bug`, `imprecise` or `unchecked` result. The details are those of the first call that showed it."""
 
@@ -49,6 +55,9 @@ class Finding:
     rank: int | None = None
     host: str | None = None
     ignored: bool = False
+    stage: str | None = None  # of a compiler, that is at fault
+    graph: list[GraphOp] = field(default_factory=list)  # the fewest ops of compiled code that still show it
+    subject: str | None = None  # a saved array, as the command line spells it
 
     @property
     def script(self) -> Repro | None:

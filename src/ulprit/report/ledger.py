@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulprit.report.findings import Finding
+from ulprit.report.sections import Section
 from ulprit.verdicts import Verdict, Word
 
 
@@ -19,6 +20,7 @@ class Method(Word):
     SAMPLE = "sample"  # some parts, on the host
     CHECKSUM = "checksum"
     REPEAT = "repeat"
+    EAGER = "eager"  # a compiled graph beside its eager run
     CONTRACTS = "contracts"  # only that it leaves its inputs alone
     SKIPPED = "skipped"
 
@@ -47,6 +49,8 @@ class Ledger:
         self.closeness: dict[str, dict[str, float]] = {"ops": {}, "modules": {}}
         # By op, the largest error in one element that its screen would have let through.
         self.missable: dict[str, float] = {}
+        self.sections: list[Section] = []
+        self.facts: dict[str, Any] = {}  # further fields of report.json, which only some commands have
         self.before_reading: Callable[[], None] = lambda: None
         self.on_finding: Callable[[Finding], None] = lambda finding: None
         self.attachments: dict[str, bytes | Path] = {}

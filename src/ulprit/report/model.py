@@ -11,12 +11,13 @@ from typing import Any
 from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger, Method, Tally
+from ulprit.report.sections import Section
 from ulprit.verdicts import Verdict, worst
 
 __all__ = ["FORMAT", "Coverage", "Ending", "Finding", "Report"]
 
 FORMAT = 1
-SCREENS = (Method.SAMPLE, Method.CHECKSUM, Method.REPEAT)
+SCREENS = (Method.SAMPLE, Method.CHECKSUM, Method.REPEAT, Method.EAGER)
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,16 @@ class Report:
                     peaks.note_closeness(table, name, ratio)
         return peaks.closeness
 
+    @property
+    def sections(self) -> list[Section]:
+        sections = [each for ledger in self.ledgers for each in ledger.sections]
+        return list({repr(each): each for each in sections}.values())
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """Of merged reports, the first one's."""
+        return {name: value for ledger in reversed(self.ledgers) for name, value in ledger.facts.items()}
+
     def amend(self, change: Callable[[Finding], Finding]) -> None:
         for ledger in self.ledgers:
             for key, entry in list(ledger.entries.items()):
@@ -189,6 +200,8 @@ class Report:
             "program": self.program and asdict(self.program),
             "environment": self.environment,
             "merged_environments": self.merged_environments,
+            "sections": [asdict(each) for each in self.sections],
+            **self.facts,
         }
 
     def _tallies(self) -> Counter[Tally]:

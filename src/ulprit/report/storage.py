@@ -16,12 +16,14 @@ from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
 from ulprit.report.model import FORMAT, Coverage, Ending, Report
 from ulprit.report.records import from_json
+from ulprit.report.sections import Section
 from ulprit.verdicts import Verdict
 
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 REPRO_FILE = re.compile(r"repro/\d+_\w+\.(py|npz|md)", re.ASCII)
 LARGEST_REPORT = 2**28
+FACTS = ("answer", "subjects", "probe", "first_divergence", "divergences", "search")
 
 
 def prepare_folder(folder: Path) -> Path:
@@ -70,6 +72,8 @@ class _Saved:
     closeness: dict[str, dict[str, float]] = field(default_factory=dict)
     missable: dict[str, float] = field(default_factory=dict)
     merged_environments: list[dict[str, Any]] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 def report_file(given: Path) -> Path:
@@ -91,6 +95,7 @@ def load(path: Path) -> Report:
     ledger.note_environment(saved.environment)
     ledger.closeness.update({table: saved.closeness.get(table, {}) for table in ledger.closeness})
     ledger.missable.update(saved.missable)
+    ledger.sections, ledger.facts = saved.sections, saved.facts
     for finding in saved.findings:
         values = finding.script.values if finding.script else None
         if values and finding.repro and REPRO_FILE.fullmatch(finding.repro):
@@ -129,7 +134,8 @@ def _parsed(path: Path) -> _Saved:
             raise ValueError("it has no format number")
         if version > FORMAT:
             raise UsageError(f"{path} has format {version}, which needs a newer ulprit.")
-        saved = from_json(_Saved, data)
+        saved = from_json(_Saved, {**data, "facts": {name: data[name] for name in FACTS if name in data}})
+        from_json(str, saved.facts.get("answer", ""), "answer")
         from_json(dict[str, dict[str, Any]], saved.environment.get("devices", {}), "environment.devices")
         from_json(list[int], [saved.environment.get("rank") or 0], "environment.rank")
     except OSError as error:

@@ -38,6 +38,8 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     lines += _listed("Known and ignored:", _grouped(known, lambda each: (each.op, each.kind)))
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
+    for section in report.sections:
+        lines += ["", *section.as_text()]
     if report.coverage.calls:
         lines += ["", describe_coverage(report.coverage), *filter(None, [describe_depth(report)])]
     return "\n".join(map(printable, lines))
@@ -59,6 +61,8 @@ def headline(report: Report) -> str:
     coverage = report.coverage
     accusing = [finding for finding in report.findings if finding.verdict is not Verdict.UNCHECKED]
     groups = grouped([each for each in accusing if not each.ignored])
+    if "answer" in report.facts and len(report.ledgers) == 1:
+        return str(report.facts["answer"])
     if groups:
         first = groups[0][0]
         others = len({group[0].op for group in groups if group[0].verdict is first.verdict}) - 1
@@ -159,7 +163,14 @@ def describe_coverage(coverage: Coverage) -> str:
 
 
 def describe_depth(report: Report) -> str:
-    """Nothing where every checked call was judged in full."""
+    """What could have been missed."""
+    by_op = {each.op for each in report.screens if each.method is not Method.EAGER}
+    error, op = max(((error, op) for op, error in report.missable.items() if op not in by_op), default=(0, ""))
+    fused = f"In {op}, an error of up to {error:.1g} of the result's largest value could have gone unseen."
+    return " ".join(filter(None, [_describe_screens(report), fused if error else ""]))
+
+
+def _describe_screens(report: Report) -> str:
     coverage, screens = report.coverage, report.screens
     if not coverage.screened and not coverage.skipped:
         return ""

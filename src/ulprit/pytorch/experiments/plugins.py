@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ulprit.pytorch import hooks
-from ulprit.pytorch.sites import Owner, owner_of
+from ulprit.report.source_lines import Owner, owner_of
 
 
 def plugin_imports(device: torch.device, op: str, asked: Sequence[str]) -> list[str]:

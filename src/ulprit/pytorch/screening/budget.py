@@ -23,11 +23,9 @@ class Budget:
         self._latest, self._calls, self._most_checks = time.monotonic(), 0, 0
         self._draws = random.Random(0)
 
-    def count_call(self) -> None:
-        self._calls += 1
-
     def is_spent(self) -> bool:
-        now = time.monotonic()
+        """Ask once for each call that is seen."""
+        now, self._calls = time.monotonic(), self._calls + 1
         if now - self._latest > PAY_SECONDS:
             earned = self._share * (now - self._latest)
             # Where seeing the calls alone takes the whole budget, some are checked all the same.

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
-
-import torch
 
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.screening.profiles import Profile
@@ -36,8 +34,8 @@ class Planner:
     def is_opening(self) -> bool:
         return self._opening > 0
 
-    def count_opening(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._opening -= max(LEAST_CHARGE, sum(tensor.numel() for tensor in tensors))
+    def count_opening(self, elements: int) -> None:
+        self._opening -= max(LEAST_CHARGE, elements)
 
     def schedule_audit(self, profile: Profile, seconds: float) -> None:
         """After a check on the host that took so long. Each signature gets an equal part of the time for audits."""

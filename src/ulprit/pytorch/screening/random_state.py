@@ -45,6 +45,9 @@ class RandomState:
         for (_, put), state in zip(self._generators, states, strict=True):
             put(state)
 
+    def equals(self, other: RandomState) -> bool:
+        return all(map(torch.equal, self._states, other._states))
+
     @contextmanager
     def replayed(self) -> Iterator[None]:
         latest = self._read()

@@ -1,0 +1,51 @@
+"""A measure that does not fit, in words."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ulprit.core.ball import distance
+from ulprit.core.comparison import Measure
+from ulprit.core.formats import Format, widen
+from ulprit.verdicts import Cause, Kind, Problem, Verdict
+
+
+def wrong_result(suspect: Measure, proof: str) -> Problem:
+    kind, summary = Kind.WRONG_RESULT, misfit(suspect)
+    if not suspect.is_property:
+        got, expected = widen(suspect.got)[suspect.wrong], widen(suspect.expected)[suspect.wrong]
+        before = suspect.before
+        is_untouched = before is not None and not distance(got, widen(before)[suspect.wrong]).any()
+        if not np.any(np.isfinite(got) & np.isfinite(expected)) and not (is_untouched and np.isnan(got).all()):
+            kind, summary = Kind.NON_FINITE, f"NaN or infinity is misplaced: {summary}"
+        elif is_untouched:
+            kind, summary = Kind.UNWRITTEN_OUTPUT, f"{summary}: they still hold their old values"
+    return Problem(Verdict.BUG, kind, summary, suspect.example(), [proof], measure=suspect)
+
+
+def imprecise(cause: Cause, description: str, suspect: Measure, storage: Format, lost: int | None = None) -> Problem:
+    lost = _bits_lost(suspect, storage.bits) if lost is None else lost
+    summary = f"loses about {lost} of {storage.name}'s {storage.bits} bits because {description}"
+    is_unstable = cause in (Cause.FORMULA, Cause.OVERFLOW, Cause.LONG_SUM)
+    kind = Kind.UNSTABLE_ALGORITHM if is_unstable else Kind.REDUCED_PRECISION
+    return Problem(Verdict.IMPRECISE, kind, summary, suspect.example(), [], cause, lost, measure=suspect)
+
+
+def misfit(measure: Measure) -> str:
+    wrong, size = measure.wrong_count, math.prod(measure.shape)
+    at_least = "at least " * (measure.frame is not None and not measure.frame.is_counted)
+    if measure.is_property:
+        return f"the result fails the test of {measure.name}"
+    if size == 1:
+        return f"{measure.name} is wrong"
+    return f"{at_least}{wrong:,} of {size:,} elements of {measure.name} {'is' if wrong == 1 else 'are'} wrong"
+
+
+def _bits_lost(measure: Measure, bits: int) -> int:
+    """The largest error in ULPs, as a power of two. Elements that cancel count at the wrong ones' typical size."""
+    chosen = measure.wrong if measure.wrong.any() else measure.ratio == measure.ratio.max()
+    sizes = np.abs(widen(measure.expected[chosen]))
+    relative = np.max(measure.error[chosen] / np.maximum(sizes, np.median(sizes)))
+    return max(1, round(math.log2(relative) + bits)) if 0 < relative < 1 else bits

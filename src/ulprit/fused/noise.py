@@ -1,0 +1,171 @@
+"""The rounding errors of one made-up run of a reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from ulprit.core.arithmetic import Arithmetic, Notes, Sums
+from ulprit.core.ball import Radius
+from ulprit.core.formats import FLOAT32, FLOAT64, Array, Format
+
+# A radius is a band of four deviations. With 16-bit steps it adds up worst cases, which come to six or more.
+DEVIATIONS, NARROW_DEVIATIONS = 4, 6
+HIDDEN_ROUNDINGS = 8  # assumed inside a step that has no rule
+
+
+@dataclass(frozen=True)
+class Model:
+    """How the code under test is assumed to compute.
+
+    A compiler has to keep the dtypes that the user wrote. A hand-written kernel need not follow its reference's casts,
+    so each of its intermediate results may be as coarse as `floor`.
+    """
+
+    floor: Format | None = None
+    operands: Format | None = None
+    has_narrow_sums: bool = False
+    sums: Sums = Sums.TYPICAL
+    flushes: bool = False
+    shortcuts: frozenset[str] = frozenset()
+    notes: Notes = field(default_factory=Notes, compare=False)
+
+
+class Noise:
+    """Run 0 is the true one, and adds nothing. Runs n and −n err in opposite directions, `gain` times as much.
+
+    `nominal` is the dtype in which the reference states the current step, where that is known.
+    """
+
+    def __init__(self, model: Model, run: int, gain: float = 1.0, last_step: int = -1) -> None:
+        self.model, self.is_true, self.gain = model, run == 0, math.copysign(gain, run)
+        self.nominal: Format | None = None
+        self.steps, self._last_step = 0, last_step
+        self.is_blind = False  # values have left the steps that can be seen
+        self._draws = np.random.default_rng(abs(run))
+
+    @property
+    def is_amplified(self) -> bool:
+        return abs(self.gain) > 1
+
+    @property
+    def stored(self) -> Format:
+        known = [each for each in (self.nominal, self.model.floor) if each is not None]
+        return min(known, key=lambda each: each.bits, default=FLOAT64)
+
+    def arithmetic(self, on_integers: bool = False) -> Arithmetic:
+        """For the current step's rule. Sums of small integers are exact even in a narrow accumulator."""
+        model, stored = self.model, self.stored
+        sound = Arithmetic.sound(stored)
+        return replace(
+            sound,
+            steps=stored,
+            accumulator=stored if model.has_narrow_sums else sound.accumulator,
+            sums=Sums.WITNESS if on_integers else model.sums,
+            flushes=model.flushes,
+            shortcuts=model.shortcuts,
+            has_exact_inputs=True,
+            notes=model.notes,
+        )
+
+    def step(self, value: Array, radius: Radius) -> Array:
+        """One inexact step's result: value + r·(ξ + β·sign(value)/2)/4, and then its rounding to a 16-bit dtype.
+
+        r is the radius that the step's rule gives. ξ has variance 1 and is drawn for each element. β is ±1 for the
+        whole step, and stands for what all elements share: a truncating adder, a rounded constant, a biased `exp`.
+        An element without a bound becomes NaN, so that whatever depends on it has no bound either.
+        """
+        self.steps += 1
+        if self.is_true:
+            return value
+        if np.iscomplexobj(value):
+            parts = [self._jittered(part, radius) for part in (value.real, value.imag)]
+            return np.asarray(parts[0] + 1j * parts[1])
+        return self._jittered(np.asarray(value), radius)
+
+    def _jittered(self, value: Array, radius: Radius) -> Array:
+        stored, bias = self.stored, self.gain * self._draws.choice([-0.5, 0.5])
+        is_unbounded = np.isinf(radius)
+        radius = np.where(np.isfinite(radius), radius, 0) if not np.isfinite(np.max(radius, initial=0)) else radius
+        if stored.bits < FLOAT32.bits:
+            shared = np.minimum(radius / NARROW_DEVIATIONS, stored.u * np.abs(value))
+            error = self._by_value(value) * (radius / NARROW_DEVIATIONS) + bias * np.sign(value) * shared
+            if self.steps != self._last_step:  # the last rounding is no matter of chance, and the comparison adds it
+                error += self._rounding(value, stored)
+        else:
+            error = self._draws.random(value.shape, np.float32) - np.float32(0.5)
+            error *= np.float32(self.gain * math.sqrt(12) / DEVIATIONS)
+            error += np.copysign(np.float32(1 / DEVIATIONS), value, dtype=np.float32) * np.float32(bias)
+            error = error * np.asarray(radius, np.float64)
+        result = np.asarray(value + error)
+        largest = (self.nominal or Arithmetic.sound(stored).steps).largest
+        if not np.max(np.abs(result), initial=0.0) <= largest:
+            result = np.where(np.isfinite(value), result, value)
+            result = np.where((np.abs(result) > largest) & (self.steps != self._last_step), result * np.inf, result)
+        return np.where(is_unbounded, np.where(np.isnan(value), 0, np.nan), result) if is_unbounded.any() else result
+
+    def _by_value(self, value: Array) -> Array:
+        """Uniform, with variance 1. Equal values round alike, so their errors add up where independent ones cancel."""
+        salt, factor = self._draws.integers(2**32, size=2, dtype=np.uint32)
+        bits = np.atleast_1d(value.astype(np.float32)).view(np.uint32) ^ salt
+        for odd in (factor | np.uint32(1), np.uint32(0x9E3779B1)):
+            bits *= odd
+            bits ^= bits >> np.uint32(15)
+        return np.asarray(bits.view(np.int32).reshape(value.shape) * (self.gain * math.sqrt(3) / 2**31))
+
+    def _rounding(self, value: Array, narrow: Format) -> Array:
+        """Up to half an ULP. A value that the format holds, or very nearly, does not move."""
+        ulp = narrow.ulp(value)
+        steps = value / ulp
+        reach = np.minimum(0.5, 8 * np.abs(steps - np.rint(steps)))
+        return np.asarray(np.nan_to_num(self._by_value(value) * reach * ulp / math.sqrt(3)))
+
+    def operand(self, value: Array) -> Array:
+        """A factor on its way into a matrix unit."""
+        cut = self.model.operands
+        if self.is_true or cut is None or value.dtype != np.float64:
+            return value
+        return np.asarray(value + self._rounding(value, cut))
+
+    def _hidden(self, value: Array) -> float:
+        """The relative error of a step without a rule: 8 roundings, or √n of them along an axis of length n."""
+        count = max(HIDDEN_ROUNDINGS, math.sqrt(max(value.shape, default=1)))
+        stored = self.stored
+        return count * Arithmetic.sound(stored).step + 2 * stored.u * (stored.bits < FLOAT32.bits)
+
+    def hidden_input(self, value: Array) -> Array:
+        """Into a step without a rule. Errors here show its conditioning. Zeros, symmetry and masks are kept."""
+        if self.is_true or value.dtype.kind not in "fc" or np.isin(value, (0, 1)).all():
+            return value
+        size = self._hidden(value) / DEVIATIONS
+        return np.asarray(value * (1 + size * self._by_value(np.abs(value))))
+
+    def hidden_result(self, value: Array) -> Array:
+        """Out of a step without a rule. Its errors are taken to be normwise along the last axis."""
+        if value.dtype.kind not in "fc" or not value.size:
+            return value
+        size = np.where(np.isfinite(value), np.abs(value), 0.0)
+        return self.step(value, self._hidden(value) * (size + (size.mean(-1, keepdims=True) if size.ndim else 0)))
+
+    def untied(self, value: Array) -> Array:
+        """Into a step that picks among equals, where any pick is lawful."""
+        if not self.is_amplified or value.dtype != np.float64:
+            return value
+        nudge = self.gain * self._draws.uniform(-1, 1, value.shape)
+        return np.asarray(value * (1 + 2.0**-50 * nudge) + 2.0**-1000 * nudge)
+
+
+# Evaluates a reference in float64 under some noise, and returns its outputs. None stands for one that is not judged.
+Evaluation: TypeAlias = "Callable[[Noise], list[Array | None]]"
+
+
+def are_small_integers(arrays: list[Array]) -> bool:
+    def is_so(array: Array) -> bool:
+        return bool(np.all((array == np.rint(array)) & (np.abs(array) <= 2)))
+
+    real = [each for each in arrays if each.dtype.kind == "f"]
+    return bool(real) and all(is_so(each.flat[:64]) and is_so(each) for each in real)

@@ -1,0 +1,81 @@
+"""One result against its reference, and what a failing test says about it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ulprit.core.call import Output
+from ulprit.core.formats import Array, format_of
+from ulprit.core.rule import NoJudgement
+from ulprit.diagnosis.first_look import looked_at
+from ulprit.errors import UsageError
+from ulprit.fused.judge import Outcome, judge_function, narrowest
+from ulprit.kernels.frameworks import Flat, flattened, framework_of, stated, to_host
+from ulprit.report import details
+from ulprit.report.findings import Finding
+from ulprit.report.ledger import Ledger
+from ulprit.report.recording import record
+from ulprit.report.source_lines import calling_line
+from ulprit.report.text import printable
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+WEAK = "these inputs are too weak to tell the reference from zeros: an all-zero result would pass too"
+
+
+def require_function(name: str, function: object) -> None:
+    if not callable(function):
+        raise UsageError(f"{name} must be a function that computes from args, not a {type(function).__name__}")
+
+
+def as_arguments(args: Any) -> list[Any]:
+    if isinstance(args, list | tuple):
+        return list(args)
+    if framework_of(args) is None:
+        raise UsageError(f"args must be the tuple of the reference's inputs, not a {type(args).__name__}")
+    return [args]
+
+
+def named(results: Sequence[Array]) -> list[Output]:
+    if any(each.dtype.kind in "OUS" for each in results):
+        raise UsageError("only arrays and numbers can be judged, alone or in tuples, lists and dicts")
+    return [Output("the result" if len(results) == 1 else f"result {at}", each) for at, each in enumerate(results)]
+
+
+def described(arrays: Sequence[Array]) -> list[str]:
+    return [f"{each.dtype.name}{list(each.shape)}" for each in arrays]
+
+
+def inputs_of(args: Sequence[Any]) -> list[Array]:
+    return [to_host(each) for each in flattened(args) if framework_of(each)]
+
+
+def judged(outputs: Sequence[Output], function: Flat, args: Sequence[Any], gradients: bool = False) -> Outcome:
+    try:
+        reference, inputs = stated(function, args, gradients), inputs_of(args)
+    except NoJudgement as refusal:
+        return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
+    outcome = judge_function(outputs, reference.evaluate, narrowest([*inputs, *(each.value for each in outputs)]))
+    for output, dtype in zip(outputs, reference.dtypes, strict=False):
+        own, given, expected = narrowest([output.value]), narrowest(inputs), format_of(dtype)
+        if not outcome.judgement.problems and own and given and expected and own.bits < min(given.bits, expected.bits):
+            summary = f"{output.name} is {own.name}, where the reference and its inputs are more precise"
+            problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, cause=Cause.INTERMEDIATES)
+            return Outcome(Judgement.of(problem))
+    return outcome
+
+
+def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
+    require_function("reference", reference)
+    args, outputs = as_arguments(args), named([to_host(each) for each in flattened(actual)])
+    if not outputs:
+        raise UsageError("actual holds no array")
+    outcome, ledger = judged(outputs, lambda *own: flattened(reference(*own)), args), Ledger()
+    record(ledger, ("", "", calling_line(Path.cwd())), outcome.judgement, looked_at, inputs=described(inputs_of(args)))
+    lines = [WEAK] if outcome.is_weak else []
+    for finding in ledger.entries.values():
+        if isinstance(finding, Finding):
+            lines.append(f"{finding.verdict} ({finding.kind}): {finding.summary}")
+            lines += [f"  {label:<10} {text}" for label, text in details.of_the_call(finding) if label != "calls"]
+    return outcome.judgement.verdict, "\n".join(map(printable, lines))

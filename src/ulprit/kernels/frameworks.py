@@ -1,0 +1,193 @@
+"""What `verify` needs of an array library. The base class serves whatever speaks DLPack, and NumPy has its own."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ulprit.core.formats import Array
+from ulprit.core.rule import NoJudgement
+from ulprit.errors import UsageError
+from ulprit.fused import numpy_reference
+from ulprit.fused.noise import Evaluation, Model, Noise
+
+Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
+ADAPTERS = {"torch": "ulprit.pytorch.taping.framework", "jax": "ulprit.jaxprs.framework"}
+
+
+@dataclass(frozen=True)
+class Stated:
+    """A reference on given arguments. `dtypes` are those in which it returns its results, where that is known."""
+
+    evaluate: Evaluation
+    dtypes: Sequence[Any] = ()
+
+
+class Framework:
+    has_strides = False
+
+    def owns(self, value: object) -> bool:
+        return hasattr(value, "__dlpack__")
+
+    def read(self, array: Any) -> Array:
+        """A copy on the host."""
+        on_host = array.__dlpack_device__()[0] == 1
+        return np.array(np.from_dlpack(array) if on_host else array.get() if hasattr(array, "get") else _fetched(array))
+
+    def new(self, values: Array, like: Any) -> Any:
+        """On the device of `like`, if that is one of this framework's."""
+        library = sys.modules[type(like).__module__.partition(".")[0]]
+        space = like.__array_namespace__() if hasattr(like, "__array_namespace__") else library
+        if hasattr(space, "asarray"):
+            return space.asarray(values.copy())
+        raise NoJudgement(f"new arrays of the type {type(like).__name__} cannot be made")
+
+    def strides(self, array: Any) -> tuple[int, ...]:
+        """In elements."""
+        raise NotImplementedError
+
+    def view(self, flat: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        raise NotImplementedError
+
+    def shares(self, first: Any, second: Any) -> bool:
+        return first is second
+
+    def device(self, array: Any) -> str:
+        return str(getattr(array, "device", "cpu"))
+
+    def unwatched(self) -> AbstractContextManager[Any]:
+        """Around ulprit's own use of the framework, which a running check must not count."""
+        return nullcontext()
+
+    def marking_new_memory(self) -> AbstractContextManager[Any]:
+        """Around a kernel: what it allocates without writing holds NaN."""
+        return nullcontext()
+
+    def with_gradients(self, function: Flat) -> Flat:
+        raise UsageError("gradients need a kernel and a reference that are both in PyTorch, or both in JAX")
+
+    def state(self, function: Flat, args: Sequence[Any]) -> Stated:
+        """Raises if the function is not written for this framework. This one cannot see its steps."""
+
+        def on_host(*values: Any) -> list[Array]:
+            pairs = zip(values, args, strict=True)
+            results = function(*(self.new(value, like) if self.owns(like) else value for value, like in pairs))
+            return [to_host(each) for each in results]
+
+        evaluate = partial(numpy_reference.evaluate_whole, on_host, [to_host(each, keep=True) for each in args])
+        evaluate(Noise(Model(), 0))
+        return Stated(evaluate)
+
+
+def _fetched(array: Any) -> Array:
+    return np.from_dlpack(array, device="cpu")
+
+
+class NumPy(Framework):
+    has_strides = True
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def read(self, array: Any) -> Array:
+        return np.array(array)
+
+    def new(self, values: Array, like: Any) -> Any:
+        return values.copy()
+
+    def strides(self, array: Any) -> tuple[int, ...]:
+        return tuple(abs(stride) // array.itemsize for stride in array.strides)
+
+    def view(self, flat: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        in_bytes = [stride * flat.itemsize for stride in strides]
+        return np.ndarray(shape, flat.dtype, flat.view(np.uint8), offset * flat.itemsize, in_bytes)
+
+    def shares(self, first: Any, second: Any) -> bool:
+        return isinstance(first, np.ndarray) and np.may_share_memory(first, second)
+
+    def state(self, function: Flat, args: Sequence[Any]) -> Stated:
+        def in_numpy(*values: Any) -> list[Any]:
+            results = function(*values)
+            if any(framework_of(each) not in (None, self) for each in results):
+                raise TypeError("the reference is not written in NumPy")
+            return results
+
+        evaluate = partial(numpy_reference.evaluate, in_numpy, list(args))
+        evaluate(Noise(Model(), 0))
+        return Stated(evaluate)
+
+
+NUMPY, DLPACK = NumPy(), Framework()
+
+
+def loaded() -> list[Framework]:
+    """Only frameworks that the program has imported can be meant."""
+    return [importlib.import_module(module).FRAMEWORK for name, module in ADAPTERS.items() if name in sys.modules]
+
+
+def framework_of(value: object) -> Framework | None:
+    if isinstance(value, numpy_reference.Jittered | int | float | complex | str | np.generic):
+        return None
+    return next((each for each in (NUMPY, *loaded(), DLPACK) if each.owns(value)), None)
+
+
+def to_host(value: Any, keep: bool = False) -> Any:
+    """With `keep`, what is no array stays as it is."""
+    if (framework := framework_of(value)) is None:
+        return value if keep else np.asarray(value)
+    with framework.unwatched():
+        return framework.read(value)
+
+
+def flattened(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return flattened([value[key] for key in sorted(value, key=str)])
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in flattened(item)]
+    return [] if value is None else [value]
+
+
+def converted(value: Any, target: Framework) -> Any:
+    """A copy of each array in it."""
+    if isinstance(value, dict):
+        return {name: converted(item, target) for name, item in value.items()}
+    if isinstance(value, list | tuple) and any(map(framework_of, flattened(value))):
+        return (list if isinstance(value, list) else tuple)(converted(item, target) for item in value)
+    if framework_of(value) is None:
+        return value
+    with target.unwatched():
+        return target.new(to_host(value), value)
+
+
+def stated(function: Flat, args: Sequence[Any], gradients: bool = False) -> Stated:
+    """Tries the arguments' own framework, then the others, and last of all takes the function as one opaque step."""
+    own = next(filter(None, map(framework_of, flattened(args))), NUMPY)
+    errors: list[Exception] = []
+    for framework in [own] if gradients else dict.fromkeys([own, NUMPY, *loaded()]):
+        try:
+            if framework is not DLPACK:
+                return framework.state(
+                    framework.with_gradients(function) if gradients else function, converted(list(args), framework)
+                )
+        except (NoJudgement, UsageError):
+            raise
+        except Exception as error:
+            errors.append(error)
+    try:
+        if not gradients:
+            return Framework.state(own, function, args)
+    except Exception as error:
+        errors.append(error)
+    raise errors[-1]
+
+
+def cotangent(shape: Sequence[int]) -> Array:
+    """Halves of small integers, which every dtype holds."""
+    return np.asarray(np.random.default_rng(0).choice([-1.0, -0.5, 0.5, 1.0], tuple(shape)), np.float32)

@@ -1,0 +1,88 @@
+"""Inputs that make faults large, and the sizes and layouts at which kernels go wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from ulprit.core.formats import Array, format_of, is_float, widen
+
+Shape: TypeAlias = tuple[int, ...]
+Draws: TypeAlias = np.random.Generator
+
+
+def _one_hot(draws: Draws, shape: Shape) -> Array:
+    return np.asarray(np.arange(shape[-1]) == draws.integers(max(shape[-1], 1), size=(*shape[:-1], 1)), np.float64)
+
+
+def _rising(draws: Draws, shape: Shape) -> Array:
+    ramps = [np.linspace(0.1, 1.7, size).reshape(-1, *[1] * back) for back, size in enumerate(shape[::-1][:2])]
+    return np.asarray(draws.normal(size=shape) * np.prod(np.broadcast_arrays(*ramps), 0))
+
+
+# What each is for, in order: a lost term; a lost epsilon; a maximum that is not subtracted; a tail that is read as
+# zeros; a narrow accumulator; a missing rescale; a wrong index.
+VALUES: dict[str, Callable[[Draws, Shape], Array]] = {
+    "small integers": lambda draws, shape: draws.choice([-1.0, 1.0], shape),
+    "small values": lambda draws, shape: draws.normal(0, 2.0**-9, shape),
+    "large values": lambda draws, shape: draws.normal(0, 32, shape),
+    "negative values": lambda draws, shape: -draws.uniform(1, 5, shape),
+    "positive values": lambda draws, shape: draws.uniform(0.5, 1.5, shape),
+    "values that grow along the rows and columns": _rising,
+    "one-hot rows": _one_hot,
+}
+
+
+def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | None) -> Array:
+    """Without a valid range, what the given values suggest is kept: one sign, zeros among others, a mask, symmetry."""
+    own = format_of(given.dtype)
+    if own is None or not given.ndim or given.size <= 1:
+        return given
+    old, new = widen(given), VALUES[kind](draws, given.shape)
+    if np.iscomplexobj(old):
+        return np.asarray(new + 1j * VALUES[kind](draws, given.shape), given.dtype)
+    if valid is not None:
+        low, high = max(valid[0], -own.largest), min(valid[1], own.largest)
+        inside = np.clip(np.where(new < low, 2 * low - new, new), low, high)
+        rounded = inside.astype(given.dtype)
+        return np.asarray(np.where((widen(rounded) < low) | (widen(rounded) > high), given, rounded))
+    if np.unique(old.flat[:4096]).size == 2 == np.unique(old).size:
+        return given
+    if old.min() >= 0 < old.max() or old.max() <= 0 > old.min():
+        new = np.copysign(np.where(new == 0, 2.0**-4, new), old.flat[np.argmax(np.abs(old))])
+        new = new / max(1.0, np.abs(new).max()) if np.abs(old).max() < 1 else new  # they may be probabilities
+    if old.ndim > 1 and old.shape[-1] == old.shape[-2] and np.array_equal(old, old.swapaxes(-1, -2)) and np.ptp(old):
+        return given
+    is_structure = ~np.isfinite(old) | (np.abs(old) > own.largest / 4) | ((old == 0) & old.any())
+    return np.asarray(np.where(is_structure, old, np.clip(new, -own.largest, own.largest)), given.dtype)
+
+
+def sizes_near(length: int) -> list[int]:
+    below = 1 << (length.bit_length() - 1)
+    return sorted({1, 7, below - 1, below, below + 1, length - 1, length + 1, 2 * below, 2 * below + 1} - {0, length})
+
+
+def resized(given: Array, length: int, new_length: int, draws: Draws) -> Array:
+    """Every axis of this length gets the new one, and the values are drawn from the given ones."""
+    shape = tuple(new_length if size == length else size for size in given.shape)
+    return given if shape == given.shape or not is_float(given) else np.asarray(draws.choice(given.ravel(), shape))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int], padding: int = 0, step: int = 1) -> tuple[int, ...]:
+    """`order` lists the axes from the fastest to the slowest."""
+    strides = [0] * len(shape)
+    for axis in order:
+        strides[axis], step = step, step * max(shape[axis], 1) + padding
+    return tuple(strides)
+
+
+def other_layouts(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], int]]:
+    """With their strides and offsets."""
+    usual = list(range(len(shape)))[::-1]
+    if len(shape) > 1:
+        yield "transposed", dense_strides(shape, [usual[1], usual[0], *usual[2:]]), 0
+        yield "a slice of wider rows", dense_strides(shape, usual, padding=3), 0
+    yield "every other element of a larger array", dense_strides(shape, usual, step=2), 0
+    yield "at an odd address", dense_strides(shape, usual), 1

@@ -1,0 +1,237 @@
+"""`verify`: one trial of a kernel after another, into one report."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulprit.core.call import Output
+from ulprit.core.comparison import same_bits
+from ulprit.core.formats import is_float
+from ulprit.core.rule import NoJudgement
+from ulprit.diagnosis.first_look import looked_at
+from ulprit.errors import UsageError
+from ulprit.fused.judge import Outcome
+from ulprit.kernels import inputs
+from ulprit.kernels.arguments import Argument, Placed, filler
+from ulprit.kernels.assertion import WEAK, as_arguments, described, judged, named, require_function
+from ulprit.kernels.frameworks import NUMPY, converted, flattened, framework_of, to_host
+from ulprit.report.environment import describe_host
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.ledger import Ledger
+from ulprit.report.model import Report
+from ulprit.report.recording import record
+from ulprit.report.sections import Section
+from ulprit.report.source_lines import calling_line
+from ulprit.verdicts import Judgement, Verdict
+
+REPEATS = 5
+UNLIKELY = 113  # in integer buffers, where an unwritten zero might be right
+GIVEN = "the given inputs"
+Arguments = dict[int, Argument]
+
+
+class Contract:
+    """What the caller has declared, by the arguments' positions."""
+
+    def __init__(self, outputs: Iterable[int], inplace: Iterable[int], ranges: Mapping[int, tuple[float, float]]):
+        self.outputs, self.inplace = ([each] if isinstance(each, int) else list(each) for each in (outputs, inplace))
+        self.ranges, self.written = ranges, sorted({*self.outputs, *self.inplace}, key=str)
+
+    def validate(self, arrays: Arguments) -> None:
+        for position in (*self.written, *self.ranges):
+            if position not in arrays:
+                raise UsageError(f"{position!r} is not the position of an array in args: those are {list(arrays)}")
+        for position, bounds in self.ranges.items():
+            if np.shape(bounds) != (2,) or not bounds[0] <= bounds[1]:
+                raise UsageError(f"the range of argument {position} must be (lowest, highest), not {bounds!r}")
+        self.written.sort()
+
+
+class Verification:
+    def __init__(
+        self, kernel: Callable[..., Any], reference: Callable[..., Any], args: Any, contract: Contract, gradients: bool
+    ) -> None:
+        require_function("kernel", kernel)
+        require_function("reference", reference)
+        self._kernel, self._reference, self._contract, self._gradients = kernel, reference, contract, gradients
+        self._args = as_arguments(args)
+        self._given: Arguments = {}
+        for at, each in enumerate(self._args):
+            if (own := framework_of(each)) is not None:
+                strides = own.strides(each) if own.has_strides else None
+                self._given[at] = Argument(f"args[{at}]", to_host(each), own, each, strides)
+        contract.validate(self._given)
+        if gradients and contract.written:
+            raise UsageError("gradients need a kernel that returns its results and writes no argument")
+        first = next(iter(self._given.values()), None)
+        self._framework = first.framework if first else next(filter(None, map(framework_of, flattened(args))), NUMPY)
+        name, device = getattr(kernel, "__name__", type(kernel).__name__), self._framework.device(first and first.like)
+        self._origin = name, device, calling_line(Path.cwd())
+        self._ledger, self._notes, self._table = Ledger(), list[str](), [["inputs", "verdict", "could miss"]]
+
+    def run(self, sizes: bool | Mapping[int, Sequence[int]], layouts: bool) -> Report:
+        outputs, outcome = self._trial(self._given)
+        self._record(GIVEN, self._given, outcome)
+        if outcome.missable is not None:
+            self._ledger.note_missable(self._origin[0], outcome.missable)
+        if outcome.is_weak:
+            warnings.warn(WEAK, stacklevel=3)
+            self._notes.append(f"Warning: {WEAK}.")
+        self._repeat(outputs)
+        for label, arguments in (*self._other_values(), *self._other_layouts(layouts), *self._other_sizes(sizes)):
+            try:
+                self._record(label, arguments, self._trial(arguments)[1])
+            except Exception as error:  # the kernel or its reference refuses these, as it may
+                self._table.append(
+                    [label, f"refused: {type(error).__name__}: {str(error).partition(chr(10))[0]:.80}", ""]
+                )
+        self._ledger.sections.append(Section("Trials", self._notes, self._table))
+        self._ledger.note_environment({"devices": {self._origin[1]: {}}, **describe_host()})
+        return Report([self._ledger], KnownFindings())
+
+    def _record(self, label: str, arguments: Arguments, outcome: Outcome) -> None:
+        verdict, missable = outcome.judgement.verdict, outcome.missable
+        self._table.append([label, verdict, "" if missable is None else f"{missable:.1g} of the largest value"])
+        if label == GIVEN or verdict is not Verdict.UNCHECKED:
+            shapes = described([each.values for each in arguments.values()])
+            record(
+                self._ledger,
+                self._origin,
+                outcome.judgement,
+                looked_at,
+                inputs=shapes,
+                triggers=[label] * (label != GIVEN),
+            )
+
+    def _launched(self, arguments: Arguments) -> tuple[list[Output], Judgement, list[Any]]:
+        """The kernel's outputs, any broken contract, and the arguments as they were."""
+        contract, placed, by_identity = self._contract, {}, dict[int, Placed]()
+        for at, each in arguments.items():
+            if at in contract.outputs and not any(
+                each.like is other.like for other in arguments.values() if other is not each
+            ):
+                each = replace(each, values=np.full_like(each.values, filler(each.values.dtype) or UNLIKELY))
+            placed[at] = by_identity.get(id(each.like)) or by_identity.setdefault(id(each.like), Placed(each))
+        args = [
+            placed[at].array if at in placed else converted(each, self._framework) for at, each in enumerate(self._args)
+        ]
+        written = [placed[at] for at in contract.written]
+
+        def kernel(*own: Any) -> list[Any]:
+            results = flattened(self._kernel(*own))
+            return [each for each in results if not any(self._framework.shares(each, to.array) for to in written)]
+
+        with self._framework.marking_new_memory():
+            results = (self._framework.with_gradients(kernel) if self._gradients else kernel)(*args)
+        outputs = named([to_host(each) for each in results])
+        if self._gradients:
+            real = [each.name for each in arguments.values() if is_float(each.values)]
+            names = [*(each.name for each in outputs[: -len(real)]), *(f"the gradient of {name}" for name in real)]
+            outputs = [Output(name, each.value) for name, each in zip(names, outputs, strict=True)]
+        outputs += [Output(each.argument.name, to_host(each.array), each.before) for each in written]
+        if not outputs:
+            raise UsageError("the kernel returned no array. Give the positions of those that it fills as outputs=[...]")
+        problems = [each for one in by_identity.values() for each in one.broken_contracts(one in written)]
+        with self._framework.unwatched():
+            before = {at: each.argument.framework.new(each.before, each.argument.like) for at, each in placed.items()}
+        return (
+            outputs,
+            Judgement.combine(map(Judgement.of, problems)),
+            [before.get(at, each) for at, each in enumerate(self._args)],
+        )
+
+    def _trial(self, arguments: Arguments) -> tuple[list[Output], Outcome]:
+        try:
+            outputs, contracts, before = self._launched(arguments)
+        except NoJudgement:
+            if arguments is not self._given or self._contract.written:
+                raise
+            outputs, before = named([to_host(each) for each in flattened(self._kernel(*self._args))]), self._args
+            contracts = Judgement.combine([])
+        return outputs, self._judged(outputs, contracts, before)
+
+    def _judged(self, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
+        contract = self._contract
+
+        def reference(*own: Any) -> list[Any]:
+            without_buffers = [each for at, each in enumerate(own) if at not in contract.outputs]
+            results = flattened(self._reference(*(own if _needs(self._reference, len(own)) else without_buffers)))
+            missing = len(outputs) - len(results)
+            return results + [own[at] for at in contract.written[-missing:] if missing > 0]
+
+        outcome = judged(outputs, reference, before, self._gradients)
+        return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
+
+    def _repeat(self, first: list[Output]) -> None:
+        varies = False
+        for repeat in range(1, REPEATS):
+            try:
+                outputs, contracts, before = self._launched(self._given)
+            except NoJudgement as refusal:
+                self._notes.append(f"Only the given inputs were tried, since {refusal}.")
+                return
+            if contracts.problems or not all(map(_same, outputs, first)):
+                varies = varies or not all(map(_same, outputs, first))
+                self._record(f"repeat {repeat}", self._given, self._judged(outputs, contracts, before))
+        self._notes.append(f"{REPEATS} runs on the given inputs gave {'different' if varies else 'the same'} bits.")
+
+    def _other_values(self) -> Iterator[tuple[str, Arguments]]:
+        for kind in inputs.VALUES:
+            draws, ranges = np.random.default_rng(0), self._contract.ranges
+            changed = {at: inputs.hostile(each.values, kind, draws, ranges.get(at)) for at, each in self._given.items()}
+            if any(changed[at] is not each.values for at, each in self._given.items()):
+                yield kind, {at: replace(each, values=changed[at]) for at, each in self._given.items()}
+
+    def _other_layouts(self, is_wanted: bool) -> Iterator[tuple[str, Arguments]]:
+        for at, each in self._given.items():
+            if is_wanted and each.strides is not None and each.values.size > 1:
+                for label, strides, offset in inputs.other_layouts(each.values.shape):
+                    yield f"{each.name} {label}", {**self._given, at: replace(each, strides=strides, offset=offset)}
+
+    def _other_sizes(self, sizes: bool | Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Arguments]]:
+        lengths = {size for each in self._given.values() for size in each.values.shape if size > 1}
+        has_indices = any(each.values.dtype.kind in "iu" for each in self._given.values())
+        chosen = (
+            sizes
+            if isinstance(sizes, Mapping)
+            else {each: inputs.sizes_near(each) for each in sorted(lengths) if sizes}
+        )
+        if unknown := set(chosen) - lengths:
+            raise UsageError(f"sizes: no axis has the length {min(unknown)}. The lengths are {sorted(lengths)}")
+        for length, others in chosen.items():
+            if has_indices or any(type(each) is int and each == length for each in self._args):
+                self._notes.append(f"The length {length} was not varied, since indices and lengths are left as given.")
+                continue
+            for other in others:
+                yield (
+                    f"length {other} in place of {length}",
+                    {at: _resized(each, length, other) for at, each in self._given.items()},
+                )
+
+
+def _resized(argument: Argument, length: int, other: int) -> Argument:
+    values = inputs.resized(argument.values, length, other, np.random.default_rng(other))
+    if argument.strides is None or values is argument.values:
+        return replace(argument, values=values)
+    order = np.argsort(argument.strides, kind="stable").tolist()
+    return replace(argument, values=values, strides=inputs.dense_strides(values.shape, order))
+
+
+def _same(first: Output, second: Output) -> bool:
+    return first.value is not None and second.value is not None and same_bits(first.value, second.value)
+
+
+def _needs(function: Callable[..., Any], count: int) -> bool:
+    """Whether it has so many parameters without a default, and so expects the output buffers too."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a built-in
+        return False
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) >= count

@@ -1,0 +1,79 @@
+"""`pytest --ulprit` checks every op of every test, and fails the test in which a bug occurs."""
+
+from __future__ import annotations
+
+import re
+import warnings
+import zlib
+from collections import Counter
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+import ulprit
+
+COUNTS = "ulprit"  # a user property, which xdist's workers pass on
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ulprit")
+    group.addoption("--ulprit", action="store_true", help="check every op, and fail the tests in which a bug occurs")
+    group.addoption("--ulprit-strict", action="store_true", help="like --ulprit, and fail on imprecise results too")
+    group.addoption("--ulprit-out", metavar="DIR", help="diagnose faults, and write each one's report and repro here")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    usage = "ulprit(on=True, strict=False, **options): check this test, or not. The options are those of ulprit.check."
+    config.addinivalue_line("markers", usage)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    __tracebackhide__ = True
+    marker, option = item.get_closest_marker("ulprit"), item.config.getoption
+    options = dict(marker.kwargs) if marker else {}
+    strict = options.pop("strict", option("ulprit_strict"))
+    is_on = options.pop("on", all(marker.args)) if marker else option("ulprit") or strict
+    if not is_on:
+        return (yield)
+    folder = option("ulprit_out")
+    try:
+        with ulprit.check(**{"quiet": True, **({} if folder else {"diagnose": 0}), **options}) as report:
+            result = yield
+    except Exception:
+        if "report" in locals():  # the test's own failure stands, and may be explained by a finding
+            item.add_report_section("call", "ulprit", _concluded(item, report, folder) or str(report))
+        raise
+    text = _concluded(item, report, folder)
+    verdicts = {each.verdict for each in report.findings if not each.ignored}
+    if "bug" in verdicts or (strict and "imprecise" in verdicts):
+        pytest.fail(text, pytrace=False)
+    if "imprecise" in verdicts:
+        warnings.warn(text.partition("\n")[0], stacklevel=1)
+    return result
+
+
+def _concluded(item: pytest.Item, report: ulprit.Report, folder: str | None) -> str:
+    """The summary, if there is anything to accuse."""
+    from ulprit.report.publish import publish
+
+    item.user_properties.append((COUNTS, [report.coverage.checked, report.coverage.unchecked]))
+    if report.verdict not in ("bug", "imprecise"):
+        return ""
+    if folder:
+        name = re.sub(r"\W+", "_", item.name, flags=re.ASCII)[:80]
+        report.folder = item.config.invocation_params.dir / folder / f"{name}_{zlib.crc32(item.nodeid.encode()):08x}"
+        publish(report, report.folder)
+    return str(report).replace("--diagnose is 0", "add --ulprit-out DIR for triggers and a repro")
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    totals: Counter[str] = Counter()
+    for report in (each for reports in terminalreporter.stats.values() for each in reports):
+        counts = dict(getattr(report, "user_properties", ())).get(COUNTS)
+        if counts and report.when == "call":
+            totals.update(tests=1, checked=counts[0], unchecked=counts[1])
+    if totals:
+        line = "ulprit: {checked:,} calls checked and {unchecked:,} unchecked, in {tests:,} tests"
+        terminalreporter.write_line(line.format_map(totals))

@@ -1,0 +1,1 @@
+"""torch.compile: each captured graph runs compiled, and is judged against its own eager run."""

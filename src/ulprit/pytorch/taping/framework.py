@@ -1,0 +1,101 @@
+"""PyTorch's tensors and functions for `verify` and `assert_correct`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ulprit.core.formats import Array
+from ulprit.core.rule import NoJudgement
+from ulprit.kernels.frameworks import Flat, Framework, Stated, cotangent
+from ulprit.pytorch import hooks
+from ulprit.pytorch.schema import ALLOCATIONS, describe_op
+from ulprit.pytorch.taping.playback import Playback
+from ulprit.pytorch.taping.tape import Tape
+from ulprit.pytorch.tensors import is_dense, numpy_dtype, read, to_tensor
+
+
+class _StayingInPyTorch(TorchFunctionMode):
+    """What a reference computes from NumPy's or Python's copy of a tensor would be missing from the tape."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = getattr(func, "__name__", "") in ("numpy", "__array__", "__dlpack__", "tolist", "item", "__float__")
+        if leaves and args[0].is_floating_point():
+            raise TypeError("the reference takes values out of PyTorch")
+        return func(*args, **(kwargs or {}))
+
+
+def _marking(op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = op(*args, **kwargs)
+    allocates = hooks.is_operator(op) and describe_op(op).base in ALLOCATIONS and not hooks.is_tracing()
+    if allocates and is_dense(result) and result.is_floating_point():
+        result.fill_(torch.nan)
+    return result
+
+
+class PyTorch(Framework):
+    has_strides = True
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def read(self, array: Any) -> Array:
+        return read(array.detach())
+
+    def new(self, values: Array, like: Any) -> Any:
+        return to_tensor(values).to(like.device if self.owns(like) else "cpu")
+
+    def strides(self, array: Any) -> tuple[int, ...]:
+        return tuple(array.stride())
+
+    def view(self, flat: Any, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        return flat.as_strided(shape, strides, offset).detach()
+
+    def shares(self, first: Any, second: Any) -> bool:
+        return self.owns(first) and hooks.storage_key(first) == hooks.storage_key(second)
+
+    def unwatched(self) -> AbstractContextManager[Any]:
+        return hooks.without_modes()  # type: ignore[no-any-return]
+
+    def marking_new_memory(self) -> AbstractContextManager[Any]:
+        return hooks.observed_only_by(hooks.Mode(_marking))
+
+    def with_gradients(self, function: Flat) -> Flat:
+        def differentiated(*args: Any) -> list[Any]:
+            with torch.enable_grad():
+                args = tuple(each.detach().requires_grad_() if _is_real(each) else each for each in args)
+                results = function(*args)
+                return [*results, *gradients_of(results, list(filter(_is_real, args)))]
+
+        return differentiated
+
+    def state(self, function: Flat, args: Sequence[Any]) -> Stated:
+        tape = Tape()
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), tape.recording(), _StayingInPyTorch():
+            results = function(*args)
+        if not all(map(self.owns, results)):
+            raise TypeError("the reference returns something else than tensors")
+        if tape.draws:
+            raise NoJudgement("the reference draws random numbers: pass them in as an argument")
+        with self.unwatched():
+            places = [tape.place(each) for each in results]
+        return Stated(Playback(tape, places), [numpy_dtype(each.dtype) for each in results])
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def gradients_of(results: Sequence[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
+    """For a fixed gradient from above."""
+    roots = [each for each in results if isinstance(each, torch.Tensor) and each.requires_grad]
+    above = [torch.from_numpy(cotangent(each.shape)).to(each.dtype).to(each.device) for each in roots]
+    found = torch.autograd.grad(roots, leaves, above, allow_unused=True) if roots else [None] * len(leaves)
+    return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
+
+
+FRAMEWORK = PyTorch()

@@ -1,0 +1,230 @@
+"""A tape in float64 on the host. The true run takes each value from the op's rule, and so trusts no kernel."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.core.ball import Ball, Radius, distance
+from ulprit.core.formats import FLOAT32, Array, Format, format_of, is_float, widen
+from ulprit.core.rule import NoJudgement, Property
+from ulprit.fused.noise import Model, Noise, are_small_integers
+from ulprit.pytorch import hooks
+from ulprit.pytorch.fallback import in_float64, wide_type
+from ulprit.pytorch.host_state import STANDARD
+from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.schema import describe_op
+from ulprit.pytorch.taping.tape import Place, Step, Tape
+from ulprit.pytorch.tensors import map_tensors, numpy_dtype, read
+from ulprit.verdicts import Kind
+
+BYTES_PER_ELEMENT = 40  # of a tape: constants, radii, and the band's values and spreads
+
+
+@dataclass
+class _Known:
+    """What the true run has shown of a step. The others reuse its radii, and run the far quicker float64 kernel."""
+
+    radii: dict[str, Radius | None] = field(default_factory=dict)  # None for an exact output
+    needs_the_rule: bool = False  # there is no such kernel, or it disagrees
+
+
+class Playback:
+    """An `Evaluation` that returns what lies in `wanted` at the tape's end."""
+
+    def __init__(self, tape: Tape, wanted: Sequence[Place | None]) -> None:
+        self._tape, self._wanted = tape, wanted
+        self._steps = _needed(tape.steps, wanted)
+        self._last_use = {each.storage: at for at, step in enumerate(self._steps) for each in _places(step)}
+        self._last_use.update({each.storage: -1 for each in wanted if each is not None})
+        self._written = {each.storage for step in self._steps for each in step.outputs.values()}
+        self._constants: dict[int, torch.Tensor] = {}
+        self._memory: dict[int, torch.Tensor] = {}
+        self._known: dict[Model, list[_Known]] = {}
+
+    def __call__(self, noise: Noise) -> list[Array | None]:
+        self._memory = {}
+        if noise.is_true:
+            self._known = {noise.model: [_Known() for _ in self._steps]}
+        with hooks.unobserved(), hooks.without_autocast(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for at, (step, known) in enumerate(zip(self._steps, self._known[noise.model], strict=True)):
+                try:
+                    self._play(step, known, noise)
+                except (RuntimeError, IndexError) as error:
+                    reason = f"{step.op} fails in the reference's float64 run: {str(error).partition(chr(10))[0][:200]}"
+                    raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
+                for place in _places(step):
+                    if self._last_use[place.storage] == at:
+                        self._memory.pop(place.storage, None)
+            return [None if each is None else read(self._tensor(each), keep=False) for each in self._wanted]
+
+    def _tensor(self, place: Place) -> torch.Tensor:
+        number, (size, dtype) = place.storage, self._tape.sizes[place.storage]
+        if number not in self._memory and number in self._tape.constants:
+            if number not in self._constants:
+                self._constants[number] = _widened(self._tape.constants[number])
+            constant = self._constants[number]
+            self._memory[number] = constant.clone() if number in self._written else constant
+        elif number not in self._memory:
+            self._memory[number] = torch.zeros(size // dtype.itemsize, dtype=wide_type(dtype), device="cpu")
+        flat = self._memory[number]
+        if place.dtype != dtype:
+            if _format(place.dtype) != _format(dtype):
+                raise NoJudgement("it reads the bits of floating-point numbers", Kind.INCONCLUSIVE)
+            flat = flat.view(wide_type(place.dtype))
+        view = flat.as_strided(place.layout.shape, place.layout.strides, place.layout.offset)
+        view = view.conj() if place.is_conj else view
+        return hooks.negated_view(view) if place.is_neg else view
+
+    def _filled(self, value: Any, tensor: Callable[[Place], torch.Tensor]) -> Any:
+        if isinstance(value, list):
+            return [self._filled(item, tensor) for item in value]
+        if isinstance(value, dict):
+            return {name: self._filled(item, tensor) for name, item in value.items() if name != "pin_memory"}
+        return tensor(value) if isinstance(value, Place) else in_float64(value)
+
+    def _play(self, step: Step, known: _Known, noise: Noise) -> None:
+        args, kwargs = self._filled([step.args, step.kwargs], self._tensor)
+        formats = {name: _format(place.dtype) for name, place in step.outputs.items()}
+        noise.nominal = min(filter(None, formats.values()), key=lambda each: each.bits, default=None)
+        if step.drawn:
+            outputs = self._drawn(step, args, known, noise)
+        elif noise.is_true or known.needs_the_rule:
+            outputs = self._by_the_rule(step, self._disturbed(step, args, known, noise), kwargs, known, noise)
+        else:
+            result = step.op(*self._disturbed(step, args, known, noise), **kwargs)
+            schema = describe_op(step.op)
+            outputs = schema.output_tensors(schema.bind(args, kwargs), result)
+        for name, place in step.outputs.items():
+            if name not in outputs or known.radii.get(name, 0.0) is _SCRATCH:
+                if name in outputs and outputs[name].shape == place.layout.shape:
+                    self._tensor(place).copy_(outputs[name])
+                continue
+            values = outputs[name]
+            if formats[name] is not None and known.radii.get(name, 0.0) is not None:
+                noise.nominal, array = formats[name], widen(read(values, keep=False))
+                radius = known.radii.get(name)
+                array = noise.hidden_result(array) if radius is None else noise.step(array, radius)
+                values = values if noise.is_true else torch.from_numpy(np.array(array, copy=not array.flags.writeable))
+            self._tensor(place).copy_(values)
+
+    def _disturbed(self, step: Step, args: list[Any], known: _Known, noise: Noise) -> list[Any]:
+        """Inputs, for steps whose errors show only through those: ties, cut operands, or no rule at all."""
+        schema = describe_op(step.op)
+        rule, floats = schema.rule, [name for name, place in step.outputs.items() if _format(place.dtype)]
+        if noise.is_true or schema.written:
+            return args
+        if any(name not in known.radii for name in floats):
+            change = noise.hidden_input
+        elif rule is not None and rule.witness is not None and rule.witness.matrix_unit and noise.model.operands:
+            change = noise.operand
+        elif rule is not None and rule.accepts_several_answers and len(floats) < len(step.outputs):
+            change = noise.untied
+        else:
+            return args
+        changed: list[Any] = map_tensors(lambda each: torch.from_numpy(np.array(change(read(each, keep=False)))), args)
+        return changed
+
+    def _drawn(self, step: Step, args: list[Any], known: _Known, noise: Noise) -> dict[str, torch.Tensor]:
+        outputs = {name: _widened(each) for name, each in step.drawn.items()}
+        known.radii = dict.fromkeys(outputs)
+        if describe_op(step.op).base == "native_dropout" and args[1] < 1 and args[2] is not False:
+            result, mask = outputs
+            outputs[result] = args[0] * outputs[mask] / (1 - args[1])
+            known.radii[result] = 2 * noise.arithmetic().step * np.abs(read(outputs[result]))
+        return outputs
+
+    def _by_the_rule(
+        self, step: Step, args: list[Any], kwargs: dict[str, Any], known: _Known, noise: Noise
+    ) -> dict[str, torch.Tensor]:
+        observation, has_run = Observation(step.op, args, kwargs, STANDARD), True
+        rule = observation.schema.rule
+        try:
+            result = step.op(*args, **kwargs)
+        except RuntimeError:  # an accelerator's own op
+            if rule is None:
+                raise
+            result, has_run = self._filled(step.result, self._tensor), False
+        observation.finish(result)
+        outputs = observation.schema.output_tensors(observation.arguments, result)
+        known.radii, known.needs_the_rule = {}, known.needs_the_rule or not has_run
+        with suppress(*[NoJudgement] * has_run):
+            for name, expected, got in _expectations(observation, noise):
+                place = step.outputs.get(name)
+                if place is None:
+                    continue
+                if expected is None:
+                    known.radii[name] = _SCRATCH
+                    continue
+                value = np.asarray(expected.value if isinstance(expected, Ball) else expected)
+                radius = expected.radius if isinstance(expected, Ball) else 0.0
+                value = np.where(np.isinf(radius), got, value) if has_run and np.isinf(np.max(radius)) else value
+                known.needs_the_rule |= bool(np.any(distance(widen(got), widen(value)) > radius))
+                known.radii[name] = _radius(step, place, value, radius, noise)
+                outputs[name] = torch.from_numpy(np.array(value, got.dtype if not is_float(got) else None))
+        return outputs
+
+
+_SCRATCH = np.zeros(())
+
+
+def _expectations(observation: Observation, noise: Noise) -> Iterator[tuple[str, Ball | Array | None, Array]]:
+    rule = observation.schema.rule
+    for call in observation.calls() if rule is not None else ():
+        assert rule is not None
+        factors = [call.args[at] for at in rule.witness.factors if at < len(call.args)] if rule.witness else []
+        with noise.arithmetic(are_small_integers([each for each in factors if is_float(each)])).applied():
+            expected = [each for each in rule.expect(call) if not isinstance(each, Property)]
+        for output, each in zip(call.outputs, expected, strict=False):
+            if output.value is not None and output.value.size:
+                yield output.name, each, np.asarray(output.value)
+
+
+def _radius(step: Step, place: Place, value: Array, radius: Radius, noise: Noise) -> Radius | None:
+    """A cast is exact in float64, and so is a constant, but neither is in the dtype that the step really has."""
+    own = _format(place.dtype)
+    if own is None:
+        return None
+    if np.any(radius):
+        return np.asarray(radius, np.float32) if own.bits <= FLOAT32.bits else radius
+    sources = [_format(each.dtype) for each in _places_in([step.args, step.kwargs]) if each.dtype != torch.bool]
+    if (sources and all(each == own for each in sources if each) and any(sources)) or own.holds(widen(value)).all():
+        return None
+    return np.asarray(noise.arithmetic().step * np.nan_to_num(np.abs(value), posinf=0))
+
+
+def _format(dtype: torch.dtype) -> Format | None:
+    return format_of(numpy_dtype(dtype))
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    values = read(tensor, keep=False)
+    return torch.from_numpy(np.array(values, numpy_dtype(wide_type(tensor.dtype))))
+
+
+def _places_in(value: Any) -> Iterator[Place]:
+    if isinstance(value, Place):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _places_in(item)
+
+
+def _places(step: Step) -> list[Place]:
+    return list(_places_in([step.args, step.kwargs, step.outputs]))
+
+
+def _needed(steps: list[Step], wanted: Sequence[Place | None]) -> list[Step]:
+    live, needed = {each.storage for each in wanted if each is not None}, []
+    for step in reversed(steps):
+        if any(each.storage in live for each in step.outputs.values()):
+            needed.append(step)
+            live.update(each.storage for each in _places(step))
+    return needed[::-1]

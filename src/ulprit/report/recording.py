@@ -1,0 +1,39 @@
+"""Judgements into a ledger, for the adapters that have no richer record of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ulprit.report.diagnosis import Diagnosis
+from ulprit.report.findings import Finding, Where
+from ulprit.report.ledger import Ledger, Method, Tally
+from ulprit.verdicts import Judgement, Problem, Verdict
+
+
+def record(
+    ledger: Ledger,
+    origin: tuple[str, str, Where],
+    judgement: Judgement,
+    diagnose: Callable[[Problem], Diagnosis],
+    reference: str = "function",
+    method: Method = Method.FULL,
+    **details: Any,
+) -> None:
+    """One call of an op, on a device, from a line. `details` are further fields of its findings."""
+    op, device, where = origin
+
+    def finding(problem: Problem) -> Finding:
+        found = Finding(problem.verdict, problem.kind, op, device, where, problem.summary, example=problem.example)
+        diagnosis = None if problem.verdict is Verdict.UNCHECKED else diagnose(problem)
+        facts = {"evidence": problem.evidence, "cause": problem.cause, "bits_lost": problem.bits_lost}
+        return replace(found, diagnosis=diagnosis, **{**facts, **details})
+
+    for problem in judgement.problems:
+        ledger.count((origin, problem.verdict, problem.kind, details.get("subject")), lambda: finding(problem))  # noqa: B023
+    is_checked = judgement.verdict is not Verdict.UNCHECKED
+    tally = Tally(op, device, where.file, where.line, judgement.verdict, reference, method if is_checked else None)
+    ledger.count(tally, lambda: tally)
+    if judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING):
+        ledger.note_closeness("ops", op, judgement.closeness if judgement.verdict is Verdict.ROUNDING else 0.0)
