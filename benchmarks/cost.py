@@ -30,11 +30,13 @@ WARM_UP = 2  # the first step creates the optimizer's state, so the second has n
 BUDGET_STEPS = 200
 
 
-def language(batch, length, device, trains=False):
+def language(batch, length, device, trains=False, compiles=False):
     from scoreboard.models import load
 
     model = load("AutoModelForCausalLM", "distilbert/distilgpt2", torch.float32).to(device).train(trains)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    if compiles:
+        model.compile()
 
     def step():
         tokens = torch.randint(model.config.vocab_size, (batch, length)).to(device)
@@ -64,6 +66,7 @@ WORK = {
     "distilgpt2 forward, 1 × 64 tokens": partial(language, 1, 64),
     "distilgpt2 forward, 4 × 256 tokens": partial(language, 4, 256),
     "distilgpt2 training step, 4 × 256 tokens": partial(language, 4, 256, trains=True),
+    "compiled distilgpt2 forward, 4 × 256 tokens": partial(language, 4, 256, compiles=True),
     "resnet-50 forward, batch 8": partial(vision, 8),
     "one product, 8192 × 8192": partial(product, 8192),
 }
@@ -114,10 +117,14 @@ def msprobe_dump(model, step, device):
 
 def time_row(name, device):
     model, step = WORK[name](device)
+    with sound_check():  # loads the checker, which has to be there when a model is compiled
+        torch.ones(3).exp()
     plain = [steady(step, device, 1)[0]]
     with sound_check():
         auto, first = steady(step, device, WARM_UP)
     plain.append(steady(step, device)[0])
+    if name.startswith("compiled"):  # the other tools do not see compiled code
+        return [f"{plain[0]:.2f} s", *(f"{each / statistics.mean(plain):.2f}" for each in (auto, first)), "", "", ""]
     with sound_check("full"):
         full = steady(step, device, 1)[0]
     replay = steady(partial(yardsticks.alarms, step, ["assert_close defaults"]), device)[0]

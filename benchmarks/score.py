@@ -25,6 +25,7 @@ BACK_ENDS = (
     "MKL_CBWR=COMPATIBLE",
     "ONEDNN_MAX_CPU_ISA=SSE41",
 )
+FIRST_SEED, SOUND_CASES = 100_000, 10_000  # the band was developed on lower seeds
 ON_OTHER_BACK_ENDS = ("distilgpt2 sampling", "resnet-50 inference")
 
 
@@ -169,11 +170,26 @@ def depths():
     write_section(DOCS / "cost.md", "depths", table(["", "cases"], rows()))
 
 
+def kernels():
+    from scoreboard.fused import kernel_rows
+
+    rows, missed = kernel_rows()
+    header = ["", "cases", "`verify`", "`assert_correct`", *yardsticks.TOLERANCES]
+    return f"{table(header, rows)}\n\n`verify` is wrong on: {', '.join(f'`{name}`' for name in missed) or 'none'}."
+
+
+def band():
+    from scoreboard.fused import false_alarms
+
+    accused, unchecked = false_alarms(range(FIRST_SEED, FIRST_SEED + SOUND_CASES))
+    return table(["sound cases", "accused", "unchecked"], [[f"{SOUND_CASES:,}", len(accused), unchecked]])
+
+
 def faults():
     (DOCS / "pytorch-faults.md").write_text(real_faults.page())
 
 
-PARTS = {part.__name__: part for part in (cases, depths, smallest, sweep, models, repros, faults)}
+PARTS = {part.__name__: part for part in (cases, depths, smallest, sweep, models, repros, kernels, band, faults)}
 
 
 def main():

@@ -28,6 +28,8 @@ class ReportedCase:
         return self.file.startswith("noise")
 
     def run(self):
+        if "compile" in self.file:
+            torch.compiler.reset()
         threads = torch.get_num_threads()
         with contextlib.redirect_stdout(io.StringIO()):
             runpy.run_path(str(FOLDER / self.file))

@@ -7,12 +7,13 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ulprit.errors import UsageError
+from ulprit.import_hook import after_import
 from ulprit.report.fresh_run import try_repros
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
@@ -29,6 +30,27 @@ def require_pytorch() -> None:
         raise UsageError(f"PyTorch is not installed for {sys.executable}. Install ulprit where your program runs.")
 
 
+def require_a_framework() -> None:
+    if importlib.util.find_spec("jax") is None:
+        require_pytorch()
+
+
+@contextmanager
+def _watching(*settings: Any) -> Iterator[None]:
+    """JAX is slow to load, so it is watched only if the program has loaded it, or does so in the block."""
+    with ExitStack() as sessions:
+        if importlib.util.find_spec("torch") is not None:
+            from ulprit.pytorch.session import Session
+
+            sessions.enter_context(Session(*settings))
+
+        def watch_jax() -> None:
+            sessions.enter_context(importlib.import_module("ulprit.jaxprs.watcher").Session(*settings))
+
+        sessions.callback(after_import("jax", watch_jax))
+        yield
+
+
 @contextmanager
 def check(
     depth: str = "auto",
@@ -42,16 +64,14 @@ def check(
     out: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Iterator[Report]:
-    """Check every PyTorch op in the block, in this thread and in the threads that it starts.
+    """Check every PyTorch or JAX op in the block, in this thread and in the threads that it starts.
 
     The report is current at any time, inside the block and after it. When the block ends, even by an
     exception, a summary goes to standard error unless `quiet`, and the report's files into the folder `out`
     if one is given. The other options are as on the command line. A finding raises nothing.
     """
     effort = Effort.named(depth, budget)
-    require_pytorch()
-    from ulprit.pytorch.session import Session
-
+    require_a_framework()
     selection, response, root = Selection(_patterns(only), _patterns(skip)), Response(diagnose, heal), Path.cwd()
     known = KnownFindings.read(None if ignore is None else Path(ignore))
     folder = prepare_folder(Path(out)) if out is not None else None
@@ -61,7 +81,7 @@ def check(
         announcer = Announcer(at_once=budget is not None)
         ledger.on_finding = lambda finding: announcer.update([replace(finding, ignored=known.covers(finding))])
     try:
-        with Session(ledger, selection, effort, response, root):
+        with _watching(ledger, selection, effort, response, root):
             yield report
     finally:
         try:

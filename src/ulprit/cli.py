@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -11,6 +11,7 @@ from ulprit.launch.supervisor import Job, supervise
 from ulprit.report.conclusion import conclude
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
+from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
 from ulprit.report.storage import REPORT_FILE, load, prepare_folder, report_file
 from ulprit.report.text import printable
@@ -76,7 +77,7 @@ def run(
         typer.Option("--import", metavar="MODULE", help="Load a vendor's plug-in. Repeatable."),
     ] = None,
 ) -> None:
-    """Check every op of an unmodified PyTorch program.
+    """Check every op of an unmodified PyTorch or JAX program.
 
     Exit codes: 0 no bug; 1 a bug; 2 wrong usage or too little checked; 3 the program failed by itself.
     """
@@ -84,6 +85,42 @@ def run(
     selection, response = Selection(only or [], skip or []), Response(diagnose, heal, plugins or [])
     job = Job(program, module, selection, Effort(depth, budget), response)
     raise typer.Exit(supervise(job, out, known, gate))
+
+
+@app.command()
+def compare(
+    results: Annotated[list[str], typer.Argument(metavar="GOT...", help="Saved results, each as FILE or FILE:NAME.")],
+    op: Annotated[
+        str | None, typer.Option(help="What was computed: matmul, sum, exp, fft, solve, qr and more.")
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FUNC", help="A function that states what was computed.")
+    ] = None,
+    inputs: Annotated[list[str] | None, typer.Option("--input", metavar="ARRAY", help="An input. Repeatable.")] = None,
+    axis: Annotated[
+        int | None, typer.Option(help="Of a sum, scan or FFT, from 0. By default the one that fits.")
+    ] = None,
+    out: Out = DEFAULT_OUT,
+    strict: Strict = False,
+) -> None:
+    """Judge saved arrays: .mat, .npy, .npz, .safetensors, .pt, HDF5, or raw as FILE:float32,64x32.
+
+    Without --op or --reference it describes how the results differ.
+    """
+    from ulprit.saved import command
+
+    folder = prepare_folder(out)
+    _conclude(command.compare(results, op, reference, inputs or [], axis, out), folder, out, strict)
+
+
+@app.command()
+def matlab() -> None:
+    """Print the folder that has ulprit_compare.m, for addpath in MATLAB or Octave."""
+    print(Path(__file__).parent / "saved" / "matlab")
+
+
+def _conclude(ledger: Ledger, folder: Path, out: Path, strict: bool) -> NoReturn:
+    raise typer.Exit(conclude(Report([ledger], KnownFindings()), folder, out, Gate(strict)))
 
 
 @app.command()

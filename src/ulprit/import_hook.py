@@ -14,12 +14,14 @@ from types import ModuleType
 from typing import Any
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
-    """Call `action` once the module has been imported, which may be now."""
+def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Call `action` once the module has been imported, which may be now. Returns a function that calls that off."""
+    finder = _Finder(name, action)
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        sys.meta_path.insert(0, finder)
+    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
 
 
 class _Finder(MetaPathFinder):

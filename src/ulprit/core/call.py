@@ -63,6 +63,7 @@ class Call:
     signature: Hashable = None  # equal for calls that take the same path through a kernel
     rerun: Rerun | None = None
     rounding_mode: str | None = None  # of the unit that ran it, when known and not to nearest
+    is_saved: bool = False  # it comes from a file, so only the shape of its errors can decide the middle zone
 
     @cached_property
     def storage(self) -> Format:

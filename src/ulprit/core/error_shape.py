@@ -62,6 +62,18 @@ def piles_up(measure: Measure) -> bool:
     return bool(signed.size and signed.std() <= SMOOTH * abs(signed.mean()))
 
 
+def is_one_product(measure: Measure) -> bool:
+    """Whether the errors of a matrix, less their rows' and columns' means, are nearly of rank one."""
+    if measure.got.ndim != 2 or min(measure.got.shape) < ENOUGH_ELEMENTS:
+        return False
+    rows, columns = (np.argsort(measure.wrong.sum(axis))[-256:] for axis in (1, 0))
+    block = np.ix_(rows, columns)
+    errors = np.nan_to_num(widen(measure.got[block]) - measure.expected[block], posinf=0, neginf=0)
+    errors = errors - errors.mean(0)
+    energies = np.linalg.svd(errors - errors.mean(1, keepdims=True), compute_uv=False) ** 2
+    return bool(energies[0] > 0.9 * energies.sum())
+
+
 def _signed_ratios(measure: Measure) -> Array:
     """Errors over allowances, positive where the result is too large in size."""
     usable = np.isfinite(measure.allowance) & np.isfinite(measure.error) & (measure.expected != 0)

@@ -72,3 +72,11 @@ def widen(array: Array) -> Array:
     """The same values as float64, complex128 or int64. uint64 wraps, which keeps its sums and products."""
     kind = array.dtype.kind
     return array.astype(np.int64 if kind in "biu" else np.complex128 if kind == "c" else np.float64, copy=False)
+
+
+def are_small_integers(arrays: list[Array]) -> bool:
+    def is_so(array: Array) -> bool:
+        return bool(np.all((array == np.rint(array)) & (np.abs(array) <= 2)))
+
+    real = [each for each in arrays if each.dtype.kind == "f"]
+    return bool(real) and all(is_so(each.flat[:64]) and is_so(each) for each in real)

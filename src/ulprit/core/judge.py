@@ -14,8 +14,8 @@ from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.ball import distance
 from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError, compare, elementwise_shape, select
-from ulprit.core.error_shape import ENOUGH_ELEMENTS
-from ulprit.core.formats import FLOAT32, is_float, widen
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_noise, is_one_product, piles_up, stands_out
+from ulprit.core.formats import FLOAT32, are_small_integers, is_float, widen
 from ulprit.core.parts import Part
 from ulprit.core.problems import imprecise, misfit, wrong_result
 from ulprit.core.rule import NoJudgement, Reference, Rule
@@ -85,7 +85,7 @@ class _Case:
             # A band can depend on the data around it, so a part that misfits alone may fit as part of the whole.
             closest = partial(getattr, typical, "worst")
             judgements.append(self._lawful(closest) if typical.fits else self._outside_the_band(typical))
-            if judgements[-1].verdict is Verdict.BUG or not self.survey.is_large:
+            if judgements[-1].verdict in (Verdict.BUG, Verdict.UNCHECKED) or not self.survey.is_large:
                 return judgements[-1]
             misfits = self.survey.under(self.explained_by, (part for _, part in misfits[1:] if part)).misfits
         return Judgement.combine(judgements)
@@ -143,6 +143,10 @@ class _Case:
         explanation = None if loosest.fits else self._explanation(lawful, loosest)
         if not loosest.fits and explanation is None:
             return self._bug(loosest.worst, "no rounding, summation order or known shortcut gives this result")
+        if self.call.is_saved and self.rule.witness is not None and not suspect.is_property:
+            cause = None if explanation is None else explanation.cause
+            if (decided := self._by_its_shape(suspect, cause)) is not None:
+                return decided
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
 
@@ -150,6 +154,27 @@ class _Case:
         if explanation and not (explanation.cause is Cause.FLUSH and shortcuts.is_negligible(loosest, lawful.storage)):
             return self._imprecise(explanation, suspect)
         return replace(self._lawful(lambda: suspect), closeness=min(1.0, loosest.closeness))
+
+    def _by_its_shape(self, suspect: Measure, cause: Cause | None) -> Judgement | None:
+        """In place of the witness, for a sum that cannot be run again. None where its explanation stands."""
+        factors = [each for each in self.call.args[:2] if is_float(each)]
+        if (
+            self.call.storage.bits >= FLOAT32.bits
+            and self.sound.notes.longest_sum < 2**22
+            and are_small_integers(factors)
+        ):
+            return self._bug(suspect, "its inputs are small integers, where no rounding occurs")
+        if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR) or piles_up(suspect):
+            return None
+        if stands_out(suspect):
+            return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
+        if is_one_product(suspect):
+            return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")
+        if cause is Cause.ACCUMULATOR and is_noise(suspect):
+            return None
+        reason = "its error is larger than rounding usually is, and within what it can be. The file cannot tell which"
+        example = self.survey.framed(suspect, self.part, in_full=False).example()
+        return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example, measure=suspect))
 
     def _compare(self, assumed: Arithmetic) -> Comparison:
         return compare(self.call, self.rule, assumed)

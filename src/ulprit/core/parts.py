@@ -83,7 +83,7 @@ class Part:
             whole = [self._pasted(labels, value, part) for (labels, value), part in paired]
             return self.of(call.rerun(whole, same_memory=same_memory))
 
-        return Call(call.op, args, outputs, options, call.signature, call.rerun and rerun, call.rounding_mode)
+        return replace(call, args=args, outputs=outputs, options=options, rerun=call.rerun and rerun)
 
     def _pasted(self, labels: str | None, whole: Any, part: Any) -> Any:
         if isinstance(whole, list) and _named_shape(whole) is None:

@@ -18,8 +18,8 @@ from ulprit.fused.noise import Evaluation, Model, Noise
 
 FALSE_ALARMS = 1e-6  # for each judged call
 FEWEST_RUNS, MOST_RUNS = 4, 32
-AMPLIFIED_RUNS, GAIN = 16, 4.0
-JUMP = 8  # deviations, which no smooth function of bounded noise reaches
+MIRRORED_PAIRS, GAIN = 8, 4.0
+_UNKNOWN = np.asarray(np.nan)
 
 
 class Band:
@@ -29,8 +29,10 @@ class Band:
     freedom for each run. t is its quantile for a chance of 10⁻⁶ over all elements, at 32 runs: 7 for ten elements,
     11 for a million. Runs are added until a result fits, or misfits even by the quantile for the runs so far.
 
-    Comparisons, argmax and floor jump. Runs with four times the noise find the elements that may, and each answer
-    that they reach is accepted. The band does not hold where a kernel uses another formula than its reference, with
+    Comparisons, argmax and floor jump. Pairs of runs with four times the noise, in opposite directions, find the
+    elements that may: a smooth function's deviations cancel, and twice what is left is added to the radius.
+
+    The band does not hold where a kernel uses another formula than its reference, with
     cancellation that the reference lacks, or where all roundings of a long sum go one way.
     """
 
@@ -43,27 +45,35 @@ class Band:
         self._spreads: list[Array] = [np.zeros(()) for _ in self.values]  # root sums of squares
         self._jumps: list[Array] | None = None
 
-    def _gaps(self, noise: Noise) -> list[Array]:
-        gaps = []
-        for value, other in zip(self.values, self._evaluate(noise), strict=True):
-            is_comparable = value is not None and other is not None and other.shape == value.shape
-            gaps.append(distance(widen(other), value) if is_comparable else np.asarray(np.inf))  # type: ignore[arg-type]
-        return gaps
+    def _run(self, noise: Noise) -> list[Array]:
+        """A result whose shape has changed has no bound."""
+        pairs = zip(self.values, self._evaluate(noise), strict=True)
+        return [widen(own) if own is not None and np.shape(true) == own.shape else _UNKNOWN for true, own in pairs]
+
+    def _gaps(self, results: list[Array]) -> list[Array]:
+        pairs = zip(self.values, results, strict=True)
+        return [np.asarray(np.inf) if true is None or own is _UNKNOWN else distance(own, true) for true, own in pairs]
 
     def _grow(self, runs: int) -> None:
         while self.runs < runs:
             self.runs += 1
             if self._steps:
-                gaps = self._gaps(Noise(self.model, self.runs, last_step=self._steps))
+                gaps = self._gaps(self._run(Noise(self.model, self.runs, last_step=self._steps)))
                 self._spreads = [np.hypot(spread, gap) for spread, gap in zip(self._spreads, gaps, strict=True)]
 
     def _look_for_jumps(self) -> None:
         self._jumps = [np.zeros(()) for _ in self.values]
-        for pair in range(MOST_RUNS + 1, MOST_RUNS + 1 + AMPLIFIED_RUNS // 2):
-            for run in (pair, -pair):
-                with suppress(NoJudgement):  # so much noise can take a step out of its domain
-                    gaps = self._gaps(Noise(self.model, run, GAIN))
-                    self._jumps = [np.maximum(jump, gap) for jump, gap in zip(self._jumps, gaps, strict=True)]
+        for run in range(MOST_RUNS + 1, MOST_RUNS + 1 + MIRRORED_PAIRS):
+            with suppress(NoJudgement):  # so much noise can take a step out of its domain
+                one = [each.copy() for each in self._run(Noise(self.model, run, GAIN))]
+                other = self._run(Noise(self.model, -run, GAIN))
+                means = [
+                    (a + b) / 2 if is_float(a) else np.where(a == true, b, a)
+                    for a, b, true in zip(one, other, self.values, strict=True)
+                ]
+                self._jumps = [
+                    np.maximum(jump, 2 * gap) for jump, gap in zip(self._jumps, self._gaps(means), strict=True)
+                ]
 
     def deviation(self, position: int) -> Array:
         """A few runs underestimate some elements, so none counts as less than its row's median."""
@@ -87,9 +97,9 @@ class Band:
             deviation = self.deviation(position)
             radius = self._quantile(MOST_RUNS) * deviation
             if self._jumps is not None:
-                jump, own = self._jumps[position], format_of(output.value.dtype)
-                smooth = JUMP * GAIN * (deviation + (own.ulp(value) / 4 if own and own.bits < FLOAT32.bits else 0))
-                radius = np.maximum(radius, np.where(jump > smooth, 2 * jump, 0.0))
+                radius = radius + 2 * self._jumps[position]
+            if self.model.flushes and (own := format_of(output.value.dtype)):
+                radius = radius + own.smallest_normal
             expected = Ball(value, radius) if is_float(value) else Ball(value).unbounded(radius > 0)
             with Arithmetic.sound(format_of(output.value.dtype) or FLOAT32).applied():
                 measures.append(measure(output.name, output.value, expected, output.before))

@@ -14,6 +14,7 @@ from ulprit.core.error_shape import is_noise, is_one_factor, piles_up
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, format_of, widen
 from ulprit.core.problems import imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
+from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band
 from ulprit.fused.noise import Evaluation, Model
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
@@ -71,6 +72,8 @@ def _judged(outputs: Sequence[Output], evaluate: Evaluation, lawful: Model) -> O
         for shortcut in _shortcuts(lawful, narrowest([suspect.got]) or own, suspect):
             explained = Band(evaluate, shortcut.model).settle(outputs, with_jumps=False)
             named = next(each for each in explained.measures if each.name == suspect.name)
+            if explained.fits and shortcut.cause is Cause.FLUSH and is_negligible(comparison, own):
+                return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             if explained.fits and shortcut.shown_by(named):
                 return Outcome(Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, own)))
     proof = "no rounding of the reference's steps, and no known shortcut, gives this result"
@@ -79,13 +82,14 @@ def _judged(outputs: Sequence[Output], evaluate: Evaluation, lawful: Model) -> O
 
 def _shortcuts(lawful: Model, storage: Format, suspect: Measure) -> Iterator[_Shortcut]:
     """Most of these bands are wide enough to hide a fault, so the errors also have to look the part."""
+    yield _Shortcut(
+        Cause.FLUSH, "subnormal numbers are flushed to zero", replace(lawful, flushes=True), _may_be_flushed
+    )
     for description, cause in dict(lawful.notes.shortcuts).items():
         model = replace(lawful, shortcuts=frozenset([description]))
         is_formula = cause not in (Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR)
         yield _Shortcut(cause, description, model, (lambda each: not is_one_factor(each)) if is_formula else is_noise)
     errors, size = suspect.error[suspect.wrong], _largest(suspect.expected)
-    if errors.max() <= storage.smallest_normal and not suspect.got[suspect.wrong].any():
-        yield _Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", replace(lawful, flushes=True), bool)
     if errors.max() > size / 4:
         return
     has_sums = lawful.notes.longest_sum > 1
@@ -102,6 +106,11 @@ def _shortcuts(lawful: Model, storage: Format, suspect: Measure) -> Iterator[_Sh
     if has_sums and storage.bits < FLOAT32.bits:
         description = f"it accumulates in {storage.name}, which has {storage.bits} significant bits"
         yield _Shortcut(Cause.ACCUMULATOR, description, replace(lawful, has_narrow_sums=True), is_noise)
+
+
+def _may_be_flushed(measure: Measure) -> bool:
+    """float16's subnormals are large enough to cover other errors by chance."""
+    return format_of(measure.got.dtype) != FLOAT16 or bool(np.any((measure.got == 0) & (measure.expected != 0)))
 
 
 def _largest(values: Array) -> float:

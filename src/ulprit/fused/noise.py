@@ -72,11 +72,12 @@ class Noise:
             notes=model.notes,
         )
 
-    def step(self, value: Array, radius: Radius) -> Array:
+    def step(self, value: Array, radius: Radius, by_rows: bool = False) -> Array:
         """One inexact step's result: value + r·(ξ + β·sign(value)/2)/4, and then its rounding to a 16-bit dtype.
 
         r is the radius that the step's rule gives. ξ has variance 1 and is drawn for each element. β is ±1 for the
         whole step, and stands for what all elements share: a truncating adder, a rounded constant, a biased `exp`.
+        `by_rows` draws one more ξ for each row, whose elements share the error of a mean, a norm or a maximum.
         An element without a bound becomes NaN, so that whatever depends on it has no bound either.
         """
         self.steps += 1
@@ -85,6 +86,9 @@ class Noise:
         if np.iscomplexobj(value):
             parts = [self._jittered(part, radius) for part in (value.real, value.imag)]
             return np.asarray(parts[0] + 1j * parts[1])
+        if by_rows and np.ndim(value):
+            shared = self._draws.uniform(-1, 1, (2, *value.shape[:-1], 1)) * (self.gain / NARROW_DEVIATIONS)
+            value = value + (shared[0] + shared[1] * np.nan_to_num(np.sign(value))) * np.nan_to_num(radius, posinf=0)
         return self._jittered(np.asarray(value), radius)
 
     def _jittered(self, value: Array, radius: Radius) -> Array:
@@ -109,7 +113,12 @@ class Noise:
         return np.where(is_unbounded, np.where(np.isnan(value), 0, np.nan), result) if is_unbounded.any() else result
 
     def _by_value(self, value: Array) -> Array:
-        """Uniform, with variance 1. Equal values round alike, so their errors add up where independent ones cancel."""
+        """Uniform, with variance 1. Equal values round alike, so their errors add up where independent ones cancel.
+
+        Amplified runs have to mirror each other, although their values differ.
+        """
+        if self.is_amplified:
+            return np.asarray(self._draws.uniform(-1, 1, value.shape) * (self.gain * math.sqrt(3)))
         salt, factor = self._draws.integers(2**32, size=2, dtype=np.uint32)
         bits = np.atleast_1d(value.astype(np.float32)).view(np.uint32) ^ salt
         for odd in (factor | np.uint32(1), np.uint32(0x9E3779B1)):
@@ -121,7 +130,7 @@ class Noise:
         """Up to half an ULP. A value that the format holds, or very nearly, does not move."""
         ulp = narrow.ulp(value)
         steps = value / ulp
-        reach = np.minimum(0.5, 8 * np.abs(steps - np.rint(steps)))
+        reach = 0.5 if self.is_amplified else np.minimum(0.5, 8 * np.abs(steps - np.rint(steps)))
         return np.asarray(np.nan_to_num(self._by_value(value) * reach * ulp / math.sqrt(3)))
 
     def operand(self, value: Array) -> Array:
@@ -139,7 +148,7 @@ class Noise:
 
     def hidden_input(self, value: Array) -> Array:
         """Into a step without a rule. Errors here show its conditioning. Zeros, symmetry and masks are kept."""
-        if self.is_true or value.dtype.kind not in "fc" or np.isin(value, (0, 1)).all():
+        if self.is_true or self.is_amplified or value.dtype.kind not in "fc" or np.isin(value, (0, 1)).all():
             return value
         size = self._hidden(value) / DEVIATIONS
         return np.asarray(value * (1 + size * self._by_value(np.abs(value))))
@@ -151,6 +160,12 @@ class Noise:
         size = np.where(np.isfinite(value), np.abs(value), 0.0)
         return self.step(value, self._hidden(value) * (size + (size.mean(-1, keepdims=True) if size.ndim else 0)))
 
+    def threshold(self, constant: float) -> float:
+        """A constant that values are compared with, and which may be rounded to their dtype first."""
+        if not self.is_amplified or self.stored.holds(np.asarray(constant)):
+            return constant
+        return constant + math.copysign(float(self.stored.ulp(np.asarray(constant))), self.gain)
+
     def untied(self, value: Array) -> Array:
         """Into a step that picks among equals, where any pick is lawful."""
         if not self.is_amplified or value.dtype != np.float64:
@@ -161,11 +176,3 @@ class Noise:
 
 # Evaluates a reference in float64 under some noise, and returns its outputs. None stands for one that is not judged.
 Evaluation: TypeAlias = "Callable[[Noise], list[Array | None]]"
-
-
-def are_small_integers(arrays: list[Array]) -> bool:
-    def is_so(array: Array) -> bool:
-        return bool(np.all((array == np.rint(array)) & (np.abs(array) <= 2)))
-
-    real = [each for each in arrays if each.dtype.kind == "f"]
-    return bool(real) and all(is_so(each.flat[:64]) and is_so(each) for each in real)

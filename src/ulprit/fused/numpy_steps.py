@@ -10,10 +10,10 @@ import numpy as np
 
 from ulprit.core.ball import Ball
 from ulprit.core.call import Call, Output, arrays_in, map_arrays
-from ulprit.core.formats import Array, is_float, widen
+from ulprit.core.formats import Array, are_small_integers, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.core.sums import accumulation_error
-from ulprit.fused.noise import Noise, are_small_integers
+from ulprit.fused.noise import Noise
 from ulprit.rules import RULES
 
 # Ufuncs of NumPy and SciPy whose rule has another name.
@@ -31,6 +31,7 @@ RULE_NAMES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: f"special_{name}" for name in ("ndtri", "log_ndtr", "erfcx", "entr", "i0e", "i1", "i1e", "xlog1py")},
 }
+COMPARISONS = frozenset({"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"})
 EXACT_UFUNCS = frozenset(
     [
         "negative",
@@ -72,6 +73,8 @@ def hidden(noise: Noise, function: Callable[..., Any], args: Sequence[Any]) -> A
 
 
 def elementwise(noise: Noise, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    if name in COMPARISONS:
+        return function(*(noise.threshold(each) if type(each) is float else each for each in args))
     value = function(*args)
     if isinstance(value, tuple) or not is_float(np.asarray(value)):
         return value

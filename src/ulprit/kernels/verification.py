@@ -98,7 +98,7 @@ class Verification:
 
     def _record(self, label: str, arguments: Arguments, outcome: Outcome) -> None:
         verdict, missable = outcome.judgement.verdict, outcome.missable
-        self._table.append([label, verdict, "" if missable is None else f"{missable:.1g} of the largest value"])
+        self._table.append([label, verdict, _missable(missable)])
         if label == GIVEN or verdict is not Verdict.UNCHECKED:
             shapes = described([each.values for each in arguments.values()])
             record(
@@ -222,6 +222,12 @@ def _resized(argument: Argument, length: int, other: int) -> Argument:
         return replace(argument, values=values)
     order = np.argsort(argument.strides, kind="stable").tolist()
     return replace(argument, values=values, strides=inputs.dense_strides(values.shape, order))
+
+
+def _missable(share: float | None) -> str:
+    if not share:
+        return ""
+    return f"{share:.1g} of the largest value" if share < 1 else "an error as large as the values"
 
 
 def _same(first: Output, second: Output) -> bool:

@@ -34,6 +34,17 @@ def prepare() -> None:
     if RUN_VARIABLE in os.environ:
         instructions = from_json(Instructions, json.loads(os.environ[RUN_VARIABLE]))
         after_import("torch", lambda: _start(instructions))
+        after_import("jax", lambda: _start_jax(instructions))
+
+
+def _start_jax(instructions: Instructions) -> None:
+    try:
+        from ulprit.jaxprs.watcher import Session
+
+        journal, root = Journal(Path(instructions.journals)), Path(instructions.root)
+        Session(journal, instructions.selection, instructions.effort, instructions.response, root).__enter__()
+    except Exception as error:
+        print(f"ulprit: cannot check JAX in this process, which goes on unchecked: {error!r}", file=sys.stderr)
 
 
 def _start(instructions: Instructions) -> None:

@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from ulprit.api import require_pytorch
+from ulprit.api import require_a_framework
 from ulprit.errors import UsageError
 from ulprit.launch.inside import Instructions
 from ulprit.launch.progress import Progress
@@ -52,7 +52,7 @@ class Job:
             raise UsageError(f"cannot run {target}: no such file.{hint}")
         for plugin in self.response.plugins:
             _require_module(plugin, beside=None if self.is_module else Path(target).parent)
-        require_pytorch()
+        require_a_framework()
 
     def start(self, journals: Path) -> subprocess.Popen[bytes]:
         instructions = Instructions(str(journals), str(Path.cwd()), self.selection, self.effort, self.response)

@@ -27,7 +27,9 @@ def conclude(
         lines.append(f"Cannot write the report into {shown_as}: {error.strerror}.")
         code, summary = code or ExitCode.UNUSABLE, summarize(report)
     else:
-        lines += [f"Report: {shown_as / PAGE_FILE} and {REPORT_FILE}"] if report.coverage.calls else []
+        lines += (
+            [f"Report: {shown_as / PAGE_FILE} and {REPORT_FILE}"] if report.coverage.calls or report.sections else []
+        )
         summary = summarize(report, shown_as)
     summary = summary if speaker is None else f"{speaker}: {summary.splitlines()[0]}"
     with suppress(OSError):  # the terminal may be gone, and the report is saved

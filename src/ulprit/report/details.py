@@ -29,7 +29,7 @@ def in_the_program(finding: Finding) -> Rows:
     where, ops = finding.where, finding.graph[:MOST_OPS]
     return _filled(
         [
-            ("at", f"{where}: {where.code}" if where.code else str(where)),
+            ("at", not finding.subject and (f"{where}: {where.code}" if where.code else str(where))),
             ("backward", finding.backward_of and f"{finding.backward_of}, from the forward line above"),
             ("module", finding.module),
             ("through", finding.library),
@@ -46,7 +46,7 @@ def of_the_call(finding: Finding) -> Rows:
         rows += [("where", finding.diagnosis.location), ("looks like", finding.diagnosis.signature)]
     rows += [("evidence", evidence) for evidence in finding.evidence if evidence not in finding.triggers]
     rows += [("switch", switch) for switch in finding.switches]
-    rows.append(("calls", f"{finding.count:,} of {finding.calls:,} from this line"))
+    rows.append(("calls", not finding.subject and f"{finding.count:,} of {finding.calls:,} from this line"))
     if finding.healed is not None:
         rows.append(
             ("healed", f"{finding.healed:,} of those {finding.count:,}{_UNHEALED * (finding.healed < finding.count)}")

@@ -29,6 +29,8 @@ VARIABLES = (
 )
 LIBRARIES = (
     "torch",
+    "jax",
+    "jaxlib",
     "numpy",
     "scipy",
     "transformers",

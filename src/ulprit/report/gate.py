@@ -32,6 +32,8 @@ class Gate:
             return ExitCode.BUG
         if report.program is not None and report.program.failed:
             return ExitCode.PROGRAM_FAILED
+        if "answer" in report.facts and not report.coverage.calls:  # a description, which had nothing to judge
+            return ExitCode.CLEAN
         if report.verdict is Verdict.UNCHECKED or self.lacks_coverage(report):
             return ExitCode.UNUSABLE
         return ExitCode.CLEAN

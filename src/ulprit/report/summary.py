@@ -40,7 +40,7 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     for section in report.sections:
         lines += ["", *section.as_text()]
-    if report.coverage.calls:
+    if report.coverage.calls and "subjects" not in report.facts:
         lines += ["", describe_coverage(report.coverage), *filter(None, [describe_depth(report)])]
     return "\n".join(map(printable, lines))
 
@@ -77,7 +77,7 @@ def headline(report: Report) -> str:
     elif coverage.unchecked:
         answer = f"nothing was checked: none of {plural(coverage.unchecked, 'computing call')} could be judged."
     else:
-        answer = "nothing was checked: no PyTorch op that computes anything ran."
+        answer = "nothing was checked: no PyTorch or JAX op that computes anything ran."
     if coverage.checked and coverage.percent < LOW_COVERAGE:
         checked = "were checked" if 2 * coverage.skipped > coverage.unchecked else "could be checked"
         answer += f" Low coverage: only {percent(coverage)} of the computing calls {checked}."
@@ -106,7 +106,7 @@ def _in_full(group: list[Finding], earlier: list[list[Finding]], folder: Path | 
 
 def culprit(finding: Finding) -> str:
     rank = "" if finding.rank is None else f" (rank {finding.rank} on {finding.host})"
-    return f"{finding.op} on {finding.device}{rank}"
+    return f"{finding.op} {'in' if finding.subject else 'on'} {finding.device}{rank}"
 
 
 def explained_by(earlier: list[list[Finding]], finding: Finding) -> int | None:

@@ -108,6 +108,7 @@ def _ways(backend: Any) -> list[Way]:
     if (name := compiler.backend_name(backend)) != "inductor":
         return [Way(f"the backend {name}", backend, "that backend"), stale]
     return [
+        Way("decomposition", compiler.aot_eager, "a decomposition that tracing applies: 'aot_eager' shows it too"),
         Way("capture", "aot_eager", "only tracing: backend='aot_eager' shows it too"),
         Way("decomposition", "aot_eager_decomp_partition", "Inductor's decompositions: 'aot_eager' is right"),
         Way("code generation", backend, "generated code: the decomposed graph is right, and so are its rewrites", True),

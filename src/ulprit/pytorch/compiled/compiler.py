@@ -67,6 +67,13 @@ def own_compilation(without_rewrites: bool = False, with_eager_draws: bool = Fal
         yield
 
 
+def aot_eager(graph: GraphModule, inputs: object) -> Callable[..., Any]:
+    """Only that part of the backend of this name which replaces some ops by their decompositions as it traces."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()(graph.forward)
+
+
 def changed_settings() -> list[str]:
     """Lines of code that set what the program has set. Any with a path in it is left out."""
     lines = _torch._inductor.config.codegen_config().splitlines()

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from ulprit.core.ball import Ball, Radius, distance
-from ulprit.core.formats import FLOAT32, Array, Format, format_of, is_float, widen
+from ulprit.core.formats import FLOAT32, Array, Format, are_small_integers, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement, Property
-from ulprit.fused.noise import Model, Noise, are_small_integers
+from ulprit.fused.noise import Model, Noise
 from ulprit.pytorch import hooks
 from ulprit.pytorch.fallback import in_float64, wide_type
 from ulprit.pytorch.host_state import STANDARD
@@ -93,7 +93,9 @@ class Playback:
     def _play(self, step: Step, known: _Known, noise: Noise) -> None:
         args, kwargs = self._filled([step.args, step.kwargs], self._tensor)
         formats = {name: _format(place.dtype) for name, place in step.outputs.items()}
-        noise.nominal = min(filter(None, formats.values()), key=lambda each: each.bits, default=None)
+        read_formats = (_format(each.dtype) for each in _places_in(step.args))
+        taking_part = filter(None, formats.values() if any(formats.values()) else read_formats)
+        noise.nominal = min(taking_part, key=lambda each: each.bits, default=None)
         if step.drawn:
             outputs = self._drawn(step, args, known, noise)
         elif noise.is_true or known.needs_the_rule:
@@ -102,6 +104,8 @@ class Playback:
             result = step.op(*self._disturbed(step, args, known, noise), **kwargs)
             schema = describe_op(step.op)
             outputs = schema.output_tensors(schema.bind(args, kwargs), result)
+        rule = describe_op(step.op).rule
+        by_rows = rule is not None and not rule.elementwise and rule.witness is None
         for name, place in step.outputs.items():
             if name not in outputs or known.radii.get(name, 0.0) is _SCRATCH:
                 if name in outputs and outputs[name].shape == place.layout.shape:
@@ -111,7 +115,7 @@ class Playback:
             if formats[name] is not None and known.radii.get(name, 0.0) is not None:
                 noise.nominal, array = formats[name], widen(read(values, keep=False))
                 radius = known.radii.get(name)
-                array = noise.hidden_result(array) if radius is None else noise.step(array, radius)
+                array = noise.hidden_result(array) if radius is None else noise.step(array, radius, by_rows)
                 values = values if noise.is_true else torch.from_numpy(np.array(array, copy=not array.flags.writeable))
             self._tensor(place).copy_(values)
 
@@ -119,6 +123,8 @@ class Playback:
         """Inputs, for steps whose errors show only through those: ties, cut operands, or no rule at all."""
         schema = describe_op(step.op)
         rule, floats = schema.rule, [name for name, place in step.outputs.items() if _format(place.dtype)]
+        if not floats:
+            args = [noise.threshold(each) if type(each) is float else each for each in args]
         if noise.is_true or schema.written:
             return args
         if any(name not in known.radii for name in floats):
@@ -167,6 +173,8 @@ class Playback:
                 radius = expected.radius if isinstance(expected, Ball) else 0.0
                 value = np.where(np.isinf(radius), got, value) if has_run and np.isinf(np.max(radius)) else value
                 known.needs_the_rule |= bool(np.any(distance(widen(got), widen(value)) > radius))
+                if observation.schema.base == "_softmax_backward_data":
+                    radius = radius + _from_a_saved_output(observation.calls()[0].args, noise)
                 known.radii[name] = _radius(step, place, value, radius, noise)
                 outputs[name] = torch.from_numpy(np.array(value, got.dtype if not is_float(got) else None))
         return outputs
@@ -185,6 +193,17 @@ def _expectations(observation: Observation, noise: Noise) -> Iterator[tuple[str,
         for output, each in zip(call.outputs, expected, strict=False):
             if output.value is not None and output.value.size:
                 yield output.name, each, np.asarray(output.value)
+
+
+def _from_a_saved_output(args: Sequence[Any], noise: Noise) -> Array:
+    """Flash attention takes a row's D = Σp·dp as Σo·do, from its rounded output o.
+
+    That sum may cancel where the first does not. Its terms are about as large as a typical row's D, so the radius of
+    p·(dp − D) gains 4u·p·rms(D). It does not hold where D cancels in every row.
+    """
+    gradient, weights, axis = args[:3]
+    totals = np.sum(gradient * weights, axis % max(weights.ndim, 1) if weights.ndim else None)
+    return np.asarray(4 * noise.stored.u * weights * np.sqrt(np.mean(np.square(np.nan_to_num(totals)))))
 
 
 def _radius(step: Step, place: Place, value: Array, radius: Radius, noise: Noise) -> Radius | None:

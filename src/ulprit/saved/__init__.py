@@ -1,0 +1,1 @@
+"""`ulprit compare`: results that were saved to files, by any program."""

@@ -1,0 +1,127 @@
+"""One saved result against its op or its reference."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ulprit.core.comparison import Measure
+from ulprit.core.formats import BFLOAT16, FLOAT32, TF32, Array, Format
+from ulprit.core.judge import Judge
+from ulprit.core.problems import imprecise
+from ulprit.core.survey import SAMPLED_WORK, Limits
+from ulprit.errors import UsageError
+from ulprit.fused.noise import Model, Noise
+from ulprit.kernels.assertion import described, judged, named
+from ulprit.kernels.frameworks import flattened, stated
+from ulprit.saved.operations import Given, Reading, fitted, readings
+from ulprit.verdicts import Cause, Judgement, Verdict
+
+MOST_CORES = 8
+SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
+
+
+@dataclass(frozen=True)
+class Judged:
+    judgement: Judgement
+    convention: str = ""
+    evidence: list[str] = field(default_factory=list)
+    has_a_witness: bool = False
+
+
+def by_its_op(op: str, given: Given, subject: str) -> Judged:
+    """Of several readings the one that fits best counts, and is named."""
+    found = []
+    for reading in readings(op, given):
+        found.append((_judged(reading), reading))
+        if not found[-1][0].problems:
+            break
+    if not found:
+        inputs, results = (" and ".join(described(each)) for each in (given.inputs, given.results))
+        raise UsageError(f"the shapes do not match: {op} of {inputs} cannot give {subject}, which is {results}.")
+    judgement, reading = min(found, key=lambda pair: _badness(pair[0]))
+    measures = [each.measure for each in judgement.problems if each.verdict is Verdict.BUG and each.measure]
+    return Judged(
+        judgement,
+        reading.convention,
+        [line for each in measures for line in _parts(each)],
+        reading.rule.witness is not None,
+    )
+
+
+def _badness(judgement: Judgement) -> tuple[int, int]:
+    return judgement.verdict is Verdict.BUG, sum(
+        each.example.wrong if each.example else 0 for each in judgement.problems
+    )
+
+
+def _judged(reading: Reading) -> Judgement:
+    """A sample finds most faults, which spares a large result a second pass for its error map."""
+    call, rule, limits = reading.call, reading.rule, Limits(cores=min(os.cpu_count() or 1, MOST_CORES))
+    sample = replace(limits, work=8 * SAMPLED_WORK)
+    judgement = Judge()(call, rule, sample)
+    if judgement.is_sample and not judgement.problems:
+        judgement = Judge()(call, rule, limits)
+    measure = next((each.measure for each in judgement.problems if each.measure), None)
+    if measure is None or call.storage != FLOAT32 or not (rule.witness and rule.witness.matrix_unit):
+        return judgement
+    for cut, truncates in ((cut, truncates) for cut in (TF32, BFLOAT16) for truncates in (False, True)):
+        # Only the very same roundings leave a difference that float32 explains.
+        if _is_plausible(measure, cut):
+            trial = replace(call, args=(*(_cut(each, cut, truncates) for each in call.args[:2]), *call.args[2:]))
+            if not Judge()(trial, rule, sample).problems and not Judge()(trial, rule, limits).problems:
+                description = f"its factors are cut to {cut.name}, {cut.bits} significant bits of 24"
+                return Judgement.of(imprecise(Cause.OPERANDS, description, measure, FLOAT32, FLOAT32.bits - cut.bits))
+    return judgement
+
+
+def _is_plausible(measure: Measure, cut: Format) -> bool:
+    return bool(np.median(measure.error) > cut.u / 2**10 * np.median(np.abs(measure.expected)))
+
+
+def _cut(array: Array, cut: Format, truncates: bool) -> Array:
+    bits, dropped = np.asarray(array, np.float32).view(np.uint32), np.uint32(FLOAT32.bits - cut.bits)
+    half = 0 if truncates else (np.uint32(1) << dropped >> np.uint32(1)) - 1 + (bits >> dropped & np.uint32(1))
+    return np.asarray((bits + half) >> dropped << dropped).view(np.float32) if array.dtype == np.float32 else array
+
+
+def _parts(measure: Measure) -> list[str]:
+    """Whether the wrong elements keep to one of a few equal parts, and stretch over most of it."""
+    ratios = measure.ratio if measure.frame is None else measure.frame.ratios
+    if ratios is None or ratios.ndim != 2 or measure.is_property:
+        return []
+    for axis, noun in ((1, "columns"), (0, "rows")):
+        struck, size = np.flatnonzero(np.max(ratios, 1 - axis) > 1), ratios.shape[axis]
+        for count in SPLITS:
+            length = -(-size // count)
+            part = int(struck[0]) // length
+            if size > 2 * count and struck[-1] // length == part and struck[-1] - struck[0] >= 0.8 * length - 1:
+                which = ("the first half", "the second half")[part] if count == 2 else f"part {part + 1} of {count}"
+                span = f"{part * length} to {min(size, (part + 1) * length) - 1}"
+                return [
+                    f"only {which} of the {noun} is wrong ({span}). If the work was split, suspect that part's device"
+                ]
+    return []
+
+
+def by_a_reference(function: Callable[..., Any], given: Given, subject: str) -> Judged:
+    def flat(*args: Any) -> list[Any]:
+        return flattened(function(*args))
+
+    try:
+        expected = stated(flat, given.inputs).evaluate(Noise(Model(), 0))
+    except Exception as error:
+        raise UsageError(f"the reference fails on these inputs: {type(error).__name__}: {error}") from None
+    results = [fitted(own, np.shape(true)) for own, true in zip(given.results, expected, strict=False)]  # type: ignore[arg-type]
+    if len(expected) != len(given.results) or any(each is None for each in results):
+        shapes = " and ".join(str(list(np.shape(each))) for each in expected)  # type: ignore[arg-type]
+        own = " and ".join(described(given.results))
+        raise UsageError(f"the shapes do not match: the reference gives {shapes}, and {subject} is {own}.")
+    outcome = judged(named([each for each in results if each is not None]), flat, given.inputs)
+    measures = [each.measure for each in outcome.judgement.problems if each.verdict is Verdict.BUG and each.measure]
+    weakness = "though zeros would pass too" * outcome.is_weak
+    return Judged(outcome.judgement, weakness, [line for each in measures for line in _parts(each)])

@@ -1,0 +1,91 @@
+"""The real faults of torch.compile are in the scoreboard's cases. Here a backend is made faulty on purpose."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checking import accusations, checked
+
+import ulprit
+from ulprit.pytorch.compiled import graph
+from ulprit.pytorch.screening import planner
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+
+
+def compiled_calls(report):
+    return sum(row["calls"] for row in report.to_json()["ops"] if row["op"] == "torch.compile" and row["method"])
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("inductor", torch.bfloat16), ("aot_eager", torch.float32)])
+def test_training_with_dropout_is_judged_and_keeps_its_bits(backend, dtype):
+    def train():
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(16, 32), torch.nn.BatchNorm1d(32), torch.nn.GELU(), torch.nn.Dropout()
+        model = torch.nn.Sequential(*layers).to(dtype)
+        fast = torch.compile(model, backend=backend)
+        for _ in range(2):
+            fast(torch.randn(8, 16, dtype=dtype)).square().sum().backward()
+        return [*model.buffers(), *(each.grad for each in model.parameters()), torch.get_rng_state()]
+
+    with ulprit.check(quiet=True) as report:
+        results = train()
+    assert not report.findings and compiled_calls(report) == 4, str(report)
+    assert all(map(torch.equal, results, train()))
+
+
+def test_graph_breaks_dynamic_shapes_and_mutated_inputs():
+    @torch.compile(backend="aot_eager", dynamic=True)
+    def function(x, total):
+        total += x.sum(0)
+        torch._dynamo.graph_break()
+        return x.softmax(-1) * x.shape[0]
+
+    function(torch.randn(3, 5), torch.zeros(5))
+    report = checked(lambda: [function(torch.randn(rows, 5), torch.zeros(5)) for rows in (3, 4, 9)])
+    assert not report.findings and compiled_calls(report) == 6, str(report)
+
+
+def test_a_late_fault_in_a_large_graph_is_screened_out(monkeypatch):
+    monkeypatch.setattr(graph, "FIRST_ELEMENTS", 0)
+    monkeypatch.setattr(planner, "OPENING_ELEMENTS", 0)
+    factors = iter([1, 1, 1, 1.001])
+    function = torch.compile(torch.tanh, backend=lambda own, _: lambda x: [own(x)[0] * next(factors)])
+    x = torch.randn(100)
+    report = checked(lambda: [function(x) for _ in range(4)])
+    assert [(each.op, each.count, each.calls) for each in accusations(report)] == [("torch.compile", 1, 4)]
+
+
+def test_a_custom_op_without_a_reference_runs_once_and_leaves_the_graph_unchecked():
+    calls = []
+
+    @torch.library.custom_op("compiled_test::noted", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x.clone()
+
+    noted.register_fake(torch.empty_like)
+    report = checked(torch.compile(lambda x: noted(x) + 1, backend="aot_eager"), torch.ones(3))
+    assert len(calls) == 1 and any(
+        each.op == "torch.compile" and each.kind == "no-reference" for each in report.findings
+    )
+
+
+def test_a_planted_fault_gets_its_stage_its_op_and_a_repro(tmp_path):
+    def function(x):
+        hidden = F.relu(x.sin() * 2)
+        return hidden.cos()
+
+    planted = torch._inductor.config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})
+    with planted, ulprit.check(quiet=True, out=tmp_path, diagnose=600) as report:
+        torch.compile(function)(torch.randn(50))
+    [finding] = report.findings
+    assert (finding.stage, [each.op for each in finding.graph]) == ("code generation", ["relu"])
+    assert finding.graph[0].where.code.startswith("hidden = F.relu") and "hidden" not in finding.script.script
+    assert subprocess.run([sys.executable, tmp_path / finding.repro], capture_output=True).returncode == 1
+    assert finding.script.reproduces and finding.script.values is None

@@ -1,0 +1,39 @@
+import subprocess
+import sys
+
+import pytest
+
+SUITE = """
+import pytest, torch
+from ulprit import simulator
+from ulprit.simulator import faults
+simulator.plant({"exp": faults.wrong_tail()})
+
+def test_sound(): torch.ones(9).to("sim").sin()
+def test_faulty(): torch.ones(9).to("sim").exp()
+@pytest.mark.ulprit(False)
+def test_opted_out(): test_faulty()
+@pytest.mark.ulprit
+def test_opted_in(): test_faulty()
+"""
+
+
+def run(folder, source, *options):
+    (folder / "test_suite.py").write_text(source)
+    command = [sys.executable, "-m", "pytest", "-p", "no:hypothesispytest", *options]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [((), "1 failed, 3 passed"), (("--ulprit", "-n", "2", "--ulprit-out", "found"), "2 failed, 2 passed")],
+)
+def test_the_test_in_which_a_bug_occurs_fails(tmp_path, options, ending):
+    output = run(tmp_path, SUITE, *options)
+    assert ending in output and "BUG in aten.exp.default on sim:0" in output and "calls checked" in output, output
+    assert len(list(tmp_path.glob("found/*/repro/*.py"))) == 2 * bool(options)
+
+
+def test_it_loads_nothing_when_off(tmp_path):
+    source = "import sys\ndef test_light(): assert not {'numpy', 'torch'} & set(sys.modules)"
+    assert "1 passed" in run(tmp_path, source)

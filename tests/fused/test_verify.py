@@ -1,0 +1,117 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scoreboard.kernels import KERNELS, catalogue
+
+import ulprit
+from ulprit.errors import UsageError
+
+# The rule for a 16-bit scan allows for partial sums in that dtype, as PyTorch's own CUDA kernel has them.
+UNSEEN = {"blocked-scan-narrow_accumulator-float16", "blocked-scan-narrow_accumulator-bfloat16"}
+
+
+def verified(*args, **options):
+    return ulprit.verify(*args, quiet=True, **options)
+
+
+def kinds(report):
+    return {each.kind for each in report.findings}
+
+
+@pytest.mark.parametrize("kernel", [each for each in KERNELS if str(each) not in UNSEEN], ids=str)
+def test_kernel(kernel):
+    report = verified(kernel.run, kernel.reference, kernel.inputs())
+    assert report.verdict in (("bug", "imprecise") if kernel.mistake else ("exact", "rounding")), str(report)
+
+
+@pytest.mark.parametrize("dtype", catalogue.FLOATS)
+def test_flash_attention_and_its_gradients_pass(dtype):
+    def flash(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    report = verified(flash, catalogue.causal_attention, tuple(torch.randn(3, 1, 2, 64, 32).to(dtype)), gradients=True)
+    assert report.verdict == "rounding" and "could have gone unseen" in str(report)
+
+
+def test_a_wrong_backward_is_named():
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x * x)[1])
+        backward = staticmethod(lambda ctx, above: above * ctx.saved_tensors[0] * 2.01)
+
+    report = verified(Square.apply, torch.square, (torch.randn(50),), gradients=True)
+    assert "the gradient of args[0]" in report.findings[0].summary
+
+
+def test_memory_contracts():
+    x = np.random.default_rng(0).random((4, 9), np.float32)
+
+    def beyond_the_end(x, out):
+        np.lib.stride_tricks.as_strided(out, (37,), (4,))[:] = np.append(x * 2, 1)
+
+    def twice(x):
+        return x * 2
+
+    assert not kinds(verified(lambda x, out: np.multiply(x, 2, out), twice, (x, x.copy()), outputs=[1]))
+    assert kinds(verified(beyond_the_end, twice, (x, x.copy()), outputs=[1])) == {"stray-write"}
+    assert kinds(verified(lambda x, out: None, twice, (x, x * 2), outputs=[1])) == {"unwritten-output"}
+    assert kinds(verified(lambda x: x.__imul__(2).copy(), twice, (x,))) == {"mutated-input"}
+    assert not kinds(verified(lambda x: x.__imul__(2), twice, (x,), inplace=[0]))
+    assert not kinds(verified(lambda x: x.mul_(2), lambda x: x.add_(x), (torch.tensor(x),), inplace=[0]))
+
+
+def test_a_fault_on_the_third_run_is_found():
+    runs = iter(range(100))
+    report = verified(lambda x: x + (next(runs) == 2), torch.clone, (torch.randn(9),))
+    assert report.findings[0].triggers == ["repeat 2"]
+
+
+def test_ranges_and_indices_are_kept():
+    index = torch.tensor([3, 0, 3])
+
+    def kernel(x, own):
+        assert x.min() >= 2 and x.max() <= 3 and torch.equal(own, index)
+        return x[own].log()
+
+    report = verified(kernel, lambda x, index: x.log()[index], (2 + torch.rand(5), index), ranges={0: (2, 3)})
+    assert report.verdict != "bug" and "refused" not in str(report)
+
+
+def test_sweeps_find_a_lost_tail_and_ignored_strides(tmp_path):
+    x = torch.randn(4, 64)
+    tailless = verified(lambda x: x[:, : x.shape[1] // 8 * 8].sum(1), lambda x: x.sum(1), (x,), sizes=True)
+    assert "in place of 64" in tailless.findings[0].triggers[0]
+    verified(lambda x: x.as_strided(x.shape, (64, 1)) * 2, lambda x: x * 2, (x,), layouts=True, out=tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text())["findings"][0]["triggers"] == ["args[0] transposed"]
+
+
+def test_any_array_that_speaks_dlpack():
+    class Foreign:
+        def __init__(self, values):
+            self.values, self.__dlpack__, self.__dlpack_device__ = values, values.__dlpack__, values.__dlpack_device__
+
+        def __array_namespace__(self):
+            return type("Namespace", (), {"asarray": Foreign})
+
+    x = Foreign(np.linspace(-2, 2, 40, dtype=np.float32))
+    assert verified(lambda x: Foreign(np.tanh(x.values)), np.tanh, (x,)).verdict in ("exact", "rounding")
+    assert verified(lambda x: Foreign(np.tanh(x.values.clip(-3, 3))), torch.tanh, (x,)).verdict == "bug"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"outputs": [3]}, "position"), ({"ranges": {0: (1, 0)}}, "lowest"), ({"sizes": {7: [1]}}, "no axis")],
+)
+def test_bad_usage_is_named(options, words):
+    with pytest.raises(UsageError, match=words):
+        verified(torch.exp, torch.exp, (torch.ones(3),), **options)
+
+
+def test_a_triton_launch_is_listed_as_unchecked():
+    pytest.importorskip("triton")
+    kernel = next(each for each in KERNELS if str(each) == "triton-softmax-sound-float32")
+    with ulprit.check(quiet=True) as report:
+        kernel.run(*kernel.inputs())
+    assert any(each.op == "triton._softmax" and "ulprit.verify" in each.summary for each in report.findings)
