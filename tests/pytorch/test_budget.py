@@ -17,7 +17,7 @@ def test_checks_take_their_share_and_spread_over_signatures_and_time(monkeypatch
     account, checks, steps = budget.Budget(5), collections.Counter(), set()
     for step in range(20_000):
         for signature in range(10):
-            clock[0] += 0.002
+            clock[0] += 0.002 + budget.PASSING_SECONDS
             if not account.is_spent() and account.affords(checks[signature]):
                 checks[signature] += 1
                 steps.add(step // 1000)

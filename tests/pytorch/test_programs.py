@@ -241,13 +241,13 @@ def test_export_is_unchanged():
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
-def test_compiled_code_really_runs_and_is_listed():
+def test_compiled_code_really_runs_and_is_judged():
     torch.compiler.reset()
     compiled = torch.compile(lambda x: (x.half().float() * 3, torch.compiler.is_compiling()))
     x, results = torch.randn(8), []
     report = checked(lambda: results.extend(compiled(x) for _ in range(3)))
     assert all(was_compiled and torch.equal(result, compiled(x)[0]) for result, was_compiled in results)
-    assert [(each.op, each.verdict, each.count) for each in report.findings] == [("torch.compile", "unchecked", 3)]
+    assert not report.findings and report.coverage.references == {"function": 3}
 
 
 def in_a_thread(work):

@@ -46,8 +46,9 @@ def is_noise(measure: Measure) -> bool:
         return False
     relative = np.real(widen(measure.got) / measure.expected - 1)
     if relative.shape[-1] >= ENOUGH_ELEMENTS:  # one factor for each row, as from a wrong mean or norm
-        roughness, size = (np.nanmedian(np.abs(each)) for each in (np.diff(relative), relative))
-        if roughness < SMOOTH * size:
+        steps = np.abs(np.diff(relative))
+        usable = np.isfinite(steps)
+        if usable.any() and np.median(steps[usable]) < SMOOTH * np.median(np.abs(relative[..., 1:][usable])):
             return False
     centred = signed - signed.mean()
     return bool(np.mean(centred**4) <= HEAVY_TAILS * np.mean(centred**2) ** 2)

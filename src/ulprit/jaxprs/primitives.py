@@ -264,7 +264,7 @@ def _converted(noise: Noise, p: Parameters, x: Array) -> Any:
     """A float saturates on its way to an integer."""
     dtype = np.dtype(p["new_dtype"])
     if (own := format_of(dtype)) is None:
-        is_cut = is_float(x) and dtype != bool
+        is_cut = is_float(x) and dtype.kind != "b"
         return (np.clip(np.nan_to_num(x.real), np.iinfo(dtype).min, np.iinfo(dtype).max) if is_cut else x).astype(dtype)
     values = x.astype(np.complex128) if dtype.kind == "c" else x.real.astype(np.float64)
     if p["source_bits"] <= own.bits:

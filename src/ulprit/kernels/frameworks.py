@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -167,6 +168,12 @@ def converted(value: Any, target: Framework) -> Any:
 
 
 def stated(function: Flat, args: Sequence[Any], gradients: bool = False) -> Stated:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # most come from the attempts that fail
+        return _stated(function, args, gradients)
+
+
+def _stated(function: Flat, args: Sequence[Any], gradients: bool) -> Stated:
     """Tries the arguments' own framework, then the others, and last of all takes the function as one opaque step."""
     own = next(filter(None, map(framework_of, flattened(args))), NUMPY)
     errors: list[Exception] = []

@@ -1,0 +1,127 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from checking import checked
+
+import ulprit
+
+jax = pytest.importorskip("jax")
+jnp, lax = jax.numpy, jax.lax
+DRAWS = np.random.default_rng(0)
+X, IMAGES = DRAWS.standard_normal((12, 12), np.float32), DRAWS.standard_normal((2, 4, 9, 9), np.float32)
+ROWS = np.array([3, 0, 3, 11, 40, -2])
+
+
+def pooled(x):
+    peaks = lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
+    return lax.reduce_window(peaks, 0.0, lax.add, (1, 1, 2, 2), (1, 1, 1, 1), "VALID")
+
+
+DIFFERENTIABLE = {
+    "activations": lambda x: jax.nn.gelu(x) + jax.nn.softplus(x) * jax.nn.log_softmax(40 * x) - jax.nn.silu(x),
+    "functions": lambda x: jnp.sin(x) * jnp.arctan2(x, 2) + jnp.abs(x) ** 1.5 + lax.erf(x) + jnp.expm1(x) % 3,
+    "indexing": lambda x: x.at[ROWS].add(x[ROWS[:1]]).at[ROWS[1:4], 2].set(1)[ROWS] + jnp.take(x, ROWS % 12, 1).T,
+    "vmap": lambda x: jax.vmap(lambda row, at: row[at] * lax.dynamic_slice(row, (at,), (3,)))(x, jnp.arange(12)),
+    "moving": lambda x: jnp.pad(jnp.roll(x, 2, 0)[::-2], 1, "reflect").cumsum(1) + jnp.tril(x).mean(),
+    "scan": lambda x: lax.scan(lambda state, row: (jnp.tanh(state @ x + row), state), x[0], x, reverse=True)[1],
+    "cond": lambda x: lax.cond(x.sum() > 0, jnp.exp, jnp.cos, lax.fori_loop(0, 3, lambda _, y: y * 0.9, x)),
+    "sorting": lambda x: jnp.sort(x)[:, :3] + lax.top_k(x, 3)[0] + x.argmax(1)[:, None] + x.var(),
+    "convolution": lambda x: pooled(
+        lax.conv_general_dilated(x[0, 0] * IMAGES, x[:6].reshape(4, 2, 3, 3), (2, 1), "SAME", feature_group_count=2)
+    ),
+    "solve": lambda x: jnp.linalg.solve(x, x.T) + jnp.linalg.cholesky(x @ x.T + jnp.eye(12)),
+    "fft": lambda x: jnp.fft.irfft(jnp.fft.rfft(x) ** 2),
+    "random": lambda x: (
+        x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape) + jax.random.normal(jax.random.key(1), x.shape)
+    ),
+    "bfloat16": lambda x: jax.nn.softmax(x.astype(jnp.bfloat16) @ x.astype(jnp.bfloat16)).astype(jnp.float32),
+}
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_sound_functions_and_their_gradients_pass(function):
+    def program():
+        jax.jit(function)(X)
+        jax.jit(jax.grad(lambda x: jnp.sin(function(x)).sum()))(X)
+
+    report = checked(program)
+    assert not report.findings and report.coverage.checked >= 2, str(report)
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
+def test_their_references_notice_one_wrong_element(function):
+    result = np.array(jax.jit(function)(X))
+    result.flat[np.argmax(np.abs(result))] *= 2
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(result, function, (jnp.asarray(X),))
+
+
+def test_eager_primitives_are_seen_even_if_they_have_run_before():
+    x = jnp.asarray(X)
+    jnp.exp(x) @ x
+    report = checked(lambda: [jnp.exp(x) @ x for _ in range(3)])
+    assert not report.findings and report.coverage.checked == 6
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_transformers_training_step_passes_and_keeps_its_bits(dtype):
+    def loss(weights, tokens):
+        x = weights["table"][tokens[:, :-1]]
+        for block in weights["blocks"]:
+            q, k, v = (jax.nn.standardize(x) @ each for each in block[:3])
+            heads = jax.nn.dot_product_attention(*(each.reshape(4, 16, 2, 16) for each in (q, k, v)), is_causal=True)
+            x = x + jax.nn.gelu(heads.reshape(x.shape) @ block[3]) @ block[4]
+        chances = jax.nn.log_softmax(x @ weights["table"].T)
+        return -jnp.take_along_axis(chances, tokens[:, 1:, None], -1).mean()
+
+    def update(weights, tokens):
+        return jax.tree.map(
+            lambda w, g: w - 0.01 * g / (jnp.sqrt(g * g) + 1e-3), weights, jax.grad(loss)(weights, tokens)
+        )
+
+    def train():
+        draws = np.random.default_rng(0)
+        weights = {"table": draws.normal(0, 0.3, (50, 32)), "blocks": list(draws.normal(0, 0.2, (2, 5, 32, 32)))}
+        weights, step = jax.tree.map(lambda each: jnp.asarray(each, dtype), weights), jax.jit(update, donate_argnums=0)
+        for _ in range(2):
+            weights = step(weights, draws.integers(50, size=(4, 17)))
+        return np.array(weights["table"])
+
+    with ulprit.check(quiet=True) as report:
+        table = train()
+    assert not report.findings and np.array_equal(table, train()), str(report)
+
+
+def test_special_functions_are_held_to_their_definitions(monkeypatch):
+    def program():
+        for name in ("ndtr", "log_ndtr", "erfc", "expit", "i0e", "gammaln", "digamma", "exp1", "gamma"):
+            getattr(jax.scipy.special, name)(3 * np.abs(X))
+
+    report = checked(program)
+    assert report.verdict != "bug" and not report.coverage.unchecked, str(report)
+    monkeypatch.setattr("jax._src.lax.special.bessel_i0e", lax.bessel_i1e)
+    assert [each.op for each in checked(jax.scipy.special.i0e, X).findings] == ["jax.scipy.special.i0e"]
+
+
+def test_verify_takes_jax_functions():
+    def softmax(x):
+        return jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True)
+
+    x = jnp.asarray(X)
+    assert (
+        ulprit.verify(jax.jit(jax.nn.softmax), jax.nn.softmax, (x,), gradients=True, quiet=True).verdict == "rounding"
+    )
+    assert ulprit.verify(softmax, jax.nn.softmax, (x,), quiet=True).findings[0].triggers == ["large values"]
+
+
+@pytest.mark.skipif(not jax.__version__.startswith("0.10."), reason="this bug of XLA's is confirmed on JAX 0.10")
+def test_a_real_fault_gets_its_rows_and_a_repro_without_pytorch(tmp_path):
+    from scoreboard.reported import FOLDER
+
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    command = [sys.executable, "-m", "ulprit", "run", FOLDER / "jax_vmap_matvec_norm.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "fails in a fresh process too" in done.stderr, done.stderr
+    assert "of 40000" in done.stderr and "dot_general at" in done.stderr and "REAL VALUES" not in done.stderr

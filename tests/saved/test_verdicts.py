@@ -1,0 +1,168 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.linalg
+import scipy.signal
+import scipy.special
+import torch
+
+import ulprit
+
+PRODUCT = "--op", "matmul", "--input", "run.mat:A", "--input", "run.mat:B"
+
+
+def factors(dtype, kind="random", inner=8192):
+    draw = getattr(np.random.default_rng(0), kind)
+    return draw((64, inner)).astype(dtype), draw((inner, 80)).astype(dtype)
+
+
+@pytest.mark.parametrize("kind", ["random", "standard_normal"])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_lost_term_is_a_bug_and_another_order_is_not(compare, dtype, kind):
+    a, b = factors(dtype, kind)
+    row, half, reordered = a @ b, a @ b, sum(a[:, at::7] @ b[at::7] for at in range(7))
+    row[32], half[:, 40:] = a[32, :-1] @ b[:-1], a[:, 1:] @ b[1:, 40:]
+    results = {"C": reordered, "row": row, "half": half, "everywhere": a[:, 1:] @ b[1:]}
+    scipy.io.savemat("run.mat", {"A": a, "B": b, **results})
+    code, text, report = compare(*(f"run.mat:{name}" for name in results), *PRODUCT)
+    assert code == 1 and list(report["subjects"].values()) == ["rounding", "bug", "bug", "bug"]
+    assert [each["subject"] for each in report["findings"]] == ["run.mat:row", "run.mat:half", "run.mat:everywhere"]
+    assert "row 32 of 64" in text and text.count("only the second half of the columns is wrong") == 1
+
+
+def test_cut_factors_are_imprecise(compare):
+    a, b = factors(np.float32, inner=500)
+    cut = [(each.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32) for each in (a, b)]
+    scipy.io.savemat("run.mat", {"A": a, "B": b, "C": cut[0] @ cut[1]})
+    code, text, _ = compare("run.mat:C", *PRODUCT)
+    assert code == 0 and "cut to TF32" in text and compare("run.mat:C", *PRODUCT, "--strict")[0] == 1
+
+
+def test_the_middle_zone_gets_a_witness_that_decides_it(compare):
+    x = np.random.default_rng(0).random((3, 50_000), np.float32)
+    np.savez("run.npz", x=x, total=x.sum(1) + np.float32([2, -1.5, 0.1]))
+    code, text, report = compare("run.npz:total", "--op", "sum", "--input", "run.npz:x")
+    assert (code, report["verdict"]) == (2, "unchecked") and "--input ulprit-report/witness.npz:A" in text
+    signs = np.load("ulprit-report/witness.npz")["A"]
+    np.savez("again.npz", right=signs.sum(1), wrong=signs[:, 1:].sum(1))
+    report = compare("again.npz:right", "again.npz:wrong", "--op", "sum", "--input", "ulprit-report/witness.npz:A")[2]
+    assert list(report["subjects"].values()) == ["exact", "bug"]
+
+
+def test_a_long_sequential_sum_of_a_constant_is_no_bug(compare):
+    x = np.full(30_000, 0.1, np.float32)
+    np.savez("run.npz", x=x, total=np.cumsum(x)[-1])
+    assert compare("run.npz:total", "--op", "sum", "--input", "run.npz:x")[0] == 0
+
+
+DRAWS = np.random.default_rng(1)
+M, V = DRAWS.standard_normal((2, 24, 24), np.float32)
+S = M @ M.T + np.eye(24, dtype=np.float32)
+IMAGE, FILTERS = DRAWS.standard_normal((2, 4, 9, 9), np.float32), DRAWS.standard_normal((5, 4, 3, 3), np.float32)
+OPS = [
+    ("sum", [M], lambda x: x.sum(0)),
+    ("mean", [M], lambda x: x.mean(1)),
+    ("max", [M], lambda x: x.max(1)),
+    ("norm", [M], np.linalg.norm),
+    ("dot", [M[0], V[0]], np.dot),
+    ("matmul", [M, V[0]], np.matmul),
+    ("cumsum", [M], lambda x: x.cumsum(0)),
+    ("softmax", [M], lambda x: scipy.special.softmax(x, -1)),
+    ("exp", [M], np.exp),
+    ("plus", [M, V[0]], np.add),
+    ("div", [M, V], np.divide),
+    ("fft", [M], np.fft.fft),
+    ("ifft2", [M], np.fft.ifft2),
+    ("conv", [M[0], V[0, :6]], np.convolve),
+    ("conv", [M, V[:4, :3]], lambda x, k: scipy.signal.convolve2d(x, k, "same")),
+    ("conv2d", [IMAGE, FILTERS], lambda x, w: torch.conv2d(torch.tensor(x), torch.tensor(w), None, 2, 1).numpy()),
+    ("solve", [M, V[0]], scipy.linalg.solve),
+    ("inv", [M], scipy.linalg.inv),
+    ("chol", [S], scipy.linalg.cholesky),
+    ("qr", [M], scipy.linalg.qr),
+    ("lu", [M], lambda x: (*scipy.linalg.lu(x)[1:], scipy.linalg.lu(x)[0])),
+    ("svd", [M], scipy.linalg.svd),
+    ("svd", [M], scipy.linalg.svdvals),
+    ("eigh", [S], scipy.linalg.eigh),
+    ("eig", [M], scipy.linalg.eig),
+]
+
+
+@pytest.mark.parametrize(("op", "inputs", "function"), OPS, ids=[each[0] for each in OPS])
+def test_each_op_both_ways(compare, op, inputs, function):
+    results = function(*inputs)
+    right = {f"r{at}": np.array(each) for at, each in enumerate(results if isinstance(results, tuple) else [results])}
+    wrong = right["r0"].copy()
+    wrong.flat[np.argmax(np.abs(wrong))] *= 1.05
+    np.savez("run.npz", *inputs, **right, wrong=wrong)
+    given = [each for at in range(len(inputs)) for each in ("--input", f"run.npz:arr_{at}")]
+    names = "+".join(right)
+    _, text, report = compare(f"run.npz:{names}", f"run.npz:{names.replace('r0', 'wrong')}", "--op", op, *given)
+    assert report and [each == "bug" for each in report["subjects"].values()] == [False, True], text
+    assert len(report["findings"]) == 1
+
+
+def test_a_reference_covers_the_rest(compare):
+    Path("my ref.py").write_text("import numpy as np\ndef f(x): return np.tanh(x).mean(1)")
+    np.savez("run.npz", x=M, right=np.tanh(M).mean(1)[:, None], wrong=np.tanh(M)[:, 1:].mean(1))
+    report = compare("run.npz:right", "run.npz:wrong", "--reference", "my ref.py:f", "--input", "run.npz:x")[2]
+    assert list(report["subjects"].values()) == ["rounding", "bug"]
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (np.nextafter(M, 9), "by 1 ULP as a rule"),
+        (M.T, "a transposed copy"),
+        (np.roll(M, 1, 1), "shifted by 1 along axis 1"),
+        (np.where(np.arange(24) == 5, np.nan, M), "column 5 of 24"),
+        (M, "equal in every element"),
+    ],
+)
+def test_results_alone_are_described_and_get_no_verdict(compare, other, words):
+    np.save("a.npy", M)
+    np.save("b.npy", other.astype(np.float32))
+    code, text, report = compare("a.npy", "b.npy")
+    assert (code, report["verdict"]) == (0, "unchecked") and words in text and "--input" in text
+
+
+def test_checkpoints_are_matched_by_name_worst_first(compare):
+    torch.save({"model": {"a": torch.tensor(M), "b": torch.tensor(V), "c": torch.ones(2)}, "step": 3}, "one.pt")
+    np.savez("two.npz", **{"model.a": M * 1.0001, "model.b": V * 2, "model.c": np.ones(2), "extra": M})
+    code, text, report = compare("one.pt", "two.npz")
+    assert code == 0 and [row[0] for row in report["sections"][0]["table"][1:]] == ["model.b", "model.a"]
+    assert "1 of 3 arrays" in text and "Only in two.npz: extra" in text
+
+
+def test_it_needs_no_framework(tmp_path):
+    np.savez(tmp_path / "run.npz", x=M, y=np.exp(M))
+    program = "import sys; sys.modules.update(torch=None, jax=None); from ulprit.cli import main; main()"
+    command = [sys.executable, "-c", program, "compare", "run.npz:y", "--op", "exp", "--input", "run.npz:x"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
+
+
+OCTAVE = """
+function C = faulty(A, B)
+    C = A * B;
+    if columns(A) >= 23, C(end, :) = A(end, 2:end) * B(2:end, :); end
+end
+A = single(rand(40)); B = single(rand(40));
+report = ulprit_compare({A * B, @faulty, @mtimes}, 'matmul', {A, B}, "it's here");
+disp(jsonencode(report))
+"""
+
+
+@pytest.mark.skipif(not shutil.which("octave"), reason="needs Octave")
+def test_in_octave_a_function_yields_its_first_wrong_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("ULPRIT_COMMAND", f"{sys.executable} -m ulprit")
+    folder = Path(ulprit.__file__).parent / "saved" / "matlab"
+    done = subprocess.run(
+        ["octave", "-q", "-p", folder, "--eval", OCTAVE], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert '"verdicts":["rounding","bug","rounding"],"first_wrong_size":[null,23,null]' in done.stdout, done
+    assert (tmp_path / "it's here" / "report.html").exists()
