@@ -17,12 +17,17 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
+import scipy.io
 import torch
 from pages import DOCS, rows_of, table, write_section
 from scoreboard import yardsticks
 
 import ulprit
+from ulprit.saved.judging import by_its_op
+from ulprit.saved.operations import Given
+from ulprit.saved.spelling import Library
 
 PAGE = DOCS / "cost.md"
 LEAST_SECONDS = 6
@@ -198,10 +203,34 @@ def memory_row(name, device):
     return [*cells, "", ""][:6]
 
 
+WORKSPACES = {f"8192 × 8192, {name}": dtype for name, dtype in (("double", np.float64), ("single", np.float32))}
+
+
+def workspace_row(name, _):
+    """A reordered product, and one whose second half lacks a term in one row. The files are loaded first."""
+    a, b = np.random.default_rng(0).random((2, 8192, 8192), WORKSPACES[name])
+    started = time.perf_counter()
+    wrong = a @ b
+    plain, reordered = time.perf_counter() - started, a[:, :4096] @ b[:4096] + a[:, 4096:] @ b[4096:]
+    wrong[4096, 4096:] = a[4096, :-1] @ b[:-1, 4096:]
+    with tempfile.TemporaryDirectory() as folder:
+        scipy.io.savemat(file := Path(folder, "run.mat"), {"A": a, "B": b, "reordered": reordered, "wrong": wrong})
+        del a, b, wrong, reordered
+        library = Library()
+        a, b, *results = (library.array(file, each) for each in ("A", "B", "reordered", "wrong"))
+    cells, loaded = [f"{plain:.1f} s"], psutil.Process().memory_info().rss
+    for result in results:
+        found = []
+        taken, largest = peak(lambda: found.append(by_its_op("matmul", Given([a, b], [result], None, True), "")), "cpu")  # noqa: B023
+        cells.append(f"`{found[0].judgement.verdict}`, {taken / plain:.2f}, {(largest - loaded) / 2**20:,.0f} MiB")
+    return cells
+
+
 PARTS = {
     "time": (time_row, WORK, ["plain", "auto", "auto, first step", "full", "float64 replay", "msprobe's dump"]),
     "budget": (budget_row, [f"{BUDGET_STEPS} training steps, 1 × 64 tokens"], ["plain", "--budget 5", "calls checked"]),
     "memory": (memory_row, SIZES, ["inputs", "plain", "auto", "extra memory", "full", "extra memory"]),
+    "workspace": (workspace_row, WORKSPACES, ["the product", "reordered", "one term lost"]),
 }
 
 

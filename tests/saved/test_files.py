@@ -68,7 +68,8 @@ def test_file_gives_its_values(compare, spelling):
 
 @pytest.mark.skipif(not shutil.which("octave"), reason="needs Octave")
 def test_octaves_files(compare):
-    program = "s.x = single(reshape(1:12, 4, 3)' / 8); for f = {'v6', 'v7', 'hdf5', 'text'}, save(['-' f{1}], [f{1} '.mat'], 's'); end"
+    program = "s.x = single(reshape(1:12, 4, 3)' / 8);"
+    program += "for f = {'v6', 'v7', 'hdf5', 'text'}, save(['-' f{1}], [f{1} '.mat'], 's'); end"
     subprocess.run(["octave", "-q", "--eval", program], check=True, capture_output=True)
     np.save("plain.npy", X)
     for name in ("v6", "v7", "hdf5"):

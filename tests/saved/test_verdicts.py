@@ -141,8 +141,9 @@ def test_checkpoints_are_matched_by_name_worst_first(compare):
 
 def test_it_needs_no_framework(tmp_path):
     np.savez(tmp_path / "run.npz", x=M, y=np.exp(M))
-    program = "import sys; sys.modules.update(torch=None, jax=None); from ulprit.cli import main; main()"
-    command = [sys.executable, "-c", program, "compare", "run.npz:y", "--op", "exp", "--input", "run.npz:x"]
+    for name in ("torch", "jax"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    command = [sys.executable, "-m", "ulprit", "compare", "run.npz:y", "--op", "exp", "--input", "run.npz:x"]
     assert subprocess.run(command, cwd=tmp_path).returncode == 0
 
 

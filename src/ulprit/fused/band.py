@@ -48,7 +48,9 @@ class Band:
     def _run(self, noise: Noise) -> list[Array]:
         """A result whose shape has changed has no bound."""
         pairs = zip(self.values, self._evaluate(noise), strict=True)
-        return [widen(own) if own is not None and np.shape(true) == own.shape else _UNKNOWN for true, own in pairs]
+        return [
+            _UNKNOWN if own is None or true is None or true.shape != own.shape else widen(own) for true, own in pairs
+        ]
 
     def _gaps(self, results: list[Array]) -> list[Array]:
         pairs = zip(self.values, results, strict=True)

@@ -206,7 +206,11 @@ def _moment(name: str, x: Any, axis: Any = None, keepdims: bool = False, ddof: i
 
 def evaluate(function: Callable[..., Sequence[Any]], args: Sequence[Any], noise: Noise) -> list[Array | None]:
     """`function` returns a flat list. Where it has let values escape, it counts as one more step without a rule."""
-    given = map_arrays(lambda each: Jittered(steps.wide(each).copy(), noise) if is_float(each) else each.copy(), args)
+
+    def copied(each: Array) -> Any:
+        return Jittered(steps.wide(each).copy(), noise) if is_float(each) else each.copy()
+
+    given = map_arrays(copied, args)
     results = [None if each is None else steps.wide(np.asarray(_plain(each))) for each in function(*given)]
     return [noise.hidden_result(each) if noise.is_blind and each is not None else each for each in results]
 

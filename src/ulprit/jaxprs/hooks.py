@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from jax._src import core, pjit
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 _pjit: Any = pjit
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,11 +19,11 @@ from ulprit.verdicts import Kind
 CALLS = frozenset(
     ["jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"]
 )
-MOST_TRIPS = 100_000
+LOOP_SECONDS = 3.0
 
 
 def is_key(value: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(getattr(value, "dtype", np.float32), jax.dtypes.extended))
+    return bool(jax.numpy.issubdtype(getattr(value, "dtype", np.float32), jax.dtypes.extended))
 
 
 def to_host(value: Any) -> Any:
@@ -121,14 +122,14 @@ def _scan(p: dict[str, Any], args: list[Any], noise: Noise, equation: Any) -> li
 def _while(p: dict[str, Any], args: list[Any], noise: Noise, equation: Any) -> list[Any]:
     """Under vmap each element stops by itself."""
     first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-    carry = args[second:]
-    for _ in range(MOST_TRIPS):
+    carry, deadline = args[second:], time.process_time() + LOOP_SECONDS
+    while time.process_time() < deadline:
         [goes_on] = _run(p["cond_jaxpr"], [*args[:first], *carry], noise)
         if not goes_on.any():
             return carry
         pairs = zip(_run(p["body_jaxpr"], [*args[first:second], *carry], noise), carry, strict=True)
         carry = [np.where(goes_on.T, new.T, old.T).T if goes_on.ndim else new for new, old in pairs]
-    raise NoJudgement(f"its loop does not end within {MOST_TRIPS:,} trips of the reference", Kind.INCONCLUSIVE)
+    raise NoJudgement(f"its loop does not end within {LOOP_SECONDS:g} s of the reference", Kind.INCONCLUSIVE)
 
 
 def _cond(p: dict[str, Any], args: list[Any], noise: Noise, equation: Any) -> list[Any]:

@@ -159,6 +159,7 @@ def _scanned(scan: Callable[..., Any], p: Parameters, x: Array) -> Array:
 _MOVING: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": lambda p, x: (x if p["dimensions"] is None else x.transpose(p["dimensions"])).reshape(p["new_sizes"]),
+    **dict.fromkeys(("empty", "empty2"), lambda p: np.zeros(p["result_shape"])),
     "squeeze": lambda p, x: x.squeeze(p["dimensions"]),
     "transpose": lambda p, x: x.transpose(p["permutation"]),
     "rev": lambda p, x: np.flip(x, p["dimensions"]),
@@ -264,8 +265,9 @@ def _converted(noise: Noise, p: Parameters, x: Array) -> Any:
     """A float saturates on its way to an integer."""
     dtype = np.dtype(p["new_dtype"])
     if (own := format_of(dtype)) is None:
-        is_cut = is_float(x) and dtype.kind != "b"
-        return (np.clip(np.nan_to_num(x.real), np.iinfo(dtype).min, np.iinfo(dtype).max) if is_cut else x).astype(dtype)
+        if is_float(x) and dtype.kind != "b":
+            x = np.clip(np.nan_to_num(x.real), np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+        return x.astype(dtype)
     values = x.astype(np.complex128) if dtype.kind == "c" else x.real.astype(np.float64)
     if p["source_bits"] <= own.bits:
         return values

@@ -108,7 +108,8 @@ class Watcher:
         return executed
 
     def _run_special(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        result, op = function(*args), f"jax.scipy.special.{name}"
+        with self.unwatched():
+            result, op = function(*args), f"jax.scipy.special.{name}"
         outcome = self._guarded(lambda: special.judged(name, args, result))
         sessions = [each for each in self.sessions if each.selection.includes(op)]
         self._guarded(lambda: self._record(sessions, op, outcome, list(map(np.asarray, args)), [result], name))

@@ -35,10 +35,11 @@ def convolution(x: Array, w: Array, p: dict[str, Any]) -> Array:
     x_axes, w_axes, out_axes = p["dimension_numbers"]
     x, w = x.transpose(x_axes), w.transpose(w_axes)
     groups, by_batch = p["feature_group_count"] * p["batch_group_count"], p["batch_group_count"] > 1
-    geometry = [(1, 1, *each) for each in (w.shape[2:], p["window_strides"], p["lhs_dilation"], p["rhs_dilation"])]
+    geometry = w.shape[2:], p["window_strides"], p["lhs_dilation"], p["rhs_dilation"]
+    sizes, strides, spread, dilation = ((1, 1, *each) for each in geometry)
     results, taps = [], list(range(x.ndim + 2, 2 * x.ndim))
     for part, kernel in zip(np.split(x, groups, 0 if by_batch else 1), np.split(w, groups), strict=True):
-        view = windows(part, 0, *geometry[:2], ((0, 0), (0, 0), *p["padding"]), *geometry[2:])
+        view = windows(part, 0, sizes, strides, ((0, 0), (0, 0), *p["padding"]), spread, dilation)
         summed = np.tensordot(view, kernel, ([1, *taps], list(range(1, w.ndim))))
         results.append(np.moveaxis(summed[..., 0, 0, :], -1, 1))
     return np.concatenate(results, 1).transpose(np.argsort(out_axes))

@@ -17,6 +17,13 @@ def _one_hot(draws: Draws, shape: Shape) -> Array:
     return np.asarray(np.arange(shape[-1]) == draws.integers(max(shape[-1], 1), size=(*shape[:-1], 1)), np.float64)
 
 
+def _large(draws: Draws, shape: Shape) -> Array:
+    """Even a small array gets a value whose exponential overflows float32."""
+    values = draws.normal(0, 32, shape)
+    values.flat[np.argmax(values)] = max(values.max(), 100)
+    return values
+
+
 def _rising(draws: Draws, shape: Shape) -> Array:
     ramps = [np.linspace(0.1, 1.7, size).reshape(-1, *[1] * back) for back, size in enumerate(shape[::-1][:2])]
     return np.asarray(draws.normal(size=shape) * np.prod(np.broadcast_arrays(*ramps), 0))
@@ -27,7 +34,7 @@ def _rising(draws: Draws, shape: Shape) -> Array:
 VALUES: dict[str, Callable[[Draws, Shape], Array]] = {
     "small integers": lambda draws, shape: draws.choice([-1.0, 1.0], shape),
     "small values": lambda draws, shape: draws.normal(0, 2.0**-9, shape),
-    "large values": lambda draws, shape: draws.normal(0, 32, shape),
+    "large values": _large,
     "negative values": lambda draws, shape: -draws.uniform(1, 5, shape),
     "positive values": lambda draws, shape: draws.uniform(0.5, 1.5, shape),
     "values that grow along the rows and columns": _rising,

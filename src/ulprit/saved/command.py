@@ -58,7 +58,7 @@ def compare(
         )
         problems, origin = found.judgement.problems, (name, subject.text, Where(str(subject.path), 0))
         evidence = [*found.evidence, *(line for each in problems for line in each.evidence)]
-        details = {"subject": subject.text, "inputs": described(arrays), "evidence": evidence}
+        details: dict[str, Any] = {"subject": subject.text, "inputs": described(arrays), "evidence": evidence}
         record(ledger, origin, found.judgement, looked_at, "rule" if function is None else "function", **details)
         verdicts[subject.text] = found.judgement.verdict
         remarks = filter(None, [found.convention, *(each.summary for each in problems[:1])])

@@ -131,7 +131,7 @@ def _safetensors(path: Path) -> Contents:
             raise UnreadableError(f"its type {entry['dtype']!r:.20} is not supported")
         dtype, (first, last) = np.dtype(_SAFETENSORS[entry["dtype"]]), entry["data_offsets"]
         require_size(entry["shape"], dtype.itemsize)
-        return np.asarray(data[start + first : start + last]).view(dtype).reshape(entry["shape"])
+        return np.asarray(data[start + first : start + last].view(dtype).reshape(entry["shape"]))
 
     header = json.loads(data[8:start].tobytes())
     return {name: partial(tensor, entry) for name, entry in header.items() if name != "__metadata__"}

@@ -68,7 +68,7 @@ def _numeric(name: str, array: Array) -> Array:
     """NumPy saves bfloat16 as two bytes of no type."""
     array = np.asarray(array)
     if array.dtype == np.dtype("V2"):
-        return array.view(ml_dtypes.bfloat16)
+        return np.asarray(array.view(ml_dtypes.bfloat16))
     is_wide = array.dtype.itemsize > (16 if array.dtype.kind == "c" else 8)
     if (array.dtype.kind not in "biufc" and not array.dtype.name.startswith(("bfloat", "float8"))) or is_wide:
         raise UsageError(f"{name} holds {array.dtype.name}, and only numbers of up to 64 bits can be compared.")

@@ -117,7 +117,7 @@ def _dataset(name: str, dataset: Any, is_reversed: bool) -> Array:
     if "MATLAB_sparse" in dataset.parent.attrs or dataset.external or dataset.is_virtual:
         raise UnreadableError(f"{name} is sparse, or its values lie in another file. Save it as a full array")
     require_size(dataset.shape, dataset.dtype.itemsize)
-    values = np.zeros((0, 0)) if dataset.attrs.get("MATLAB_empty") else np.asarray(dataset[()])
+    values: Array = np.zeros((0, 0)) if dataset.attrs.get("MATLAB_empty") else np.asarray(dataset[()])
     if values.dtype.names in (("real", "imag"), ("r", "i")):
         parts, values = values, np.empty(values.shape, np.result_type(values.dtype[0], np.complex64))
         values.real, values.imag = (parts[each] for each in parts.dtype.names or ())

@@ -74,7 +74,7 @@ class Case:
 
     def part(self, kept: Sequence[Node], values: dict[Node, Any]) -> Case:
         """What the other ops would have computed comes in as arguments."""
-        graph, copies, args = Graph(), dict[Node, Node](), []
+        graph, copies, args = Graph(), dict[Node, Node](), list[Any]()
         for source in dict.fromkeys(each for node in kept for each in node.all_input_nodes if each not in kept):
             copies[source] = graph.placeholder(f"x{len(args)}")
             args.append(values[source])
@@ -169,7 +169,7 @@ def _repro(case: Case, way: Way, fault: Problem, recorder: Recorder) -> Repro | 
     name = way.backend if isinstance(way.backend, str) else compiler.backend_name(way.backend)
     if name not in torch.compiler.list_backends(exclude_tags=()):
         return None
-    error = (found or fault).example.error if (found or fault).example else None  # type: ignore[union-attr]
+    error = example.error if (example := (found or fault).example) else None
     options = f"backend={name!r}" + ", dynamic=True" * case.is_dynamic
     script = script_for(
         case.graph, case.args, makers if found else {}, options, way.history, case.backward, error or 0.0

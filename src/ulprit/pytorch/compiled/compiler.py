@@ -71,7 +71,11 @@ def aot_eager(graph: GraphModule, inputs: object) -> Callable[..., Any]:
     """Only that part of the backend of this name which replaces some ops by their decompositions as it traces."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    return enable_python_dispatcher()(graph.forward)
+    def forward(*args: Any) -> Any:
+        with enable_python_dispatcher():
+            return graph.forward(*args)
+
+    return forward
 
 
 def changed_settings() -> list[str]:

@@ -122,7 +122,7 @@ class CheckedGraph:
 
     def _run_the_twin(self, call: _Call) -> Run:
         """Inductor has a generator of its own. So the graph is compiled once more, to draw as eager code does."""
-        twin, seen = Run.on_copies(self._arguments(call), self._borrows), []
+        twin, seen = Run.on_copies(self._arguments(call), self._borrows), list[Any]()
 
         def noting(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
             result = op(*args, **kwargs)

@@ -25,6 +25,7 @@ from ulprit.pytorch.tensors import map_tensors, numpy_dtype, read
 from ulprit.verdicts import Kind
 
 BYTES_PER_ELEMENT = 40  # of a tape: constants, radii, and the band's values and spreads
+_SOFTMAX_BACKWARD = "_softmax_backward_data"
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Playback:
         self._last_use = {each.storage: at for at, step in enumerate(self._steps) for each in _places(step)}
         self._last_use.update({each.storage: -1 for each in wanted if each is not None})
         self._written = {each.storage for step in self._steps for each in step.outputs.values()}
+        self._differentiates_a_softmax = any(describe_op(each.op).base == _SOFTMAX_BACKWARD for each in self._steps)
         self._constants: dict[int, torch.Tensor] = {}
         self._memory: dict[int, torch.Tensor] = {}
         self._known: dict[Model, list[_Known]] = {}
@@ -173,8 +175,10 @@ class Playback:
                 radius = expected.radius if isinstance(expected, Ball) else 0.0
                 value = np.where(np.isinf(radius), got, value) if has_run and np.isinf(np.max(radius)) else value
                 known.needs_the_rule |= bool(np.any(distance(widen(got), widen(value)) > radius))
-                if observation.schema.base == "_softmax_backward_data":
+                if observation.schema.base == _SOFTMAX_BACKWARD:
                     radius = radius + _from_a_saved_output(observation.calls()[0].args, noise)
+                if observation.schema.base in ("_softmax", "_safe_softmax") and self._differentiates_a_softmax:
+                    radius = radius + _from_recomputed_scores(observation.calls()[0].args[0], value, noise)
                 known.radii[name] = _radius(step, place, value, radius, noise)
                 outputs[name] = torch.from_numpy(np.array(value, got.dtype if not is_float(got) else None))
         return outputs
@@ -204,6 +208,16 @@ def _from_a_saved_output(args: Sequence[Any], noise: Noise) -> Array:
     gradient, weights, axis = args[:3]
     totals = np.sum(gradient * weights, axis % max(weights.ndim, 1) if weights.ndim else None)
     return np.asarray(4 * noise.stored.u * weights * np.sqrt(np.mean(np.square(np.nan_to_num(totals)))))
+
+
+def _from_recomputed_scores(scores: Array, weights: Array, noise: Noise) -> Array:
+    """Flash attention's backward takes p as exp(s − lse), from scores that it computes anew.
+
+    Their last roundings, and those of the saved lse, no longer cancel as they do within one softmax. With two on each
+    side, in the accumulator's format, the radius of p gains 8u·|s|·p. It does not hold if the two passes add the
+    terms of a score in different orders and those terms cancel.
+    """
+    return np.asarray(8 * noise.arithmetic().accumulator.u * np.nan_to_num(np.abs(scores), posinf=0) * weights)
 
 
 def _radius(step: Step, place: Place, value: Array, radius: Radius, noise: Noise) -> Radius | None:

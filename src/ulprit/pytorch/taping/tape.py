@@ -101,7 +101,8 @@ class Tape:
             named = schema.output_tensors(arguments, result)
             outputs = {name: self.place(each) for name, each in named.items()}
             drawn = {name: each.clone() for name, each in named.items()} if draws else {}
-            self.steps.append(Step(op, *map_tensors(self.place, [args, kwargs]), placed, outputs, drawn))
+            placed_args, placed_kwargs = map_tensors(self.place, [args, kwargs])
+            self.steps.append(Step(op, placed_args, placed_kwargs, placed, outputs, drawn))
         return result
 
     def _before(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
