@@ -98,7 +98,7 @@ def steady(step, device, warm_up=0):
 def sound_check(depth="auto", **options):
     with ulprit.check(depth, quiet=True, **options) as report:
         yield report
-    if any(each.verdict != "unchecked" or each.kind != "skipped" for each in report.findings):
+    if any(each.verdict != "unchecked" or each.kind not in ("skipped", "not-observable") for each in report.findings):
         sys.exit(str(report))
 
 
@@ -145,7 +145,7 @@ def budget_row(_, device):
     with sound_check(budget=5) as report:
         checked = sum(seconds(step, device) for _ in range(BUDGET_STEPS))
     plain += sum(seconds(step, device) for _ in range(BUDGET_STEPS // 8))
-    return [f"{4 * plain:.0f} s", f"{checked / (4 * plain):.3f}", f"{report.coverage.percent:.1f}%"]
+    return [f"{4 * plain:.0f} s", f"{checked / (4 * plain):.3f}", f"{report.coverage.checked:,}"]
 
 
 def peak(step, device):

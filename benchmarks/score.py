@@ -185,11 +185,33 @@ def band():
     return table(["sound cases", "accused", "unchecked"], [[f"{SOUND_CASES:,}", len(accused), unchecked]])
 
 
+def diffs():
+    from scoreboard.differences import rows
+
+    return table(["difference", "model", "first op", "cause", "measured", "after the advice"], rows())
+
+
+def long_traces():
+    from scoreboard.long_traces import row
+
+    return table(["calls", "bytes a call", "seconds", "peak memory"], [row()])
+
+
+def search():
+    from scoreboard.searches import rows
+
+    measured, missed = rows()
+    return f"{table(['', 'result'], measured)}\n\nNot found: {', '.join(f'`{name}`' for name in missed) or 'none'}."
+
+
 def faults():
     (DOCS / "pytorch-faults.md").write_text(real_faults.page())
 
 
-PARTS = {part.__name__: part for part in (cases, depths, smallest, sweep, models, repros, kernels, band, faults)}
+PARTS = {
+    part.__name__: part
+    for part in (cases, depths, smallest, sweep, models, repros, kernels, band, diffs, long_traces, search, faults)
+}
 
 
 def main():

@@ -134,6 +134,27 @@ def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[An
         warnings.warn(text, stacklevel=2)
 
 
+def batch_dependence(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    row: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> Report:
+    """Does this row's result depend on its batch? Calls `function` on the row alone, and then on `args`.
+
+    The batch is the first axis of the first array, and of all others that have its length there. The report's
+    `first_divergence` names the first op responsible, or is None. `out` and `quiet` are as for `check`.
+    """
+    from ulprit.tracing import batches
+
+    folder = prepare_folder(Path(out)) if out is not None else None
+    report = batches.batch_dependence(function, args, row, lambda: check(quiet=True))
+    _hand_over(report, folder, None if out is None else Path(out), quiet)
+    return report
+
+
 def verify(
     kernel: Callable[..., Any],
     reference: Callable[..., Any],

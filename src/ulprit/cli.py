@@ -13,7 +13,7 @@ from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
-from ulprit.report.storage import REPORT_FILE, load, prepare_folder, report_file
+from ulprit.report.storage import REPORT_FILE, TRACE_FILES, load, prepare_folder, report_file
 from ulprit.report.text import printable
 from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Effort, Response, Selection
 from ulprit.version import __version__
@@ -28,6 +28,11 @@ Ignore = Annotated[
 MinCoverage = Annotated[
     float, typer.Option(metavar="PERCENT", help="Exit with 2 if fewer of the computing calls are checked.")
 ]
+Plugins = Annotated[
+    list[str] | None, typer.Option("--import", metavar="MODULE", help="Load a vendor's plug-in. Repeatable.")
+]
+Program = Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The program and its arguments.")]
+Module = Annotated[bool, typer.Option("-m", help="Take SCRIPT as a module name, like python -m.")]
 DEFAULT_OUT = Path("ulprit-report")
 
 
@@ -47,8 +52,8 @@ def ulprit(
 # As with python, everything after the script or module belongs to the program.
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="The program and its arguments.")],
-    module: Annotated[bool, typer.Option("-m", help="Take SCRIPT as a module name, like python -m.")] = False,
+    program: Program,
+    module: Module = False,
     out: Out = DEFAULT_OUT,
     depth: Annotated[
         Depth, typer.Option(help="auto screens repeated calls on the device. full redoes all on the host.")
@@ -72,10 +77,8 @@ def run(
     ] = None,
     ignore: Ignore = None,
     min_coverage: MinCoverage = 0,
-    plugins: Annotated[
-        list[str] | None,
-        typer.Option("--import", metavar="MODULE", help="Load a vendor's plug-in. Repeatable."),
-    ] = None,
+    plugins: Plugins = None,
+    trace: Annotated[bool, typer.Option("--trace", help="Also store a trace and a probe, for ulprit diff.")] = False,
 ) -> None:
     """Check every op of an unmodified PyTorch or JAX program.
 
@@ -83,7 +86,7 @@ def run(
     """
     gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
     selection, response = Selection(only or [], skip or []), Response(diagnose, heal, plugins or [])
-    job = Job(program, module, selection, Effort(depth, budget), response)
+    job = Job(program, module, selection, Effort(depth, budget), response, trace)
     raise typer.Exit(supervise(job, out, known, gate))
 
 
@@ -117,6 +120,54 @@ def compare(
 def matlab() -> None:
     """Print the folder that has ulprit_compare.m, for addpath in MATLAB or Octave."""
     print(Path(__file__).parent / "saved" / "matlab")
+
+
+@app.command()
+def probe(
+    device: Annotated[
+        str | None, typer.Option(metavar="D", help="Like cuda:1, or jax:gpu for JAX. By default the accelerator.")
+    ] = None,
+    out: Out = DEFAULT_OUT,
+    plugins: Plugins = None,
+) -> None:
+    """Measure how a device does arithmetic: rounding, precision, summation order, errors of functions."""
+    from ulprit.probing import command
+
+    folder = prepare_folder(out)
+    ledger = command.probe(device, plugins or [])
+    for name in TRACE_FILES:  # or diff would take an earlier run's for this probe
+        (folder / name).unlink(missing_ok=True)
+    _conclude(ledger, folder, out, strict=False)
+
+
+@app.command()
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="DIR_A", help="The folder of a run with --trace, or of a probe.")],
+    second: Annotated[Path, typer.Argument(metavar="DIR_B", help="The other one.")],
+    out: Out = DEFAULT_OUT,
+    strict: Strict = False,
+) -> None:
+    """Say where and why two traced runs, or two probes, differ. It exits with 1 only for a bug."""
+    from ulprit.tracing import command
+
+    if out.resolve() in ((each.parent if each.is_file() else each).resolve() for each in (first, second)):
+        raise UsageError(f"the report would replace the one in {out}. Choose another folder with --out.")
+    raise typer.Exit(conclude(command.diff(first, second), prepare_folder(out), out, Gate(strict)))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def repeat(
+    program: Program, module: Module = False, out: Out = DEFAULT_OUT, strict: Strict = False, plugins: Plugins = None
+) -> None:
+    """Does my program repeat? Runs it twice, and names the first op whose bits differ."""
+    from ulprit.tracing import command
+
+    job = Job(program, module, Selection(), Effort(), Response(plugins=plugins or []), is_traced=True)
+    for side in "AB":
+        if (code := supervise(job, out / f"run-{side}", KnownFindings(), Gate(), f"run {side}")) > ExitCode.BUG:
+            raise typer.Exit(code)
+    answer = command.diff(out / "run-A", out / "run-B", command.REPEAT)
+    raise typer.Exit(conclude(answer, prepare_folder(out), out, Gate(strict)))
 
 
 def _conclude(ledger: Ledger, folder: Path, out: Path, strict: bool) -> NoReturn:

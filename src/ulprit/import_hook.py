@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from ulprit.errors import UsageError
 
 
 def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
@@ -54,3 +56,15 @@ class _Loader(Loader):
         self._original.exec_module(module)
         sys.meta_path.remove(self._finder)
         self._finder.action()
+
+
+def import_plugins(names: Iterable[str], root: str = ".") -> None:
+    """They may lie where the command was typed, which is not on a script's search path."""
+    sys.path.append(root)
+    try:
+        for name in names:
+            importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(f"cannot import the plug-in: {error}.") from None
+    finally:
+        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(root))

@@ -101,7 +101,7 @@ def test_special_functions_are_held_to_their_definitions(monkeypatch):
 
     report = checked(program)
     assert report.verdict != "bug" and not report.coverage.unchecked, str(report)
-    monkeypatch.setattr("jax._src.lax.special.bessel_i0e", lax.bessel_i1e)
+    monkeypatch.setattr("jax._src.scipy.special.lax.bessel_i0e", lax.bessel_i1e)
     assert [each.op for each in checked(jax.scipy.special.i0e, X).findings] == ["jax.scipy.special.i0e"]
 
 

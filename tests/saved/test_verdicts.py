@@ -35,6 +35,17 @@ def test_a_lost_term_is_a_bug_and_another_order_is_not(compare, dtype, kind):
     assert "row 32 of 64" in text and text.count("only the second half of the columns is wrong") == 1
 
 
+def test_half_a_wrong_row_of_a_large_product_stands_out_from_its_other_parts(compare):
+    draws = np.random.default_rng(0)
+    a, b = draws.random((300, 8192), np.float32), draws.random((8192, 2048), np.float32)
+    a[150, -1], wrong = 0.5, a @ b
+    wrong[150, 1024:] = a[150, :-1] @ b[:-1, 1024:]
+    wrong[150, :1024] = a[150] @ b[:, :1024]
+    scipy.io.savemat("run.mat", {"A": a, "B": b, "C": wrong})
+    code, text, _ = compare("run.mat:C", *PRODUCT)
+    assert code == 1 and "only the second half of the columns is wrong" in text
+
+
 def test_cut_factors_are_imprecise(compare):
     a, b = factors(np.float32, inner=500)
     cut = [(each.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32) for each in (a, b)]

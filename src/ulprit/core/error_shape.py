@@ -16,10 +16,15 @@ SMOOTH = 0.25
 HEAVY_TAILS = 6  # kurtosis: normal errors have 3, and a product of two normal numbers has 9
 
 
-def stands_out(measure: Measure) -> bool:
-    """Whether a few elements use far more of their allowance than the rest: a row, a tile, a tail."""
-    ratios = measure.ratio[np.isfinite(measure.allowance) & (measure.expected != 0)]
-    return ratios.size >= ENOUGH_ELEMENTS and bool(ratios.max() > EVEN_SPREAD * np.quantile(ratios, 0.75))
+def stands_out(measure: Measure, among: Measure | None = None) -> bool:
+    """Whether a few elements use far more of their allowance than the rest: a row, a tile, a tail.
+
+    The rest is the same measure, or another part of the same result.
+    """
+    ratios, rest = (
+        each.ratio[np.isfinite(each.allowance) & (each.expected != 0)] for each in (measure, among or measure)
+    )
+    return rest.size >= ENOUGH_ELEMENTS and bool(ratios.max(initial=0) > EVEN_SPREAD * np.quantile(rest, 0.75))
 
 
 def is_systematic(measure: Measure) -> bool:

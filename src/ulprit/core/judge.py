@@ -59,6 +59,7 @@ class _Case:
         self.sound, self.survey = Arithmetic.sound(whole.storage), Survey(whole, rule, limits)
         self.call, self.part = whole, cast("Part | None", None)
         self.explained_by = self.sound
+        self.passing: Part | None = None  # the one that fits least well
 
     def decide(self) -> Judgement:
         found = self.survey.under(self.sound)
@@ -79,7 +80,7 @@ class _Case:
 
     def _misfits(self, found: Findings) -> Judgement:
         """The worst part is examined first. What explains it has to explain the others, or they are examined too."""
-        judgements, misfits = [], found.misfits
+        judgements, misfits, self.passing = [], found.misfits, found.closest
         while misfits:
             typical = self._look_at(misfits[0][1], found)
             # A band can depend on the data around it, so a part that misfits alone may fit as part of the whole.
@@ -166,7 +167,8 @@ class _Case:
             return self._bug(suspect, "its inputs are small integers, where no rounding occurs")
         if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR) or piles_up(suspect):
             return None
-        if stands_out(suspect):
+        rest = self.passing and compare(self.survey.focus(self.passing), self.rule, self.sound).worst
+        if stands_out(suspect) or (rest and stands_out(suspect, rest)):
             return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
         if is_one_product(suspect):
             return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")

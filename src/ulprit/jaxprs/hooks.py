@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 from jax._src import core, pjit
 from jaxlib import _jax
 
@@ -42,6 +43,15 @@ def is_tracer(value: object) -> bool:
 
 def as_function(closed: Any) -> Callable[..., Any]:
     return core.jaxpr_as_fun(closed)  # type: ignore[no-any-return]
+
+
+def with_constants_as_arguments(closed: Any) -> Any:
+    """They come first."""
+    return jax.make_jaxpr(partial(_evaluated, closed.jaxpr))(closed.consts, closed.in_avals)
+
+
+def _evaluated(jaxpr: Any, constants: Any, args: Any) -> Any:
+    return core.eval_jaxpr(jaxpr, constants, *args)
 
 
 def outside_of_traces() -> Any:

@@ -22,6 +22,7 @@ from ulprit.fused.judge import Outcome, judge_function
 from ulprit.jaxprs import hooks, special
 from ulprit.jaxprs.interpreter import equations, evaluate, is_key, to_host
 from ulprit.jaxprs.script import repro_for
+from ulprit.jaxprs.traced import Tracing
 from ulprit.kernels.assertion import described
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.environment import describe_host
@@ -30,12 +31,14 @@ from ulprit.report.ledger import Ledger, Method, Tally
 from ulprit.report.recording import record
 from ulprit.report.source_lines import calling_line, owner_of, where
 from ulprit.settings import Depth, Effort, Response, Selection
+from ulprit.tracing.writer import Writer
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 OPENING_SECONDS = 20.0  # of checking, in which `auto` judges every call
 USUAL_BUDGET = 50  # percent, for later calls of an executable that has been judged
 LARGEST_CALL = 2**27  # elements of all intermediate results together
 MOST_OPS = 50
+UNSEEN = Judgement(Verdict.UNCHECKED)
 
 
 @dataclass(eq=False)
@@ -96,8 +99,15 @@ class Watcher:
         skipped = Tally(op, jax.default_backend(), "", 0, Verdict.UNCHECKED, None, Method.SKIPPED)
         for session in set(self.sessions) - set(sessions):
             session.ledger.count(skipped, lambda: skipped)
-        if not sessions:
-            return execute()
+        traced = self._guarded(lambda: Tracing(op, args)) if Writer.current is not None else None
+        executed, judgement = self._judged_run(execute, jaxpr, op, args, sessions) if sessions else (execute(), UNSEEN)
+        if isinstance(traced, Tracing):
+            self._guarded(lambda: traced.finish(executed[0], judgement, len(jaxpr.eqns) > 1))
+        return executed
+
+    def _judged_run(
+        self, execute: Callable[[], Any], jaxpr: Any, op: str, args: Sequence[Any], sessions: list[Session]
+    ) -> tuple[Any, Judgement]:
         inputs: list[Any] = []
         failure = self._guarded(lambda: inputs.extend(_read(jaxpr, args)))  # now, since they may be donated
         executed = execute()
@@ -105,7 +115,7 @@ class Watcher:
         self._judged.add(jaxpr)
         outcome = failure or self._guarded(lambda: judged(jaxpr, inputs, executed[0]))
         self._guarded(lambda: self._record(sessions, op, outcome, inputs, executed[0], jaxpr))
-        return executed
+        return executed, outcome.judgement
 
     def _run_special(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         with self.unwatched():
@@ -174,6 +184,8 @@ def _diagnosis(session: Session, source: Any, inputs: list[Any], problem: Proble
     diagnosis = looked_at(problem)
     if not problem.is_a_fault or not session.response.seconds:
         return diagnosis
+    if not isinstance(source, str):  # so that the repro can do without their values too
+        source, inputs = hooks.with_constants_as_arguments(source), [*map(to_host, source.consts), *inputs]
 
     def judge(args: list[Any], is_compiled: bool = True) -> Problem | None:
         if isinstance(source, str):

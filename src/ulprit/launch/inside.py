@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import importlib
 import json
+import multiprocessing
 import os
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ulprit.import_hook import after_import
+from ulprit.import_hook import after_import, import_plugins
+from ulprit.report.environment import rank
 from ulprit.report.journal import Journal
 from ulprit.report.records import from_json
+from ulprit.report.storage import CALLS_FILE
 from ulprit.settings import RUN_VARIABLE, Effort, Response, Selection
 
 
@@ -25,6 +27,10 @@ class Instructions:
     selection: Selection
     effort: Effort
     response: Response
+    out: str
+    supervisor: int  # its process
+    rank: int | None  # and its rank
+    is_traced: bool
 
     def as_variable(self) -> dict[str, str]:
         return {RUN_VARIABLE: json.dumps(asdict(self))}
@@ -37,19 +43,39 @@ def prepare() -> None:
         after_import("jax", lambda: _start_jax(instructions))
 
 
+def _own_folder(instructions: Instructions) -> Path | None:
+    """The program's main process has the report's folder, and a rank that it starts has one within that."""
+    if os.getppid() == instructions.supervisor:
+        return Path(instructions.out)
+    own = rank()
+    is_a_rank = own is not None and own != instructions.rank and multiprocessing.parent_process() is None
+    return Path(instructions.out, f"rank-{own}") if is_a_rank else None
+
+
+def _start_the_trace(instructions: Instructions) -> None:
+    """Before a session starts, so that at exit it ends after them."""
+    from ulprit.tracing.writer import Writer
+
+    if instructions.is_traced and Writer.current is None and (folder := _own_folder(instructions)) is not None:
+        Writer.current = Writer(folder, Path(instructions.root))
+        atexit.register(Writer.current.finish, with_probes=True)
+
+
 def _start_jax(instructions: Instructions) -> None:
     try:
         from ulprit.jaxprs.watcher import Session
 
         journal, root = Journal(Path(instructions.journals)), Path(instructions.root)
-        Session(journal, instructions.selection, instructions.effort, instructions.response, root).__enter__()
+        session = Session(journal, instructions.selection, instructions.effort, instructions.response, root)
+        _start_the_trace(instructions)
+        session.__enter__()
+        atexit.register(session.__exit__)
     except Exception as error:
         print(f"ulprit: cannot check JAX in this process, which goes on unchecked: {error!r}", file=sys.stderr)
 
 
 def _start(instructions: Instructions) -> None:
-    for plugin in instructions.response.plugins:
-        _import_plugin(plugin, instructions.root)
+    import_plugins(instructions.response.plugins, instructions.root)
     try:
         from ulprit.pytorch.session import Session
 
@@ -64,17 +90,11 @@ def _start(instructions: Instructions) -> None:
             Path(instructions.root),
             new_journal,
         )
+        _start_the_trace(instructions)
+        if (folder := _own_folder(instructions)) is not None:
+            session.list_calls_in(folder / CALLS_FILE)
         session.__enter__()
     except Exception as error:
         print(f"ulprit: cannot check this process, which goes on unchecked: {error!r}", file=sys.stderr)
     else:
         atexit.register(session.end_with_the_program)
-
-
-def _import_plugin(name: str, root: str) -> None:
-    """It may lie where the command was typed, which is not on a script's search path."""
-    sys.path.append(root)
-    try:
-        importlib.import_module(name)
-    finally:
-        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(root))

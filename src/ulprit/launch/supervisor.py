@@ -22,13 +22,14 @@ from ulprit.launch.ranks import Ranks
 from ulprit.launch.signals import Relay
 from ulprit.orphans import end_with_parent
 from ulprit.report.conclusion import conclude
+from ulprit.report.environment import rank
 from ulprit.report.fresh_run import try_repros
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.journal import JournalReader
 from ulprit.report.live import Announcer
 from ulprit.report.model import Ending, Report
-from ulprit.report.storage import prepare_folder, save
+from ulprit.report.storage import CALLS_FILE, TRACE_FILES, prepare_folder, save
 from ulprit.settings import Effort, Response, Selection
 
 POLL_SECONDS = 0.5
@@ -42,9 +43,12 @@ class Job:
     selection: Selection
     effort: Effort
     response: Response
+    is_traced: bool = False
 
     def validate(self) -> None:
         target = self.program[0]
+        if self.is_traced and self.effort.budget is not None:
+            raise UsageError("--trace has to read every call, so it cannot keep to a --budget.")
         if self.is_module:
             _require_module(target)
         elif target != "-" and not Path(target).exists():
@@ -54,8 +58,11 @@ class Job:
             _require_module(plugin, beside=None if self.is_module else Path(target).parent)
         require_a_framework()
 
-    def start(self, journals: Path) -> subprocess.Popen[bytes]:
-        instructions = Instructions(str(journals), str(Path.cwd()), self.selection, self.effort, self.response)
+    def start(self, journals: Path, folder: Path) -> subprocess.Popen[bytes]:
+        for name in (*TRACE_FILES, CALLS_FILE):  # an earlier run's must not pass for this one's
+            (folder / name).unlink(missing_ok=True)
+        settings, own = (self.selection, self.effort, self.response), (str(folder), os.getpid(), rank())
+        instructions = Instructions(str(journals), str(Path.cwd()), *settings, *own, self.is_traced)
         search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
         command = [sys.executable, *(["-m"] if self.is_module else []), *self.program]
@@ -76,7 +83,7 @@ def _require_module(name: str, beside: Path | None = None) -> None:
         raise UsageError(f"there is no module named {name}.")
 
 
-class _Journals:
+class Journals:
     """The journals of all of the program's processes."""
 
     def __init__(self, folder: Path) -> None:
@@ -89,15 +96,15 @@ class _Journals:
         return sorted(self._readers.values(), key=lambda reader: (reader.pid != main_pid, reader.pid))
 
 
-def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode:
+def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate, speaker: str | None = None) -> ExitCode:
     job.validate()
     ranks = Ranks.current()
     own_out = out if ranks is None else ranks.folder(out, ranks.own)
     folder = prepare_folder(own_out)
     with tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
-        journals, progress = _Journals(Path(scratch)), Progress()
+        journals, progress = Journals(Path(scratch)), Progress()
         announcer = Announcer(at_once=job.effort.budget is not None)
-        child = job.start(Path(scratch))
+        child = job.start(Path(scratch), folder)
         relay = Relay(child)
         while child.returncode is None:
             started = time.process_time()
@@ -117,7 +124,7 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate) -> ExitCode
             return not relay.asked_to_stop
 
         try_repros(report, Path.cwd(), keep_going)
-        code = conclude(report, folder, own_out, gate, None if ranks is None else f"rank {ranks.own}")
+        code = conclude(report, folder, own_out, gate, speaker if ranks is None else f"rank {ranks.own}")
     if ranks is None:
         return code
     reports = ranks.gather(folder.parent, in_a_hurry=lambda: relay.asked_to_stop or child.returncode != 0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ulprit.errors import UsageError
 from ulprit.report.environment import processor
 
 HOST = torch.device("cpu")
@@ -71,3 +72,25 @@ def describe_device(device: torch.device) -> dict[str, Any]:
         if version.exists():
             facts["driver_version"] = version.read_text().strip()
     return {name: value if isinstance(value, int) else str(value) for name, value in facts.items() if value is not None}
+
+
+def named(name: str | None) -> torch.device:
+    """A device that works. By default the accelerator, or else the CPU."""
+    if name is None:
+        name = str(torch.accelerator.current_accelerator()) if torch.accelerator.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device="cpu").to(name)
+        probe.cpu()
+    except Exception as error:
+        cause = (
+            str(error).partition("\n")[0][:100] if "Expected one of" not in str(error) else "PyTorch does not know it"
+        )
+        raise UsageError(
+            f"cannot use the device {name}: {cause}. If it needs a plug-in, add --import MODULE."
+        ) from None
+    return probe.device
+
+
+def free_memory(device: torch.device) -> int | None:
+    answer = _ask(device, "mem_get_info", device)
+    return None if answer is None else int(answer[0])

@@ -95,6 +95,9 @@ class Pipeline:
             if is_wanted and (self.depth is Depth.AUTO or self.budget is not None):
                 profile = self.planner.profile(op, event.arguments)
                 profile.checks += 1
+            for recorder in self.recorders if is_wanted and (profile is None or profile.checks == 1) else ():
+                if recorder.calls is not None:
+                    recorder.calls.note(op, event.arguments, event.device)
             if profile is not None and self._is_screened(profile, event):
                 at_once = self._heals or self.budget is not None
                 waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))

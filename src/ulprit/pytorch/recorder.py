@@ -14,6 +14,7 @@ import torch
 
 from ulprit.core.rule import Reference
 from ulprit.pytorch import switches
+from ulprit.pytorch.call_list import CallList
 from ulprit.pytorch.devices import HOST
 from ulprit.pytorch.environment import describe_environment
 from ulprit.pytorch.host_state import HostState
@@ -85,6 +86,7 @@ class Recorder:
         self.ledger, self.root, self._ledger_after_fork = ledger, root, ledger_after_fork
         self.effort, self.response = effort, response
         self.wants = cache(selection.includes)
+        self.calls: CallList | None = None
         self._devices: list[torch.device] = []
 
     @property
@@ -93,6 +95,7 @@ class Recorder:
 
     def continue_in_child(self) -> bool:
         """After a fork: start a ledger of this process's own, if anyone will read it."""
+        self.calls = None
         with suppress(OSError):  # the run is over, and its journals are gone
             if self._ledger_after_fork is not None:
                 self.ledger, self._devices = self._ledger_after_fork(), []

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ulprit.pytorch.call_list import CallList
 from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.recorder import Recorder
@@ -36,6 +37,9 @@ class Session:
         watching.serve([*watching.recorders, self._recorder])
         self._recorder.ledger.before_reading = watching.settle
         watching.notice_earlier_threads(self._recorder)
+
+    def list_calls_in(self, file: Path) -> None:
+        self._recorder.calls = CallList(file)
 
     def end_with_the_program(self) -> None:
         self.__exit__()

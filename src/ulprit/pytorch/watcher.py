@@ -24,6 +24,7 @@ from ulprit.pytorch.recorder import Event, Recorder
 from ulprit.pytorch.schema import ALLOCATIONS, Schema, describe_op
 from ulprit.pytorch.sites import Sites, calling_site
 from ulprit.pytorch.tensors import is_dense, tensors_in
+from ulprit.pytorch.traced import traced
 from ulprit.verdicts import Judgement, Kind
 
 
@@ -86,7 +87,7 @@ class Watcher:
         event = Event(schema.name, device, self._sites.locate(builds_graph), schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
         with self._lock if schema.namespace == "aten" else nullcontext():
-            return pipeline.run(op, args, kwargs, event)
+            return traced(partial(pipeline.run, op, args, kwargs, event), schema, event, pipeline.settle)
 
     def _left_out(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under a budget nearly every call comes this way, so it does as little as it can."""

@@ -58,6 +58,7 @@ class Finding:
     stage: str | None = None  # of a compiler, that is at fault
     graph: list[GraphOp] = field(default_factory=list)  # the fewest ops of compiled code that still show it
     subject: str | None = None  # a saved array, as the command line spells it
+    run: str | None = None  # "A" or "B", in a diff
 
     @property
     def script(self) -> Repro | None:

@@ -32,7 +32,7 @@ class Gate:
             return ExitCode.BUG
         if report.program is not None and report.program.failed:
             return ExitCode.PROGRAM_FAILED
-        if "answer" in report.facts and not report.coverage.calls:  # a description, which had nothing to judge
+        if "divergences" in report.facts or ("answer" in report.facts and not report.coverage.calls):  # a description
             return ExitCode.CLEAN
         if report.verdict is Verdict.UNCHECKED or self.lacks_coverage(report):
             return ExitCode.UNUSABLE

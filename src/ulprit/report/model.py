@@ -80,6 +80,8 @@ class Report:
         ending = max(endings, key=lambda each: (each.failed, each.is_running, each.signal != "SIGTERM"), default=None)
         merged = Report([ledger for report in reports for ledger in report.ledgers], known, ending)
         for report in reports:
+            for ledger in report.ledgers if len(reports) > 1 else ():
+                ledger.facts = {}  # one report's answer does not speak for several
             own = report.merged_environments or [report.environment] * (len(reports) > 1)
             merged.merged_environments += [each for each in own if each not in merged.merged_environments]
         return merged
@@ -97,7 +99,7 @@ class Report:
         for ledger in self.ledgers:
             for entry, count in ledger.counted():
                 if isinstance(entry, Finding):
-                    key = entry.origin, entry.kind, entry.verdict, entry.rank
+                    key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run
                     folded[key] = _folded(folded.get(key), entry, count)
         calls = self._calls_by_origin()
         findings = [
@@ -169,8 +171,12 @@ class Report:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """Of merged reports, the first one's."""
-        return {name: value for ledger in reversed(self.ledgers) for name, value in ledger.facts.items()}
+        return self.ledgers[0].facts if self.ledgers else {}
+
+    @property
+    def first_divergence(self) -> dict[str, Any] | None:
+        """Of a diff, as in report.json. None if the runs agree in every bit."""
+        return self.facts.get("first_divergence")
 
     def amend(self, change: Callable[[Finding], Finding]) -> None:
         for ledger in self.ledgers:

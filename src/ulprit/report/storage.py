@@ -23,7 +23,9 @@ REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 REPRO_FILE = re.compile(r"repro/\d+_\w+\.(py|npz|md)", re.ASCII)
 LARGEST_REPORT = 2**28
-FACTS = ("answer", "subjects", "probe", "first_divergence", "divergences", "search")
+FACTS = ("answer", "subjects", "probe", "first_divergence", "divergences", "first_decision", "search")
+TRACE_FILES = ("trace.bin", "trace.jsonl")
+CALLS_FILE = "calls.jsonl"
 
 
 def prepare_folder(folder: Path) -> Path:

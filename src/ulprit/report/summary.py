@@ -54,14 +54,14 @@ def _grouped(findings: list[Finding], key: Callable[[Finding], Hashable]) -> lis
 
 def grouped(findings: list[Finding]) -> list[list[Finding]]:
     """What is wrong with one op on one device is told once, whatever the lines that it came from."""
-    return _grouped(findings, lambda each: (each.ignored, each.verdict, each.op, each.device, each.kind))
+    return _grouped(findings, lambda each: (each.ignored, each.verdict, each.op, each.device, each.kind, each.run))
 
 
 def headline(report: Report) -> str:
     coverage = report.coverage
     accusing = [finding for finding in report.findings if finding.verdict is not Verdict.UNCHECKED]
     groups = grouped([each for each in accusing if not each.ignored])
-    if "answer" in report.facts and len(report.ledgers) == 1:
+    if "answer" in report.facts:
         return str(report.facts["answer"])
     if groups:
         first = groups[0][0]
@@ -106,7 +106,8 @@ def _in_full(group: list[Finding], earlier: list[list[Finding]], folder: Path | 
 
 def culprit(finding: Finding) -> str:
     rank = "" if finding.rank is None else f" (rank {finding.rank} on {finding.host})"
-    return f"{finding.op} {'in' if finding.subject else 'on'} {finding.device}{rank}"
+    run = f" in run {finding.run}" * bool(finding.run)
+    return f"{finding.op} {'in' if finding.subject else 'on'} {finding.device}{rank}{run}"
 
 
 def explained_by(earlier: list[list[Finding]], finding: Finding) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.comparison import Measure
 from ulprit.core.formats import BFLOAT16, FLOAT32, TF32, Array, Format
 from ulprit.core.judge import Judge
 from ulprit.core.problems import imprecise
-from ulprit.core.survey import SAMPLED_WORK, Limits
+from ulprit.core.survey import SAMPLED_WORK, Limits, Survey
 from ulprit.errors import UsageError
 from ulprit.fused.noise import Model, Noise
 from ulprit.kernels.assertion import described, judged, named
@@ -59,6 +61,7 @@ def _badness(judgement: Judgement) -> tuple[int, int]:
     )
 
 
+@np.errstate(all="ignore")
 def _judged(reading: Reading) -> Judgement:
     """A sample finds most faults, which spares a large result a second pass for its error map."""
     call, rule, limits = reading.call, reading.rule, Limits(cores=min(os.cpu_count() or 1, MOST_CORES))
@@ -73,13 +76,16 @@ def _judged(reading: Reading) -> Judgement:
         # Only the very same roundings leave a difference that float32 explains.
         if _is_plausible(measure, cut):
             trial = replace(call, args=(*(_cut(each, cut, truncates) for each in call.args[:2]), *call.args[2:]))
-            if not Judge()(trial, rule, sample).problems and not Judge()(trial, rule, limits).problems:
+            if not any(Survey(trial, rule, each).under(Arithmetic.sound(FLOAT32)).misfits for each in (sample, limits)):
                 description = f"its factors are cut to {cut.name}, {cut.bits} significant bits of 24"
                 return Judgement.of(imprecise(Cause.OPERANDS, description, measure, FLOAT32, FLOAT32.bits - cut.bits))
     return judgement
 
 
 def _is_plausible(measure: Measure, cut: Format) -> bool:
+    """Cut factors spoil the whole result."""
+    if measure.frame is not None and measure.frame.is_counted and measure.frame.wrong < math.prod(measure.shape) / 1000:
+        return False
     return bool(np.median(measure.error) > cut.u / 2**10 * np.median(np.abs(measure.expected)))
 
 

@@ -26,6 +26,7 @@ from ulprit.pytorch.screening.readings import differs, fetch, gap
 from ulprit.pytorch.sites import calling_site
 from ulprit.pytorch.taping.tape import Tape, WritesBorrowedError
 from ulprit.pytorch.tensors import tensors_in
+from ulprit.pytorch.traced import traced
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Method
 from ulprit.settings import Depth
@@ -63,8 +64,11 @@ class CheckedGraph:
         if not self._is_watching():
             return self._compiled(*args)
         named = {f"input {at}": each for at, each in enumerate(args)}
-        event, call = Event(OP, devices.device_of(tensors_in(args)), calling_site(), named), None
-        budget = self._pipeline.budget
+        event = Event(OP, devices.device_of(tensors_in(args)), calling_site(), named)
+        return traced(partial(self._checked, args, event), None, event, self._pipeline.settle)
+
+    def _checked(self, args: Sequence[Any], event: Event) -> Any:
+        call, budget = None, self._pipeline.budget
         if not any(each.wants(OP) for each in self._pipeline.recorders) or (budget and budget.is_spent()):
             event.judgement = SKIPPED
         else:

@@ -38,6 +38,8 @@ def suspect_lines(call: Call, has_addend: bool) -> list[Cuts]:
 
 def _times(matrix: Array, vectors: Array, is_flipped: bool, with_sizes: bool = False) -> tuple[Array, Array]:
     """matrix @ vectors, or its transpose's, and the norms of its lines."""
+    if matrix.ndim == 2 and matrix.strides[0] < matrix.strides[1]:  # pieces of rows would be scattered in memory
+        matrix, is_flipped = matrix.T, not is_flipped
     *batch, rows, columns = matrix.shape
     lines = columns if is_flipped else rows
     products, squares = np.zeros((*batch, lines, VECTORS)), np.zeros((*batch, lines))

@@ -1,0 +1,1 @@
+"""`ulprit probe`: how a device does arithmetic, from its results alone."""

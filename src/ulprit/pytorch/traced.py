@@ -1,0 +1,145 @@
+"""PyTorch's calls into the trace."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.core.formats import Array
+from ulprit.core.rule import NoJudgement
+from ulprit.pytorch import devices, switches
+from ulprit.pytorch.guard import guarded
+from ulprit.pytorch.probed import Probed
+from ulprit.pytorch.recorder import Event
+from ulprit.pytorch.schema import Schema
+from ulprit.pytorch.tensors import is_addressable, is_dense, map_tensors, read, storage_length, tensors_in
+from ulprit.report.source_lines import where
+from ulprit.tracing.format import OUTSIDE, SEVERAL, Role
+from ulprit.tracing.writer import Seen, Traced, Writer
+
+DECISIONS = frozenset({"argmax", "argmin", "topk", "kthvalue"})
+COPIES = frozenset({"_to_copy", "clone", "copy", "lift_fresh_copy"})
+WITHOUT_BEARING = frozenset({"device", "pin_memory", "layout", "memory_format", "non_blocking", "generator"})
+# By a part of the op's name: how many of its first outputs are defined. The others are partly scratch.
+DEFINED_OUTPUTS = {
+    "attention": 1,
+    "ctc_loss": 1,
+    "embedding_bag": 1,
+    "log_sigmoid": 1,
+    "rrelu": 1,
+    "rnn": 3,
+    "batch_norm": 3,
+}
+
+_writers: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Writer, int]] = weakref.WeakKeyDictionary()
+_where = lru_cache(maxsize=2**14)(where)
+
+
+def _role(schema: Schema | None) -> Role:
+    if schema is None:
+        return Role.FUSED
+    if schema.is_random and "attention" not in schema.base:
+        return Role.DRAW if schema.base == "multinomial" else Role.RANDOM
+    if schema.base in DECISIONS or (schema.base in ("max", "min") and len(schema.returns) == 2):
+        return Role.DECISION
+    return Role.ELEMENTWISE if schema.rule is not None and schema.rule.elementwise else Role.OTHER
+
+
+def _values(tensor: torch.Tensor) -> Array:
+    with suppress(NoJudgement):
+        return read(tensor, keep=False)
+    return np.zeros(0)
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    return tensor.untyped_storage() if is_dense(tensor) and is_addressable(tensor) else None
+
+
+def _seen(writer: Writer, tensor: torch.Tensor) -> Seen:
+    storage = _storage(tensor)
+    owner, number = (None, OUTSIDE) if storage is None else _writers.get(storage, (None, OUTSIDE))
+    return writer.see(_values(tensor), number if owner is writer else OUTSIDE)
+
+
+def _generator_state(event: Event) -> bytes:
+    generator = event.arguments.get("generator")
+    module = torch if event.device.type == "cpu" else getattr(torch, event.device.type, None)
+    if generator is None and not hasattr(module, "get_rng_state"):
+        return b""
+    state = generator.get_state() if generator is not None else module.get_rng_state()  # type: ignore[union-attr]
+    return read(state).tobytes()
+
+
+def _outputs(schema: Schema | None, event: Event, result: Any) -> list[torch.Tensor]:
+    if schema is None:
+        return list(tensors_in(result))
+    outputs = list(schema.output_tensors(event.arguments, result).values())
+    defined = (
+        count for part, count in DEFINED_OUTPUTS.items() if part in schema.base and "backward" not in schema.base
+    )
+    return outputs[::-1] if _role(schema) is Role.DECISION else outputs[: next(defined, None)]
+
+
+@contextmanager
+def _paused(writer: Writer, is_wanted: bool) -> Iterator[None]:
+    """Whether a compiled graph's library calls are seen depends on the check, so none of them is traced."""
+    writer.is_paused = is_wanted
+    try:
+        yield
+    finally:
+        writer.is_paused = False
+
+
+def traced(run: Callable[[], Any], schema: Schema | None, event: Event, settle: Callable[[], None]) -> Any:
+    """`schema` is None for a compiled graph. Calls that cannot be read when they return are left out."""
+    writer = Writer.current
+    if writer is None or writer.is_paused or (schema and schema.is_collective) or devices.is_capturing(event.device):
+        return run()
+    guard = partial(guarded, event.host, lambda failure: writer.give_up(failure.problems[0].summary))
+    role, unread = _role(schema), {*schema.unread, *["self"] * schema.base.endswith("_like")} if schema else set()
+    with guard():
+        arguments = {name: each for name, each in event.arguments.items() if name not in unread | WITHOUT_BEARING}
+        inputs = [_seen(writer, each) for each in tensors_in(arguments)]
+        generator = _generator_state(event) if role in (Role.RANDOM, Role.DRAW) else b""
+    with _paused(writer, schema is None):
+        result = run()
+    if Writer.current is not writer:
+        return result
+    with guard():
+        settle()
+        outputs = _outputs(schema, event, result)
+        devices.wait_for(outputs)
+        device = str(devices.device_of(outputs, event.device))
+        with event.host.restored():
+            writer.note_device(device, partial(Probed, device))
+        call = Traced(
+            event.op,
+            device,
+            _where(event.site.line, writer.root),
+            event.site.module_path(),
+            role,
+            inputs,
+            list(map(_values, outputs)),
+            event.judgement,
+            {
+                "threads": torch.get_num_threads(),
+                "rounding_mode": event.host.rounding or "nearest",
+                "flushes_subnormals": event.host.flushes,
+                **switches.read_all(),
+            },
+            repr(list(map_tensors(lambda _: None, arguments).values())),
+            generator,
+            schema is not None and schema.base in COPIES,
+        )
+        number = writer.add(call)
+        for tensor in outputs:
+            if (storage := _storage(tensor)) is not None:
+                is_partial = storage in _writers and tensor.numel() < storage_length(tensor)
+                _writers[storage] = writer, SEVERAL if is_partial else number
+    return result

@@ -1,0 +1,1 @@
+"""Traces of runs, and `ulprit diff`: where two runs part, and why."""

@@ -1,0 +1,220 @@
+"""From a source of difference to its cause. What was measured is kept apart from what is only likely."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ulprit.report.findings import Where
+from ulprit.tracing import evidence
+from ulprit.tracing.alignment import op_name
+from ulprit.tracing.evidence import ARITHMETIC, Clue, Reason, kind_of
+from ulprit.tracing.format import Role
+from ulprit.tracing.reader import Entry
+from ulprit.tracing.settings import SIDES, Difference, differences
+from ulprit.tracing.sources import Origin, Source
+from ulprit.verdicts import Cause, Verdict
+
+MOST_OPS = 6
+ADVICE = {
+    Reason.ROUNDING_MODE: "round to nearest in every thread. Find the library that calls fesetround: threads that "
+    "start meanwhile keep its mode",
+    Reason.FLUSH: "do not load the library that was built with -ffast-math, or call torch.set_flush_denormal(False) "
+    "right after it, before any parallel op",
+    Reason.NONDETERMINISM: "call torch.use_deterministic_algorithms(True)",
+    Reason.BUG: "send that run's repro to the vendor. Until it is fixed, ulprit run --heal puts right results in",
+}
+_OF_SHORTCUTS = {Cause.FLUSH: Reason.FLUSH, Cause.ROUNDING_MODE: Reason.ROUNDING_MODE}
+
+
+@dataclass(frozen=True)
+class Divergence:
+    op: str
+    where: Where
+    module: str | None
+    calls: list[int | None]  # its number in each trace
+    count: int
+    size: float  # relative to the largest value of a sample, and 0 if the sample misses it
+    cause: Reason = Reason.UNKNOWN
+    verdict: Verdict | None = None  # None where the runs do not compute the same thing
+    side: str | None = None  # that has the bug, or loses precision
+    measured: list[str] = field(default_factory=list)
+    likely: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)
+    advice: str | None = None
+    variables: dict[str, str] = field(default_factory=dict)  # the advice, as an environment for both runs
+
+
+def with_clues(found: Divergence, clues: list[Clue], guess: Clue, settings: list[Difference]) -> Divergence:
+    cause = (clues or [guess])[0].reason
+    remedies = [each for each in settings if each.advice and cause not in ADVICE]
+    return replace(
+        found,
+        cause=cause,
+        measured=[*found.measured, *dict.fromkeys(each.text for each in clues)],
+        likely=[guess.text] * (not clues),
+        settings=list(map(str, settings)),
+        advice=found.advice or ADVICE.get(cause) or "; ".join(str(each.advice) for each in remedies) or None,
+        variables={} if found.advice else {name: text for each in remedies for name, text in each.variables.items()},
+    )
+
+
+def explain(source: Source) -> Divergence:
+    entries = [each for stretch in source.stretches for each in stretch]
+    worst = min(entries, key=lambda each: (each.verdict is not Verdict.BUG, each.verdict is not Verdict.IMPRECISE))
+    if source.origin is Origin.GAP and worst.verdict is not Verdict.BUG:
+        worst = min(filter(None, source.stretches), key=len)[0]
+    calls = [stretch[0].number if stretch else None for stretch in source.stretches]
+    found = Divergence(worst.signature.op, worst.where, worst.module, calls, source.count, float(f"{source.size:.2g}"))
+    if source.origin is Origin.DATA:
+        return _of_the_data(found, source)
+    found = _judged(found, source)
+    if found.verdict is Verdict.BUG:
+        return with_clues(found, [Clue(Reason.BUG, f"its result is wrong in {found.side}")], Clue(Reason.BUG, ""), [])
+    return _of_a_gap(found, source) if source.origin is Origin.GAP else _of_an_op(found, *entries)
+
+
+def _judged(found: Divergence, source: Source) -> Divergence:
+    for verdict in (Verdict.BUG, Verdict.IMPRECISE, Verdict.UNCHECKED):
+        sides = [side for side, own in zip(SIDES, source.stretches, strict=True) if verdict in [e.verdict for e in own]]
+        if sides:
+            return replace(found, verdict=verdict, side=" and ".join(sides))
+    return replace(found, verdict=Verdict.ROUNDING)
+
+
+def _typed(entry: Entry) -> str:
+    return ", ".join(f"{dtype}{shape}" for dtype, shape in entry.signature.inputs) or "no array"
+
+
+def _of_the_data(found: Divergence, source: Source) -> Divergence:
+    [a], [b] = source.stretches
+    if a.dtype != b.dtype:
+        text = f"it computes in {a.dtype} in A and in {b.dtype} in B"
+        return replace(found, cause=Reason.PRECISION, measured=[text], advice="use the same dtype in both runs")
+    if source.is_only_options:
+        text = "its arrays are equal, but a number or an option differs"
+    elif _typed(a) != _typed(b):
+        text = f"it gets {_typed(a)} in A and {_typed(b)} in B, and their first rows differ or cannot be matched"
+    else:
+        text = "it gets other values, which no traced call has computed"
+    advice = "give both runs the same data, weights and options, and seed Python's and NumPy's generators too"
+    return replace(found, cause=Reason.INPUTS, measured=[text], advice=advice)
+
+
+def _is_small(size: float, entries: list[Entry]) -> bool:
+    """At most the lower half of the digits. This only words the cause; the verdicts are the judge's."""
+    is_narrow = any("16" in each.dtype or each.shortcut for each in entries)
+    return size < (2**-4 if is_narrow else 2**-10)
+
+
+def _guess(entry: Entry) -> Clue:
+    name = op_name(entry.signature)
+    if ARITHMETIC.search(name):
+        return Clue(Reason.FMA, "one side rounds a product and a sum once, or multiplies by a reciprocal")
+    if entry.signature.role is Role.ELEMENTWISE:
+        return Clue(Reason.LIBRARY, "the two sides approximate the function differently")
+    return Clue(Reason.ORDER, "the two sides add its terms in different orders")
+
+
+def _of_a_gap(found: Divergence, source: Source) -> Divergence:
+    entries = [each for stretch in source.stretches for each in stretch]
+    names = [list(dict.fromkeys(op_name(each.signature) for each in stretch)) for stretch in source.stretches]
+    a, b = (", ".join(own[:MOST_OPS]) + ", ..." * (len(own) > MOST_OPS) or "nothing" for own in names)
+    found = replace(found, measured=[f"here A runs {a}, and B runs {b}"])
+    narrowest = [min((each.dtype[-2:] for each in stretch), default="32") for stretch in source.stretches]
+    if "_to_copy" in [*names[0], *names[1]] and narrowest[0] != narrowest[1]:
+        return replace(found, cause=Reason.PRECISION, advice="use the same dtype, and autocast in both runs or in none")
+    if not all(source.stretches) or not _is_small(source.size, entries):
+        return replace(found, cause=Reason.CONTROL_FLOW, verdict=None, side=None)
+    guess = min(map(_guess, entries), key=lambda each: [Reason.ORDER, Reason.LIBRARY, Reason.FMA].index(each.reason))
+    likely = ["one side fuses what the other computes in steps", guess.text]
+    return replace(found, cause=guess.reason, likely=likely, advice="use the same kernel or backend in both runs")
+
+
+def _of_the_state(a: Entry, b: Entry) -> tuple[list[Clue], list[Clue]]:
+    """Rounding, and flushing. The probe comes at the end, so it speaks for a call only if the state has stayed."""
+    clues = [
+        Clue(reason, f"{words} at this call: {a.state.get(key)} in A, {b.state.get(key)} in B")
+        for reason, key, words in (
+            (Reason.ROUNDING_MODE, "rounding_mode", "the main thread's rounding mode"),
+            (Reason.FLUSH, "flushes_subnormals", "the main thread flushes subnormals"),
+        )
+        if a.state.get(key) != b.state.get(key)
+    ]
+    keys = ("rounding_mode", "flushes_subnormals")
+    if all(each.state.get(key) == each.trace.states[-1].get(key) for each in (a, b) for key in keys):
+        clues += evidence.of_the_threads([a.probe, b.probe])
+    values = np.abs([a.record["sample"], b.record["sample"]])
+    is_normal = np.any((values[0] != values[1]) & (values.min(0) > (2.0**-10 if a.dtype == "float16" else 2.0**-100)))
+    flushing = [each for each in clues if each.reason is Reason.FLUSH and not is_normal]
+    return [each for each in clues if each.reason is Reason.ROUNDING_MODE], flushing
+
+
+def _settings(a: Entry, b: Entry) -> list[Difference]:
+    """As they were at the call."""
+    environments = [
+        {
+            **each.trace.environment,
+            "threads": each.state.get("threads"),
+            "switches": {name: value for name, value in each.state.items() if name.startswith(("torch.", "jax"))},
+        }
+        for each in (a, b)
+    ]
+    found = differences(environments, [a.signature.device, b.signature.device])
+    return [each for each in found if each.reaches(op_name(a.signature))] or found
+
+
+def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
+    name, role, probes = op_name(a.signature), a.signature.role, [a.probe, b.probe]
+    (rounding, flushing), settings, guess = _of_the_state(a, b), _settings(a, b), _guess(a)
+    if role in (Role.RANDOM, Role.DRAW):
+        return _of_a_draw(found, a, b, rounding, settings)
+    if a.signature.inputs != b.signature.inputs and not (rounding or settings):
+        return _of_the_batch(found, a, b)
+    clues = rounding + [
+        Clue(_OF_SHORTCUTS.get(each.shortcut, Reason.PRECISION), f"the check finds {each.shortcut} in {side}")
+        for side, each in zip(SIDES, (a, b), strict=True)
+        if each.shortcut is not None and a.shortcut is not b.shortcut
+    ]
+    if ARITHMETIC.search(name):
+        clues += evidence.of_arithmetic(probes, a.dtype)
+    elif role is Role.ELEMENTWISE:
+        clues += evidence.of_a_function(probes, name.removeprefix("_foreach_").removesuffix("_backward"), a.dtype)
+    else:
+        kind = "matmul" if role is Role.FUSED else kind_of(name)
+        clues += list(evidence.of_repeats(probes, kind, a.dtype)) or evidence.of_sums(probes, kind, a.dtype)
+        if not settings:
+            guess = Clue(Reason.NONDETERMINISM, "no setting differs, so the order of its additions varies by itself")
+    if any(each.reason is Reason.PRECISION for each in clues[:1]) and not any(each.advice for each in settings):
+        found = replace(found, advice="turn off TF32 or its like in the vendor's settings")
+    return with_clues(found, clues + flushing, guess, settings)
+
+
+def _of_a_draw(found: Divergence, a: Entry, b: Entry, rounding: list[Clue], settings: list[Difference]) -> Divergence:
+    found, guess = replace(found, verdict=None, side=None), Clue(Reason.RANDOM, "")
+    if a.signature.device.partition(":")[0] != b.signature.device.partition(":")[0]:
+        text, advice = "each kind of device has a generator of its own", "draw on the CPU, and move the result"
+    elif a.record["generator"] != b.record["generator"]:
+        text, advice = "the generator is in another state", "seed both runs alike, and draw the same things before"
+    elif a.signature.outputs != b.signature.outputs:
+        text, advice = "draws of different shapes use the generator differently", "draw the same shape, and slice it"
+    else:
+        return with_clues(found, rounding or [Clue(Reason.RANDOM, "the same seed gives other bits")], guess, settings)
+    return with_clues(replace(found, advice=advice), [Clue(Reason.RANDOM, text)], guess, [])
+
+
+def _of_the_batch(found: Divergence, a: Entry, b: Entry) -> Divergence:
+    settings = [f"the batch: it gets {_typed(a)} in A and {_typed(b)} in B"]
+    if a.signature.outputs[:1] == b.signature.outputs[:1] or not _is_small(found.size, [a, b]):
+        text = "it combines the rows of a batch, by its definition"
+        return replace(found, cause=Reason.INPUTS, verdict=None, side=None, likely=[text], settings=settings)
+    guess = _guess(a)
+    return replace(
+        found,
+        cause=guess.reason,
+        measured=["the same row gets other bits in a batch of another size"],
+        likely=[f"the kernel depends on the shape, so {guess.text}"],
+        settings=settings,
+        advice="pad every batch to one size, and keep the row's place in it",
+    )

@@ -1,0 +1,102 @@
+"""`ulprit diff`, and the two questions that are a diff on one machine."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from ulprit.errors import UsageError
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.ledger import Ledger
+from ulprit.report.model import Report
+from ulprit.report.sections import Section
+from ulprit.report.storage import REPORT_FILE, TRACE_FILES, load
+from ulprit.report.text import plural
+from ulprit.tracing import probes, wording
+from ulprit.tracing.causes import Divergence, explain
+from ulprit.tracing.comparison import compare
+from ulprit.tracing.reader import Trace
+from ulprit.tracing.settings import SIDES
+from ulprit.tracing.sources import sources
+
+
+@dataclass(frozen=True)
+class Question:
+    """How the answer begins."""
+
+    if_equal: str
+    if_different: str
+
+
+RUNS = Question("the runs agree in every bit", "the runs part at")
+REPEAT = Question("the program repeats: two runs agree in every bit", "the program does not repeat. Two runs part at")
+BATCH = Question("the row has the same bits alone and in its batch", "the row depends on its batch, first in")
+
+
+def _answer(found: list[Divergence], answer: str, sections: list[Section]) -> Ledger:
+    ledger, listed = Ledger(), [asdict(each) for each in found]
+    ledger.sections = sections
+    ledger.facts = {"answer": answer, "first_divergence": next(iter(listed), None), "divergences": listed}
+    return ledger
+
+
+def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Question) -> Ledger:
+    comparison = compare(first, second)
+    found, paired, notes = list(map(explain, sources(comparison))), len(comparison.size), []
+    for side, name, trace in zip(SIDES, names, (first, second), strict=True):
+        alone = int(trace.length - trace.columns["is_copy"].sum()) - paired
+        facts = [plural(trace.length, "call"), alone and f"{alone:,} of them only here"]
+        facts.append("" if trace.is_whole else "cut short, and so without a probe")
+        notes.append(f"{side} is {name}: {', '.join(str(each) for each in facts if each)}.")
+    if not found:
+        extent = "" if first.is_whole and second.is_whole else ", as far as both traces go"
+        answer = f"{question.if_equal}{extent} ({plural(paired, 'call')} compared)."
+        if not paired:
+            raise UsageError("the traces have no call in common, so nothing can be compared.")
+        return _answer([], answer, [Section("Runs", notes)])
+    decision = wording.first_decision(comparison)
+    sections = [*wording.sections(found), wording.growth(comparison, decision), Section("Runs", notes)]
+    ledger = _answer(found, wording.headline(found, question.if_different), sections)
+    ledger.facts["first_decision"] = decision and {
+        "call": int(comparison.calls[0][decision[0]]),
+        "summary": decision[1],
+    }
+    return ledger
+
+
+def with_findings(answer: Ledger, reports: dict[str, Report]) -> Report:
+    for side, report in reports.items():
+        report.amend(lambda each, side=side: replace(each, run=side))  # type: ignore[misc]
+    merged = Report([answer, *(each for report in reports.values() for each in report.ledgers)], KnownFindings())
+    merged.merged_environments = [report.environment for report in reports.values()]
+    return merged
+
+
+def diff(first: Path, second: Path, question: Question = RUNS) -> Report:
+    folders = [each.parent if each.is_file() else each for each in (first, second)]
+    for folder in folders:
+        if not folder.is_dir():
+            raise UsageError(f"cannot read {folder}: no such folder.")
+    files = {side: folder / REPORT_FILE for side, folder in zip(SIDES, folders, strict=True)}
+    reports = {side: load(file) for side, file in files.items() if file.exists()}
+    traces = [Trace(each) if (each / TRACE_FILES[0]).exists() else None for each in folders]
+    if traces[0] is not None and traces[1] is not None:
+        return with_findings(of_traces(traces[0], traces[1], (str(first), str(second)), question), reports)
+    measured = []
+    for side, folder, trace in zip(SIDES, folders, traces, strict=True):
+        if trace is not None and trace.probes:
+            measured.append((list(trace.probes.values())[-1], trace.environment))
+        elif side in reports and isinstance(reports[side].facts.get("probe"), dict):
+            measured.append((reports[side].facts["probe"], reports[side].environment))
+        elif (folder / "rank-0").is_dir():
+            raise UsageError(f"each rank has a trace of its own. Name one, like {folder / 'rank-0'}.")
+        else:
+            lacks = "no trace and no probe" if trace is None else "no probe, and the other folder has no trace"
+            raise UsageError(f"{folder} has {lacks}. Make one with ulprit run --trace, or ulprit probe.")
+    found, sections = probes.compare(*zip(*measured, strict=True))
+    sections = [*wording.sections(found[:1]), *sections] if found else sections
+    first_cause = found and f"first in {found[0].op}, because of {wording.CAUSES[found[0].cause]}"
+    answer = f"the probes differ, {first_cause}." if found else "the probes agree in all that both have measured."
+    report = Report([_answer(found, answer, sections)], KnownFindings())
+    report.merged_environments = [environment for _, environment in measured]
+    return report

@@ -1,0 +1,89 @@
+"""Corresponding calls side by side: which inputs and outputs are equal, and how far apart the others are."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import numpy as np
+
+from ulprit.core.formats import Array
+from ulprit.tracing.alignment import align
+from ulprit.tracing.format import IN_THE_ROW, INPUTS, OUTPUTS, Batch, Signature, Typed, divisions
+from ulprit.tracing.reader import Trace, pieces
+
+WHOLE, UNLIKE = -1, -2  # in place of a part that two arrays share
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Every array has a row for each pair of calls."""
+
+    traces: tuple[Trace, Trace]
+    calls: tuple[Array, Array]
+    inputs_differ: Array  # for each input
+    options_differ: Array
+    outputs_differ: Array
+    first_output_differs: Array
+    size: Array  # of the difference, from the samples
+
+
+def shared_parts(first: Typed | None, second: Typed | None, batches: tuple[Batch, Batch]) -> tuple[int, int]:
+    if first is None or second is None or first[0] != second[0]:
+        return (WHOLE, WHOLE) if first is second else (UNLIKE, UNLIKE)
+    a, b = first[1] or [1], second[1] or [1]
+    if math.prod(a) == math.prod(b):
+        return WHOLE, WHOLE
+    if a[1:] == b[1:] and a[0] and b[0]:
+        rows = math.gcd(a[0], b[0])
+        counts = [(own[0] // rows, divisions(own[0], batch)) for own, batch in zip((a, b), batches, strict=True)]
+        if all(count in known for count, known in counts):
+            return counts[0][1].index(counts[0][0]), counts[1][1].index(counts[1][0])
+    return UNLIKE, UNLIKE
+
+
+def _plan(first: Signature, second: Signature, batches: tuple[Batch, Batch]) -> list[tuple[int, int]]:
+    """A kernel on another device may have further outputs, which are passed over."""
+    inputs = [shared_parts(a, b, batches) for a, b, _ in zip_longest(first.inputs, second.inputs, range(INPUTS))]
+    outputs = [shared_parts(a, b, batches) for a, b in zip(first.outputs, second.outputs, strict=False)]
+    return [*inputs[:INPUTS], *[*outputs, *[(UNLIKE, WHOLE)] * OUTPUTS][:OUTPUTS]]
+
+
+def _differ(first: Array, second: Array, plan: Array) -> Array:
+    parts = [
+        np.take_along_axis(own["parts"], np.maximum(plan[..., side, None], 0), -1)[..., 0]
+        for side, own in enumerate((first, second))
+    ]
+    differ = np.where(plan[..., 0] == WHOLE, first["whole"] != second["whole"], parts[0] != parts[1])
+    return np.asarray(np.where(plan[..., 0] == UNLIKE, plan[..., 1] == UNLIKE, differ))
+
+
+def relative_difference(first: Array, second: Array) -> Array:
+    """Along the last axis. A NaN or infinity on one side only counts as 1."""
+    with np.errstate(all="ignore"):
+        gaps = np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, np.abs(first - second))
+        largest = np.nan_to_num(np.maximum(np.abs(first), np.abs(second)), posinf=0).max(-1)
+        return np.asarray(np.where(gaps.any(-1), np.fmin(gaps.max(-1) / largest, 1), 0))
+
+
+def compare(first: Trace, second: Trace) -> Comparison:
+    calls = align(first, second)
+    count, width = len(calls[0]), len(second.signatures)
+    keys = first.columns["signature"][calls[0]].astype(np.int64) * width + second.columns["signature"][calls[1]]
+    unique, which = np.unique(keys, return_inverse=True)
+    pairs = ((first.signatures[key // width], second.signatures[key % width]) for key in unique.tolist())
+    plans = np.array([_plan(*pair, (first.batch, second.batch)) for pair in pairs], np.int8)
+    inputs, outputs = np.zeros((count, INPUTS), bool), np.zeros((count, OUTPUTS), bool)
+    options, size = np.zeros(count, bool), np.zeros(count, np.float32)
+    for piece in pieces(count):
+        a, b, plan = first.records(calls[0][piece]), second.records(calls[1][piece]), plans[which[piece]]
+        inputs[piece] = _differ(a["inputs"], b["inputs"], plan[:, :INPUTS])
+        outputs[piece] = _differ(a["outputs"], b["outputs"], plan[:, INPUTS:])
+        options[piece] = (a["options"] != b["options"]) & np.all(plan[..., 1] == WHOLE, 1)  # sizes are options too
+        of_the_row, of_all = (
+            relative_difference(a["sample"][:, part], b["sample"][:, part])
+            for part in (slice(IN_THE_ROW), slice(IN_THE_ROW, None))
+        )
+        size[piece] = np.where(plan[:, INPUTS, 0] >= 0, of_the_row, of_all)
+    return Comparison((first, second), calls, inputs, options, np.asarray(outputs.any(1)), outputs[:, 0], size)

@@ -1,0 +1,131 @@
+"""The places where a difference arises, apart from the many that only hand one on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from ulprit.core.formats import Array
+from ulprit.tracing.comparison import Comparison, relative_difference
+from ulprit.tracing.format import IN_THE_ROW, SEVERAL, VERDICTS, Signature
+from ulprit.tracing.reader import Entry, Trace
+from ulprit.verdicts import Verdict
+
+MOST_SOURCES = 200  # of each origin
+LONGEST_STRETCH = 256  # calls of one gap that are looked at
+
+
+class Origin(Enum):
+    OP = auto()  # equal inputs, different outputs
+    DATA = auto()  # inputs that no earlier difference explains
+    GAP = auto()  # other calls
+
+
+@dataclass(frozen=True)
+class Source:
+    """`stretches` has the calls of each side. Only those of a gap are not one each."""
+
+    origin: Origin
+    position: float  # among the pairs of calls
+    stretches: tuple[list[Entry], list[Entry]]
+    size: float
+    count: int = 1
+    is_only_options: bool = False
+
+
+class _Side:
+    """For each call its pair, or else its gap. Gap n lies before pair n. The last two rows stand for no call."""
+
+    def __init__(self, trace: Trace, paired: Array) -> None:
+        self.trace, self.paired = trace, paired
+        self.pair, self.gap = np.full((2, trace.length + 2), -1, np.int32)
+        self.pair[paired] = np.arange(len(paired))
+        self.alone = np.flatnonzero((self.pair[:-2] < 0) & ~trace.columns["is_copy"])
+        self.gap[self.alone] = self.gaps = np.searchsorted(paired, self.alone)
+        self.writers = trace.columns["writers"][paired]
+
+    def calls_in(self, gap: int) -> Array:
+        return self.alone[slice(*np.searchsorted(self.gaps, [gap, gap + 1]))]
+
+    def last_calls(self, gaps: Array) -> Array:
+        return np.asarray(self.alone[np.searchsorted(self.gaps, gaps, "right") - 1])
+
+    def signatures(self, calls: Array) -> list[Signature]:
+        return [self.trace.signatures[each] for each in np.unique(self.trace.columns["signature"][calls])]
+
+
+def sources(comparison: Comparison) -> list[Source]:
+    sides = [_Side(*each) for each in zip(comparison.traces, comparison.calls, strict=True)]
+    differs = np.append(comparison.outputs_differ, False)
+    has_other_inputs = comparison.inputs_differ.any(1)
+    is_bug = np.any([each.trace.columns["verdict"][each.paired] == VERDICTS.index(Verdict.BUG) for each in sides], 0)
+    arises = differs[:-1] & (is_bug | ~(has_other_inputs | comparison.options_differ))
+    found = [*_grouped(Origin.OP, arises, comparison), *_gaps(comparison, sides, differs)]
+    earliest = min([*(each.position for each in found), *np.flatnonzero(differs)[:1]], default=np.inf)
+    is_explained = np.zeros_like(comparison.inputs_differ)
+    for side in sides:
+        is_explained |= differs[side.pair[side.writers]] | (side.gap[side.writers] >= 0)
+        is_explained |= (side.writers == SEVERAL) & (np.arange(len(side.paired)) > earliest)[:, None]
+    is_new = (comparison.inputs_differ & ~is_explained).any(1) | (comparison.options_differ & ~has_other_inputs)
+    found += _grouped(Origin.DATA, differs[:-1] & is_new & ~arises, comparison)
+    return sorted(found, key=lambda each: each.position)
+
+
+def _grouped(origin: Origin, chosen: Array, comparison: Comparison) -> Iterator[Source]:
+    """The first of each op, line and verdict stands for the others."""
+    pairs, (first, second) = np.flatnonzero(chosen), comparison.traces
+    a, b = (own.columns[calls[pairs]] for own, calls in zip(comparison.traces, comparison.calls, strict=True))
+    numbers: dict[object, int] = {}
+    lines = [numbers.setdefault((each.op, first.places[each.place][0]), len(numbers)) for each in first.signatures]
+    worst = np.maximum(np.maximum(a["verdict"], b["verdict"]), VERDICTS.index(Verdict.ROUNDING))
+    keys = np.array(lines, np.int64)[a["signature"]] * len(VERDICTS) + worst
+    _, starts, counts = np.unique(keys, return_index=True, return_counts=True)
+    for start, count in sorted(zip(pairs[starts].tolist(), counts.tolist(), strict=True))[:MOST_SOURCES]:
+        entries = [first.entry(comparison.calls[0][start])], [second.entry(comparison.calls[1][start])]
+        is_only_options = not comparison.inputs_differ[start].any()
+        yield Source(origin, start, entries, float(comparison.size[start]), count, is_only_options)
+
+
+def _gaps(comparison: Comparison, sides: list[_Side], differs: Array) -> Iterator[Source]:
+    """Those that leave a difference, and were not handed one."""
+    count = len(comparison.size) + 1
+    is_read, leaves, inherits = np.zeros((3, count + 1), bool)
+    size = np.full(count + 1, np.nan, np.float32)
+    for side in sides:
+        read = side.gap[side.writers]
+        is_read[read] = True
+        pairs, slots = np.nonzero(comparison.inputs_differ & (read >= 0))
+        leaves[read[pairs, slots]], size[read[pairs, slots][::-1]] = True, comparison.size[pairs[::-1]]
+    on_both = np.intersect1d(sides[0].gaps, sides[1].gaps)
+    for piece in np.array_split(on_both, 1 + len(on_both) // 2**15) if on_both.size else ():
+        a, b = (side.trace.records(side.last_calls(piece)) for side in sides)
+        leaves[piece] |= ~is_read[piece] & (a["outputs"]["whole"][:, 0] != b["outputs"]["whole"][:, 0])
+        size[piece] = np.fmin(
+            size[piece], relative_difference(a["sample"][:, IN_THE_ROW:], b["sample"][:, IN_THE_ROW:])
+        )
+    for side in sides:
+        writers = side.trace.columns["writers"][side.alone]
+        from_a_gap = leaves[side.gap[writers]] & (side.gap[writers] != side.gaps[:, None])
+        inherits[side.gaps[(differs[side.pair[writers]] | from_a_gap).any(1)]] = True
+    chosen = leaves & ~inherits
+    chosen[count - 1] |= _goes_on_longer(sides, count - 1)
+    groups: dict[object, list[int]] = {}
+    for gap in np.flatnonzero(chosen[:-1]).tolist():
+        key = tuple((each.op, each.place) for side in sides for each in side.signatures(side.calls_in(gap)[:1]))
+        groups.setdefault(key, []).append(gap)
+    for gap, *others in list(groups.values())[:MOST_SOURCES]:
+        one, other = ([side.trace.entry(each) for each in side.calls_in(gap)[:LONGEST_STRETCH]] for side in sides)
+        yield Source(Origin.GAP, gap - 0.5, (one, other), float(np.nan_to_num(size[gap], nan=1)), 1 + len(others))
+
+
+def _goes_on_longer(sides: list[_Side], last_gap: int) -> bool:
+    """A loop that takes more turns, and not a line that only one program has."""
+    for longer, shorter in (sides, sides[::-1]):
+        extra, before = longer.signatures(longer.calls_in(last_gap)), longer.signatures(longer.paired)
+        repeats = {(each.op, each.place) for each in extra} & {(each.op, each.place) for each in before}
+        if repeats and shorter.trace.is_whole and not shorter.calls_in(last_gap).size:
+            return True
+    return False

@@ -1,0 +1,143 @@
+"""Writes a trace. The adapters hand it each call."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import xxhash
+
+from ulprit.core.formats import Array
+from ulprit.probing.device import Device
+from ulprit.probing.measure import measure
+from ulprit.report.findings import Where
+from ulprit.report.storage import TRACE_FILES
+from ulprit.tracing.fingerprints import Fingerprint, Fingerprinter, in_slots
+from ulprit.tracing.format import FORMAT, INPUTS, OUTPUTS, OUTSIDE, RECORD, SEVERAL, SHORTCUTS, VERDICTS, Batch, Role
+from ulprit.verdicts import Judgement
+
+
+@dataclass(frozen=True)
+class Seen:
+    """An array at one moment."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    fingerprint: Fingerprint
+    writer: int = OUTSIDE
+
+
+@dataclass(frozen=True)
+class Traced:
+    op: str
+    device: str
+    where: Where
+    module: str | None
+    role: Role
+    inputs: Sequence[Seen]
+    outputs: Sequence[Array]  # of a decision, the indices first
+    judgement: Judgement
+    state: dict[str, Any]  # the settings that a program may change as it runs
+    options: str = ""
+    generator: bytes = b""
+    may_copy: bool = False
+
+
+class Writer:
+    current: ClassVar[Writer | None] = None
+
+    def __init__(self, folder: Path, root: Path, batch: Batch = None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._records, self._lines = ((folder / name).open("wb", buffering=0) for name in TRACE_FILES)
+        self.root, self.is_paused, self._fingerprinter = root, False, Fingerprinter(batch)
+        self._numbers: dict[str, dict[Hashable, int]] = {"place": {}, "signature": {}, "state": {}}
+        self._devices: dict[str, Callable[[], Device]] = {}
+        self._calls, self._lock = 0, threading.Lock()
+        self._line(format=FORMAT, batch=batch)
+
+    def _line(self, **fields: Any) -> None:
+        self._lines.write(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+
+    def _number(self, table: str, key: Hashable, entry: object) -> int:
+        numbers = self._numbers[table]
+        if key not in numbers:
+            self._line(**{table: entry})
+            numbers[key] = len(numbers)
+        return numbers[key]
+
+    def see(self, array: Array, writer: int = OUTSIDE) -> Seen:
+        return Seen(array.dtype.name, array.shape, self._fingerprinter.of(array), writer)
+
+    def note_device(self, name: str, opened: Callable[[], Device]) -> None:
+        if name not in self._devices:
+            self._devices[name] = opened
+            self._line(environment=opened().environment())
+
+    def add(self, call: Traced) -> int:
+        """Returns the number of the call that wrote its outputs' values, which for a mere copy is an earlier one."""
+        inputs, outputs = call.inputs, [self.see(each) for each in call.outputs]
+        is_copy = call.may_copy and [each.fingerprint[0] for each in inputs] == [
+            each.fingerprint[0] for each in outputs
+        ]
+        writers = [each.writer for each in inputs] + [OUTSIDE] * INPUTS
+        writers[INPUTS - 1] = SEVERAL if len(inputs) > INPUTS else writers[INPUTS - 1]
+        shortcut = next((each.cause for each in call.judgement.problems if each.cause in SHORTCUTS[1:]), None)
+        types = [tuple((each.dtype, each.shape) for each in own) for own in (inputs[:INPUTS], outputs[:OUTPUTS])]
+        with self._lock:
+            place = self._number("place", (call.where, call.module), [*astuple(call.where), call.module])
+            signature = call.op, call.device, place, call.role, *types
+            record = (
+                self._number("signature", signature, signature),
+                self._number("state", tuple(call.state.items()), call.state),
+                VERDICTS.index(call.judgement.verdict),
+                SHORTCUTS.index(shortcut),
+                is_copy,
+                xxhash.xxh3_64_intdigest(call.options.encode()),
+                xxhash.xxh3_64_intdigest(call.generator),
+                writers[:INPUTS],
+                in_slots([each.fingerprint for each in inputs], INPUTS),
+                in_slots([each.fingerprint for each in outputs], OUTPUTS),
+                self._fingerprinter.sample(call.outputs[0] if outputs else np.zeros(0)),
+            )
+            self._records.write(np.array(record, RECORD).tobytes())
+            self._calls += 1
+            return writers[0] if is_copy else self._calls - 1
+
+    def give_up(self, reason: str) -> None:
+        """A trace with a hole would mislead, so it ends here."""
+        Writer.current = None
+        print(f"ulprit: the trace ends after {self._calls:,} calls: {reason}", file=sys.stderr)
+
+    def finish(self, with_probes: bool) -> None:
+        """The probe comes last, since it would start the worker threads before the program has set their state."""
+        if Writer.current is self:
+            Writer.current = None
+            with suppress(OSError):
+                self._line(is_whole=True)
+            for name, opened in self._devices.items() if with_probes else ():
+                with suppress(Exception):  # a device that has crashed
+                    self._line(probe=measure(opened())[0], device=name)
+        self._records.close()
+        self._lines.close()
+
+
+@contextmanager
+def tracing(folder: Path, batch: Batch) -> Iterator[None]:
+    outer, own = Writer.current, Writer(folder, Path.cwd(), batch)
+    Writer.current = own
+    try:
+        yield
+    finally:
+        own.finish(with_probes=False)
+        Writer.current = outer
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Writer, "current", None))

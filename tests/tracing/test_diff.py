@@ -1,0 +1,192 @@
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import ulprit
+from ulprit import simulator
+from ulprit.errors import UsageError
+from ulprit.report.gate import Gate
+from ulprit.report.publish import publish
+from ulprit.simulator import faults, variations
+from ulprit.tracing import command
+from ulprit.tracing.fingerprints import Fingerprinter
+from ulprit.tracing.writer import Writer
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+X, W = torch.from_numpy(np.random.default_rng(0).standard_normal((2, 64, 64), np.float32))
+
+
+def trace(folder, program, kernels=None, with_probes=False):
+    with simulator.replaced(kernels or {}):
+        writer = Writer.current = Writer(folder, Path.cwd())
+        try:
+            with ulprit.check(quiet=True, diagnose=0, out=folder):
+                program()
+        finally:
+            writer.finish(with_probes)
+    return folder
+
+
+@pytest.fixture
+def diff(tmp_path):
+    return lambda first, second: command.diff(trace(tmp_path / "A", first), trace(tmp_path / "B", second))
+
+
+def causes(report):
+    return [(each["op"].split(".")[1], each["cause"]) for each in report.facts["divergences"]]
+
+
+def on_the_device():
+    x, w = (torch.from_numpy(each.numpy()).to("sim") for each in (X, W))
+    rows = torch.from_numpy(np.arange(64) % 3).to("sim")
+    (x @ w).tanh().argmax(1), torch.addcmul(x, x, w), x.exp().sum(), x.index_add(0, rows, w), x.roll(1)
+
+
+def in_any_order(op, x, dim, index, source):
+    order = torch.randperm(len(index)) if not torch.are_deterministic_algorithms_enabled() else slice(None)
+    return op(x, dim, index[order], source[order])
+
+
+def test_each_simulated_difference_is_a_source_with_a_measured_cause(tmp_path):
+    kernels = {
+        "mm": variations.cut_operands(11),
+        "addcmul": lambda op, c, a, b: a * b + c,
+        "exp": variations.off_by_ulps(1),
+        "index_add": in_any_order,
+        "roll": faults.flipped_bit(3),
+    }
+    fused = {"addcmul": lambda op, c, a, b: (a.double() * b + c).to(c.dtype)}
+    sound, other = (trace(tmp_path / side, on_the_device, each, True) for side, each in (("A", fused), ("B", kernels)))
+    report = command.diff(sound, other)
+    assert causes(report) == [
+        ("mm", "reduced-precision"),
+        ("addcmul", "fma"),
+        ("exp", "math-library"),
+        ("index_add", "nondeterminism"),
+        ("roll", "bug"),
+    ]
+    found = report.facts["divergences"]
+    assert [each["verdict"] for each in found] == ["imprecise", "rounding", "rounding", "rounding", "bug"]
+    assert found[0]["side"] == found[-1]["side"] == "B" and not any(each["likely"] for each in found)
+    assert Gate().exit_code(report) == 1 and "Later there is a BUG in B" in str(report)
+    publish(report, tmp_path / "diff")
+    assert "The difference through the run" in (tmp_path / "diff/report.html").read_text()
+
+
+def test_advice_for_atomics_and_for_a_precision_switch_works(tmp_path, monkeypatch):
+    def product(op, a, b):
+        is_cut = torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+        return variations.cut_operands(11 if is_cut else 24)(lambda x, y: op(x.double(), y.double()).float(), a, b)
+
+    if not hasattr(torch.backends.mkldnn, "matmul"):
+        pytest.skip("this release has no such switch")
+    kernels = {"mm": product, "index_add": in_any_order}
+    first = trace(tmp_path / "A", on_the_device, kernels)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32")
+        found = command.diff(first, trace(tmp_path / "B", on_the_device, kernels)).facts["divergences"]
+    assert "mkldnn.matmul.fp32_precision" in found[0]["settings"][0] and "'none' in both" in found[0]["advice"]
+    assert "use_deterministic_algorithms" in found[1]["advice"]
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert command.diff(*(trace(tmp_path / side, on_the_device, kernels) for side in "CD")).first_divergence is None
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_inserted_ops_copies_and_unwritten_memory_are_no_divergence(diff):
+    def program(device, is_logging):
+        x = X.to(device)
+        for _ in range(3):
+            x = torch.empty_like(x).copy_(x + 1)
+            if is_logging:
+                (x + 2).sum()
+
+    assert diff(lambda: program("cpu", False), lambda: program("sim", True)).first_divergence is None
+
+
+def test_fused_and_decomposed_attention_rejoin(diff):
+    def program(backend, shift):
+        with sdpa_kernel(backend):
+            functional.scaled_dot_product_attention(*[X.view(1, 2, 64, 32)] * 3).relu().sum()
+        W + shift
+
+    report = diff(lambda: program(SDPBackend.FLASH_ATTENTION, 1), lambda: program(SDPBackend.MATH, 2))
+    assert causes(report) == [("_scaled_dot_product_flash_attention_for_cpu", "summation-order"), ("add", "inputs")]
+
+
+def test_data_dtype_and_control_flow_are_told_apart(diff):
+    def program(x=X, turns=2, is_negated=False, casts=False):
+        with torch.autocast("cpu", torch.bfloat16) if casts else nullcontext():
+            x = x @ W
+        x = -x if is_negated else x
+        for _ in range(turns):
+            x = x.sin()
+
+    other = X.flip(0)
+    assert causes(diff(program, lambda: program(other))) == [("mm", "inputs")]
+    assert causes(diff(program, lambda: program(is_negated=True))) == [("neg", "control-flow")]
+    assert causes(diff(program, lambda: program(turns=3))) == [("sin", "control-flow")]
+    assert diff(program, lambda: program(casts=True)).first_divergence["cause"] == "reduced-precision"
+
+
+def test_the_first_changed_decision_is_marked(diff):
+    def program(kernel):
+        with simulator.replaced(kernel):
+            torch.zeros(5).to("sim").add(0.3).exp().argmax()
+
+    report = diff(lambda: program({}), lambda: program({"exp": lambda op, x: op(x) + 2**-23 * (torch.arange(5) == 3)}))
+    assert "argmax" in report.facts["first_decision"]["summary"] and "picks 0 in A and 3 in B" in str(report)
+
+
+def test_a_row_that_depends_on_its_batch():
+    def by_shape(op, a, b):
+        return variations.blocked_product(8 if len(a) == 1 else 32)(op, a, b)
+
+    x, w = X[:6].to("sim"), W.to("sim")
+    with simulator.replaced({"mm": by_shape}):
+        found = ulprit.batch_dependence(lambda x: (x.relu() @ w).tanh(), (x,), row=4, quiet=True).first_divergence
+    assert (found["op"], found["cause"]) == ("aten.mm.default", "summation-order")
+    assert (
+        ulprit.batch_dependence(lambda x: x["a"].abs() + w[0], ({"a": x},), row=5, quiet=True).first_divergence is None
+    )
+    assert causes(ulprit.batch_dependence(lambda x: x - x.mean(0), (x,), quiet=True)) == [("mean", "inputs")]
+    with pytest.raises(UsageError, match="has 6 rows"):
+        ulprit.batch_dependence(torch.relu, (x,), row=6)
+
+
+def test_fingerprints_see_positions_and_not_layouts():
+    of, x = Fingerprinter(None).of, np.random.default_rng(0).random((600, 120), np.float32)
+    assert of(x) == of(np.asfortranarray(x)) == of(np.repeat(x, 2, 1)[:, ::2]) != of(x[::-1])
+
+
+def test_jax_is_traced(diff):
+    jnp = pytest.importorskip("jax.numpy")
+    x = X.numpy()
+    assert diff(lambda: jnp.exp(x) + 1, lambda: jnp.exp(x) + 1).first_divergence is None
+    assert causes(diff(lambda: jnp.exp(x) + 1, lambda: jnp.exp(x.T) + 1)) == [("exp", "inputs")]
+
+
+def test_a_trace_of_format_1_opens_wherever_it_is_cut(tmp_path):
+    sample = SAMPLES / "trace-format-1"
+    assert command.diff(sample, sample).first_divergence is None
+    for name in ("trace.bin", "trace.jsonl"):
+        cut = shutil.copytree(sample, tmp_path / name) / name
+        cut.write_bytes(cut.read_bytes()[: 1000 if name == "trace.bin" else cut.read_bytes().rindex(b"signature")])
+        assert "as far as both traces go" in str(command.diff(sample, cut.parent))
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"), [('{"format":2}\n', "newer ulprit"), ("[1]\n", "damaged"), (None, "no trace and no probe")]
+)
+def test_what_cannot_be_compared_gets_its_cause(tmp_path, lines, message):
+    for name in ("trace.bin", "trace.jsonl") if lines else ():
+        (tmp_path / name).write_text(lines)
+    with pytest.raises(UsageError, match=message):
+        command.diff(tmp_path, SAMPLES / "trace-format-1")
