@@ -170,6 +170,43 @@ def repeat(
     raise typer.Exit(conclude(answer, prepare_folder(out), out, Gate(strict)))
 
 
+@app.command()
+def qualify(
+    devices: Annotated[
+        list[str] | None, typer.Option("--device", metavar="D", help="By default the accelerator. Repeatable.")
+    ] = None,
+    minutes: Annotated[float, typer.Option(metavar="M", help="How long to search.")] = 2,
+    calls_from: Annotated[
+        Path | None, typer.Option("--from", metavar="DIR", help="Also replay and vary the calls of this ulprit run.")
+    ] = None,
+    earlier: Annotated[
+        Path | None, typer.Option("--baseline", metavar="DIR", help="An earlier search: what is fixed, what broke?")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Another seed gives other cases. The default is 0.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Search only these ops, as in mm or 'conv*'.")
+    ] = None,
+    cases: Annotated[
+        list[str] | None,
+        typer.Option("--case", metavar="CASE", help="Run only this case of a finding, and diagnose it."),
+    ] = None,
+    out: Out = DEFAULT_OUT,
+    strict: Strict = False,
+    ignore: Ignore = None,
+    plugins: Plugins = None,
+) -> None:
+    """Search PyTorch devices for faults. For a fleet: torchrun ... -m ulprit qualify.
+
+    Exit codes: 0 no bug; 1 a bug; 2 wrong usage; 3 no bug, but it was interrupted or a unit was lost.
+    """
+    from ulprit.search import command
+
+    request = command.Request(devices or [], minutes, seed, plugins or [], only or [], cases or [], calls_from, earlier)
+    raise typer.Exit(command.qualify(request, out, KnownFindings.read(ignore), Gate(strict)))
+
+
 def _conclude(ledger: Ledger, folder: Path, out: Path, strict: bool) -> NoReturn:
     raise typer.Exit(conclude(Report([ledger], KnownFindings()), folder, out, Gate(strict)))
 
@@ -183,13 +220,17 @@ def report(
     min_coverage: MinCoverage = 0,
 ) -> None:
     """Show a saved report again, or merge several. The exit codes are those of run."""
+    from ulprit.search import command, results
+
     gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
     files = {file.resolve(): file for file in map(report_file, folders)}
-    merged = Report.merge([load(file) for file in files.values()], known)
+    reports = [load(file) for file in files.values()]
+    are_searches = len(reports) > 1 and all("search" in each.facts for each in reports)
+    merged = results.merged(reports, known) if are_searches else Report.merge(reports, known)
     if len(files) > 1 and (out / REPORT_FILE).resolve() in files:
         raise UsageError(f"the merged report would replace the one in {out}. Choose another folder with --out.")
     remark = f"Merged: {len(files)} reports." if len(files) > 1 else None
-    raise typer.Exit(conclude(merged, prepare_folder(out), out, gate, remark=remark))
+    raise typer.Exit(command.publish_search(merged, prepare_folder(out), out, gate, remark))
 
 
 def main() -> None:

@@ -52,6 +52,8 @@ class Kind(Word):
     NON_FINITE = "non-finite"
     WRONG_METADATA = "wrong-metadata"
     WRONG_GRADIENT = "wrong-gradient"
+    CRASH = "crash"
+    HANG = "hang"
     REDUCED_PRECISION = "reduced-precision"
     UNSTABLE_ALGORITHM = "unstable-algorithm"
     NO_REFERENCE = "no-reference"

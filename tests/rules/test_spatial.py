@@ -308,3 +308,9 @@ def test_float16_input_gradient_may_round_each_product_before_it_adds():
 def test_lone_error_on_the_witness_is_no_transform_noise():
     x, weight = torch.randn(2, 32, 16, 16).to("sim"), torch.randn(16, 32, 3, 3).to("sim")
     assert_caught({"convolution": faults.spoiled(lambda result: result[0, 0, 5, 5].add_(2e-4))}, F.conv2d, x, weight)
+
+
+def test_nan_may_reach_the_edge_of_a_resized_image_through_a_weight_of_zero():
+    image = torch.randn(1, 1, 6, 6)
+    image[0, 0, 1, 1] = torch.nan
+    assert_sound(torch.nn.functional.interpolate, image, scale_factor=1.7, mode="bilinear")

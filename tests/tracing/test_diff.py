@@ -79,7 +79,7 @@ def test_each_simulated_difference_is_a_source_with_a_measured_cause(tmp_path):
     assert "The difference through the run" in (tmp_path / "diff/report.html").read_text()
 
 
-def test_advice_for_atomics_and_for_a_precision_switch_works(tmp_path, monkeypatch):
+def test_advice_for_atomics_and_for_a_precision_switch_works(tmp_path):
     def product(op, a, b):
         is_cut = torch.backends.mkldnn.matmul.fp32_precision == "tf32"
         return variations.cut_operands(11 if is_cut else 24)(lambda x, y: op(x.double(), y.double()).float(), a, b)
@@ -88,9 +88,11 @@ def test_advice_for_atomics_and_for_a_precision_switch_works(tmp_path, monkeypat
         pytest.skip("this release has no such switch")
     kernels = {"mm": product, "index_add": in_any_order}
     first = trace(tmp_path / "A", on_the_device, kernels)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32")
+    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+    try:
         found = command.diff(first, trace(tmp_path / "B", on_the_device, kernels)).facts["divergences"]
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
     assert "mkldnn.matmul.fp32_precision" in found[0]["settings"][0] and "'none' in both" in found[0]["advice"]
     assert "use_deterministic_algorithms" in found[1]["advice"]
     torch.use_deterministic_algorithms(True)

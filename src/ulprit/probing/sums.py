@@ -61,7 +61,7 @@ def _accumulator(sums: RowSums, dtype: DType) -> dict[str, Any]:
         return {"accumulator_bits": bits, "accumulator_rounding": None}
     small = SIGNS * FRACTIONS * large * 2.0 ** (1 - bits)
     found = _survivors(sums, SIGNS * large, small)
-    rounded = found[np.all(found != small, 1)]
+    rounded = found[np.all(found != small, 1) & [places[0] < places[2] for places in PLACES]]  # or the signs swap
     return {"accumulator_bits": bits, "accumulator_rounding": mode_of(rounded != 0) if rounded.size else None}
 
 

@@ -46,7 +46,8 @@ def of_the_call(finding: Finding) -> Rows:
         rows += [("where", finding.diagnosis.location), ("looks like", finding.diagnosis.signature)]
     rows += [("evidence", evidence) for evidence in finding.evidence if evidence not in finding.triggers]
     rows += [("switch", switch) for switch in finding.switches]
-    rows.append(("calls", not finding.subject and f"{finding.count:,} of {finding.calls:,} from this line"))
+    of_the_line = " from this line" * bool(finding.where.line)
+    rows.append(("calls", not finding.subject and f"{finding.count:,} of {finding.calls:,}{of_the_line}"))
     if finding.healed is not None:
         rows.append(
             ("healed", f"{finding.healed:,} of those {finding.count:,}{_UNHEALED * (finding.healed < finding.count)}")

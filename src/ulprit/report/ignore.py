@@ -37,7 +37,8 @@ class Pattern:
 
 def _identity(finding: Finding) -> tuple[str, ...]:
     """What stays the same when the file moves or lines are added above the call."""
-    return finding.verdict, finding.op, finding.kind, PurePath(finding.where.file).name, finding.where.code
+    code = finding.where.code if finding.where.line else ""  # a search may meet a fault in another case
+    return finding.verdict, finding.op, finding.kind, PurePath(finding.where.file).name, code
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,9 @@ def _interpolating(kind: Filter, axis: _Axis, corners: bool) -> Taps:
         offset = position[:, None] - pixels
         # A weight may be formed as 1 − another, so it errs by a rounding of 1 however small it is.
         weights = kind.weights(offset).widened(work.step)
-    return Taps.from_table(replicated(pixels, axis.size), kind.reaches(offset), axis.size, filters.stored(weights))
+    taps = Taps.from_table(replicated(pixels, axis.size), kind.reaches(offset), axis.size, filters.stored(weights))
+    # A kernel that clamps the position, and not the pixel, reads the second pixel with the weight 0. That spreads NaN.
+    return taps.with_idle_taps(np.flatnonzero(position.value < 0), min(1, axis.size - 1))
 
 
 def _antialiasing(kind: Filter, axis: _Axis, corners: bool) -> Taps:

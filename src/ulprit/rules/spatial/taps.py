@@ -36,6 +36,12 @@ class Taps:
         sources = starts[:, None] + np.arange(np.max(stops - starts, initial=0))
         return Taps.from_table(sources, (sources >= 0) & (sources < np.minimum(stops, size)[:, None]), size)
 
+    def with_idle_taps(self, targets: Array, source: int) -> Taps:
+        zeros = np.zeros(targets.size)
+        weights = Ball(np.append(self.weights.value, zeros), np.append(self.weights.radii, zeros))
+        sources = np.append(self.sources, np.full(targets.size, source))
+        return Taps(np.append(self.targets, targets), sources, weights, self.shape)
+
     @property
     def transposed(self) -> Taps:
         return Taps(self.sources, self.targets, self.weights, (self.shape[1], self.shape[0]))

@@ -1,0 +1,1 @@
+"""The calls that `ulprit qualify` makes, and the process that makes them on one device."""

@@ -1,0 +1,1 @@
+"""`ulprit qualify` from outside its workers: supervising them, and what their results add up to."""
