@@ -59,7 +59,7 @@ def cases():
         [case for case in VARIATIONS if ("imprecise" in case.verdicts) == wanted] for wanted in (False, True)
     )
     rows = [
-        score("Real PyTorch bugs, caught", bugs, True, reported.ReportedCase.is_answered_by),
+        score("Real bugs in PyTorch and JAX, caught", bugs, True, reported.ReportedCase.is_answered_by),
         score("Harmless real programs, not accused", harmless, False, reported.ReportedCase.is_answered_by),
         score("Simulated faults, blamed on the right op", FAULTS, True, simulated_case_is_answered),
         score("Simulated lawful variations, not accused", lawful, False, simulated_case_is_answered),

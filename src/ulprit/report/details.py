@@ -93,7 +93,7 @@ def to_send(finding: Finding, folder: Path | None) -> Rows:
             plugins = f"PYTHONPATH={shlex.quote(os.pathsep.join(repro.search_path))} " * bool(repro.search_path)
             command = f"{plugins}python {shlex.quote(str(folder / finding.repro))}"
         rows.append(("repro", f"{command} ({standing(repro)})"))
-        if repro.values is not None:
+        if repro.values is not None and finding.where.line:  # a search makes its values up
             file = "a side file" if finding.repro is None else Path(finding.repro).with_suffix(".npz").name
             rows.append(("privacy", f"the repro needs your program's REAL VALUES, in {file}: look before you send it"))
     rows.append(("to send", finding.bug_report and folder and str(folder / finding.bug_report)))

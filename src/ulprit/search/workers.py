@@ -63,7 +63,8 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the supervisor
                 preexec_fn=end_with_parent,
             )
-        self._case, self._is_ready, self._limit = None, False, time.monotonic() + START_SECONDS
+        self._case: str | None = None
+        self._is_ready, self._started, self._limit = False, time.monotonic(), time.monotonic() + START_SECONDS
 
     @property
     def ledgers(self) -> list[Ledger]:
@@ -73,6 +74,7 @@ class Worker:
         unit, patience = self.unit, self._patience * LARGE_PATIENCE
         if "environment" in event:
             self._environment = event["environment"]
+            self._patience = max(self._patience, 2 * (time.monotonic() - self._started))  # on a host that is busy
         elif "device" in event:
             unit.device, unit.series, unit.own_calls, self._is_ready = (
                 event["device"],

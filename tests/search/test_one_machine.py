@@ -1,0 +1,64 @@
+import signal
+import time
+from xml.etree import ElementTree
+
+import pytest
+from commands import run, write
+
+
+def kinds(report):
+    return {(each["op"].split(".")[1], each["kind"]) for each in report["findings"] if each["verdict"] == "bug"}
+
+
+def test_a_crash_and_a_hang_are_findings_and_the_search_goes_on(qualify):
+    options = "--device sim --minutes 0.4 " + " ".join(f"--only {op}" for op in ("sin", "erf", "tanh"))
+    code, text, report = qualify(options, "crash,lacking,scaled")
+    assert code == 1 and {("sin", "crash"), ("tanh", "wrong-result")} <= kinds(report), text
+    assert "lacks, which is no bug: erf" in text and "erf" not in dict(kinds(report))
+    suite = ElementTree.parse(qualify.folder / "ulprit-report/junit.xml").getroot()
+    assert {"aten.sin.default", "aten.tanh.default"} <= {
+        each.get("name") for each in suite if each.find("failure") is not None
+    }
+    assert kinds(qualify("--device sim --minutes 0.1 --only cos", "hang")[2]) == {("cos", "hang")}
+
+
+def test_an_interrupted_search_keeps_what_it_found_and_a_later_one_says_what_changed(qualify):
+    process = qualify.start("--device sim --only tanh --only sqrt --out earlier", "scaled")
+    while not (report := qualify.report("earlier")) or len(report["search"]["units"][0]["rounds"]) < 6:
+        assert process.poll() is None
+        time.sleep(0.2)
+    process.send_signal(signal.SIGINT)
+    assert "was interrupted" in process.communicate()[1] and process.returncode == 1
+    report = qualify("--device sim --minutes 0.3 --only tanh --only sqrt --baseline earlier", "other scaled")[2]
+    changes = report["search"]["changes"]
+    assert "aten.tanh.default" in changes["fixed"] and "aten.sqrt.default" in changes["broken"]
+
+
+def test_a_case_is_run_again_with_a_repro_on_each_device(qualify):
+    code, text, report = qualify("--device sim --device cpu --case ops/tanh/float32/0", "scaled")
+    [finding] = report["findings"]
+    assert code == 1 and finding["device"] == "sim:0" and "fails in a fresh process too" in text
+    assert "no other unit is of its kind" in finding["evidence"][-1]
+
+
+def test_a_programs_own_calls_are_replayed(qualify):
+    program = "import torch\nx = torch.rand(3, 5, requires_grad=True)\nx.tanh()[torch.tensor([2, 0])].sum().backward()"
+    assert run(qualify.folder, "--out=own", write(qualify.folder, program)).returncode == 0
+    code, text, report = qualify("--device sim --minutes 0.1 --from own --only nothing", "scaled")
+    assert code == 1 and {op for op, _ in kinds(report)} == {"tanh"} and "float32[3, 5]" in text
+    assert not report["search"]["units"][0]["refused"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--minutes 0", "--minutes takes"),
+        ("--case mm", "is no case"),
+        ("--from nowhere", "ulprit run writes it"),
+        ("--baseline nowhere", "cannot read nowhere"),
+        ("--device abacus", "cannot use the device abacus"),
+    ],
+)
+def test_wrong_usage_gets_its_cause(qualify, options, cause):
+    code, text, _ = qualify(options)
+    assert code == 2 and cause in text and "Traceback" not in text
