@@ -138,7 +138,7 @@ def models(pattern=""):
     rows = {tuple(cells[:2]): cells for cells in rows_of(PAGE, "models")}
 
     def text():
-        header = ["", "", "calls", "judged", "findings", "same bits", "time", *yardsticks.TOLERANCES]
+        header = ["", "", "calls", "judged", "findings", "same bits", *yardsticks.TOLERANCES]
         return table(header, [rows[label] for label in labels if label in rows])
 
     for label, (name, dtype, setting) in zip(labels, runs, strict=True):

@@ -36,6 +36,7 @@ class Case:
     kernels: Callable[[], dict[str, simulator.Kernel]]  # made anew for each run, since some keep state
     mechanism: Mechanism | None = None  # None for a lawful variation
     verdicts: tuple[str, ...] = ("bug",)  # the right answers
+    applies: Callable[..., bool] | None = None  # to these arguments, if a variation's kernel ignores some options
 
     def __str__(self):
         return f"{self.family}-{self.name}-{str(self.dtype).removeprefix('torch.')}"
@@ -68,9 +69,9 @@ def fault(mechanism, kernels, dtypes=FLOATS):
     return _registrar(FAULTS, kernels, dtypes, mechanism=mechanism, verdicts=verdicts)
 
 
-def variation(kernels, dtypes=FLOATS, verdicts=("exact", "rounding")):
+def variation(kernels, dtypes=FLOATS, verdicts=("exact", "rounding"), applies=None):
     """Decorates `program(dtype)`. A named shortcut passes `verdicts=("imprecise",)`."""
-    return _registrar(VARIATIONS, kernels, dtypes, verdicts=verdicts)
+    return _registrar(VARIATIONS, kernels, dtypes, verdicts=verdicts, applies=applies)
 
 
 def normal(*shape, dtype):

@@ -10,12 +10,10 @@ import hashlib
 import json
 import math
 import sys
-import time
 from functools import partial
 
 import torch
 import transformers
-from threadpoolctl import threadpool_limits
 from torch.utils._pytree import tree_leaves
 
 import ulprit
@@ -144,11 +142,10 @@ WORKLOADS = {
 
 
 def seeded_run(work, model):
-    """The results and the random stream after them, and the processor time that they took."""
+    """The results and the random stream after them."""
     torch.manual_seed(1)
-    start = time.process_time()
     results = tree_leaves(work(model))
-    return [*results, torch.get_rng_state()], time.process_time() - start
+    return [*results, torch.get_rng_state()]
 
 
 def fingerprints(tensors):
@@ -170,23 +167,18 @@ def measure(name, dtype):
     torch.manual_seed(0)
     model, work = WORKLOADS[name](dtype)
 
-    # The yardsticks go first, so that neither timed run pays for imports and first calls of kernels.
     accused = yardsticks.alarms(partial(seeded_run, work, copy.deepcopy(model)))
-    with ulprit.check(quiet=True, diagnose=0):
-        torch.ones(1)
-
-    results, plain_seconds = seeded_run(work, copy.deepcopy(model))
+    results = seeded_run(work, copy.deepcopy(model))
     plain = fingerprints(results)
     del results
     model = copy.deepcopy(model)  # again a copy: loaded weights may be misaligned, and that alone changes MKL's bits
-    with ulprit.check(quiet=True, diagnose=0) as report:
-        results, checked_seconds = seeded_run(work, model)
+    with ulprit.check("full", quiet=True, diagnose=0) as report:
+        results = seeded_run(work, model)
     return report, [
         f"{report.coverage.checked + report.coverage.unchecked:,}",
         f"{math.floor(10 * report.coverage.percent) / 10:g}%",
         describe(report.findings),
         "yes" if fingerprints(results) == plain else "no",
-        f"{checked_seconds / plain_seconds:.0f}×",
         *map(len, accused.values()),
     ]
 
@@ -198,9 +190,7 @@ def main():
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)
-    with threadpool_limits(1):  # idle threads spin, which would count as processor time
-        report, cells = measure(options.name, getattr(torch, options.dtype))
+    report, cells = measure(options.name, getattr(torch, options.dtype))
     print(report, file=sys.stderr)
     print(json.dumps(cells))
 

@@ -13,9 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ from ulprit.report.ledger import Tally
 from ulprit.search.cases import Case, Orders, Task
 from ulprit.search.command import SEARCHING
 
+CRASH = "crash"
 SLOWEST = 20  # seconds for one case; some simulated kernels are loops in Python
 
 
@@ -75,37 +77,73 @@ def replayed(cases):
             tester.close()
 
 
-def sound(cases):
+def in_forks(function, items):
+    """A process each, since a faulty kernel may corrupt its memory. One that has died gives CRASH."""
+    context, results, running = multiprocessing.get_context("fork"), {}, {}
+    waiting = list(enumerate(items))[::-1]
+    while waiting or running:
+        while waiting and len(running) < os.cpu_count():
+            (position, item), (ours, theirs) = waiting.pop(), context.Pipe()
+            process = context.Process(target=lambda to, own: to.send(function(own)), args=(theirs, item))
+            with theirs:
+                process.start()
+            running[ours] = position, process
+        for connection in wait(running):
+            position, process = running.pop(connection)
+            results[position] = CRASH
+            with suppress(EOFError):
+                results[position] = connection.recv()
+            process.join()
+    return [results[position] for position in sorted(results)]
+
+
+def surveyed(times):
+    torch.set_num_threads(1)
     simulator.install()
-    return {case: (ops, found) for case, ops, found in replayed(cases)}
+    list(replayed(list(times)[:20]))  # loads what each fork would
+    halves = in_forks(lambda cases: list(replayed(cases)), [list(times)[::2], list(times)[1::2]])
+    known = {case: (ops, found) for half in halves for case, ops, found in half}
+    return {case: known[case] for case in times if case in known}
 
 
-def first_accusation(survey, is_fault, position):
+def where_it_applies(variation, kernel):
+    """A variation is written for some dtypes and options. As in a real library, other calls get the usual kernel."""
+    dtypes = {each.dtype for each in VARIATIONS if each.program is variation.program}
+
+    def chosen(op, x, *args, **options):
+        with suppress(Exception):
+            if x.dtype.to_real() in dtypes and (variation.applies is None or variation.applies(x, *args, **options)):
+                return kernel(op, x, *args, **options)
+        return op(x, *args, **options)
+
+    return chosen
+
+
+def first_accusation(survey, planted):
     """The case, if any. What the CPU's own kernels get wrong in it does not count."""
-    planted = (FAULTS if is_fault else VARIATIONS)[position]
+    is_fault = planted.mechanism is not None
     verdicts = planted.verdicts if is_fault else ("bug",)
-    with simulator.replaced(planted.kernels()):
-        cases = replayed([case for case, (ops, _) in survey.items() if any(map(planted.is_culprit, ops))])
-        for case, _, found in cases:
+    kernels = {op: each if is_fault else where_it_applies(planted, each) for op, each in planted.kernels().items()}
+    with simulator.replaced(kernels):
+        for case, _, found in replayed(
+            [case for case, (ops, _) in survey.items() if any(map(planted.is_culprit, ops))]
+        ):
             own = found - survey[case][1]
             if any((planted.is_culprit(op) or not is_fault) and verdict in verdicts for op, verdict in own):
-                cases.close()
                 return case
     return None
 
 
+def accusations(survey, cases):
+    distinct = {f"{each.family}-{each.name}": each for each in cases}
+    return dict(zip(distinct, in_forks(partial(first_accusation, survey), distinct.values()), strict=True))
+
+
 def rows():
     times = dict(default_search())
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        halves = list(pool.map(sound, [list(times)[::2], list(times)[1::2]]))
-        survey = {case: known[case] for known in [halves[0] | halves[1]] for case in times if case in known}
-        found = []
-        for is_fault, cases in ((True, FAULTS), (False, VARIATIONS)):
-            positions = {f"{each.family}-{each.name}": at for at, each in enumerate(cases)}
-            firsts = pool.map(partial(first_accusation, survey, is_fault), positions.values())
-            found.append(dict(zip(positions, firsts, strict=True)))
-    seconds = {name: times[case] for name, case in found[0].items() if case}
+    survey = surveyed(times)
+    found = [accusations(survey, cases) for cases in (FAULTS, VARIATIONS)]
+    seconds = {name: times[case] for name, case in found[0].items() if case in times}
     accused = {name: case for name, case in found[1].items() if case}
     print("accused:", accused, file=sys.stderr)
     stories = {"scatter": "movement-top_p_mask_scattered_into_itself", "product": "products-term_lost_along_a_boundary"}
@@ -118,4 +156,8 @@ def rows():
             for name, own in stories.items()
         ),
         ["Simulated lawful variations and shortcuts called a bug", f"{len(accused)} of {len(found[1])}"],
-    ], sorted(found[0].keys() - seconds.keys())
+    ], [
+        name + " (it crashed the benchmark's process)" * bool(case)
+        for name, case in found[0].items()
+        if name not in seconds
+    ]

@@ -213,3 +213,9 @@ def test_log_sigmoid_gradient_comes_from_a_rounded_buffer(dtype):
 def test_dropped_factor_is_not_excused_as_a_known_formula(name, dtype, factor):
     x = torch.randn(500).to(dtype).to("sim")
     assert_caught({name: faults.scaled(factor)}, getattr(torch.ops.aten, name), x)
+
+
+def test_an_overflow_that_saturates_is_imprecise_but_a_clamp_below_it_is_a_bug():
+    x = torch.tensor([300.0, -2.0, 200.0], dtype=torch.float16).to("sim")
+    assert_caught({"mul": lambda op, a, b: op(a, b).clamp(max=65504)}, torch.mul, x, x, verdict="imprecise")
+    assert_caught({"mul": lambda op, a, b: op(a, b).clamp(max=50000)}, torch.mul, x, x)

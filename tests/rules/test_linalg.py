@@ -6,6 +6,7 @@ import torch
 from checking import accusations, assert_caught, checked, checked_with
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scoreboard.simulated import VARIATIONS
 from torch import linalg
 
 aten = torch.ops.aten
@@ -235,3 +236,9 @@ def test_a_16_bit_exponential_needs_some_digits():
 def test_an_exponential_without_a_sure_digit_is_unchecked():
     rotation = torch.tensor([[0.0, 4e6], [-4e6, 0.0]])
     assert checked(linalg.matrix_exp, rotation).verdict == "unchecked"
+
+
+def test_tf32_updates_beside_a_dominant_diagonal_are_imprecise():
+    a, b = (torch.randn(128, 128) / 128 + 2 * torch.eye(128)).to("sim"), torch.randn(128, 16).to("sim")
+    kernels = next(each for each in VARIATIONS if each.name == "triangular_solve_with_tf32_updates").kernels()
+    assert_caught(kernels, torch.linalg.solve_triangular, a, b, upper=False, verdict="imprecise")

@@ -41,8 +41,7 @@ def first_cases(name, count):
 def test_every_recipe_runs_and_accuses_only_known_faults(run):
     outcomes, found = run([case for name in RECIPES for case in first_cases(name, 3)], device=CPU)
     assert not {each.case: each.refusal for each in outcomes if each.refusal}
-    unknown = [each for each in found if not real_faults.is_known(each)]
-    assert {each.op.split(".")[1] for each in unknown} <= {"ldexp"}, unknown
+    assert not [each for each in found if not real_faults.is_known(each)]
 
 
 def test_the_boundary_product_and_the_shared_scatter_are_found(run):
@@ -61,6 +60,14 @@ def test_the_soak_sees_a_low_bit_that_the_allowance_hides(run):
 def test_the_soak_lets_atomics_pass(run, dtype):
     [outcome], found = run([f"soak/mm/{dtype}/0"], {"mm": variations.blocked_product(8, shuffle=True)})
     assert not found and outcome.soaked[1] == 0 < outcome.soaked[2]
+
+
+def test_a_backward_op_that_the_device_lacks_is_no_bug(run):
+    def lacking(op, *args):
+        raise NotImplementedError
+
+    [outcome], found = run(["ops/tanh/float32/0"], {"tanh_backward": lacking})
+    assert outcome.refusal == "lacking" and not found
 
 
 def test_large_cases_run_and_show_an_index_that_wraps(run):

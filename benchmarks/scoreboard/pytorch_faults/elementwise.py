@@ -143,3 +143,11 @@ def polynomials_of_nan_are_arbitrary():
     """NaN gives a number, such as the result of the element before it."""
     result = torch.special.legendre_polynomial_p(torch.tensor([0.5, math.nan]), 3)
     return str(result[1].item()), "nan"
+
+
+@real_fault("bug", "ldexp")
+def ldexp_has_no_gradient_for_negative_exponents():
+    """With integer exponents, the gradient's power of two is taken in integers."""
+    x = torch.ones(2, requires_grad=True)
+    torch.ldexp(x, torch.tensor([-1, 1])).sum().backward()
+    return x.grad.tolist(), [0.5, 2.0]

@@ -39,3 +39,10 @@ def lstsq_misjudges_the_rank():
 def determinant_overflows_on_the_way():
     """The pivots are multiplied without scaling, so a determinant of one can come out as infinity or zero."""
     return torch.linalg.det(torch.tensor([2.0**100, 2.0**100, 2.0**-100, 2.0**-100]).diag()).item(), 1.0
+
+
+@real_fault("imprecise", "addbmm")
+def batches_are_added_up_in_float16():
+    """The running total is stored after each batch, so it overflows although the sum does not. Found by `qualify`."""
+    a = torch.tensor([200.0, 200.0, -200.0], dtype=torch.float16).view(3, 1, 1)
+    return torch.addbmm(torch.zeros(1, 1, dtype=torch.float16), a, a.abs()).item(), 40_000.0

@@ -32,3 +32,11 @@ def gradient_of_wide_replication_stalls():
     x = torch.ones(1, 1, 1, dtype=torch.bfloat16, requires_grad=True)
     F.pad(x, (0, 511), "replicate").sum().backward()
     return x.grad.item(), 512.0
+
+
+@real_fault("bug", "grid_sampler_2d")
+def sampling_a_large_16_bit_image():
+    """Samples of a large float16 or bfloat16 image are arbitrary, and vary from run to run. Found by `qualify`."""
+    image = torch.ones(1, 1, 258, 258, dtype=torch.float16)
+    grid = torch.linspace(-0.9, 0.9, 8).half().view(1, 1, 4, 2)
+    return F.grid_sample(image, grid, align_corners=True).flatten().tolist(), [1.0] * 4

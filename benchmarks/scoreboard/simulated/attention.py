@@ -56,7 +56,7 @@ def causal_mask_off_by_one(dtype):
 
 
 def _interleaved(q, k, v, *rest):
-    return q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1), *rest
+    return q, *(each.repeat(1, q.shape[1] // each.shape[1], 1, 1) for each in (k, v)), *rest
 
 
 @fault(Mechanism.WRAPPED_INDEX, lambda: {FORWARD: faults.with_arguments(_interleaved)})

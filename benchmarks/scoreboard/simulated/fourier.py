@@ -27,7 +27,11 @@ def _bluestein(squares):
     return {"_fft_c2c": kernel}
 
 
-@variation(lambda: _bluestein(lambda k, n: k * k % (2 * n)), WIDE)
+def _is_plain(x, dims, normalization, forward):
+    return forward and not normalization and dims == [x.ndim - 1] and x.shape[-1] < 2**14
+
+
+@variation(lambda: _bluestein(lambda k, n: k * k % (2 * n)), WIDE, applies=_is_plain)
 def bluestein(dtype):
     for length in (11, 1009, 2 * 4099):
         torch.fft.fft(signal(3, length, dtype=dtype))
@@ -51,7 +55,7 @@ def _radix_two(op, x, dims, normalization, forward):
     return torch.cat([even + odd, even - odd], -1)
 
 
-@variation(lambda: {"_fft_c2c": _radix_two}, WIDE)
+@variation(lambda: {"_fft_c2c": _radix_two}, WIDE, applies=_is_plain)
 def twiddle_factors_in_working_precision(dtype):
     torch.fft.fft(signal(4096, dtype=dtype))
     torch.fft.fft(_phases(torch.arange(4096.0) * 0.37, dtype.to_complex()).to("sim"))
@@ -62,7 +66,7 @@ def _as_a_product(op, x, dims, normalization, forward):
     return x @ _phases((k[:, None] * k % len(k)).double() / len(k), x.dtype)
 
 
-@variation(lambda: {"_fft_c2c": _as_a_product}, WIDE)
+@variation(lambda: {"_fft_c2c": _as_a_product}, WIDE, applies=_is_plain)
 def transform_as_a_matrix_product(dtype):
     torch.fft.fft(signal(8, 400, dtype=dtype))
 

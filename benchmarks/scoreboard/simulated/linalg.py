@@ -17,6 +17,10 @@ def positive_definite(n, dtype):
     return (a @ a.mH).to("sim")
 
 
+def _is_lower(a, b, upper, left=True, unitriangular=False):
+    return left and not (upper or unitriangular)
+
+
 @fault(Mechanism.WRONG_FORMULA, lambda: {"_linalg_solve_ex": faults.scaled(1.001)}, WIDE)
 def solution_off_by_a_thousandth(dtype):
     torch.linalg.solve(normal(500, 500, dtype=dtype), normal(500, 4, dtype=dtype))
@@ -161,18 +165,18 @@ def cholesky_substitution(dtype):
     torch.linalg.solve_triangular(factor, on_host(128, 8, dtype=dtype).to("sim"), upper=False)
 
 
-@variation(lambda: _by_blocks(_times_inverse), ALL_WIDE)
+@variation(lambda: _by_blocks(_times_inverse), ALL_WIDE, applies=_is_lower)
 def triangular_solve_with_inverted_blocks(dtype):
     cholesky_substitution(dtype)
 
 
-@variation(lambda: _by_blocks(_times_inverse), FLOAT32, ("imprecise",))
+@variation(lambda: _by_blocks(_times_inverse), FLOAT32, ("imprecise",), applies=_is_lower)
 def inverted_blocks_that_are_ill_conditioned(dtype):
     a = on_host(24, 24, dtype=dtype).tril()
     torch.linalg.solve_triangular(a.to("sim"), (a @ on_host(24, 4, dtype=dtype)).to("sim"), upper=False)
 
 
-@variation(lambda: _by_blocks(_substitute, _tf32_product), FLOAT32, ("imprecise",))
+@variation(lambda: _by_blocks(_substitute, _tf32_product), FLOAT32, ("imprecise",), applies=_is_lower)
 def triangular_solve_with_tf32_updates(dtype):
     cholesky_substitution(dtype)
 

@@ -91,17 +91,22 @@ def last_frame_of_the_ctc_gradient_off(dtype):
     transcribe(dtype)
 
 
-@variation(lambda: {"nll_loss_forward": shuffled_nll})
+@variation(
+    lambda: {"nll_loss_forward": shuffled_nll}, applies=lambda x, target, weight, reduction, ignored: reduction != 0
+)
 def samples_added_in_another_order(dtype):
     classify(dtype, 2048)
 
 
-@variation(lambda: {"mse_loss": stepwise_mse})
+@variation(lambda: {"mse_loss": stepwise_mse}, applies=lambda x, target, reduction=1: reduction == 1)
 def every_step_rounded_to_the_storage_type(dtype):
     regress(F.mse_loss, dtype)
 
 
-@variation(lambda: {"binary_cross_entropy_with_logits": logits_by_absolute_value})
+@variation(
+    lambda: {"binary_cross_entropy_with_logits": logits_by_absolute_value},
+    applies=lambda *args: args[2:] == (None, None, 0),
+)
 def other_stable_formula_for_logits(dtype):
     F.binary_cross_entropy_with_logits(
         8 * normal(512, dtype=dtype), uniform(512, dtype=dtype).round(), reduction="none"

@@ -107,7 +107,7 @@ def group_norm_reads_another_layout(dtype):
     F.group_norm(normal(2, 8, 5, 5, dtype=dtype), 2)
 
 
-@variation(lambda: {"_softmax": online_softmax})
+@variation(lambda: {"_softmax": online_softmax}, applies=lambda x, dim, _: dim == 1)
 def online_softmax_on_rising_scores(dtype):
     (4 * normal(8, 256, dtype=dtype)).sort().values.softmax(1)
 

@@ -14,7 +14,10 @@ def decay_added_to_the_gradient(dtype):
     adam_step(dtype)
 
 
-@fault(Mechanism.STALE_DATA, lambda: {"_fused_adamw_": lambda op, *args, **kw: op(*args[:5], [args[5][0] - 1], **kw)})
+@fault(
+    Mechanism.STALE_DATA,
+    lambda: {"_fused_adamw_": lambda op, *args, **kw: op(*args[:5], [n - 1 for n in args[5]], **kw)},
+)
 def step_count_read_before_its_increment(dtype):
     adam_step(dtype)
 

@@ -84,22 +84,24 @@ def stepwise(work=torch.float32, sigmoid=torch.sigmoid, tanh=torch.tanh):
             c = sigmoid(f) * c + sigmoid(i) * tanh(g)
             h = sigmoid(o) * tanh(c)
             outputs.append(h)
-        return *(each.to(args[0].dtype) for each in (torch.stack(outputs), h, c)), torch.empty(0, dtype=torch.uint8)
+        return *(each.to(args[0].dtype) for each in (torch.stack(outputs), h, c)), op(*args)[3]
 
     return kernel
 
 
-@variation(lambda: {LAYER: stepwise()})
+@variation(lambda: {LAYER: stepwise()}, applies=lambda *args: not args[7])
 def states_kept_in_float32(dtype):
     lstm(dtype, steps=100, gain=8)
 
 
-@variation(lambda: {LAYER: stepwise(torch.bfloat16)}, (torch.bfloat16,))
+@variation(lambda: {LAYER: stepwise(torch.bfloat16)}, (torch.bfloat16,), applies=lambda *args: not args[7])
 def every_step_rounded(dtype):
     lstm(dtype, steps=100, gain=8)
 
 
-@variation(lambda: {LAYER: stepwise(sigmoid=lambda x: (1 + torch.tanh(x / 2)) / 2)}, FLOAT32)
+@variation(
+    lambda: {LAYER: stepwise(sigmoid=lambda x: (1 + torch.tanh(x / 2)) / 2)}, FLOAT32, applies=lambda *args: not args[7]
+)
 def sigmoid_from_tanh(dtype):
     lstm(dtype, gain=8)
 

@@ -86,22 +86,26 @@ def last_distances_slightly_off(dtype):
     torch.cdist(normal(9, 16, dtype=dtype), normal(11, 16, dtype=dtype))
 
 
-@variation(lambda: {"sum": sequential_sum(torch.float32)})
+@variation(
+    lambda: {"sum": sequential_sum(torch.float32)}, applies=lambda x, dim, keepdim=False: len(dim) == 1 and not keepdim
+)
 def one_long_sequential_sum(dtype):
     uniform(4, 2048, dtype=dtype).sum(1)
     torch.full((4, 2048), 0.1, dtype=dtype).to("sim").sum(1)
 
 
-@variation(lambda: {"var": welford_variance})
+@variation(lambda: {"var": welford_variance}, applies=lambda x, dim, correction: correction == 1)
 def welford_on_sorted_data_with_a_large_mean(dtype):
     (normal(8, 512, dtype=dtype).sort().values + 100).var(1)
 
 
-@variation(lambda: {"var": one_pass_variance}, FLOAT32, ("imprecise",))
+@variation(
+    lambda: {"var": one_pass_variance}, FLOAT32, ("imprecise",), applies=lambda x, dim, correction: correction == 1
+)
 def one_pass_variance_with_a_large_mean(dtype):
     (normal(8, 256, dtype=dtype) + 300).var(1)
 
 
-@variation(lambda: {"cumsum": doubling_scan}, FLOATS)
+@variation(lambda: {"cumsum": doubling_scan}, FLOATS, applies=lambda x, dim: dim == x.ndim - 1)
 def parallel_scan(dtype):
     normal(4, 1000, dtype=dtype).cumsum(1)

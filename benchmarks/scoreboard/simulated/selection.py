@@ -13,6 +13,11 @@ def _last_of_ties_first(op, x, *args, **options):
     return values, places.neg_().add_(x.shape[-1] - 1)
 
 
+def _is_free_to_choose(x, *args, stable=False, **options):
+    """Along the last axis, which is the long one."""
+    return x.ndim == 2 and x.shape[1] > len(x) and not stable
+
+
 @fault(Mechanism.DROPPED_FLAG, lambda: {"sort": _last_of_ties_first})
 def stable_sort_is_unstable(dtype):
     tied(3, 40, dtype=dtype).sort(stable=True)
@@ -63,13 +68,19 @@ def nonzero_reads_memory_in_order(dtype):
     tied(9, 9, dtype=dtype).T.nonzero()
 
 
-@variation(lambda: dict.fromkeys(("sort", "topk", "kthvalue", "median", "mode"), _last_of_ties_first))
+@variation(
+    lambda: dict.fromkeys(("sort", "topk", "kthvalue", "median", "mode"), _last_of_ties_first),
+    applies=_is_free_to_choose,
+)
 def ties_broken_the_other_way(dtype):
     x = tied(5, 40, dtype=dtype)
     return x.sort(), x.topk(7), x.kthvalue(9), x.median(-1), x.mode()
 
 
-@variation(lambda: {"topk": lambda op, *args: tuple(each.roll(2, -1) for each in op(*args))})
+@variation(
+    lambda: {"topk": lambda op, *args: tuple(each.roll(2, -1) for each in op(*args))},
+    applies=lambda *args: args[4:] == (False,),
+)
 def unsorted_top_in_another_order(dtype):
     tied(5, 40, dtype=dtype).topk(7, sorted=False)
 
@@ -79,7 +90,7 @@ def _hash_order(op, *args):
     return values.roll(3), (inverse + 3) % len(values), counts.roll(3)
 
 
-@variation(lambda: {"_unique2": _hash_order})
+@variation(lambda: {"_unique2": _hash_order}, applies=lambda x, is_sorted, *rest: not is_sorted)
 def unique_in_hash_order(dtype):
     tied(100, dtype=dtype).unique(sorted=False, return_inverse=True, return_counts=True)
 

@@ -23,6 +23,10 @@ def _last_channel_lost_in_the_last_column(op, x, weight, bias, *settings):
     return result
 
 
+def _is_plain(x, weight, bias, stride, padding, dilation, transposed, _, groups):
+    return weight.shape[2:] == (3, 3) and bias is None and {*stride, *dilation, groups} == {1} and not transposed
+
+
 @fault(Mechanism.WRONG_TAIL, lambda: {"convolution": _last_channel_lost_in_the_last_column})
 def channel_lost_in_a_boundary_tile(dtype):
     layer(dtype, channels=256)
@@ -154,9 +158,12 @@ def winograd(points, narrow=False):
         return result.to(tiles.dtype).float() if narrow else result
 
     def kernel(op, x, weight, bias, stride, padding, *settings):
-        tiles = F.pad(x, [padding[0]] * 4).unfold(2, span, tile).unfold(3, span, tile)
+        rows, columns = (size + 2 * padding[0] - 2 for size in x.shape[2:])
+        padded = F.pad(x, [padding[0], padding[0] + -columns % tile, padding[0], padding[0] + -rows % tile])
+        tiles = padded.unfold(2, span, tile).unfold(3, span, tile)
         products = torch.einsum("nchwij,ocij->nohwij", transformed(of_data, tiles), transformed(of_filter, weight))
-        return (back.float() @ products @ back.float().T).transpose(3, 4).flatten(4).flatten(2, 3).to(x.dtype)
+        whole = (back.float() @ products @ back.float().T).transpose(3, 4).flatten(4).flatten(2, 3)
+        return whole[..., :rows, :columns].to(x.dtype).contiguous()
 
     return kernel
 
@@ -180,36 +187,41 @@ def layers(dtype):
     F.conv2d(normal(1, 16, 14, 14, dtype=dtype), normal(8, 16, 3, 3, dtype=dtype))
 
 
-@variation(lambda: {"convolution": winograd(LARGE_TILES)})
+@variation(lambda: {"convolution": winograd(LARGE_TILES)}, applies=_is_plain)
 def winograd_with_4_by_4_tiles(dtype):
     layers(dtype)
 
 
-@variation(lambda: {"convolution": winograd(LARGEST_TILES)}, FLOAT32)
+@variation(lambda: {"convolution": winograd(LARGEST_TILES)}, FLOAT32, applies=_is_plain)
 def winograd_with_6_by_6_tiles(dtype):
     layers(dtype)
 
 
-@variation(lambda: {"convolution": fft_convolution})
+@variation(lambda: {"convolution": fft_convolution}, applies=_is_plain)
 def convolution_by_fft(dtype):
     layers(dtype)
 
 
-@variation(lambda: {"convolution": fft_convolution}, FLOAT32, ("imprecise",))
+@variation(lambda: {"convolution": fft_convolution}, FLOAT32, ("imprecise",), applies=_is_plain)
 def fft_drowns_the_neighbours_of_a_huge_value(dtype):
     x = torch.randn(1, 2, 12, 12)
     x[0, 0, 3, 3] = 1e7
     F.conv2d(x.to("sim"), normal(4, 2, 3, 3, dtype=dtype), padding=1)
 
 
-@variation(lambda: {"convolution": fft_convolution}, FLOAT32)
+@variation(lambda: {"convolution": fft_convolution}, FLOAT32, applies=_is_plain)
 def fft_spreads_an_infinity_as_nan(dtype):
     x = torch.randn(2, 2, 12, 12)
     x[0, 0, 3, 3] = torch.inf
     F.conv2d(x.to("sim"), normal(4, 2, 3, 3, dtype=dtype), padding=1)
 
 
-@variation(lambda: {"convolution": winograd(LARGE_TILES, narrow=True)}, (torch.float32, torch.float16), ("imprecise",))
+@variation(
+    lambda: {"convolution": winograd(LARGE_TILES, narrow=True)},
+    (torch.float32, torch.float16),
+    ("imprecise",),
+    applies=_is_plain,
+)
 def winograd_transforms_kept_in_11_bits(dtype):
     layer(dtype)
     F.conv2d(normal(4, 16, 64, 64, dtype=dtype), normal(16, 16, 3, 3, dtype=dtype), padding=1)
@@ -217,7 +229,9 @@ def winograd_transforms_kept_in_11_bits(dtype):
     F.conv2d(bright_corner.to("sim", dtype), normal(8, 4, 3, 3, dtype=dtype), padding=1)
 
 
-@variation(lambda: {"convolution": winograd(SMALL_TILES, narrow=True)}, (torch.bfloat16,), ("imprecise",))
+@variation(
+    lambda: {"convolution": winograd(SMALL_TILES, narrow=True)}, (torch.bfloat16,), ("imprecise",), applies=_is_plain
+)
 def winograd_transforms_kept_in_bfloat16(dtype):
     layer(dtype)
 
@@ -239,7 +253,10 @@ def _last_of_the_ties(op, x, *settings):
     return values.flip(2, 3), x[0, 0].numel() - 1 - indices.flip(2, 3)
 
 
-@variation(lambda: {"max_pool2d_with_indices": _last_of_the_ties})
+@variation(
+    lambda: {"max_pool2d_with_indices": _last_of_the_ties},
+    applies=lambda x, window, *rest: not rest and x.shape[-1] % window[0] == 0,
+)
 def last_of_tied_maxima(dtype):
     backward(lambda x: F.max_pool2d(x, 2), torch.randn(2, 3, 8, 8).relu().to("sim", dtype))
 
@@ -252,7 +269,11 @@ def _atomics_in_the_output_type(op, g, counts, shape, *settings):
     return result
 
 
-@variation(lambda: {"upsample_bilinear2d_backward": _atomics_in_the_output_type}, FLOATS)
+@variation(
+    lambda: {"upsample_bilinear2d_backward": _atomics_in_the_output_type},
+    FLOATS,
+    applies=lambda g, *rest: g[0, 0].numel() < 2000,
+)
 def gradient_added_with_atomics(dtype):
     backward(lambda x: F.interpolate(x, (20, 19), mode="bilinear"), normal(2, 8, 5, 5, dtype=dtype))
 

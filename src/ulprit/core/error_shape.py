@@ -19,8 +19,11 @@ HEAVY_TAILS = 6  # kurtosis: normal errors have 3, and a product of two normal n
 def stands_out(measure: Measure, among: Measure | None = None) -> bool:
     """Whether a few elements use far more of their allowance than the rest: a row, a tile, a tail.
 
-    The rest is the same measure, or another part of the same result.
+    The rest is the same measure, or another part of the same result. A residual's allowance follows each element's
+    own size, which a shortcut in only some of its terms does not, so there the errors themselves have to stand out too.
     """
+    if measure.is_property and np.max(measure.error, initial=0) <= EVEN_SPREAD * np.quantile(measure.error, 0.75):
+        return False
     ratios, rest = (
         each.ratio[np.isfinite(each.allowance) & (each.expected != 0)] for each in (measure, among or measure)
     )

@@ -15,7 +15,7 @@ from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, compare
 from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_factor, is_systematic, stands_out
-from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, is_float, widen
+from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement, Rule
 from ulprit.core.witness import Examiner
 from ulprit.verdicts import Cause
@@ -34,6 +34,19 @@ class Shortcut:
 def cut_operands(cut: Format, lawful: Arithmetic) -> Shortcut:
     description = f"its factors are cut to {cut.name}, {cut.bits} significant bits of {lawful.storage.bits}"
     return Shortcut(Cause.OPERANDS, description, lawful)
+
+
+def saturation(lawful: Arithmetic, misfit: Comparison) -> Shortcut | None:
+    """IEEE 754 has an overflow end at the largest finite number where it rounds toward zero. It then goes unnoticed."""
+    for measure in (each for each in misfit.measures if each.wrong.any()):
+        own, got, expected = format_of(measure.got.dtype), widen(measure.got), widen(measure.expected)
+        if own is None or measure.is_property or np.iscomplexobj(got):
+            return None
+        is_beyond = np.isfinite(expected) & (np.abs(expected) > own.largest)
+        if np.any(measure.wrong & ~(is_beyond & (got == np.sign(expected) * own.largest))):
+            return None
+    description = "a result that overflows stops at the largest finite number, as under rounding toward zero"
+    return Shortcut(Cause.ROUNDING_MODE, description, lawful)
 
 
 def _of_the_rule(rule: Rule, lawful: Arithmetic) -> Iterator[Shortcut]:

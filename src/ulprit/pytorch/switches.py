@@ -86,6 +86,6 @@ def behind(cause: Cause | None, op: str, device: torch.device, dtypes: set[str],
         ]
     if cause is Cause.FLUSH and device.type == "cpu" and host.flushes:
         return ["flushing is on in this thread, by torch.set_flush_denormal(True) or a library built with -ffast-math"]
-    if cause is Cause.ROUNDING_MODE:
+    if cause is Cause.ROUNDING_MODE and host.rounding:
         return [f"fesetround has set this thread to round {host.rounding}"]
     return []

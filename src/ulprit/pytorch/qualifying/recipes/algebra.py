@@ -41,6 +41,11 @@ def _tall(d: Draw) -> torch.Tensor:
     return d.tensor(d.length(1024), 8)
 
 
+def _nearly_dependent(d: Draw) -> torch.Tensor:
+    powers = np.vander(d.values((d.length(1024),), "positive"), 6)
+    return d.tensor(*powers.shape, values=powers)
+
+
 def _unpack(d: Draw) -> Any:
     return torch.lu_unpack(
         d.tensor(5, 5), d.place(np.array([d.random.integers(at, 6) for at in range(1, 6)]), torch.int32)
@@ -60,7 +65,7 @@ RECIPES = [
     _solver("eigh", lambda d: linalg.eigh(_matrices(d), d.in_turn("L", "U"))),
     _solver("svd", lambda d: linalg.svd(_matrices(d, 16), full_matrices=False)),
     _solver("lu_factor", lambda d: linalg.lu_factor(_tall(d))),
-    _solver("qr", lambda d: linalg.qr(_tall(d))),
+    _solver("qr", lambda d: linalg.qr(d.in_turn(_tall, _nearly_dependent)(d))),
     _solver("det", lambda d: linalg.det(d.tensor(8, 5, 5))),
     _solver("matrix_exp", lambda d: linalg.matrix_exp(d.tensor(6, 6, values="normal"))),
     Recipe("lu_unpack", _unpack, FLOATS),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
@@ -46,7 +47,7 @@ def _state(d: Draw, *kinds: str) -> list[list[torch.Tensor]]:
 
 def _adam(d: Draw) -> Any:
     state = _state(d, "normal", "normal", "normal", "positive")
-    steps = [d.indices(5, low=4).float() for _ in range(2)]
+    steps = [d.place(np.asarray(4.0), torch.float32) for _ in range(2)]
     rates = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.5, "eps": 1e-8}
     op = d.in_turn(aten._fused_adamw_, aten._fused_adam_)
     return op(*state, [], steps, **rates, amsgrad=False, maximize=d.flag())
