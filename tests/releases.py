@@ -26,6 +26,7 @@ _RELEASE = ".".join(torch.__version__.split(".")[:2])
 _FIXED_IN_2_14 = (
     *("hyperbolic_functions_overflow", "lstsq_misjudges", "embedding_bag_divides", "fused_sgd_skips"),
     *("eager_sinh_vector_overflow", "eager_embedding_bag_freq", "eager_fused_sgd_bf16", "eager_ldexp_grad"),
+    "ldexp_has_no_gradient",
 )
 
 # Whether it is lacking, what, and patterns for the tests' names.
@@ -46,8 +47,9 @@ _GAPS = [
     (
         _RELEASE == "2.6",
         "an ldexp of its own, which is a product with a power there",
-        ["*eager_ldexp*", "*[[]ldexp_of*"],
+        ["*eager_ldexp*", "*[[]ldexp_*"],
     ),
+    (True, "a result that repeats for this bug", ["*sampling_a_large_16_bit_image*"]),
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
     (_RELEASE in ("2.6", "2.14"), "this symptom: the repro gives NaN", ["*polynomials_of_nan_are_arbitrary*"]),
     (_RELEASE == "2.14", "this bug", [f"*[[]{name}*" for name in _FIXED_IN_2_14]),

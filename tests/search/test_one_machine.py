@@ -11,15 +11,14 @@ def kinds(report):
 
 
 def test_a_crash_and_a_hang_are_findings_and_the_search_goes_on(qualify):
-    options = "--device sim --minutes 0.4 " + " ".join(f"--only {op}" for op in ("sin", "erf", "tanh"))
-    code, text, report = qualify(options, "crash,lacking,scaled")
-    assert code == 1 and {("sin", "crash"), ("tanh", "wrong-result")} <= kinds(report), text
-    assert "lacks, which is no bug: erf" in text and "erf" not in dict(kinds(report))
+    cases = " ".join(f"--case ops/{op}/float32/0" for op in ("sin", "cos", "erf", "tanh"))
+    code, text, report = qualify(f"--device sim --minutes 0.1 {cases}", "crash,hang,lacking,scaled")
+    assert code == 1 and kinds(report) == {("sin", "crash"), ("cos", "hang"), ("tanh", "wrong-result")}, text
+    assert report["search"]["units"][0]["lacking"] == ["ops/erf/float32"]
     suite = ElementTree.parse(qualify.folder / "ulprit-report/junit.xml").getroot()
     assert {"aten.sin.default", "aten.tanh.default"} <= {
         each.get("name") for each in suite if each.find("failure") is not None
     }
-    assert kinds(qualify("--device sim --minutes 0.1 --only cos", "hang")[2]) == {("cos", "hang")}
 
 
 def test_an_interrupted_search_keeps_what_it_found_and_a_later_one_says_what_changed(qualify):
@@ -44,7 +43,7 @@ def test_a_case_is_run_again_with_a_repro_on_each_device(qualify):
 def test_a_programs_own_calls_are_replayed(qualify):
     program = "import torch\nx = torch.rand(3, 5, requires_grad=True)\nx.tanh()[torch.tensor([2, 0])].sum().backward()"
     assert run(qualify.folder, "--out=own", write(qualify.folder, program)).returncode == 0
-    code, text, report = qualify("--device sim --minutes 0.1 --from own --only nothing", "scaled")
+    code, text, report = qualify("--device sim --minutes 0.2 --from own --only nothing", "scaled")
     assert code == 1 and {op for op, _ in kinds(report)} == {"tanh"} and "float32[3, 5]" in text
     assert not report["search"]["units"][0]["refused"]
 

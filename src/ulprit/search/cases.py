@@ -65,6 +65,7 @@ class Orders:
     sharers: int  # of this host's memory
     journals: str = ""
     events: str = ""
+    least_seconds: float = 0.0  # of searching, however long the start takes
     done: dict[str, int] = field(default_factory=dict)  # rounds, by series
     avoided: list[str] = field(default_factory=list)
 

@@ -91,10 +91,11 @@ def _orders(request: Request, earlier: Search | None, is_a_rank: bool) -> list[O
         request.cases or (baseline.cases_to_retry(earlier) if earlier else []),
         bool(request.cases),
         len(names) * int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        least_seconds=30 * request.minutes,
     )
     found, shared = [replace(orders, devices=[name]) for name in names], replace(orders, calls=None, first=[])
     if len(names) > 1 and not request.cases:
-        found.append(replace(shared, task=Task.BETWEEN, deadline=time.time() + 15 * request.minutes))
+        found.append(replace(shared, task=Task.BETWEEN, deadline=0, least_seconds=10 * request.minutes))
     return found + [replace(shared, task=Task.COLLECTIVES, devices=names[:1])] * (is_a_rank and not request.cases)
 
 

@@ -31,7 +31,7 @@ def _of_one(unit: Unit) -> Iterator[str]:
     rounds = sorted(count for series, count in unit.rounds.items() if series.startswith(f"{Stream.OPS}/"))
     yield f"{plural(unit.cases, 'case')}. {len(rounds):,} of {unit.series:,} pairs of op and dtype were tried."
     if rounds:
-        yield f"Each had {rounds[0]:,} to {rounds[-1]:,} cases. Nine meet every layout and kind of value once."
+        yield f"Cases for each pair: at least {rounds[0]:,}. Nine for an op meet every layout and kind of value once."
         for aspect in ("sizes", "layouts", "values"):
             counts = (f"{name.partition(':')[2]} {n:,}" for name, n in unit.themes.items() if name.startswith(aspect))
             yield f"{aspect.capitalize()}: {', '.join(counts)}."

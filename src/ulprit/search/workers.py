@@ -74,7 +74,6 @@ class Worker:
         unit, patience = self.unit, self._patience * LARGE_PATIENCE
         if "environment" in event:
             self._environment = event["environment"]
-            self._patience = max(self._patience, 2 * (time.monotonic() - self._started))  # on a host that is busy
         elif "device" in event:
             unit.device, unit.series, unit.own_calls, self._is_ready = (
                 event["device"],
@@ -82,6 +81,8 @@ class Worker:
                 event["own"],
                 True,
             )
+            self._orders = replace(self._orders, deadline=event["deadline"], least_seconds=0)
+            self._patience = max(self._patience, time.monotonic() - self._started)  # on a host that is busy
             facts = self._environment["devices"].get(unit.device, {})
             alike = [
                 facts,
@@ -140,7 +141,8 @@ class Worker:
             return
         if case is not None and self._case == case:
             self._blame(case, how, code)
-        if time.time() < self._orders.deadline and not self._orders.stops_after_first:
+        has_more = case is not None and bool(set(self._orders.first) - set(self.unit.retried))
+        if has_more if self._orders.stops_after_first else time.time() < self._orders.deadline:
             self._start()
         else:
             self.unit.status = Status.FINISHED

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import distributed
 
-from ulprit.core.comparison import measure
 from ulprit.core.formats import Array
 from ulprit.core.problems import wrong_result
 from ulprit.pytorch.qualifying.draw import Draw
 from ulprit.pytorch.qualifying.recipes.recipe import ALL_FLOATS, Recipe
+from ulprit.pytorch.qualifying.soak import exactly
 from ulprit.pytorch.tensors import numpy_dtype, read, to_tensor
 from ulprit.verdicts import Judgement, Kind, Verdict
 
@@ -73,6 +73,6 @@ def _collective(name: str, sent: Array, device: torch.device) -> Judgement:
     distributed.all_reduce(is_sent, distributed.ReduceOp.MIN)
     if not read(is_sent).all():
         return Judgement.unchecked(Kind.INCONCLUSIVE, "a rank's input was already wrong after its upload")
-    found = measure("the result", got, expected)
+    found = exactly(got, expected)
     proof = "its inputs are small integers, where no rounding occurs"
     return Judgement.of(wrong_result(found, proof)) if found.wrong.any() else Judgement(Verdict.EXACT)

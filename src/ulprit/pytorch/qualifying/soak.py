@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from ulprit.core.comparison import measure
-from ulprit.core.formats import Array
+from ulprit.core.arithmetic import Arithmetic
+from ulprit.core.comparison import Measure, measure
+from ulprit.core.formats import FLOAT32, Array
 from ulprit.core.problems import wrong_result
 from ulprit.pytorch import hooks
 from ulprit.pytorch.schema import describe_op
@@ -78,8 +79,13 @@ def soak(op: Any, args: Any, kwargs: Any) -> Soaked:
     return soaked
 
 
+def exactly(got: Array, expected: Array) -> Measure:
+    with Arithmetic.sound(FLOAT32).applied():
+        return measure("the result", got, expected)
+
+
 def _problem(odd: Array, usual: Array, soaked: Soaked) -> Problem | None:
-    found = measure("the result", odd, usual)
+    found = exactly(odd, usual)
     is_rounding = "conv" in soaked.op and found.error.max() < 2**-6 and found.wrong.mean() > 2**-6
     if is_rounding or not found.wrong.any():  # transformed tiles are no integers, so their atomics may vary
         soaked.failures = 0

@@ -8,7 +8,7 @@ import resource
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,6 @@ from ulprit.search.cases import Case, Orders, Stream, Task, read_calls
 from ulprit.settings import DIAGNOSIS_SECONDS
 from ulprit.verdicts import Judgement, Kind
 
-LEAST_SECONDS = 2.0  # of searching, however long the start has taken
 EXPERIMENTS_SHARE, EXPERIMENT_SECONDS = 0.12, 4.0
 DEVICE_LOST = 70  # an exit code
 
@@ -86,10 +85,16 @@ def _is_known(case: Case, recipes: Mapping[str, Recipe]) -> bool:
 
 
 def _cases(orders: Orders, first: list[Case], schedule: Schedule) -> Iterator[Case]:
-    deadline = max(orders.deadline, time.time() + LEAST_SECONDS * (not orders.done))
-    yield from (each for each in first if orders.stops_after_first or time.time() < deadline)
-    while not orders.stops_after_first and time.time() < deadline and (case := schedule.next()) is not None:
+    yield from (each for each in first if orders.stops_after_first or time.time() < orders.deadline)
+    while not orders.stops_after_first and time.time() < orders.deadline and (case := schedule.next()) is not None:
         yield case
+
+
+def _warm_up() -> None:
+    """PyTorch loads seconds' worth of modules on first use, which must not count against a case."""
+    torch.manual_seed(0)
+    x = torch.ones(2, 2, device="meta", requires_grad=True)
+    torch.addmm(x, x, x).sum().backward(torch.ones((), device="meta"))  # type: ignore[no-untyped-call]
 
 
 def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> None:
@@ -100,10 +105,12 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
         raise UsageError(f"--only matches none of: {', '.join(RECIPES)}.")
     if orders.stops_after_first and (unknown := [each for each in first if not _is_known(each, known)]):
         raise UsageError(f"there is no case {unknown[0]}.")
+    _warm_up()
+    orders = replace(orders, deadline=max(orders.deadline, time.time() + orders.least_seconds))
     tester = Tester(journal, found[0], known, orders.seed, orders.plugins)
     tester.avoided, schedule = set(orders.avoided), schedule_for(orders, recipes, own, found[0])
     series = sum(len(each.dtypes) for each in recipes.values())
-    _tell(orders, device=" and ".join(map(str, found)), series=series, own=len(own))
+    _tell(orders, device=" and ".join(map(str, found)), series=series, own=len(own), deadline=orders.deadline)
     for_experiments = (orders.deadline - time.time()) * EXPERIMENTS_SHARE
     for case in _cases(orders, [each for each in first if _is_known(each, known)], schedule):
         _tell(orders, starts=str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN))
@@ -125,7 +132,7 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
 def _communicate(orders: Orders, journal: CaseJournal, device: torch.device) -> None:
     tester, journal.case = Tester(journal, device, {}, orders.seed, orders.plugins), "the collectives"
     tester.close()
-    _tell(orders, device=str(device), series=0, own=0)
+    _tell(orders, device=str(device), series=0, own=0, deadline=orders.deadline)
     try:
         for op, judged in collectives(device, orders.seed):
             tester.record(op, judged())
