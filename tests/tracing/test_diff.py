@@ -113,6 +113,17 @@ def test_inserted_ops_copies_and_unwritten_memory_are_no_divergence(diff):
     assert diff(lambda: program("cpu", False), lambda: program("sim", True)).first_divergence is None
 
 
+def test_unseeded_weights_matter_only_if_they_are_used(diff):
+    def program(loads):
+        table = torch.nn.Embedding(64, 64, padding_idx=0)
+        if loads:
+            table.load_state_dict({"weight": W})
+        table(torch.arange(5))
+
+    assert diff(lambda: program(True), lambda: program(True)).first_divergence is None
+    assert causes(diff(lambda: program(False), lambda: program(False))) == [("normal_", "random-numbers")]
+
+
 def test_fused_and_decomposed_attention_rejoin(diff):
     def program(backend, shift):
         with sdpa_kernel(backend):

@@ -19,6 +19,7 @@ from ulprit.pytorch.screening.signatures import signature_of
 from ulprit.pytorch.tensors import dtype_name, read, tensors_in
 
 MOST_CALLS, MOST_TENSORS, SAMPLED = 2000, 16, 4096
+LARGEST_READ = 2**20  # elements
 
 
 class CallList:
@@ -58,7 +59,10 @@ def _described(arguments: dict[str, Any], tensors: list[torch.Tensor], device: t
 
 def _tensor(tensor: torch.Tensor) -> dict[str, Any]:
     """Of the values only the range is kept, and for floats only two digits of it."""
-    values = read(tensor, keep=False)
+    part = tensor
+    while part.numel() > LARGEST_READ:
+        part = part.narrow(axis := part.shape.index(max(part.shape)), 0, -(-part.shape[axis] // 2))
+    values = read(part, keep=False)
     is_exact = values.dtype.kind in "biu"
     values = widen(values.ravel() if is_exact else values.flat[:: 1 + values.size // SAMPLED]).real
     finite = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)

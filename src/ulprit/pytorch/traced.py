@@ -18,6 +18,7 @@ from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.probed import Probed
 from ulprit.pytorch.recorder import Event
 from ulprit.pytorch.schema import Schema
+from ulprit.pytorch.sites import is_building_a_module
 from ulprit.pytorch.tensors import is_addressable, is_dense, map_tensors, read, storage_length, tensors_in
 from ulprit.report.source_lines import where
 from ulprit.tracing.format import OUTSIDE, SEVERAL, Role
@@ -41,10 +42,10 @@ _writers: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Writer, int]] = 
 _where = lru_cache(maxsize=2**14)(where)
 
 
-def _role(schema: Schema | None) -> Role:
+def _role(schema: Schema | None, arguments: dict[str, Any]) -> Role:
     if schema is None:
         return Role.FUSED
-    if schema.is_random and "attention" not in schema.base:
+    if schema.is_random and arguments.get("dropout_p", arguments.get("dropout")) != 0:
         return Role.DRAW if schema.base == "multinomial" else Role.RANDOM
     if schema.base in DECISIONS or (schema.base in ("max", "min") and len(schema.returns) == 2):
         return Role.DECISION
@@ -83,7 +84,7 @@ def _outputs(schema: Schema | None, event: Event, result: Any) -> list[torch.Ten
     defined = (
         count for part, count in DEFINED_OUTPUTS.items() if part in schema.base and "backward" not in schema.base
     )
-    return outputs[::-1] if _role(schema) is Role.DECISION else outputs[: next(defined, None)]
+    return outputs[::-1] if _role(schema, event.arguments) is Role.DECISION else outputs[: next(defined, None)]
 
 
 @contextmanager
@@ -102,7 +103,8 @@ def traced(run: Callable[[], Any], schema: Schema | None, event: Event, settle: 
     if writer is None or writer.is_paused or (schema and schema.is_collective) or devices.is_capturing(event.device):
         return run()
     guard = partial(guarded, event.host, lambda failure: writer.give_up(failure.problems[0].summary))
-    role, unread = _role(schema), {*schema.unread, *["self"] * schema.base.endswith("_like")} if schema else set()
+    role = _role(schema, event.arguments)
+    unread = {*schema.unread, *["self"] * schema.base.endswith("_like")} if schema else set()
     with guard():
         arguments = {name: each for name, each in event.arguments.items() if name not in unread | WITHOUT_BEARING}
         inputs = [_seen(writer, each) for each in tensors_in(arguments)]
@@ -136,10 +138,12 @@ def traced(run: Callable[[], Any], schema: Schema | None, event: Event, settle: 
             repr(list(map_tensors(lambda _: None, arguments).values())),
             generator,
             schema is not None and schema.base in COPIES,
+            is_building_a_module(),
         )
         number = writer.add(call)
         for tensor in outputs:
             if (storage := _storage(tensor)) is not None:
                 is_partial = storage in _writers and tensor.numel() < storage_length(tensor)
-                _writers[storage] = writer, SEVERAL if is_partial else number
+                if not (is_partial and call.is_initial):  # a padding row does not hide where a weight has come from
+                    _writers[storage] = writer, SEVERAL if is_partial else number
     return result

@@ -60,44 +60,35 @@ def covered(units: Sequence[Unit]) -> Iterator[Section]:
 
 
 def soak(units: Sequence[Unit]) -> Iterator[Section]:
-    lines, runs = list[str](), [sum(own[1] for own in each.soaked.values()) for each in units if each.soaked]
-    for unit in units:
-        for op, (failures, count) in unit.soaked.items():
-            lines += (
-                [f"{op} on {unit}: {failures:,} of {count:,} repeats differ ({failures / count:.2g})."]
-                if failures
-                else []
-            )
+    runs = [sum(own[1] for own in each.soaked.values()) for each in units if each.soaked]
+    lines = [
+        f"{op} on {unit}: {failures:,} of {count:,} repeats differ, a rate of {failures / count:.2g}."
+        for unit in units
+        for op, (failures, count) in unit.soaked.items()
+        if failures
+    ]
     if lines:
-        yield Section(
-            "Soak", [*lines[:MOST_ROWS], *[f"and {len(lines) - MOST_ROWS:,} more"] * (len(lines) > MOST_ROWS)]
-        )
+        yield Section("Soak", first_lines(lines))
     elif runs and min(runs):
         each = "each unit's " * (len(runs) > 1)
         bound = f"With 95% confidence, fewer than 1 in {max(1, min(runs) // 3):,} of {each}such calls go wrong."
         yield Section("Soak", [f"{sum(runs):,} repeats gave the same bits. {bound}"])
 
 
+def first_lines(lines: list[str]) -> list[str]:
+    return lines[:MOST_ROWS] + [f"and {len(lines) - MOST_ROWS:,} more"] * (len(lines) > MOST_ROWS)
+
+
 def roll_call(units: Sequence[Unit]) -> Iterator[Section]:
     """Units that ended alike share a row."""
-    groups = defaultdict(list)
+    groups, table = defaultdict(list), [["", "kind", "cases", ""]]
     for unit in units:
         task = {Task.DEVICE: unit.kind, Task.BETWEEN: "transfers and a split product"}.get(unit.task, str(unit.task))
         groups[task, unit.status, unit.reason].append(unit)
     ordered = sorted(groups.items(), key=lambda item: item[0][1] is Status.FINISHED)
-    table = [
-        [
-            named(own),
-            task,
-            f"{sum(each.cases for each in own) or '':{',' * any(e.cases for e in own)}}",
-            ": ".join(filter(None, [status, reason])),
-        ]
-        for (task, status, reason), own in ordered[:MOST_ROWS]
-    ]
+    for (task, status, reason), own in ordered[:MOST_ROWS]:
+        cases = sum(each.cases for each in own)
+        table.append([named(own), task, f"{cases:,}" * bool(cases), ": ".join(filter(None, [status, reason]))])
     rest = Counter(status for (_, status, _), own in ordered[MOST_ROWS:] for _ in own)
     if len(units) > 1 or units[0].status is not Status.FINISHED:
-        yield Section(
-            "Units",
-            [f"and {count:,} more {status}" for status, count in rest.items()],
-            [["", "kind", "cases", ""], *table],
-        )
+        yield Section("Units", [f"and {count:,} more {status}" for status, count in rest.items()], table)

@@ -59,8 +59,7 @@ def _whose(found: list[Spread]) -> Section:
     for spread in sorted(found, key=lambda each: not each.follows_units):
         ops[str(spread)].append(spread.op)
     lines = [f"{coverage.some(own)}: {text}." for text, own in ops.items()]
-    more = [f"and {len(lines) - coverage.MOST_ROWS:,} more"] * (len(lines) > coverage.MOST_ROWS)
-    return Section("Hardware or software", lines[: coverage.MOST_ROWS] + more)
+    return Section("Hardware or software", coverage.first_lines(lines))
 
 
 def _answer(findings: list[Finding], units: list[Unit], found: list[Spread], checked: int) -> str:

@@ -37,7 +37,7 @@ def _by_line(trace: Trace, signature: Signature) -> Hashable:
 def align(first: Trace, second: Trace) -> tuple[Array, Array]:
     """The numbers of the calls that correspond, ascending. Copies are left out: a device needs more than a CPU."""
     traces = first, second
-    kept = [np.flatnonzero(~each.columns["is_copy"]) for each in traces]
+    kept = [np.flatnonzero(each.matters) for each in traces]
     strict, loose = _tokens(traces, kept, _by_line), _tokens(traces, kept, lambda _, each: op_name(each))
     is_one_program = max(np.isin(a, b).sum() / max(a.size, 1) for a, b in (strict, strict[::-1])) > 0.5
     a, b = (each.tolist() for each in (strict if is_one_program else loose))

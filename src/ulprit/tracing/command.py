@@ -44,7 +44,7 @@ def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Que
     comparison = compare(first, second)
     found, paired, notes = list(map(explain, sources(comparison))), len(comparison.size), []
     for side, name, trace in zip(SIDES, names, (first, second), strict=True):
-        alone = int(trace.length - trace.columns["is_copy"].sum()) - paired
+        alone = int(trace.matters.sum()) - paired
         facts = [plural(trace.length, "call"), alone and f"{alone:,} of them only here"]
         facts.append("" if trace.is_whole else "cut short, and so without a probe")
         notes.append(f"{side} is {name}: {', '.join(str(each) for each in facts if each)}.")

@@ -30,6 +30,7 @@ RECORD = np.dtype(
         ("verdict", "u1"),
         ("shortcut", "u1"),
         ("is_copy", "?"),
+        ("is_initial", "?"),  # it runs while a module is being built
         ("options", "<u8"),  # a hash of the arguments that are no arrays
         ("generator", "<u8"),  # a hash of its state before a random op
         ("writers", "<i4", INPUTS),

@@ -121,7 +121,7 @@ class Trace:
         self.length = self._file.stat().st_size // RECORD.itemsize
         if self.length > MOST_CALLS:
             raise UsageError(f"{self._file} has more than the limit of {MOST_CALLS:,} calls.")
-        names = ["signature", "state", "verdict", "shortcut", "is_copy", "writers"]
+        names = ["signature", "state", "verdict", "shortcut", "is_copy", "is_initial", "writers"]
         columns = np.zeros(self.length, [(name, RECORD[name]) for name in names])
         for piece in pieces(self.length):
             columns[piece] = self.records(piece)[names]
@@ -133,6 +133,16 @@ class Trace:
         is_unknown = (columns["verdict"] >= len(VERDICTS)) | (columns["shortcut"] >= len(SHORTCUTS))
         if is_unknown.any() or np.any((writers < SEVERAL) | (writers >= np.arange(self.length)[:, None])):
             raise ValueError("its records make no sense")
+        self.matters = ~columns["is_copy"] & ~self._unused_initial_values()
+
+    def _unused_initial_values(self) -> Array:
+        """A model that is built without a seed and then loads its weights gives the same results every time."""
+        is_initial, writers = self.columns["is_initial"], self.columns["writers"]
+        is_read = np.zeros(self.length + 2, bool)
+        is_read[writers[~is_initial]] = True
+        for call in np.flatnonzero(is_initial)[::-1]:
+            is_read[writers[call]] |= is_read[call]
+        return np.asarray(is_initial & ~is_read[:-2])
 
     def records(self, numbers: Array | slice) -> Array:
         """The file is mapped anew each time, so that its pages do not add up."""

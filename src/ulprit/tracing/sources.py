@@ -43,7 +43,7 @@ class _Side:
         self.trace, self.paired = trace, paired
         self.pair, self.gap = np.full((2, trace.length + 2), -1, np.int32)
         self.pair[paired] = np.arange(len(paired))
-        self.alone = np.flatnonzero((self.pair[:-2] < 0) & ~trace.columns["is_copy"])
+        self.alone = np.flatnonzero((self.pair[:-2] < 0) & trace.matters)
         self.gap[self.alone] = self.gaps = np.searchsorted(paired, self.alone)
         self.writers = trace.columns["writers"][paired]
 

@@ -49,6 +49,7 @@ class Traced:
     options: str = ""
     generator: bytes = b""
     may_copy: bool = False
+    is_initial: bool = False
 
 
 class Writer:
@@ -100,6 +101,7 @@ class Writer:
                 VERDICTS.index(call.judgement.verdict),
                 SHORTCUTS.index(shortcut),
                 is_copy,
+                call.is_initial,
                 xxhash.xxh3_64_intdigest(call.options.encode()),
                 xxhash.xxh3_64_intdigest(call.generator),
                 writers[:INPUTS],

@@ -19,7 +19,7 @@ from ulprit.pytorch.schema import describe_op
 from ulprit.pytorch.tensors import read, tensors_in
 from ulprit.verdicts import Problem
 
-FEWEST_REPEATS, SECONDS, VOTERS = 30, 0.15, 5
+FEWEST_REPEATS, SECONDS, VOTERS = 60, 0.15, 5
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
