@@ -69,9 +69,9 @@ def soak(units: Sequence[Unit]) -> Iterator[Section]:
     ]
     if lines:
         yield Section("Soak", first_lines(lines))
-    elif runs and min(runs):
+    elif fewest := min(runs, default=0):
         each = "each unit's " * (len(runs) > 1)
-        bound = f"With 95% confidence, fewer than 1 in {max(1, min(runs) // 3):,} of {each}such calls go wrong."
+        bound = f"With 95% confidence, fewer than 1 in {max(1, fewest // 3):,} of {each}such calls go wrong."
         yield Section("Soak", [f"{sum(runs):,} repeats gave the same bits. {bound}"])
 
 

@@ -94,7 +94,7 @@ def _warm_up() -> None:
     """PyTorch loads seconds' worth of modules on first use, which must not count against a case."""
     torch.manual_seed(0)
     x = torch.ones(2, 2, device="meta", requires_grad=True)
-    torch.addmm(x, x, x).sum().backward(torch.ones((), device="meta"))  # type: ignore[no-untyped-call]
+    torch.addmm(x, x, x).sum().backward(torch.ones((), device="meta"))
 
 
 def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> None:
