@@ -57,36 +57,40 @@ def ulprit(*args, variables=None):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def traced(folder, model, variables):
-    """Runs only once for each folder, model and setting."""
-    out = Path(folder, "-".join([model, *map("=".join, sorted({**BASELINE, **variables}.items()))]))
+def traced(folder, name, model, variables):
+    """Runs only once for each name and model."""
+    out = Path(folder, f"{model} {name}")
     if not out.exists():
         done = ulprit("run", "--trace", "--diagnose=0", "--out", out, PROGRAM, model, variables=variables)
         assert done.returncode == 0, done.stderr
     return out
 
 
-def first_divergence(folder, first, second):
+def divergences(folder, first, second):
     done = ulprit("diff", first, second, "--out", Path(folder, "diff"))
     assert done.returncode == 0, done.stderr
-    return json.loads(Path(folder, "diff", "report.json").read_text())["first_divergence"]
+    return json.loads(Path(folder, "diff", "report.json").read_text())["divergences"]
 
 
-def explained(folder, difference, model):
-    """The first divergence, and what is left of it once the advice is followed in both runs."""
-    found = first_divergence(folder, traced(folder, model, {}), traced(folder, model, difference.variables))
-    advice = found and (found["variables"] or difference.mended)
-    if not advice:
-        return found, found
-    if "OMP_NUM_THREADS" in advice:  # this benchmark's own setting would override it
-        advice = {**advice, "MKL_NUM_THREADS": advice["OMP_NUM_THREADS"]}
-    runs = traced(folder, model, advice), traced(folder, model, {**difference.variables, **advice})
-    return found, first_divergence(folder, *runs)
+def followed(advice):
+    """This benchmark's own MKL_NUM_THREADS would override the other variable."""
+    return advice | ({"MKL_NUM_THREADS": advice["OMP_NUM_THREADS"]} if "OMP_NUM_THREADS" in advice else {})
+
+
+def explained(folder, each):
+    """The first divergence, and what is left of it in two more runs that follow the advice."""
+    runs = traced(folder, "usual", each.model, {}), traced(folder, each.name, each.model, each.variables)
+    found = divergences(folder, *runs)[0]
+    advice = followed(found["variables"] or each.mended)
+    runs = (
+        traced(folder, f"{each.name} {side}", each.model, own | advice) for side, own in enumerate([{}, each.variables])
+    )
+    return found, divergences(folder, *runs)
 
 
 def rows():
     with tempfile.TemporaryDirectory() as folder:
         for each in DIFFERENCES:
-            found, left = explained(folder, each, each.model)
+            found, left = explained(folder, each)
             how = "likely" if found["likely"] else "yes"
             yield [each.name, each.model, f"`{found['op']}`", found["cause"], how, "differ" if left else "agree"]

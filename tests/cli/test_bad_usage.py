@@ -32,7 +32,7 @@ def test_mistake_is_named_before_the_program_starts(tmp_path, arguments, message
 
 def test_missing_pytorch(tmp_path):
     write(tmp_path, "import torch")
-    without_torch = "import sys; sys.modules['torch'] = None; from ulprit.cli import main; main()"
+    without_torch = "import sys; sys.modules.update(torch=None, jax=None); from ulprit.cli import main; main()"
     result = subprocess.run(
         [sys.executable, "-c", without_torch, "run", "program.py"], cwd=tmp_path, capture_output=True, text=True
     )
@@ -44,5 +44,5 @@ def test_missing_pytorch(tmp_path):
 def test_program_that_runs_no_op(tmp_path, source):
     result = run(tmp_path, write(tmp_path, source))
     assert result.returncode == 2
-    assert result.stderr == "ulprit: nothing was checked: no PyTorch op that computes anything ran.\n"
+    assert result.stderr == "ulprit: nothing was checked: no PyTorch or JAX op that computes anything ran.\n"
     assert report_in(tmp_path)["verdict"] == "unchecked"

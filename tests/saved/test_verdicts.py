@@ -161,9 +161,9 @@ def test_it_needs_no_framework(tmp_path):
 OCTAVE = """
 function C = faulty(A, B)
     C = A * B;
-    if columns(A) >= 23, C(end, :) = A(end, 2:end) * B(2:end, :); end
+    if columns(A) >= 7, C(end, :) = A(end, 2:end) * B(2:end, :); end
 end
-A = single(rand(40)); B = single(rand(40));
+A = single(rand(20)); B = single(rand(20));
 report = ulprit_compare({A * B, @faulty, @mtimes}, 'matmul', {A, B}, "it's here");
 disp(jsonencode(report))
 """
@@ -176,5 +176,5 @@ def test_in_octave_a_function_yields_its_first_wrong_size(tmp_path, monkeypatch)
     done = subprocess.run(
         ["octave", "-q", "-p", folder, "--eval", OCTAVE], cwd=tmp_path, capture_output=True, text=True
     )
-    assert '"verdicts":["rounding","bug","rounding"],"first_wrong_size":[null,23,null]' in done.stdout, done
+    assert '"verdicts":["rounding","bug","rounding"],"first_wrong_size":[null,7,null]' in done.stdout, done
     assert (tmp_path / "it's here" / "report.html").exists()

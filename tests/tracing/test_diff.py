@@ -165,6 +165,8 @@ def test_a_row_that_depends_on_its_batch():
     x, w = X[:6].to("sim"), W.to("sim")
     with simulator.replaced({"mm": by_shape}):
         found = ulprit.batch_dependence(lambda x: (x.relu() @ w).tanh(), (x,), row=4, quiet=True).first_divergence
+        padded = torch.zeros_like(x).index_copy(0, torch.tensor([4]).to("sim"), x[4:5])
+        assert "pad every batch" in found["advice"] and torch.equal((padded @ w)[4], (x @ w)[4])
     assert (found["op"], found["cause"]) == ("aten.mm.default", "summation-order")
     assert (
         ulprit.batch_dependence(lambda x: x["a"].abs() + w[0], ({"a": x},), row=5, quiet=True).first_divergence is None

@@ -14,6 +14,7 @@ from ulprit.probing.invariance import invariance
 from ulprit.pytorch.probed import Probed
 from ulprit.simulator import variations
 
+SAMPLE = Path(__file__).parents[1] / "samples/probe-format-1"
 SINGLE = np.dtype(np.float32)
 
 
@@ -99,19 +100,17 @@ def test_what_changes_a_result():
     assert found["matmul"]["changes_with"] == ["run"] and "batch_size" in found["sum"]["changes_with"]
 
 
-def test_pytorch_and_jax_are_probed_and_compared(tmp_path):
+def test_jax_is_probed_and_compared_with_pytorch(tmp_path):
     pytest.importorskip("jax")
-    for device in ("cpu", "jax"):
-        assert ulprit("probe", "--device", device, "--out", tmp_path / device).returncode == 0
-    probe = json.loads((tmp_path / "cpu/report.json").read_text())["probe"]
-    assert (probe["rounding_mode"], probe["flushes_subnormals"]) == ("nearest", False)
-    assert probe["matmul"]["float32"]["operand_bits"] == 24 and "<svg" in (tmp_path / "cpu/report.html").read_text()
-    assert "flushed subnormals" in ulprit("diff", tmp_path / "cpu", tmp_path / "jax", "--out", tmp_path).stderr
+    assert ulprit("probe", "--device", "jax:cpu", "--out", tmp_path / "jax").returncode == 0
+    probe = json.loads((tmp_path / "jax/report.json").read_text())["probe"]
+    assert (probe["rounding_mode"], probe["flushes_subnormals"]) == ("nearest", True)
+    assert probe["matmul"]["float32"]["operand_bits"] == 24 and "<svg" in (tmp_path / "jax/report.html").read_text()
+    assert "flushed subnormals" in ulprit("diff", SAMPLE, tmp_path / "jax", "--out", tmp_path).stderr
 
 
 def test_a_probe_of_format_1_agrees_with_itself(tmp_path):
-    sample = Path(__file__).parents[1] / "samples/probe-format-1"
-    assert "the probes agree" in ulprit("diff", sample, sample, "--out", tmp_path).stderr
+    assert "the probes agree" in ulprit("diff", SAMPLE, SAMPLE, "--out", tmp_path).stderr
 
 
 def test_an_unknown_device_is_named(tmp_path):

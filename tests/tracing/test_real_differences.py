@@ -5,10 +5,11 @@ import shutil
 import pytest
 import torch
 from commands import EXAMPLES, write
-from scoreboard.differences import DIFFERENCES, explained, traced, ulprit
+from scoreboard.differences import DIFFERENCES, divergences, followed, traced, ulprit
 
 IS_AVX512 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-pytestmark = pytest.mark.xdist_group("traced runs")
+known_answers = pytest.mark.skipif(not (IS_AVX512 and shutil.which("cc")), reason="known for AVX-512, and needs cc")
+ATEN, MKL, ONEDNN, THREADS, BATCH, ROUNDING, FAST_MATH = DIFFERENCES
 
 
 @pytest.fixture(scope="module")
@@ -16,21 +17,39 @@ def runs(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
 
 
-@pytest.mark.skipif(not (IS_AVX512 and shutil.which("cc")), reason="the answers are known for AVX-512, and need cc")
-@pytest.mark.parametrize("difference", DIFFERENCES, ids=lambda each: each.name)
-def test_the_first_op_and_its_cause_are_named_and_the_advice_works(runs, difference):
-    found, left = explained(runs, difference, "small")
-    assert difference.op in found["op"] and found["cause"] in difference.causes, found
-    assert found["advice"] and found["measured"] and left is None
+def against_the_usual(runs, *differences):
+    """Each op of the program has inputs of its own, so one run shows several differences."""
+    variables = {name: value for each in differences for name, value in each.variables.items()}
+    other = traced(runs, differences[0].name, "small", variables)
+    return other, divergences(runs, traced(runs, "usual", "small", {}), other)
 
 
-@pytest.mark.skipif(not IS_AVX512, reason="needs another instruction set to fall back on")
-def test_seeded_random_numbers_depend_on_the_instruction_set(runs):
-    ulprit("diff", traced(runs, "small", {}), traced(runs, "small", DIFFERENCES[0].variables), "--out", runs / "all")
-    [draw] = [
-        each for each in json.loads((runs / "all/report.json").read_text())["divergences"] if "rand" in each["op"]
-    ]
-    assert draw["cause"] == "random-numbers" and draw["variables"] == {"ATEN_CPU_CAPABILITY": "default"}
+def assert_named(found, difference):
+    first = next(each for each in found if difference.op in each["op"])
+    assert first["cause"] in difference.causes and first["measured"] and first["advice"], first
+    return first
+
+
+@known_answers
+@pytest.mark.xdist_group("traced runs")
+def test_libraries_settings_are_named_and_following_the_advice_makes_the_runs_agree(runs):
+    other, found = against_the_usual(runs, ATEN, MKL, ONEDNN, THREADS)
+    for each in (ATEN, MKL, ONEDNN, THREADS):
+        assert assert_named(found, each)["variables"].keys() & each.variables.keys()
+    assert found[-1]["cause"] == "random-numbers" and found[-1]["variables"] == ATEN.variables
+    advice = followed({name: value for each in found for name, value in each["variables"].items()})
+    assert not divergences(runs, traced(runs, "advised", "small", advice), other)
+
+
+@known_answers
+@pytest.mark.xdist_group("traced runs")
+def test_the_state_of_threads_and_the_batch_size_are_named_and_the_advice_works(runs):
+    for differences in ([ROUNDING], [FAST_MATH, BATCH]):
+        found = against_the_usual(runs, *differences)[1]
+        first, *_ = (assert_named(found, each) for each in differences)
+        assert first is found[0]
+    mended = {**ROUNDING.variables, **FAST_MATH.variables, **ROUNDING.mended}
+    assert not divergences(runs, traced(runs, "usual", "small", {}), traced(runs, "mended", "small", mended))
 
 
 def test_a_seeded_program_repeats_in_under_a_kibibyte_a_call(tmp_path):

@@ -84,7 +84,8 @@ def stepwise(work=torch.float32, sigmoid=torch.sigmoid, tanh=torch.tanh):
             c = sigmoid(f) * c + sigmoid(i) * tanh(g)
             h = sigmoid(o) * tanh(c)
             outputs.append(h)
-        return *(each.to(args[0].dtype) for each in (torch.stack(outputs), h, c)), op(*args)[3]
+        workspace = op(*args)[3] if args[0].dtype in DTYPES else torch.empty(0, dtype=torch.uint8)  # for its backward
+        return *(each.to(args[0].dtype) for each in (torch.stack(outputs), h, c)), workspace
 
     return kernel
 

@@ -37,7 +37,7 @@ def _compiled(op: str) -> Any:
 
 class Probed:
     variations: tuple[str, ...] = ()  # XLA chooses layouts and threads itself
-    own_arithmetic = nullcontext
+    own_arithmetic, compiles = nullcontext, True
 
     def __init__(self, name: str | None) -> None:
         platform, _, index = (name or "").removeprefix("jax").lstrip(":").partition(":")

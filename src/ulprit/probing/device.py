@@ -15,6 +15,7 @@ class Device(Protocol):
     name: str
     # Ways to run an op that must not matter in theory: "layout" and "thread_count", where the device has them.
     variations: tuple[str, ...]
+    compiles: bool  # each call, which takes long and gains from threads
 
     def compute(self, op: str, *arrays: Array, variation: str | None = None) -> Array:
         """Raises LackingError. Sums, scans and normalisations run along the last axis."""

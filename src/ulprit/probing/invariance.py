@@ -48,6 +48,6 @@ def _trial(device: Device, op: str, arrays: list[Array]) -> tuple[Array, list[st
     if any(differs(device.compute(op, *arrays)) for _ in range(REPEATS - 1)):
         return result, ["run"]
     changes = [each for each in device.variations if differs(device.compute(op, *arrays, variation=each))]
-    if op not in WITHOUT_ROWS and any(differs(device.compute(op, arrays[0][:rows], *arrays[1:])) for rows in (1, 3)):
+    if op not in WITHOUT_ROWS and differs(device.compute(op, arrays[0][:1], *arrays[1:])):
         changes.append("batch_size")
     return result, changes

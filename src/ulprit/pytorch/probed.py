@@ -45,6 +45,8 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
 class Probed:
     """Its ops run under the rounding mode and the flushing that this thread has now."""
 
+    compiles = False
+
     def __init__(self, name: str | None) -> None:
         self._device, self._host = devices.named(name), HostState.current()
         self.name = str(self._device)

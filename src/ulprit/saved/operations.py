@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.linalg
-import scipy.signal
 
 from ulprit.core.ball import Ball
 from ulprit.core.call import Call, Output
@@ -132,7 +131,9 @@ def _convolution(given: Given) -> Iterator[Reading]:
     for convention, window in windows.items():
 
         def define(a: Ball, b: Ball, window: Any = tuple(window)) -> Ball:
-            convolve = partial(scipy.signal.convolve, method="direct")
+            from scipy import signal  # it takes a second to load
+
+            convolve = partial(signal.convolve, method="direct")
             return contract(lambda left, right: convolve(left, right)[window], a, b, min(a.size, b.size))
 
         result = fitted(given.results[0], [each.stop - each.start for each in window])

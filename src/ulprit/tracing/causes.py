@@ -12,7 +12,7 @@ from ulprit.tracing.alignment import op_name
 from ulprit.tracing.evidence import ARITHMETIC, Clue, Reason, kind_of
 from ulprit.tracing.format import Role
 from ulprit.tracing.reader import Entry
-from ulprit.tracing.settings import SIDES, Difference, differences
+from ulprit.tracing.settings import SIDES, Difference, differences, reaching
 from ulprit.tracing.sources import Origin, Source
 from ulprit.verdicts import Cause, Verdict
 
@@ -162,7 +162,7 @@ def _settings(a: Entry, b: Entry) -> list[Difference]:
         for each in (a, b)
     ]
     found = differences(environments, [a.signature.device, b.signature.device])
-    return [each for each in found if each.reaches(op_name(a.signature))] or found
+    return reaching(found, op_name(a.signature))
 
 
 def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:

@@ -13,7 +13,7 @@ from ulprit.report.sections import Section
 from ulprit.tracing import evidence
 from ulprit.tracing.causes import Divergence, with_clues
 from ulprit.tracing.evidence import Clue
-from ulprit.tracing.settings import differences
+from ulprit.tracing.settings import differences, reaching
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
@@ -39,8 +39,8 @@ def compare(probes: Sequence[Probe], environments: Sequence[dict[str, Any]]) -> 
             groups.setdefault((op, clues[0].reason), []).append((dtype, clues))
     found, table = [], [["op", "for", "cause", "measured, in the first of those"]]
     for (op, reason), [(dtype, clues), *others] in groups.items():
-        reaching = [each for each in settings if each.reaches(op.replace("matmul", "mm"))] or settings
-        found.append(with_clues(Divergence(op, Where("the probe", 0), None, [], 1, 0), clues, clues[0], reaching))
+        own = reaching(settings, op.replace("matmul", "mm"))
+        found.append(with_clues(Divergence(op, Where("the probe", 0), None, [], 1, 0), clues, clues[0], own))
         table.append([op, ", ".join([dtype, *(name for name, _ in others)]), str(reason), clues[0].text])
     sections = [Section("All differences", [], table)] * (len(found) > 1)
     return found, sections + [Section("Settings that differ", list(map(str, settings)))] * bool(settings)

@@ -13,10 +13,9 @@ _MKL = rf"{_PRODUCTS}|conv|linalg|fft|^(a?(sin|cos|tan)h?|exp|log\d*|erf.*|sqrt)
 # By a part of a setting's name: the ops that it can change. Any other setting may change any op.
 REACH = {
     "MKL_CBWR|MKL_ENABLE|OPENBLAS|blas": _MKL,
-    "DNN|mkldnn": f"{_ONEDNN}|{_PRODUCTS}",
+    "ONEDNN|DNNL|mkldnn": f"{_ONEDNN}|{_PRODUCTS}",
     "cudnn": "conv|rnn|batch_norm|attention",
     "TF32|matmul": _PRODUCTS,
-    "ATEN_CPU|instruction set": "^(?!(add|b|badd|addb)?mm$|convolution)",
     "threads|THREADS": r"^(?!rand|normal|uniform|bernoulli)",
 }
 _INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")
@@ -37,6 +36,13 @@ class Difference:
 
     def reaches(self, op: str) -> bool:
         return all(re.search(ops, op) for setting, ops in REACH.items() if re.search(setting, self.name))
+
+
+def reaching(found: list[Difference], op: str) -> list[Difference]:
+    """Products and convolutions run in libraries, and in PyTorch's own kernels only where those have none."""
+    own = [each for each in found if each.reaches(op)]
+    of_libraries = [each for each in own if not re.search("ATEN_CPU|instruction set", each.name)]
+    return of_libraries or own if re.search("mm$|^convolution", op) else own
 
 
 def _by_variables(name: str, values: tuple[Any, Any], **variables: str) -> Difference:

@@ -126,7 +126,7 @@ class Writer:
                 self._line(is_whole=True)
             for name, opened in self._devices.items() if with_probes else ():
                 with suppress(Exception):  # a device that has crashed
-                    self._line(probe=measure(opened())[0], device=name)
+                    self._line(probe=measure(opened(), in_threads=False)[0], device=name)
         self._records.close()
         self._lines.close()
 
