@@ -100,7 +100,7 @@ def in_forks(function, items):
 def surveyed(times):
     torch.set_num_threads(1)
     simulator.install()
-    list(replayed(list(times)[:20]))  # loads what each fork would
+    list(replayed(["ops/addmm/float32/0"]))  # loads what each fork would. After a backward pass no fork could run one.
     halves = in_forks(lambda cases: list(replayed(cases)), [list(times)[::2], list(times)[1::2]])
     known = {case: (ops, found) for half in halves for case, ops, found in half}
     return {case: known[case] for case in times if case in known}

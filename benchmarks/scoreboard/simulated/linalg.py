@@ -109,7 +109,7 @@ def classical_gram_schmidt_loses_orthogonality(dtype):
     torch.linalg.qr(torch.vander(torch.linspace(0, 1, 40, dtype=dtype), 6).to("sim"))
 
 
-@variation(lambda: {"linalg_qr": _gram_schmidt}, ALL_WIDE)
+@variation(lambda: {"linalg_qr": _gram_schmidt}, ALL_WIDE, applies=lambda a: torch.linalg.cond(a) < 3)
 def other_signs_in_qr(dtype):
     torch.linalg.qr(on_host(80, 10, dtype=dtype).to("sim"))
 

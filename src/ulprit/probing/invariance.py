@@ -31,7 +31,8 @@ def invariance(device: Device, dtype: DType) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for op, calls in SHAPES.items():
         with suppress(LackingError):
-            trials = [_trial(device, op, [noise(dtype, *shape) for shape in shapes]) for shapes in calls]
+            chosen = calls[:1] if device.compiles and dtype != np.float32 else calls  # to save time
+            trials = [_trial(device, op, [noise(dtype, *shape) for shape in shapes]) for shapes in chosen]
             found[op] = {
                 "changes_with": sorted({each for _, changes in trials for each in changes}),
                 "digest": digest(np.concatenate([result.ravel() for result, _ in trials])),

@@ -81,7 +81,7 @@ def by_dtype(rows: list[Row]) -> list[list[str]]:
 def headline(probe: Probe) -> str:
     single, ops = probe["elementwise"]["float32"], [each for table in probe["ops"].values() for each in table.values()]
     rounds = "differently from element to element" if probe["rounding_mode"] == "mixed" else _rounding(single)
-    text = f"{probe['device']} rounds {rounds}, and subnormals are {_flushing(single)}."
+    text = f"the device {probe['device']} rounds {rounds}, and subnormals are {_flushing(single)}."
     if (bits := probe["matmul"].get("float32", {}).get("operand_bits", 24)) < 24:
         text += f" Its float32 products keep {bits} of 24 bits."
     changes = [words for change, words in CHANGES.items() if any(change in each["changes_with"] for each in ops)]

@@ -27,8 +27,10 @@ class Section:
     lines: list[str] = field(default_factory=list)
     table: list[list[str]] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
+    labelled: list[tuple[str, str]] = field(default_factory=list)
 
     def as_text(self) -> list[str]:
         widths = [max(map(len, column)) for column in zip(*self.table, strict=False)]
         rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table]
+        rows += [f"{label:<10} {text}" for label, text in self.labelled]
         return [f"{self.title}:", *(f"   {line}" for line in [*rows, *self.lines])]

@@ -50,7 +50,7 @@ def headline(found: list[Divergence], opening: str) -> str:
     return text + (f" Later there is {_verdict(bug)}: {bug.op} at {bug.where}." if bug else "")
 
 
-def in_full(divergence: Divergence) -> list[str]:
+def in_full(divergence: Divergence) -> list[tuple[str, str]]:
     where, is_lawful = divergence.where, divergence.verdict in (Verdict.ROUNDING, Verdict.IMPRECISE)
     rows = [
         ("op", divergence.op + f", in {plural(divergence.count, 'call')}" * (divergence.count > 1)),
@@ -63,7 +63,7 @@ def in_full(divergence: Divergence) -> list[str]:
         *(("setting", each) for each in divergence.settings),
         ("to agree", divergence.advice or "no setting is known that would do it" * is_lawful),
     ]
-    return [f"{label:<10} {text}" for label, text in rows if text]
+    return [(label, str(text)) for label, text in rows if text]
 
 
 def sections(found: list[Divergence]) -> list[Section]:
@@ -86,7 +86,7 @@ def sections(found: list[Divergence]) -> list[Section]:
         f"For {each.op}: {each.advice}." for each in others[:MOST_ROWS] if each.advice not in (None, found[0].advice)
     )
     further = Section("Other sources", notes, [["op", "at", "calls", "cause", ""], *table])
-    return [Section("First divergence", in_full(found[0])), *[further] * bool(others)]
+    return [Section("First divergence", labelled=in_full(found[0])), *[further] * bool(others)]
 
 
 def first_decision(comparison: Comparison) -> tuple[int, str] | None:

@@ -12,12 +12,14 @@ from ulprit.search.cases import Case, Stream
 
 SHARES = {Stream.OWN: 0.6, Stream.OPS: 0.72, Stream.SOAK: 0.1, Stream.LARGE: 0.18}
 SLICE = 1.0  # seconds for which a stream may run ahead
-RARER = 3  # a common op gets this many of its first rounds for each of another's
+SOAK_LEAD = 2.5  # seconds, so that even a short search repeats each common op
+RARER = 6  # a common op gets this many of its first rounds for each of another's
 
 
 def rounds(stream: Stream, recipes: Mapping[str, Recipe], done: Mapping[str, int]) -> Iterator[Case]:
     """Without end."""
     cases = [Case(stream, name, dtype, 0) for name, each in recipes.items() for dtype in each.dtypes]
+    cases.sort(key=lambda each: recipes[each.recipe].dtypes.index(each.dtype))  # every op's first dtype comes first
 
     def entry(position: int, number: int) -> tuple[int, int, int]:
         is_urgent = recipes[cases[position].recipe].is_common and number < len(OPENING)
@@ -35,7 +37,7 @@ class Schedule:
 
     def __init__(self, streams: dict[Stream, Iterator[Case]], seconds: float, fits: Callable[[Case], bool]) -> None:
         self._streams, self._fits, self._current = streams, fits, next(iter(streams))
-        self._spent = dict.fromkeys(streams, 0.0)
+        self._spent = {each: -SOAK_LEAD * (each is Stream.SOAK) for each in streams}
         self._for_large = seconds * SHARES[Stream.LARGE] / sum(SHARES[each] for each in streams)
         self._steps: list[tuple[float, float, Case]] = []
 
