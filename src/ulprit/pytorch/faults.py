@@ -21,8 +21,6 @@ from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding
 from ulprit.verdicts import Judgement, Problem
 
-NOT_ASKED_FOR = Explanation.none("--diagnose is 0")
-
 
 class Faults:
     def __init__(self) -> None:
@@ -55,7 +53,7 @@ class Faults:
     ) -> Finding:
         """The problems of one call share the experiments on the first, which is the likely cause of the others."""
         first = next((each for each in event.judgement.problems if each.is_a_fault), problem)
-        explanation = NOT_ASKED_FOR
+        explanation = Explanation.none("--diagnose is 0")
         if recorder.response.seconds > 0:
             explanation = self._diagnostician.explain(
                 observation, first, event.device, event.seconds, recorder.response, recorder.root

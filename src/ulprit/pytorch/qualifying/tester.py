@@ -17,7 +17,6 @@ import xxhash
 
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.pytorch import hooks
-from ulprit.pytorch.faults import NOT_ASKED_FOR
 from ulprit.pytorch.guard import is_out_of_memory
 from ulprit.pytorch.qualifying.draw import OPENING, Draw, Theme
 from ulprit.pytorch.qualifying.large import LADDERS
@@ -64,9 +63,11 @@ class CaseJournal(Journal):
         return self._hinted(replace(placed, rank=rank(), host=None if rank() is None else platform.node()))
 
     def _hinted(self, finding: Finding) -> Finding:
-        if (diagnosis := finding.diagnosis) is None or diagnosis.notes != NOT_ASKED_FOR.diagnosis.notes:
+        """A search has no --diagnose."""
+        if (diagnosis := finding.diagnosis) is None:
             return finding
-        return replace(finding, diagnosis=replace(diagnosis, notes=[self.hint]))
+        notes = [self.hint if "--diagnose" in each else each for each in diagnosis.notes]
+        return replace(finding, diagnosis=replace(diagnosis, notes=notes))
 
     def amend(self, key: Hashable, finding: Finding) -> None:
         super().amend(key, self._hinted(finding))
@@ -152,7 +153,7 @@ class Tester:
         journal, theme = self.journal, self._draw(case).theme
         has_a_theme = case.stream in (Stream.OPS, Stream.SOAK)
         journal.case, journal.accused = f"case {case}" + f" ({theme})" * has_a_theme, {}
-        journal.hint = f"for its triggers and a repro, add --case {case} to the same command"
+        journal.hint = f"for the full experiments and a repro, add --case {case} to the same command"
         aspects = [f"sizes:{theme.lengths}", f"layouts:{theme.layout}", f"values:{theme.values}"]
         outcome = Outcome(str(case), (aspects + ["layouts:aliased"] * theme.aliases) * (case.stream is Stream.OPS))
         try:

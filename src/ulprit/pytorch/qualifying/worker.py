@@ -121,7 +121,7 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
             os._exit(DEVICE_LOST)
         schedule.charge(case, time.monotonic() - started, outcome.refusal is None)
         _tell(orders, outcome=asdict(outcome))
-        seconds = min(EXPERIMENT_SECONDS, for_experiments, orders.deadline - time.time())
+        seconds = round(min(EXPERIMENT_SECONDS, for_experiments, orders.deadline - time.time()))
         if outcome.faults and (orders.stops_after_first or seconds > 1):
             started = time.monotonic()
             tester.diagnose(case, DIAGNOSIS_SECONDS if orders.stops_after_first else seconds, orders.stops_after_first)

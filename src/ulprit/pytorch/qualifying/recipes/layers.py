@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -40,17 +41,15 @@ def _attention_inputs(d: Draw, is_causal: bool) -> list[torch.Tensor]:
 
 
 def _attention(d: Draw, is_causal: bool) -> Any:
-    """Where PyTorch has no fused kernel for a device it computes in steps, so the CPU's is asked for by name too."""
+    """PyTorch picks the CPU's fused kernels only for the CPU. A device that has them is asked for them by name."""
     q, k, v = _attention_inputs(d, is_causal)
     mask = None if is_causal or d.round % 4 != 1 else d.tensor(q.shape[2], k.shape[2]).detach()
     scale = d.in_turn(None, None, 0.16)
-    if d.device.type == "cpu" or d.device.type in ("cuda", "mps", "xpu"):
-        return F.scaled_dot_product_attention(q, k, v, mask, 0, is_causal, scale=scale, enable_gqa=q.shape[1] > 2)
-    try:
-        q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
-        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0, is_causal, attn_mask=mask, scale=scale)[0]
-    except NotImplementedError:
-        return F.scaled_dot_product_attention(q, k, v, mask, 0, is_causal, scale=scale, enable_gqa=q.shape[1] > 2)
+    if d.device.type != "cpu":
+        with suppress(NotImplementedError):
+            rows = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
+            return aten._scaled_dot_product_flash_attention_for_cpu(*rows, 0, is_causal, attn_mask=mask, scale=scale)[0]
+    return F.scaled_dot_product_attention(q, k, v, mask, 0, is_causal, scale=scale, enable_gqa=q.shape[1] > 2)
 
 
 def _projections(d: Draw, *sizes: tuple[int, int]) -> list[torch.Tensor]:
@@ -73,13 +72,14 @@ def _multi_head(d: Draw) -> Any:
 
 
 def _recurrent(d: Draw, gates: int) -> Any:
-    """Both directions. oneDNN's layer is asked for by name, since PyTorch picks it only for the CPU."""
+    """Both directions. The CPU's fused layer is asked for by name, as for attention."""
     x, size = d.tensor(d.one_of(3, 4, 5), 3, 17, values="normal").contiguous(), 17
     weights = [d.weight(gates * size, *shape) for _ in range(2) for shape in ((size,), (size,), (), ())]
     state = [d.weight(2, 3, size) for _ in range(2)]
-    if gates == 4 and d.device.type not in ("cpu", "cuda", "mps", "xpu"):
+    if gates == 4 and d.device.type != "cpu":
         options = d.in_turn(True, False), list[int](), 2, size, 1, True, False, False, True
-        return aten.mkldnn_rnn_layer(x, *weights[:4], state[0][0], state[1][0], *options)[:3]
+        with suppress(NotImplementedError):
+            return aten.mkldnn_rnn_layer(x, *weights[:4], state[0][0], state[1][0], *options)[:3]
     op = aten.lstm if gates == 4 else aten.gru
     return op(x, state if gates == 4 else state[0], weights, True, 1, 0.0, True, True, False)
 
