@@ -173,7 +173,9 @@ def depths():
 def kernels():
     from scoreboard.fused import kernel_rows
 
-    rows, missed = kernel_rows()
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it as it loads, so this takes a new process
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        rows, missed = pool.submit(kernel_rows).result()
     header = ["", "cases", "`verify`", "`assert_correct`", *yardsticks.TOLERANCES]
     return f"{table(header, rows)}\n\n`verify` is wrong on: {', '.join(f'`{name}`' for name in missed) or 'none'}."
 

@@ -8,6 +8,7 @@ import ulprit
 from scoreboard.simulated import FAULTS, VARIATIONS
 from ulprit import simulator
 from ulprit.pytorch.screening import planner
+from ulprit.pytorch.watcher import watcher
 
 
 def _report(case, depth, opening, before=0, once=False):
@@ -16,12 +17,12 @@ def _report(case, depth, opening, before=0, once=False):
         patch.multiple(planner, OPENING_ELEMENTS=opening, AUDIT_SHARE=1e-9 if before else planner.AUDIT_SHARE),
         ulprit.check(depth, quiet=True, diagnose=0) as report,
     ):
-        for _ in range(before):
-            case.run(planted=case.mechanism is None)
-        torch.manual_seed(0)
-        kernels = case.kernels()
-        with simulator.replaced({op: _on_odd_calls(each) if once else each for op, each in kernels.items()}):
-            case.program(case.dtype)
+        for is_last in [False] * before + [True]:
+            torch.manual_seed(0)
+            kernels = case.kernels() if is_last or case.mechanism is None else {}
+            with simulator.replaced({op: _on_odd_calls(each) if once else each for op, each in kernels.items()}):
+                case.program(case.dtype)
+                watcher().settle()  # or a waiting call would be repeated with the next kernel
     return report
 
 

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-PROGRAM = Path(__file__).with_name("traced_program.py")
+PROGRAM = Path(__file__).parents[1] / "traced_program.py"
 BASELINE = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
 
 

@@ -1,4 +1,4 @@
-"""The program that differences.py traces. Its argument names a model."""
+"""The program that scoreboard/differences.py traces. Its argument names a model."""
 
 import ctypes
 import os
