@@ -145,7 +145,7 @@ def budget_row(_, device):
     with sound_check(budget=5) as report:
         checked = sum(seconds(step, device) for _ in range(BUDGET_STEPS))
     plain += sum(seconds(step, device) for _ in range(BUDGET_STEPS // 8))
-    return [f"{4 * plain:.0f} s", f"{checked / (4 * plain):.3f}", f"{report.coverage.checked:,}"]
+    return [f"{4 * plain:.0f} s", f"{checked / (4 * plain):.3f}", f"{report.coverage.percent:.1f}%"]
 
 
 def peak(step, device):

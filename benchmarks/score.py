@@ -190,7 +190,7 @@ def band():
 def diffs():
     from scoreboard.differences import rows
 
-    return table(["difference", "model", "first op", "cause", "measured", "after the advice"], rows())
+    return table(["difference", "model", "first op", "cause", "measured"], rows())
 
 
 def long_traces():

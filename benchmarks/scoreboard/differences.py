@@ -31,7 +31,7 @@ DIFFERENCES = [
     Difference(
         "thread count", "resnet-50 gradient", dict.fromkeys(BASELINE, "1"), "convolution_backward", ("summation-order",)
     ),
-    Difference("batch size", "distilgpt2", {"TRACED_ROWS": "4"}, "addmm", ("summation-order",), {"TRACED_ROWS": "4"}),
+    Difference("batch size", "distilgpt2", {"TRACED_ROWS": "4"}, "addmm", ("summation-order",)),
     Difference(
         "fesetround in the workers only",
         "distilgpt2",
@@ -77,20 +77,12 @@ def followed(advice):
     return advice | ({"MKL_NUM_THREADS": advice["OMP_NUM_THREADS"]} if "OMP_NUM_THREADS" in advice else {})
 
 
-def explained(folder, each):
-    """The first divergence, and what is left of it in two more runs that follow the advice."""
-    runs = traced(folder, "usual", each.model, {}), traced(folder, each.name, each.model, each.variables)
-    found = divergences(folder, *runs)[0]
-    advice = followed(found["variables"] or each.mended)
-    runs = (
-        traced(folder, f"{each.name} {side}", each.model, own | advice) for side, own in enumerate([{}, each.variables])
-    )
-    return found, divergences(folder, *runs)
-
-
 def rows():
     with tempfile.TemporaryDirectory() as folder:
         for each in DIFFERENCES:
-            found, left = explained(folder, each)
-            how = "likely" if found["likely"] else "yes"
-            yield [each.name, each.model, f"`{found['op']}`", found["cause"], how, "differ" if left else "agree"]
+            runs = traced(folder, "usual", each.model, {}), traced(folder, each.name, each.model, each.variables)
+            found = [
+                [f"`{first['op']}`", first["cause"], "likely" if first["likely"] else "yes"]
+                for first in divergences(folder, *runs)[:1]
+            ]
+            yield [each.name, each.model, *(found or [["none: the bits agree", "", ""]])[0]]
