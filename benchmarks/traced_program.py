@@ -51,10 +51,10 @@ def small(rows):
     torch.randn(1000)
 
 
-def language(rows):
+def language(rows, length=48):
     from transformers import AutoModelForCausalLM
 
-    tokens = torch.from_numpy(np.random.default_rng(0).integers(50_000, size=(rows, 48)))
+    tokens = torch.from_numpy(np.random.default_rng(0).integers(50_000, size=(rows, length)))
     with torch.no_grad():
         AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")(tokens).logits.argmax(-1)
 
@@ -70,6 +70,7 @@ def vision(rows, with_gradient=False):
 MODELS = {
     "small": small,
     "distilgpt2": language,
+    "distilgpt2, one token": lambda rows: language(rows, 1),
     "resnet-50": vision,
     "resnet-50 gradient": lambda rows: vision(rows, with_gradient=True),
 }

@@ -31,7 +31,7 @@ DIFFERENCES = [
     Difference(
         "thread count", "resnet-50 gradient", dict.fromkeys(BASELINE, "1"), "convolution_backward", ("summation-order",)
     ),
-    Difference("batch size", "distilgpt2", {"TRACED_ROWS": "4"}, "addmm", ("summation-order",)),
+    Difference("batch size", "distilgpt2, one token", {"TRACED_ROWS": "4"}, "addmm", ("summation-order",)),
     Difference(
         "fesetround in the workers only",
         "distilgpt2",
