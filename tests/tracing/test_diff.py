@@ -88,12 +88,13 @@ def test_advice_for_atomics_and_for_a_precision_switch_works(tmp_path):
         pytest.skip("this release has no such switch")
     kernels = {"mm": product, "index_add": in_any_order}
     first = trace(tmp_path / "A", on_the_device, kernels)
+    usual = torch.backends.mkldnn.matmul.fp32_precision
     torch.backends.mkldnn.matmul.fp32_precision = "tf32"
     try:
         found = command.diff(first, trace(tmp_path / "B", on_the_device, kernels)).facts["divergences"]
     finally:
-        torch.backends.mkldnn.matmul.fp32_precision = "none"
-    assert "mkldnn.matmul.fp32_precision" in found[0]["settings"][0] and "'none' in both" in found[0]["advice"]
+        torch.backends.mkldnn.matmul.fp32_precision = usual
+    assert "mkldnn.matmul.fp32_precision" in found[0]["settings"][0] and f"{usual!r} in both" in found[0]["advice"]
     assert "use_deterministic_algorithms" in found[1]["advice"]
     torch.use_deterministic_algorithms(True)
     try:
