@@ -141,10 +141,9 @@ class _Case:
 
         lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self.answers.operands)
         loosest = self._compare(lawful)
-        explanation = None if loosest.fits else shortcuts.saturation(lawful, loosest)
-        if explanation is not None:
+        if not loosest.fits and (saturation := shortcuts.saturation(lawful, loosest)) is not None:
             self.explained_by = lawful
-            return self._imprecise(explanation, loosest.worst)
+            return self._imprecise(saturation, loosest.worst)
         explanation = None if loosest.fits else self._explanation(lawful, loosest)
         if not loosest.fits and explanation is None:
             return self._bug(loosest.worst, "no rounding, summation order or known shortcut gives this result")

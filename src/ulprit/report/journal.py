@@ -83,21 +83,31 @@ class Journal(Ledger):
             os.write(self._entries, json.dumps(record).encode() + b"\n")
 
 
+class GrowingFile:
+    """JSON lines that another process appends."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+
+    def new_records(self) -> list[Any]:
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            lines = [line for line in file if line.endswith(b"\n")]  # the last may be half written
+        self._position += sum(map(len, lines))
+        return list(map(json.loads, lines))
+
+
 class JournalReader(Ledger):
     """Follows another process's journal."""
 
     def __init__(self, entries: Path) -> None:
         super().__init__()
-        self._path, self._position = entries, 0
+        self._path, self._lines = entries, GrowingFile(entries)
         self.pid = int(entries.stem.partition("-")[0])
         self.running = ""
 
     def catch_up(self) -> None:
-        with self._path.open("rb") as file:
-            file.seek(self._position)
-            lines = [line for line in file if line.endswith(b"\n")]  # the last may be half written
-        self._position += sum(map(len, lines))
-        for record in map(json.loads, lines):
+        for record in self._lines.new_records():
             if "environment" in record:
                 self.environment = record["environment"]
             elif "closeness" in record:

@@ -21,6 +21,7 @@ from ulprit.orphans import end_with_parent
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.environment import rank
 from ulprit.report.findings import Where
+from ulprit.report.journal import GrowingFile
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.records import from_json
@@ -44,7 +45,7 @@ class Worker:
         names = " and ".join(each or "the default device" for each in orders.devices)
         self.unit = Unit(names, own, None if own is None else platform.node(), orders.task)
         self._avoided: list[str] = []
-        self._position, self._failure, self.unusable = 0, "", ""
+        self._events, self._failure, self.unusable = GrowingFile(folder / "events"), "", ""
         (folder / "events").touch()
         self._start()
 
@@ -104,12 +105,8 @@ class Worker:
         self._case = None
 
     def _catch_up(self) -> None:
-        with (self._folder / "events").open("rb") as file:
-            file.seek(self._position)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._position += sum(map(len, lines))
-        for line in lines:
-            self._note(json.loads(line))
+        for event in self._events.new_records():
+            self._note(event)
 
     def poll(self) -> None:
         if self.unit.status is not Status.RUNNING:
