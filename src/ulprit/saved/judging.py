@@ -25,6 +25,10 @@ from ulprit.verdicts import Cause, Judgement, Verdict
 
 MOST_CORES = 8
 SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
+BY_NUMPY = (
+    "it is right as NumPy defines the op, and a .mat file is held to MATLAB's defaults. Save it as .npy if need be"
+)
+BY_MATLAB = "it is right as MATLAB defines the op, and only a .mat file is held to that"
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,16 @@ def by_its_op(op: str, given: Given, subject: str) -> Judged:
         raise UsageError(f"the shapes do not match: {op} of {inputs} cannot give {subject}, which is {results}.")
     judgement, reading = min(found, key=lambda pair: _badness(pair[0]))
     measures = [each.measure for each in judgement.problems if each.verdict is Verdict.BUG and each.measure]
-    return Judged(
-        judgement,
-        reading.convention,
-        [line for each in measures for line in _parts(each)],
-        reading.rule.witness is not None,
-    )
+    evidence = [line for each in measures for line in _parts(each)]
+    if measures and _fits_the_other_language(op, given, reading):
+        evidence.append(BY_NUMPY if given.is_from_matlab else BY_MATLAB)
+    return Judged(judgement, reading.convention, evidence, reading.rule.witness is not None)
+
+
+def _fits_the_other_language(op: str, given: Given, own: Reading) -> bool:
+    others = readings(op, replace(given, is_from_matlab=not given.is_from_matlab))
+    differing = (each for each in others if each.rule is not own.rule and not (each.rule.witness and own.rule.witness))
+    return any(not _judged(each).problems for each in differing)
 
 
 def _badness(judgement: Judgement) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,11 +13,12 @@ import scipy.linalg
 
 from ulprit.core.ball import Ball
 from ulprit.core.call import Call, Output
-from ulprit.core.formats import Array, is_float
+from ulprit.core.formats import Array, is_float, widen
 from ulprit.core.rule import Rule, Witness
 from ulprit.core.sums import contract
 from ulprit.errors import UsageError
 from ulprit.rules import RULES
+from ulprit.saved import matlab_integers, matlab_numbers
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class Given:
         long = [axis for axis, size in enumerate(x.shape) if size != 1] or [0]
         return [self.axis % x.ndim] if self.axis is not None else long if self.is_from_matlab else long[::-1]
 
+    def rule(self, name: str) -> Rule:
+        """As the language of the result's file defines it."""
+        kind = self.results[0].dtype.kind
+        own = {} if kind == "b" else (matlab_integers if kind in "iu" else matlab_numbers).DEFINITIONS
+        return own[name] if self.is_from_matlab and name in own else RULES[name]
+
 
 Reader: TypeAlias = Callable[[Given], Iterator[Reading]]
 
@@ -64,6 +71,9 @@ def _reading(
 
 def _product(given: Given) -> Iterator[Reading]:
     a, b = given.inputs
+    if given.is_from_matlab and 1 in (a.size, b.size):
+        yield from _elementwise("mul", given)
+        return
     a, b = a.reshape(1, -1) if a.ndim < 2 else a, b.reshape(-1, 1) if b.ndim < 2 else b
     if b.shape[:-1] == (1,) != a.shape[-1:]:
         b = b.T
@@ -79,15 +89,30 @@ def _dot(given: Given) -> Iterator[Reading]:
         yield from _reading("vdot" if given.is_from_matlab else "dot", (a, b), [fitted(given.results[0], ())])
 
 
-def _elementwise(rule: str, options: dict[str, Any], given: Given) -> Iterator[Reading]:
-    shape = np.broadcast_shapes(*(each.shape for each in given.inputs))
-    yield from _reading(rule, given.inputs, [fitted(given.results[0], shape)], **options)
+def _elementwise(rule: str, given: Given) -> Iterator[Reading]:
+    """MATLAB lines up the first axes, and NumPy the last. A result that is complex has left the real domain."""
+    inputs, result = list(given.inputs), given.results[0]
+    if given.is_from_matlab:
+        ndim = max(each.ndim for each in inputs)
+        inputs = [each.reshape(each.shape + (1,) * (ndim - each.ndim)) if each.ndim > 1 else each for each in inputs]
+    if is_float(result) and not any(map(np.iscomplexobj, inputs)) and rule in {*matlab_numbers.DOMAINS, "pow"}:
+        if given.is_from_matlab and matlab_numbers.goes_complex(rule, inputs):
+            result = _as_complex(result)
+        inputs = list(map(_as_complex, inputs)) if np.iscomplexobj(result) else inputs
+    shape = np.broadcast_shapes(*(each.shape for each in inputs))
+    yield from _reading(given.rule(rule), inputs, [fitted(result, shape)])
 
 
-def _reduction(rule: str, before: tuple[Any, ...], given: Given) -> Iterator[Reading]:
-    [x], result = given.inputs, given.results[0]
+def _as_complex(x: Array) -> Array:
+    return x.astype(np.complex128 if x.real.itemsize == 8 else np.complex64)
+
+
+def _reduction(name: str, before: tuple[Any, ...], given: Given) -> Iterator[Reading]:
+    [x], result, rule = given.inputs, given.results[0], given.rule(name)
     if result.size == 1 and given.axis is None:
-        yield from _reading(rule, (x.reshape(-1), *before, 0, False), [result.reshape(())])
+        yield from _reading(
+            rule, (x.ravel("F" if given.is_from_matlab else "C"), *before, 0, False), [result.reshape(())]
+        )
     for axis in given.axes() if x.ndim and (result.size > 1 or given.axis is not None) else ():
         kept = fitted(result, np.delete(x.shape, axis).tolist())
         if (
@@ -98,8 +123,23 @@ def _reduction(rule: str, before: tuple[Any, ...], given: Given) -> Iterator[Rea
             yield from _reading(rule, (x, *before, axis, False), [kept], f"along axis {axis}")
 
 
-def _along_an_axis(rule: str, after: tuple[Any, ...], given: Given) -> Iterator[Reading]:
-    [x] = given.inputs
+def _norm(given: Given) -> Iterator[Reading]:
+    """Of a matrix, MATLAB's is the largest singular value, and NumPy's that of all elements."""
+    [a], result = given.inputs, given.results[0]
+    of_elements = list(_reduction("norm", (2,), given))
+    if a.ndim != 2 or min(a.shape) < 2 or result.size != 1 or not is_float(result) or not np.isfinite(a).all():
+        yield from of_elements
+        return
+    values, nothing = scipy.linalg.svdvals(widen(a)).astype(result.real.dtype), np.zeros(0, result.dtype)
+    rest = np.minimum(values[1:], result.real.flat[0])  # the rule wants them all, in order
+    results = [nothing, np.append(result.real, rest), nothing]
+    spectral = _reading("_linalg_svd", (a, False, False), results, "as the largest singular value", driver=None)
+    frobenius = [replace(each, convention="as the Frobenius norm") for each in of_elements]
+    yield from [*spectral, *frobenius] if given.is_from_matlab else [*frobenius, *spectral]
+
+
+def _along_an_axis(name: str, after: tuple[Any, ...], given: Given) -> Iterator[Reading]:
+    [x], rule = given.inputs, given.rule(name)
     for axis in given.axes():
         yield from _reading(rule, (x, axis, *after), [fitted(given.results[0], x.shape)], f"along axis {axis}")
 
@@ -235,7 +275,7 @@ def _factors(given: Given, count: int, example: str) -> Sequence[Array]:
 
 
 _UNARY = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
-_UNARY += " erf erfc erfinv lgamma digamma sigmoid relu silu abs neg reciprocal floor ceil"
+_UNARY += " erf erfc erfinv lgamma digamma sigmoid relu silu abs neg reciprocal floor ceil round trunc"
 # By name: how many inputs it takes, and its readings.
 OPERATIONS: dict[str, tuple[int, Reader]] = {
     "matmul": (2, _product),
@@ -245,7 +285,7 @@ OPERATIONS: dict[str, tuple[int, Reader]] = {
     **{name: (1, partial(_reduction, name, ())) for name in ("sum", "mean", "prod")},
     "max": (1, partial(_reduction, "amax", ())),
     "min": (1, partial(_reduction, "amin", ())),
-    "norm": (1, partial(_reduction, "norm", (2,))),
+    "norm": (1, _norm),
     **{name: (1, partial(_along_an_axis, name, ())) for name in ("cumsum", "cumprod")},
     **{name: (1, partial(_along_an_axis, f"_{name}", (False,))) for name in ("softmax", "log_softmax")},
     **{f"{i}fft{n}": (1, partial(_fft, not i, count)) for i in ("", "i") for n, count in (("", 1), ("2", 2), ("n", 0))},
@@ -257,9 +297,10 @@ OPERATIONS: dict[str, tuple[int, Reader]] = {
     "svd": (1, _svd),
     "eigh": (1, partial(_eig, True)),
     "eig": (1, partial(_eig, False)),
-    **{name: (2, partial(_elementwise, name, {"alpha": 1})) for name in ("add", "sub")},
-    **{name: (2, partial(_elementwise, name, {})) for name in ("mul", "div", "pow", "atan2", "hypot")},
-    **{name: (1, partial(_elementwise, name, {})) for name in _UNARY.split()},
+    **{name: (2, partial(_elementwise, name)) for name in ("add", "sub", "mul", "div", "pow", "atan2", "hypot")},
+    "mod": (2, partial(_elementwise, "remainder")),
+    "rem": (2, partial(_elementwise, "fmod")),
+    **{name: (1, partial(_elementwise, name)) for name in _UNARY.split()},
 }
 OTHER_NAMES = {
     "mm": "matmul",
@@ -275,6 +316,11 @@ OTHER_NAMES = {
     "conv2": "conv",
     "convolve": "conv",
     "gammaln": "lgamma",
+    "psi": "digamma",
+    "fix": "trunc",
+    "uminus": "neg",
+    "remainder": "mod",
+    "fmod": "rem",
     "multiply": "mul",
     "subtract": "sub",
     "divide": "div",
@@ -296,7 +342,7 @@ def operation_named(name: str, inputs: int) -> str:
 
 def readings(op: str, given: Given) -> list[Reading]:
     """Empty if the shapes fit none."""
-    dtype = given.results[0].dtype
+    dtype = given.results[0].real.dtype
     inputs = [each if is_float(each) or not is_float(given.results[0]) else each.astype(dtype) for each in given.inputs]
     try:
         return list(OPERATIONS[op][1](Given(inputs, given.results, given.axis, given.is_from_matlab)))
