@@ -1,9 +1,10 @@
-"""The dtype that an op's result should have, according to PyTorch's shape-and-type functions."""
+"""The dtype that an op's result should have, where PyTorch's shape-and-type function has a second witness."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -31,10 +32,35 @@ class ResultTypes:
         expected = self._expected[key]
         if expected is None or expected == got.dtype:
             return None
-        # Shape functions have faults of their own, so the CPU kernel has to side with them.
-        if got.device.type != "cpu" and _result_type(observation, "cpu") != expected:
+        # Shape functions have faults of their own. Many are the op's decomposition, which so is no second witness.
+        on_the_cpu = None if got.device.type == "cpu" else _result_type(observation, "cpu")
+        if (on_the_cpu or _promoted_type(observation, got.dtype)) != expected:
             return None
         return contract.wrong_type("the result", dtype_name(got.dtype), dtype_name(expected))
+
+
+def _promoted_type(observation: Observation, got: torch.dtype) -> torch.dtype | None:
+    """What the arguments call for: the dtype that they name, or else their common type. None where that says nothing.
+
+    Only pointwise ops have to promote. Another may follow any one of its inputs, as a gradient does.
+    """
+    if named := [each for name, each in observation.arguments.items() if name in ("dtype", "out_dtype") and each]:
+        return named[0]  # type: ignore[no-any-return]
+    tensors = list(tensors_in(observation.arguments))
+    if not tensors or any(
+        each.is_floating_point() and each.itemsize == 1 for each in tensors
+    ):  # float8 is not promoted
+        return None
+    reals = [each for each in tensors if each.is_floating_point() or each.is_complex()]
+    is_pointwise = torch.Tag.pointwise in observation.op.tags
+    if not is_pointwise and got in {each.dtype for each in tensors}:
+        return None
+    if not (got.is_floating_point or got.is_complex):  # a predicate, a count or an index, unless it is pointwise
+        return reduce(torch.promote_types, (each.dtype for each in tensors)) if is_pointwise and not reals else None
+    deciding = [each for each in reals if each.ndim] or reals
+    if not deciding:
+        return torch.get_default_dtype() if is_pointwise else None
+    return reduce(torch.promote_types, (each.dtype for each in deciding))
 
 
 def _types_of(value: Any) -> object:
