@@ -53,6 +53,7 @@ class Arithmetic:
     precise: bool = False  # evaluate functions with mpmath, to confirm a few suspect elements
     is_hasty: bool = False  # radii may leave out terms, and so come out too small
     has_exact_inputs: bool = False  # arrays in float64 stand for values that the working format holds
+    is_reference: bool = False  # radii bound the reference's own error, measured where a step can, and no device's
     notes: Notes = field(default_factory=Notes, compare=False)
 
     @staticmethod

@@ -6,6 +6,7 @@ gives its allowance, cancellation included (running error analysis).
 
 A radius of infinity means "no bound here": any result is accepted for that element. A value that is
 NaN or infinite with a finite radius must be matched. Integer balls are exact and wrap at 64 bits.
+An infinity that is float64's own overflow has the radius `OVERFLOWN`, and nothing computed from it has a bound.
 """
 
 from __future__ import annotations
@@ -18,8 +19,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ulprit.core import error_free
 from ulprit.core.arithmetic import arithmetic
-from ulprit.core.formats import Array, format_of, widen
+from ulprit.core.formats import FLOAT64, Array, format_of, widen
 
 Radius: TypeAlias = "Array | float"
 Operand: TypeAlias = "Ball | Array | np.generic | complex"
@@ -27,11 +29,15 @@ Operand: TypeAlias = "Ball | Array | np.generic | complex"
 DIVISION_ULPS = 2.5  # OpenCL, Metal and WGSL; CUDA's fast division has 2
 # A complex product takes four multiplications and two additions: √2·γ₂ of the modulus.
 COMPLEX_PRODUCT_STEPS = 3
+OVERFLOWN = FLOAT64.largest
 
 
 @dataclass(frozen=True, eq=False)
 class Ball:
-    """True values in float64, complex128 or int64, and radii that broadcast against them."""
+    """True values in float64, complex128 or int64, and radii that broadcast against them.
+
+    An input of 2⁶³ or more stays uint64, since it wraps only when it meets another integer.
+    """
 
     value: Array
     radius: Radius = 0.0
@@ -70,6 +76,13 @@ class Ball:
     @property
     def magnitude(self) -> Array:
         return np.asarray(np.abs(self.value))
+
+    @property
+    def reach(self) -> Radius:
+        """The radius, for evaluating something at the ball's ends. The reference's own may be too small to add."""
+        if self.is_exact or not arithmetic().is_reference:
+            return self.radius
+        return np.where(self.radii > 0, self.radius + FLOAT64.ulp(self.value), 0.0)
 
     def moved(self, move: Callable[[Array], Array]) -> Ball:
         """The result of a function that only selects, repeats, zero-pads or rearranges elements."""
@@ -125,11 +138,13 @@ class Ball:
 
     def __add__(self, other: Operand) -> Ball:
         other = ball(other)
-        return rounded(self.value + other.value, self.radius + other.radius, [self, other])
+        value = np.add(*_alike(self, other))
+        return rounded(value, self.radius + other.radius, [self, other], lost=error_free.lost_in_a_sum)
 
     def __sub__(self, other: Operand) -> Ball:
         other = ball(other)
-        return rounded(self.value - other.value, self.radius + other.radius, [self, other])
+        value = np.subtract(*_alike(self, other))
+        return rounded(value, self.radius + other.radius, [self, other], lost=_lost_in_a_difference)
 
     def __mul__(self, other: Operand) -> Ball:
         if isinstance(other, int | float) and other == 1:
@@ -140,8 +155,10 @@ class Ball:
             carried = self.magnitude * other.radius
         if not self.is_exact:
             carried = carried + self.radius * (other.magnitude + other.radius)
-        steps = COMPLEX_PRODUCT_STEPS if self.is_complex or other.is_complex else 1
-        return rounded(self.value * other.value, carried, [self, other], steps * arithmetic().step)
+        value = np.multiply(*_alike(self, other))
+        if self.is_complex or other.is_complex:
+            return rounded(value, carried, [self, other], COMPLEX_PRODUCT_STEPS * arithmetic().step)
+        return rounded(value, carried, [self, other], lost=error_free.lost_in_a_product)
 
     def __truediv__(self, other: Operand) -> Ball:
         """Radius (ra + |a/b|·rb) / (|b| − rb), with no bound where the divisor may be zero."""
@@ -154,8 +171,8 @@ class Ball:
         # A narrow quotient may be a product with a rounded reciprocal.
         error = 2 * current.step if current.is_narrow else current.ulps(DIVISION_ULPS)
         if top.is_complex or bottom.is_complex:
-            error += 2 * COMPLEX_PRODUCT_STEPS * current.step
-        return rounded(quotient, carried, [top, bottom], error)
+            return rounded(quotient, carried, [top, bottom], error + 2 * COMPLEX_PRODUCT_STEPS * current.step)
+        return rounded(quotient, carried, [top, bottom], error, error_free.lost_in_a_quotient)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -195,6 +212,14 @@ class Ball:
         raise TypeError("a ball has no truth value; use where()")
 
 
+class OneStep(Ball):
+    """The result of a single step on exact operands, in which nothing can cancel."""
+
+
+def _lost_in_a_difference(a: Array, b: Array) -> Array:
+    return error_free.lost_in_a_sum(a, -b)
+
+
 def ball(source: Operand) -> Ball:
     """An input as a ball: exact, unless it has to be converted to the working format first."""
     if isinstance(source, Ball):
@@ -202,7 +227,7 @@ def ball(source: Operand) -> Ball:
     array = np.asarray(source)
     value, own, current = widen(array), format_of(array.dtype), arithmetic()
     if own is None:
-        return Ball(value)
+        return Ball(array if array.dtype == np.uint64 and np.any(value < 0) else value)
     radius: Radius = 0.0
     is_wider = own.bits > current.steps.bits or own.largest > current.steps.largest
     if is_wider and not (current.has_exact_inputs and array.ndim):
@@ -210,6 +235,13 @@ def ball(source: Operand) -> Ball:
     if current.flushes:
         radius = radius + np.where(np.abs(value) < current.underflow, np.abs(value), 0.0)
     return Ball(value, radius)
+
+
+def _alike(first: Ball, second: Ball) -> tuple[Array, Array]:
+    """Their values. NumPy would take uint64 beside int64 to float64."""
+    if first.is_integer and second.is_integer and np.uint64 in (first.value.dtype, second.value.dtype):
+        return widen(first.value), widen(second.value)
+    return first.value, second.value
 
 
 def floating(source: Operand) -> Ball:
@@ -243,15 +275,24 @@ def distance(first: Array, second: Array) -> Array:
     return gap
 
 
-def rounded(value: Array, carried: Radius, operands: Sequence[Ball], error: float | None = None) -> Ball:
+def rounded(
+    value: Array,
+    carried: Radius,
+    operands: Sequence[Ball],
+    error: float | None = None,
+    lost: Callable[..., Array] | None = None,
+) -> Ball:
     """One step's result: radius = carried + error·(|value| + carried) + underflow.
 
     `carried` is the error that the operands bring; `error` is the step's own relative error, by
     default one rounding. A non-finite value stays binding unless an operand's sign is in doubt.
+    `lost` takes the operands' values, and gives the error that the reference itself made in this step.
     """
     value, current = np.asarray(value), arithmetic()
     if value.dtype.kind in "biu":
         return Ball(value, carried)
+    if current.is_reference and lost is not None:
+        return measured(value, carried, operands, lost)
     error = current.step if error is None else error
     size, carries = np.abs(value), not (isinstance(carried, float) and carried == 0)
     if current.is_hasty:
@@ -263,6 +304,8 @@ def rounded(value: Array, carried: Radius, operands: Sequence[Ball], error: floa
         radius = np.minimum(size, current.underflow)
         if current.flushes:  # only a result that may be subnormal is at risk
             radius = np.where(size * (1 - error) - carried < current.underflow, radius, 0.0)
+            if current.storage == FLOAT64:  # the reference may have underflowed itself
+                radius = np.where((size == 0) & ~_is_at_a_limit(operands), current.underflow, radius)
         size *= error
         radius += size
         if carries:
@@ -271,11 +314,37 @@ def rounded(value: Array, carried: Radius, operands: Sequence[Ball], error: floa
         if operand.is_integer and not current.steps.holds(operand.value.astype(np.float64)).all():
             radius += current.step * (np.abs(value) + operand.magnitude)  # it was converted first
     if not math.isfinite(radius.max(initial=0.0)):
-        doubts = (np.isinf(each.radius) | ((each.radius > 0) & (each.radius >= each.magnitude)) for each in operands)
-        in_doubt = _any_of(doubts)
+        in_doubt = _any_of((each.radius >= OVERFLOWN) | may_be_zero(each) for each in operands)
         finite_part = np.where(np.isnan(radius), np.inf, radius)
         radius = np.where(np.isfinite(value), finite_part, np.where(in_doubt, np.inf, 0.0))
-    return Ball(value, radius).unbounded(overflowed(operands))
+        if current.storage == FLOAT64 and operands:
+            radius = np.where(np.isinf(value) & ~in_doubt & ~_is_at_a_limit(operands), OVERFLOWN, radius)
+        if current.is_reference:  # it may have overflowed on the way
+            radius = np.where(np.isfinite(value) | _is_at_a_limit(operands), radius, np.inf)
+    return (Ball if carries else OneStep)(value, radius).unbounded(overflowed(operands))
+
+
+def measured(value: Array, carried: Radius, operands: Sequence[Ball], lost: Callable[..., Array]) -> Ball:
+    """A step with the reference's own error for its radius: carried + lost, and no bound where it overflows."""
+    converted = [floating(each) for each in operands]
+    radius = np.asarray(carried + lost(*(each.value for each in converted)))
+    if any(each.is_integer and not own.is_exact for each, own in zip(operands, converted, strict=True)):
+        return Ball(value, np.inf)
+    if not np.isfinite(np.sum(radius) + np.sum(value)):
+        is_usual = np.isfinite(radius) & np.isfinite(value)
+        radius = np.where(is_usual, radius, np.where(np.isnan(value) | _is_at_a_limit(operands), 0.0, np.inf))
+        radius = np.where(_any_of(np.isinf(each.radius) for each in operands), np.inf, radius)
+    return Ball(value, radius if radius.any() else 0.0)
+
+
+def _is_at_a_limit(operands: Sequence[Ball]) -> Array:
+    """Where an operand is exactly zero, infinite or NaN, so that IEEE 754 says what the step gives."""
+    return _any_of(((each.value == 0) & (each.radius == 0)) | ~np.isfinite(each.value) for each in operands)
+
+
+def may_be_zero(x: Ball) -> Array:
+    """Where rounding or flushing leaves the sign in doubt."""
+    return np.asarray((x.radii > 0) & (x.radii >= x.magnitude))
 
 
 def overflowed(operands: Sequence[Ball]) -> Array | bool:
@@ -284,7 +353,7 @@ def overflowed(operands: Sequence[Ball]) -> Array | bool:
     if not current.overflows:
         return False
     beyond = (np.isfinite(each.value) & (each.magnitude + each.radius > current.steps.largest) for each in operands)
-    return _any_of(beyond)
+    return _any_of(beyond) | _any_of(each.radii == OVERFLOWN for each in operands)
 
 
 def _any_of(masks: Iterable[Array]) -> Array:
@@ -307,7 +376,7 @@ def where(condition: Ball | Array, if_true: Operand, if_false: Operand) -> Ball:
     """Elementwise choice. Where the condition depends on rounding, both answers are accepted."""
     condition = condition if isinstance(condition, Ball) else Ball(np.asarray(condition))
     yes, no = ball(if_true), ball(if_false)
-    value = np.where(condition.value, yes.value, no.value)
+    value = np.where(condition.value, *_alike(yes, no))
     radius: Radius = 0.0
     if not (yes.is_exact and no.is_exact):
         radius = np.where(condition.value, yes.radius, no.radius)
@@ -328,11 +397,12 @@ def minimum(first: Operand, second: Operand) -> Ball:
 
 
 def _extreme(pick: Callable[[Array, Array], Array], first: Ball, second: Ball) -> Ball:
-    value = np.asarray(pick(first.value, second.value))
+    are_unsigned = first.value.dtype == second.value.dtype == np.uint64
+    value = np.asarray(pick(first.value, second.value) if are_unsigned else pick(*_alike(first, second)))
     if first.is_exact and second.is_exact:
         return Ball(value)
-    high = pick(first.value + first.radius, second.value + second.radius)
-    low = pick(first.value - first.radius, second.value - second.radius)
+    high = pick(first.value + first.reach, second.value + second.reach)
+    low = pick(first.value - first.reach, second.value - second.reach)
     return Ball(value, np.maximum(distance(high, value), distance(low, value)))
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic, arithmetic
-from ulprit.core.ball import Ball, distance
-from ulprit.core.call import Call, arrays_in
-from ulprit.core.formats import Array, format_of, widen
+from ulprit.core.ball import Ball, OneStep, Radius, distance
+from ulprit.core.call import Call, Output, arrays_in
+from ulprit.core.formats import FLOAT32, FLOAT64, Array, format_of, widen
 from ulprit.core.rule import Property, Rule
 from ulprit.verdicts import Example
 
@@ -52,6 +52,7 @@ class Measure:
     assumed: Arithmetic | None = None
     frame: Frame | None = None
     is_identical: bool = False  # known to be, without a look at `error`
+    doubt: Radius = 0.0  # as `doubt_of` gives it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,7 +79,12 @@ class Measure:
 
     @property
     def is_exact(self) -> bool:
-        """Whether every element is the true value, rounded once."""
+        """Whether every element is the true value, rounded once, as far as this reference can know."""
+        return self.matches and is_known(self.got, self.expected, self.doubt)
+
+    @cached_property
+    def matches(self) -> bool:
+        """Whether every element is the reference's value, rounded once."""
         if self.is_identical or not self.error.any():
             return True
         if self.is_property or format_of(self.got.dtype) is None:
@@ -128,6 +134,10 @@ class Comparison:
         return all(measure.is_exact for measure in self.measures)
 
     @property
+    def matches(self) -> bool:
+        return all(measure.matches for measure in self.measures)
+
+    @property
     def closeness(self) -> float:
         """The largest error over allowance. Elements with no error or no bound divide to NaN, and are passed over."""
         inexact = (each for each in self.measures if not each.is_identical)
@@ -147,18 +157,44 @@ class Comparison:
         return max(self.measures, key=lambda measure: np.max(measure.ratio, initial=0.0))
 
 
+def doubt_of(got: Array, expected: Ball | Array) -> Radius:
+    """The radius that the reference's own error goes with, or 0.0 where that error cannot matter."""
+    own = format_of(got.dtype)
+    if own is None or not isinstance(expected, Ball) or (own != FLOAT64 and isinstance(expected, OneStep)):
+        return 0.0
+    return expected.radius
+
+
+def is_known(got: Array, value: Array, doubt: Radius) -> bool:
+    """Whether a float64 reference is precise enough to say how the true value rounds to the type of `got`.
+
+    For float64 it is only if it took no inexact step. For a narrower type it errs by 2⁻²⁹ of a float32 radius. That
+    is below 1/32 ULP while the radius is below the value, so short of a total cancellation. A true value still nearer
+    to a tie than the reference's error can be misjudged.
+    """
+    if isinstance(doubt, float) and doubt == 0:
+        return True
+    return format_of(got.dtype) != FLOAT64 and bool(np.all(doubt <= np.abs(value) + FLOAT32.smallest_normal))
+
+
+def expectations(call: Call, rule: Rule) -> Iterator[tuple[str, Array, Ball | Array, Output | None]]:
+    """Under the current arithmetic: each name, what was got, what is expected, and the output unless of a property."""
+    outputs = iter(call.outputs)
+    for expected in rule.expect(call):
+        if isinstance(expected, Property):
+            yield expected.name, np.asarray(expected.got), expected.expected, None
+        elif (output := next(outputs, None)) is not None and output.value is not None and expected is not None:
+            yield output.name, output.value, expected, output
+
+
 def compare(call: Call, rule: Rule, assumed: Arithmetic) -> Comparison:
     with assumed.applied():
-        measures = []
-        outputs = iter(call.outputs)
-        for expected in rule.expect(call):
-            if isinstance(expected, Property):
-                measures.append(measure(expected.name, np.asarray(expected.got), expected.expected, is_property=True))
-                continue
-            output = next(outputs, None)
-            if output is not None and output.value is not None and expected is not None:
-                measures.append(measure(output.name, output.value, expected, output.before))
-    return Comparison(measures)
+        return Comparison(
+            [
+                measure(name, got, expected, None if output is None else output.before, output is None)
+                for name, got, expected, output in expectations(call, rule)
+            ]
+        )
 
 
 def measure(
@@ -177,8 +213,8 @@ def measure(
         zeros = np.broadcast_to(0.0, got.shape)
         return Measure(name, got, value, zeros, zeros, before, is_property, is_identical=True)
     error = _error(got, widen(value))
-    allowance = _allowance(got, expected) if isinstance(expected, Ball) else 0.0
-    return Measure(name, got, value, error, np.broadcast_to(allowance, got.shape), before, is_property, arithmetic())
+    allowance = np.broadcast_to(_allowance(got, expected) if isinstance(expected, Ball) else 0.0, got.shape)
+    return Measure(name, got, value, error, allowance, before, is_property, arithmetic(), doubt=doubt_of(got, expected))
 
 
 def bits_of(array: Array) -> Array:

@@ -68,7 +68,7 @@ def wrong_derivative(function: Differentiable, mode: str) -> Problem | None:
 
 def _problem(name: str, mode: str, found: _Mismatch) -> Problem:
     error = abs(found.formula - found.slope)
-    figures = (error, found.allowance, error / found.allowance) if np.isfinite(error) else ()
+    figures = (error, found.allowance, error / found.allowance) if np.isfinite(error) and found.allowance else ()
     example = Example(
         "the derivative along a random direction", [], f"{found.formula:.9g}", f"{found.slope:.9g}", 1, 1, *figures
     )
@@ -143,4 +143,5 @@ def _normal(like: Array, random: np.random.Generator) -> Array:
 
 
 def _norm(arrays: Sequence[Array]) -> float:
-    return float(np.sqrt(sum(np.sum(np.square(array)) for array in arrays)))
+    """Its squares could underflow."""
+    return float(np.hypot.reduce([np.hypot.reduce(np.abs(array), None, initial=0.0) for array in arrays], initial=0.0))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -12,7 +14,8 @@ import numpy as np
 from scipy import special
 
 from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
-from ulprit.core.ball import Ball, Operand, Radius, distance, floating, overflowed, rounded
+from ulprit.core.ball import Ball, Operand, Radius, distance, floating, measured, overflowed, rounded
+from ulprit.core.error_free import lost_in_a_root
 from ulprit.core.formats import FLOAT64, Array
 from ulprit.verdicts import Cause
 
@@ -43,17 +46,24 @@ class Function:
     fast: Callable[..., Radius] | None = None  # (*x, f(x)) -> absolute error of fast-math versions
     terms: Callable[..., Radius] | None = None  # (*x, f(x)) -> size
     swing: float = 0.0  # of a periodic function: how much it may change over a ball with a radius above 1
+    lost: Callable[..., Array] | None = None  # (*x) -> the error of `evaluate` itself, for real arguments
 
     def __call__(self, *arguments: Operand) -> Ball:
         xs, current = [floating(argument) for argument in arguments], arithmetic()
         points = [x.value for x in xs]
         value = np.asarray(self.evaluate(*points))
         carried = sum((self._change(xs, at, value) for at, x in enumerate(xs) if not x.is_exact), 0.0)
+        is_complex = any(x.is_complex for x in xs)
+        if current.is_reference and not is_complex and all(x.is_exact for x in xs):
+            if self.lost is not None:
+                return measured(value, 0.0, xs, self.lost)
+            if current.precise and self.precise is not None:
+                value, lost = _with_its_error(self.precise, value, *points)
+                return measured(value, 0.0, xs, lambda *_: lost)
         if current.precise and self.precise is not None:
             value = precisely(self.precise, value, *points)
-        is_complex = any(x.is_complex for x in xs)
         parts = COMPLEX_PARTS if is_complex else 1
-        result = rounded(value, carried, [], parts * current.ulps(self.ulps))
+        result = rounded(value, carried, xs if current.is_reference else [], parts * current.ulps(self.ulps))
         terms = self.terms(*points, value) if self.terms else 0.0
         if np.any(terms):
             result = result.widened(parts * library_error(self.ulps) * terms)
@@ -66,9 +76,9 @@ class Function:
     def _change(self, xs: list[Ball], at: int, value: Array) -> Array:
         x, points = xs[at], [each.value for each in xs]
         if x.is_complex:
-            ends = [x.value + x.radius * direction for direction in (1, -1, 1j, -1j)]
+            ends = [x.value + x.reach * direction for direction in (1, -1, 1j, -1j)]
         else:
-            ends = [x.value + x.radius, *([] if arithmetic().is_hasty else [x.value - x.radius])]
+            ends = [x.value + x.reach, *([] if arithmetic().is_hasty else [x.value - x.reach])]
             if at == 0 and self.domain != (-np.inf, np.inf):
                 inside = (x.value >= self.domain[0]) & (x.value <= self.domain[1])
                 ends = [np.where(inside, np.clip(end, *self.domain), end) for end in ends]
@@ -76,6 +86,8 @@ class Function:
         change = reduce(np.maximum, (distance(each, value) for each in moved))
         if self.swing:
             change = np.where(x.radii > 1, np.maximum(change, self.swing), change)
+        if x.is_complex:  # adding nothing can still change the sign of a zero, and so the side of a branch cut
+            change = np.where(x.radii == 0, 0.0, change)
         return np.where(np.isinf(x.radius), np.inf, change)
 
 
@@ -113,6 +125,19 @@ def precisely(function: Callable[..., Any], value: Array, *arguments: Array) -> 
     return result
 
 
+def _with_its_error(function: Callable[..., Any], value: Array, *arguments: Array) -> tuple[Array, Array]:
+    """A real `value` recomputed with mpmath, and how far it then is from the truth: NaN where mpmath has no answer."""
+    result, lost = np.array(value), np.full(value.shape, np.nan)
+    arguments = tuple(np.broadcast_to(argument, result.shape) for argument in arguments)
+    for index in np.ndindex(result.shape):
+        with suppress(ValueError, TypeError, ArithmeticError, MP.NoConvergence):  # a pole, or a complex answer
+            true = function(*(MP.convert(argument[index].item()) for argument in arguments))
+            if np.isfinite(result[index]) and math.isfinite(nearest := float(true)):
+                result[index] = nearest
+                lost[index] = max(float(abs(true - nearest)), FLOAT64.smallest * (true != nearest))
+    return result, lost
+
+
 def _fast_exp(x: Array, y: Array) -> Array:
     return np.asarray((3 + 2 * np.abs(x)) * 2.0**-23 * np.abs(y))
 
@@ -130,7 +155,7 @@ def _complex_angle(x: Array, y: Array) -> Radius:
 # Each figure is the largest that CUDA, OpenCL (specified), Metal (specified), HIP or SLEEF documents for
 # float32 and float64. The fast-math figures are the largest of CUDA's intrinsics, Metal and WGSL.
 _POSITIVE = (0.0, np.inf)
-sqrt = Function(np.sqrt, 3, MP.sqrt, _POSITIVE)
+sqrt = Function(np.sqrt, 3, MP.sqrt, _POSITIVE, lost=lost_in_a_root)
 rsqrt = Function(lambda x: 1 / np.sqrt(x), 2, lambda x: 1 / MP.sqrt(x), _POSITIVE)
 exp = Function(np.exp, 4, MP.exp, fast=_fast_exp)
 exp2 = Function(np.exp2, 4, lambda x: MP.power(2, x), fast=_fast_exp, terms=_complex_angle)

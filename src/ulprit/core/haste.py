@@ -14,31 +14,25 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.ball import Ball
 from ulprit.core.call import Call
-from ulprit.core.comparison import measure
+from ulprit.core.comparison import doubt_of, expectations, is_known, measure
 from ulprit.core.formats import Array, format_of
-from ulprit.core.rule import Property, Rule
+from ulprit.core.rule import Rule
 
 
 @dataclass
 class Glance:
     """`ratios` are errors over allowances, by output. They may be too large, but none is above one."""
 
-    is_exact: bool
+    matches: bool  # the reference's values, rounded once
+    is_known: bool = True  # that those are the true ones
     closeness: float = 0.0
     ratios: dict[str, Array] = field(default_factory=dict)
 
 
 def glance(call: Call, rule: Rule, assumed: Arithmetic, asks_if_exact: bool) -> Glance | None:
-    seen, outputs, has_a_bound = Glance(asks_if_exact), iter(call.outputs), False
+    seen, has_a_bound = Glance(asks_if_exact), False
     with replace(assumed, is_hasty=True).applied():
-        for expected in rule.expect(call):
-            if isinstance(expected, Property):
-                name, got, expected = expected.name, np.asarray(expected.got), expected.expected
-            else:
-                output = next(outputs, None)
-                if output is None or output.value is None or expected is None:
-                    continue
-                name, got = output.name, output.value
+        for name, got, expected, _ in expectations(call, rule):
             if not got.size:
                 continue
             radius = expected.radii.flat[0] if isinstance(expected, Ball) and expected.size else 0.0
@@ -53,12 +47,14 @@ def _fits(name: str, got: Array, expected: Ball | Array, assumed: Arithmetic, se
     is_usual = isinstance(expected, Ball) and expected.value.dtype == np.float64 and expected.shape == got.shape
     if own is None or got.dtype.kind == "c" or not isinstance(expected, Ball) or not is_usual or not got.ndim:
         found = measure(name, got, expected)
-        seen.is_exact = seen.is_exact and found.is_exact
+        seen.matches = seen.matches and found.matches
+        seen.is_known = seen.is_known and seen.matches and found.is_exact
         return found.is_identical or not found.wrong.any()
-    if seen.is_exact or expected.is_exact:
+    if seen.matches or expected.is_exact:
         if np.array_equal(expected.value.astype(got.dtype), got):
+            seen.is_known = seen.is_known and is_known(got, expected.value, doubt_of(got, expected))
             return True
-        seen.is_exact = False
+        seen.matches = False
     ratio = got.astype(np.float64)
     ratio -= expected.value
     np.abs(ratio, out=ratio)

@@ -9,8 +9,20 @@ from typing import TypeAlias
 import numpy as np
 
 from ulprit.core.arithmetic import REFERENCE_U, Sums, arithmetic
-from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, Operand, Radius, ball, floating, overflowed, rounded
-from ulprit.core.formats import FLOAT32, Array
+from ulprit.core.ball import (
+    COMPLEX_PRODUCT_STEPS,
+    OVERFLOWN,
+    Ball,
+    Operand,
+    Radius,
+    ball,
+    floating,
+    may_be_zero,
+    overflowed,
+    rounded,
+)
+from ulprit.core.error_free import sum_of_products
+from ulprit.core.formats import FLOAT32, FLOAT64, Array, widen
 
 Axes: TypeAlias = "int | Sequence[int] | None"
 
@@ -75,10 +87,36 @@ def accumulation_error(
     return np.asarray(error + np.where(error > 0, terms * underflow, 0.0))
 
 
+def order_decides(value: Array, function: Callable[..., Array], *factors: Array) -> Array | bool:
+    """Where a sum that is not finite has finite terms whose Σ|t| overflows, and no NaN among its inputs.
+
+    A partial sum may then be an infinity of either sign, and ∞ − ∞ is NaN. Beyond float64's range that befalls the
+    reference too. Beyond the accumulator's, it counts only if the arithmetic allows for overflow.
+    """
+    current = arithmetic()
+    if not (current.overflows or current.storage == FLOAT64) or np.isfinite(value).all():
+        return False
+    largest = min(current.accumulator.largest, current.steps.largest)
+    sizes = function(*map(finite_sizes, factors))
+    has_nan = np.isnan(function(*(np.where(np.isnan(each), np.nan, 0.0) for each in factors)))
+    return np.asarray(~np.isfinite(value) & (sizes > largest) & ~has_nan)
+
+
+def finite_sizes(x: Array) -> Array:
+    """|x|, and zero for infinities and NaN."""
+    return np.where(np.isfinite(x), np.abs(x), 0.0)
+
+
 def _accumulated(value: Array, carried: Radius, own: Radius, unbounded: Array | bool) -> Ball:
     if arithmetic().overflows:
         unbounded = unbounded | (np.isinf(own) & np.isfinite(value))
     return rounded(value, carried + own, []).unbounded(unbounded)
+
+
+def _compensated(function: Callable[..., Array], factors: Sequence[Ball], terms: Array | int, carried: Radius) -> Ball:
+    value, error = sum_of_products(function, [each.value for each in factors], int(np.max(terms, initial=0)))
+    radius = np.nan_to_num(error + carried, nan=np.inf, posinf=np.inf)
+    return Ball(value, radius if radius.any() else 0.0)
 
 
 def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int, in_place: bool = False) -> Ball:
@@ -91,8 +129,10 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
     carried = 0.0 if x.is_exact else np.asarray(add_up(x.radii))
     if x.is_integer:
         return Ball(value, carried)
+    if arithmetic().is_reference:
+        return _compensated(add_up, [x], terms, carried)
     own = accumulation_error(terms, value, lambda power: add_up(x.magnitude**power), in_place)
-    return _accumulated(value, carried, own, np.isinf(carried))
+    return _accumulated(value, carried, own, (carried >= OVERFLOWN) | order_decides(value, add_up, x.value))
 
 
 def axes_of(ndim: int, axes: Axes) -> tuple[int, ...]:
@@ -132,7 +172,7 @@ def contract(
     """
     a, b = ball(a), ball(b)
     if a.is_integer and b.is_integer:
-        return Ball(np.asarray(product(a.value, b.value)))
+        return Ball(np.asarray(product(widen(a.value), widen(b.value))))
     a, b = floating(a), floating(b)
     cut = arithmetic().operands
     if cut is not None:
@@ -149,24 +189,38 @@ def contract(
         unbounded = product(a_unbounded, np.ones(b.shape)) > 0
     if b_unbounded is not None:
         unbounded = unbounded | (product(np.ones(a.shape), b_unbounded) > 0)
+    if not (a.is_exact and b.is_exact) and not np.isfinite(value).all():
+        unbounded = unbounded | _infinity_times_maybe_zero(product, a, b)
+    if arithmetic().is_reference:
+        return _compensated(product, [a, b], terms, carried).unbounded(unbounded)
+    unbounded = unbounded | order_decides(value, product, a.value, b.value)
 
     def power_sum(power: int) -> Array:
         if power == 2 and arithmetic().is_hasty and not (a.is_complex or b.is_complex):
-            return _at_most_the_square_sum(product, *some_terms(a.value, b.value), int(np.max(terms)))
+            sums = _at_most_the_square_sum(product, *some_terms(a.value, b.value), int(np.max(terms)))
+            if sums is not None:
+                return sums
         return product(_power(a, power), _power(b, power))
 
     own = accumulation_error(terms, value, power_sum, in_place, of_products=True)
     return _accumulated(value, carried, own, unbounded)
 
 
-def _at_most_the_square_sum(product: Callable[[Array, Array], Array], a: Array, b: Array, terms: int) -> Array:
-    """Σa²b² from float32, lowered by the most that its roundings can add. Zero outside of that format's range."""
+def _infinity_times_maybe_zero(product: Callable[[Array, Array], Array], a: Ball, b: Ball) -> Array:
+    """Where an infinite factor meets one whose ball holds zero, like a flushed subnormal. That term may be NaN."""
+    infinite = [np.isinf(each.value).astype(np.float64) for each in (a, b)]
+    doubtful = [may_be_zero(each).astype(np.float64) for each in (a, b)]
+    return np.asarray(product(infinite[0], doubtful[1]) + product(doubtful[0], infinite[1]) > 0)
+
+
+def _at_most_the_square_sum(product: Callable[[Array, Array], Array], a: Array, b: Array, terms: int) -> Array | None:
+    """Σa²b² from float32, lowered by the most that its roundings can add. None beyond that format's range."""
     with np.errstate(all="ignore"):
         left, right = (np.square(each, dtype=np.float32) for each in (a, b))
         sums = np.asarray(product(left, right), np.float64)
     peaks = [float(each.max(initial=0.0)) for each in (sums, left, right)]
     if not math.isfinite(sum(peaks)):
-        return np.zeros_like(sums)
+        return None
     sums *= max(0.0, 1 - 2 * FLOAT32.u * (terms + 4))
     sums -= terms * FLOAT32.smallest * (1 + peaks[1] + peaks[2])
     return np.maximum(sums, 0.0, out=sums if sums.ndim else None)
@@ -180,7 +234,7 @@ def _bounded_part(x: Ball) -> tuple[Ball, Array | None]:
     """The ball without its infinite radii, which a product with zero would turn into NaN, and their places."""
     if x.is_exact and not arithmetic().overflows:
         return x, None
-    unbounded = np.isinf(x.radius) | overflowed([x])
+    unbounded = (x.radii >= OVERFLOWN) | overflowed([x])
     if not np.any(unbounded):
         return x, None
     return Ball(x.value, np.where(unbounded, 0.0, x.radius)), np.broadcast_to(unbounded, x.shape).astype(np.float64)

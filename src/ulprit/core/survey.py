@@ -14,6 +14,7 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.call import Call
 from ulprit.core.comparison import Comparison, Frame, Measure, compare
+from ulprit.core.exactness import is_exact, is_proved_exact
 from ulprit.core.formats import Array
 from ulprit.core.haste import glance
 from ulprit.core.parts import GRAIN, WIDE_BYTES, Division, Part, Split, elementwise_split, fetched, size_of
@@ -89,14 +90,20 @@ class Survey:
                 parts += each.parts(region)
         return parts
 
-    def under(self, assumed: Arithmetic, parts: Iterable[Part] | None = None) -> Findings:
+    def under(self, assumed: Arithmetic, parts: Iterable[Part] | None = None, proves: bool = True) -> Findings:
+        """Unless it `proves` that, a result counts as exact if it matches the reference."""
+        proves = proves and not self.is_sample
+
+        def is_so(call: Call, comparison: Comparison) -> bool:
+            return is_exact(call, self._rule, comparison) if proves else comparison.matches
+
         if not self._divisions:
             with single_threaded_blas(GRAIN // 64 < self._size <= LARGEST_WHOLE and not self._rule.elementwise):
                 comparison = compare(self.call, self._rule, assumed)
             if not comparison.fits:
                 return Findings(False, False, misfits=[(math.inf, None)], comparison=comparison)
-            is_exact = comparison.is_exact
-            return Findings(is_exact, comparison.is_vacuous, comparison.closeness, comparison=comparison)
+            is_vacuous, closeness = comparison.is_vacuous, comparison.closeness
+            return Findings(is_so(self.call, comparison), is_vacuous, closeness, comparison=comparison)
         found, hurry = Findings(), _Hurry()
 
         def look(part: Part) -> None:
@@ -109,10 +116,12 @@ class Survey:
                     found.misfits.append((float(np.max(comparison.worst.ratio)), part))
                     found.is_exact = found.is_vacuous = False
                     return
-                is_exact, closeness = found.is_exact and comparison.is_exact, comparison.closeness
+                stays_exact, closeness = found.is_exact and is_so(call, comparison), comparison.closeness
             else:
-                is_exact, closeness = seen.is_exact, seen.closeness
-            if not is_exact:
+                stays_exact, closeness = seen.matches, seen.closeness
+                if proves and found.is_exact and (call.is_saved or (seen.matches and not seen.is_known)):
+                    stays_exact = is_proved_exact(call, self._rule)
+            if not stays_exact:
                 found.is_exact = False
             if seen is not None or not comparison.is_vacuous:
                 found.is_vacuous = False
@@ -134,7 +143,7 @@ class Survey:
 
     def worst(self, assumed: Arithmetic) -> tuple[Comparison, Part | None]:
         """The comparison that tells most, which is empty if everything is exact."""
-        found = self.under(assumed)
+        found = self.under(assumed, proves=False)
         if found.comparison is not None:
             return found.comparison, None
         if found.is_exact:

@@ -103,6 +103,8 @@ class Band:
             if self.model.flushes and (own := format_of(output.value.dtype)):
                 radius = radius + own.smallest_normal
             expected = Ball(value, radius) if is_float(value) else Ball(value).unbounded(radius > 0)
+            if not (self._steps or np.any(radius)):  # only then is a float64 reference known to be the truth
+                expected = Ball(value)
             with Arithmetic.sound(format_of(output.value.dtype) or FLOAT32).applied():
                 measures.append(measure(output.name, output.value, expected, output.before))
         return Comparison(measures)

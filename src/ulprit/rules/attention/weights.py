@@ -17,7 +17,7 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic, Sums, arithmetic, shortcut
 from ulprit.core.ball import Ball
 from ulprit.core.formats import BFLOAT16, FLOAT32, Array
-from ulprit.core.sums import BAND_WIDTH, FEW_TERMS, accumulation_error
+from ulprit.core.sums import BAND_WIDTH, FEW_TERMS, accumulation_error, order_decides
 from ulprit.verdicts import Cause
 
 Index: TypeAlias = "tuple[Array | slice, ...] | slice"
@@ -93,6 +93,8 @@ class Kernel:
             drift += self.cut * power_sum(1)
         if self.assumed.overflows:
             drift[np.abs(value) > self.assumed.steps.largest] = np.inf
+        if np.any(undecided := order_decides(value, np.matmul, a, b)):
+            value[undecided], drift[undecided] = 0.0, np.inf
         return Weights(value, drift, rounding**2 * (power_sum(2) + 2 * value**2) if rounding else None)
 
 

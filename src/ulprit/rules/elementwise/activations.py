@@ -137,7 +137,7 @@ def elu(x: Ball, alpha: Ball, scale: Ball, input_scale: Ball) -> Ball:
     below = expm1(x * input_scale)
     if shortcut("exp(x) − 1 is used in place of expm1, which cancels for small x"):
         below = below.or_else(exp(x * input_scale) - 1)
-    return where(x > 0, x * scale, below * (alpha * scale))
+    return where(x > 0, x * scale, below * (floating(alpha) * scale))
 
 
 @pointwise("celu")
@@ -147,6 +147,7 @@ def celu(x: Ball, alpha: Ball) -> Ball:
 
 @pointwise("elu_backward")
 def elu_backward(g: Ball, alpha: Ball, scale: Ball, input_scale: Ball, is_result: bool, x: Ball) -> Ball:
+    alpha = floating(alpha)
     below = x + alpha * scale if is_result else alpha * scale * exp(x * input_scale)
     result = _piecewise(x, x > 0, g * scale, (g * input_scale * below).or_else(g * (input_scale * below)))
     factor = max(1.0, float(np.abs(input_scale.value * alpha.value * scale.value)))

@@ -71,7 +71,7 @@ def stepped(function: Callable[[Array], Array], x: Ball) -> Ball:
     value = np.asarray(function(x.value))
     if x.is_exact:
         return Ball(value)
-    ends = (np.asarray(function(x.value + side * x.radius)) for side in (-1, 1))
+    ends = (np.asarray(function(x.value + side * x.reach)) for side in (-1, 1))
     return Ball(value, np.maximum(*(distance(end, value) for end in ends)))
 
 

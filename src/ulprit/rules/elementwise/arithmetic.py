@@ -15,6 +15,7 @@ from ulprit.rules.elementwise.answers import (
     Value,
     beyond,
     binary,
+    common_type,
     exactly,
     intermediate,
     pointwise,
@@ -35,6 +36,8 @@ def _times(factor: Value, x: Value) -> Ball:
 
 @pointwise("add")
 def add(x: Value, y: Value, alpha: Value = 1) -> Ball:
+    if np.any(alpha != 1) and common_type(x, y).kind == "b":
+        alpha = alpha != 0
     return wrapped(ball(x) + _times(alpha, y), x, y)
 
 
@@ -92,7 +95,8 @@ def interpolate(start: Ball, end: Ball, weight: Ball) -> Ball:
 @pointwise("pow")
 def raise_to(x: Value, y: Value) -> Ball:
     """For a constant exponent of ±1/2 kernels take a root, which differs from pow at −0 and −∞."""
-    result = wrapped(power(x, y), x, y)
+    base = promoted(x, y)[0] if isinstance(x, int) and common_type(x, y).kind in "iu" else x  # a number may wrap
+    result = wrapped(power(base, y), x, y)
     if np.ndim(y) == 0 and y in (0.5, -0.5):
         return result.or_else(sqrt(x) if y == 0.5 else rsqrt(x))
     if np.ndim(y) == 0 and y == -2:  # as 1 / x²

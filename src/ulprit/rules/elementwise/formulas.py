@@ -9,7 +9,7 @@ from scipy import special
 
 from ulprit.core.arithmetic import arithmetic, shortcut
 from ulprit.core.ball import Ball, Operand, Radius, ball, floating, where
-from ulprit.core.formats import Array
+from ulprit.core.formats import Array, widen
 from ulprit.core.functions import MP, Function, erf, exp, tanh, unbounded_at_complex_infinity
 from ulprit.rules.elementwise.answers import beyond
 
@@ -83,6 +83,7 @@ def power(base: Operand, exponent: Operand) -> Ball:
     """C's pow. For two integers the result is an integer, and a negative power is cut toward zero."""
     x, y = ball(base), ball(exponent)
     if x.is_integer and y.is_integer:
+        x, y = Ball(widen(x.value)), Ball(widen(y.value))
         magnitude = np.power(x.value, np.where(y.value < 0, y.value & 1, y.value))
         result = Ball(np.where((y.value < 0) & (np.abs(x.value) != 1), 0, magnitude))
         return result.unbounded((y.value < 0) & (x.value == 0))

@@ -77,7 +77,7 @@ def _choice(choose: Binary) -> Callable[..., Ball | Array]:
     def define(x: Value, y: Value) -> Ball | Array:
         if format_of(common_type(x, y)) is None:
             return np.asarray(choose(*promoted(x, y)))
-        return exactly(Ball(np.asarray(choose(widen(np.asarray(x)), widen(np.asarray(y))), np.float64)))
+        return exactly(Ball(np.asarray(choose(np.asarray(x, np.float64), np.asarray(y, np.float64)))))
 
     return define
 

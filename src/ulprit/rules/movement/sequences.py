@@ -36,7 +36,8 @@ def arange(first: float, end: float | None = None, step: float = 1, *, got: Outp
     count = math.ceil((end - start) / step)
     if not is_float(got[0]) and int(step):  # the bounds may be converted to integers first
         whole = len(range(int(start), int(end), int(step)))
-        count = whole if got[0].size == whole or isinstance(start + end + step, int) else count
+        is_counted_exactly = isinstance(start + end + step, int) and abs(end - start) < 2**63
+        count = whole if got[0].size == whole or is_counted_exactly else count
     return _progression(start, step, count, got[0])
 
 

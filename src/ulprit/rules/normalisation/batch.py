@@ -16,7 +16,15 @@ from ulprit.core.ball import Ball, ball, distance, floating, where
 from ulprit.core.formats import BFLOAT16, Array, widen
 from ulprit.core.rule import Expected, Outputs, Witness, rule
 from ulprit.core.sums import total
-from ulprit.rules.normalisation.standardise import ONE, Backward, inverse_deviation, saved, shaped, standardised
+from ulprit.rules.normalisation.standardise import (
+    ONE,
+    Backward,
+    gradients,
+    inverse_deviation,
+    saved,
+    shaped,
+    standardised,
+)
 from ulprit.rules.reductions.blocks import blockwise
 from ulprit.rules.reductions.moments import Moments, moments
 
@@ -149,7 +157,8 @@ def batch_norm_backward(
     elif wanted[0]:
         factor = rstd if scale is None else rstd * scale
         of_input = blockwise(lambda g, factor: g * factor, [backward.g, factor]).reshape(x.shape)
-    return [of_input, saved(projection, got[1]) if wanted[1] else None, saved(shift, got[2]) if wanted[2] else None]
+    of_weight, of_bias = saved(projection, got[1]) if wanted[1] else None, saved(shift, got[2]) if wanted[2] else None
+    return gradients([of_input, of_weight, of_bias], got)
 
 
 def _input_gradient(backward: Backward, shift: Ball, projection: Ball, count: int, weight: Ball | None) -> Ball:

@@ -11,7 +11,15 @@ from ulprit.core.arithmetic import Arithmetic, arithmetic
 from ulprit.core.ball import Ball, ball, floating
 from ulprit.core.formats import Array
 from ulprit.core.rule import Expected, Outputs, Witness, rule
-from ulprit.rules.normalisation.standardise import ZERO, Backward, inverse_deviation, saved, shaped, standardised
+from ulprit.rules.normalisation.standardise import (
+    ZERO,
+    Backward,
+    gradients,
+    inverse_deviation,
+    saved,
+    shaped,
+    standardised,
+)
 from ulprit.rules.reductions.blocks import Source, mean_of, total_of
 from ulprit.rules.reductions.moments import moments, squared_size
 from ulprit.rules.reductions.norms import norm_of, other_axes
@@ -51,16 +59,19 @@ def layer_norm_backward(
     weight: Ball | None,
     bias: object,
     wanted: Sequence[bool],
+    *,
+    got: Outputs,
 ) -> list[Expected]:
     rows, width = shape = _rows(x.shape, normalized_shape)
     if mean is not ZERO:
         mean = mean.reshape((rows, 1))
     backward = Backward(g.reshape(shape), x.reshape(shape), mean, rstd.reshape((rows, 1)))
-    return [
+    expected = [
         backward.of_input(1, shaped(weight, (width,))).reshape(x.shape) if wanted[0] else None,
         backward.projection(0).reshape(normalized_shape) if wanted[1] else None,
         backward.total(0).reshape(normalized_shape) if wanted[2] else None,
     ]
+    return gradients(expected, got)
 
 
 @rule("_fused_rms_norm")
@@ -75,9 +86,16 @@ def rms_norm(
 
 @rule("_fused_rms_norm_backward", witness=Witness(factors=(0,), addends=(1, 3, 4)))
 def rms_norm_backward(
-    g: Array, x: Array, normalized_shape: Sequence[int], rstd: Ball, weight: Ball | None, wanted: Sequence[bool]
+    g: Array,
+    x: Array,
+    normalized_shape: Sequence[int],
+    rstd: Ball,
+    weight: Ball | None,
+    wanted: Sequence[bool],
+    *,
+    got: Outputs,
 ) -> list[Expected]:
-    return layer_norm_backward(g, x, normalized_shape, ZERO, rstd, weight, None, [*wanted, False])[:2]
+    return layer_norm_backward(g, x, normalized_shape, ZERO, rstd, weight, None, [*wanted, False], got=got)[:2]
 
 
 @rule("native_group_norm")
@@ -113,15 +131,18 @@ def group_norm_backward(
     area: int,
     groups: int,
     wanted: Sequence[bool],
+    *,
+    got: Outputs,
 ) -> list[Expected]:
     shape, per_group = (batch, groups, channels // groups, area), (batch, groups, 1, 1)
     backward = Backward(g.reshape(shape), x.reshape(shape), mean.reshape(per_group), rstd.reshape(per_group))
     scale = shaped(weight, (groups, channels // groups, 1))
-    return [
+    expected = [
         backward.of_input((2, 3), scale).reshape(x.shape) if wanted[0] else None,
         backward.projection((0, 3)).reshape((channels,)) if wanted[1] else None,
         backward.total((0, 3)).reshape((channels,)) if wanted[2] else None,
     ]
+    return gradients(expected, got)
 
 
 def _per_slice(array: Array, v: Array, dim: int) -> Ball:

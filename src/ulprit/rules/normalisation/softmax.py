@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, floating, rounded, where
+from ulprit.core.ball import Ball, floating, overflowed, rounded, where
 from ulprit.core.formats import Array
 from ulprit.core.functions import exp, log
 from ulprit.core.rule import Outputs, Witness, rule
@@ -84,7 +84,9 @@ def softmax_backward(g: Array, y: Array, dim: int, input_dtype: object = None) -
 
     def of_rows(g: Ball, y: Ball) -> Ball:
         weighted = g * y
-        return weighted - y * total(weighted, dim, keepdims=True)
+        centre = total(weighted, dim, keepdims=True)
+        result = weighted - y * centre
+        return result.unbounded(overflowed([g - centre])) if arithmetic().overflows else result
 
     return blockwise(of_rows, [g, y], axes_of(g.ndim, dim))
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import DIVISION_ULPS, Ball, ball
-from ulprit.core.formats import Array
+from ulprit.core.ball import DIVISION_ULPS, Ball, ball, where
+from ulprit.core.formats import Array, widen
 from ulprit.core.functions import Function, sqrt
-from ulprit.core.sums import Axes
+from ulprit.core.rule import Expected, Outputs
+from ulprit.core.sums import Axes, axes_of, finite_sizes
 from ulprit.rules.reductions.blocks import Source, blockwise, count_of, itself, total_of
 from ulprit.rules.reductions.moments import takes_one_pass
 
@@ -41,12 +42,30 @@ def _folding_error(x: Ball) -> Array:
     return np.asarray(arithmetic().step * np.where(np.isfinite(x.value), x.magnitude, 0.0))
 
 
+def _at_least_one(*terms: Ball) -> Array:
+    """A product of such bounds holds for every partial product, however a kernel multiplies the formula out."""
+    return np.asarray(np.maximum(sum(finite_sizes(each.value) for each in terms), 1.0))
+
+
+def _largest() -> float:
+    return arithmetic().accumulator.largest
+
+
+def non_finite_alike(expected: Ball, got: Array | None) -> Ball:
+    """Whether an infinite operand gives an infinity or NaN depends on how a formula is multiplied out."""
+    if got is None or got.shape != expected.shape or np.isfinite(expected.value).all():
+        return expected
+    return where(~np.isfinite(expected.value) & ~np.isfinite(got), Ball(widen(got)), expected)
+
+
 def standardised(x: Source, mean: Ball, rstd: Ball, weight: Ball | None, bias: Ball | None) -> Ball:
     """An infinite weight has no bound, since the folded form makes NaN of it."""
 
     def formula(x: Ball, centre: Ball, rstd: Ball, scale: Ball, shift: Ball) -> Ball:
         factor = rstd if weight is None else (rstd * scale).unbounded(np.isinf(scale.value))
         result = centred(x, centre) * factor
+        if arithmetic().overflows:
+            result = result.unbounded(_at_least_one(x, centre) * _at_least_one(factor) > _largest())
         return result if bias is None else result + shift.widened(_folding_error(shift))
 
     return blockwise(formula, [x, mean, rstd, ONE if weight is None else weight, ZERO if bias is None else bias])
@@ -75,11 +94,19 @@ class Backward:
             return g * centred(x, mean) * (rstd * scale)
 
         result = total_of(term, [self.g, self.x, self.mean, self.rstd, scale], axes)
+        if arithmetic().overflows:
+            result = result.unbounded(self._largest_partial_sum(axes, scale) > _largest())
         if self.mean is ZERO:
             return result
         offset = Ball(self.mean.value * self.rstd.value)
         folded = total_of(lambda g, a, b: Ball(g.value * a.value * b.value), [self.g, offset, scale], axes)
         return result.widened(2 * folded.radius)
+
+    def _largest_partial_sum(self, axes: Axes, weight: Ball) -> Array:
+        """Of the folded form, which may be multiplied by rstd³ before it is divided by the count."""
+        terms = _at_least_one(ball(self.g)) * _at_least_one(ball(self.x), self.mean) * _at_least_one(weight)
+        terms = terms * _at_least_one(self.rstd) ** 3
+        return np.asarray(np.sum(terms, axes_of(terms.ndim, axes), keepdims=True))
 
     def of_input(self, axes: Axes, weight: Ball | None) -> Ball:
         count = count_of([self.x], axes)
@@ -91,11 +118,19 @@ class Backward:
 
         def formula(g: Ball, x: Ball, mean: Ball, rstd: Ball, scale: Ball, shift: Ball, slope: Ball) -> Ball:
             direct, along = g * scale, centred(x, mean) * slope
-            return (direct - shift - along).widened(arithmetic().step * (direct.magnitude + along.magnitude)) * rstd
+            result = (direct - shift - along).widened(arithmetic().step * (direct.magnitude + along.magnitude)) * rstd
+            if not arithmetic().overflows:
+                return result
+            folded = _at_least_one(x, mean) * _at_least_one(slope) + _at_least_one(g) * _at_least_one(scale)
+            return result.unbounded((folded + _at_least_one(shift)) * _at_least_one(rstd) > _largest())
 
         scale = ONE if weight is None else weight
         shift = shift.widened(2 * _folding_error(shift))
         return blockwise(formula, [self.g, self.x, self.mean, self.rstd, scale, shift, projection * self.rstd])
+
+
+def gradients(expected: list[Ball | None], got: Outputs) -> list[Expected]:
+    return [each if each is None else non_finite_alike(each, own) for each, own in zip(expected, got, strict=False)]
 
 
 def shaped(parameter: Source | None, shape: tuple[int, ...]) -> Ball | None:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ulprit.core.arithmetic import Sums, arithmetic
-from ulprit.core.ball import Ball, stack
+from ulprit.core.ball import Ball, ball, stack
 from ulprit.core.formats import Array
-from ulprit.core.rule import Witness, rule
-from ulprit.core.sums import BAND_WIDTH, FEW_TERMS, accumulation_error, contract, matmul, total
+from ulprit.core.rule import Outputs, Witness, rule
+from ulprit.core.sums import BAND_WIDTH, FEW_TERMS, accumulation_error, contract, finite_sizes, matmul, total
 
 PRODUCT = Witness(factors=(0, 1), matrix_unit=True)
 PRODUCT_WITH_ADDEND = Witness(factors=(1, 2), addends=(0,), matrix_unit=True)
@@ -45,14 +45,21 @@ def scaled_sum(addend: Ball, term: Ball, beta: Ball = ONE, alpha: Ball = ONE, te
     if beta.value == 0:
         return term
     start = addend if beta.value == 1 else beta * addend
-    if terms > 1 and not start.is_integer:
+    if terms > 1 and not start.is_integer and not arithmetic().is_reference:
         return term + start.widened(accumulation_error(terms, 0 * start.value, lambda power: start.magnitude**power))
     return term + start
 
 
 @rule("addmm", "baddbmm", "addmv", witness=PRODUCT_WITH_ADDEND)
 def product_with_addend(addend: Ball, a: Ball, b: Ball, out_dtype: object = None, *, beta: Ball, alpha: Ball) -> Ball:
-    return scaled_sum(addend, matmul(a, b), beta, alpha, a.shape[-1])
+    """BLAS may scale a factor by alpha first, and start from the addend. Either may overflow."""
+    result = scaled_sum(addend, matmul(a, b), beta, alpha, a.shape[-1])
+    if result.is_integer or not arithmetic().overflows:
+        return result
+    scale, left, right = max(1.0, float(alpha.magnitude)), finite_sizes(a.value), finite_sizes(b.value)
+    factors = np.matmul(left, np.ones(right.shape)) + np.matmul(np.ones(left.shape), right) if scale > 1 else 0.0
+    sizes = scale * np.maximum(np.matmul(left, right), factors) + beta.magnitude * finite_sizes(addend.value)
+    return result.unbounded((sizes > arithmetic().accumulator.largest) & ~np.isnan(result.value))
 
 
 @rule("addbmm", witness=PRODUCT_WITH_ADDEND)
@@ -75,7 +82,9 @@ def summed_products(addend: Ball, a: Ball, b: Ball, *, beta: Ball, alpha: Ball) 
 
 
 @rule("addr")
-def outer_product_with_addend(addend: Ball, column: Ball, row: Ball, *, beta: Ball, alpha: Ball) -> Ball:
+def outer_product_with_addend(addend: Ball, column: Ball, row: Ball, *, beta: Ball, alpha: Ball, got: Outputs) -> Ball:
+    if got[0].dtype == bool:
+        beta, alpha = ball(beta.value != 0), ball(alpha.value != 0)
     return scaled_sum(addend, column[:, None] * row, beta, alpha)
 
 

@@ -13,10 +13,10 @@ from typing import TypeAlias
 import numpy as np
 
 from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, ball, distance, rounded
+from ulprit.core.ball import OVERFLOWN, Ball, ball, distance, rounded
 from ulprit.core.comparison import BLOCK_ELEMENTS
 from ulprit.core.formats import Array
-from ulprit.core.sums import Axes, accumulation_error, axes_of, count_along
+from ulprit.core.sums import Axes, accumulation_error, axes_of, count_along, total
 
 Source: TypeAlias = "Ball | Array"
 Formula: TypeAlias = "Callable[..., Ball]"
@@ -97,6 +97,8 @@ def total_of(term: Formula, operands: Sequence[Source], axes: Axes = None, in_pl
 
     There is no bound where finite terms overflow float64, since another order may not.
     """
+    if arithmetic().is_reference and math.prod(shape := shape_of(operands)) <= 64 * BLOCK_ELEMENTS:
+        return total(term(*map(ball, operands)).broadcast_to(shape), axes, keepdims=True)
 
     def parts_of(terms: Ball) -> list[Array]:
         if terms.is_integer:
@@ -109,18 +111,17 @@ def total_of(term: Formula, operands: Sequence[Source], axes: Axes = None, in_pl
         return Ball(value)
     carried = sums[2]
     own = accumulation_error(count_of(operands, axes), value, lambda power: sums[power - 1], in_place)
-    unbounded = np.isinf(carried)
+    unbounded = carried >= OVERFLOWN
     if not np.isfinite(sums[0]).all():
-        spoilt, excess = _folded(np.add, 0, _non_finite_and_finite, term, operands, axes)
+        [excess], current = _folded(np.add, 0, _sizes_but_infinities, term, operands, axes), arithmetic()
         # Partial sums that overflow turn an infinity of the other sign into NaN.
-        overflows = arithmetic().overflows & np.isinf(value) & (excess > arithmetic().accumulator.largest)
-        unbounded = unbounded | (np.isinf(excess) & (spoilt == 0)) | overflows
+        largest = min(current.accumulator.largest, current.steps.largest) if current.overflows else OVERFLOWN
+        unbounded = unbounded | (excess > largest)
     return rounded(value, carried + own, []).unbounded(unbounded)
 
 
-def _non_finite_and_finite(terms: Ball) -> list[Array]:
-    finite = np.isfinite(terms.value)
-    return [np.where(finite, 0.0, 1.0), np.where(finite, terms.magnitude, 0.0)]
+def _sizes_but_infinities(terms: Ball) -> list[Array]:
+    return [np.where(np.isinf(terms.value), 0.0, terms.magnitude)]
 
 
 def mean_of(term: Formula, operands: Sequence[Source], axes: Axes = None) -> Ball:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ulprit.core.arithmetic import arithmetic
 from ulprit.core.ball import Ball, ball, maximum
 from ulprit.core.formats import Array
 from ulprit.core.rule import Outputs, Witness, rule
-from ulprit.core.sums import accumulate, accumulation_error
+from ulprit.core.sums import accumulate, accumulation_error, finite_sizes
 from ulprit.rules.spatial.convolution_bounds import Convolution
 from ulprit.rules.spatial.convolution_kernels import to_features, to_image, to_weight
 from ulprit.rules.spatial.windows import Sizes, Windows, per_axis
@@ -24,7 +25,7 @@ def _with_bias(result: Ball, bias: Ball | None, terms: int) -> Ball:
     if bias is None:
         return result
     column = bias.reshape((bias.size, *[1] * (result.ndim - 2)))
-    if result.is_integer:
+    if result.is_integer or arithmetic().is_reference:
         return result + column
     return (result + column).widened(accumulation_error(terms, column.value, lambda power: column.magnitude**power))
 
@@ -58,11 +59,23 @@ def convolve(
     if transposed:
         reach = (windows.size - 1) * windows.stride + (windows.kernel - 1) * windows.dilation + 1
         size = reach - 2 * windows.padding + per_axis(output_padding, windows.axes)
-        result, terms = _spread(replace(windows, size=size, count=windows.size), groups, x, weight, got[0])
-    else:
-        terms = prod(weight.shape[1:])
-        result = Convolution(to_features, windows, groups)(x, weight, terms, got[0], in_place)
-    return _with_bias(result, bias, terms)
+        windows = replace(windows, size=size, count=windows.size)
+
+    def of(x: Ball, weight: Ball, bias: Ball | None) -> Ball:
+        if transposed:
+            result, terms = _spread(windows, groups, x, weight, got[0])
+        else:
+            terms = prod(weight.shape[1:])
+            result = Convolution(to_features, windows, groups)(x, weight, terms, got[0], in_place)
+        return _with_bias(result, bias, terms)
+
+    result = of(x, weight, bias)
+    if bias is None or result.is_integer or not arithmetic().overflows:
+        return result
+    sizes = of(
+        *(Ball(finite_sizes(each.value)) for each in (x, weight, bias))
+    ).value  # of sums that start from the bias
+    return result.unbounded((sizes > arithmetic().accumulator.largest) & ~np.isnan(result.value))
 
 
 def convolve_and_rectify(z: Ball | None = None, alpha: float | None = None, **arguments: Any) -> Ball:

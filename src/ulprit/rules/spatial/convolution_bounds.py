@@ -40,7 +40,7 @@ class Convolution:
     def __call__(self, data: Ball, filters: Ball, terms: int, got: Array | None, in_place: bool = False) -> Ball:
         """`filters` is the factor that is slid over the other: the weight, or for its gradient the features."""
         result = contract(self._product, data, filters, terms, in_place)
-        if result.is_integer or not result.size or not terms:
+        if result.is_integer or not result.size or not terms or arithmetic().is_reference:
             return result
         if self._may_be_transformed:
             spread = self._transform_error(data, filters, terms, result)

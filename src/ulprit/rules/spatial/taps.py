@@ -95,7 +95,7 @@ def weighted_sum(maps: Sequence[Taps], x: Ball, in_place: bool = False) -> Ball:
         return sizes if power == 1 else _applied(maps, magnitudes**power, lambda weights: weights.magnitude**power)
 
     own = accumulation_error(outer_product([taps.counts for taps in maps]), value, power_sum, in_place)
-    result = rounded(value, carried + own, [])
+    result = rounded(value, carried + own, []).unbounded(~np.isfinite(value))  # the reference has overflowed
     if finite.all():
         return result
     touched = _applied(maps, 1.0 * ~finite, lambda weights: np.ones(weights.shape)) > 0
