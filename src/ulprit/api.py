@@ -7,21 +7,23 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ulprit import blind_spots
+from ulprit.containment import signals
+from ulprit.containment.failures import describe_failure
 from ulprit.errors import UsageError
-from ulprit.import_hook import after_import
+from ulprit.report.folder import Folder
 from ulprit.report.fresh_run import try_repros
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.live import Announcer
 from ulprit.report.model import Report
-from ulprit.report.publish import publish
-from ulprit.report.storage import prepare_folder
-from ulprit.report.text import printable
+from ulprit.report.publish import publish_into
+from ulprit.report.text import printable, say
 from ulprit.settings import DIAGNOSIS_SECONDS, Effort, Response, Selection
 
 
@@ -36,19 +38,29 @@ def require_a_framework() -> None:
 
 
 @contextmanager
-def _watching(*settings: Any) -> Iterator[None]:
+def _watching(ledger: Ledger, selection: Selection, effort: Effort, response: Response, root: Path) -> Iterator[None]:
     """JAX is slow to load, so it is watched only if the program has loaded it, or does so in the block."""
     with ExitStack() as sessions:
+        sessions.enter_context(blind_spots.listed_in(lambda: ledger, root))
+
+        def watch(adapter: str) -> None:
+            session = importlib.import_module(adapter).Session(ledger, selection, effort, response, root)
+            sessions.callback(end, session)
+            session.__enter__()
+
+        def end(session: Any) -> None:
+            with blind_spots.on_failure_of("ending the check"):
+                session.__exit__()
+
         if importlib.util.find_spec("torch") is not None:
-            from ulprit.pytorch.session import Session
-
-            sessions.enter_context(Session(*settings))
-
-        def watch_jax() -> None:
-            sessions.enter_context(importlib.import_module("ulprit.jaxprs.watcher").Session(*settings))
-
-        sessions.callback(after_import("jax", watch_jax))
+            with blind_spots.on_failure_of("torch"):
+                watch("ulprit.pytorch.session")
+        sessions.callback(blind_spots.once_imported("jax", lambda: watch("ulprit.jaxprs.watcher")))
         yield
+
+
+def _claimed(out: str | os.PathLike[str] | None) -> AbstractContextManager[Folder | None]:
+    return nullcontext() if out is None else Folder(Path(out))
 
 
 @contextmanager
@@ -74,31 +86,42 @@ def check(
     require_a_framework()
     selection, response, root = Selection(_patterns(only), _patterns(skip)), Response(diagnose, heal), Path.cwd()
     known = KnownFindings.read(None if ignore is None else Path(ignore))
-    folder = prepare_folder(Path(out)) if out is not None else None
     ledger = Ledger()
     report = Report([ledger], known)
     if not quiet:
         announcer = Announcer(at_once=budget is not None)
         ledger.on_finding = lambda finding: announcer.update([replace(finding, ignored=known.covers(finding))])
-    try:
-        with _watching(ledger, selection, effort, response, root):
-            yield report
-    finally:
+    with _claimed(out) as folder:
         try:
-            try_repros(report, root, lambda: sys.exc_info()[0] is not KeyboardInterrupt)
+            with _watching(ledger, selection, effort, response, root):
+                yield report
         finally:
-            _hand_over(report, folder, None if out is None else Path(out), quiet)
+            with signals.Held():
+                try:
+                    with _told_if_it_fails("try the repros"), suppress(signals.Interrupted), signals.interruptible():
+                        try_repros(report, root, lambda: sys.exc_info()[0] is not KeyboardInterrupt)
+                finally:
+                    _hand_over(report, folder, quiet)
 
 
-def _hand_over(report: Report, folder: Path | None, shown_as: Path | None, quiet: bool) -> None:
+@contextmanager
+def _told_if_it_fails(work: str) -> Iterator[None]:
+    """The program has its results and the report by now, and goes on."""
+    try:
+        yield
+    except Exception as error:
+        cause = describe_failure(error)
+        say(printable(f"ulprit: cannot {work}: {getattr(error, 'strerror', None) or cause}."))
+
+
+def _hand_over(report: Report, folder: Folder | None, quiet: bool) -> None:
     if folder is not None:
-        try:
-            publish(report, folder)
-            report.folder = shown_as
-        except OSError as error:
-            print(printable(f"ulprit: cannot write the report into {shown_as}: {error.strerror}."), file=sys.stderr)
+        with _told_if_it_fails(f"write the report into {folder.shown_as}"):
+            publish_into(report, folder)
+            report.folder = folder.shown_as
     if not quiet:
-        print(report, file=sys.stderr)
+        with _told_if_it_fails("write the summary"):
+            say(str(report))
 
 
 def _patterns(given: str | Iterable[str]) -> list[str]:
@@ -149,9 +172,9 @@ def batch_dependence(
     """
     from ulprit.tracing import batches
 
-    folder = prepare_folder(Path(out)) if out is not None else None
-    report = batches.batch_dependence(function, args, row, lambda: check(quiet=True))
-    _hand_over(report, folder, None if out is None else Path(out), quiet)
+    with _claimed(out) as folder:
+        report = batches.batch_dependence(function, args, row, lambda: check(quiet=True))
+        _hand_over(report, folder, quiet)
     return report
 
 
@@ -177,8 +200,8 @@ def verify(
     """
     from ulprit.kernels.verification import Contract, Verification
 
-    folder = prepare_folder(Path(out)) if out is not None else None
-    contract = Contract(outputs, inplace, ranges or {})
-    report = Verification(kernel, reference, args, contract, gradients).run(sizes, layouts)
-    _hand_over(report, folder, None if out is None else Path(out), quiet)
+    with _claimed(out) as folder:
+        contract = Contract(outputs, inplace, ranges or {})
+        report = Verification(kernel, reference, args, contract, gradients).run(sizes, layouts)
+        _hand_over(report, folder, quiet)
     return report

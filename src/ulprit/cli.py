@@ -9,12 +9,13 @@ import typer
 from ulprit.errors import UsageError
 from ulprit.launch.supervisor import Job, supervise
 from ulprit.report.conclusion import conclude
+from ulprit.report.folder import BusyError, Folder
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
-from ulprit.report.storage import REPORT_FILE, TRACE_FILES, load, prepare_folder, report_file
-from ulprit.report.text import printable
+from ulprit.report.storage import JUNIT_FILE, REPORT_FILE, TRACE_FILES, load, report_file
+from ulprit.report.text import printable, say
 from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Effort, Response, Selection
 from ulprit.version import __version__
 
@@ -112,8 +113,8 @@ def compare(
     """
     from ulprit.saved import command
 
-    folder = prepare_folder(out)
-    _conclude(command.compare(results, op, reference, inputs or [], axis, out), folder, out, strict)
+    with Folder(out, inputs=command.files_named([*results, *(inputs or [])], reference)) as folder:
+        _conclude(command.compare(results, op, reference, inputs or [], axis, folder), folder, strict)
 
 
 @app.command()
@@ -133,11 +134,10 @@ def probe(
     """Measure how a device does arithmetic: rounding, precision, summation order, errors of functions."""
     from ulprit.probing import command
 
-    folder = prepare_folder(out)
-    ledger = command.probe(device, plugins or [])
-    for name in TRACE_FILES:  # or diff would take an earlier run's for this probe
-        (folder / name).unlink(missing_ok=True)
-    _conclude(ledger, folder, out, strict=False)
+    with Folder(out) as folder:
+        ledger = command.probe(device, plugins or [])
+        folder.remove(TRACE_FILES)  # or diff would take an earlier run's for this probe
+        _conclude(ledger, folder, strict=False)
 
 
 @app.command()
@@ -147,12 +147,17 @@ def diff(
     out: Out = DEFAULT_OUT,
     strict: Strict = False,
 ) -> None:
-    """Say where and why two traced runs, or two probes, differ. It exits with 1 only for a bug."""
+    """Say where and why two traced runs, or two probes, differ.
+
+    Exit codes: 0 no bug; 1 a bug; 2 wrong usage, or the runs could not be compared to their end.
+    """
     from ulprit.tracing import command
 
     if out.resolve() in ((each.parent if each.is_file() else each).resolve() for each in (first, second)):
         raise UsageError(f"the report would replace the one in {out}. Choose another folder with --out.")
-    raise typer.Exit(conclude(command.diff(first, second), prepare_folder(out), out, Gate(strict)))
+    answer = command.diff(first, second)
+    with Folder(out) as folder:
+        raise typer.Exit(conclude(answer, folder, Gate(strict)))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -163,11 +168,12 @@ def repeat(
     from ulprit.tracing import command
 
     job = Job(program, module, Selection(), Effort(), Response(plugins=plugins or []), is_traced=True)
-    for side in "AB":
-        if (code := supervise(job, out / f"run-{side}", KnownFindings(), Gate(), f"run {side}")) > ExitCode.BUG:
-            raise typer.Exit(code)
-    answer = command.diff(out / "run-A", out / "run-B", command.REPEAT)
-    raise typer.Exit(conclude(answer, prepare_folder(out), out, Gate(strict)))
+    job.validate()
+    with Folder(out) as folder:
+        for side in "AB":
+            if (code := supervise(job, out / f"run-{side}", KnownFindings(), Gate(), f"run {side}")) > ExitCode.BUG:
+                raise typer.Exit(code)
+        raise typer.Exit(conclude(command.diff(out / "run-A", out / "run-B", command.REPEAT), folder, Gate(strict)))
 
 
 @app.command()
@@ -199,7 +205,7 @@ def qualify(
 ) -> None:
     """Search PyTorch devices for faults. For a fleet: torchrun ... -m ulprit qualify.
 
-    Exit codes: 0 no bug; 1 a bug; 2 wrong usage; 3 no bug, but it was interrupted or a unit was lost.
+    Exit codes: 0 no bug; 1 a bug; 2 wrong usage or nothing checked; 3 it was interrupted or a unit was lost.
     """
     from ulprit.search import command
 
@@ -207,8 +213,8 @@ def qualify(
     raise typer.Exit(command.qualify(request, out, KnownFindings.read(ignore), Gate(strict)))
 
 
-def _conclude(ledger: Ledger, folder: Path, out: Path, strict: bool) -> NoReturn:
-    raise typer.Exit(conclude(Report([ledger], KnownFindings()), folder, out, Gate(strict)))
+def _conclude(ledger: Ledger, folder: Folder, strict: bool) -> NoReturn:
+    raise typer.Exit(conclude(Report([ledger], KnownFindings()), folder, Gate(strict)))
 
 
 @app.command()
@@ -230,12 +236,19 @@ def report(
     if len(files) > 1 and (out / REPORT_FILE).resolve() in files:
         raise UsageError(f"the merged report would replace the one in {out}. Choose another folder with --out.")
     remark = f"Merged: {len(files)} reports." if len(files) > 1 else None
-    raise typer.Exit(command.publish_search(merged, prepare_folder(out), out, gate, remark))
+    try:
+        folder = Folder(out, [JUNIT_FILE] * ("search" in merged.facts))
+    except BusyError:
+        if list(files) != [(out / REPORT_FILE).resolve()]:
+            raise
+        raise typer.Exit(conclude(merged, None, gate, remark="The run is not over yet.")) from None
+    with folder:
+        raise typer.Exit(command.publish_search(merged, folder, gate, remark))
 
 
 def main() -> None:
     try:
         app(prog_name="ulprit")
     except UsageError as error:
-        print(f"ulprit: {printable(str(error))}", file=sys.stderr)
+        say(f"ulprit: {printable(str(error))}")
         sys.exit(ExitCode.UNUSABLE)

@@ -18,44 +18,52 @@ from ulprit.errors import UsageError
 
 def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
     """Call `action` once the module has been imported, which may be now. Returns a function that calls that off."""
-    finder = _Finder(name, action)
     if name in sys.modules:
         action()
-    else:
-        sys.meta_path.insert(0, finder)
-    return lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None
+        return lambda: None
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    waiting = _FINDER.actions.setdefault(name, [])
+    waiting.append(action)
+    return lambda: waiting.remove(action) if action in waiting else None
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self.name, self.action = name, action
-        self._searching = False
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[], None]]] = {}
+        self._searching: set[str] = set()
 
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if fullname != self.name or self._searching:
+        if not self.actions.get(fullname) or fullname in self._searching:
             return None
-        self._searching = True
+        self._searching.add(fullname)
         try:
             spec = importlib.util.find_spec(fullname)
         finally:
-            self._searching = False
+            self._searching.discard(fullname)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec, spec.loader, self)
+            spec.loader = _Loader(spec, spec.loader)
         return spec
 
 
+_FINDER = _Finder()
+
+
 class _Loader(Loader):
-    def __init__(self, spec: ModuleSpec, original: Loader, finder: _Finder) -> None:
-        self._spec, self._original, self._finder = spec, original, finder
+    def __init__(self, spec: ModuleSpec, original: Loader) -> None:
+        self._spec, self._original = spec, original
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
 
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._original.create_module(spec)
+
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._original
         self._original.exec_module(module)
-        sys.meta_path.remove(self._finder)
-        self._finder.action()
+        for action in _FINDER.actions.pop(self._spec.name, []):
+            action()
 
 
 def import_plugins(names: Iterable[str], root: str = ".") -> None:

@@ -49,9 +49,16 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     verdicts = {each.verdict for each in report.findings if not each.ignored}
     if "bug" in verdicts or (strict and "imprecise" in verdicts):
         pytest.fail(text, pytrace=False)
-    if "imprecise" in verdicts:
-        warnings.warn(text.partition("\n")[0], stacklevel=1)
+    if "imprecise" in verdicts or report.own_failures:
+        _warn(item, str(report).partition("\n")[0])
     return result
+
+
+def _warn(item: pytest.Item, text: str) -> None:
+    """Past the suite's filters, which may turn every warning into a failure."""
+    message = warnings.WarningMessage(UserWarning(text), UserWarning, str(item.path), (item.location[1] or 0) + 1)
+    facts = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs=facts)
 
 
 def _concluded(item: pytest.Item, report: ulprit.Report, folder: str | None) -> str:

@@ -76,6 +76,7 @@ class Cause(Word):
     OVERFLOW = "intermediate-overflow"
     FORMULA = "unstable-formula"
     APPROXIMATION = "approximation"
+    INTERNAL = "internal-error"  # of a failed check, which unlike a lack of memory is no known limit
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,10 @@ class Judgement:
     @staticmethod
     def unchecked(kind: Kind, reason: str) -> Judgement:
         return Judgement.of(Problem(Verdict.UNCHECKED, kind, reason))
+
+    @staticmethod
+    def failed(reason: str) -> Judgement:
+        return Judgement.of(Problem(Verdict.UNCHECKED, Kind.CHECK_FAILED, reason, cause=Cause.INTERNAL))
 
     @staticmethod
     def combine(parts: Iterable[Judgement]) -> Judgement:

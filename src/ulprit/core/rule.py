@@ -14,18 +14,11 @@ from ulprit.core.ball import Ball, ball
 from ulprit.core.call import Call
 from ulprit.core.formats import Array
 from ulprit.core.parts import Split
-from ulprit.verdicts import Kind, Word
+from ulprit.errors import NoJudgement as NoJudgement
+from ulprit.verdicts import Word
 
 # Options that say where and how a result is stored. A rule that ignores any other option is not used.
 STORAGE_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
-
-
-class NoJudgement(Exception):
-    """Raised by a rule that cannot judge this call. The message is the reason shown to the user."""
-
-    def __init__(self, reason: str, kind: Kind = Kind.NO_REFERENCE) -> None:
-        super().__init__(reason)
-        self.kind = kind
 
 
 @dataclass(frozen=True)

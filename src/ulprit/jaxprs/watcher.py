@@ -15,6 +15,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ulprit.containment import signals
+from ulprit.containment.failures import failure_of
+from ulprit.containment.quiet import Silenced
+from ulprit.containment.stack import Headroom
 from ulprit.core.call import Output
 from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.first_look import looked_at
@@ -50,6 +54,7 @@ class Session:
     root: Path
 
     def __enter__(self) -> None:
+        signals.intercept()
         watcher().sessions.append(self)
         watcher().restart()
 
@@ -94,49 +99,60 @@ class Watcher:
         return self._spent <= earned + OPENING_SECONDS * (effort.budget is None)
 
     def _run(self, execute: Callable[[], Any], jaxpr: Any, name: str, args: Sequence[Any]) -> Any:
-        op = f"jax.{name}"
-        sessions = [each for each in self.sessions if each.selection.includes(op)] if self._is_due(jaxpr) else []
+        op, writer = f"jax.{name}", Writer.current
+        traced = self._guarded(lambda: Tracing(op, jaxpr, args)) if writer is not None else None
+        sessions, inputs = list(self.sessions), list[Any]()
+
+        def prepare() -> None:
+            sessions[:] = self._wanting(op, self._is_due(jaxpr))
+            inputs.extend(_read(jaxpr, args) if sessions else ())  # now, since they may be donated
+
+        failure = self._guarded(prepare)
+        executed, outcome = execute(), Outcome(UNSEEN)
+        if sessions:
+            jax.block_until_ready(executed[0])
+            self._judged.add(jaxpr)
+            outcome = failure or self._guarded(lambda: judged(jaxpr, inputs, executed[0]))
+            self._record_safely(sessions, op, outcome, inputs, executed[0], jaxpr)
+        if isinstance(traced, Tracing):
+            traced = self._guarded(partial(traced.finish, executed[0], outcome.judgement))
+        if writer is not None and traced is not None:
+            writer.give_up(traced.judgement.problems[0].summary)
+        return executed
+
+    def _wanting(self, op: str, is_due: bool) -> list[Session]:
+        """The others count the call as skipped."""
+        sessions = [each for each in self.sessions if is_due and each.selection.includes(op)]
         skipped = Tally(op, jax.default_backend(), "", 0, Verdict.UNCHECKED, None, Method.SKIPPED)
         for session in set(self.sessions) - set(sessions):
             session.ledger.count(skipped, lambda: skipped)
-        traced = self._guarded(lambda: Tracing(op, args)) if Writer.current is not None else None
-        executed, judgement = self._judged_run(execute, jaxpr, op, args, sessions) if sessions else (execute(), UNSEEN)
-        if isinstance(traced, Tracing):
-            self._guarded(lambda: traced.finish(executed[0], judgement, len(jaxpr.eqns) > 1))
-        return executed
-
-    def _judged_run(
-        self, execute: Callable[[], Any], jaxpr: Any, op: str, args: Sequence[Any], sessions: list[Session]
-    ) -> tuple[Any, Judgement]:
-        inputs: list[Any] = []
-        failure = self._guarded(lambda: inputs.extend(_read(jaxpr, args)))  # now, since they may be donated
-        executed = execute()
-        jax.block_until_ready(executed[0])
-        self._judged.add(jaxpr)
-        outcome = failure or self._guarded(lambda: judged(jaxpr, inputs, executed[0]))
-        self._guarded(lambda: self._record(sessions, op, outcome, inputs, executed[0], jaxpr))
-        return executed, outcome.judgement
+        return sessions
 
     def _run_special(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         with self.unwatched():
             result, op = function(*args), f"jax.scipy.special.{name}"
         outcome = self._guarded(lambda: special.judged(name, args, result))
-        sessions = [each for each in self.sessions if each.selection.includes(op)]
-        self._guarded(lambda: self._record(sessions, op, outcome, list(map(np.asarray, args)), [result], name))
+        self._record_safely(self._wanting(op, is_due=True), op, outcome, list(map(np.asarray, args)), [result], name)
         return result
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
+        """Its result, or an `Outcome` that tells of its failure."""
         started = time.monotonic()
-        try:
-            with self.unwatched():
-                return work()
-        except NoJudgement as refusal:
-            return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
-        except Exception as error:
-            reason = f"the check failed: {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
-            return Outcome(Judgement.unchecked(Kind.CHECK_FAILED, reason))
-        finally:
-            self._spent += time.monotonic() - started
+        with signals.Held(), Headroom(), Silenced(), np.errstate(all="ignore"):
+            try:
+                with self.unwatched():
+                    return work()
+            except Exception as error:
+                return Outcome(failure_of(error))
+            finally:
+                self._spent += time.monotonic() - started
+
+    def _record_safely(self, sessions: list[Session], op: str, outcome: Outcome, *details: Any) -> None:
+        """If the details cannot be had, the verdict is recorded without them."""
+        if failure := self._guarded(lambda: self._record(sessions, op, outcome, *details)):
+            judgement = Judgement.combine([outcome.judgement, failure.judgement])
+            for session in sessions:
+                record(session.ledger, (op, "", calling_line(session.root)), judgement, looked_at)
 
     def _record(
         self, sessions: list[Session], op: str, outcome: Outcome, inputs: list[Any], outputs: Sequence[Any], source: Any
@@ -184,6 +200,16 @@ def _diagnosis(session: Session, source: Any, inputs: list[Any], problem: Proble
     diagnosis = looked_at(problem)
     if not problem.is_a_fault or not session.response.seconds:
         return diagnosis
+    try:
+        with signals.interruptible():
+            return _with_experiments(diagnosis, session, source, inputs, problem)
+    except signals.Interrupted:
+        return replace(diagnosis, notes=["no experiments: a signal came for the program, which would have had to wait"])
+
+
+def _with_experiments(
+    diagnosis: Diagnosis, session: Session, source: Any, inputs: list[Any], problem: Problem
+) -> Diagnosis:
     if not isinstance(source, str):  # so that the repro can do without their values too
         source, inputs = hooks.with_constants_as_arguments(source), [*map(to_host, source.consts), *inputs]
 

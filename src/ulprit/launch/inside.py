@@ -6,11 +6,13 @@ import atexit
 import json
 import multiprocessing
 import os
-import sys
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
 
-from ulprit.import_hook import after_import, import_plugins
+from ulprit import blind_spots
+from ulprit.import_hook import import_plugins
 from ulprit.report.environment import rank
 from ulprit.report.journal import Journal
 from ulprit.report.records import from_json
@@ -36,11 +38,16 @@ class Instructions:
         return {RUN_VARIABLE: json.dumps(asdict(self))}
 
 
+_FOR_GOOD = ExitStack()
+
+
 def prepare() -> None:
     if RUN_VARIABLE in os.environ:
         instructions = from_json(Instructions, json.loads(os.environ[RUN_VARIABLE]))
-        after_import("torch", lambda: _start(instructions))
-        after_import("jax", lambda: _start_jax(instructions))
+        journal = cache(partial(Journal, Path(instructions.journals)))  # most processes never need one
+        _FOR_GOOD.enter_context(blind_spots.listed_in(journal, Path(instructions.root)))
+        blind_spots.once_imported("torch", lambda: _start(instructions))
+        blind_spots.once_imported("jax", lambda: _start_jax(instructions))
 
 
 def _own_folder(instructions: Instructions) -> Path | None:
@@ -57,44 +64,30 @@ def _start_the_trace(instructions: Instructions) -> None:
     from ulprit.tracing.writer import Writer
 
     if instructions.is_traced and Writer.current is None and (folder := _own_folder(instructions)) is not None:
-        Writer.current = Writer(folder, Path(instructions.root))
-        atexit.register(Writer.current.finish, with_probes=True)
+        with blind_spots.on_failure_of("tracing"):
+            Writer.current = Writer(folder, Path(instructions.root))
+            atexit.register(Writer.current.finish, with_probes=True)
 
 
 def _start_jax(instructions: Instructions) -> None:
-    try:
-        from ulprit.jaxprs.watcher import Session
+    from ulprit.jaxprs.watcher import Session
 
-        journal, root = Journal(Path(instructions.journals)), Path(instructions.root)
-        session = Session(journal, instructions.selection, instructions.effort, instructions.response, root)
-        _start_the_trace(instructions)
-        session.__enter__()
-        atexit.register(session.__exit__)
-    except Exception as error:
-        print(f"ulprit: cannot check JAX in this process, which goes on unchecked: {error!r}", file=sys.stderr)
+    journal, root = Journal(Path(instructions.journals)), Path(instructions.root)
+    session = Session(journal, instructions.selection, instructions.effort, instructions.response, root)
+    _start_the_trace(instructions)
+    session.__enter__()
+    atexit.register(session.__exit__)
 
 
 def _start(instructions: Instructions) -> None:
     import_plugins(instructions.response.plugins, instructions.root)
-    try:
-        from ulprit.pytorch.session import Session
+    from ulprit.pytorch.session import Session
 
-        def new_journal() -> Journal:
-            return Journal(Path(instructions.journals))
-
-        session = Session(
-            new_journal(),
-            instructions.selection,
-            instructions.effort,
-            instructions.response,
-            Path(instructions.root),
-            new_journal,
-        )
-        _start_the_trace(instructions)
-        if (folder := _own_folder(instructions)) is not None:
-            session.list_calls_in(folder / CALLS_FILE)
-        session.__enter__()
-    except Exception as error:
-        print(f"ulprit: cannot check this process, which goes on unchecked: {error!r}", file=sys.stderr)
-    else:
-        atexit.register(session.end_with_the_program)
+    new_journal = partial(Journal, Path(instructions.journals))
+    settings = instructions.selection, instructions.effort, instructions.response
+    session = Session(new_journal(), *settings, Path(instructions.root), new_journal)
+    _start_the_trace(instructions)
+    if (folder := _own_folder(instructions)) is not None:
+        session.list_calls_in(folder / CALLS_FILE)
+    session.__enter__()
+    atexit.register(session.end_with_the_program)

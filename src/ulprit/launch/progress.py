@@ -7,7 +7,7 @@ import sys
 import time
 
 from ulprit.report.model import Report
-from ulprit.report.text import plural, printable
+from ulprit.report.text import plural, printable, say
 from ulprit.verdicts import Verdict
 
 FIRST_AFTER = 5.0  # seconds
@@ -24,7 +24,7 @@ class Progress:
 
     def update(self, report: Report) -> None:
         elapsed = time.monotonic() - self._start
-        if not sys.stderr.isatty() or elapsed < FIRST_AFTER:
+        if sys.stderr is None or not sys.stderr.isatty() or elapsed < FIRST_AFTER:
             return
         checked = report.coverage.checked
         bugs = [finding for finding in report.findings if finding.verdict is Verdict.BUG and not finding.ignored]
@@ -33,4 +33,4 @@ class Progress:
         self._next, self._shown = elapsed + min(elapsed, LONGEST_PAUSE), (checked, len(bugs))
         state = f"BUG in {bugs[-1].op} at {bugs[-1].where}" if bugs else "no bug so far"
         line = printable(f"ulprit: {elapsed:.0f} s, {plural(checked, 'call')} checked, {state}")
-        print(line[: max(shutil.get_terminal_size().columns, 80)], file=sys.stderr)
+        say(line[: max(shutil.get_terminal_size().columns, 80)])

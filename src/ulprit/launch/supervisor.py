@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -22,15 +23,21 @@ from ulprit.launch.ranks import Ranks
 from ulprit.launch.signals import Relay
 from ulprit.orphans import end_with_parent
 from ulprit.report.conclusion import conclude
+from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.environment import rank
+from ulprit.report.findings import Where
+from ulprit.report.folder import Folder
 from ulprit.report.fresh_run import try_repros
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
-from ulprit.report.journal import JournalReader
+from ulprit.report.journal import INTACT, JournalReader, note_loss
+from ulprit.report.ledger import Ledger
 from ulprit.report.live import Announcer
 from ulprit.report.model import Ending, Report
-from ulprit.report.storage import CALLS_FILE, TRACE_FILES, prepare_folder, save
+from ulprit.report.recording import record
+from ulprit.report.storage import CALLS_FILE, TRACE_FILES
 from ulprit.settings import Effort, Response, Selection
+from ulprit.verdicts import Judgement
 
 POLL_SECONDS = 0.5
 BUSIEST = 0.05  # the share of a core that keeping the report current may take
@@ -58,10 +65,12 @@ class Job:
             _require_module(plugin, beside=None if self.is_module else Path(target).parent)
         require_a_framework()
 
-    def start(self, journals: Path, folder: Path) -> subprocess.Popen[bytes]:
-        for name in (*TRACE_FILES, CALLS_FILE):  # an earlier run's must not pass for this one's
-            (folder / name).unlink(missing_ok=True)
-        settings, own = (self.selection, self.effort, self.response), (str(folder), os.getpid(), rank())
+    def claim(self, out: Path) -> Folder:
+        return Folder(out, [CALLS_FILE, *TRACE_FILES * self.is_traced], map(Path, filter(os.path.exists, self.program)))
+
+    def start(self, journals: Path, folder: Folder) -> subprocess.Popen[bytes]:
+        folder.remove([*TRACE_FILES, CALLS_FILE])
+        settings, own = (self.selection, self.effort, self.response), (str(folder.path), os.getpid(), rank())
         instructions = Instructions(str(journals), str(Path.cwd()), *settings, *own, self.is_traced)
         search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
@@ -89,49 +98,70 @@ class Journals:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._readers: dict[Path, JournalReader] = {}
+        (folder / INTACT).touch()
 
     def read(self, main_pid: int) -> list[JournalReader]:
+        with suppress(OSError):
+            os.utime(self._folder / INTACT)  # or it would be cleared away during a long job
         for path in self._folder.glob("*.entries"):
-            self._readers.setdefault(path, JournalReader(path)).catch_up()
+            self._readers.setdefault(path, JournalReader(path))
+        for reader in self._readers.values():
+            try:
+                reader.catch_up()
+            except (OSError, ValueError):
+                note_loss(self._folder)
         return sorted(self._readers.values(), key=lambda reader: (reader.pid != main_pid, reader.pid))
+
+    def losses(self) -> list[Ledger]:
+        if (self._folder / INTACT).exists():
+            return []
+        ledger, place = Ledger(), Where(str(self._folder.parent), 0)
+        reason = "records were lost: this folder was full or was cleared. Set TMPDIR to another one"
+        record(ledger, ("keeping records", "", place), Judgement.failed(reason), lambda _: Diagnosis())
+        return [ledger]
 
 
 def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate, speaker: str | None = None) -> ExitCode:
     job.validate()
     ranks = Ranks.current()
-    own_out = out if ranks is None else ranks.folder(out, ranks.own)
-    folder = prepare_folder(own_out)
-    with tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
-        journals, progress = Journals(Path(scratch)), Progress()
-        announcer = Announcer(at_once=job.effort.budget is not None)
-        child = job.start(Path(scratch), folder)
-        relay = Relay(child)
-        while child.returncode is None:
-            started = time.process_time()
-            report = Report(journals.read(child.pid), known, Ending())
-            with suppress(OSError):  # said once, at the end
-                save(report, folder)
-            announcer.update(report.findings)
-            progress.update(report)
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(max(POLL_SECONDS, (time.process_time() - started) / BUSIEST))
-        ledgers = journals.read(child.pid)
-        report = Report(ledgers, known, _ending(child, ledgers))
+    with ExitStack() as stack:
+        merged = stack.enter_context(Folder(out)) if ranks is not None and ranks.own == 0 else None
+        folder = stack.enter_context(job.claim(out if ranks is None else ranks.folder(out, ranks.own)))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True)))
+        journals = Journals(scratch)
+        child = job.start(scratch, folder)
+        relay = stack.enter_context(closing(Relay(child)))
+        _follow(child, lambda: Report([*journals.read(child.pid), *journals.losses()], known, Ending()), folder, job)
+        readers = journals.read(child.pid)
+        report = Report([*readers, *journals.losses()], known, _ending(child, readers))
 
         def keep_going() -> bool:
             with suppress(OSError):  # the other ranks wait for as long as this one seems to run
-                save(report if ranks is None else Report(ledgers, known, Ending()), folder)
+                folder.save(report if ranks is None else Report(report.ledgers, known, Ending()))
             return not relay.asked_to_stop
 
         try_repros(report, Path.cwd(), keep_going)
-        code = conclude(report, folder, own_out, gate, speaker if ranks is None else f"rank {ranks.own}")
-    if ranks is None:
-        return code
-    reports = ranks.gather(folder.parent, in_a_hurry=lambda: relay.asked_to_stop or child.returncode != 0)
-    if ranks.own != 0:
-        return code
-    merged = Report.merge(list(reports.values()), known)
-    return conclude(merged, folder.parent, out, gate, remark=f"Merged: {len(reports)} of {ranks.size} ranks.")
+        code = conclude(report, folder, gate, speaker if ranks is None else f"rank {ranks.own}")
+        if ranks is None:
+            return code
+        reports = ranks.gather(folder.path.parent, in_a_hurry=lambda: relay.asked_to_stop or child.returncode != 0)
+        if merged is None:
+            return code
+        remark = f"Merged: {len(reports)} of {ranks.size} ranks."
+        return conclude(Report.merge(list(reports.values()), known), merged, gate, remark=remark)
+
+
+def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder: Folder, job: Job) -> None:
+    announcer, progress = Announcer(at_once=job.effort.budget is not None), Progress()
+    while child.returncode is None:
+        started = time.process_time()
+        with suppress(Exception):  # it would end the program too. What lasts is said once, at the end
+            report = so_far()
+            announcer.update(report.findings)
+            progress.update(report)
+            folder.save(report)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(max(POLL_SECONDS, (time.process_time() - started) / BUSIEST))
 
 
 def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:

@@ -17,6 +17,7 @@ from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.schema import describe_op
 from ulprit.pytorch.screening.signatures import signature_of
 from ulprit.pytorch.tensors import dtype_name, read, tensors_in
+from ulprit.report.folder import is_foreign
 
 MOST_CALLS, MOST_TENSORS, SAMPLED = 2000, 16, 4096
 LARGEST_READ = 2**20  # elements
@@ -39,8 +40,9 @@ class CallList:
         with suppress(Exception):  # the call is still checked, but cannot be replayed
             line = json.dumps({"op": schema.name, "arguments": _described(arguments, tensors, device)})
             self._file.parent.mkdir(exist_ok=True)
-            with self._file.open("a" if len(self._seen) > 1 else "w") as file:
-                file.write(line + "\n")
+            if not is_foreign(self._file):
+                with self._file.open("a" if len(self._seen) > 1 else "w") as file:
+                    file.write(line + "\n")
 
 
 def _described(arguments: dict[str, Any], tensors: list[torch.Tensor], device: torch.device) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ulprit.core.comparison import same_bits
 from ulprit.core.judge import NO_LIMITS, Judge
 from ulprit.core.rule import NoJudgement, Reference
 from ulprit.core.survey import Limits
@@ -20,15 +21,20 @@ from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.memory_budget import refuse, require_room
 from ulprit.pytorch.metadata import ResultTypes
 from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.other_writers import OtherWriters
 from ulprit.pytorch.ownership import Owners
+from ulprit.pytorch.recorder import Event
 from ulprit.pytorch.schema import describe_op
 from ulprit.pytorch.sites import Site
-from ulprit.pytorch.tensors import is_addressable, is_dense, tensors_in
+from ulprit.pytorch.tensors import is_dense, tensors_in
 from ulprit.pytorch.transfers import unreliable_transfers
-from ulprit.pytorch.unwritten import UnwrittenMemory
-from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+from ulprit.pytorch.unwritten.memory import UnwrittenMemory
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 MOST_CORES = 8
+OF_MEMORY = (Kind.MUTATED_INPUT, Kind.STRAY_WRITE, Kind.ALIASED_OUTPUT)
+# For a fault to show again on private copies. One that strikes every fourth call fails to, once in a hundred times.
+RETRIES, RETRY_SECONDS = 16, 1.0
 
 
 def host_limits(work: int | None, seed: int, is_frugal: bool) -> Limits:
@@ -39,8 +45,7 @@ class Checker:
     def __init__(self) -> None:
         self._judge, self._types, self.owners = Judge(), ResultTypes(), Owners()
         self.derivatives, self.unwritten = Derivatives(), UnwrittenMemory()
-        self._in_collectives: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._has_side_streams = False
+        self.other_writers, self._has_side_streams = OtherWriters(), False
 
     def forget_kernels(self) -> None:
         self._judge, self.derivatives, self.unwritten = Judge(), Derivatives(), UnwrittenMemory()
@@ -49,14 +54,13 @@ class Checker:
         """Whether something is to be asked of this call that a screen cannot ask."""
         if site.in_gradient_transform or hooks.is_in_forward_mode() or devices.is_capturing(device):
             return True
-        return self.unwritten.reaches(arguments) or self._is_exposed(arguments)
+        return self.unwritten.reaches(arguments) or self.other_writers.are_expected(arguments)
 
     def begin(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, host: HostState
     ) -> Observation:
         if describe_op(op).is_collective:
-            plain = filter(is_dense, tensors_in([args, kwargs]))
-            self._in_collectives.update(tensor.untyped_storage() for tensor in plain if is_addressable(tensor))
+            self.other_writers.note_collective([args, kwargs])
             raise NoJudgement("collectives finish later, and depend on other processes' data", Kind.NOT_OBSERVABLE)
         if devices.is_capturing(device):
             raise NoJudgement(
@@ -67,14 +71,15 @@ class Checker:
         return Observation(op, args, kwargs, host)
 
     def conclude(
-        self, observation: Observation, result: Any, limits: Limits, shared: Problem | None
+        self, observation: Observation, result: Any, limits: Limits, event: Event
     ) -> tuple[Judgement, Reference | None]:
-        """For an observation that is finished. `shared` is what `owners` has said of its result."""
+        """For an observation that is finished."""
         judgement, reference = self._judged(observation, limits)
         wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
-        further = filter(None, [wrong_type, self.unwritten.follow(observation, result)])
-        last = [] if shared is None else [Judgement.of(shared)]
-        judgement = Judgement.combine([*map(Judgement.of, further), judgement, *last])
+        first, last = ([] if each is None else [Judgement.of(each)] for each in (wrong_type, event.memory_problem))
+        judgement = Judgement.combine([*first, judgement, *last])
+        if event.is_autocast and any(each.is_a_fault for each in judgement.problems):
+            judgement = self._apart_from_autocast(observation, judgement, limits)
         if judgement.verdict is not Verdict.BUG:
             return judgement, reference
         if (doubt := unreliable_transfers(observation, result)) is not None:
@@ -83,8 +88,8 @@ class Checker:
             return Judgement.unchecked(
                 Kind.INCONCLUSIVE, "writing to a tensor whose elements overlap is unspecified"
             ), None
-        if self._others_may_write(observation, judgement) and not self._recurs(observation, limits):
-            reason = "its memory changed, but another process or stream may have done that"
+        if self._others_may_write(event, judgement) and not self._recurs(observation, limits):
+            reason = "its memory changed, but another thread, process or stream may have done that"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
         sharing = observation.sharing()
         accusations = [each for each in judgement.problems if each.verdict is not Verdict.UNCHECKED]
@@ -96,18 +101,45 @@ class Checker:
         judgement, reference = judge_values(observation, self._judge, limits)
         return Judgement.combine([*contracts, judgement]), reference
 
-    def _others_may_write(self, observation: Observation, judgement: Judgement) -> bool:
+    def _apart_from_autocast(self, observation: Observation, judgement: Judgement, limits: Limits) -> Judgement:
+        """Autocast has no rule for this op, so it narrows the ops inside its kernel. Repeats run without it."""
+        if any(each.kind in OF_MEMORY for each in judgement.problems):
+            return judgement
+        if not observation.is_repeatable:
+            reason = "autocast may have narrowed the ops inside it, and it cannot be run again without"
+            return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+        if self._judged(observation.repeated({}), limits)[0].problems or not _is_changed_by_autocast(observation):
+            return judgement
+        summary = "autocast narrows the ops inside its kernel; with autocast off, the same call is right"
+        problem = next((each for each in judgement.problems if each.example), judgement.problems[0])
+        return Judgement.of(
+            Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, problem.example, cause=Cause.INTERMEDIATES)
+        )
+
+    def _others_may_write(self, event: Event, judgement: Judgement) -> bool:
         if self._has_side_streams and any(problem.kind is Kind.STRAY_WRITE for problem in judgement.problems):
             return True
-        return self._is_exposed(observation.arguments)
-
-    def _is_exposed(self, arguments: dict[str, Any]) -> bool:
-        storages = [tensor.untyped_storage() for tensor in tensors_in(arguments) if is_addressable(tensor)]
-        return any(each in self._in_collectives or hooks.is_in_shared_memory(each) for each in storages)
+        return self.other_writers.are_possible(event.arguments)
 
     def _recurs(self, observation: Observation, limits: Limits) -> bool:
         """Whether the op also goes wrong on private copies, which nobody else can touch."""
-        return observation.is_repeatable and self._judged(observation.repeated({}), limits)[0].verdict is Verdict.BUG
+        if not observation.is_repeatable:
+            return False
+        deadline = time.monotonic() + RETRY_SECONDS
+        for _ in range(RETRIES):
+            if self._judged(observation.repeated({}), limits)[0].verdict is Verdict.BUG:
+                return True
+            if time.monotonic() > deadline:
+                break
+        return False
+
+
+def _is_changed_by_autocast(observation: Observation) -> bool:
+    """Whether it gives the program's result again under autocast, as a fault that comes and goes would not."""
+    with hooks.autocasting_as_at_entry():
+        again = observation.repeated({})
+    pairs = zip(*(each.calls()[0].outputs for each in (observation, again)), strict=True)
+    return all(a.value is None or b.value is None or same_bits(a.value, b.value) for a, b in pairs)
 
 
 def judge_values(

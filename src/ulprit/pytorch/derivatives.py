@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ulprit.containment.quiet import Silenced
 from ulprit.core.derivative import FINEST_STEP, SMOOTH, Arrays, Differentiable, tamed, without_ties, wrong_derivative
 from ulprit.core.formats import Array, format_of, is_float, widen
 from ulprit.core.judge import Judge
@@ -218,8 +218,7 @@ class _Experiment:
             return wrong_derivative(function, direction)
 
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with Silenced():
                 outputs = self._call(self._leaves(requires_grad=True))
                 if self._observation.schema.base.endswith("_ex") and outputs[-1].any():
                     return None  # `info` says that the factorisation failed

@@ -68,6 +68,23 @@ class Faults:
                     recorder.ledger.amend(key, _explained(entry, entry.diagnosis, fuller, recorder))
         recorder.ledger.note_running("")
 
+    def follow_unwritten(
+        self, checker: Checker, observation: Observation, event: Event, result: Any, recorders: list[Recorder]
+    ) -> None:
+        if (suspect := checker.unwritten.follow(observation, result)) is not None:
+            suspect.findings = self._in_waiting(suspect.problem, observation, event, recorders)
+            if suspect.is_confirmed:
+                suspect.confirm()
+
+    def _in_waiting(
+        self, problem: Problem, observation: Observation, event: Event, recorders: list[Recorder]
+    ) -> list[tuple[Recorder, Finding]]:
+        """Findings that count only if the program goes on in a certain way."""
+        wanting = [each for each in recorders if each.wants(event.op)]
+        return [
+            (each, self._diagnosed(each.finding(event, problem), problem, observation, event, each)) for each in wanting
+        ]
+
     def test_derivatives(
         self,
         checker: Checker,
@@ -82,12 +99,7 @@ class Faults:
         for problem in filter(None, (derivatives.problem(observation, each, every_input=True) for each in asked)):
             event.judgement = Judgement.combine([event.judgement, Judgement.of(problem)])
         if records_graph and (wrong := derivatives.problem(observation, Direction.BACKWARD, every_input=False)):
-            findings = [
-                (each, self._diagnosed(each.finding(event, wrong), wrong, observation, event, each))
-                for each in recorders
-                if each.wants(event.op)
-            ]
-            self.suspects.append((list(tensors_in(result)), findings))
+            self.suspects.append((list(tensors_in(result)), self._in_waiting(wrong, observation, event, recorders)))
 
     def follow_suspects(self) -> None:
         """A wrong formula is reported when its node runs. The node is attached only after the op has returned."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import operator
 import sys
 import threading
 import traceback
@@ -11,14 +10,17 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
-from functools import cache, reduce
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ulprit.import_hook import after_import
+from ulprit.blind_spots import once_imported
+from ulprit.containment import signals
+from ulprit.containment.stack import Headroom
+from ulprit.pytorch.transparency import calls, constructors, keys
 
 Op: TypeAlias = "OpOverload[..., Any]"
 Handler: TypeAlias = Callable[[Any, Sequence[type], tuple[Any, ...], dict[str, Any]], Any]
@@ -27,14 +29,6 @@ Result = TypeVar("Result")
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
-_LAYERS_THAT_KERNELS_USE = reduce(
-    operator.or_,
-    (
-        _C.DispatchKeySet(key)
-        for name, key in _C.DispatchKey.__members__.items()
-        if name in ("Conjugate", "Negative", "ZeroTensor") or name.startswith("Autocast")
-    ),
-)
 _TRACERS = (
     _C._TorchDispatchModeKey.FAKE,
     _C._TorchDispatchModeKey.PROXY,
@@ -49,9 +43,8 @@ class Mode(TorchDispatchMode):
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.handler = handler
-        _admit_higher_order_operators()
-        _wait_for_dynamo()
+        self.handler, self._signals = handler, signals.Held(self._as_in_the_program)
+        _prepare_pytorch()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -64,11 +57,18 @@ class Mode(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        included = _C._dispatch_tls_local_include_set()
-        with (
-            _C._ForceDispatchKeyGuard(included, _keys_excluded_without_a_mode()) if is_operator(func) else nullcontext()
-        ):
-            return self.handler(func, types, args, kwargs or {})
+        kwargs = kwargs or {}
+        if not is_operator(func):
+            return self.handler(func, types, args, kwargs)
+        with self._signals, Headroom():
+            excluded = keys.excluded_without_a_mode(func, args, kwargs, sys._getframe().f_back)
+            try:
+                with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+                    return self.handler(func, types, calls.with_tensors_for_numbers(func, args), kwargs)
+            except BaseException as error:
+                if not calls.Failure.is_needed(args):
+                    raise
+                return calls.Failure(error)
 
     def is_active(self) -> bool:
         return any(_C._get_dispatch_stack_at(level) is self for level in range(_C._len_torch_dispatch_stack()))
@@ -83,8 +83,21 @@ class Mode(TorchDispatchMode):
             if self.is_active():
                 _C._pop_torch_dispatch_stack(None)
 
+    @contextmanager
+    def _as_in_the_program(self) -> Iterator[None]:
+        """Inside the handler: autograd, autocast and this mode as the program's call had them."""
+        with _C._RestorePythonTLSSnapshot(), self.pushed():
+            yield
+
 
 @cache
+def _prepare_pytorch() -> None:
+    _admit_higher_order_operators()
+    keys.mark_autocast_composites()
+    constructors.keep_working_under(Mode)
+    once_imported("torch._dynamo", _keep_dynamo_out)
+
+
 def _admit_higher_order_operators() -> None:
     """Older releases raise an error for a mode that the operator has not heard of."""
     if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
@@ -99,16 +112,6 @@ def _admit_higher_order_operators() -> None:
         return dispatch(op, *args, **kwargs)
 
     operators.dispatch = admitting
-
-
-def _keys_excluded_without_a_mode() -> Any:
-    """A mode switches off every layer above it, but a kernel's inner calls rely on some of them.
-
-    Without these, a kernel would ignore a lazy conjugate, read a zero tensor's null pointer, or escape autocast.
-    """
-    with _C._RestorePythonTLSSnapshot():
-        at_entry = _C._dispatch_tls_local_exclude_set()
-    return (_C._dispatch_tls_local_exclude_set() - _LAYERS_THAT_KERNELS_USE) | (at_entry & _LAYERS_THAT_KERNELS_USE)
 
 
 def watch_new_threads(mode: Mode, is_wanted: Callable[[], bool]) -> weakref.WeakSet[threading.Thread]:
@@ -127,15 +130,12 @@ def watch_new_threads(mode: Mode, is_wanted: Callable[[], bool]) -> weakref.Weak
     return watched
 
 
-@cache
-def _wait_for_dynamo() -> None:
-    after_import("torch._dynamo", _keep_dynamo_out)
-
-
 def _keep_dynamo_out() -> None:
     """Or it would compile the checker."""
     disable = sys.modules["torch._dynamo"].disable
     Mode.__torch_dispatch__ = disable(Mode.__torch_dispatch__)  # type: ignore[method-assign]
+    keys.keep_dynamo_out()
+    constructors.keep_dynamo_out()
 
 
 def without_modes() -> Any:
@@ -150,9 +150,11 @@ def without_autocast() -> Any:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For the checker's own tensor work, which no mode, subclass or autograd graph may see."""
+    """For the checker's own tensor work, which no mode, subclass, autograd graph or autocast may see."""
     had_grad = _C.is_grad_enabled()  # `no_grad` takes longer than a small op
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+    excluded = (_C._dispatch_tls_local_exclude_set() - keys.LAZY_VALUES) | keys.AUTOCAST
+    layers = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+    with layers, _C._DisableTorchDispatch(), _C.DisableTorchFunction():
         _C._set_grad_enabled(False)
         try:
             yield
@@ -182,6 +184,16 @@ def in_clean_thread(work: Callable[[], Result]) -> Result:
 
     _thread.start_new_thread(run, ())
     return outcome.result()
+
+
+def is_autocasting() -> bool:
+    """In a handler: whether autocast will act on the ops inside this one's kernel."""
+    return bool(_C._is_any_autocast_enabled())
+
+
+def autocasting_as_at_entry() -> Any:
+    """Inside `unobserved`, in a handler."""
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), keys.excluded_with_autocast())
 
 
 def is_in_forward_mode() -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,17 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from ulprit.containment.quiet import Silenced
 from ulprit.core import contract
 from ulprit.core.call import Call, Output, is_array
 from ulprit.core.comparison import same_bits
 from ulprit.core.formats import Array
 from ulprit.core.rule import NoJudgement
-from ulprit.pytorch import devices, switches
+from ulprit.pytorch import devices, hooks, switches
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.pytorch.snapshots import Snapshot, Surroundings, rebuild
-from ulprit.pytorch.tensors import Layout, map_tensors, numpy_dtype, read, read_when_needed, tensors_in
+from ulprit.pytorch.tensors import Layout, is_dense, map_tensors, numpy_dtype, read, read_when_needed, tensors_in
+from ulprit.pytorch.transparency.calls import call_with_own_warnings
 from ulprit.verdicts import Kind, Problem
 
 
@@ -56,10 +57,13 @@ class Observation:
             if (surroundings := Surroundings.take(name, each, self._written)) is not None
         ]
         self._slots: list[_Slot] = []
+        self._handed_back: set[int] = set()
 
     def finish(self, result: Any) -> None:
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
+        if self.schema.namespace != "aten":
+            self._handed_back = {hooks.storage_key(each) for each in tensors_in(result) if is_dense(each)}
         self._slots = [
             _Slot(
                 name,
@@ -85,7 +89,10 @@ class Observation:
         return any(Layout.of(each.tensor) != each.layout for each in self._written)
 
     def broken_contracts(self) -> Iterator[Problem]:
+        """An op from outside ATen that fills an argument and returns it, like FSDP's copies, has only not said so."""
         for name, each in self.read_only_inputs():
+            if each.storage in self._handed_back:
+                continue
             now = read(each.tensor, keep=False)
             if now.shape == each.values.shape and not same_bits(now, each.values):
                 yield from filter(None, [contract.mutated_input(name, each.values, now)])
@@ -165,9 +172,8 @@ class Observation:
             again = Observation(self.op, args, kwargs, self._host)
             if self._has_opaque_buffer and again._dtypes != self._dtypes:
                 raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
-            with self._host.restored(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                result = self.op(*args, **kwargs)
+            with self._host.restored(), Silenced():
+                result = call_with_own_warnings(self.op, args, kwargs)
         except RuntimeError as error:
             reason = f"it could not be run again for a closer look: {str(error).partition(chr(10))[0]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error

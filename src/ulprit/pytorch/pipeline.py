@@ -6,20 +6,20 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
+from ulprit.containment.failures import OUT_OF_MEMORY, is_out_of_memory
 from ulprit.pytorch import devices
 from ulprit.pytorch.checker import Checker, host_limits
 from ulprit.pytorch.faults import Faults
-from ulprit.pytorch.guard import OUT_OF_MEMORY, guarded, is_out_of_memory
+from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.hooks import Op
+from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.observation import Observation
-from ulprit.pytorch.recorder import Event, Recorder
-from ulprit.pytorch.schema import describe_op
+from ulprit.pytorch.recorder import SKIPPED, Event, Recorder
+from ulprit.pytorch.schema import ALLOCATIONS, Schema, describe_op
 from ulprit.pytorch.screening.backlog import Backlog, readings_of
 from ulprit.pytorch.screening.budget import Budget
 from ulprit.pytorch.screening.checksums import Folds
@@ -32,7 +32,6 @@ from ulprit.report.ledger import Method
 from ulprit.settings import Depth, Effort
 from ulprit.verdicts import Judgement, Kind, Verdict
 
-SKIPPED = Judgement.unchecked(Kind.SKIPPED, "left out by --only or --skip")
 # Beyond these a call is sampled, in units of an elementwise op's time for one element.
 FIRST_WORK, AUDIT_WORK = 2**26, 2**24
 Readings = dict[tuple[str, int], float]
@@ -62,7 +61,19 @@ class Pipeline:
         self._backlog.take()  # the parent settles it
         self.recorders = [recorder for recorder in self.recorders if recorder.continue_in_child()]
 
-    def allocated(self, op: Op, arguments: dict[str, Any], tensor: torch.Tensor) -> None:
+    def computed_nothing(
+        self, op: Op, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        if schema.base in ALLOCATIONS and schema.namespace == "aten":
+            with guarded(HostState.current()):
+                self._allocated(op, schema.bind(args, kwargs), result)
+        elif self.checker.unwritten.has_suspects:
+            with guarded(HostState.current()):
+                self.checker.unwritten.viewed(result)
+        for recorder in self.recorders:
+            recorder.count_unneeded()
+
+    def _allocated(self, op: Op, arguments: dict[str, Any], tensor: torch.Tensor) -> None:
         """Following unwritten memory takes the host, so beyond the opening only the first of each signature is."""
         if self.budget is not None or devices.is_capturing(tensor.device):
             return
@@ -78,16 +89,19 @@ class Pipeline:
             return False
         return not budget.affords(self.planner.profile(op, describe_op(op).bind(args, kwargs)).checks)
 
-    def run(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: Event) -> Any:
+    def run(self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: Event) -> Any:
+        """`call` is the program's own."""
         if (budget := self.budget) is None or devices.is_capturing(event.device):
-            return self._routed(op, args, kwargs, event)
+            return self._routed(call, op, args, kwargs, event)
         devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
         started = time.monotonic()
-        result = self._routed(op, args, kwargs, event)
+        result = self._routed(call, op, args, kwargs, event)
         budget.charge(time.monotonic() - started - self._op_seconds)
         return result
 
-    def _routed(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: Event) -> Any:
+    def _routed(
+        self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: Event
+    ) -> Any:
         screens: list[Screen] = []
         profile, is_wanted = None, any(recorder.wants(event.op) for recorder in self.recorders)
         with _looking(event):
@@ -103,7 +117,7 @@ class Pipeline:
                 waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))
                 screens.append(Screen(op, args, kwargs, event.host, profile, None if at_once else self._folds, waits))
         if screens:
-            return self._past_a_screen(screens, partial(op, *args, **kwargs), event)
+            return self._past_a_screen(screens, call, event)
         held: list[Observation] = []
         if not is_wanted:
             event.judgement = SKIPPED
@@ -111,7 +125,7 @@ class Pipeline:
             with _looking(event):
                 self.settle()
                 held.append(self.checker.begin(op, args, kwargs, event.device, event.host))
-        return self._on_the_host(held, partial(op, *args, **kwargs), event, profile)
+        return self._on_the_host(held, call, event, profile)
 
     def _before_writes(self, op: Op, event: Event) -> None:
         schema = describe_op(op)
@@ -171,13 +185,14 @@ class Pipeline:
             else:
                 self._judge_and_learn(observation, result, event, profile)
             event.seconds = time.monotonic() - started
+            self.faults.follow_unwritten(self.checker, observation, event, result, self.recorders)
             if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
                 self.faults.test_derivatives(self.checker, observation, event, result, records_graph, self.recorders)
         return self._closed(observation, result, event)
 
     def _judge(self, observation: Observation, result: Any, event: Event, work: int | None, seed: int = 0) -> None:
         limits = host_limits(work, seed, is_frugal=self.depth is Depth.AUTO)
-        event.judgement, event.reference = self.checker.conclude(observation, result, limits, event.memory_problem)
+        event.judgement, event.reference = self.checker.conclude(observation, result, limits, event)
         event.method = Method.SAMPLE if event.judgement.is_sample else Method.FULL
 
     def _judge_and_learn(self, observation: Observation, result: Any, event: Event, profile: Profile) -> None:
@@ -266,12 +281,16 @@ class Pipeline:
             if event.device.type == "cpu":
                 event.device = devices.device_of(tensors_in(result))
             for recorder in self.recorders:
-                recorder.record(event if recorder.wants(event.op) else replace(event, judgement=SKIPPED))
+                recorder.record(event)
+            event.is_recorded = True
+        for recorder in () if event.is_recorded else self.recorders:
+            recorder.record(event)
+        event.is_recorded = True
         if observation is not None and event.is_at_fault:  # only now, so that the finding outlives a crash in here
             self.faults.diagnose(observation, event, self.recorders)
         return result
 
 
 def _looking(event: Event) -> AbstractContextManager[None]:
-    """A failure in here leaves the call unchecked."""
-    return guarded(event.host, partial(setattr, event, "judgement"))
+    """A failure in here leaves the call unchecked, unless a fault has been found already."""
+    return guarded(event.host, event.fail)

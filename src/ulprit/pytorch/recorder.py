@@ -5,15 +5,16 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ulprit.containment.failures import failure_of
 from ulprit.core.rule import Reference
-from ulprit.pytorch import switches
+from ulprit.pytorch import hooks, switches
 from ulprit.pytorch.call_list import CallList
 from ulprit.pytorch.devices import HOST
 from ulprit.pytorch.environment import describe_environment
@@ -21,13 +22,14 @@ from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.sites import Site
 from ulprit.pytorch.tensors import describe, dtype_name, tensors_in
 from ulprit.report.environment import rank
-from ulprit.report.findings import Finding
+from ulprit.report.findings import Finding, Where
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
 from ulprit.report.source_lines import shown_path, where
 from ulprit.settings import Effort, Response, Selection
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_INPUTS_SHOWN = 8
+SKIPPED = Judgement.unchecked(Kind.SKIPPED, "left out by --only or --skip")
 
 
 @dataclass
@@ -47,6 +49,12 @@ class Event:
     method: Method | None = None
     missable: float | None = None
     memory_problem: Problem | None = None  # that its result shows by its address
+    is_autocast: bool = field(default_factory=hooks.is_autocasting)  # inside its kernel
+    is_recorded: bool = False
+
+    def fail(self, failure: Judgement) -> None:
+        """A failure of the check takes away a pass, and never a finding."""
+        self.judgement = Judgement.combine([self.judgement, failure])
 
     @property
     def is_at_fault(self) -> bool:
@@ -109,6 +117,21 @@ class Recorder:
         self.ledger.count((op, device), lambda: Tally(op, str(device), "", 0, Verdict.UNCHECKED, None, Method.SKIPPED))
 
     def record(self, event: Event) -> None:
+        """Raises nothing. If the details cannot be had, the verdict is recorded without them."""
+        try:
+            self._record(event if self.wants(event.op) else replace(event, judgement=SKIPPED))
+        except Exception as error:
+            self._record_barely(event, Judgement.combine([event.judgement, failure_of(error)]))
+
+    def _record_barely(self, event: Event, judgement: Judgement) -> None:
+        origin = event.op, str(event.device)
+        for each in judgement.problems:
+            finding = Finding(each.verdict, each.kind, *origin, Where(*event.site.line), each.summary)
+            self.record_finding(replace(finding, example=each.example, cause=each.cause))
+        tally = Tally(*origin, *event.site.line, judgement.verdict)
+        self.ledger.count(tally, lambda: tally)
+
+    def _record(self, event: Event) -> None:
         (file, line), judgement, method = event.site.line, event.judgement, event.method
         if judgement.verdict is Verdict.UNCHECKED:
             method = Method.SKIPPED if any(each.kind is Kind.SKIPPED for each in judgement.problems) else None
@@ -124,6 +147,11 @@ class Recorder:
         for problem in judgement.problems:  # first, so that no kill leaves a count without its finding
             self.ledger.count(event.key(problem, self.root), partial(self.finding, event, problem))
         self.ledger.count(tally, lambda: tally)
+        with suppress(Exception):
+            self._note_the_rest(event)
+
+    def _note_the_rest(self, event: Event) -> None:
+        judgement = event.judgement
         if event.missable is not None:
             self.ledger.note_missable(event.op, event.missable)
         elif judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ulprit.containment import signals
 from ulprit.pytorch.call_list import CallList
 from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.host_state import HostState
@@ -32,6 +33,7 @@ class Session:
 
     def __enter__(self) -> None:
         watching = watcher()
+        signals.intercept()
         if not watching.mode.is_active():
             self._exits.enter_context(watching.mode.pushed())
         watching.serve([*watching.recorders, self._recorder])
@@ -48,6 +50,8 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         watching = watcher()
+        with guarded(HostState.current()):
+            watching.pipeline.checker.unwritten.conclude(self._recorder)
         watching.serve([recorder for recorder in watching.recorders if recorder is not self._recorder])
         self._exits.close()
         with suppress(Exception):  # a device that has crashed cannot describe itself, and the earlier facts stand

@@ -129,8 +129,12 @@ def rebuild(
 def _in_one_storage(members: list[Snapshot], may_overlap: bool, device: torch.device | None) -> list[torch.Tensor]:
     first = members[0]
     device = device or first.tensor.device
-    start = min(each.layout.offset for each in members) // ALIGNMENT * ALIGNMENT
-    whole = Layout((max(each.layout.end for each in members) - start,), (1,), start)
+    first_used, end = min(each.layout.offset for each in members), max(each.layout.end for each in members)
+    if first.storage is not None:  # a stray write has to find the same room
+        first_used = max(0, first_used - GUARD_ELEMENTS)
+        end = max(end, min(storage_length(first.tensor), end + GUARD_ELEMENTS))
+    start = first_used // ALIGNMENT * ALIGNMENT
+    whole = Layout((end - start,), (1,), start)
     too_long = whole.is_thin(sum(each.values.size for each in members)) and whole.length > LONGEST_WATCHED_RUN
     if first.storage is None or too_long or (first.layout.may_overlap_itself and not may_overlap):
         return [to_tensor(each.values).to(device) for each in members]

@@ -21,10 +21,9 @@ from ulprit.core.call import Unread
 from ulprit.core.formats import Array, DType
 from ulprit.core.rule import NoJudgement
 from ulprit.pytorch import hooks
+from ulprit.pytorch.transparency.keys import LAZY_DEVICES
 from ulprit.verdicts import Kind
 
-# These record a graph instead of running ops, and their tensors have no addressable memory.
-LAZY_DEVICES = frozenset({"xla", "lazy"})
 # A thin slice of a large tensor is copied by the device, when the flat run would be this much longer.
 SPARSEST_RUN = 8
 SHORT_RUN = 2**20

@@ -20,6 +20,7 @@ from ulprit.pytorch.recorder import Event
 from ulprit.pytorch.schema import Schema
 from ulprit.pytorch.sites import is_building_a_module
 from ulprit.pytorch.tensors import is_addressable, is_dense, map_tensors, read, storage_length, tensors_in
+from ulprit.report.ledger import Method
 from ulprit.report.source_lines import where
 from ulprit.tracing.format import OUTSIDE, SEVERAL, Role
 from ulprit.tracing.writer import Seen, Traced, Writer
@@ -97,8 +98,10 @@ def _paused(writer: Writer, is_wanted: bool) -> Iterator[None]:
         writer.is_paused = False
 
 
-def traced(run: Callable[[], Any], schema: Schema | None, event: Event, settle: Callable[[], None]) -> Any:
-    """`schema` is None for a compiled graph. Calls that cannot be read when they return are left out."""
+def traced(
+    run: Callable[[], Any], schema: Schema | None, event: Event, settle: Callable[[], None], code: str = ""
+) -> Any:
+    """A compiled graph has `code` and no `schema`. Calls that cannot be read when they return are left out."""
     writer = Writer.current
     if writer is None or writer.is_paused or (schema and schema.is_collective) or devices.is_capturing(event.device):
         return run()
@@ -135,10 +138,11 @@ def traced(run: Callable[[], Any], schema: Schema | None, event: Event, settle: 
                 "flushes_subnormals": event.host.flushes,
                 **switches.read_all(),
             },
-            repr(list(map_tensors(lambda _: None, arguments).values())),
+            repr(list(map_tensors(lambda _: None, arguments).values())) + code,
             generator,
             schema is not None and schema.base in COPIES,
             is_building_a_module(),
+            event.method in (Method.CHECKSUM, Method.REPEAT, Method.EAGER),
         )
         number = writer.add(call)
         for tensor in outputs:

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from ulprit.import_hook import after_import
+from ulprit.blind_spots import once_imported
 from ulprit.pytorch import devices, hooks
 from ulprit.pytorch.compiled import compiler
-from ulprit.pytorch.compiled.graph import CheckedGraph
+from ulprit.pytorch.compiled.graph import checked
+from ulprit.pytorch.execution import Execution
 from ulprit.pytorch.guard import guarded
-from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.pipeline import Pipeline
 from ulprit.pytorch.recorder import Event, Recorder
-from ulprit.pytorch.schema import ALLOCATIONS, Schema, describe_op
-from ulprit.pytorch.sites import Sites, calling_site
+from ulprit.pytorch.schema import Schema, describe_op
+from ulprit.pytorch.sites import Site, Sites, calling_site
 from ulprit.pytorch.tensors import is_dense, tensors_in
 from ulprit.pytorch.traced import traced
 from ulprit.verdicts import Judgement, Kind
@@ -34,8 +34,9 @@ class Watcher:
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
-        compiler.wrap_graphs(partial(CheckedGraph, self.pipeline, self.is_watching))
-        after_import("triton", self._watch_triton)
+        self.pipeline.checker.other_writers.watched_threads = self._threads
+        compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
+        once_imported("triton", self._watch_triton)
         hooks.watch_device_plugins()
         self._watch_new_processes()
         os.register_at_fork(after_in_child=self._after_fork)
@@ -53,48 +54,60 @@ class Watcher:
             self.pipeline.settle()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        pipeline = self.pipeline
-        if not pipeline.recorders or hooks.is_tracing():
+        recorders = self.pipeline.recorders
+        if not recorders or hooks.is_tracing():
             return op(*args, **kwargs)
+        execution = Execution(partial(op, *args, **kwargs), may_wait=op.namespace != "aten")
+        check = partial(self._watched, execution, op, types, args, kwargs)
+        return execution.under(check, lambda: Event(str(op), devices.HOST, Site(), {}), recorders)
+
+    def _watched(
+        self, execution: Execution, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        pipeline = self.pipeline
         if pipeline.faults.suspects:
             pipeline.faults.follow_suspects()
         if not hooks.is_operator(op):
             self.notice(f"higher_order.{op.name()}", "ops inside a higher-order operator cannot be seen")
-            return op(*args, **kwargs)
+            return execution()
         if types and hooks.handles_dispatch(types):
             return NotImplemented  # the subclass calls plain ops, and those come back here
         schema, budget = describe_op(op), pipeline.budget
         if budget is not None and budget.is_spent() and not schema.is_collective:
-            return self._left_out(op, schema, args, kwargs)
+            return self._left_out(execution, schema, args)
         tensors = list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
         if _is_composite(op, device.type) and all(map(is_dense, tensors)):
-            with self.mode.pushed():  # under inference_mode, composite ops arrive whole
-                return hooks.call_composite(op, args, kwargs)
+            execution.function = partial(self._taken_apart, op, args, kwargs)
+            return execution()
         builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
             if builds_graph and pipeline.budget is None:
                 self._sites.locate(builds_graph)
-            result = op(*args, **kwargs)
-            if schema.base in ALLOCATIONS and schema.namespace == "aten":
-                with guarded(HostState.current()):
-                    pipeline.allocated(op, schema.bind(args, kwargs), result)
-            for recorder in pipeline.recorders:
-                recorder.count_unneeded()
+            result = execution()
+            pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
         if not schema.is_collective and pipeline.leaves_out(op, args, kwargs):
-            return self._left_out(op, schema, args, kwargs)
-        event = Event(schema.name, device, self._sites.locate(builds_graph), schema.bind(args, kwargs), schema.defaults)
+            return self._left_out(execution, schema, args)
+        site = self._sites.locate(builds_graph)
+        event = execution.event = Event(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
+        if schema.namespace != "aten":
+            pipeline.checker.other_writers.note_unlocked_work()
         with self._lock if schema.namespace == "aten" else nullcontext():
-            return traced(partial(pipeline.run, op, args, kwargs, event), schema, event, pipeline.settle)
+            return traced(partial(pipeline.run, execution, op, args, kwargs, event), schema, event, pipeline.settle)
 
-    def _left_out(self, op: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _taken_apart(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Under inference_mode, composite ops arrive whole."""
+        with self.mode.pushed():
+            return hooks.call_composite(op, args, kwargs)
+
+    def _left_out(self, execution: Execution, schema: Schema, args: tuple[Any, ...]) -> Any:
         """Under a budget nearly every call comes this way, so it does as little as it can."""
         device = getattr(args[0], "device", devices.HOST) if args else devices.HOST
         for recorder in self.recorders:
             recorder.count_left_out(schema.name, device) if schema.computes else recorder.count_unneeded()
-        return op(*args, **kwargs)
+        return execution()
 
     def notice(self, what: str, reason: str, recorders: list[Recorder] | None = None) -> None:
         """Count work that escapes the check as one unchecked call."""

@@ -32,11 +32,13 @@ class Gate:
             return ExitCode.BUG
         if report.program is not None and report.program.failed:
             return ExitCode.PROGRAM_FAILED
-        if "divergences" in report.facts or ("answer" in report.facts and not report.coverage.calls):  # a description
-            return ExitCode.CLEAN
-        if report.verdict is Verdict.UNCHECKED or self.lacks_coverage(report):
+        if any(not each.ignored for each in report.own_failures) or not report.facts.get("is_complete", True):
             return ExitCode.UNUSABLE
-        return ExitCode.CLEAN
+        facts, coverage = report.facts, report.coverage
+        if "divergences" in facts or ("answer" in facts and "search" not in facts and not coverage.calls):
+            return ExitCode.CLEAN  # a description
+        is_judged = coverage.checked or report.verdict is not Verdict.UNCHECKED
+        return ExitCode.CLEAN if is_judged and not self.lacks_coverage(report) else ExitCode.UNUSABLE
 
     def lacks_coverage(self, report: Report) -> bool:
         return report.coverage.percent < self.min_coverage

@@ -2,6 +2,7 @@
 
 NAME.entries has a JSON line for each new entry. NAME.counts starts with the name of the op that is
 executing, followed by one 64-bit count for each entry, updated in place. Attachments are files beside them.
+A process that cannot write its records removes the file `intact`, which takes no space.
 """
 
 from __future__ import annotations
@@ -10,19 +11,28 @@ import json
 import os
 import struct
 import uuid
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+from ulprit.containment.files import AppendedFile, OwnFile
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger, Method, Tally
 from ulprit.report.records import from_json
+from ulprit.report.text import printable, say
 from ulprit.verdicts import Verdict
 
 HEADER = struct.Struct("256s")
 COUNT = struct.Struct("<q")
+INTACT = "intact"
+
+
+def note_loss(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / INTACT).unlink()
 
 
 class Journal(Ledger):
@@ -30,9 +40,19 @@ class Journal(Ledger):
         super().__init__()
         self._folder = folder
         self._slots: dict[Hashable, int] = {}
-        name = f"{os.getpid()}-{uuid.uuid4().hex}"
-        self._counts = os.open(folder / f"{name}.counts", os.O_WRONLY | os.O_CREAT, 0o600)
-        self._entries = os.open(folder / f"{name}.entries", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._pid, self._unwritten = os.getpid(), b""
+        name = f"{self._pid}-{uuid.uuid4().hex}"
+        try:
+            self._counts = OwnFile(folder / f"{name}.counts", mode=0o600)
+            self._entries = AppendedFile(folder / f"{name}.entries", mode=0o600)
+        except OSError:
+            note_loss(folder)
+            raise
+
+    def count(self, key: Hashable, describe: Callable[[], Tally | Finding]) -> None:
+        if self._pid != os.getpid():  # a fork must not write over its parent's records
+            Journal.__init__(self, self._folder)
+        super().count(key, describe)
 
     def note_environment(self, environment: dict[str, Any]) -> None:
         super().note_environment(environment)
@@ -61,26 +81,38 @@ class Journal(Ledger):
         self._overwrite(HEADER.pack(op.encode()), 0)
 
     def _counted(self, key: Hashable) -> None:
-        is_new = key not in self._slots
-        slot = self._slots.setdefault(key, len(self._slots))
+        slot = self._slots.get(key, len(self._slots))
         self._overwrite(COUNT.pack(self.counts[key]), HEADER.size + slot * COUNT.size)
-        if is_new:
+        if key not in self._slots:
             entry = self.entries[key]
             self._append(
-                {
-                    "slot": slot,
-                    **({"tally": entry} if isinstance(entry, Tally) else {"finding": asdict(entry)}),
-                }
+                {"slot": slot, **({"tally": entry} if isinstance(entry, Tally) else {"finding": asdict(entry)})}
             )
+            self._slots[key] = slot
+            if self._unwritten and isinstance(entry, Finding) and entry.verdict is not Verdict.UNCHECKED:
+                place = f"{entry.verdict} in {entry.op} on {entry.device} at {entry.where}"
+                say(printable(f"ulprit, unable to keep records: {place}: {entry.summary}."))
+        elif self._unwritten:
+            self._flush()
 
     # A full disk must not end the checked program.
     def _overwrite(self, data: bytes, offset: int) -> None:
-        with suppress(OSError):
-            os.pwrite(self._counts, data, offset)
+        try:
+            self._counts.write(data, offset)
+        except OSError:
+            note_loss(self._folder)
 
     def _append(self, record: dict[str, Any]) -> None:
-        with suppress(OSError):
-            os.write(self._entries, json.dumps(record).encode() + b"\n")
+        with self._lock:
+            self._unwritten += json.dumps(record).encode() + b"\n"
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            self._entries.append(self._unwritten)
+            self._unwritten = b""
+        except OSError:
+            note_loss(self._folder)
 
 
 class GrowingFile:
@@ -124,5 +156,6 @@ class JournalReader(Ledger):
                 self.entries[record["slot"]] = tally._replace(verdict=verdict, method=method)
         data = self._path.with_suffix(".counts").read_bytes()
         self.running = data[: HEADER.size].rstrip(b"\0").decode()
-        for slot, (count,) in enumerate(COUNT.iter_unpack(data[HEADER.size :])):
-            self.counts[slot] = count
+        counts = [count for (count,) in COUNT.iter_unpack(data[HEADER.size : len(data) - len(data) % COUNT.size])]
+        for slot, count in zip(list(self.entries), chain(counts, repeat(0)), strict=False):
+            self.counts[slot] = max(count, 1)  # its count may have found no room

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 from ulprit.report.findings import Finding
-from ulprit.report.text import printable
+from ulprit.report.text import printable, say
 from ulprit.verdicts import Verdict
 
 SHORT_RUN = 30.0  # seconds in which the summary comes soon enough
@@ -27,5 +25,4 @@ class Announcer:
             if each.verdict is not Verdict.UNCHECKED and not each.ignored and key not in self._told:
                 self._told.add(key)
                 line = f"ulprit, after {elapsed:.0f} s: {each.verdict} in {each.op} on {each.device} at {each.where}"
-                with suppress(OSError):
-                    print(printable(f"{line}: {each.summary}."), file=sys.stderr, flush=True)
+                say(printable(f"{line}: {each.summary}."))

@@ -12,12 +12,13 @@ from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger, Method, Tally
 from ulprit.report.sections import Section
-from ulprit.verdicts import Verdict, worst
+from ulprit.verdicts import Cause, Verdict, worst
 
 __all__ = ["FORMAT", "Coverage", "Ending", "Finding", "Report"]
 
 FORMAT = 1
 SCREENS = (Method.SAMPLE, Method.CHECKSUM, Method.REPEAT, Method.EAGER)
+SCREENED = "screened"  # in place of a verdict: no suspicion, which is less than `rounding`
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,18 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        """The worst verdict reached, ignored findings included. It is `unchecked` only when nothing was checked."""
+        """The worst verdict reached, ignored findings included.
+
+        It is `unchecked` when nothing was checked, and in place of a pass when ulprit itself has failed.
+        """
         reached = [tally.verdict for tally in self._tallies() if tally.verdict is not None]
-        return worst(reached + [finding.verdict for finding in self.findings])
+        verdict = worst(reached + [finding.verdict for finding in self.findings])
+        return Verdict.UNCHECKED if verdict in (Verdict.EXACT, Verdict.ROUNDING) and self.own_failures else verdict
+
+    @property
+    def own_failures(self) -> list[Finding]:
+        """Errors inside ulprit, behind which a bug may lie."""
+        return [each for each in self.findings if each.cause is Cause.INTERNAL]
 
     @property
     def findings(self) -> list[Finding]:
@@ -120,7 +130,9 @@ class Report:
         tallies = self._tallies()
         for tally, count in tallies.items():
             methods[tally.method] += count
-            if tally.verdict is not None:
+            if tally.verdict is Verdict.ROUNDING and tally.method in SCREENS:
+                verdicts[SCREENED] += count
+            elif tally.verdict is not None:
                 verdicts[str(tally.verdict)] += count
             if tally.reference and tally.verdict is not Verdict.UNCHECKED:
                 references[str(tally.reference)] += count

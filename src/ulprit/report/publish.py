@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from ulprit.report.bug_report import bug_report
 from ulprit.report.findings import Finding
+from ulprit.report.folder import Folder
 from ulprit.report.model import Report
-from ulprit.report.storage import PAGE_FILE, REPRO_FILE, save, write
+from ulprit.report.storage import PAGE_FILE
 from ulprit.verdicts import Kind
 
+ENDINGS = (".py", ".npz", ".md")
 
-def publish(report: Report, folder: Path) -> None:
+
+def publish(report: Report, path: Path) -> None:
+    with Folder(path) as folder:
+        publish_into(report, folder)
+
+
+def publish_into(report: Report, folder: Folder) -> None:
     from ulprit.report.page import render  # Jinja would slow down every start
 
     files: dict[str, str | bytes] = {}
     stems: dict[object, str] = {}
+    numbers = itertools.count(1)
 
     def linked(finding: Finding) -> Finding:
         stem = stems.get(_fault(finding))
@@ -29,7 +39,8 @@ def publish(report: Report, folder: Path) -> None:
         if (fault := _fault(finding)) is None or fault in stems or finding.diagnosis is None:
             continue
         name = re.sub(r"\W+", "_", [*finding.op.split(".")[1:], finding.op][0], flags=re.ASCII).strip("_")[:60]
-        stem = stems[fault] = f"repro/{len(stems) + 1}_{name or 'op'}"
+        candidates = (f"repro/{number}_{name or 'op'}" for number in numbers)
+        stem = stems[fault] = next(each for each in candidates if all(folder.is_free(each + end) for end in ENDINGS))
         if (repro := finding.script) is not None:
             files[f"{stem}.py"] = repro.script
             if repro.values is not None and (values := report.attachment(repro.values)) is not None:
@@ -38,13 +49,10 @@ def publish(report: Report, folder: Path) -> None:
         files[f"{stem}.md"] = bug_report(related, finding.diagnosis.environment or report.environment)
     report.amend(linked)
     for name, contents in files.items():
-        write(folder / name, contents)
-    save(report, folder)
-    write(folder / PAGE_FILE, render(report))
-    # An earlier run's repro must not pass for one of this run.
-    for file in folder.glob("repro/*"):
-        if REPRO_FILE.fullmatch(name := f"repro/{file.name}") and name not in files:
-            file.unlink()
+        folder.write(name, contents)
+    folder.remove_leftovers(keep=report.facts.get("witness"))
+    folder.save(report)
+    folder.write(PAGE_FILE, render(report))
 
 
 def _fault(finding: Finding) -> object:

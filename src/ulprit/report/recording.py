@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ulprit.containment.failures import describe_failure
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding, Where
 from ulprit.report.ledger import Ledger, Method, Tally
@@ -26,7 +27,10 @@ def record(
 
     def finding(problem: Problem) -> Finding:
         found = Finding(problem.verdict, problem.kind, op, device, where, problem.summary, example=problem.example)
-        diagnosis = None if problem.verdict is Verdict.UNCHECKED else diagnose(problem)
+        try:
+            diagnosis = None if problem.verdict is Verdict.UNCHECKED else diagnose(problem)
+        except Exception as error:
+            diagnosis = Diagnosis(notes=[f"no experiments: they failed: {describe_failure(error)}"])
         facts = {"evidence": problem.evidence, "cause": problem.cause, "bits_lost": problem.bits_lost}
         return replace(found, diagnosis=diagnosis, **{**facts, **details})
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,34 +21,13 @@ REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 REPRO_FILE = re.compile(r"repro/\d+_\w+\.(py|npz|md)", re.ASCII)
 LARGEST_REPORT = 2**28
-FACTS = ("answer", "subjects", "probe", "first_divergence", "divergences", "first_decision", "search")
+FACTS = (
+    *("answer", "subjects", "witness", "probe", "search"),
+    *("first_divergence", "divergences", "first_decision", "doubts", "is_complete"),
+)
 TRACE_FILES = ("trace.bin", "trace.jsonl")
 CALLS_FILE = "calls.jsonl"
-
-
-def prepare_folder(folder: Path) -> Path:
-    """Make sure before any work is done that a report can be written. The program may change directory later."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UsageError(f"cannot write the report into {folder}: {cause}. Choose another folder with --out.") from None
-    if (folder / REPORT_FILE).is_dir():
-        raise UsageError(f"cannot write the report: {folder / REPORT_FILE} is a folder.")
-    return folder.resolve()
-
-
-def save(report: Report, folder: Path) -> None:
-    write(folder / REPORT_FILE, json.dumps(report.to_json(), indent=1) + "\n")
-
-
-def write(path: Path, contents: str | bytes) -> None:
-    """Replace the file in one step, so that a reader never sees half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)  # programs clear their output folders
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(contents.encode(errors="backslashreplace") if isinstance(contents, str) else contents)
-    draft.replace(path)
+JUNIT_FILE = "junit.xml"
 
 
 @dataclass(frozen=True)

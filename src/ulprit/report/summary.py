@@ -10,9 +10,9 @@ from pathlib import Path
 from ulprit.report import details
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Method
-from ulprit.report.model import Coverage, Ending, Report
+from ulprit.report.model import SCREENED, Coverage, Ending, Report
 from ulprit.report.text import plural, printable
-from ulprit.verdicts import Verdict
+from ulprit.verdicts import Kind, Verdict
 
 LOW_COVERAGE = 95  # percent; below it, the first line says so
 MOST_IN_FULL = 10
@@ -58,32 +58,64 @@ def grouped(findings: list[Finding]) -> list[list[Finding]]:
 
 
 def headline(report: Report) -> str:
-    coverage = report.coverage
+    """What was established, and what was not."""
+    coverage, failures = report.coverage, [each for each in report.own_failures if not each.ignored]
     accusing = [finding for finding in report.findings if finding.verdict is not Verdict.UNCHECKED]
     groups = grouped([each for each in accusing if not each.ignored])
+    failed = f"ulprit itself failed at {_some(_ops(failures), 2)}, which may hide a bug"
     if "answer" in report.facts:
-        return str(report.facts["answer"])
+        return str(report.facts["answer"]) + f" But {failed}." * bool(failures)
     if groups:
         first = groups[0][0]
         others = len({group[0].op for group in groups if group[0].verdict is first.verdict}) - 1
         blamed = f"{first.op} on {first.device} at {first.where}"
         blamed += f", and {plural(others, 'other op')}" if others else ""
         answer = f"BUG in {blamed}." if first.verdict is Verdict.BUG else f"no bug, but precision is lost in {blamed}."
+        answer += f" Also, {failed}." * bool(failures)
+    elif failures:
+        answer = (
+            f"no verdict: {failed}."
+            + f" Nothing new was found in {plural(coverage.checked, 'other call')}." * bool(coverage.checked)
+        )
     elif accusing:
         answer = "no new finding."
     elif coverage.checked:
-        state = "exact" if report.verdict is Verdict.EXACT else "exact or within rounding"
-        answer = f"no bug. {plural(coverage.checked, 'call')} checked, all {state}."
+        answer = f"no bug. {_passed(report)}"
     elif coverage.unchecked:
         answer = f"nothing was checked: none of {plural(coverage.unchecked, 'computing call')} could be judged."
     else:
-        answer = "nothing was checked: no PyTorch or JAX op that computes anything ran."
+        answer = "nothing was checked: no PyTorch or JAX op that computes anything ran, and ulprit sees no other work."
     if coverage.checked and coverage.percent < LOW_COVERAGE:
         checked = "were checked" if 2 * coverage.skipped > coverage.unchecked else "could be checked"
         answer += f" Low coverage: only {percent(coverage)} of the computing calls {checked}."
+    if not (groups or failures):
+        answer += _left_open(report)
     if report.program is not None and report.program.failed:
         answer += f" {_failure(report.program)}"
     return answer
+
+
+def _ops(findings: list[Finding]) -> list[str]:
+    return list(dict.fromkeys(each.op for each in findings))
+
+
+def _passed(report: Report) -> str:
+    coverage = report.coverage
+    state = "exact or within rounding" if coverage.verdicts.get(Verdict.ROUNDING) else "exact"
+    if not coverage.screened:
+        return f"{plural(coverage.checked, 'call')} checked, all {state}."
+    judged = f"{coverage.full:,} judged in full, all {state}, and " * bool(coverage.full)
+    screened = f"{coverage.screened:,} only screened, with no suspicion (--depth full judges those too)"
+    return f"{plural(coverage.checked, 'call')} checked: {judged}{screened}."
+
+
+def _left_open(report: Report) -> str:
+    """Work that cannot be seen comes first: one such call may be most of the program."""
+    unchecked = [each for each in report.findings if each.verdict is Verdict.UNCHECKED]
+    ops = _ops(sorted(unchecked, key=lambda each: each.kind is not Kind.NOT_OBSERVABLE))
+    if not ops:
+        return f" Not checked: {plural(report.coverage.unchecked, 'call')}." * bool(report.coverage.unchecked)
+    return f" Not checked: {_some(ops, 2)}."
 
 
 def _failure(ending: Ending) -> str:
@@ -133,7 +165,7 @@ def _listed(title: str, groups: list[list[Finding]]) -> list[str]:
         return []
     lines = ["", title]
     for group in groups[:MOST_IN_A_LIST]:
-        ops = _some(list(dict.fromkeys(finding.op for finding in group)), 3)
+        ops = _some(_ops(group), 3)
         calls = plural(sum(finding.count for finding in group), "call")
         lines.append(f"   {ops} ({calls}, first at {group[0].where}): {group[0].summary}")
     if len(groups) > MOST_IN_A_LIST:
@@ -152,7 +184,8 @@ def percent(coverage: Coverage) -> str:
 
 def describe_coverage(coverage: Coverage) -> str:
     computing = coverage.checked + coverage.unchecked
-    verdicts = ", ".join(f"{coverage.verdicts[each]:,} {each}" for each in Verdict if coverage.verdicts.get(each))
+    outcomes = [each for each in (*Verdict, SCREENED) if coverage.verdicts.get(each)]
+    verdicts = ", ".join(f"{coverage.verdicts[each]:,} {each}" for each in outcomes)
     text = f"Coverage: {coverage.checked:,} of {plural(computing, 'computing call')} checked"
     text += f" ({percent(coverage)}): {verdicts}." if computing else "."
     for reference, meaning in REFERENCES.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import runpy
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from ulprit.errors import UsageError
 from ulprit.kernels.assertion import described
 from ulprit.report.environment import describe_host
 from ulprit.report.findings import Where
+from ulprit.report.folder import Folder
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.sections import Section
@@ -35,7 +37,12 @@ FOR_A_VERDICT = (
 
 
 def compare(
-    results: Sequence[str], op: str | None, reference: str | None, inputs: Sequence[str], axis: int | None, folder: Path
+    results: Sequence[str],
+    op: str | None,
+    reference: str | None,
+    inputs: Sequence[str],
+    axis: int | None,
+    folder: Folder,
 ) -> Ledger:
     if op and reference:
         raise UsageError("give --op or --reference, not both.")
@@ -67,10 +74,14 @@ def compare(
     notes = ["Indices count from 0, so add 1 for MATLAB's."] * (
         subjects[0].is_from_matlab and Verdict.BUG in verdicts.values()
     )
-    notes += _write_a_witness(name, arrays, folder, subjects[0].is_from_matlab) if lacks_a_witness else []
+    notes += _write_a_witness(name, arrays, folder, subjects[0].is_from_matlab, ledger) if lacks_a_witness else []
     ledger.sections.append(Section("Results", notes, table))
     ledger.facts.update(answer=_answer(verdicts), subjects=verdicts)
     return ledger
+
+
+def files_named(arrays: Sequence[str], reference: str | None) -> list[Path]:
+    return [*(parse(each).path for each in arrays), *([Path(reference.rpartition(":")[0])] if reference else [])]
 
 
 def _answer(verdicts: dict[str, Verdict]) -> str:
@@ -98,15 +109,21 @@ def _function_named(text: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def _write_a_witness(op: str, inputs: Sequence[Array], folder: Path, is_for_matlab: bool) -> list[str]:
-    draws, file = np.random.default_rng(0), folder / ("witness.mat" if is_for_matlab else "witness.npz")
+def _write_a_witness(
+    op: str, inputs: Sequence[Array], folder: Folder, is_for_matlab: bool, ledger: Ledger
+) -> list[str]:
+    ending, draws, contents = "mat" if is_for_matlab else "npz", np.random.default_rng(0), io.BytesIO()
+    names = (f"witness{f'_{number}' * (number > 1)}.{ending}" for number in itertools.count(1))
+    file = folder.shown_as / next(filter(folder.is_free, names))
     signs: Any = {
         name: np.asarray(draws.integers(2, size=each.shape, dtype=np.int8) * 2 - 1, each.dtype)
         if is_float(each)
         else each
         for name, each in zip("AB", inputs, strict=False)
     }
-    scipy.io.savemat(file, signs) if is_for_matlab else np.savez(file, **signs)
+    scipy.io.savemat(contents, signs) if is_for_matlab else np.savez(contents, **signs)
+    folder.write(file.name, contents.getvalue())
+    ledger.facts["witness"] = file.name
     return [
         f"{file} has inputs of ±1, on which no rounding occurs, so a result from them is plainly right or wrong.",
         f"Compute the same from its {' and '.join(signs)} on your device, save that, and run:",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -15,17 +14,18 @@ from ulprit.api import require_pytorch
 from ulprit.errors import UsageError
 from ulprit.launch.ranks import Ranks
 from ulprit.report.conclusion import conclude
+from ulprit.report.folder import Folder
 from ulprit.report.fresh_run import try_repros
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.model import Ending, Report
-from ulprit.report.publish import publish
-from ulprit.report.storage import CALLS_FILE, load, prepare_folder, report_file, save, write
-from ulprit.report.text import plural, printable
+from ulprit.report.publish import publish_into
+from ulprit.report.storage import CALLS_FILE, JUNIT_FILE, load, report_file
+from ulprit.report.text import plural, printable, say
 from ulprit.search import baseline, results
 from ulprit.search.cases import Case, Orders, Task, read_calls
 from ulprit.search.fleet import Fleet
-from ulprit.search.junit import JUNIT_FILE, junit
+from ulprit.search.junit import junit
 from ulprit.search.units import Search, Status, search_of
 from ulprit.search.workers import Worker
 from ulprit.verdicts import Verdict
@@ -99,7 +99,7 @@ def _orders(request: Request, earlier: Search | None, is_a_rank: bool) -> list[O
     return found + [replace(shared, task=Task.COLLECTIVES, devices=names[:1])] * (is_a_rank and not request.cases)
 
 
-def _watch(workers: list[Worker], search: Search, folder: Path, signals: _Signals, known: KnownFindings) -> None:
+def _watch(workers: list[Worker], search: Search, folder: Folder, signals: _Signals, known: KnownFindings) -> None:
     started, saved, shown, speaks = time.monotonic(), 0.0, 0.0, not search.units[0].rank
     pause = min(max(10.0, 6 * search.minutes), 600.0)
     while not signals.received and any(each.status is Status.RUNNING for each in search.units):
@@ -108,33 +108,33 @@ def _watch(workers: list[Worker], search: Search, folder: Path, signals: _Signal
         if (now := time.monotonic() - started) >= saved:
             report = results.so_far(search, [each for worker in workers for each in worker.ledgers], known, Ending())
             with suppress(OSError):  # said once, at the end
-                save(report, folder)
+                folder.save(report)
             saved = now + SAVE_SECONDS
             if speaks and now >= shown + pause:
                 bugs, shown = {each.op for each in report.findings if each.verdict is Verdict.BUG}, now
                 cases = plural(sum(each.cases for each in search.units), "case")
                 state = f"bugs in {plural(len(bugs), 'op')}" if bugs else "no bug"
-                with suppress(OSError):
-                    print(printable(f"{now:.0f} of {60 * search.minutes:.0f} s: {cases}, {state}"), file=sys.stderr)
+                say(printable(f"{now:.0f} of {60 * search.minutes:.0f} s: {cases}, {state}"))
         time.sleep(POLL_SECONDS)
 
 
-def publish_search(report: Report, folder: Path, out: Path, gate: Gate, remark: str | None = None) -> ExitCode:
-    code = conclude(report, folder, out, gate, remark=remark)
+def publish_search(report: Report, folder: Folder, gate: Gate, remark: str | None = None) -> ExitCode:
+    code = conclude(report, folder, gate, remark=remark)
     if (search := search_of(report)) is not None:
         with suppress(OSError):  # the report's failure has been told
-            write(folder / JUNIT_FILE, junit(report, search, gate.strict))
+            folder.write(JUNIT_FILE, junit(report, search, gate.strict))
     return code
 
 
 def qualify(request: Request, out: Path, known: KnownFindings, gate: Gate) -> ExitCode:
     ranks, earlier, end = Ranks.current(), _earlier(request), time.monotonic() + 60 * request.minutes
     all_orders = _orders(request, earlier, ranks is not None)
-    own_out = out if ranks is None else ranks.folder(out, ranks.own)
-    folder, signals = prepare_folder(own_out), _Signals()
-    fleet = None if ranks is None else Fleet(ranks, folder.parent)
+    if ranks is not None and ranks.own == 0:
+        Folder(out, [JUNIT_FILE]).close()  # any rank may be the one that merges, so it cannot be held until then
+    folder, signals = Folder(out if ranks is None else ranks.folder(out, ranks.own), [JUNIT_FILE]), _Signals()
+    fleet = None if ranks is None else Fleet(ranks, folder.path.parent)
     patience = min(max(LEAST_PATIENCE, 15 * request.minutes), MOST_PATIENCE)
-    with tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
+    with folder, tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
         with ExitStack() as stops:
             workers = []
             for number, orders in enumerate(all_orders):
@@ -154,11 +154,12 @@ def qualify(request: Request, out: Path, known: KnownFindings, gate: Gate) -> Ex
 
         try_repros(report, Path.cwd(), keep_going)
         if fleet is None:
-            return publish_search(report, folder, own_out, gate)
-        publish(report, folder)
+            return publish_search(report, folder, gate)
+        publish_into(report, folder)
     if not fleet.wait_for_the_others(lambda: signals.received is not None):
         return ExitCode.CLEAN  # the rank that merges speaks for all
     reports, missing = fleet.reports()
-    code = publish_search(results.merged(reports, known, missing, earlier), folder.parent, out, gate)
+    with Folder(out, [JUNIT_FILE]) as shared:
+        code = publish_search(results.merged(reports, known, missing, earlier), shared, gate)
     fleet.release()
     return code

@@ -13,7 +13,7 @@ from ulprit.launch.ranks import POLL_SECONDS, SILENCE_SECONDS, START_SECONDS, Ra
 from ulprit.report.model import Report
 from ulprit.report.storage import REPORT_FILE, load
 
-DONE, MERGED = ".done", ".merged"
+DONE, MERGED = ".ulprit-done", ".ulprit-merged"
 LATE_START = 60.0  # seconds that a rank may take to give its first sign of life
 
 

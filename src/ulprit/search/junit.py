@@ -8,12 +8,10 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from ulprit.report import details
 from ulprit.report.findings import Finding
 from ulprit.report.model import Report
-from ulprit.report.summary import culprit
+from ulprit.report.summary import culprit, headline
 from ulprit.report.text import printable
 from ulprit.search.units import Search, Status
 from ulprit.verdicts import Verdict
-
-JUNIT_FILE = "junit.xml"
 
 
 def junit(report: Report, search: Search, is_strict: bool) -> bytes:
@@ -43,6 +41,10 @@ def junit(report: Report, search: Search, is_strict: bool) -> bytes:
         test(*key, outcome, lines[0] if found else "unchecked", "\n".join(map(printable, lines)))
     for series in sorted({each for unit in search.units for each in unit.lacking}):
         test("lacking", series, "skipped", "the device lacks it")
+    for case, error in sorted({each for unit in search.units for each in unit.refused.items()}):
+        test("raised", case, "skipped", error)
+    if not report.coverage.checked or report.own_failures:
+        test("search", "its calls were checked", "error", headline(report))
     for unit in search.units:
         test(
             "units",

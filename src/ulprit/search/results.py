@@ -83,6 +83,8 @@ def _answer(findings: list[Finding], units: list[Unit], found: list[Spread], che
         text += "".join(f" Precision is lost in {first_of(each)}." for each in [ops(Verdict.IMPRECISE)] if each)
     else:
         text = f"nothing was checked on {place}."
+    if refused := {case for each in units for case in each.refused}:
+        text += f" Not checked: {plural(len(refused), 'case')} that raised an error."
     for status, words in ((Status.LOST, "Dead or hung"), (Status.FAILED, "Could not be searched")):
         text += "".join(f" {words}: {named(own)}." for own in [[e for e in units if e.status is status]] if own)
     return text + " The search was interrupted." * any(each.status is Status.INTERRUPTED for each in units)

@@ -69,7 +69,7 @@ class Worker:
 
     @property
     def ledgers(self) -> list[Ledger]:
-        return [*self._journals.read(self._process.pid), self._own]
+        return [*self._journals.read(self._process.pid), *self._journals.losses(), self._own]
 
     def _note(self, event: dict[str, Any]) -> None:
         unit, patience = self.unit, self._patience * LARGE_PATIENCE

@@ -10,10 +10,10 @@ from ulprit.report.findings import Where
 from ulprit.tracing import evidence
 from ulprit.tracing.alignment import op_name
 from ulprit.tracing.evidence import ARITHMETIC, Clue, Reason, kind_of
-from ulprit.tracing.format import Role
+from ulprit.tracing.format import Mark, Role
 from ulprit.tracing.reader import Entry
 from ulprit.tracing.settings import SIDES, Difference, differences, reaching
-from ulprit.tracing.sources import Origin, Source
+from ulprit.tracing.sources import Origin, Source, rounding_of
 from ulprit.verdicts import Cause, Verdict
 
 MOST_OPS = 6
@@ -37,13 +37,16 @@ class Divergence:
     count: int
     size: float  # relative to the largest value of a sample, and 0 if the sample misses it
     cause: Reason = Reason.UNKNOWN
-    verdict: Verdict | None = None  # None where the runs do not compute the same thing
+    verdict: Verdict | None = None  # None unless the runs are known to compute the same thing
     side: str | None = None  # that has the bug, or loses precision
     measured: list[str] = field(default_factory=list)
     likely: list[str] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)
     advice: str | None = None
     variables: dict[str, str] = field(default_factory=dict)  # the advice, as an environment for both runs
+    grows_from: float | None = None  # the size of an earlier difference that reaches it
+    is_screened: bool = False  # and so not judged
+    turn: int = 1  # how often the op has run on its line by then
 
 
 def with_clues(found: Divergence, clues: list[Clue], guess: Clue, settings: list[Difference]) -> Divergence:
@@ -64,9 +67,10 @@ def explain(source: Source) -> Divergence:
     entries = [each for stretch in source.stretches for each in stretch]
     worst = min(entries, key=lambda each: (each.verdict is not Verdict.BUG, each.verdict is not Verdict.IMPRECISE))
     if source.origin is Origin.GAP and worst.verdict is not Verdict.BUG:
-        worst = min(filter(None, source.stretches), key=len)[0]
+        worst = _naming(source.stretches)
     calls = [stretch[0].number if stretch else None for stretch in source.stretches]
     found = Divergence(worst.signature.op, worst.where, worst.module, calls, source.count, float(f"{source.size:.2g}"))
+    found = replace(found, grows_from=source.grows_from, turn=worst.trace.turn_of(worst))
     if source.origin is Origin.DATA:
         return _of_the_data(found, source)
     found = _judged(found, source)
@@ -75,11 +79,24 @@ def explain(source: Source) -> Divergence:
     return _of_a_gap(found, source) if source.origin is Origin.GAP else _of_an_op(found, *entries)
 
 
+def _naming(stretches: tuple[list[Entry], list[Entry]]) -> Entry:
+    """The call that stands for a gap: the first of extra ones, or else the fused one where there is one."""
+    if not all(stretches):
+        return max(stretches, key=len)[0]
+    heavy = [[each for each in own if each.signature.role is not Role.ELEMENTWISE] or own for own in stretches]
+    return min(heavy, key=len)[-1]
+
+
 def _judged(found: Divergence, source: Source) -> Divergence:
     for verdict in (Verdict.BUG, Verdict.IMPRECISE, Verdict.UNCHECKED):
         sides = [side for side, own in zip(SIDES, source.stretches, strict=True) if verdict in [e.verdict for e in own]]
         if sides:
             return replace(found, verdict=verdict, side=" and ".join(sides))
+    screened = [
+        side for side, own in zip(SIDES, source.stretches, strict=True) if any(Mark.SCREENED in e.state for e in own)
+    ]
+    if screened:
+        return replace(found, verdict=Verdict.UNCHECKED, side=" and ".join(screened), is_screened=True)
     return replace(found, verdict=Verdict.ROUNDING)
 
 
@@ -87,13 +104,21 @@ def _typed(entry: Entry) -> str:
     return ", ".join(f"{dtype}{shape}" for dtype, shape in entry.signature.inputs) or "no array"
 
 
+def _of_the_dtypes(found: Divergence, a: Entry, b: Entry) -> Divergence | None:
+    for arrays in (a.signature.outputs[:1], b.signature.outputs[:1]), (a.signature.inputs, b.signature.inputs):
+        for (one, _), (other, _) in zip(*arrays, strict=False):
+            if one != other:
+                text, advice = f"it computes in {one} in A and in {other} in B", "use the same dtype in both runs"
+                return replace(found, cause=Reason.PRECISION, verdict=None, side=None, measured=[text], advice=advice)
+    return None
+
+
 def _of_the_data(found: Divergence, source: Source) -> Divergence:
     [a], [b] = source.stretches
-    if a.dtype != b.dtype:
-        text = f"it computes in {a.dtype} in A and in {b.dtype} in B"
-        return replace(found, cause=Reason.PRECISION, measured=[text], advice="use the same dtype in both runs")
+    if (of_dtypes := _of_the_dtypes(found, a, b)) is not None:
+        return of_dtypes
     if source.is_only_options:
-        text = "its arrays are equal, but a number or an option differs"
+        text = "its code differs" if a.signature.role is Role.FUSED else "a number or an option differs"
     elif _typed(a) != _typed(b):
         text = f"it gets {_typed(a)} in A and {_typed(b)} in B, and their first rows differ or cannot be matched"
     else:
@@ -103,9 +128,9 @@ def _of_the_data(found: Divergence, source: Source) -> Divergence:
 
 
 def _is_small(size: float, entries: list[Entry]) -> bool:
-    """At most the lower half of the digits. This only words the cause; the verdicts are the judge's."""
-    is_narrow = any("16" in each.dtype or each.shortcut for each in entries)
-    return size < (2**-4 if is_narrow else 2**-10)
+    """As rounding usually is. This only words the cause; the verdicts are the judge's."""
+    roundoff, factor = rounding_of("bfloat16" if each.shortcut else each.dtype for each in entries)
+    return size < roundoff * factor
 
 
 def _guess(entry: Entry) -> Clue:
@@ -121,12 +146,12 @@ def _of_a_gap(found: Divergence, source: Source) -> Divergence:
     entries = [each for stretch in source.stretches for each in stretch]
     names = [list(dict.fromkeys(op_name(each.signature) for each in stretch)) for stretch in source.stretches]
     a, b = (", ".join(own[:MOST_OPS]) + ", ..." * (len(own) > MOST_OPS) or "nothing" for own in names)
-    found = replace(found, measured=[f"here A runs {a}, and B runs {b}"])
+    found = replace(found, verdict=None, side=None, measured=[f"here A runs {a}, and B runs {b}"])
     narrowest = [min((each.dtype[-2:] for each in stretch), default="32") for stretch in source.stretches]
     if "_to_copy" in [*names[0], *names[1]] and narrowest[0] != narrowest[1]:
         return replace(found, cause=Reason.PRECISION, advice="use the same dtype, and autocast in both runs or in none")
-    if not all(source.stretches) or not _is_small(source.size, entries):
-        return replace(found, cause=Reason.CONTROL_FLOW, verdict=None, side=None)
+    if source.grows_from or not all(source.stretches) or not _is_small(source.size, entries):
+        return replace(found, cause=Reason.CONTROL_FLOW)
     guess = min(map(_guess, entries), key=lambda each: [Reason.ORDER, Reason.LIBRARY, Reason.FMA].index(each.reason))
     likely = ["one side fuses what the other computes in steps", guess.text]
     return replace(found, cause=guess.reason, likely=likely, advice="use the same kernel or backend in both runs")
@@ -143,7 +168,9 @@ def _of_the_state(a: Entry, b: Entry) -> tuple[list[Clue], list[Clue]]:
         if a.state.get(key) != b.state.get(key)
     ]
     keys = ("rounding_mode", "flushes_subnormals")
-    if all(each.state.get(key) == each.trace.states[-1].get(key) for each in (a, b) for key in keys):
+    if all(
+        each.state.get(key) == each.trace.entry(each.trace.length - 1).state.get(key) for each in (a, b) for key in keys
+    ):
         clues += evidence.of_the_threads([a.probe, b.probe])
     values = np.abs([a.record["sample"], b.record["sample"]])
     is_normal = np.any((values[0] != values[1]) & (values.min(0) > (2.0**-10 if a.dtype == "float16" else 2.0**-100)))
@@ -170,6 +197,12 @@ def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
     (rounding, flushing), settings, guess = _of_the_state(a, b), _settings(a, b), _guess(a)
     if role in (Role.RANDOM, Role.DRAW):
         return _of_a_draw(found, a, b, rounding, settings)
+    if (of_dtypes := _of_the_dtypes(found, a, b)) is not None:
+        return of_dtypes
+    if a.verdict is b.verdict is Verdict.EXACT and a.signature.inputs == b.signature.inputs:
+        return replace(
+            found, verdict=None, measured=["neither result has a rounding error, so the op leaves this open"]
+        )
     if a.signature.inputs != b.signature.inputs and not (rounding or settings):
         return _of_the_batch(found, a, b)
     clues = rounding + [
@@ -184,8 +217,10 @@ def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
     else:
         kind = "matmul" if role is Role.FUSED else kind_of(name)
         clues += list(evidence.of_repeats(probes, kind, a.dtype)) or evidence.of_sums(probes, kind, a.dtype)
-        if not settings:
+        if not settings and found.verdict is not Verdict.UNCHECKED:
             guess = Clue(Reason.NONDETERMINISM, "no setting differs, so the order of its additions varies by itself")
+    if Verdict.UNCHECKED in (a.verdict, b.verdict) and not _is_small(found.size, [a, b]):
+        return replace(found, settings=list(map(str, settings)))  # nothing links it to what the probes show
     if any(each.reason is Reason.PRECISION for each in clues[:1]) and not any(each.advice for each in settings):
         found = replace(found, advice="turn off TF32 or its like in the vendor's settings")
     return with_clues(found, clues + flushing, guess, settings)

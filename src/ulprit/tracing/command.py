@@ -15,9 +15,11 @@ from ulprit.report.text import plural
 from ulprit.tracing import probes, wording
 from ulprit.tracing.causes import Divergence, explain
 from ulprit.tracing.comparison import compare
+from ulprit.tracing.doubts import doubts
 from ulprit.tracing.reader import Trace
 from ulprit.tracing.settings import SIDES
 from ulprit.tracing.sources import sources
+from ulprit.tracing.threads import set_aside_equal_calls
 
 
 @dataclass(frozen=True)
@@ -41,22 +43,36 @@ def _answer(found: list[Divergence], answer: str, sections: list[Section]) -> Le
 
 
 def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Question) -> Ledger:
-    comparison = compare(first, second)
-    found, paired, notes = list(map(explain, sources(comparison))), len(comparison.size), []
+    unordered, comparison = set_aside_equal_calls(first, second), compare(first, second)
+    paired, notes = len(comparison.size), []
+    if not paired + unordered:
+        raise UsageError(
+            f"cannot compare {names[0]} with {names[1]}: no calls match. ulprit compare takes saved results."
+        )
     for side, name, trace in zip(SIDES, names, (first, second), strict=True):
         alone = int(trace.matters.sum()) - paired
         facts = [plural(trace.length, "call"), alone and f"{alone:,} of them only here"]
         facts.append("" if trace.is_whole else "cut short, and so without a probe")
         notes.append(f"{side} is {name}: {', '.join(str(each) for each in facts if each)}.")
+    notes += [f"{plural(unordered, 'call')} of other threads agree, in whatever order they came."] * bool(unordered)
+    cut = [side for side, trace in zip(SIDES, (first, second), strict=True) if not trace.is_whole]
+    found = list(map(explain, sources(comparison)))
+    unsettled = doubts(comparison, found)
+    unsettled += [f"The trace of {' and '.join(cut)} is cut short, and nothing is known of the rest."] * bool(cut)
+    closing = [Section("Not established", unsettled)] * bool(unsettled) + [Section("Runs", notes)]
     if not found:
-        extent = "" if first.is_whole and second.is_whole else ", as far as both traces go"
-        answer = f"{question.if_equal}{extent} ({plural(paired, 'call')} compared)."
-        if not paired:
-            raise UsageError("the traces have no call in common, so nothing can be compared.")
-        return _answer([], answer, [Section("Runs", notes)])
+        unlike = comparison.has_other_dtype.any() or comparison.outputs_differ.any()
+        equal = (
+            "no source of difference was found, but the runs' dtypes or bits differ" if unlike else question.if_equal
+        )
+        answer = f"{equal}{', as far as both traces go' * bool(cut)} ({plural(paired + unordered, 'call')} compared)."
+        ledger = _answer([], " ".join([answer, *unsettled[:1]]), closing)
+        ledger.facts.update(doubts=unsettled, is_complete=not cut)
+        return ledger
     decision = wording.first_decision(comparison)
-    sections = [*wording.sections(found), wording.growth(comparison, decision), Section("Runs", notes)]
-    ledger = _answer(found, wording.headline(found, question.if_different), sections)
+    sections = [*wording.sections(found), wording.growth(comparison, decision), *closing]
+    ledger = _answer(found, wording.headline(found, question.if_different, unsettled), sections)
+    ledger.facts.update(doubts=unsettled, is_complete=not cut)
     ledger.facts["first_decision"] = decision and {
         "call": int(comparison.calls[0][decision[0]]),
         "summary": decision[1],

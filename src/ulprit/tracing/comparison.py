@@ -27,6 +27,7 @@ class Comparison:
     outputs_differ: Array
     first_output_differs: Array
     size: Array  # of the difference, from the samples
+    has_other_dtype: Array  # such results count as equal if their samples are
 
 
 def shared_parts(first: Typed | None, second: Typed | None, batches: tuple[Batch, Batch]) -> tuple[int, int]:
@@ -48,6 +49,10 @@ def _plan(first: Signature, second: Signature, batches: tuple[Batch, Batch]) -> 
     inputs = [shared_parts(a, b, batches) for a, b, _ in zip_longest(first.inputs, second.inputs, range(INPUTS))]
     outputs = [shared_parts(a, b, batches) for a, b in zip(first.outputs, second.outputs, strict=False)]
     return [*inputs[:INPUTS], *[*outputs, *[(UNLIKE, WHOLE)] * OUTPUTS][:OUTPUTS]]
+
+
+def _differ_only_in_dtype(first: Signature, second: Signature) -> bool:
+    return any(a[0] != b[0] and a[1] == b[1] for a, b in zip(first.outputs[:1], second.outputs[:1], strict=False))
 
 
 def _differ(first: Array, second: Array, plan: Array) -> Array:
@@ -72,7 +77,8 @@ def compare(first: Trace, second: Trace) -> Comparison:
     count, width = len(calls[0]), len(second.signatures)
     keys = first.columns["signature"][calls[0]].astype(np.int64) * width + second.columns["signature"][calls[1]]
     unique, which = np.unique(keys, return_inverse=True)
-    pairs = ((first.signatures[key // width], second.signatures[key % width]) for key in unique.tolist())
+    pairs = [(first.signatures[key // width], second.signatures[key % width]) for key in unique.tolist()]
+    has_other_dtype = np.array([_differ_only_in_dtype(*pair) for pair in pairs], bool)[which]
     plans = np.array([_plan(*pair, (first.batch, second.batch)) for pair in pairs], np.int8)
     inputs, outputs = np.zeros((count, INPUTS), bool), np.zeros((count, OUTPUTS), bool)
     options, size = np.zeros(count, bool), np.zeros(count, np.float32)
@@ -86,4 +92,6 @@ def compare(first: Trace, second: Trace) -> Comparison:
             for part in (slice(IN_THE_ROW), slice(IN_THE_ROW, None))
         )
         size[piece] = np.where(plan[:, INPUTS, 0] >= 0, of_the_row, of_all)
-    return Comparison((first, second), calls, inputs, options, np.asarray(outputs.any(1)), outputs[:, 0], size)
+    outputs[has_other_dtype & (size == 0)] = False
+    differ = np.asarray(outputs.any(1))
+    return Comparison((first, second), calls, inputs, options, differ, outputs[:, 0], size, has_other_dtype)

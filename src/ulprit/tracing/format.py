@@ -43,6 +43,14 @@ Typed: TypeAlias = tuple[str, list[int]]  # a dtype and a shape
 Batch: TypeAlias = tuple[int, int] | None  # the row of interest, and how many rows there are
 
 
+class Mark(Word):
+    """What a call's state may say of it, besides the settings."""
+
+    NON_FINITE = "has_non_finite_results"
+    SCREENED = "is_screened"
+    OTHER_THREAD = "is_in_another_thread"
+
+
 class Role(Word):
     RANDOM = "random"
     DRAW = "draw"  # random, and a decision

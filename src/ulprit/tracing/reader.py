@@ -16,7 +16,7 @@ from ulprit.probing.measure import Probe
 from ulprit.report.findings import Where
 from ulprit.report.records import from_json
 from ulprit.report.storage import TRACE_FILES
-from ulprit.tracing.format import FORMAT, RECORD, SEVERAL, SHORTCUTS, VERDICTS, Batch, Signature
+from ulprit.tracing.format import FORMAT, RECORD, SEVERAL, SHORTCUTS, VERDICTS, Batch, Mark, Signature
 from ulprit.verdicts import Cause, Verdict
 
 PIECE = 2**15  # records
@@ -77,6 +77,7 @@ class Trace:
         self.environment: dict[str, Any] = {"devices": {}}
         self.batch: Batch = None
         self.is_whole = False
+        self._calls: int | None = None  # as its last line counts them
         try:
             self._read_lines(lines)
             self._read_columns()
@@ -114,7 +115,8 @@ class Trace:
         elif "environment" in entry:
             devices = {**self.environment["devices"], **entry["environment"]["devices"]}
             self.environment = {**self.environment, **entry["environment"], "devices": devices}
-        self.is_whole |= "is_whole" in entry
+        elif "is_whole" in entry:
+            self.is_whole, self._calls = True, entry.get("calls")
 
     def _read_columns(self) -> None:
         """The few that are needed of all calls at once."""
@@ -129,6 +131,10 @@ class Trace:
         self.is_whole &= bool(is_known.all()) and self._file.stat().st_size % RECORD.itemsize == 0
         self.length = int(np.argmin(np.append(is_known, False)))
         self.columns = columns = columns[: self.length]
+        # Each signature is written for a call, so one that is left over shows a cut too.
+        self.is_whole &= self._calls in (None, self.length) and len(np.unique(columns["signature"])) == len(
+            self.signatures
+        )
         writers = columns["writers"]
         is_unknown = (columns["verdict"] >= len(VERDICTS)) | (columns["shortcut"] >= len(SHORTCUTS))
         if is_unknown.any() or np.any((writers < SEVERAL) | (writers >= np.arange(self.length)[:, None])):
@@ -143,6 +149,15 @@ class Trace:
         for call in np.flatnonzero(is_initial)[::-1]:
             is_read[writers[call]] |= is_read[call]
         return np.asarray(is_initial & ~is_read[:-2])
+
+    def marked(self, mark: Mark) -> Array:
+        return np.take(np.array([mark in each for each in self.states], bool), self.columns["state"])
+
+    def turn_of(self, entry: Entry) -> int:
+        """How often its op has run on its line, itself included."""
+        own = entry.signature.op, entry.signature.place
+        is_alike = np.array([(each.op, each.place) == own for each in self.signatures])
+        return int(is_alike[self.columns["signature"][: entry.number + 1]].sum())
 
     def records(self, numbers: Array | slice) -> Array:
         """The file is mapped anew each time, so that its pages do not add up."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -16,6 +16,9 @@ from ulprit.verdicts import Verdict
 
 MOST_SOURCES = 200  # of each origin
 LONGEST_STRETCH = 256  # calls of one gap that are looked at
+# By bits of a dtype's name: its unit roundoff, and the factor by which a few sound ops rarely enlarge a difference.
+# They only choose which places are pointed out. No verdict rests on them.
+GROWTH = {"16": (2.0**-8, 8), "32": (2.0**-24, 128), "64": (2.0**-53, 128)}
 
 
 class Origin(Enum):
@@ -34,6 +37,7 @@ class Source:
     size: float
     count: int = 1
     is_only_options: bool = False
+    grows_from: float | None = None  # the size of the difference that it was handed, if that is far smaller
 
 
 class _Side:
@@ -53,6 +57,11 @@ class _Side:
     def last_calls(self, gaps: Array) -> Array:
         return np.asarray(self.alone[np.searchsorted(self.gaps, gaps, "right") - 1])
 
+    def handed(self, calls: Array, sizes: Array) -> float:
+        """The largest difference among their inputs."""
+        pairs = self.pair[self.trace.columns["writers"][calls]]
+        return float(sizes[pairs[pairs >= 0]].max(initial=0))
+
     def signatures(self, calls: Array) -> list[Signature]:
         return [self.trace.signatures[each] for each in np.unique(self.trace.columns["signature"][calls])]
 
@@ -60,7 +69,7 @@ class _Side:
 def sources(comparison: Comparison) -> list[Source]:
     sides = [_Side(*each) for each in zip(comparison.traces, comparison.calls, strict=True)]
     differs = np.append(comparison.outputs_differ, False)
-    has_other_inputs = comparison.inputs_differ.any(1)
+    has_other_inputs = np.asarray(comparison.inputs_differ.any(1))
     is_bug = np.any([each.trace.columns["verdict"][each.paired] == VERDICTS.index(Verdict.BUG) for each in sides], 0)
     arises = differs[:-1] & (is_bug | ~(has_other_inputs | comparison.options_differ))
     found = [*_grouped(Origin.OP, arises, comparison), *_gaps(comparison, sides, differs)]
@@ -69,9 +78,23 @@ def sources(comparison: Comparison) -> list[Source]:
     for side in sides:
         is_explained |= differs[side.pair[side.writers]] | (side.gap[side.writers] >= 0)
         is_explained |= (side.writers == SEVERAL) & (np.arange(len(side.paired)) > earliest)[:, None]
-    is_new = (comparison.inputs_differ & ~is_explained).any(1) | (comparison.options_differ & ~has_other_inputs)
-    found += _grouped(Origin.DATA, differs[:-1] & is_new & ~arises, comparison)
+    has_new_data = (comparison.inputs_differ & ~is_explained).any(1)
+    found += _grouped(Origin.DATA, differs[:-1] & has_new_data & ~arises, comparison)
+    for each in _grouped(Origin.DATA, differs[:-1] & comparison.options_differ & ~has_new_data & ~arises, comparison):
+        pair = int(each.position)
+        handed = max(side.handed(side.paired[pair : pair + 1], comparison.size) for side in sides)
+        grows_from = _far_smaller(handed, each.size, each.stretches) if has_other_inputs[pair] else None
+        found.append(replace(each, is_only_options=True, grows_from=grows_from))
     return sorted(found, key=lambda each: each.position)
+
+
+def rounding_of(dtypes: Iterable[str]) -> tuple[float, int]:
+    return max((GROWTH.get(each[-2:], GROWTH["16"]) for each in dtypes), default=GROWTH["32"])
+
+
+def _far_smaller(handed: float, size: float, stretches: tuple[list[Entry], list[Entry]]) -> float | None:
+    roundoff, factor = rounding_of(each.dtype for stretch in stretches for each in stretch)
+    return max(handed, roundoff) if size > factor * max(handed, roundoff) else None
 
 
 def _grouped(origin: Origin, chosen: Array, comparison: Comparison) -> Iterator[Source]:
@@ -85,12 +108,11 @@ def _grouped(origin: Origin, chosen: Array, comparison: Comparison) -> Iterator[
     _, starts, counts = np.unique(keys, return_index=True, return_counts=True)
     for start, count in sorted(zip(pairs[starts].tolist(), counts.tolist(), strict=True))[:MOST_SOURCES]:
         entries = [first.entry(comparison.calls[0][start])], [second.entry(comparison.calls[1][start])]
-        is_only_options = not comparison.inputs_differ[start].any()
-        yield Source(origin, start, entries, float(comparison.size[start]), count, is_only_options)
+        yield Source(origin, start, entries, float(comparison.size[start]), count)
 
 
 def _gaps(comparison: Comparison, sides: list[_Side], differs: Array) -> Iterator[Source]:
-    """Those that leave a difference, and were not handed one."""
+    """Those that leave a difference, and were handed none or a far smaller one."""
     count = len(comparison.size) + 1
     is_read, leaves, inherits = np.zeros((3, count + 1), bool)
     size = np.full(count + 1, np.nan, np.float32)
@@ -117,8 +139,26 @@ def _gaps(comparison: Comparison, sides: list[_Side], differs: Array) -> Iterato
         key = tuple((each.op, each.place) for side in sides for each in side.signatures(side.calls_in(gap)[:1]))
         groups.setdefault(key, []).append(gap)
     for gap, *others in list(groups.values())[:MOST_SOURCES]:
-        one, other = ([side.trace.entry(each) for each in side.calls_in(gap)[:LONGEST_STRETCH]] for side in sides)
-        yield Source(Origin.GAP, gap - 0.5, (one, other), float(np.nan_to_num(size[gap], nan=1)), 1 + len(others))
+        yield Source(
+            Origin.GAP, gap - 0.5, _stretches(sides, gap), float(np.nan_to_num(size[gap], nan=1)), 1 + len(others)
+        )
+    handed = np.zeros(count + 1, np.float32)
+    for side in sides:
+        writers = side.trace.columns["writers"][side.alone]
+        from_a_gap = np.where(side.gap[writers] != side.gaps[:, None], np.nan_to_num(size)[side.gap[writers]], 0)
+        np.maximum.at(
+            handed, side.gaps, np.maximum(np.append(comparison.size, 0)[side.pair[writers]], from_a_gap).max(1)
+        )
+    candidates = np.flatnonzero((leaves & inherits & (size > min(each for _, each in GROWTH.values()) * handed))[:-1])
+    for gap in candidates[:MOST_SOURCES].tolist():
+        stretches = _stretches(sides, gap)
+        if (grows_from := _far_smaller(float(handed[gap]), float(size[gap]), stretches)) is not None:
+            yield Source(Origin.GAP, gap - 0.5, stretches, float(size[gap]), grows_from=grows_from)
+
+
+def _stretches(sides: list[_Side], gap: int) -> tuple[list[Entry], list[Entry]]:
+    one, other = ([side.trace.entry(each) for each in side.calls_in(gap)[:LONGEST_STRETCH]] for side in sides)
+    return one, other
 
 
 def _goes_on_longer(sides: list[_Side], last_gap: int) -> bool:

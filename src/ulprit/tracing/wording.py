@@ -25,7 +25,7 @@ CAUSES = {
     Reason.NONDETERMINISM: "an op that does not repeat",
     Reason.RANDOM: "other random numbers",
     Reason.INPUTS: "other inputs",
-    Reason.CONTROL_FLOW: "other control flow",
+    Reason.CONTROL_FLOW: "other ops or control flow",
     Reason.BUG: "a bug",
     Reason.UNKNOWN: "something unknown",
 }
@@ -34,20 +34,27 @@ CAUSES = {
 def _verdict(divergence: Divergence) -> str:
     words: dict[Verdict | None, str] = {
         Verdict.BUG: f"a BUG in {divergence.side}",
-        Verdict.IMPRECISE: f"lost precision in {divergence.side}, not a bug",
-        Verdict.UNCHECKED: f"unchecked in {divergence.side}",
-        Verdict.ROUNDING: "rounding, not a bug",
+        Verdict.IMPRECISE: f"lost precision in {divergence.side}",
+        Verdict.UNCHECKED: f"{'only screened' if divergence.is_screened else 'unchecked'} in {divergence.side}",
+        Verdict.ROUNDING: "rounding",
     }
     return words.get(divergence.verdict, "")
 
 
-def headline(found: list[Divergence], opening: str) -> str:
+def headline(found: list[Divergence], opening: str, doubts: list[str]) -> str:
     first, bug = found[0], next((each for each in found if each.verdict is Verdict.BUG), None)
     because = f"{'probably ' * bool(first.likely)}because of {CAUSES[first.cause]}"
     if first is bug:
         return f"{opening} {first.op} at {first.where}, because of {_verdict(first)}."
-    text = f"{opening} {first.op} at {first.where}, {because}." + f" That is {_verdict(first)}." * bool(first.verdict)
-    return text + (f" Later there is {_verdict(bug)}: {bug.op} at {bug.where}." if bug else "")
+    text = f"{opening} {first.op} at {first.where}, {because}."
+    if first.verdict in (Verdict.ROUNDING, Verdict.IMPRECISE):
+        text += (
+            f" That op's difference is {_verdict(first)}."
+            if doubts or bug
+            else f" That is {_verdict(first)}, not a bug."
+        )
+    text += f" Later there is {_verdict(bug)}: {bug.op} at {bug.where}." if bug else ""
+    return " ".join([text, *doubts[:1]])
 
 
 def in_full(divergence: Divergence) -> list[tuple[str, str]]:
@@ -74,7 +81,7 @@ def sections(found: list[Divergence]) -> list[Section]:
             each.module or str(each.where),
             f"{each.count:,}",
             f"{each.cause}{'?' * bool(each.likely)}",
-            _verdict(each),
+            _verdict(each) or (f"grows from {each.grows_from:.0e} to {each.size:.1g}" if each.grows_from else ""),
         ]
         for each in others[:MOST_ROWS]
     ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,13 +14,28 @@ from typing import Any, ClassVar
 import numpy as np
 import xxhash
 
-from ulprit.core.formats import Array
+from ulprit import blind_spots
+from ulprit.containment.files import AppendedFile
+from ulprit.core.formats import Array, is_float
 from ulprit.probing.device import Device
 from ulprit.probing.measure import measure
 from ulprit.report.findings import Where
+from ulprit.report.folder import is_foreign
 from ulprit.report.storage import TRACE_FILES
 from ulprit.tracing.fingerprints import Fingerprint, Fingerprinter, in_slots
-from ulprit.tracing.format import FORMAT, INPUTS, OUTPUTS, OUTSIDE, RECORD, SEVERAL, SHORTCUTS, VERDICTS, Batch, Role
+from ulprit.tracing.format import (
+    FORMAT,
+    INPUTS,
+    OUTPUTS,
+    OUTSIDE,
+    RECORD,
+    SEVERAL,
+    SHORTCUTS,
+    VERDICTS,
+    Batch,
+    Mark,
+    Role,
+)
 from ulprit.verdicts import Judgement
 
 
@@ -50,6 +64,7 @@ class Traced:
     generator: bytes = b""
     may_copy: bool = False
     is_initial: bool = False
+    is_screened: bool = False
 
 
 class Writer:
@@ -57,7 +72,9 @@ class Writer:
 
     def __init__(self, folder: Path, root: Path, batch: Batch = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._records, self._lines = ((folder / name).open("wb", buffering=0) for name in TRACE_FILES)
+        if foreign := [name for name in TRACE_FILES if is_foreign(folder / name)]:
+            raise FileExistsError(f"{folder / foreign[0]} is not from ulprit, and would be replaced")
+        self._records, self._lines = (AppendedFile(folder / name) for name in TRACE_FILES)
         self.root, self.is_paused, self._fingerprinter = root, False, Fingerprinter(batch)
         self._numbers: dict[str, dict[Hashable, int]] = {"place": {}, "signature": {}, "state": {}}
         self._devices: dict[str, Callable[[], Device]] = {}
@@ -65,7 +82,7 @@ class Writer:
         self._line(format=FORMAT, batch=batch)
 
     def _line(self, **fields: Any) -> None:
-        self._lines.write(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+        self._lines.append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
 
     def _number(self, table: str, key: Hashable, entry: object) -> int:
         numbers = self._numbers[table]
@@ -92,12 +109,18 @@ class Writer:
         writers[INPUTS - 1] = SEVERAL if len(inputs) > INPUTS else writers[INPUTS - 1]
         shortcut = next((each.cause for each in call.judgement.problems if each.cause in SHORTCUTS[1:]), None)
         types = [tuple((each.dtype, each.shape) for each in own) for own in (inputs[:INPUTS], outputs[:OUTPUTS])]
+        marks = {
+            Mark.NON_FINITE: not all(map(_is_finite, call.outputs)),
+            Mark.SCREENED: call.is_screened,
+            Mark.OTHER_THREAD: threading.get_ident() != threading.main_thread().ident,
+        }
+        state = {**call.state, **{mark.value: True for mark, is_so in marks.items() if is_so}}
         with self._lock:
             place = self._number("place", (call.where, call.module), [*astuple(call.where), call.module])
             signature = call.op, call.device, place, call.role, *types
             record = (
                 self._number("signature", signature, signature),
-                self._number("state", tuple(call.state.items()), call.state),
+                self._number("state", tuple(state.items()), state),
                 VERDICTS.index(call.judgement.verdict),
                 SHORTCUTS.index(shortcut),
                 is_copy,
@@ -109,26 +132,30 @@ class Writer:
                 in_slots([each.fingerprint for each in outputs], OUTPUTS),
                 self._fingerprinter.sample(call.outputs[0] if outputs else np.zeros(0)),
             )
-            self._records.write(np.array(record, RECORD).tobytes())
+            self._records.append(np.array(record, RECORD).tobytes())
             self._calls += 1
             return writers[0] if is_copy else self._calls - 1
 
     def give_up(self, reason: str) -> None:
         """A trace with a hole would mislead, so it ends here."""
         Writer.current = None
-        print(f"ulprit: the trace ends after {self._calls:,} calls: {reason}", file=sys.stderr)
+        blind_spots.note("tracing", Judgement.failed(f"the trace ends after {self._calls:,} calls: {reason}"))
 
     def finish(self, with_probes: bool) -> None:
         """The probe comes last, since it would start the worker threads before the program has set their state."""
         if Writer.current is self:
             Writer.current = None
             with suppress(OSError):
-                self._line(is_whole=True)
+                self._line(is_whole=True, calls=self._calls)
             for name, opened in self._devices.items() if with_probes else ():
                 with suppress(Exception):  # a device that has crashed
                     self._line(probe=measure(opened(), in_threads=False)[0], device=name)
         self._records.close()
         self._lines.close()
+
+
+def _is_finite(array: Array) -> bool:
+    return not is_float(array) or bool(np.isfinite(array).all())
 
 
 @contextmanager

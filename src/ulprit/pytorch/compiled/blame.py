@@ -61,10 +61,10 @@ class Case:
                 for factor in way.history:
                     Run.on_copies([each * factor if type(each) is float else each for each in self.args]).call(function)
                 found = self._gradients(own.call(function))
-            pairs = runs.forward_pairs(own.args, own.results, eager, tape)
+            pairs = runs.forward_pairs(runs.names_of(self.graph), own.args, own.results, eager, tape)
             pairs |= {f"gradient {at}": pair for at, pair in enumerate(zip(found, expected, strict=True))}
             with hooks.unobserved():
-                problems = runs.broken_contracts(own.args, eager, tape, pairs).problems
+                problems = runs.broken_contracts(runs.names_of(self.graph), own.args, eager, tape, pairs).problems
                 problems = problems or runs.on_the_host(pairs, tape).judgement.problems
             return next((each for each in problems if each.is_a_fault), None)
         return None

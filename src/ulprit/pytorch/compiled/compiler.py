@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import re
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -14,35 +14,55 @@ from unittest.mock import patch
 import torch
 from torch.fx import GraphModule
 
-from ulprit.import_hook import after_import
+from ulprit.blind_spots import once_imported
+from ulprit.containment.quiet import Silenced
 
 _torch: Any = torch
 _own = threading.local()
 
 
-def wrap_graphs(wrap: Callable[[GraphModule, Callable[..., Any], Any], Callable[..., Any]]) -> None:
-    """`wrap` gets each graph as Dynamo captured it, its compiled form and the backend. No cache skips this place."""
+def wrap_graphs(wrap: Callable[[GraphModule | None, Callable[..., Any], Any], Callable[..., Any]]) -> None:
+    """`wrap` gets each graph as Dynamo captured it, or None if that cannot be kept, its compiled form and the backend.
+
+    No cache skips this place.
+    """
 
     def install() -> None:
         output_graph = sys.modules["torch._dynamo.output_graph"].OutputGraph
         call_backend = output_graph.call_user_compiler
 
         def wrapping(output: Any, graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
+            if output.export or getattr(_own, "is_compiling", False):
+                return call_backend(output, graph, *args, **kwargs)
             captured = None
-            if not (output.export or getattr(_own, "is_compiling", False)):
-                with suppress(Exception):
-                    captured = copy_of(graph)  # backends rewrite it in place
-            compiled = call_backend(output, graph, *args, **kwargs)
-            return compiled if captured is None else wrap(captured, compiled, output.compiler_fn)
+            with suppress(Exception):
+                captured = copy_of(graph)  # backends rewrite it in place
+                captured.meta["arguments"] = argument_names(graph)
+            return wrap(captured, call_backend(output, graph, *args, **kwargs), output.compiler_fn)
 
         output_graph.call_user_compiler = wrapping
         _torch._dynamo.reset_code_caches()  # what was compiled earlier would run unseen
 
-    after_import("torch._dynamo", install)
+    once_imported("torch._dynamo", install)
 
 
 def copy_of(graph: GraphModule) -> GraphModule:
     return GraphModule(graph, copy.deepcopy(graph.graph))
+
+
+def argument_names(graph: GraphModule) -> list[str]:
+    """As the program spells them: "x", or "self.linear.weight"."""
+    names = []
+    for node in graph.graph.find_nodes(op="placeholder"):
+        spelled = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
+        spelled = re.sub(r"(\._modules|\._parameters|\._buffers|\b[LG])\['(\w+)'\]", r".\2", _called(spelled))
+        names.append(spelled.replace("(.", "(").lstrip("."))
+    return names if len(set(names)) == len(names) else [f"{name} (argument {at})" for at, name in enumerate(names)]
+
+
+def _called(name: Any) -> str:
+    """It is a method in older releases."""
+    return str(name() if callable(name) else name)
 
 
 def backend_name(backend: Any) -> str:
@@ -55,8 +75,7 @@ def own_compilation(without_rewrites: bool = False, with_eager_draws: bool = Fal
     from torch._inductor.fx_passes import post_grad
 
     settings: dict[str, bool] = {"fallback_random": True} if with_eager_draws else {}
-    with ExitStack() as stack, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with ExitStack() as stack, Silenced():
         if without_rewrites:
             settings |= dict.fromkeys(("pattern_matcher", "joint_graph_constant_folding", "fx_graph_cache"), False)
             stack.enter_context(_torch._functorch.config.patch(enable_autograd_cache=False))

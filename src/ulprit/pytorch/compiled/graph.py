@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,18 +12,23 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ulprit.containment import signals
+from ulprit.containment.failures import failure_of
+from ulprit.containment.quiet import Silenced
+from ulprit.containment.stack import Headroom
 from ulprit.core.rule import NoJudgement, Reference
 from ulprit.pytorch import devices, hooks
 from ulprit.pytorch.compiled import compiler, runs
 from ulprit.pytorch.compiled.blame import blamed
 from ulprit.pytorch.compiled.runs import Pairs, Run
-from ulprit.pytorch.guard import failure_of, guarded
-from ulprit.pytorch.pipeline import SKIPPED, Pipeline
-from ulprit.pytorch.recorder import Event
+from ulprit.pytorch.execution import Execution
+from ulprit.pytorch.guard import guarded
+from ulprit.pytorch.pipeline import Pipeline
+from ulprit.pytorch.recorder import SKIPPED, Event
 from ulprit.pytorch.screening.profiles import HEADROOM
 from ulprit.pytorch.screening.random_state import RandomState
 from ulprit.pytorch.screening.readings import differs, fetch, gap
-from ulprit.pytorch.sites import calling_site
+from ulprit.pytorch.sites import Site, calling_site
 from ulprit.pytorch.taping.tape import Tape, WritesBorrowedError
 from ulprit.pytorch.tensors import tensors_in
 from ulprit.pytorch.traced import traced
@@ -49,6 +54,21 @@ class _Call:
     twin: Run | None = None
 
 
+def checked(
+    pipeline: Pipeline, is_watching: Callable[[], bool], graph: GraphModule | None, compiled: Any, backend: Any
+) -> Callable[..., Any]:
+    if graph is not None:
+        return CheckedGraph(pipeline, is_watching, graph, compiled, backend)
+
+    def unchecked(*args: Any) -> Any:
+        failure = Judgement.unchecked(Kind.CHECK_FAILED, "its graph could not be copied")
+        for recorder in pipeline.recorders if is_watching() else ():
+            recorder.record(Event(OP, devices.HOST, calling_site(), {}, judgement=failure))
+        return compiled(*args)
+
+    return unchecked
+
+
 class CheckedGraph:
     def __init__(
         self, pipeline: Pipeline, is_watching: Callable[[], bool], graph: GraphModule, compiled: Any, backend: Any
@@ -63,11 +83,23 @@ class CheckedGraph:
     def __call__(self, *args: Any) -> Any:
         if not self._is_watching():
             return self._compiled(*args)
-        named = {f"input {at}": each for at, each in enumerate(args)}
-        event = Event(OP, devices.device_of(tensors_in(args)), calling_site(), named)
-        return traced(partial(self._checked, args, event), None, event, self._pipeline.settle)
+        execution = Execution(partial(self._compiled, *args), may_wait=True)
+        with Headroom():
+            check = partial(self._watched, execution, args)
+            return execution.under(check, partial(Event, OP, devices.HOST, Site(), {}), self._pipeline.recorders)
 
-    def _checked(self, args: Sequence[Any], event: Event) -> Any:
+    def _watched(self, execution: Execution, args: Sequence[Any]) -> Any:
+        event = execution.event = Event(OP, devices.device_of(tensors_in(args)), calling_site(), self._named(args))
+        self._pipeline.checker.other_writers.note_unlocked_work()
+        self._pipeline.checker.unwritten.forget(args)
+        return traced(
+            partial(self._checked, execution, args, event), None, event, self._pipeline.settle, self._graph.code
+        )
+
+    def _named(self, args: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(runs.names_of(self._graph), args, strict=True))
+
+    def _checked(self, execution: Execution, args: Sequence[Any], event: Event) -> Any:
         call, budget = None, self._pipeline.budget
         if not any(each.wants(OP) for each in self._pipeline.recorders) or (budget and budget.is_spent()):
             event.judgement = SKIPPED
@@ -76,7 +108,7 @@ class CheckedGraph:
                 call = self._run_eagerly(args, event)
         is_screened = call is not None and not self._is_for_the_host(call.tape, args, backward=False)
         with hooks.without_modes() if is_screened else nullcontext():  # or its library calls are checked one by one too
-            results = self._compiled(*args)
+            results = execution()
         if call is not None:
             with self._checking(event):
                 self._judge_forward(call, args, list(results), event)
@@ -87,11 +119,12 @@ class CheckedGraph:
     @contextmanager
     def _checking(self, event: Event) -> Iterator[None]:
         started = time.monotonic()
-        try:
-            with hooks.without_modes():
-                yield
-        except Exception as error:
-            event.judgement = failure_of(error)
+        with signals.Held(), Silenced():
+            try:
+                with hooks.without_modes():
+                    yield
+            except Exception as error:
+                event.fail(failure_of(error))
         if self._pipeline.budget is not None:
             self._pipeline.budget.charge(time.monotonic() - started)
 
@@ -118,9 +151,10 @@ class CheckedGraph:
         if call.tape.draws and not call.draws_after.equals(RandomState(event.arguments)):
             call.twin = self._run_the_twin(call)
             args, results = call.twin.args, call.twin.results
-        pairs = runs.forward_pairs(args, results, call.eager, call.tape)
-        with guarded(event.host, partial(setattr, event, "judgement")):
-            contracts = runs.broken_contracts(args, call.eager, call.tape, pairs)
+        names = runs.names_of(self._graph)
+        pairs = runs.forward_pairs(names, args, results, call.eager, call.tape)
+        with guarded(event.host, event.fail):
+            event.judgement = contracts = runs.broken_contracts(names, args, call.eager, call.tape, pairs)
             self._judge(pairs, call.tape, args, event, backward=False)
             event.judgement = Judgement.combine([contracts, event.judgement])
 
@@ -193,15 +227,17 @@ class CheckedGraph:
 
     def _record(self, event: Event, call: _Call | None, backward: bool) -> None:
         for recorder in self._pipeline.recorders:
-            with guarded(event.host):
-                recorder.record(event if recorder.wants(OP) else replace(event, judgement=SKIPPED))
+            recorder.record(event)
+        event.is_recorded = True
+        for recorder in self._pipeline.recorders:
             for problem in event.judgement.problems:
                 key = event.key(problem, recorder.root)
                 finding = recorder.ledger.entries.get(key)
                 if call and problem.is_a_fault and isinstance(finding, Finding) and finding.diagnosis is None:
                     with self._checking(replace(event)), RandomState(event.arguments).replayed():
                         case = self._graph, self._backend, self._arguments(call), backward
-                        recorder.ledger.amend(key, blamed(finding, problem, case, recorder))
+                        with suppress(signals.Interrupted), signals.interruptible():
+                            recorder.ledger.amend(key, blamed(finding, problem, case, recorder))
 
 
 class _Backward:
@@ -232,7 +268,11 @@ class _Backward:
         return {at: each for at, each in zip(run.leaves, found, strict=True) if each is not None}
 
     def before(self, above: Sequence[torch.Tensor | None]) -> None:
-        call, self._expected = self._call, None
+        call, self._expected, self._event = (
+            self._call,
+            None,
+            replace(self._event, judgement=Judgement(Verdict.UNCHECKED)),
+        )
         if self._graph._is_watching():
             with self._graph._checking(self._event), RandomState({"device": self._event.device}).replayed():
                 if call.twin is not None:
@@ -245,16 +285,16 @@ class _Backward:
         graph, call, event, expected = self._graph, self._call, self._event, self._expected
         if not graph._is_watching():
             return
-        if expected is not None:
-            own = {
-                at: each for at, each in zip(self._inputs, below, strict=True) if at is not None and each is not None
-            }
-            found = own if self._twins is None else self._twins
-            pairs = {f"the gradient of input {at}": (found[at], expected[at]) for at in found if at in expected}
-            event.arguments = {f"input {at}": each for at, each in enumerate(call.eager.args)}
-            with graph._checking(event), guarded(event.host, partial(setattr, event, "judgement")):
-                graph._judge(pairs, call.tape, call.eager.args, event, backward=True)
-        graph._record(event, call, backward=True)
+        with graph._checking(event), guarded(event.host, event.fail):
+            if expected is not None:
+                pairs = zip(self._inputs, below, strict=True)
+                own = {at: each for at, each in pairs if at is not None and each is not None}
+                found, event.arguments = own if self._twins is None else self._twins, graph._named(call.eager.args)
+                names = [f"the gradient of {name}" for name in event.arguments]
+                gradients = {names[at]: (found[at], expected[at]) for at in found if at in expected}
+                graph._judge(gradients, call.tape, call.eager.args, event, backward=True)
+        with graph._checking(event):
+            graph._record(event, call, backward=True)
         self._expected = self._twins = None
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from ulprit.core import contract
 from ulprit.core.call import Output
@@ -61,20 +62,25 @@ def _unnoticed() -> Iterator[None]:
         yield
 
 
-def forward_pairs(args: Sequence[Any], results: Sequence[Any], eager: Run, tape: Tape) -> Pairs:
+def names_of(graph: GraphModule) -> list[str]:
+    """Of its arguments."""
+    return list(graph.meta.get("arguments") or (each.name for each in graph.graph.find_nodes(op="placeholder")))
+
+
+def forward_pairs(given: Sequence[str], args: Sequence[Any], results: Sequence[Any], eager: Run, tape: Tape) -> Pairs:
     names = ["the result"] if len(results) == 1 else [f"result {at}" for at in range(len(results))]
     pairs = dict(zip(names, zip(results, eager.results, strict=True), strict=True))
     pairs = {name: pair for name, pair in pairs.items() if isinstance(pair[1], torch.Tensor)}
-    for at, (own, copy) in enumerate(zip(args, eager.args, strict=True)):
+    for name, own, copy in zip(given, args, eager.args, strict=True):
         if isinstance(copy, torch.Tensor) and tape.is_written(copy):
-            pairs[f"input {at}"] = own, copy
+            pairs[name] = own, copy
     return pairs
 
 
-def broken_contracts(args: Sequence[Any], eager: Run, tape: Tape, pairs: Pairs) -> Judgement:
+def broken_contracts(given: Sequence[str], args: Sequence[Any], eager: Run, tape: Tape, pairs: Pairs) -> Judgement:
     kept = [
-        (f"{at}", own, copy)
-        for at, (own, copy) in enumerate(zip(args, eager.args, strict=True))
+        (name, own, copy)
+        for name, own, copy in zip(given, args, eager.args, strict=True)
         if isinstance(copy, torch.Tensor) and not tape.is_written(copy)
         if hooks.storage_key(own) != hooks.storage_key(copy)
     ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import sys
 import time
-import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ulprit.containment import signals
+from ulprit.containment.failures import describe_failure
+from ulprit.containment.quiet import Silenced
 from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.investigation import Results, investigate
 from ulprit.diagnosis.lab import Lab
@@ -26,11 +28,11 @@ from ulprit.pytorch.experiments.plugins import plugin_imports, search_path
 from ulprit.pytorch.experiments.runner import Runner
 from ulprit.pytorch.experiments.sandbox import Fork, Fresh, Sandbox, holds_a_driver
 from ulprit.pytorch.experiments.script import Author, Script
-from ulprit.pytorch.guard import describe_failure
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.ownership import EARLIER_RESULT
-from ulprit.pytorch.tensors import LAZY_DEVICES, tensors_in
+from ulprit.pytorch.tensors import tensors_in
 from ulprit.pytorch.transfers import faulty_copy
+from ulprit.pytorch.transparency.keys import LAZY_DEVICES
 from ulprit.report.diagnosis import Diagnosis, Repro
 from ulprit.report.text import plural
 from ulprit.settings import Response
@@ -81,9 +83,12 @@ class Diagnostician:
             _require_harmless(observation, problem, device)
             subject = capture(observation, problem, device, seconds)
             case = _Case(Runner(observation.schema.name, subject, problem), device, response, root)
-            self._known[key] = case.explained(may_crash=False)
+            with signals.interruptible():
+                self._known[key] = case.explained(may_crash=False)
             if case.left_sizes_out:
                 self._postponed[key] = case
+        except signals.Interrupted:
+            self._known[key] = Explanation.none("a signal came for the program, which would have had to wait")
         except NoJudgement as refusal:
             self._known[key] = Explanation.none(str(refusal))
         except Exception as error:
@@ -118,8 +123,7 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
     streams = (
         torch.random.fork_rng([device], device_type=device.type) if _has_a_stream(device) else torch.random.fork_rng([])
     )
-    with streams, warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with streams, Silenced(), np.errstate(all="ignore"):
         yield
 
 

@@ -13,13 +13,13 @@ import stat
 import subprocess
 import sys
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ulprit.containment.quiet import Silenced
 from ulprit.orphans import end_with_parent
 from ulprit.pytorch import hooks
 from ulprit.settings import RUN_VARIABLE
@@ -72,8 +72,7 @@ class Fork(Sandbox):
     """Starts at once and has every kernel that the program has, but must not touch a driver's device."""
 
     def _start(self, ours: Connection, theirs: Connection) -> Callable[[], None]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about forking a program that has threads
+        with Silenced():  # about forking a program that has threads
             pid = os.fork()
         if pid == 0:
             self._live(ours, theirs)

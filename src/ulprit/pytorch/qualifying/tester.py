@@ -15,16 +15,15 @@ from typing import Any
 import torch
 import xxhash
 
+from ulprit.containment.failures import is_out_of_memory
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.pytorch import hooks
-from ulprit.pytorch.guard import is_out_of_memory
 from ulprit.pytorch.qualifying.draw import OPENING, Draw, Theme
 from ulprit.pytorch.qualifying.large import LADDERS
 from ulprit.pytorch.qualifying.recipes.recipe import Recipe
 from ulprit.pytorch.qualifying.soak import last_call, soak
-from ulprit.pytorch.schema import describe_op
 from ulprit.pytorch.session import Session
-from ulprit.pytorch.tensors import map_tensors, read, tensors_in
+from ulprit.pytorch.tensors import read, tensors_in
 from ulprit.report.environment import rank
 from ulprit.report.findings import Finding, Where
 from ulprit.report.journal import Journal
@@ -122,24 +121,9 @@ class Tester:
             LADDERS[case.recipe].call(draw, LADDERS[case.recipe].sizes[case.round])
             return []
         results = list(tensors_in([self._recipes[case.recipe].call(draw)]))
-        errors: list[Exception] = []
         if draw.wants_gradients:
-            with hooks.Mode(partial(self._standing_in, errors)).pushed():
-                draw.differentiate(results)
-        if errors:
-            raise errors[0]
+            draw.differentiate(results)
         return results
-
-    def _standing_in(self, errors: list[Exception], op: Any, types: object, args: Any, kwargs: Any) -> Any:
-        """An error that passes through a mode in autograd's thread aborts a device that is written in Python."""
-        try:
-            return op(*args, **kwargs)
-        except Exception as error:
-            errors.append(error)
-        with hooks.unobserved():
-            on_the_host, options = map_tensors(torch.Tensor.cpu, [args, kwargs])
-            result = map_tensors(lambda each: each.to(self._device), op(*on_the_host, **options))
-        return tuple(result) if len(describe_op(op).returns) > 1 else result
 
     def _refusing(self, op: Any, types: object, args: Any, kwargs: Any) -> Any:
         if str(op) in self.avoided:

@@ -20,6 +20,7 @@ from ulprit.pytorch.screening.profiles import CHECKSUM, INPUTS, LARGEST_REPEAT, 
 from ulprit.pytorch.screening.random_state import RandomState
 from ulprit.pytorch.screening.readings import Reading, differs, extremes, fetch, fingerprint, gap
 from ulprit.pytorch.tensors import map_tensors, tensors_in
+from ulprit.pytorch.transparency.calls import call_with_own_warnings
 from ulprit.report.ledger import Method
 
 LARGE_WEIGHT = 2**16  # elements from which a weight is not copied
@@ -142,7 +143,7 @@ class Screen:
         runs = [run.duplicate() if run.is_written or self.waits else run for run in self._runs]
         args, kwargs = substituted((self._args, self._kwargs), runs)
         with self._host.restored(), self._random.replayed() if self._random else nullcontext():
-            result = self.op(*args, **kwargs)
+            result = call_with_own_warnings(self.op, args, kwargs)
         return [*self._new_in(result), *(run.copy for run in runs if run.is_written)]
 
     def _new_in(self, result: Any) -> Iterator[Any]:

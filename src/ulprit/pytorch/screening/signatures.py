@@ -11,7 +11,8 @@ import torch
 from ulprit.pytorch import hooks, switches
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.schema import describe_op
-from ulprit.pytorch.tensors import LAZY_DEVICES, is_dense
+from ulprit.pytorch.tensors import is_dense
+from ulprit.pytorch.transparency.keys import LAZY_DEVICES
 
 
 class _UnscreenableError(Exception):

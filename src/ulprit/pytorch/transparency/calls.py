@@ -1,0 +1,58 @@
+"""What does not survive an op's way from C++ to Python and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+
+_C: Any = torch._C
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+@cache
+def _strict_tensors(op: Any) -> list[int]:
+    if _C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2]) and op.namespace == "aten":
+        return []
+    return [at for at, each in enumerate(op._schema.arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")]
+
+
+def with_tensors_for_numbers(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """C++ wraps a number in a tensor, and a mode gets the number. Only arithmetic takes it back that way."""
+    for at in _strict_tensors(op):
+        if at < len(args) and (dtype := _NUMBERS.get(type(args[at]))) is not None:
+            with _C._DisableTorchDispatch():
+                args = (*args[:at], torch.scalar_tensor(args[at], dtype=dtype, device="cpu"), *args[at + 1 :])
+    return args
+
+
+class Failure:
+    """A result that raises the op's error as soon as PyTorch looks at it.
+
+    An error that a mode raises stays pending while C++ unwinds. In a backward pass, a device that is written in Python
+    is called meanwhile, and aborts the process. An error in converting the result is carried properly.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def _fail(self, *unused: object) -> NoReturn:
+        raise self._error
+
+    __str__ = __repr__ = __len__ = __getitem__ = _fail
+
+    @staticmethod
+    def is_needed(args: Sequence[Any]) -> bool:
+        plugin = _C._get_privateuse1_backend_name()
+        return _C._current_autograd_node() is not None and any(
+            isinstance(each, torch.Tensor) and each.device.type == plugin
+            for arg in args
+            for each in (arg if isinstance(arg, list) else [arg])
+        )
+
+
+def call_with_own_warnings(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Warnings from C++ are kept for the innermost call that can raise them, which would be the program's."""
+    return _C._disabled_torch_function_impl(op, (), tuple(args), kwargs)

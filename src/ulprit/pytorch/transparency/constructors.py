@@ -1,0 +1,46 @@
+"""`MyTensor(data)` fails under any mode: its tensor has been in Python by then, and so has a class already."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+class _Constructor:
+    """Takes our modes off while a subclass is constructed. That only allocates or makes a view, so nothing is missed."""
+
+    def __init__(self, mode_class: type) -> None:
+        self._mode_class, self._original = mode_class, torch.Tensor.__new__
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        """Dynamo knows the constructor by its identity."""
+        asker = sys._getframe().f_back
+        is_dynamo = asker is not None and str(asker.f_globals.get("__name__")).startswith("torch._dynamo")
+        return self._construct if self._is_on_top() and not is_dynamo else self._original
+
+    def _is_on_top(self) -> bool:
+        modes = _C._len_torch_dispatch_stack()
+        return bool(modes) and isinstance(_C._get_dispatch_stack_at(modes - 1), self._mode_class)
+
+    def _construct(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        own = []
+        while cls is not torch.Tensor and self._is_on_top():
+            own.append(_C._pop_torch_dispatch_stack(None))
+        try:
+            return self._original(cls, *args, **kwargs)
+        finally:
+            for mode in reversed(own):
+                _C._push_on_torch_dispatch_stack(mode)
+
+
+def keep_working_under(mode_class: type) -> None:
+    torch.Tensor.__new__ = _Constructor(mode_class)  # type: ignore[method-assign, assignment]
+
+
+def keep_dynamo_out() -> None:
+    for function in (_Constructor.__get__, _Constructor._is_on_top, _Constructor._construct):
+        sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)

@@ -1,0 +1,202 @@
+"""Follows unwritten memory from op to op.
+
+`empty` and its relatives promise no contents, so they are filled with a marker. An element counts as unwritten while
+no op has written it and it still holds the marker. Copies just pass that on. An element of a computed result depends
+on it if the op's rule gives another value for other contents, and so on for the ops after that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.core.arithmetic import Arithmetic
+from ulprit.core.ball import Ball, distance
+from ulprit.core.call import Output
+from ulprit.core.formats import Array, widen
+from ulprit.core.rule import NoJudgement, Property
+from ulprit.pytorch.observation import Observation
+from ulprit.pytorch.recorder import Recorder
+from ulprit.pytorch.sites import is_building_a_module
+from ulprit.pytorch.snapshots import Snapshot
+from ulprit.pytorch.tensors import Layout, numpy_dtype, storage_length, tensors_in
+from ulprit.pytorch.unwritten.shadows import Shadows, has_memory
+from ulprit.pytorch.unwritten.suspects import Outcome, Outcomes, Suspect
+from ulprit.verdicts import Kind, Problem, Verdict
+
+# Tiny, so that a program that was lucky with fresh zero pages stays lucky. bfloat16 holds it exactly.
+MARKER = -181 * 2.0**-120
+MARKERS = {torch.float64: MARKER, torch.float32: MARKER, torch.bfloat16: MARKER, torch.float16: -3 * 2.0**-24}
+OTHER_CONTENTS = 0.75  # what the memory might have held instead
+MOST_ELEMENTS = 2**24  # filling a larger allocation would commit memory that the program may never touch
+COPIES = frozenset({"copy", "_to_copy", "_copy_from", "_copy_from_and_resize"})
+
+
+@dataclass
+class _Inputs:
+    """What one call reads."""
+
+    other: dict[str, Any] = field(default_factory=dict)  # by name, the arguments as they might have been
+    unwritten: list[str] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Dependence:
+    name: str
+    got: Array
+    other: Array
+    depends: Array
+    is_rounded: Array
+
+
+class UnwrittenMemory:
+    def __init__(self) -> None:
+        self._unwritten, self._dependent, self._outcomes = Shadows(), Shadows(), Outcomes()
+
+    def allocated(self, tensor: torch.Tensor) -> None:
+        if tensor.dtype not in MARKERS or not has_memory(tensor) or storage_length(tensor) > MOST_ELEMENTS:
+            return
+        if torch.are_deterministic_algorithms_enabled() or Layout.of(tensor).may_overlap_itself:
+            return  # deterministic mode promises NaN
+        tensor.fill_(MARKERS[tensor.dtype])
+        self._mark_unwritten(tensor, np.True_)
+
+    def _mark_unwritten(self, tensor: torch.Tensor, flags: Array | np.bool_) -> None:
+        held, other = (np.asarray(each, numpy_dtype(tensor.dtype)) for each in (MARKERS[tensor.dtype], OTHER_CONTENTS))
+        self._unwritten.mark(tensor, flags, held, other)
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._dependent)
+
+    def reaches(self, arguments: Any) -> bool:
+        tensors = tensors_in(arguments) if self._unwritten or self._dependent else ()
+        return any(self._unwritten.of(each) or self._dependent.of(each) for each in tensors)
+
+    def forget(self, arguments: Any) -> None:
+        """For an op that was not observed, and may have written or discarded anything."""
+        for tensor in tensors_in(arguments) if self._unwritten or self._dependent else ():
+            self._unwritten.forget(tensor)
+            self._dependent.forget(tensor)
+
+    def viewed(self, result: Any) -> None:
+        views = [(shadow, each) for each in tensors_in(result) if (shadow := self._dependent.of(each)) is not None]
+        if views:
+            self._outcomes[views[0][0]].is_final = any(shadow.flags_of(each).any() for shadow, each in views)
+
+    def conclude(self, recorder: Recorder) -> None:
+        self._outcomes.conclude(recorder)
+
+    def follow(self, observation: Observation, result: Any) -> Suspect | None:
+        """Keeps track of an op that has run. Returns a new suspect if it has computed with unwritten memory."""
+        if not (self._unwritten or self._dependent):
+            return None
+        schema, inputs = observation.schema, self._read(observation)
+        for tensor in tensors_in([observation.arguments[name] for name in schema.written]):
+            self._unwritten.clear(tensor)
+            self._dependent.clear(tensor)
+        for outcome in inputs.outcomes:
+            outcome.is_final = False
+        if not inputs.other:
+            return None
+        found = _dependence(observation, inputs.other)
+        for suspect in inputs.suspects if not found else ():
+            suspect.lose_track(schema.name)
+        tensors = schema.output_tensors(observation.arguments, result)
+        found = [self._without_copies(each, tensors.get(each.name), observation, inputs) for each in found]
+        computed = sum(int(np.count_nonzero(each.depends)) for each in found)
+        # A new module's parameters are placeholders until its weights are loaded.
+        if not computed or not (inputs.suspects or (schema.base not in COPIES and not is_building_a_module())):
+            return None
+        suspect = inputs.suspects[0] if inputs.suspects else Suspect(_problem(inputs.unwritten, computed))
+        for each in (each for each in found if each.depends.any()):
+            if (output := tensors.get(each.name)) is not None and has_memory(output):
+                shadow = self._dependent.mark(output, each.depends, *np.atleast_1d(each.got, each.other))
+                self._outcomes.add(output, shadow, suspect)
+            else:
+                suspect.confirm()  # it has become a number in Python
+        return None if inputs.suspects else suspect
+
+    def _read(self, observation: Observation) -> _Inputs:
+        inputs, schema = _Inputs(), observation.schema
+
+        def as_it_might_be(name: str, seen: Any) -> Any:
+            if not isinstance(seen, Snapshot):
+                return [as_it_might_be(name, each) for each in seen] if isinstance(seen, list) else seen
+            values = seen.values
+            if (other := self._unwritten.other_contents(seen, values)) is not None:
+                values, inputs.other[name] = other, None
+                inputs.unwritten += [name] * (name not in inputs.unwritten)
+            if (shadow := self._dependent.of(seen.tensor)) is not None:
+                inputs.outcomes.append(outcome := self._outcomes[shadow])
+                if outcome.suspect.is_confirmed:
+                    self._dependent.forget(seen.tensor)
+                elif (other := self._dependent.other_contents(seen, values)) is not None:
+                    values, inputs.other[name] = other, None
+                    inputs.suspects.append(outcome.suspect)
+            return values
+
+        takes_only_a_shape = schema.base.endswith("_like") or schema.base.startswith("new_")
+        for name, seen in observation.before.items():
+            if name not in schema.unread and not takes_only_a_shape:
+                other = as_it_might_be(name, seen)
+                inputs.other.update({name: other} if name in inputs.other else {})
+        return inputs
+
+    def _without_copies(
+        self, found: _Dependence, tensor: torch.Tensor | None, observation: Observation, inputs: _Inputs
+    ) -> _Dependence:
+        """Ops like index_add leave parts of `self` as they are. Otherwise arithmetic is no copy, even times one."""
+        schema = observation.schema
+        if tensor is None or tensor.dtype not in MARKERS or not inputs.unwritten or not has_memory(tensor):
+            return found
+        assert schema.rule is not None
+        may_keep = schema.base in COPIES or ("self" in inputs.unwritten and not schema.rule.elementwise)
+        passed_on = found.depends & (may_keep | ~found.is_rounded) & (widen(found.got) == MARKERS[tensor.dtype])
+        if passed_on.any():
+            self._mark_unwritten(tensor, passed_on)
+        return replace(found, depends=found.depends & ~passed_on)
+
+
+def _problem(names: list[str], elements: int) -> Problem:
+    summary = f"it computes with memory of {' and '.join(names)} that was allocated but never written"
+    evidence = (
+        f"{elements:,} elements of the result depend on it, and no later op discards them; "
+        "the fault is in the code that should have filled it"
+    )
+    return Problem(Verdict.BUG, Kind.UNINITIALIZED_READ, summary, evidence=[evidence])
+
+
+def _dependence(observation: Observation, other: dict[str, Any]) -> list[_Dependence]:
+    """For each output whose values the op's rule states."""
+    schema = observation.schema
+    if schema.rule is None or schema.each_tensor:
+        return []
+    [call] = observation.calls()
+    args = tuple(other.get(name, value) for name, value in zip(schema.positional, call.args, strict=True))
+    try:
+        with Arithmetic.sound(call.storage).applied():
+            stated = [
+                [each for each in schema.rule.expect(one) if not isinstance(each, Property)]
+                for one in (call, replace(call, args=args))
+            ]
+            return [each for triple in zip(call.outputs, *stated, strict=False) for each in _compared(*triple)]
+    except NoJudgement:
+        return []
+
+
+def _compared(output: Output, first: Any, second: Any) -> Iterator[_Dependence]:
+    if output.value is None or first is None or second is None:
+        return
+    got = np.asarray(output.value)
+    one, other = (np.asarray(each.value if isinstance(each, Ball) else each) for each in (first, second))
+    if one.shape == other.shape == got.shape:
+        is_rounded = np.asarray(first.radii > 0) if isinstance(first, Ball) else np.zeros(got.shape, bool)
+        depends = np.asarray(distance(widen(one), widen(other)) > 0)
+        yield _Dependence(output.name, got, other.astype(got.dtype), depends, is_rounded)

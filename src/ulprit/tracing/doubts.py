@@ -1,0 +1,101 @@
+"""What keeps a difference from being called rounding.
+
+That is shown only if both runs make the same calls with the same options and data, and every call that differs has
+been judged. That each op is right does not make two programs the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ulprit.core.formats import Array
+from ulprit.report.text import plural
+from ulprit.tracing.causes import Divergence
+from ulprit.tracing.comparison import Comparison
+from ulprit.tracing.evidence import Reason
+from ulprit.tracing.format import VERDICTS, Mark
+from ulprit.tracing.reader import Entry, Trace
+from ulprit.tracing.settings import SIDES
+from ulprit.verdicts import Verdict
+
+ASKED_OF_DIFF = "ulprit.verify can hold one to the other"
+
+
+def doubts(comparison: Comparison, found: list[Divergence]) -> list[str]:
+    """Sentences, the gravest first."""
+    jumps = [each for each in found if each.grows_from is not None]
+    others = [each for each in found if each.verdict is None and each not in jumps]
+    return [
+        *_non_finite(comparison),
+        *(_jump(each) for each in sorted(jumps, key=lambda each: (each.grows_from or 0) / each.size)[:1]),
+        *(_other_work(each) for each in others[:1]),
+        *_unjudged(comparison),
+        *(_screened(each) for each in [each for each in found if each.is_screened][:1]),
+        *_unmatched(comparison, is_told=bool(jumps or others)),
+    ]
+
+
+def _jump(found: Divergence) -> str:
+    turn = f", the {_ordinal(found.turn)} time that it runs" * (found.turn > 1)
+    place = f"{found.op} at {found.where}{f' in {found.module}' * bool(found.module)}{turn}"
+    return (
+        f"The difference jumps from {found.grows_from:.0e} to {found.size:.1g} at {place}. The runs do other things "
+        "there, and rounding is not shown to explain it."
+    )
+
+
+def _screened(found: Divergence) -> str:
+    return f"In {found.side}, {found.op} at {found.where} was only screened: trace with --depth full to judge it."
+
+
+def _ordinal(number: int) -> str:
+    return f"{number}{'th' if 10 < number % 100 < 14 else {1: 'st', 2: 'nd', 3: 'rd'}.get(number % 10, 'th')}"
+
+
+def _other_work(found: Divergence) -> str:
+    place = f"at {found.where}"
+    if found.cause is Reason.PRECISION:
+        return f"The dtypes differ {place}, so it is not established that nothing else does."
+    if found.cause is Reason.UNKNOWN:
+        return f"No rounding is involved {place}."
+    if found.cause in (Reason.INPUTS, Reason.RANDOM):
+        return f"The runs have other data or options {place}, so their results need not agree."
+    return f"It is not established that the runs compute the same function {place}: {ASKED_OF_DIFF}."
+
+
+def _non_finite(comparison: Comparison) -> Iterator[str]:
+    """The latest such result is the likeliest to have reached the user, so it is the one that is traced back."""
+    flags = [each.marked(Mark.NON_FINITE) for each in comparison.traces]
+    a, b = (own[calls] for own, calls in zip(flags, comparison.calls, strict=True))
+    for side, one_sided in enumerate((a & ~b, b & ~a)):
+        if one_sided.any():
+            last = comparison.calls[side][np.flatnonzero(one_sided)[-1]]
+            entry = _origin(comparison.traces[side], flags[side], int(last))
+            place = f"{entry.signature.op} at {entry.where}, in {entry.dtype}"
+            yield f"{SIDES[side]} has infinities or NaN where {SIDES[1 - side]} has none. They begin at {place}."
+
+
+def _origin(trace: Trace, is_non_finite: Array, call: int) -> Entry:
+    while earlier := [each for each in trace.columns["writers"][call].tolist() if each >= 0 and is_non_finite[each]]:
+        call = max(earlier)
+    return trace.entry(call)
+
+
+def _unjudged(comparison: Comparison) -> Iterator[str]:
+    """A screened call that only hands a difference on has had its like judged, and raised no suspicion."""
+    for side, trace, calls in zip(SIDES, comparison.traces, comparison.calls, strict=True):
+        differing = calls[comparison.outputs_differ]
+        unchecked = differing[trace.columns["verdict"][differing] == VERDICTS.index(Verdict.UNCHECKED)]
+        if unchecked.size:
+            entry = trace.entry(unchecked[0])
+            count = plural(unchecked.size, "differing call")
+            yield f"{side} has {count} that could not be judged, first {entry.signature.op} at {entry.where}."
+
+
+def _unmatched(comparison: Comparison, is_told: bool) -> Iterator[str]:
+    alone = [int(each.matters.sum()) - len(comparison.size) for each in comparison.traces]
+    if any(alone) and not is_told:
+        counts = [f"{plural(count, 'call')} of {side}" for side, count in zip(SIDES, alone, strict=True) if count]
+        yield f"Not compared, since the other run lacks them: {' and '.join(counts)}."
