@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from ulprit.core.formats import Array, format_of
+from ulprit.core.formats import FLOAT32, Array, Format, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Noise
-from ulprit.jaxprs import hooks
-from ulprit.jaxprs.primitives import DEFINITIONS
+from ulprit.jaxprs import hooks, threefry
+from ulprit.jaxprs.primitives import DEFINITIONS, MOVES, pooled
 from ulprit.verdicts import Kind
 
 CALLS = frozenset(
     ["jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"]
 )
 LOOP_SECONDS = 3.0
+
+
+@dataclass
+class Notes:
+    """What evaluations learn about a jaxpr."""
+
+    on_trust: set[str] = field(default_factory=set)  # primitives without a definition, which JAX itself evaluated
+    bits: dict[Hashable, Array] = field(default_factory=dict)  # random ones, which every run would draw alike
+
+
+@dataclass(frozen=True)
+class _Run:
+    noise: Noise
+    notes: Notes
+    flush: float | None  # the zero by which subnormal numbers are multiplied
 
 
 def is_key(value: Any) -> bool:
@@ -29,6 +47,18 @@ def is_key(value: Any) -> bool:
 def to_host(value: Any) -> Any:
     """Random keys stay JAX's."""
     return value if is_key(value) else np.array(value)
+
+
+def is_opaque(value: Any) -> bool:
+    """A key of another generator than the default one."""
+    return is_key(value) and not threefry.is_threefry(value)
+
+
+def to_numbers(value: Any) -> Array:
+    if not threefry.is_threefry(value):
+        return np.array(value)
+    words = np.array(jax.random.key_data(value))
+    return threefry.joined(words[..., 0], words[..., 1])
 
 
 def inner_jaxpr(equation: Any) -> Any:
@@ -42,17 +72,20 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield from [equation] if inner is None else equations(inner)
 
 
-def evaluate(closed: Any, args: Sequence[Any], noise: Noise) -> list[Array | None]:
+def evaluate(
+    closed: Any, args: Sequence[Any], noise: Noise, notes: Notes | None = None, flush: float | None = None
+) -> list[Array | None]:
     """An `Evaluation`, once it is given its jaxpr and arguments."""
+    run = _Run(noise, notes or Notes(), 0.0 if flush is None and noise.model.flushes else flush)
     try:
-        return [None if is_key(each) else np.asarray(each) for each in _run(closed, args, noise)]
+        return [None if is_key(each) else np.asarray(each) for each in _run(closed, args, run)]
     except np.linalg.LinAlgError as error:
         raise NoJudgement(f"its reference fails on these inputs: {error}", Kind.INCONCLUSIVE) from error
 
 
 def _typed(value: Any, aval: Any) -> Any:
     if is_key(aval):
-        return value
+        return to_numbers(value).astype(np.uint64) if threefry.is_threefry(aval) else value
     value = np.asarray(value)
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, bool)
@@ -62,7 +95,7 @@ def _typed(value: Any, aval: Any) -> Any:
     )
 
 
-def _run(closed: Any, args: Sequence[Any], noise: Noise) -> list[Any]:
+def _run(closed: Any, args: Sequence[Any], run: _Run) -> list[Any]:
     jaxpr, constants = getattr(closed, "jaxpr", closed), [to_host(each) for each in getattr(closed, "consts", ())]
     given = zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True)
     values = {variable: _typed(each, variable.aval) for variable, each in given}
@@ -74,10 +107,12 @@ def _run(closed: Any, args: Sequence[Any], noise: Noise) -> list[Any]:
     }
 
     def read(atom: Any) -> Any:
-        return _typed(np.asarray(atom.val, atom.aval.dtype), atom.aval) if hooks.is_literal(atom) else values[atom]
+        if not hooks.is_literal(atom):
+            return values[atom]
+        return _typed(atom.val if is_key(atom.aval) else np.asarray(atom.val, atom.aval.dtype), atom.aval)
 
     for at, equation in enumerate(jaxpr.eqns):
-        results = _step(equation, [read(each) for each in equation.invars], noise)
+        results = _step(equation, [read(each) for each in equation.invars], run)
         results = results if equation.primitive.multiple_results else [results]
         values.update({to: _typed(each, to.aval) for to, each in zip(equation.outvars, results, strict=True)})
         for atom in equation.invars:
@@ -86,60 +121,139 @@ def _run(closed: Any, args: Sequence[Any], noise: Noise) -> list[Any]:
     return [read(each) for each in jaxpr.outvars]
 
 
-def _step(equation: Any, args: list[Any], noise: Noise) -> Any:
+def _step(equation: Any, args: list[Any], run: _Run) -> Any:
     name, p = equation.primitive.name, equation.params
     if (inner := inner_jaxpr(equation)) is not None:
-        return _run(inner, args, noise)
+        return _run(inner, args, run)
     if name in _CONTROL:
-        return _CONTROL[name](p, args, noise, equation)
+        return _CONTROL[name](p, args, run, equation)
     avals = [each.aval for each in (*equation.outvars, *equation.invars)]
-    if name not in DEFINITIONS or any(map(is_key, avals)):
-        if any(not is_key(each) and format_of(each.dtype) for each in avals) or equation.effects:
+    formats = [own for each in avals if not is_key(each) and (own := _format_of(each))]
+    is_defined = name in DEFINITIONS or (name in _FOLDS and not formats and _is_elementwise(p))
+    if not is_defined or any(map(is_opaque, avals)):
+        if formats or equation.effects:
             raise NoJudgement(f"its primitive {name} has no reference")
-        return equation.primitive.bind(*args, **p)  # random bits and the like, which are taken on trust
-    formats = [own for each in avals if each.dtype != jax.dtypes.float0 and (own := format_of(each.dtype))]
-    noise.nominal = formats[0] if formats else None
-    source = avals[-1].dtype if avals else np.dtype(bool)
+        run.notes.on_trust.add(name)
+        return equation.primitive.bind(*map(_for_jax, args, avals[len(equation.outvars) :]), **p)
+    if name in _FOLDS:
+        return _FOLDS[name](p, args, run)
+    run.noise.nominal = formats[0] if formats else None
+    source = np.dtype(bool) if not avals else np.dtype(np.uint64) if is_key(avals[-1]) else avals[-1].dtype
     own = format_of(source)
     facts = {"source_dtype": source, "source_bits": own.bits if own else 8 * source.itemsize}
-    return DEFINITIONS[name](noise, {**p, **facts, "primitive": name, "result_shape": avals and avals[0].shape}, *args)
+    p = {**p, **facts, "primitive": name, "result_shape": avals and avals[0].shape}
+    if name == "random_bits":
+        key = args[0].tobytes(), p["bit_width"], p["result_shape"], args[0].shape
+        if key not in run.notes.bits:
+            run.notes.bits[key] = DEFINITIONS[name](run.noise, p, *args)
+        return run.notes.bits[key]
+    if run.flush is None or name in MOVES:
+        return DEFINITIONS[name](run.noise, p, *args)
+    flushed = partial(_flushed, run.flush)
+    results = DEFINITIONS[name](run.noise, p, *map(flushed, args, avals[len(equation.outvars) :]))
+    return list(map(flushed, results, avals)) if equation.primitive.multiple_results else flushed(results, avals[0])
 
 
-def _scan(p: dict[str, Any], args: list[Any], noise: Noise, equation: Any) -> list[Any]:
+def _format_of(aval: Any) -> Format | None:
+    return None if is_key(aval) or aval.dtype == jax.dtypes.float0 else format_of(aval.dtype)
+
+
+def _for_jax(value: Any, aval: Any) -> Any:
+    if not threefry.is_threefry(aval):
+        return value
+    return jax.random.wrap_key_data(threefry.DEFINITIONS["random_unwrap"]({}, value), impl="threefry2x32")
+
+
+def _flushed(zero: float, value: Any, aval: Any) -> Any:
+    """Narrower types are computed in float32, so only what is subnormal there is flushed."""
+    if (own := _format_of(aval)) is None:
+        return value
+    value, least = np.array(value), min(own.smallest_normal, FLOAT32.smallest_normal)
+    for part in (value.real, value.imag) if np.iscomplexobj(value) else (value,):
+        part[np.abs(part) < least] *= zero
+    return value
+
+
+def _is_elementwise(p: dict[str, Any]) -> bool:
+    """Whether the function that a reduction is given can take whole arrays in place of its scalars."""
+    shapes = (each.aval.shape for equation in equations(p["jaxpr"]) for each in equation.outvars)
+    is_defined = all(each.primitive.name in DEFINITIONS for each in equations(p["jaxpr"]))
+    return is_defined and not any(shapes) and not p.get("consts")
+
+
+def _folded(jaxpr: Any, starts: Sequence[Array], rows: Sequence[Array], run: _Run) -> list[Array]:
+    """Along the last axis, in pairs. XLA may take any order and repeat the start, so neither may matter."""
+
+    def fold(rows: Sequence[Array], repeats: int) -> list[Array]:
+        length = 2 ** (rows[0].shape[-1] + repeats - 1).bit_length() if repeats else rows[0].shape[-1]
+        padding = [(0, 0)] * (rows[0].ndim - 1) + [(0, length - rows[0].shape[-1])]
+        rows = [np.pad(each, padding, constant_values=start) for each, start in zip(rows, starts, strict=True)]
+        while (half := rows[0].shape[-1] // 2) > 0:
+            paired = _run(jaxpr, [each[..., at : 2 * half : 2] for at in (0, 1) for each in rows], run)
+            pairs = zip(paired, rows, strict=True)
+            rows = [
+                np.append(np.broadcast_to(new, old[..., :half].shape), old[..., 2 * half :], -1) for new, old in pairs
+            ]
+        return [each[..., 0] for each in rows]
+
+    results, others = fold(rows, 1), fold([each[..., ::-1] for each in rows], 0 if rows[0].shape[-1] else 1)
+    if not all(map(np.array_equal, results, others)):
+        raise NoJudgement("its reduction depends on the order, which XLA leaves open", Kind.INCONCLUSIVE)
+    return results
+
+
+def _reduce(p: dict[str, Any], args: list[Any], run: _Run) -> list[Array]:
+    operands, starts, axes = args[: len(args) // 2], args[len(args) // 2 :], p["dimensions"]
+    moved = (np.moveaxis(each, axes, range(-len(axes), 0)) for each in operands)
+    return _folded(p["jaxpr"], starts, [_with_one_last_axis(each, len(axes)) for each in moved], run)
+
+
+def _reduce_window(p: dict[str, Any], args: list[Any], run: _Run) -> list[Array]:
+    operands, starts = args[: len(args) // 2], args[len(args) // 2 :]
+    views = (pooled(p, each, start)[0] for each, start in zip(operands, starts, strict=True))
+    return _folded(p["jaxpr"], starts, [_with_one_last_axis(each, operands[0].ndim) for each in views], run)
+
+
+def _with_one_last_axis(x: Array, count: int) -> Array:
+    return x.reshape(*x.shape[: x.ndim - count], math.prod(x.shape[x.ndim - count :]))
+
+
+def _scan(p: dict[str, Any], args: list[Any], run: _Run, equation: Any) -> list[Any]:
     first, count = p["num_consts"], p["num_carry"]
     constants, carry, sequences = args[:first], args[first : first + count], args[first + count :]
+    if any(is_opaque(each.aval) for each in equation.outvars[count:]):
+        raise NoJudgement("it stacks random keys in a scan")
     stacked = [_typed(np.zeros(each.aval.shape), each.aval) for each in equation.outvars[count:]]
     for at in range(p["length"])[:: -1 if p["reverse"] else 1]:
-        results = _run(p["jaxpr"], [*constants, *carry, *(each[at] for each in sequences)], noise)
+        results = _run(p["jaxpr"], [*constants, *carry, *(each[at] for each in sequences)], run)
         carry = results[:count]
         for stack, result in zip(stacked, results[count:], strict=True):
-            if is_key(result):
-                raise NoJudgement("it stacks random keys in a scan")
             stack[at] = result
     return [*carry, *stacked]
 
 
-def _while(p: dict[str, Any], args: list[Any], noise: Noise, equation: Any) -> list[Any]:
+def _while(p: dict[str, Any], args: list[Any], run: _Run, equation: Any) -> list[Any]:
     """Under vmap each element stops by itself."""
     first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
     carry, deadline = args[second:], time.process_time() + LOOP_SECONDS
     while time.process_time() < deadline:
-        [goes_on] = _run(p["cond_jaxpr"], [*args[:first], *carry], noise)
+        [goes_on] = _run(p["cond_jaxpr"], [*args[:first], *carry], run)
         if not goes_on.any():
             return carry
-        pairs = zip(_run(p["body_jaxpr"], [*args[first:second], *carry], noise), carry, strict=True)
+        pairs = zip(_run(p["body_jaxpr"], [*args[first:second], *carry], run), carry, strict=True)
         carry = [np.where(goes_on.T, new.T, old.T).T if goes_on.ndim else new for new, old in pairs]
     raise NoJudgement(f"its loop does not end within {LOOP_SECONDS:g} s of the reference", Kind.INCONCLUSIVE)
 
 
-def _cond(p: dict[str, Any], args: list[Any], noise: Noise, equation: Any) -> list[Any]:
-    return _run(p["branches"][int(np.clip(args[0], 0, len(p["branches"]) - 1))], args[1:], noise)
+def _cond(p: dict[str, Any], args: list[Any], run: _Run, equation: Any) -> list[Any]:
+    return _run(p["branches"][int(np.clip(args[0], 0, len(p["branches"]) - 1))], args[1:], run)
 
 
-def _linear_solve(p: dict[str, Any], args: list[Any], noise: Noise, equation: Any) -> list[Any]:
+def _linear_solve(p: dict[str, Any], args: list[Any], run: _Run, equation: Any) -> list[Any]:
     lengths = p["const_lengths"]
     first = lengths.matvec + lengths.vecmat
-    return _run(p["jaxprs"].solve, [*args[first : first + lengths.solve], *args[sum(lengths) :]], noise)
+    return _run(p["jaxprs"].solve, [*args[first : first + lengths.solve], *args[sum(lengths) :]], run)
 
 
 _CONTROL = {"scan": _scan, "while": _while, "cond": _cond, "custom_linear_solve": _linear_solve}
+_FOLDS = {"reduce": _reduce, "reduce_window": _reduce_window}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ import scipy.linalg
 import scipy.special
 
 from ulprit.core.formats import Array, format_of, is_float
+from ulprit.core.rule import NoJudgement
 from ulprit.fused import numpy_steps as steps
 from ulprit.fused.noise import Noise
-from ulprit.jaxprs import windows
+from ulprit.jaxprs import integers, threefry, windows
+from ulprit.verdicts import Kind
 
 Parameters = dict[str, Any]
 DEFINITIONS: dict[str, Callable[..., Any]] = {}
@@ -74,6 +77,7 @@ for _name, (_rule, _function) in _ELEMENTWISE.items():
         lambda rule, f, noise, p, *args: steps.elementwise(noise, rule, f, args), _rule, _function
     )
 
+_IDENTITIES = "copy", "copy_p", "stop_gradient", "name", "sharding_constraint", "layout_constraint", "reshard", "pvary"
 _PLAIN: dict[str, Callable[..., Any]] = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -81,9 +85,6 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
-    "lt_to": np.less,
-    "le_to": np.less_equal,
-    "eq_to": np.equal,
     "is_finite": np.isfinite,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -99,9 +100,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
         [which == at for at in range(len(cases))], cases, cases[0].dtype.type(0)
     ),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    **dict.fromkeys(
-        ["copy", "copy_p", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary"], lambda x: x
-    ),
+    **dict.fromkeys(_IDENTITIES, lambda x: x),
     **dict.fromkeys(("device_put", "optimization_barrier"), lambda *each: list(each)),
     **dict.fromkeys(("debug_callback", "debug_print"), lambda *each: []),
 }
@@ -128,14 +127,14 @@ def _updated(p: Parameters, x: Array, update: Array, *starts: Array) -> Array:
 def _gather(p: Parameters, x: Array, indices: Array) -> Array:
     flat, inside = windows.addressed(x.shape, indices, p["dimension_numbers"], p["slice_sizes"])
     found = x.reshape(-1)[flat]
-    return (
-        np.where(inside, found, np.asarray(p["fill_value"]).astype(x.dtype))
-        if p["mode"].name == "FILL_OR_DROP"
-        else found
-    )
+    if p["mode"].name != "FILL_OR_DROP" or inside.all():
+        return found
+    if p["fill_value"] is None or threefry.is_threefry(p["fill_value"]):
+        raise NoJudgement("it reads beyond an array of random keys", Kind.INCONCLUSIVE)
+    return np.where(inside, found, np.asarray(p["fill_value"]).astype(x.dtype))
 
 
-def _pool(p: Parameters, x: Array, fill: Any) -> tuple[Array, tuple[int, ...]]:
+def pooled(p: Parameters, x: Array, fill: Any) -> tuple[Array, tuple[int, ...]]:
     geometry = [p.get(name, (1,) * x.ndim) for name in ("base_dilation", "window_dilation")]
     view = windows.windows(x, fill, p["window_dimensions"], p["window_strides"], p["padding"], *geometry)
     return view, tuple(range(x.ndim, 2 * x.ndim))
@@ -178,13 +177,21 @@ _MOVING: dict[str, Callable[..., Any]] = {
     "reduce_min": lambda p, x: x.min(tuple(p["axes"]), initial=_extreme(x, 1)),
     "reduce_and": lambda p, x: np.bitwise_and.reduce(x, tuple(p["axes"])),
     "reduce_or": lambda p, x: np.bitwise_or.reduce(x, tuple(p["axes"])),
-    "reduce_window_max": lambda p, x: np.max(*_pool(p, x, _extreme(x, -1))),
-    "reduce_window_min": lambda p, x: np.min(*_pool(p, x, _extreme(x, 1))),
+    "reduce_window_max": lambda p, x: np.max(*pooled(p, x, _extreme(x, -1))),
+    "reduce_window_min": lambda p, x: np.min(*pooled(p, x, _extreme(x, 1))),
     "cummax": partial(_scanned, np.maximum.accumulate),
     "cummin": partial(_scanned, np.minimum.accumulate),
 }
-for _name, _function in _MOVING.items():
+for _name, _function in {**_MOVING, **integers.DEFINITIONS, **threefry.DEFINITIONS}.items():
     DEFINITIONS[_name] = partial(lambda function, noise, p, *args: function(p, *args), _function)
+
+
+# These leave every bit of an element as it is, even where subnormal numbers are flushed.
+MOVES = frozenset(name for name in _MOVING if not name.startswith(("round", "reduce", "cum"))).union(
+    _IDENTITIES,
+    ("device_put", "optimization_barrier", "select_n", "scatter", "top_k", "bitcast_convert_type"),
+    ("real", "imag", "complex", "neg", "conj", "lt_to", "le_to", "eq_to"),
+)
 
 
 def _dot(p: Parameters, a: Array, b: Array) -> Array:
@@ -205,7 +212,7 @@ _MULTILINEAR: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": lambda p, x, w: windows.convolution(x, w, p),
     "reduce_sum": lambda p, x: x.sum(tuple(p["axes"])),
     "cumsum": partial(_scanned, np.cumsum),
-    "reduce_window_sum": lambda p, x: np.sum(*_pool(p, x, 0)),
+    "reduce_window_sum": lambda p, x: np.sum(*pooled(p, x, 0)),
 }
 for _name, _function in _MULTILINEAR.items():
     DEFINITIONS[_name] = partial(lambda f, noise, p, *args: steps.multilinear(noise, partial(f, p), args), _function)
@@ -266,7 +273,9 @@ def _converted(noise: Noise, p: Parameters, x: Array) -> Any:
     dtype = np.dtype(p["new_dtype"])
     if (own := format_of(dtype)) is None:
         if is_float(x) and dtype.kind != "b":
-            x = np.clip(np.nan_to_num(x.real), np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+            limits, x = np.iinfo(dtype.name), np.nan_to_num(x.real)
+            inside = np.clip(x, limits.min, np.nextafter(limits.max + 1.0, 0)).astype(dtype)
+            return np.where(x >= limits.max, dtype.type(limits.max), inside)
         return x.astype(dtype)
     values = x.astype(np.complex128) if dtype.kind == "c" else x.real.astype(np.float64)
     if p["source_bits"] <= own.bits:
@@ -298,10 +307,24 @@ def _sorted(noise: Noise, p: Parameters, *operands: Array) -> Any:
     return [np.take_along_axis(each, order, p["dimension"]) for each in operands]
 
 
+def _in_total_order(noise: Noise, x: Array) -> Array:
+    """Integers that rank −NaN < −∞ < −0 < 0 < ∞ < NaN. Which sign a computed NaN has is up to the device."""
+    if not is_float(x):
+        return x
+    x = np.where(np.isnan(x), np.copysign(np.nan, noise.gain if noise.is_amplified else x), x)
+    bits = x.view(np.int64)
+    return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
+
+
+@_defines("lt_to", "le_to", "eq_to")
+def _totally_compared(noise: Noise, p: Parameters, a: Array, b: Array) -> Any:
+    return getattr(operator, p["primitive"][:2])(_in_total_order(noise, a), _in_total_order(noise, b))
+
+
 @_defines("top_k")
 def _top(noise: Noise, p: Parameters, x: Array) -> Any:
     axis = p.get("axis", -1)
-    rising = np.argsort(np.flip(noise.untied(x), axis), axis, kind="stable")
+    rising = np.argsort(np.flip(_in_total_order(noise, noise.untied(x)), axis), axis, kind="stable")
     order = np.take(x.shape[axis] - 1 - np.flip(rising, axis), range(p["k"]), axis)
     return [np.take_along_axis(x, order, axis), order]
 
@@ -335,7 +358,12 @@ def _added_at(noise: Noise, x: Array, places: Array, values: Array) -> Any:
 def _pooling_gradient(noise: Noise, p: Parameters, above: Array, x: Array) -> Any:
     signed = noise.untied(x) * (1 if p["select_prim"].name == "ge" else -1)
     values, places = (
-        _pool(p, *each)[0].reshape(above.size, -1)
-        for each in ((signed, -np.inf), (np.arange(x.size).reshape(x.shape), 0))
+        pooled(p, *each)[0].reshape(above.size, -1)
+        for each in ((signed, -np.inf), (np.arange(x.size).reshape(x.shape), -1))
     )
-    return _added_at(noise, np.zeros(x.shape), places[np.arange(above.size), values.argmax(1)], above.reshape(-1))
+    rows, chosen = np.arange(above.size), np.zeros(above.size, int)
+    for at in range(1, values.shape[1]):  # NaN neither wins nor keeps its place
+        chosen = np.where((values[rows, chosen] >= values[:, at]) | (places[:, at] < 0), chosen, at)
+        chosen = np.where(places[rows, chosen] < 0, at, chosen)
+    is_inside = places[rows, chosen] >= 0
+    return _added_at(noise, np.zeros(x.shape), places[rows, chosen][is_inside], above.reshape(-1)[is_inside])

@@ -19,12 +19,12 @@ from ulprit.containment import signals
 from ulprit.containment.failures import failure_of
 from ulprit.containment.quiet import Silenced
 from ulprit.containment.stack import Headroom
-from ulprit.core.call import Output
 from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.first_look import looked_at
-from ulprit.fused.judge import Outcome, judge_function
+from ulprit.fused.judge import Outcome
 from ulprit.jaxprs import hooks, special
-from ulprit.jaxprs.interpreter import equations, evaluate, is_key, to_host
+from ulprit.jaxprs.interpreter import equations, is_key, to_host
+from ulprit.jaxprs.judging import judged
 from ulprit.jaxprs.script import repro_for
 from ulprit.jaxprs.traced import Tracing
 from ulprit.kernels.assertion import described
@@ -183,12 +183,6 @@ def _read(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         raise NoJudgement(f"its intermediate results have more than {LARGEST_CALL:,} elements", Kind.TOO_LARGE)
     pairs = zip(args, jaxpr.in_avals, strict=True)
     return [jax.random.clone(each) if is_key(aval) else np.array(each).astype(aval.dtype) for each, aval in pairs]
-
-
-def judged(jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> Outcome:
-    names = ["the result"] if len(results) == 1 else [f"result {at}" for at in range(len(results))]
-    values = [None if is_key(each) or each.dtype == jax.dtypes.float0 else to_host(each) for each in results]
-    return judge_function(list(map(Output, names, values)), partial(evaluate, jaxpr, inputs), floor=None)
 
 
 def _graph_op(equation: Any, root: Path) -> GraphOp:

@@ -1,0 +1,78 @@
+"""The verdict on one run of a jaxpr, with what only XLA needs: flushed subnormals, and primitives taken on trust."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ulprit.core.ball import distance
+from ulprit.core.call import Output
+from ulprit.core.formats import Array, format_of, widen
+from ulprit.core.problems import misfit
+from ulprit.fused.judge import Outcome, judge_function
+from ulprit.fused.noise import Evaluation, Model, Noise
+from ulprit.jaxprs.interpreter import Notes, evaluate, is_opaque, to_numbers
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+
+def judged(jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> Outcome:
+    names = ["the result"] if len(results) == 1 else [f"result {at}" for at in range(len(results))]
+    values = [None if is_opaque(each) or each.dtype == jax.dtypes.float0 else to_numbers(each) for each in results]
+    outputs, notes = list(map(Output, names, values)), Notes()
+    plain = partial(evaluate, jaxpr, inputs, notes=notes)
+    outcome = _judged(outputs, plain)
+    if outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
+        outcome = _with_flushing(outputs, plain, outcome)
+    if notes.on_trust and not outcome.judgement.problems:
+        trusted = " and ".join(sorted(notes.on_trust))
+        reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"
+        return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
+    return outcome
+
+
+def _judged(outputs: Sequence[Output], evaluation: Evaluation) -> Outcome:
+    return judge_function(outputs, evaluation, floor=None)
+
+
+def _with_flushing(outputs: Sequence[Output], plain: Callable[..., list[Array | None]], found: Outcome) -> Outcome:
+    """XLA's CPU and TPU take subnormal numbers for zero, which may flip a comparison or make a result infinite.
+
+    If flushing in every step gives the result, that is the cause. Fusion and constant folding may spare some steps, so
+    there is no verdict if only elements misfit that flushing changes. A library that tests `x > 0` on a subnormal
+    number may take it for a zero of the other sign.
+    """
+    problem = found.judgement.problems[0]
+    if problem.measure is None:
+        return found
+    with np.errstate(all="ignore"):
+        runs = [plain(Noise(Model(), 0), flush=zero) for zero in (None, 0.0, -0.0)]
+        changed = [_differ(true, kept) | _differ(true, turned) for true, kept, turned in zip(*runs, strict=True)]
+    if not any(map(np.any, changed)):
+        return found
+    if _judged(outputs, partial(plain, flush=0.0)).judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED):
+        summary = f"{misfit(problem.measure)} because subnormal numbers are flushed to zero"
+        flush = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, problem.example, measure=problem.measure)
+        return Outcome(Judgement.of(replace(flush, cause=Cause.FLUSH)))
+
+    def elsewhere(noise: Noise) -> list[Array | None]:
+        triples = zip(plain(noise), outputs, changed, strict=True)
+        return [own if own is None or got.value is None else _put(mask, got.value, own) for own, got, mask in triples]
+
+    rest = _judged(outputs, elsewhere)
+    if rest.judgement.verdict is Verdict.BUG:
+        return rest
+    reason = "it misfits only where the result depends on which of its steps flush subnormal numbers to zero"
+    return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
+
+
+def _differ(first: Array | None, second: Array | None) -> Array | bool:
+    return first is not None and second is not None and distance(widen(first), widen(second)) > 0
+
+
+def _put(mask: Array | bool, got: Array, own: Array) -> Array:
+    return np.where(mask, widen(got) if format_of(got.dtype) else got, own)
