@@ -72,6 +72,11 @@ def test_single_ops_in_float64(repeats):
         assert checked(program).verdict == "rounding"
 
 
+def test_a_residual_that_vanishes_in_float64_proves_nothing_about_float64():
+    a, b = torch.tensor([[3.0]]).double(), torch.ones(1).double()
+    assert checked(torch.linalg.solve, a, b).verdict == "rounding"
+
+
 def test_fused_code_in_float64():
     assert ulprit.verify(lambda x: x.cumsum(1), lambda x: x.cumsum(1), (A,), quiet=True).verdict == "rounding"
     assert ulprit.verify(lambda x: x.T.copy(), lambda x: x.T, (A,), quiet=True).verdict == "exact"

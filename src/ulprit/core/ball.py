@@ -216,6 +216,10 @@ class OneStep(Ball):
     """The result of a single step on exact operands, in which nothing can cancel."""
 
 
+class Nearest(OneStep):
+    """The same for a step that IEEE 754 rounds correctly, so that the value is the true one in float64."""
+
+
 def _lost_in_a_difference(a: Array, b: Array) -> Array:
     return error_free.lost_in_a_sum(a, -b)
 
@@ -310,9 +314,11 @@ def rounded(
         radius += size
         if carries:
             radius += carried * (1 + error)
+    kind = Ball if carries else OneStep if lost is None else Nearest
     for operand in operands:
         if operand.is_integer and not current.steps.holds(operand.value.astype(np.float64)).all():
             radius += current.step * (np.abs(value) + operand.magnitude)  # it was converted first
+            kind = Ball
     if not math.isfinite(radius.max(initial=0.0)):
         in_doubt = _any_of((each.radius >= OVERFLOWN) | may_be_zero(each) for each in operands)
         finite_part = np.where(np.isnan(radius), np.inf, radius)
@@ -321,7 +327,7 @@ def rounded(
             radius = np.where(np.isinf(value) & ~in_doubt & ~_is_at_a_limit(operands), OVERFLOWN, radius)
         if current.is_reference:  # it may have overflowed on the way
             radius = np.where(np.isfinite(value) | _is_at_a_limit(operands), radius, np.inf)
-    return (Ball if carries else OneStep)(value, radius).unbounded(overflowed(operands))
+    return kind(value, radius).unbounded(overflowed(operands))
 
 
 def measured(value: Array, carried: Radius, operands: Sequence[Ball], lost: Callable[..., Array]) -> Ball:

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic, arithmetic
-from ulprit.core.ball import Ball, OneStep, Radius, distance
+from ulprit.core.ball import Ball, Nearest, OneStep, Radius, distance
 from ulprit.core.call import Call, Output, arrays_in
 from ulprit.core.formats import FLOAT32, FLOAT64, Array, format_of, widen
 from ulprit.core.rule import Property, Rule
@@ -160,9 +160,14 @@ class Comparison:
 def doubt_of(got: Array, expected: Ball | Array) -> Radius:
     """The radius that the reference's own error goes with, or 0.0 where that error cannot matter."""
     own = format_of(got.dtype)
-    if own is None or not isinstance(expected, Ball) or (own != FLOAT64 and isinstance(expected, OneStep)):
+    if own is None or not isinstance(expected, Ball) or isinstance(expected, Nearest if own == FLOAT64 else OneStep):
         return 0.0
     return expected.radius
+
+
+def is_residual_telling() -> bool:
+    """Whether a property that float64 finds to hold without error is more than the outputs' own rounding gives."""
+    return arithmetic().storage != FLOAT64
 
 
 def is_known(got: Array, value: Array, doubt: Radius) -> bool:
@@ -214,7 +219,8 @@ def measure(
         return Measure(name, got, value, zeros, zeros, before, is_property, is_identical=True)
     error = _error(got, widen(value))
     allowance = np.broadcast_to(_allowance(got, expected) if isinstance(expected, Ball) else 0.0, got.shape)
-    return Measure(name, got, value, error, allowance, before, is_property, arithmetic(), doubt=doubt_of(got, expected))
+    doubt = 0.0 if is_property and is_residual_telling() else doubt_of(got, expected)
+    return Measure(name, got, value, error, allowance, before, is_property, arithmetic(), doubt=doubt)
 
 
 def bits_of(array: Array) -> Array:

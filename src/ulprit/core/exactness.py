@@ -9,7 +9,7 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.ball import Ball, distance
 from ulprit.core.call import Call
-from ulprit.core.comparison import Comparison, expectations
+from ulprit.core.comparison import Comparison, expectations, is_residual_telling
 from ulprit.core.formats import FLOAT64, Array, Format, format_of, widen
 from ulprit.core.parts import size_of
 from ulprit.core.rule import NoJudgement, Reference, Rule
@@ -37,13 +37,18 @@ def is_proved_exact(call: Call, rule: Rule) -> bool:
     in_mpmath = call.is_saved and call.storage == FLOAT64 and rule.elementwise and size <= LARGEST_IN_MPMATH
     try:
         with replace(Arithmetic.sound(FLOAT64), storage=call.storage, is_reference=True, precise=in_mpmath).applied():
-            return all(_is_rounded_once(got, expected) for _, got, expected, _ in expectations(call, rule))
+            return all(
+                _is_rounded_once(got, expected, is_property=output is None)
+                for _, got, expected, output in expectations(call, rule)
+            )
     except NoJudgement:
         return False
 
 
-def _is_rounded_once(got: Array, expected: Ball | Array) -> bool:
+def _is_rounded_once(got: Array, expected: Ball | Array, is_property: bool) -> bool:
     expected = expected if isinstance(expected, Ball) else Ball(np.asarray(expected))
+    if is_property and is_residual_telling():
+        return not distance(widen(got), widen(expected.value)).any()
     own, value = format_of(got.dtype), expected.value
     if own is None:
         return np.array_equal(got, value.astype(got.dtype) if expected.is_integer else value)
