@@ -80,13 +80,18 @@ class Mode(TorchDispatchMode):
         try:
             yield
         finally:
-            if self.is_active():
-                _C._pop_torch_dispatch_stack(None)
+            stack = list(map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack())))
+            if self in stack:  # the program may have left a mode of its own on top
+                above = stack[::-1][: stack[::-1].index(self)]
+                for each in [*above, self]:
+                    _C._pop_torch_dispatch_stack(getattr(each, "_mode_key", None))
+                for each in reversed(above):
+                    _C._push_on_torch_dispatch_stack(each)
 
     @contextmanager
     def _as_in_the_program(self) -> Iterator[None]:
         """Inside the handler: autograd, autocast and this mode as the program's call had them."""
-        with _C._RestorePythonTLSSnapshot(), self.pushed():
+        with _C._RestorePythonTLSSnapshot(), keys.with_autograd(), self.pushed():
             yield
 
 
@@ -194,6 +199,11 @@ def is_autocasting() -> bool:
 def autocasting_as_at_entry() -> Any:
     """Inside `unobserved`, in a handler."""
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), keys.excluded_with_autocast())
+
+
+def is_called_by_name() -> bool:
+    """In a handler: whether the program has called an entry of `torch.ops`."""
+    return any(frame.f_globals.get("__name__") == "torch._ops" for frame, _ in traceback.walk_stack(None))
 
 
 def is_in_forward_mode() -> bool:

@@ -22,6 +22,7 @@ from ulprit.pytorch.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.pytorch.snapshots import Snapshot, Surroundings, rebuild
 from ulprit.pytorch.tensors import Layout, is_dense, map_tensors, numpy_dtype, read, read_when_needed, tensors_in
 from ulprit.pytorch.transparency.calls import call_with_own_warnings
+from ulprit.pytorch.transparency.keys import LAZY_DEVICES
 from ulprit.verdicts import Kind, Problem
 
 
@@ -91,12 +92,17 @@ class Observation:
     def broken_contracts(self) -> Iterator[Problem]:
         """An op from outside ATen that fills an argument and returns it, like FSDP's copies, has only not said so."""
         for name, each in self.read_only_inputs():
-            if each.storage in self._handed_back:
+            if each.storage in self._handed_back or self._is_about_to_be_replaced(name, each):
                 continue
             now = read(each.tensor, keep=False)
             if now.shape == each.values.shape and not same_bits(now, each.values):
                 yield from filter(None, [contract.mutated_input(name, each.values, now)])
         yield from filter(None, (surroundings.stray_write() for surroundings in self.surroundings))
+
+    def _is_about_to_be_replaced(self, name: str, argument: Snapshot) -> bool:
+        """A lazy device runs `copy_` as `copy`, and puts the result in place of `self`."""
+        is_lazy = argument.tensor.device.type in LAZY_DEVICES
+        return is_lazy and name in self.schema.unread and not hooks.is_called_by_name()
 
     def sharing(self) -> list[str]:
         """Sentences on which arguments share memory, which is often what sets a fault off."""

@@ -14,7 +14,8 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 
 @cache
 def _strict_tensors(op: Any) -> list[int]:
-    if _C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2]) and op.namespace == "aten":
+    namespace, _, name = op._schema.name.partition("::")
+    if namespace == "prims" or (namespace == "aten" and _C._should_allow_numbers_as_tensors(name)):
         return []
     return [at for at, each in enumerate(op._schema.arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")]
 

@@ -11,7 +11,7 @@ _C: Any = torch._C
 
 
 class _Constructor:
-    """Takes our modes off while a subclass is constructed. That only allocates or makes a view, so nothing is missed."""
+    """Takes our modes off while a subclass is constructed. That only allocates or makes a view."""
 
     def __init__(self, mode_class: type) -> None:
         self._mode_class, self._original = mode_class, torch.Tensor.__new__

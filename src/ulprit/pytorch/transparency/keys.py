@@ -36,6 +36,7 @@ AUTOCAST = _keys(_AUTOCAST_KEYS)
 # Without these a kernel would ignore a lazy conjugate or negation, or read a zero tensor's null pointer.
 LAZY_VALUES = _keys(["Conjugate", "Negative", "ZeroTensor"])
 _FUNCTIONALIZE = _keys(["Functionalize"])
+_AUTOGRAD = _keys(["AutogradCPU", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"])
 _RESTORED = LAZY_VALUES | AUTOCAST
 _CAN_MARK = hasattr(torch.library, "get_kernel")  # from PyTorch 2.9
 
@@ -58,6 +59,13 @@ def excluded_without_a_mode(op: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 def excluded_with_autocast() -> Any:
     return _as_at_entry(_C._dispatch_tls_local_exclude_set(), AUTOCAST)
+
+
+def with_autograd() -> Any:
+    """Factories like `torch.ones` have switched it off even before their call begins."""
+    excluded = _C._dispatch_tls_local_exclude_set()
+    excluded = excluded if torch.is_inference_mode_enabled() else excluded - _AUTOGRAD
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
 def _as_at_entry(excluded: Any, keys: Any) -> Any:
