@@ -89,3 +89,20 @@ def test_lost_parts_are_the_true_ones():
         np.testing.assert_allclose(lost(b, B[1]), true, 1e-15)
     value, error = error_free.sum_of_products(np.dot, [a, b], a.size)
     assert abs(rational(a) @ rational(b) - Fraction(float(value))) <= error
+
+
+FORMULAS = {
+    "addcmul": (lambda a, b: torch.addcmul(a[0], a[1], b[0]), lambda a, b: a[0] + a[1] * b[0]),
+    "lerp": (lambda a, b: torch.lerp(a[0], a[1], b[0]), lambda a, b: a[0] + b[0] * (a[1] - a[0])),
+    "mean": (lambda a, b: a.mean(), lambda a, b: a.sum() / 3),
+    "dot": (torch.dot, np.dot),
+    "mse_loss": (torch.nn.functional.mse_loss, lambda a, b: ((a - b) ** 2).sum() / 3),
+}
+
+
+@pytest.mark.parametrize(("program", "formula"), FORMULAS.values(), ids=FORMULAS)
+def test_a_formula_that_is_called_exact_is(program, formula):
+    for a, b in np.random.default_rng(1).random((40, 2, 3)):
+        args = torch.from_numpy(a), torch.from_numpy(b)
+        if checked(program, *args).verdict == "exact":
+            assert program(*args).item() == float(formula(rational(a), rational(b)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 from functools import partial
@@ -64,27 +64,34 @@ def _remainder(is_floored: bool, x: Array, y: Array, *, got: Outputs) -> Array:
     return np.where(b == 0, a, np.remainder(a, b)) if is_floored else np.asarray(np.fmod(a, b))
 
 
-def _scans(combine: Callable[[int, int], int], x: Array, axis: int, dtype: DType) -> list[Array]:
-    """MATLAB does not say whether each step saturates, as in Octave, or only the result."""
+def _scans(combine: Callable[[int, int], int], x: Array, axis: int, dtype: DType) -> Iterator[Array]:
+    """MATLAB does not say whether only the result saturates or, as in Octave, each step."""
 
     def scan(low: int, high: int) -> Array:
         step = np.frompyfunc(lambda a, b: min(max(combine(a, b), low), high), 2, 1)
-        return np.asarray(np.clip(step.accumulate(x.astype(object), axis), limits.min, limits.max), dtype)
+        return np.asarray(step.accumulate(x.astype(object), axis))
 
     limits, far = np.iinfo(dtype), 2**128  # a product that has come this far returns only through zero
-    return [scan(-far, far), scan(limits.min, limits.max)]
+    fits_int64 = combine is operator.add and max(x.itemsize, dtype.itemsize) < 8 and x.shape[axis] < 2**31
+    whole = np.cumsum(x, axis, np.int64) if fits_int64 else scan(-far, far)
+    yield np.asarray(np.clip(whole, limits.min, limits.max), dtype)
+    yield np.asarray(np.clip(scan(limits.min, limits.max), limits.min, limits.max), dtype)
+
+
+def _closest(answers: Iterator[Array], got: Array) -> Array:
+    """One way for the whole result. The second is slow."""
+    first = next(answers)
+    return first if np.array_equal(first, got) else min(first, *answers, key=lambda each: np.count_nonzero(each != got))
 
 
 def _running(combine: Callable[[int, int], int], x: Array, dim: int, *, got: Outputs) -> Array:
-    """One way for the whole result."""
-    return min(_scans(combine, x, dim, got[0].dtype), key=lambda each: np.count_nonzero(each != got[0]))
+    return _closest(_scans(combine, x, dim, got[0].dtype), got[0])
 
 
 def _total(combine: Callable[[int, int], int], empty: int, x: Array, dim: int, keepdim: bool, *, got: Outputs) -> Array:
     if not x.shape[dim]:
         return np.full(got[0].shape, empty, got[0].dtype)
-    totals = (np.asarray(each.take(-1, dim)) for each in _scans(combine, x, dim, got[0].dtype))
-    return min(totals, key=lambda each: np.count_nonzero(each != got[0]))
+    return _closest((np.asarray(each.take(-1, dim)) for each in _scans(combine, x, dim, got[0].dtype)), got[0])
 
 
 def _mean(x: Array, dim: int, keepdim: bool, *, got: Outputs) -> Array:
