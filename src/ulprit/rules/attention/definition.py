@@ -267,6 +267,8 @@ def _score_gradients(kernel: Kernel, p: Weights, products: Weights, mean: Ball) 
     value, size = p.value * centred, np.abs(centred)
     drift = p.drift * size + (p.value + p.drift) * (products.drift + mean.radius) + 3 * kernel.wide.step * np.abs(value)
     drift += np.minimum(p.value, kernel.smallest_weight) * size
+    if kernel.assumed.overflows:
+        drift[size > kernel.wide.steps.largest] = np.inf
     if products.scatter is None:
         return Weights(value, drift)
     scatter = products.scatter * np.square(p.value) + 2 * np.square(kernel.narrow_rounding * value)
