@@ -95,14 +95,14 @@ def sound_case(seed):
     return got.to(dtype), reference, args
 
 
-def false_alarms(seeds):
+def false_alarms(seeds, case=sound_case):
     """The seeds that are accused, and how many cases got no judgement."""
     accused, unchecked = [], 0
     for seed in seeds:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                ulprit.assert_correct(*sound_case(seed), strict=True)
+                ulprit.assert_correct(*case(seed), strict=True)
         except AssertionError as error:
             unchecked += str(error).startswith("unchecked")
             accused += [seed] * (not str(error).startswith("unchecked"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ulprit.core.comparison import Measure
-from ulprit.core.formats import BFLOAT16, Array, widen
+from ulprit.core.formats import BFLOAT16, Array, Format, format_of, widen
 
 ENOUGH_ELEMENTS = 16  # fewer have no shape to speak of
 # Among a billion normal errors the largest is about 5 times the upper quartile; the rest is room for
@@ -13,6 +13,8 @@ ENOUGH_ELEMENTS = 16  # fewer have no shape to speak of
 EVEN_SPREAD = 25
 # Neighbours' errors differ by 1.4 times their size under rounding to nearest, and 0.7 under truncation.
 SMOOTH = 0.25
+FEWEST_BITS = 2  # a result that keeps fewer says nothing of the format in which it was computed
+SPARED = 3  # times as many as by chance: room for deviations that differ more than the allowances do
 HEAVY_TAILS = 6  # kurtosis: normal errors have 3, and a product of two normal numbers has 9
 
 
@@ -77,6 +79,47 @@ def piles_up(measure: Measure) -> bool:
     """
     signed = _signed_ratios(measure)
     return bool(signed.size and signed.std() <= SMOOTH * abs(signed.mean()))
+
+
+def is_total_loss(measure: Measure) -> bool:
+    """Whether some element is wrong by a quarter of its own size, and of the usual size in its array."""
+    sizes = np.abs(widen(measure.expected))
+    known = sizes[np.isfinite(sizes) & (sizes > 0)]
+    usual = np.max(known) * np.sqrt(np.mean(np.square(known / np.max(known)))) if known.size else 0.0
+    return bool(np.any(measure.wrong & ~(measure.error <= 2.0**-FEWEST_BITS * np.maximum(sizes, usual))))
+
+
+def is_held_by(measure: Measure, narrow: Format) -> bool:
+    """Whether the results have only a narrow format's bits, where most true values have more. Counts fit any format."""
+    if format_of(measure.got.dtype) is None or not narrow.holds(widen(measure.got)).all():
+        return False
+    inexact = measure.error > 0
+    return bool(np.count_nonzero(inexact & ~narrow.holds(widen(measure.expected))) > np.count_nonzero(inexact) / 2)
+
+
+def spares_many(measure: Measure, stored: Format | None = None) -> bool:
+    """Whether far more elements are right to the last bit than errors of this size would leave by chance.
+
+    A normal error of deviation s ULP is within half an ULP with a chance of at most 0.4/s. The deviation is taken to
+    be the allowance times the root mean square of error over allowance, and only elements with s > 2 count.
+    A narrow format touches every element, and a lost update or carry only some.
+    """
+    own = stored or format_of(measure.got.dtype)
+    usable = np.isfinite(measure.allowance) & np.isfinite(measure.error) & (measure.expected != 0)
+    if own is None or not usable.any():
+        return False
+    ulps = own.ulp(np.abs(measure.expected[usable]))
+    deviations = np.sqrt(np.mean(np.square(measure.ratio[usable]))) * measure.allowance[usable] / ulps
+    telling = deviations > 2
+    by_chance = np.sum(0.4 / deviations[telling])
+    spared = np.count_nonzero(telling & (measure.error[usable] <= ulps / 2))
+    return bool(spared > max(SPARED * by_chance + ENOUGH_ELEMENTS / 2, np.count_nonzero(telling) / 4))
+
+
+def is_the_same_error(first: Array, second: Array) -> bool:
+    """Of two runs on slightly different inputs. Unrelated errors differ by 1.4 times their size."""
+    first, second = (np.nan_to_num(np.ravel(each), posinf=0, neginf=0) for each in (first, second))
+    return bool(np.linalg.norm(first - second) < SMOOTH * np.linalg.norm(first))
 
 
 def is_one_product(measure: Measure) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, compare
-from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_factor, is_systematic, stands_out
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_factor, is_systematic, is_the_same_error, stands_out
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement, Rule
 from ulprit.core.witness import Examiner
@@ -146,9 +146,7 @@ def _survives_a_nudge(call: Call, rule: Rule, measure: Measure, narrow: Arithmet
     other = next((each for each in again if each.name == measure.name and each.got.shape == measure.got.shape), None)
     if other is None:
         return False
-    first, second = (np.nan_to_num(widen(each.got) - each.expected, posinf=0, neginf=0) for each in (measure, other))
-    # Unrelated errors differ by 1.4 times their size.
-    return bool(np.linalg.norm(np.ravel(first - second)) < np.linalg.norm(np.ravel(first)) / 4)
+    return is_the_same_error(*(widen(each.got) - each.expected for each in (measure, other)))
 
 
 def is_negligible(comparison: Comparison, storage: Format) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 from scipy.special import stdtrit
@@ -11,14 +12,16 @@ from scipy.special import stdtrit
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.ball import Ball, distance
 from ulprit.core.call import Output
-from ulprit.core.comparison import Comparison, measure
+from ulprit.core.comparison import Comparison, Measure, measure
 from ulprit.core.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Evaluation, Model, Noise
+from ulprit.fused.runs import Edges, Pushed, Watching
 
 FALSE_ALARMS = 1e-6  # for each judged call
 FEWEST_RUNS, MOST_RUNS = 4, 32
 MIRRORED_PAIRS, GAIN = 8, 4.0
+WATCHED_RUNS, PUSHED_PAIRS = 16, 8
 _UNKNOWN = np.asarray(np.nan)
 
 
@@ -29,8 +32,10 @@ class Band:
     freedom for each run. t is its quantile for a chance of 10⁻⁶ over all elements, at 32 runs: 7 for ten elements,
     11 for a million. Runs are added until a result fits, or misfits even by the quantile for the runs so far.
 
-    Comparisons, argmax and floor jump. Pairs of runs with four times the noise, in opposite directions, find the
-    elements that may: a smooth function's deviations cancel, and twice what is left is added to the radius.
+    Comparisons, argmax and floor jump. The input of each such step gets a band of its own, and in further runs every
+    element is pushed to both of its ends, so each jump within reach is taken. Twice the largest change is added to
+    the radius. Jumps inside other steps are found by pairs of runs with four times the noise, in opposite directions:
+    a smooth function's deviations cancel, and what is left counts likewise.
 
     The band does not hold where a kernel uses another formula than its reference, with
     cancellation that the reference lacks, or where all roundings of a long sum go one way.
@@ -41,11 +46,12 @@ class Band:
         true_run = Noise(model, 0)
         with np.errstate(all="ignore"):
             self.values = [None if each is None else np.array(widen(each)) for each in evaluate(true_run)]
-        self._steps = true_run.steps
+        self.steps, self.elements = true_run.steps, true_run.elements
         self._spreads: list[Array] = [np.zeros(()) for _ in self.values]  # root sums of squares
         self._jumps: list[Array] | None = None
+        self._names: list[str] = []
 
-    def _run(self, noise: Noise) -> list[Array]:
+    def run(self, noise: Noise) -> list[Array]:
         """A result whose shape has changed has no bound."""
         pairs = zip(self.values, self._evaluate(noise), strict=True)
         return [
@@ -56,26 +62,44 @@ class Band:
         pairs = zip(self.values, results, strict=True)
         return [np.asarray(np.inf) if true is None or own is _UNKNOWN else distance(own, true) for true, own in pairs]
 
-    def _grow(self, runs: int) -> None:
+    def grow(self, runs: int) -> None:
         while self.runs < runs:
             self.runs += 1
-            if self._steps:
-                gaps = self._gaps(self._run(Noise(self.model, self.runs, last_step=self._steps)))
+            if self.steps:
+                gaps = self._gaps(self.run(Noise(self.model, self.runs, last_step=self.steps)))
                 self._spreads = [np.hypot(spread, gap) for spread, gap in zip(self._spreads, gaps, strict=True)]
+
+    @cached_property
+    def _edges(self) -> Edges:
+        edges = Edges()
+        for run in range(WATCHED_RUNS + 1):
+            with suppress(NoJudgement):
+                self.run(Watching(self.model, run, edges))
+            if not edges.true:
+                break
+        return edges
+
+    def jumping(self) -> Iterator[list[Array]]:
+        """Results that differ from the true ones by jumps, and by little else."""
+        elements = sum(each.size for each in self._edges.true)
+        reach = -float(stdtrit(WATCHED_RUNS, FALSE_ALARMS / 2 / max(elements, 1)))
+        for run in range(1, PUSHED_PAIRS + 1) if elements else ():
+            for sign in (1, -1):
+                with suppress(NoJudgement):
+                    yield self.run(Pushed(self.model, run, self._edges, sign * reach))
+        for run in range(MOST_RUNS + 1, MOST_RUNS + 1 + MIRRORED_PAIRS):
+            with suppress(NoJudgement):  # so much noise can take a step out of its domain
+                one = [each.copy() for each in self.run(Noise(self.model, run, GAIN))]
+                other = self.run(Noise(self.model, -run, GAIN))
+                yield [
+                    _UNKNOWN if true is None or a.shape != b.shape else _uncancelled(a, b, true)
+                    for a, b, true in zip(one, other, self.values, strict=True)
+                ]
 
     def _look_for_jumps(self) -> None:
         self._jumps = [np.zeros(()) for _ in self.values]
-        for run in range(MOST_RUNS + 1, MOST_RUNS + 1 + MIRRORED_PAIRS):
-            with suppress(NoJudgement):  # so much noise can take a step out of its domain
-                one = [each.copy() for each in self._run(Noise(self.model, run, GAIN))]
-                other = self._run(Noise(self.model, -run, GAIN))
-                means = [
-                    (a + b) / 2 if is_float(a) else np.where(a == true, b, a)
-                    for a, b, true in zip(one, other, self.values, strict=True)
-                ]
-                self._jumps = [
-                    np.maximum(jump, 2 * gap) for jump, gap in zip(self._jumps, self._gaps(means), strict=True)
-                ]
+        for results in self.jumping():
+            self._jumps = [np.maximum(jump, gap) for jump, gap in zip(self._jumps, self._gaps(results), strict=True)]
 
     def deviation(self, position: int) -> Array:
         """A few runs underestimate some elements, so none counts as less than its row's median."""
@@ -86,6 +110,17 @@ class Band:
             row = deviation[..., :: 1 + value.shape[-1] // 64]
             return np.asarray(np.maximum(deviation, np.median(np.where(np.isinf(row), 0, row), -1, keepdims=True)))
         return deviation
+
+    def fits_each(self, measure: Measure) -> bool:
+        """Whether an output also fits where each element has only its own deviation, and not its row's."""
+        self.grow(MOST_RUNS)
+        own = format_of(measure.got.dtype)
+        radius = self._quantile(MOST_RUNS) * self._spreads[self.position_of(measure)] / np.sqrt(self.runs)
+        return not np.any(measure.error > radius + (own.ulp(np.abs(measure.expected)) if own else 0.0))
+
+    def position_of(self, measure: Measure) -> int:
+        """Among the outputs that it was last settled with."""
+        return self._names.index(measure.name)
 
     def _quantile(self, runs: int) -> float:
         elements = sum(each.size for each in self.values if each is not None)
@@ -111,14 +146,22 @@ class Band:
 
     def settle(self, outputs: Sequence[Output], with_jumps: bool = True) -> Comparison:
         """The outputs against the band, with as many runs as it takes to be sure."""
+        self._names = [each.name for each in outputs]
         with np.errstate(all="ignore"):
-            self._grow(FEWEST_RUNS)
+            self.grow(FEWEST_RUNS)
             while not (comparison := self._compare(outputs)).fits:
                 worst = float(np.max(comparison.worst.ratio))
                 if self.runs < MOST_RUNS and worst <= self._quantile(self.runs) / self._quantile(MOST_RUNS):
-                    self._grow(2 * self.runs)
+                    self.grow(2 * self.runs)
                 elif with_jumps and self._jumps is None:
                     self._look_for_jumps()
                 else:
                     break
         return comparison
+
+
+def _uncancelled(one: Array, other: Array, true: Array) -> Array:
+    """The true result plus the deviations of two mirrored runs."""
+    if not is_float(one):
+        return np.where(one == true, other, one)
+    return np.where(np.isfinite(true), one + (other - true), (one + other) / 2)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ulprit.core.arithmetic import Sums
 from ulprit.core.call import Output
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError
-from ulprit.core.error_shape import is_noise, is_one_factor, piles_up
-from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, format_of, widen
+from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, widen
 from ulprit.core.problems import imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band
+from ulprit.fused.directions import Derivatives
 from ulprit.fused.noise import Evaluation, Model
+from ulprit.fused.shortcuts import Code, Fit, Persists, candidates
+from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 
@@ -27,14 +28,6 @@ class Outcome:
     is_weak: bool = False  # zeros would have passed too
 
 
-@dataclass(frozen=True)
-class _Shortcut:
-    cause: Cause
-    description: str
-    model: Model
-    shown_by: Callable[[Measure], bool]
-
-
 def narrowest(arrays: Sequence[Array | None]) -> Format | None:
     """Scalars count only where there is nothing else. 8-bit formats only store, and kernels compute in bfloat16."""
     floats = [(each.ndim, own) for each in arrays if each is not None and (own := format_of(each.dtype))]
@@ -43,10 +36,18 @@ def narrowest(arrays: Sequence[Array | None]) -> Format | None:
     return BFLOAT16 if found is not None and found.bits < BFLOAT16.bits else found
 
 
-def judge_function(outputs: Sequence[Output], evaluate: Evaluation, floor: Format | None) -> Outcome:
+def judge_function(
+    outputs: Sequence[Output],
+    evaluate: Evaluation,
+    floor: Format | None,
+    may_cut: bool = False,
+    persists: Persists | None = None,
+) -> Outcome:
+    """The last three are as in `Code`."""
+    code = Code(floor, may_cut) if persists is None else Code(floor, may_cut, persists)
     try:
         with np.errstate(all="ignore"):
-            return _judged(outputs, evaluate, Model(floor))
+            return _Case(outputs, evaluate, code).decide()
     except NoJudgement as refusal:
         return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
     except WrongShapeError as error:
@@ -54,63 +55,65 @@ def judge_function(outputs: Sequence[Output], evaluate: Evaluation, floor: Forma
         return Outcome(Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, summary)))
 
 
-def _judged(outputs: Sequence[Output], evaluate: Evaluation, lawful: Model) -> Outcome:
-    band = Band(evaluate, lawful)
-    if len(band.values) != len(outputs):
-        summary = f"it gives {len(outputs)} arrays, where the reference gives {len(band.values)}"
-        return Outcome(Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, summary)))
-    comparison = band.settle(outputs)
-    if comparison.is_vacuous:
-        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, "the reference is unbounded for these inputs"))
-    if comparison.fits:
-        verdict = Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING
-        judgement = Judgement(verdict, closeness=comparison.closeness)
+class _Case:
+    def __init__(self, outputs: Sequence[Output], evaluate: Evaluation, code: Code) -> None:
+        self.outputs, self.evaluate, self.code = outputs, evaluate, code
+        self.lawful, self.derivatives = Model(code.floor), Derivatives()
+
+    def decide(self) -> Outcome:
+        band = Band(self.evaluate, self.lawful)
+        if len(band.values) != len(self.outputs):
+            summary = f"it gives {len(self.outputs)} arrays, where the reference gives {len(band.values)}"
+            return Outcome(Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, summary)))
+        comparison = band.settle(self.outputs)
+        if comparison.is_vacuous:
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, "the reference is unbounded for these inputs"))
+        if not comparison.fits:
+            return self._outside_the_band(comparison, None)
+        is_exact = comparison.is_exact
+        if not is_exact and (found := trend(band, comparison, self.derivatives)) is not None:
+            return self._outside_the_band(Comparison([found.measure]), found)
+        judgement = Judgement(Verdict.EXACT if is_exact else Verdict.ROUNDING, closeness=comparison.closeness)
         return Outcome(judgement, _missable(comparison), any(map(_could_be_zeros, comparison.measures)))
-    suspect = comparison.worst
-    own = format_of(suspect.got.dtype)
-    if own is not None and not np.isinf(suspect.error[suspect.wrong]).any():
-        for shortcut in _shortcuts(lawful, narrowest([suspect.got]) or own, suspect):
-            explained = Band(evaluate, shortcut.model).settle(outputs, with_jumps=False)
-            named = next(each for each in explained.measures if each.name == suspect.name)
-            if explained.fits and shortcut.cause is Cause.FLUSH and is_negligible(comparison, own):
+
+    def _outside_the_band(self, comparison: Comparison, found: Trend | None) -> Outcome:
+        suspect, doubts, guess = comparison.worst, [], None
+        own = format_of(suspect.got.dtype)
+        is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
+        for shortcut in candidates(self.lawful, narrowest([suspect.got]), suspect) if is_finite else ():
+            band = Band(self.evaluate, shortcut.model)
+            explained = band.settle(self.outputs, with_jumps=shortcut.cause is Cause.OPERANDS)
+            if not explained.fits:
+                continue
+            measure = next(each for each in explained.measures if each.name == suspect.name)
+            fit = Fit(band, measure, self.derivatives, self.code, found is not None)
+            is_slight = shortcut.cause is Cause.FLUSH and own is not None and is_negligible(comparison, own)
+            is_shown = is_slight or shortcut.shown_by(fit)
+            if is_shown is False or trend(band, explained, self.derivatives) is not None:
+                guess = guess or (fit.guess() if self.derivatives.are_known else None)
+            elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
-            if explained.fits and shortcut.shown_by(named):
-                return Outcome(Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, own)))
-    proof = "no rounding of the reference's steps, and no known shortcut, gives this result"
-    return Outcome(Judgement.of(wrong_result(suspect, proof)))
+            elif is_shown:
+                return Outcome(Judgement.of(_imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)))
+            else:
+                doubts.append(shortcut.description)
+        if doubts:
+            reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
+            return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())))
+        problem = wrong_result(
+            suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"
+        )
+        if found is not None:
+            evidence = "each error alone could be rounding. The allowance shown is one element's share of the limit"
+            problem = replace(problem, kind=Kind.WRONG_RESULT, summary=found.summary, evidence=[evidence])
+        elif guess is not None:
+            problem = replace(problem, evidence=[*problem.evidence, guess])
+        return Outcome(Judgement.of(problem))
 
 
-def _shortcuts(lawful: Model, storage: Format, suspect: Measure) -> Iterator[_Shortcut]:
-    """Most of these bands are wide enough to hide a fault, so the errors also have to look the part."""
-    yield _Shortcut(
-        Cause.FLUSH, "subnormal numbers are flushed to zero", replace(lawful, flushes=True), _may_be_flushed
-    )
-    for description, cause in dict(lawful.notes.shortcuts).items():
-        model = replace(lawful, shortcuts=frozenset([description]))
-        is_formula = cause not in (Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR)
-        yield _Shortcut(cause, description, model, (lambda each: not is_one_factor(each)) if is_formula else is_noise)
-    errors, size = suspect.error[suspect.wrong], _largest(suspect.expected)
-    if errors.max() > size / 4:
-        return
-    has_sums = lawful.notes.longest_sum > 1
-    if has_sums:
-        description = f"up to {lawful.notes.longest_sum:,} terms are added so that the rounding errors pile up"
-        yield _Shortcut(Cause.LONG_SUM, description, replace(lawful, sums=Sums.ONE_SIDED), piles_up)
-    for cut in (TF32, BFLOAT16) if has_sums and storage == FLOAT32 else ():
-        description = f"the factors of its products are cut to {cut.name}, {cut.bits} significant bits of 24"
-        yield _Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), is_noise)
-    for narrow in (FLOAT32, FLOAT16, BFLOAT16):
-        if narrow.bits < storage.bits and storage.bits >= FLOAT32.bits:
-            description = f"some of its steps are less precise, though no worse than {narrow.name}"
-            yield _Shortcut(Cause.INTERMEDIATES, description, replace(lawful, floor=narrow), is_noise)
-    if has_sums and storage.bits < FLOAT32.bits:
-        description = f"it accumulates in {storage.name}, which has {storage.bits} significant bits"
-        yield _Shortcut(Cause.ACCUMULATOR, description, replace(lawful, has_narrow_sums=True), is_noise)
-
-
-def _may_be_flushed(measure: Measure) -> bool:
-    """float16's subnormals are large enough to cover other errors by chance."""
-    return format_of(measure.got.dtype) != FLOAT16 or bool(np.any((measure.got == 0) & (measure.expected != 0)))
+def _imprecise(cause: Cause, description: str, suspect: Measure, model: Model) -> Problem:
+    lost = None if model.operands is None else FLOAT32.bits - model.operands.bits
+    return imprecise(cause, description, suspect, format_of(suspect.got.dtype) or FLOAT32, lost)
 
 
 def _largest(values: Array) -> float:

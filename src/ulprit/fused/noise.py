@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,14 @@ from ulprit.core.formats import FLOAT32, FLOAT64, Array, Format
 # A radius is a band of four deviations. With 16-bit steps it adds up worst cases, which come to six or more.
 DEVIATIONS, NARROW_DEVIATIONS = 4, 6
 HIDDEN_ROUNDINGS = 8  # assumed inside a step that has no rule
+
+
+class Sharing(Enum):
+    """Which elements of a step's result have errors in common."""
+
+    NONE = auto()
+    ROWS = auto()  # the error of a mean, a norm or a maximum
+    SCAN = auto()  # the errors of the partial sums before them
 
 
 @dataclass(frozen=True)
@@ -38,13 +47,17 @@ class Model:
 class Noise:
     """Run 0 is the true one, and adds nothing. Runs n and −n err in opposite directions, `gain` times as much.
 
-    `nominal` is the dtype in which the reference states the current step, where that is known.
+    `nominal` is the dtype in which the reference states the current step, and `name` its op, where those are known.
+    Every reference language calls these methods, so a subclass (`ulprit.fused.runs`) is an experiment on all of them.
     """
+
+    changes_inputs = False  # whether the last four methods do anything, which spares the usual runs their cost
 
     def __init__(self, model: Model, run: int, gain: float = 1.0, last_step: int = -1) -> None:
         self.model, self.is_true, self.gain = model, run == 0, math.copysign(gain, run)
         self.nominal: Format | None = None
-        self.steps, self._last_step = 0, last_step
+        self.name = ""
+        self.steps, self.elements, self._last_step = 0, 0, last_step
         self.is_blind = False  # values have left the steps that can be seen
         self._draws = np.random.default_rng(abs(run))
 
@@ -72,21 +85,22 @@ class Noise:
             notes=model.notes,
         )
 
-    def step(self, value: Array, radius: Radius, by_rows: bool = False) -> Array:
+    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
         """One inexact step's result: value + r·(ξ + β·sign(value)/2)/4, and then its rounding to a 16-bit dtype.
 
         r is the radius that the step's rule gives. ξ has variance 1 and is drawn for each element. β is ±1 for the
         whole step, and stands for what all elements share: a truncating adder, a rounded constant, a biased `exp`.
-        `by_rows` draws one more ξ for each row, whose elements share the error of a mean, a norm or a maximum.
+        Where rows share errors, one more ξ is drawn for each row.
         An element without a bound becomes NaN, so that whatever depends on it has no bound either.
         """
         self.steps += 1
+        self.elements += np.size(value)
         if self.is_true:
             return value
         if np.iscomplexobj(value):
             parts = [self._jittered(part, radius) for part in (value.real, value.imag)]
             return np.asarray(parts[0] + 1j * parts[1])
-        if by_rows and np.ndim(value):
+        if sharing is Sharing.ROWS and np.ndim(value):
             shared = self._draws.uniform(-1, 1, (2, *value.shape[:-1], 1)) * (self.gain / NARROW_DEVIATIONS)
             value = value + (shared[0] + shared[1] * np.nan_to_num(np.sign(value))) * np.nan_to_num(radius, posinf=0)
         return self._jittered(np.asarray(value), radius)
@@ -162,16 +176,35 @@ class Noise:
 
     def threshold(self, constant: float) -> float:
         """A constant that values are compared with, and which may be rounded to their dtype first."""
-        if not self.is_amplified or self.stored.holds(np.asarray(constant)):
+        return self._beside(constant, self.gain) if self.is_amplified else constant
+
+    def _beside(self, constant: float, side: float) -> float:
+        if self.stored.holds(np.asarray(constant)):
             return constant
-        return constant + math.copysign(float(self.stored.ulp(np.asarray(constant))), self.gain)
+        return constant + math.copysign(float(self.stored.ulp(np.asarray(constant))), side)
 
     def untied(self, value: Array) -> Array:
         """Into a step that picks among equals, where any pick is lawful."""
         if not self.is_amplified or value.dtype != np.float64:
-            return value
+            return self.at_an_edge(value)
         nudge = self.gain * self._draws.uniform(-1, 1, value.shape)
         return np.asarray(value * (1 + 2.0**-50 * nudge) + 2.0**-1000 * nudge)
+
+    def at_an_edge(self, value: Array) -> Array:
+        """Into a step that jumps: a comparison, `floor`, a cast to integers."""
+        return value
+
+    def entering(self, value: Array) -> Array:
+        """Into a step with steps of its own, which may scale it first, as a softmax does its scores."""
+        return value
+
+    def constant(self, value: float) -> float:
+        """A scalar argument of a step."""
+        return value
+
+    def given(self, value: Array) -> Array:
+        """An input of the reference, or one of its weights."""
+        return value
 
 
 # Evaluates a reference in float64 under some noise, and returns its outputs. None stands for one that is not judged.

@@ -140,6 +140,8 @@ class Jittered(NDArrayOperatorsMixin):
         if name in ("mean", "var", "std") and set(named) <= {"axis", "keepdims", "ddof", "dtype"} and len(given) <= 2:
             return _moment(name, *given, **named)
         call = partial(function, **_plain(named))
+        if name in ("round", "around"):
+            args = map_arrays(noise.at_an_edge, args)
         if name in EXACT:
             return self._wrapped(call(*args))
         if name in PICKING:
@@ -166,7 +168,7 @@ class Jittered(NDArrayOperatorsMixin):
     def astype(self, dtype: Any, **options: Any) -> Any:
         own, noise = format_of(np.dtype(dtype)), self._noise
         if own is None:
-            return self.values.astype(dtype)
+            return noise.at_an_edge(self.values).astype(dtype)
         values = self.values.astype(steps.wide(np.empty(0, dtype)).dtype)
         if own.bits < noise.stored.bits:
             noise.nominal = own
@@ -208,7 +210,7 @@ def evaluate(function: Callable[..., Sequence[Any]], args: Sequence[Any], noise:
     """`function` returns a flat list. Where it has let values escape, it counts as one more step without a rule."""
 
     def copied(each: Array) -> Any:
-        return Jittered(steps.wide(each).copy(), noise) if is_float(each) else each.copy()
+        return Jittered(noise.given(steps.wide(each).copy()), noise) if is_float(each) else each.copy()
 
     given = map_arrays(copied, args)
     results = [None if each is None else steps.wide(np.asarray(_plain(each))) for each in function(*given)]

@@ -13,7 +13,7 @@ from ulprit.core.call import Call, Output, arrays_in, map_arrays
 from ulprit.core.formats import Array, are_small_integers, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.core.sums import accumulation_error
-from ulprit.fused.noise import Noise
+from ulprit.fused.noise import Noise, Sharing
 from ulprit.rules import RULES
 
 # Ufuncs of NumPy and SciPy whose rule has another name.
@@ -32,6 +32,10 @@ RULE_NAMES = {
     **{name: f"special_{name}" for name in ("ndtri", "log_ndtr", "erfcx", "entr", "i0e", "i1", "i1e", "xlog1py")},
 }
 COMPARISONS = frozenset({"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"})
+# Tests of equality are left out: no small push makes unequal values equal.
+JUMPING = COMPARISONS - {"equal", "not_equal"} | frozenset(
+    ["floor", "ceil", "trunc", "rint", "sign", "signbit", "heaviside", "floor_divide", "fmod", "remainder"]
+)
 EXACT_UFUNCS = frozenset(
     [
         "negative",
@@ -64,7 +68,8 @@ def wide(value: Any) -> Any:
 
 def hidden(noise: Noise, function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """A function that has no rule."""
-    result = function(*map_arrays(noise.hidden_input, list(args)))
+    noise.name = ""
+    result = function(*map_arrays(lambda each: noise.hidden_input(noise.entering(each)), list(args)))
     parts = [result] if not isinstance(result, tuple | list) else result
     noisy = [noise.hidden_result(np.asarray(each)) if hasattr(each, "dtype") else each for each in parts]
     if not isinstance(result, tuple | list):
@@ -73,6 +78,9 @@ def hidden(noise: Noise, function: Callable[..., Any], args: Sequence[Any]) -> A
 
 
 def elementwise(noise: Noise, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    noise.name = name
+    if name in JUMPING:
+        args = map_arrays(noise.at_an_edge, list(args))
     if name in COMPARISONS:
         return function(*(noise.threshold(each) if type(each) is float else each for each in args))
     value = function(*args)
@@ -95,6 +103,7 @@ def multilinear(noise: Noise, function: Callable[..., Any], factors: Sequence[An
     """A function whose outputs are sums of elements, or of products of one element from each factor."""
     arrays = [np.asarray(each) for each in factors]
     is_product = len(arrays) > 1
+    noise.name = "a product" if is_product else "a sum"
     value = np.asarray(function(*(map(noise.operand, arrays) if is_product else arrays)))
     if not is_float(value):
         return value
@@ -105,12 +114,13 @@ def multilinear(noise: Noise, function: Callable[..., Any], factors: Sequence[An
 
     with noise.arithmetic(are_small_integers(arrays)).applied():
         error = accumulation_error(np.abs(terms), value, power_sum, of_products=is_product)
-        return noise.step(value, np.nan_to_num(error, posinf=0) + noise.arithmetic().step * np.abs(value))
+        sharing = Sharing.SCAN if not is_product and value.size == arrays[0].size else Sharing.NONE
+        return noise.step(value, np.nan_to_num(error, posinf=0) + noise.arithmetic().step * np.abs(value), sharing)
 
 
 def product(noise: Noise, value: Array, terms: int) -> Any:
     """Of so many factors, each of which rounds once."""
-    value = np.asarray(value)
+    value, noise.name = np.asarray(value), "a product"
     return noise.step(value, 2 * np.sqrt(terms) * noise.arithmetic().step * np.abs(value)) if is_float(value) else value
 
 

@@ -12,8 +12,10 @@ from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.fused.judge import Outcome, judge_function, narrowest
-from ulprit.kernels.frameworks import Flat, flattened, framework_of, stated, to_host
+from ulprit.fused.shortcuts import Persists
+from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
 from ulprit.report import details
+from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
@@ -51,12 +53,65 @@ def inputs_of(args: Sequence[Any]) -> list[Array]:
     return [to_host(each) for each in flattened(args) if framework_of(each)]
 
 
-def judged(outputs: Sequence[Output], function: Flat, args: Sequence[Any], gradients: bool = False) -> Outcome:
+def failed(error: Exception) -> Judgement:
+    """For a failure of ulprit's own."""
+    if isinstance(error, NoJudgement):
+        return Judgement.unchecked(error.kind, str(error))
+    return Judgement.unchecked(Kind.CHECK_FAILED, f"the check failed: {in_brief(error)}")
+
+
+def in_brief(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.120}".removesuffix(": ")
+
+
+def diagnosed(problem: Problem) -> Diagnosis:
+    """A finding does not depend on its diagnosis."""
     try:
-        reference, inputs = stated(function, args, gradients), inputs_of(args)
-    except NoJudgement as refusal:
-        return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
-    outcome = judge_function(outputs, reference.evaluate, narrowest([*inputs, *(each.value for each in outputs)]))
+        return looked_at(problem)
+    except Exception as error:
+        return Diagnosis(notes=[f"its diagnosis failed: {in_brief(error)}"])
+
+
+def judged(
+    outputs: Sequence[Output],
+    function: Flat,
+    args: Sequence[Any],
+    gradients: bool = False,
+    may_cut: bool = False,
+    persists: Persists | None = None,
+) -> Outcome:
+    """Raises only what the reference raises on these arguments, and `UsageError`."""
+    raised: list[Exception] = []
+
+    def noting(*own: Any) -> list[Any]:
+        try:
+            return function(*own)
+        except Exception as error:
+            raised.append(error)
+            raise
+
+    reference = None
+    try:
+        reference = stated(noting, args, gradients)
+        return _judged(outputs, reference, inputs_of(args), may_cut or is_off_the_cpu(args), persists)
+    except UsageError:
+        raise
+    except Exception as error:
+        if reference is None and error in raised and not isinstance(error, NoJudgement):
+            raise
+        return Outcome(failed(error))
+
+
+def is_off_the_cpu(value: Any) -> bool:
+    devices = (own.device(each) for each in flattened(value) if (own := framework_of(each)))
+    return any("cpu" not in each.lower() for each in devices)
+
+
+def _judged(
+    outputs: Sequence[Output], reference: Stated, inputs: list[Array], may_cut: bool, persists: Persists | None
+) -> Outcome:
+    floor = narrowest([*inputs, *(each.value for each in outputs)])
+    outcome = judge_function(outputs, reference.evaluate, floor, may_cut, persists)
     for output, dtype in zip(outputs, reference.dtypes, strict=False):
         own, given, expected = narrowest([output.value]), narrowest(inputs), format_of(dtype)
         if not outcome.judgement.problems and own and given and expected and own.bits < min(given.bits, expected.bits):
@@ -68,14 +123,29 @@ def judged(outputs: Sequence[Output], function: Flat, args: Sequence[Any], gradi
 
 def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
     require_function("reference", reference)
-    args, outputs = as_arguments(args), named([to_host(each) for each in flattened(actual)])
-    if not outputs:
-        raise UsageError("actual holds no array")
-    outcome, ledger = judged(outputs, lambda *own: flattened(reference(*own)), args), Ledger()
-    record(ledger, ("", "", calling_line(Path.cwd())), outcome.judgement, looked_at, inputs=described(inputs_of(args)))
-    lines = [WEAK] if outcome.is_weak else []
+    args = as_arguments(args)
+    try:
+        outputs, may_cut = named([to_host(each) for each in flattened(actual)]), is_off_the_cpu(actual)
+    except UsageError:
+        raise
+    except Exception as error:
+        outcome = Outcome(failed(error))
+    else:
+        if not outputs:
+            raise UsageError("actual holds no array")
+        outcome = judged(outputs, lambda *own: flattened(reference(*own)), args, may_cut=may_cut)
+    try:
+        lines = _in_full(outcome.judgement, args)
+    except Exception:  # the verdict stands without its details
+        lines = [f"{each.verdict} ({each.kind}): {each.summary}" for each in outcome.judgement.problems]
+    return outcome.judgement.verdict, "\n".join(map(printable, [WEAK] * outcome.is_weak + lines))
+
+
+def _in_full(judgement: Judgement, args: Sequence[Any]) -> list[str]:
+    ledger, lines = Ledger(), []
+    record(ledger, ("", "", calling_line(Path.cwd())), judgement, diagnosed, inputs=described(inputs_of(args)))
     for finding in ledger.entries.values():
         if isinstance(finding, Finding):
             lines.append(f"{finding.verdict} ({finding.kind}): {finding.summary}")
             lines += [f"  {label:<10} {text}" for label, text in details.of_the_call(finding) if label != "calls"]
-    return outcome.judgement.verdict, "\n".join(map(printable, lines))
+    return lines

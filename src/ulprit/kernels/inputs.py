@@ -29,8 +29,17 @@ def _rising(draws: Draws, shape: Shape) -> Array:
     return np.asarray(draws.normal(size=shape) * np.prod(np.broadcast_arrays(*ramps), 0))
 
 
+def _heavy_ends(draws: Draws, shape: Shape) -> Array:
+    """The last element of every line outweighs all others together, so no rounding hides its loss."""
+    values = draws.normal(0, max(0.5 / np.sqrt(max(shape)), 2.0**-6), shape)
+    for axis in (axis for axis, size in enumerate(shape) if size > 2 or axis == len(shape) - 1):
+        ends = np.moveaxis(values, axis, 0)[-1:]
+        ends[...] = draws.uniform(1, 2, ends.shape) * draws.choice([-1, 1], ends.shape)
+    return values
+
+
 # What each is for, in order: a lost term; a lost epsilon; a maximum that is not subtracted; a tail that is read as
-# zeros; a narrow accumulator; a missing rescale; a wrong index.
+# zeros; a narrow accumulator; a missing rescale; a wrong index; a tail that a mean or a norm leaves out.
 VALUES: dict[str, Callable[[Draws, Shape], Array]] = {
     "small integers": lambda draws, shape: draws.choice([-1.0, 1.0], shape),
     "small values": lambda draws, shape: draws.normal(0, 2.0**-9, shape),
@@ -39,6 +48,7 @@ VALUES: dict[str, Callable[[Draws, Shape], Array]] = {
     "positive values": lambda draws, shape: draws.uniform(0.5, 1.5, shape),
     "values that grow along the rows and columns": _rising,
     "one-hot rows": _one_hot,
+    "rows and columns with a large last element": _heavy_ends,
 }
 
 
@@ -64,6 +74,14 @@ def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | 
         return given
     is_structure = ~np.isfinite(old) | (np.abs(old) > own.largest / 4) | ((old == 0) & old.any())
     return np.asarray(np.where(is_structure, old, np.clip(new, -own.largest, own.largest)), given.dtype)
+
+
+def nudged(given: Array, share: float, draws: Draws, valid: tuple[float, float] | None) -> Array:
+    """Each value a little nearer to zero, so that it is rounded anew. Masks are kept."""
+    if not is_float(given) or np.isin(given, (0, 1)).all():
+        return given
+    new = np.asarray(widen(given) * (1 - share * draws.random(given.shape)), given.dtype)
+    return new if valid is None else np.where((widen(new) < valid[0]) | (widen(new) > valid[1]), given, new)
 
 
 def sizes_near(length: int) -> list[int]:

@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,27 @@ import numpy as np
 
 from ulprit.core.call import Output
 from ulprit.core.comparison import same_bits
-from ulprit.core.formats import is_float
+from ulprit.core.error_shape import is_the_same_error
+from ulprit.core.formats import Array, is_float, widen
 from ulprit.core.rule import NoJudgement
-from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.fused.judge import Outcome
+from ulprit.fused.noise import Model, Noise
 from ulprit.kernels import inputs
 from ulprit.kernels.arguments import Argument, Placed, filler
-from ulprit.kernels.assertion import WEAK, as_arguments, described, judged, named, require_function
-from ulprit.kernels.frameworks import NUMPY, converted, flattened, framework_of, to_host
+from ulprit.kernels.assertion import (
+    WEAK,
+    as_arguments,
+    described,
+    diagnosed,
+    failed,
+    in_brief,
+    judged,
+    named,
+    require_function,
+)
+from ulprit.kernels.failures import KernelError, Unfinished, is_device_fault, of_the_kernel
+from ulprit.kernels.frameworks import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
 from ulprit.report.environment import describe_host
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
@@ -29,7 +42,7 @@ from ulprit.report.model import Report
 from ulprit.report.recording import record
 from ulprit.report.sections import Section
 from ulprit.report.source_lines import calling_line
-from ulprit.verdicts import Judgement, Verdict
+from ulprit.verdicts import Judgement, Kind
 
 REPEATS = 5
 UNLIKELY = 113  # in integer buffers, where an unwritten zero might be right
@@ -75,9 +88,11 @@ class Verification:
         name, device = getattr(kernel, "__name__", type(kernel).__name__), self._framework.device(first and first.like)
         self._origin = name, device, calling_line(Path.cwd())
         self._ledger, self._notes, self._table = Ledger(), list[str](), [["inputs", "verdict", "could miss"]]
+        self._unfinished: list[str] = []  # why the kernel as a whole cannot pass
 
     def run(self, sizes: bool | Mapping[int, Sequence[int]], layouts: bool) -> Report:
-        outputs, outcome = self._trial(self._given)
+        lengths = self._lengths(sizes)
+        outputs, outcome = self._first_trial()
         self._record(GIVEN, self._given, outcome)
         if outcome.missable is not None:
             self._ledger.note_missable(self._origin[0], outcome.missable)
@@ -85,30 +100,74 @@ class Verification:
             warnings.warn(WEAK, stacklevel=3)
             self._notes.append(f"Warning: {WEAK}.")
         self._repeat(outputs)
-        for label, arguments in (*self._other_values(), *self._other_layouts(layouts), *self._other_sizes(sizes)):
+        for others in (self._other_values(), self._other_layouts(layouts), self._other_sizes(lengths)):
             try:
-                self._record(label, arguments, self._trial(arguments)[1])
-            except Exception as error:  # the kernel or its reference refuses these, as it may
-                self._table.append(
-                    [label, f"refused: {type(error).__name__}: {str(error).partition(chr(10))[0]:.80}", ""]
-                )
+                for label, arguments in others:
+                    self._record(label, arguments, self._other_trial(arguments))
+            except Exception as error:
+                self._record("further inputs", self._given, Outcome(failed(error)))
         self._ledger.sections.append(Section("Trials", self._notes, self._table))
         self._ledger.note_environment({"devices": {self._origin[1]: {}}, **describe_host()})
+        if self._unfinished:
+            return Unfinished(self._ledger, self._origin[0], self._unfinished)
         return Report([self._ledger], KnownFindings())
 
     def _record(self, label: str, arguments: Arguments, outcome: Outcome) -> None:
-        verdict, missable = outcome.judgement.verdict, outcome.missable
-        self._table.append([label, verdict, _missable(missable)])
-        if label == GIVEN or verdict is not Verdict.UNCHECKED:
-            shapes = described([each.values for each in arguments.values()])
-            record(
-                self._ledger,
-                self._origin,
-                outcome.judgement,
-                looked_at,
-                inputs=shapes,
-                triggers=[label] * (label != GIVEN),
-            )
+        judgement = outcome.judgement
+        reasons = [each for each in judgement.problems if each.verdict == "unchecked"]
+        self._unfinished += [
+            each.summary for each in reasons if label == GIVEN or each.kind in (Kind.CHECK_FAILED, Kind.CRASH)
+        ]
+        why = f": {reasons[0].summary:.100}" if judgement.verdict == "unchecked" else ""
+        self._table.append([label, f"{judgement.verdict}{why}", _missable(outcome.missable)])
+        shapes = described([each.values for each in arguments.values()])
+        record(self._ledger, self._origin, judgement, diagnosed, inputs=shapes, triggers=[label] * (label != GIVEN))
+
+    def _first_trial(self) -> tuple[list[Output], Outcome]:
+        """What the kernel or the reference raises on the caller's own inputs is the caller's to see."""
+        try:
+            try:
+                outputs, contracts, before = self._launched(self._given)
+            except NoJudgement:
+                if self._contract.written:
+                    raise
+                results = flattened(_calling_the_kernel(self._kernel, *self._args))
+                outputs, contracts, before = named(list(map(to_host, results))), Judgement.combine([]), self._args
+        except KernelError as error:
+            raise error.raised from None
+        except UsageError:
+            raise
+        except Exception as error:
+            return [], Outcome(failed(error))
+        return outputs, self._judged(self._given, outputs, contracts, before)
+
+    def _other_trial(self, arguments: Arguments) -> Outcome:
+        try:
+            launched = self._launched(arguments)
+        except KernelError as error:
+            return Outcome(self._refusal_of_the_reference(arguments) or of_the_kernel(error.raised))
+        except Exception as error:  # a device reports a kernel's fault at its next use
+            return Outcome(of_the_kernel(error) if is_device_fault(error) else failed(error))
+        try:
+            return self._judged(arguments, *launched)
+        except Exception as error:
+            refusal = self._refusal_of_the_reference(arguments) or failed(error)
+            return Outcome(Judgement.combine([launched[1], refusal]))
+
+    def _refusal_of_the_reference(self, arguments: Arguments) -> Judgement | None:
+        try:
+            # On the host, since a crash may have taken the device with it.
+            values = {at: each.framework.new(each.values, None) for at, each in arguments.items()}
+        except Exception:
+            return None
+        try:
+            stated(self._flat_reference(0), [values.get(at, each) for at, each in enumerate(self._args)])
+        except NoJudgement:
+            return None
+        except Exception as error:
+            reason = f"the reference does not take these inputs: {in_brief(error)}"
+            return None if is_device_fault(error) else Judgement.unchecked(Kind.NO_REFERENCE, reason)
+        return None
 
     def _launched(self, arguments: Arguments) -> tuple[list[Output], Judgement, list[Any]]:
         """The kernel's outputs, any broken contract, and the arguments as they were."""
@@ -129,7 +188,7 @@ class Verification:
             return [each for each in results if not any(self._framework.shares(each, to.array) for to in written)]
 
         with self._framework.marking_new_memory():
-            results = (self._framework.with_gradients(kernel) if self._gradients else kernel)(*args)
+            results = _calling_the_kernel(self._framework.with_gradients(kernel) if self._gradients else kernel, *args)
         outputs = named([to_host(each) for each in results])
         if self._gradients:
             real = [each.name for each in arguments.values() if is_float(each.values)]
@@ -147,40 +206,58 @@ class Verification:
             [before.get(at, each) for at, each in enumerate(self._args)],
         )
 
-    def _trial(self, arguments: Arguments) -> tuple[list[Output], Outcome]:
-        try:
-            outputs, contracts, before = self._launched(arguments)
-        except NoJudgement:
-            if arguments is not self._given or self._contract.written:
-                raise
-            outputs, before = named([to_host(each) for each in flattened(self._kernel(*self._args))]), self._args
-            contracts = Judgement.combine([])
-        return outputs, self._judged(outputs, contracts, before)
-
-    def _judged(self, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
+    def _flat_reference(self, count: int) -> Flat:
+        """For a kernel with so many outputs."""
         contract = self._contract
 
         def reference(*own: Any) -> list[Any]:
             without_buffers = [each for at, each in enumerate(own) if at not in contract.outputs]
             results = flattened(self._reference(*(own if _needs(self._reference, len(own)) else without_buffers)))
-            missing = len(outputs) - len(results)
+            missing = count - len(results)
             return results + [own[at] for at in contract.written[-missing:] if missing > 0]
 
-        outcome = judged(outputs, reference, before, self._gradients)
+        return reference
+
+    def _judged(self, arguments: Arguments, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
+        persists = partial(self._persists, arguments, outputs, before)
+        outcome = judged(outputs, self._flat_reference(len(outputs)), before, self._gradients, persists=persists)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
+
+    def _persists(
+        self, arguments: Arguments, outputs: list[Output], before: list[Any], name: str, share: float
+    ) -> bool | None:
+        """Roundings are drawn anew when the inputs move a little, while a lost term errs as before."""
+        draws, ranges = np.random.default_rng(0), self._contract.ranges
+        changed = {at: inputs.nudged(each.values, share, draws, ranges.get(at)) for at, each in arguments.items()}
+        if all(changed[at] is each.values for at, each in arguments.items()):
+            return None
+
+        def error(own: list[Output], args: list[Any]) -> Array:
+            at = [each.name for each in own].index(name)
+            true = stated(self._flat_reference(len(own)), args, self._gradients).evaluate(Noise(Model(), 0))[at]
+            return np.asarray(widen(np.asarray(own[at].value)) - true)
+
+        try:
+            again, _, moved = self._launched({at: replace(each, values=changed[at]) for at, each in arguments.items()})
+            return is_the_same_error(error(outputs, before), error(again, moved))
+        except Exception:  # these inputs are refused, so the question stays open
+            return None
 
     def _repeat(self, first: list[Output]) -> None:
         varies = False
-        for repeat in range(1, REPEATS):
+        for repeat in range(1, REPEATS) if first else ():
             try:
                 outputs, contracts, before = self._launched(self._given)
-            except NoJudgement as refusal:
-                self._notes.append(f"Only the given inputs were tried, since {refusal}.")
+                differs = not all(map(_same, outputs, first))
+                if contracts.problems or differs:
+                    varies = varies or differs
+                    self._record(f"repeat {repeat}", self._given, self._judged(self._given, outputs, contracts, before))
+            except Exception as error:
+                judgement = of_the_kernel(error.raised, took_them=True) if isinstance(error, KernelError) else None
+                self._record(f"repeat {repeat}", self._given, Outcome(judgement or failed(error)))
                 return
-            if contracts.problems or not all(map(_same, outputs, first)):
-                varies = varies or not all(map(_same, outputs, first))
-                self._record(f"repeat {repeat}", self._given, self._judged(outputs, contracts, before))
-        self._notes.append(f"{REPEATS} runs on the given inputs gave {'different' if varies else 'the same'} bits.")
+        if first:
+            self._notes.append(f"{REPEATS} runs on the given inputs gave {'different' if varies else 'the same'} bits.")
 
     def _other_values(self) -> Iterator[tuple[str, Arguments]]:
         for kind in inputs.VALUES:
@@ -195,25 +272,33 @@ class Verification:
                 for label, strides, offset in inputs.other_layouts(each.values.shape):
                     yield f"{each.name} {label}", {**self._given, at: replace(each, strides=strides, offset=offset)}
 
-    def _other_sizes(self, sizes: bool | Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Arguments]]:
+    def _lengths(self, sizes: bool | Mapping[int, Sequence[int]]) -> Mapping[int, Sequence[int]]:
         lengths = {size for each in self._given.values() for size in each.values.shape if size > 1}
-        has_indices = any(each.values.dtype.kind in "iu" for each in self._given.values())
-        chosen = (
-            sizes
-            if isinstance(sizes, Mapping)
-            else {each: inputs.sizes_near(each) for each in sorted(lengths) if sizes}
-        )
-        if unknown := set(chosen) - lengths:
+        if not isinstance(sizes, Mapping):
+            return {each: inputs.sizes_near(each) for each in sorted(lengths) if sizes}
+        if unknown := set(sizes) - lengths:
             raise UsageError(f"sizes: no axis has the length {min(unknown)}. The lengths are {sorted(lengths)}")
-        for length, others in chosen.items():
+        return sizes
+
+    def _other_sizes(self, lengths: Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Arguments]]:
+        has_indices = any(each.values.dtype.kind in "iu" for each in self._given.values())
+        for length, others in lengths.items():
             if has_indices or any(type(each) is int and each == length for each in self._args):
-                self._notes.append(f"The length {length} was not varied, since indices and lengths are left as given.")
+                skipped = Judgement.unchecked(Kind.SKIPPED, "it was not varied: indices and lengths are left as given")
+                self._record(f"other lengths than {length}", self._given, Outcome(skipped))
                 continue
             for other in others:
                 yield (
                     f"length {other} in place of {length}",
                     {at: _resized(each, length, other) for at, each in self._given.items()},
                 )
+
+
+def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return kernel(*args)
+    except Exception as error:
+        raise KernelError(error) from error
 
 
 def _resized(argument: Argument, length: int, other: int) -> Argument:

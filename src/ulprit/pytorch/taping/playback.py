@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from ulprit.core.ball import Ball, Radius, distance
 from ulprit.core.formats import FLOAT32, Array, Format, are_small_integers, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement, Property
-from ulprit.fused.noise import Model, Noise
+from ulprit.fused.noise import Model, Noise, Sharing
 from ulprit.pytorch import hooks
 from ulprit.pytorch.fallback import in_float64, wide_type
 from ulprit.pytorch.host_state import STANDARD
@@ -26,6 +27,14 @@ from ulprit.verdicts import Kind
 
 BYTES_PER_ELEMENT = 40  # of a tape: constants, radii, and the band's values and spreads
 _SOFTMAX_BACKWARD = "_softmax_backward_data"
+# Ops with floating-point results that jump. So does every op that makes integers or booleans of floating-point numbers.
+_JUMPING = frozenset(
+    {"floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "heaviside", "floor_divide", "fmod", "remainder"}
+    | {"threshold", "hardshrink"}
+    | {f"{each}_backward" for each in ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "elu")}
+    | {f"{each}_backward" for each in ("hardshrink", "softshrink", "_prelu_kernel")}
+)
+_EQUALITIES = frozenset({"eq", "ne", "isin"})
 
 
 @dataclass
@@ -48,10 +57,11 @@ class Playback:
         self._differentiates_a_softmax = any(describe_op(each.op).base == _SOFTMAX_BACKWARD for each in self._steps)
         self._constants: dict[int, torch.Tensor] = {}
         self._memory: dict[int, torch.Tensor] = {}
+        self._noise = Noise(Model(), 0)
         self._known: dict[Model, list[_Known]] = {}
 
     def __call__(self, noise: Noise) -> list[Array | None]:
-        self._memory = {}
+        self._memory, self._noise = {}, noise
         if noise.is_true:
             self._known = {noise.model: [_Known() for _ in self._steps]}
         with hooks.unobserved(), hooks.without_autocast(), warnings.catch_warnings():
@@ -73,6 +83,7 @@ class Playback:
             if number not in self._constants:
                 self._constants[number] = _widened(self._tape.constants[number])
             constant = self._constants[number]
+            constant = _changed(self._noise.given, constant) if self._noise.changes_inputs else constant
             self._memory[number] = constant.clone() if number in self._written else constant
         elif number not in self._memory:
             self._memory[number] = torch.zeros(size // dtype.itemsize, dtype=wide_type(dtype), device="cpu")
@@ -98,6 +109,9 @@ class Playback:
         read_formats = (_format(each.dtype) for each in _places_in(step.args))
         taking_part = filter(None, formats.values() if any(formats.values()) else read_formats)
         noise.nominal = min(taking_part, key=lambda each: each.bits, default=None)
+        noise.name = describe_op(step.op).base
+        if noise.changes_inputs and not step.drawn:
+            args, kwargs = _varied(step, args, kwargs, known, noise)
         if step.drawn:
             outputs = self._drawn(step, args, known, noise)
         elif noise.is_true or known.needs_the_rule:
@@ -106,8 +120,7 @@ class Playback:
             result = step.op(*self._disturbed(step, args, known, noise), **kwargs)
             schema = describe_op(step.op)
             outputs = schema.output_tensors(schema.bind(args, kwargs), result)
-        rule = describe_op(step.op).rule
-        by_rows = rule is not None and not rule.elementwise and rule.witness is None
+        sharing = _sharing(step)
         for name, place in step.outputs.items():
             if name not in outputs or known.radii.get(name, 0.0) is _SCRATCH:
                 if name in outputs and outputs[name].shape == place.layout.shape:
@@ -117,7 +130,7 @@ class Playback:
             if formats[name] is not None and known.radii.get(name, 0.0) is not None:
                 noise.nominal, array = formats[name], widen(read(values, keep=False))
                 radius = known.radii.get(name)
-                array = noise.hidden_result(array) if radius is None else noise.step(array, radius, by_rows)
+                array = noise.hidden_result(array) if radius is None else noise.step(array, radius, sharing)
                 values = values if noise.is_true else torch.from_numpy(np.array(array, copy=not array.flags.writeable))
             self._tensor(place).copy_(values)
 
@@ -137,7 +150,7 @@ class Playback:
             change = noise.untied
         else:
             return args
-        changed: list[Any] = map_tensors(lambda each: torch.from_numpy(np.array(change(read(each, keep=False)))), args)
+        changed: list[Any] = map_tensors(partial(_changed, change), args)
         return changed
 
     def _drawn(self, step: Step, args: list[Any], known: _Known, noise: Noise) -> dict[str, torch.Tensor]:
@@ -185,6 +198,48 @@ class Playback:
 
 
 _SCRATCH = np.zeros(())
+
+
+def _changed(change: Callable[[Array], Array], tensor: torch.Tensor) -> torch.Tensor:
+    values = read(tensor, keep=False)
+    return tensor if (changed := change(values)) is values else torch.from_numpy(np.array(changed))
+
+
+def _sharing(step: Step) -> Sharing:
+    schema = describe_op(step.op)
+    if schema.rule is None or schema.rule.elementwise:
+        return Sharing.NONE
+    if schema.rule.witness is None:
+        return Sharing.ROWS
+    if schema.rule.witness.matrix_unit:
+        return Sharing.NONE
+    shapes = [each.layout.shape for each in _places_in([step.args[:1], step.outputs])]
+    return Sharing.SCAN if shapes[:1] == shapes[1:2] else Sharing.NONE
+
+
+def _varied(
+    step: Step, args: list[Any], kwargs: dict[str, Any], known: _Known, noise: Noise
+) -> tuple[list[Any], dict[str, Any]]:
+    """For the runs that change a step's inputs. What the op writes has to stay the same tensor."""
+    schema = describe_op(step.op)
+    gives_floats = any(_format(each.dtype) for each in step.outputs.values())
+    jumps = schema.base in _JUMPING or kwargs.get("rounding_mode") or not (gives_floats or schema.base in _EQUALITIES)
+    written = {each.storage for each in step.outputs.values()}
+
+    def changed(change: Callable[[Array], Array], at: int) -> Any:
+        if not isinstance(step.args[at], Place):
+            return args[at]
+        result = _changed(change, args[at])
+        return args[at].copy_(result) if step.args[at].storage in written else result
+
+    if jumps:
+        return [changed(noise.at_an_edge, at) for at in range(len(args))], kwargs
+    if not gives_floats or all(known.radii.get(name, 0.0) is None for name in step.outputs):
+        return args, kwargs
+    if args and (schema.rule is None or _sharing(step) is Sharing.ROWS) and not schema.written:
+        args = [changed(noise.entering, 0), *args[1:]]
+    args = [noise.constant(each) if type(each) is float else each for each in args]
+    return args, {name: noise.constant(each) if type(each) is float else each for name, each in kwargs.items()}
 
 
 def _expectations(observation: Observation, noise: Noise) -> Iterator[tuple[str, Ball | Array | None, Array]]:

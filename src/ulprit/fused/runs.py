@@ -1,0 +1,280 @@
+"""Runs of a reference that each ask one question. They serve every reference language, through `Noise`'s methods."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ulprit.core.ball import Radius
+from ulprit.core.formats import FLOAT32, Array, Format
+from ulprit.fused.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing
+
+NUDGE = 2.0**-16  # small enough for first order, and far above float64's own rounding
+ROUNDING_DEVIATION = 0.42  # of one rounding to nearest, in u, where significands are spread logarithmically
+TRUNCATION = 0.72  # its mean error toward zero, likewise
+WELL_CONDITIONED = 16  # roundings: the radius of a softmax or a norm in which nothing cancels
+
+
+def rounded(value: Array, to: Format, truncates: bool = False) -> Array:
+    """To the format's precision, whatever its range."""
+    ulp = to.ulp(value)
+    return np.where(np.isfinite(value), (np.trunc if truncates else np.rint)(value / ulp) * ulp, value)
+
+
+def _finite(values: Radius) -> Array:
+    return np.nan_to_num(np.asarray(values), posinf=0, neginf=0)
+
+
+class Quiet(Noise):
+    """A run with no error but those that a subclass makes."""
+
+    changes_inputs = True
+
+    def __init__(self, model: Model, run: int = 1) -> None:
+        super().__init__(model, run)
+
+    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
+        self.steps += 1
+        if np.iscomplexobj(value):
+            parts = [self.changed(part, radius, sharing) for part in (value.real, value.imag)]
+            return np.asarray(parts[0] + 1j * parts[1])
+        return np.asarray(self.changed(np.asarray(value), radius, sharing))
+
+    def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        return value
+
+    def operand(self, value: Array) -> Array:
+        return value
+
+    def hidden_input(self, value: Array) -> Array:
+        return value
+
+
+@dataclass(frozen=True)
+class Site:
+    """One number that a mistake may change. `unit` is how much a probe changes it: a share, or an amount."""
+
+    words: str  # with a place for the change
+    unit: float
+    is_amount: bool = False
+
+    def changed_by(self, probes: float) -> str:
+        change = probes * self.unit
+        size = f"{abs(change):.2g}" if self.is_amount else f"{100 * abs(change):.2g}%"
+        return self.words.format(f"{size} {'larger' if change > 0 else 'smaller'}")
+
+
+class Probe(Quiet):
+    """Changes one site a little, which gives the result's derivative in it. With no target it only counts them.
+
+    The sites are each scalar constant, each step's result scaled and shifted, and the scale of what enters a step
+    that has steps of its own.
+    """
+
+    def __init__(self, model: Model, target: int = -1) -> None:
+        super().__init__(model)
+        self._target, self.kinds = target, list[str]()
+        self.site: Site | None = None
+
+    def _is_next(self, kind: str) -> bool:
+        self.kinds.append(kind)
+        return len(self.kinds) == self._target + 1
+
+    def _step(self, ahead: int = 0) -> str:
+        return f"the reference's step {self.steps + ahead}" + (f" ({self.name})" if self.name else "")
+
+    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
+        self.steps += 1
+        if self._is_next("scale"):
+            self.site = Site(f"the result of {self._step()} were {{}}", NUDGE)
+            value = np.asarray(value * (1 + NUDGE))
+        if self._is_next("shift") and np.size(value):
+            amount = NUDGE * float(np.mean(np.abs(_finite(value))))
+            self.site = Site(f"the result of {self._step()} were {{}}", amount, is_amount=True)
+            value = np.asarray(value + amount)
+        return value
+
+    def entering(self, value: Array) -> Array:
+        if value.dtype.kind not in "fc" or not self._is_next("input"):
+            return value
+        self.site = Site(f"the input of {self._step(1)} were {{}}", NUDGE)
+        return np.asarray(value * (1 + NUDGE))
+
+    def constant(self, value: float) -> float:
+        if value == 0 or not math.isfinite(value) or not self._is_next("constant"):
+            return value
+        self.site = Site(f"the constant {value:g} of {self._step(1)} were {{}}", -NUDGE * value, is_amount=True)
+        return value * (1 - NUDGE)  # a probability of 1 stays valid
+
+
+class Biased(Quiet):
+    """Each step errs by its lawful bias b in every element: toward zero in run 1, and in most others either way.
+
+    In 16 bits b is one rounding, u·|value|, which covers truncation (0.72u on average) and a rounded constant; it is
+    two where the step's radius r has two, as for a quotient. In float32 and float64 it is r/3.
+
+    A truncating adder loses 0.72u of each of n partial sums. These average half of the total, so b is at least
+    0.36·n·u·|value|. Their mean also strays from that by √(Σt²/12), alike in all sums that have like terms, and every
+    fourth run adds four such deviations, whatever the value's sign. Neither holds for sorted terms of both signs.
+
+    Runs 2 and 3 really truncate and round each step, which shows what is too small to survive in a sum.
+    """
+
+    def __init__(self, model: Model, run: int) -> None:
+        super().__init__(model, run)
+        self._run = run
+
+    def _sign(self) -> float:
+        return -1.0 if self._run == 1 else 0.0 if self._run <= 3 else float(self._draws.choice([-1.0, 1.0]))
+
+    def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        if self._run in (2, 3):
+            return rounded(value, self.stored, truncates=self._run == 2)
+        stored, size, radius = self.stored, np.abs(_finite(value)), _finite(radius)
+        is_narrow, terms = stored.bits < FLOAT32.bits, self.model.notes.longest_sum
+        bias = np.minimum(radius, (1 if sharing is Sharing.ROWS else 2) * stored.u * size) if is_narrow else radius / 3
+        # A sum's radius is 4·√n·u·(√Σt² + |value|), so this stands for n·u·(√Σt² + |value|), and spares other steps.
+        piled = TRUNCATION * math.sqrt(terms) / 4 * radius
+        if self._run % 4 == 0:  # a constant that is added errs alike in positive and negative results too
+            if sharing is not Sharing.ROWS:
+                bias = radius if is_narrow else np.maximum(bias, 4 / math.sqrt(12) * piled)
+            return np.asarray(value + self._sign() * bias)
+        piled = np.minimum(piled, TRUNCATION * terms * self.arithmetic().accumulator.u * size) / 2
+        return np.asarray(value + self._sign() * np.sign(_finite(value)) * np.maximum(bias, piled))
+
+    def entering(self, value: Array) -> Array:
+        return np.asarray(value * (1 + self._sign() * self.stored.u)) if value.dtype.kind in "fc" else value
+
+    def operand(self, value: Array) -> Array:
+        cut = self.model.operands
+        return value if cut is None or value.dtype != np.float64 else np.asarray(value * (1 + self._sign() * cut.u))
+
+
+class Scattered(Noise):
+    """The errors that have no bias, with what elements share of them: that decides how they add up over many.
+
+    Each element errs as in the band, and equal values alike. In every other run each step is then really rounded, so
+    that what is too small to show in a sum is lost. A row shares two roundings of a factor (a sum, and its reciprocal
+    or root), and whatever its radius has beyond a well-conditioned formula's. The lines of a scan share all of theirs.
+    """
+
+    def __init__(self, model: Model, run: int) -> None:
+        super().__init__(model, run)
+        self._rounds = run % 2 == 0
+
+    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
+        self.steps += 1
+        if np.iscomplexobj(value):
+            return np.asarray(self.step(value.real, radius, sharing) + 1j * self.step(value.imag, radius, sharing))
+        value, stored = np.asarray(value), self.stored
+        known, radius = _finite(value), np.broadcast_to(_finite(radius), value.shape)
+        deviation = radius / (NARROW_DEVIATIONS if stored.bits < FLOAT32.bits else DEVIATIONS)
+        error = self._by_value(known) * deviation
+        if sharing is Sharing.ROWS and value.ndim:
+            rest = np.maximum(radius - WELL_CONDITIONED * self.arithmetic().step * np.abs(known), 0) / NARROW_DEVIATIONS
+            factor, offset, slope = (self._for_lines(known, -1) for _ in range(3))
+            error = error + factor * math.sqrt(2) * ROUNDING_DEVIATION * stored.u * known
+            error = error + (offset + slope * np.sign(known)) * rest
+        for axis in range(value.ndim) if sharing is Sharing.SCAN else ():
+            error = error + self._for_lines(known, axis) * deviation
+        if self._rounds:
+            # Jitter would shake off what a rounding swallows, so only that beyond one rounding is kept.
+            error = np.where(radius > 2 * self.arithmetic().step * np.abs(known), error, 0)
+            return rounded(np.asarray(value + error), stored)
+        return np.asarray(value + error + self._rounding(known, stored))
+
+    def _for_lines(self, value: Array, axis: int) -> Array:
+        """One draw for each line along the axis. Lines that hold the same values get the same."""
+        return self._by_value(self._by_value(value).sum(axis, keepdims=True))
+
+
+class Cut(Quiet):
+    """Every product's factors are really cut to a format."""
+
+    def __init__(self, model: Model, truncates: bool) -> None:
+        super().__init__(model)
+        self._truncates = truncates
+
+    def operand(self, value: Array) -> Array:
+        assert self.model.operands is not None
+        return rounded(value, self.model.operands, self._truncates) if value.dtype == np.float64 else value
+
+
+class Narrowed(Quiet):
+    """Every input and step makes a small share of the very error that rounding it to the model's floor would.
+
+    The values then stay the true ones, so the run holds the error of each step that might be the first to be rounded.
+    """
+
+    SHARE = 2.0**-12
+
+    def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        return self.given(value)
+
+    def given(self, value: Array) -> Array:
+        assert self.model.floor is not None
+        if value.dtype != np.float64:
+            return value
+        return np.asarray(value + self.SHARE * _finite(rounded(value, self.model.floor) - value))
+
+
+@dataclass
+class Edges:
+    """What enters each step that jumps, in order: its true value, and its summed squared deviations over `runs`."""
+
+    true: list[Array] = field(default_factory=list)
+    squares: list[Any] = field(default_factory=list)
+    runs: int = 0
+
+
+class Watching(Noise):
+    """A run of the band that notes what enters the steps that jump. Run 0 comes first, and adds no error."""
+
+    changes_inputs = True
+
+    def __init__(self, model: Model, run: int, edges: Edges) -> None:
+        super().__init__(model, run or 1, gain=float(run > 0))
+        self._edges, self._seen, self._is_first = edges, 0, run == 0
+        edges.runs = run
+
+    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
+        return value if self._is_first else super().step(value, radius, sharing)
+
+    def at_an_edge(self, value: Array) -> Array:
+        edges, at = self._edges, self._seen
+        if value.dtype == np.float64:
+            self._seen += 1
+            if self._is_first:
+                edges.true.append(value.copy())
+                edges.squares.append(0.0)
+            elif at < len(edges.true) and edges.true[at].shape == value.shape:
+                edges.squares[at] = edges.squares[at] + _finite(value - edges.true[at]) ** 2
+        return value
+
+
+class Pushed(Quiet):
+    """What enters a step that jumps is moved by `reach` deviations: all one way in run 1, and else each its own way.
+
+    Equal values move alike, so that a maximum still equals itself.
+    """
+
+    def __init__(self, model: Model, run: int, edges: Edges, reach: float) -> None:
+        super().__init__(model, run)
+        self._edges, self._reach, self._run, self._seen = edges, reach, run, 0
+
+    def threshold(self, constant: float) -> float:
+        return self._beside(constant, self._reach)
+
+    def at_an_edge(self, value: Array) -> Array:
+        edges, at = self._edges, self._seen
+        if value.dtype != np.float64:
+            return value
+        self._seen += 1
+        if at >= len(edges.true) or edges.true[at].shape != value.shape:  # a loop has taken another course
+            return value
+        self._draws = np.random.default_rng(self._run)
+        ways = 1.0 if self._run == 1 else np.sign(self._by_value(edges.true[at]))
+        return np.asarray(value + ways * self._reach * np.sqrt(edges.squares[at] / edges.runs))

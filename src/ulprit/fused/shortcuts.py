@@ -1,0 +1,209 @@
+"""The named shortcuts of fused code. Their bands are wide enough to hide a fault, so each also takes evidence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ulprit.core.arithmetic import Sums
+from ulprit.core.comparison import Measure
+from ulprit.core.error_shape import (
+    ENOUGH_ELEMENTS,
+    is_held_by,
+    is_noise,
+    is_one_factor,
+    is_total_loss,
+    piles_up,
+    spares_many,
+    stands_out,
+)
+from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, format_of, is_float, widen
+from ulprit.fused.band import Band
+from ulprit.fused.directions import Derivatives, Errors, errors_of, itself
+from ulprit.fused.noise import Model
+from ulprit.fused.runs import Cut, Narrowed, Scattered
+from ulprit.verdicts import Cause
+
+CHANCE, UNRELATED_RUNS = 5.0, 12  # deviations of the cosine between unrelated errors, which is at least 1/√N
+LEAST_LIKENESS = 0.1  # a smaller part of the error explains nothing, however certain it is
+SAME = 0.25  # of the error: the most by which a reproduction of a few elements may differ from it
+ONE_DIRECTION = 0.9  # the cosine at which one changed number accounts for the error
+MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
+
+# Whether the errors stay when the code runs again on inputs that are moved by this share. None if it cannot be told.
+Persists = Callable[[str, float], "bool | None"]
+
+
+@dataclass(frozen=True)
+class Code:
+    """What is known of the code under test."""
+
+    floor: Format | None  # as in `Model`: None for a compiler's code
+    may_cut: bool = False  # its device may have a matrix unit that cuts float32 factors unasked
+    persists: Persists = lambda name, share: None
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The suspect output inside a shortcut's band."""
+
+    band: Band
+    measure: Measure
+    derivatives: Derivatives
+    code: Code
+    is_a_trend: bool  # every element by itself is within the lawful band too
+
+    @property
+    def errors(self) -> Errors | None:
+        return next(iter(errors_of(self.band, [self.measure])), None)
+
+    def guess(self) -> str | None:
+        """The one changed number that accounts for the error, if there is one. Rounding has no such direction."""
+        errors = self.errors
+        if errors is None or errors.count < ENOUGH_ELEMENTS:
+            return None
+        for direction in (itself(errors), *self.derivatives.of(self.band, [errors])):
+            if direction.position == errors.position:
+                pattern = errors.in_deviations(direction.change)
+                likeness = errors.likeness(pattern)
+                if abs(likeness) > ONE_DIRECTION and _spread(pattern) >= ENOUGH_ELEMENTS:
+                    change = direction.site.changed_by(
+                        likeness * np.linalg.norm(errors.scores) / np.linalg.norm(pattern)
+                    )
+                    return f"a guess: {math.floor(100 * likeness**2)}% of the squared error is as if {change}"
+        return None
+
+    def is_like(self, results: list[Array], share: float = 1.0) -> bool:
+        """Whether the errors have a part in common with those of a run, which makes only this share of its own.
+
+        With a common part c, the cosine is c²/(|e|·|p|), and the slope of the errors e over the run's p is c²/|p|²:
+        between the cosine's square and 1, or 2 under truncation. The cosine also has to be far above that of made-up
+        errors of the same kind.
+        """
+        if (errors := self.errors) is None:
+            return False
+        pattern = errors.change(results) / share
+        if (likeness := errors.likeness(pattern)) < LEAST_LIKENESS:
+            return False
+        if not likeness**2 / 2 <= likeness * np.linalg.norm(errors.scores) / np.linalg.norm(pattern) <= 2:
+            return False
+        others = (self.band.run(Scattered(self.band.model, 2 * run + 1)) for run in range(UNRELATED_RUNS))
+        squares = [errors.likeness(errors.change(each)) ** 2 for each in others]
+        return likeness > CHANCE * math.sqrt(max(sum(squares) / UNRELATED_RUNS, 1 / errors.count))
+
+    def is_nearly(self, results: list[Array]) -> bool:
+        own = results[self.band.position_of(self.measure)]
+        rest = np.nan_to_num(np.abs(widen(self.measure.got) - own), posinf=0)
+        return bool(np.linalg.norm(rest) <= SAME * np.linalg.norm(np.nan_to_num(self.measure.error, posinf=0)))
+
+
+def _spread(pattern: Array) -> float:
+    """Over how many elements, in effect."""
+    squares = np.square(np.abs(pattern) / np.max(np.abs(pattern)))
+    return float(squares.sum() ** 2 / np.square(squares).sum())
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """`shown_by` gives None where the errors allow this shortcut, but a mistake could look the same."""
+
+    cause: Cause
+    description: str
+    model: Model
+    shown_by: Callable[[Fit], bool | None]
+
+
+def candidates(lawful: Model, storage: Format | None, suspect: Measure) -> Iterator[Shortcut]:
+    """The most specific come first. `storage` is None for integers, which only a cut of the factors may move."""
+    has_sums = lawful.notes.longest_sum > 1
+    if storage is not None:
+        flushing = replace(lawful, flushes=True)
+        yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", flushing, _shows_a_flush)
+        for description, cause in dict(lawful.notes.shortcuts).items():
+            is_narrow = cause in (Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR)
+            model = replace(lawful, shortcuts=frozenset([description]))
+            if not (is_narrow and is_total_loss(suspect)):
+                yield Shortcut(cause, description, model, _is_rough if is_narrow else _is_no_factor)
+    for cut in (TF32, BFLOAT16) if has_sums and storage in (FLOAT32, None) else ():
+        description = f"the factors of its products are cut to {cut.bits} significant bits of 24, as in {cut.name}"
+        yield Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), _shows_a_cut)
+    if storage is None or is_total_loss(suspect):
+        return
+    if has_sums:
+        description = f"up to {lawful.notes.longest_sum:,} terms are added so that the rounding errors pile up"
+        yield Shortcut(Cause.LONG_SUM, description, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
+    narrower = [each for each in (FLOAT32, FLOAT16, BFLOAT16) if each.bits < storage.bits >= FLOAT32.bits]
+    for narrow in narrower:
+        description = f"some of its inputs or steps are rounded to {narrow.name}"
+        yield Shortcut(Cause.INTERMEDIATES, description, replace(lawful, floor=narrow), _shows_narrow_steps)
+    for narrow in (narrower[-2:] if storage.bits >= FLOAT32.bits else [storage]) if has_sums else ():
+        description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
+        model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
+        yield Shortcut(Cause.ACCUMULATOR, description, model, partial(_shows_narrow_sums, narrow))
+
+
+def _shows_a_flush(fit: Fit) -> bool:
+    """float16's subnormals are large enough to cover other errors by chance."""
+    got, expected = fit.measure.got, fit.measure.expected
+    return format_of(got.dtype) != FLOAT16 or bool(np.any((got == 0) & (expected != 0)))
+
+
+def _is_no_factor(fit: Fit) -> bool:
+    return not is_one_factor(fit.measure)
+
+
+def _is_rough(fit: Fit) -> bool:
+    return is_noise(fit.measure) and not spares_many(fit.measure) and fit.guess() is None
+
+
+def _piles_up(fit: Fit) -> bool | None:
+    return piles_up(fit.measure) and (True if fit.measure.got.size >= ENOUGH_ELEMENTS else None)
+
+
+def _shows_a_cut(fit: Fit) -> bool | None:
+    """The same cut in the reference gives the same errors, at least where the factors are the reference's own."""
+    for truncates in (False, True):
+        results = fit.band.run(Cut(fit.band.model, truncates))
+        if fit.is_nearly(results) or (fit.is_like(results) and fit.guess() is None):
+            return True
+    if not fit.code.may_cut or fit.guess() is not None:
+        return False
+    return None if not is_float(fit.measure.got) or not stands_out(fit.measure) else False
+
+
+def _shows_narrow_steps(fit: Fit) -> bool | None:
+    narrow = fit.band.model.floor
+    assert narrow is not None
+    if stands_out(fit.measure) or fit.guess() is not None:
+        return False
+    if fit.is_like(fit.band.run(Narrowed(fit.band.model)), Narrowed.SHARE):
+        return True
+    return _without_a_likeness(fit, narrow)
+
+
+def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
+    """The order of the terms is unknown, so these errors cannot be reproduced."""
+    if not fit.band.fits_each(fit.measure) or (errors := fit.errors) is None or errors.size > MOST_DEVIATIONS:
+        return False
+    fit = replace(fit, measure=replace(fit.measure, allowance=errors.deviation))
+    if stands_out(fit.measure) or spares_many(fit.measure) or fit.guess() is not None:
+        return False
+    if narrow == format_of(fit.measure.got.dtype):
+        # In a norm or a softmax it gives each row a factor, and so do many mistakes.
+        return True if is_noise(fit.measure) and not fit.is_a_trend else None
+    is_shown = _without_a_likeness(fit, narrow)
+    return is_shown if narrow == FLOAT16 else bool(is_shown)  # a sum in bfloat16 is so poor that any error fits it
+
+
+def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:
+    """A narrow format shows in the result's own bits, or in errors that are drawn anew for slightly other inputs."""
+    if is_held_by(fit.measure, narrow):
+        return not spares_many(fit.measure, narrow)
+    if not is_noise(fit.measure) or (fit.code.floor is None and not fit.code.may_cut):  # a compiler keeps the dtypes
+        return False
+    persists = fit.code.persists(fit.measure.name, 8 * narrow.u)
+    return None if persists is None else not persists

@@ -1,0 +1,60 @@
+"""What it means when a trial of a kernel ends in an exception."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ulprit.kernels.assertion import in_brief
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.ledger import Ledger
+from ulprit.report.model import Report
+from ulprit.report.text import plural
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+
+# As CUDA, HIP, Level Zero, Metal and OpenCL word them.
+_DEVICE_FAULT = re.compile(
+    r"illegal (memory access|address|instruction)|misaligned address|launch fail|device-side assert"
+    r"|memory (access )?fault|page fault|segmentation fault|access violation|device.lost|hardware exception",
+    re.IGNORECASE,
+)
+# Nobody turns an input down with one of these.
+_ACCIDENTS = (LookupError, ArithmeticError, NameError, AttributeError)
+
+
+class KernelError(Exception):
+    """Tells what the kernel raised from a failure of ulprit's own."""
+
+    def __init__(self, raised: Exception) -> None:
+        super().__init__(raised)
+        self.raised = raised
+
+
+def is_device_fault(error: Exception) -> bool:
+    return _DEVICE_FAULT.search(str(error)) is not None
+
+
+def of_the_kernel(error: Exception, took_them: bool = False) -> Judgement:
+    """On inputs that its reference takes. A kernel may refuse some, so only what cannot be a refusal is a bug."""
+    is_short_of_memory = isinstance(error, MemoryError) or re.search(
+        "out of memory|exhausted", str(error), re.IGNORECASE
+    )
+    if not is_short_of_memory and (took_them or is_device_fault(error) or isinstance(error, _ACCIDENTS)):
+        inputs = "it has taken before" if took_them else "its reference takes"
+        return Judgement.of(Problem(Verdict.BUG, Kind.CRASH, f"it fails on inputs that {inputs}: {in_brief(error)}"))
+    return Judgement.unchecked(Kind.CRASH, f"the kernel refuses these inputs, or fails on them: {in_brief(error)}")
+
+
+class Unfinished(Report):
+    """Of a kernel that the trials which were judged cannot clear, because of those that were not."""
+
+    def __init__(self, ledger: Ledger, kernel: str, reasons: Sequence[str]) -> None:
+        super().__init__([ledger], KnownFindings())
+        if self.verdict is Verdict.UNCHECKED:
+            passed = plural(self.coverage.checked, "trial")
+            ledger.facts["answer"] = f"{kernel} is not cleared. {passed} passed, but in {len(reasons)} {reasons[0]}."
+
+    @property
+    def verdict(self) -> Verdict:
+        reached = super().verdict
+        return reached if reached in (Verdict.BUG, Verdict.IMPRECISE) else Verdict.UNCHECKED
