@@ -35,10 +35,17 @@ def findings_of(fault):
 
 
 def _is_like(shown, finding):
+    # A narrow accumulator is a bug where it loses nearly all bits, and else imprecise.
+    if _accumulates_narrowly(shown):
+        return _accumulates_narrowly(finding)
     # Where every element happens to be equally wrong, a small bug cannot be told from a narrow format.
     if shown.kind == "wrong-result" and finding.cause == "narrow-intermediates":
         return True
     return (shown.verdict, shown.kind, shown.cause) == (finding.verdict, finding.kind, finding.cause)
+
+
+def _accumulates_narrowly(finding):
+    return finding.cause == "narrow-accumulator" or any("it accumulates in" in each for each in finding.evidence)
 
 
 def _is_in_16_bits(finding):

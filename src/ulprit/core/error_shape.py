@@ -81,12 +81,17 @@ def piles_up(measure: Measure) -> bool:
     return bool(signed.size and signed.std() <= SMOOTH * abs(signed.mean()))
 
 
-def is_total_loss(measure: Measure) -> bool:
-    """Whether some element is wrong by a quarter of its own size, and of the usual size in its array."""
+def usual_size(measure: Measure) -> float:
+    """The root mean square of the true values that are finite and not zero."""
     sizes = np.abs(widen(measure.expected))
     known = sizes[np.isfinite(sizes) & (sizes > 0)]
-    usual = np.max(known) * np.sqrt(np.mean(np.square(known / np.max(known)))) if known.size else 0.0
-    return bool(np.any(measure.wrong & ~(measure.error <= 2.0**-FEWEST_BITS * np.maximum(sizes, usual))))
+    return float(np.max(known) * np.sqrt(np.mean(np.square(known / np.max(known))))) if known.size else 0.0
+
+
+def is_total_loss(measure: Measure) -> bool:
+    """Whether some element is wrong by a quarter of its own size, and of the usual size in its array."""
+    sizes = np.maximum(np.abs(widen(measure.expected)), usual_size(measure))
+    return bool(np.any(measure.wrong & ~(measure.error <= 2.0**-FEWEST_BITS * sizes)))
 
 
 def is_held_by(measure: Measure, narrow: Format) -> bool:

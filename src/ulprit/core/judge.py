@@ -14,10 +14,10 @@ from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.ball import distance
 from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError, compare, elementwise_shape, select
-from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_noise, is_one_product, piles_up, stands_out
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_noise, is_one_product, is_total_loss, piles_up, stands_out
 from ulprit.core.formats import FLOAT32, are_small_integers, is_float, widen
 from ulprit.core.parts import Part
-from ulprit.core.problems import imprecise, misfit, wrong_result
+from ulprit.core.problems import NARROW, imprecise, misfit, wrong_result
 from ulprit.core.rule import NoJudgement, Reference, Rule
 from ulprit.core.survey import Findings, Limits, Survey
 from ulprit.core.witness import Answers, Examiner
@@ -30,6 +30,7 @@ JUMP = 8
 # The witness takes the memory of another call, so it is not run unprompted for a result far larger than the inputs.
 LARGEST_WITNESS = 2**28  # bytes
 NO_LIMITS = Limits()
+OF_SUMS = (Cause.ACCUMULATOR, Cause.LONG_SUM, Cause.OVERFLOW)  # shortcuts whose bounds have room for lost updates
 
 
 class Judge:
@@ -151,6 +152,8 @@ class _Case:
             cause = None if explanation is None else explanation.cause
             if (decided := self._by_its_shape(suspect, cause)) is not None:
                 return decided
+        if explanation is not None and (proof := self._disproof(explanation, loosest.worst)) is not None:
+            return self._bug(loosest.worst, proof)
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
 
@@ -248,6 +251,14 @@ class _Case:
             suspect = next(measure for measure in comparison.measures if measure.name == loosest.worst.name)
             if comparison.fits and shortcut.shown_by(suspect):
                 return shortcut
+        return None
+
+    def _disproof(self, explanation: shortcuts.Shortcut, suspect: Measure) -> str | None:
+        """Why a shortcut whose bound fits is no excuse."""
+        if explanation.cause in NARROW and not suspect.is_property and is_total_loss(suspect):
+            return f"nearly all bits are lost, which no narrow format excuses. A guess: {explanation.description}"
+        if explanation.cause in OF_SUMS and not shortcuts.recurs(self.call, suspect):
+            return f"it is intermittent: in {shortcuts.RECURRENCES} repeats the wrong elements erred far less"
         return None
 
     def _persists_in_float32(self, typical: Comparison) -> bool:

@@ -8,8 +8,11 @@ import numpy as np
 
 from ulprit.core.ball import distance
 from ulprit.core.comparison import Measure
+from ulprit.core.error_shape import usual_size
 from ulprit.core.formats import Format, widen
 from ulprit.verdicts import Cause, Kind, Problem, Verdict
+
+NARROW = frozenset({Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR})  # the causes that are a narrow format
 
 
 def wrong_result(suspect: Measure, proof: str) -> Problem:
@@ -26,7 +29,7 @@ def wrong_result(suspect: Measure, proof: str) -> Problem:
 
 
 def imprecise(cause: Cause, description: str, suspect: Measure, storage: Format, lost: int | None = None) -> Problem:
-    lost = _bits_lost(suspect, storage.bits) if lost is None else lost
+    lost = _bits_lost(suspect, storage.bits, cause in NARROW) if lost is None else lost
     summary = f"loses about {lost} of {storage.name}'s {storage.bits} bits because {description}"
     is_unstable = cause in (Cause.FORMULA, Cause.OVERFLOW, Cause.LONG_SUM)
     kind = Kind.UNSTABLE_ALGORITHM if is_unstable else Kind.REDUCED_PRECISION
@@ -43,9 +46,13 @@ def misfit(measure: Measure) -> str:
     return f"{at_least}{wrong:,} of {size:,} elements of {measure.name} {'is' if wrong == 1 else 'are'} wrong"
 
 
-def _bits_lost(measure: Measure, bits: int) -> int:
-    """The largest error in ULPs, as a power of two. Elements that cancel count at the wrong ones' typical size."""
+def _bits_lost(measure: Measure, bits: int, is_everywhere: bool) -> int:
+    """The largest error in ULPs, as a power of two.
+
+    Elements that cancel count at the wrong ones' typical size, or at their array's where the cause touches all of it.
+    """
     chosen = measure.wrong if measure.wrong.any() else measure.ratio == measure.ratio.max()
     sizes = np.abs(widen(measure.expected[chosen]))
-    relative = np.max(measure.error[chosen] / np.maximum(sizes, np.median(sizes)))
+    least = max(np.median(sizes), usual_size(measure) if is_everywhere else 0.0)
+    relative = np.max(measure.error[chosen] / np.maximum(sizes, least))
     return max(1, round(math.log2(relative) + bits)) if 0 < relative < 1 else bits

@@ -12,13 +12,25 @@ from functools import partial
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic, Sums
+from ulprit.core.ball import distance
 from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, compare
-from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_factor, is_systematic, is_the_same_error, stands_out
+from ulprit.core.error_shape import (
+    ENOUGH_ELEMENTS,
+    is_held_by,
+    is_one_factor,
+    is_systematic,
+    is_the_same_error,
+    spares_many,
+    stands_out,
+)
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of, is_float, widen
+from ulprit.core.problems import NARROW
 from ulprit.core.rule import NoJudgement, Rule
 from ulprit.core.witness import Examiner
 from ulprit.verdicts import Cause
+
+RECURRENCES, FAR_SMALLER = 3, 8
 
 
 @dataclass(frozen=True)
@@ -49,11 +61,12 @@ def saturation(lawful: Arithmetic, misfit: Comparison) -> Shortcut | None:
     return Shortcut(Cause.ROUNDING_MODE, description, lawful)
 
 
-def _of_the_rule(rule: Rule, lawful: Arithmetic) -> Iterator[Shortcut]:
+def _of_the_rule(call: Call, rule: Rule, lawful: Arithmetic) -> Iterator[Shortcut]:
     own = dict(lawful.notes.shortcuts)
     for taken in [*([description] for description in own), *([list(own)] if len(own) > 1 else [])]:
-        shown_by = partial(_shows, rule, {own[description] for description in taken})
-        yield Shortcut(own[taken[0]], " and ".join(taken), replace(lawful, shortcuts=frozenset(taken)), shown_by)
+        assumed = replace(lawful, shortcuts=frozenset(taken))
+        shown_by = partial(_shows, call, rule, assumed, {own[description] for description in taken})
+        yield Shortcut(own[taken[0]], " and ".join(taken), assumed, shown_by)
 
 
 def _may_show_a_flush(call: Call, misfit: Comparison) -> bool:
@@ -71,29 +84,54 @@ def candidates(
 ) -> Iterator[Shortcut]:
     """Shortcuts on top of the loosest lawful arithmetic, which left `misfit`. The most specific come first."""
     if call.storage == FLOAT16 and not _may_show_a_flush(call, misfit):
-        yield from _of_the_rule(rule, lawful)  # float16's subnormals are large enough to cover other errors by chance
+        yield from _of_the_rule(
+            call, rule, lawful
+        )  # float16's subnormals are large enough to cover other errors by chance
     lawful = replace(lawful, flushes=True)
     yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
-    yield from _of_the_rule(rule, lawful)
+    yield from _of_the_rule(call, rule, lawful)
     overflow = f"an intermediate result overflows {lawful.steps.name}, although the true result does not"
     yield Shortcut(Cause.OVERFLOW, overflow, replace(lawful, overflows=True))
     terms = lawful.notes.longest_sum
     if terms > 1:
         long_sum = f"{terms:,} terms are added in so long a sequence that the rounding errors pile up"
-        yield Shortcut(Cause.LONG_SUM, long_sum, replace(lawful, sums=Sums.WORST))
+        yield Shortcut(Cause.LONG_SUM, long_sum, replace(lawful, sums=Sums.WORST), _is_spread)
     storage = call.storage
     for narrow in (FLOAT32, FLOAT16, BFLOAT16) if storage.bits >= FLOAT32.bits else (storage,):
         if narrow.bits < lawful.accumulator.bits:
             yield from _narrow_arithmetic(call, rule, lawful, narrow, examiner)
 
 
-def _shows(rule: Rule, causes: set[Cause], measure: Measure) -> bool:
+def _is_spread(measure: Measure) -> bool:
+    return not stands_out(measure)
+
+
+def recurs(call: Call, suspect: Measure) -> bool:
+    """Whether repeats err about as much. A kernel adds in the same way in every call, and a race does not."""
+    if call.rerun is None or suspect.is_property:
+        return True
+    position = [output.name for output in call.outputs].index(suspect.name)
+
+    def size(got: Array | None) -> float:
+        if got is None or got.shape != suspect.got.shape:
+            return np.inf
+        return float(np.linalg.norm(distance(widen(got), widen(suspect.expected))[suspect.wrong]))
+
+    repeats = (size(call.rerun(call.args).outputs[position].value) for _ in range(RECURRENCES))
+    return any(FAR_SMALLER * each >= size(suspect.got) for each in repeats)
+
+
+def _shows(call: Call, rule: Rule, assumed: Arithmetic, causes: set[Cause], measure: Measure) -> bool:
     """A narrower format errs evenly, and except in an accumulator, which stalls, without a trend."""
     if rule.elementwise and is_one_factor(measure):
         return False
     if causes & {Cause.OPERANDS, Cause.INTERMEDIATES} and is_systematic(measure):
         return False
-    return not (causes & {Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR} and stands_out(measure))
+    if causes & NARROW and stands_out(measure):
+        return False
+    # Factors are cut anew for slightly other inputs. A kernel that errs as before has not cut them.
+    is_a_cut = Cause.OPERANDS in causes and measure.got.size >= ENOUGH_ELEMENTS
+    return not (is_a_cut and _survives_a_nudge(call, rule, measure, assumed, BFLOAT16))
 
 
 def _narrow_arithmetic(
@@ -106,11 +144,11 @@ def _narrow_arithmetic(
             return False
         if storage in (narrow, FLOAT64) and narrow.bits >= min(storage.bits, FLOAT32.bits):
             return storage == FLOAT64 or not is_systematic(measure)
-        if is_float(measure.got) and narrow.holds(widen(measure.got)).all():
+        if is_held_by(measure, narrow):
             return True
         if measure.got.size < ENOUGH_ELEMENTS or is_systematic(measure):
             return False
-        return not _survives_a_nudge(call, rule, measure, in_narrow)
+        return not spares_many(measure) and not _survives_a_nudge(call, rule, measure, in_narrow, narrow)
 
     in_narrow = replace(lawful, steps=narrow, accumulator=narrow, sums=Sums.TYPICAL)
     if lawful.notes.longest_sum > 1:
@@ -119,13 +157,13 @@ def _narrow_arithmetic(
             yield Shortcut(Cause.ACCUMULATOR, description, in_narrow, looks_like_rounding)
         if examiner is not None and narrow != FLOAT32:
             worst_case = replace(in_narrow, sums=Sums.WORST)
-            yield Shortcut(Cause.ACCUMULATOR, description, worst_case, lambda _: examiner.loses_positive_sums)
+            yield Shortcut(Cause.ACCUMULATOR, description, worst_case, lambda _: examiner.has_narrow_sums)
     elif narrow != storage:
         description = f"a step, a constant or an approximation is less precise, though no worse than {narrow.name}"
         yield Shortcut(Cause.INTERMEDIATES, description, in_narrow, looks_like_rounding)
 
 
-def _survives_a_nudge(call: Call, rule: Rule, measure: Measure, narrow: Arithmetic) -> bool:
+def _survives_a_nudge(call: Call, rule: Rule, measure: Measure, assumed: Arithmetic, narrow: Format) -> bool:
     """Whether the errors stay when each input moves by up to four of the narrow format's ULPs.
 
     Roundings to that format are then drawn anew, while a lost term or a dropped flag errs as before.
@@ -137,10 +175,10 @@ def _survives_a_nudge(call: Call, rule: Rule, measure: Measure, narrow: Arithmet
     def nudged(array: Array) -> Array:
         if not is_float(array) or (array.size > 1 and np.isin(array, (0, 1)).all()):  # a mask
             return array
-        return np.asarray(array * (1 - 8 * narrow.steps.u * random.random(array.shape)), array.dtype)
+        return np.asarray(array * (1 - 8 * narrow.u * random.random(array.shape)), array.dtype)
 
     try:
-        again = compare(call.rerun(map_arrays(nudged, call.args)), rule, narrow).measures
+        again = compare(call.rerun(map_arrays(nudged, call.args)), rule, assumed).measures
     except NoJudgement:
         return False
     other = next((each for each in again if each.name == measure.name and each.got.shape == measure.got.shape), None)

@@ -64,7 +64,7 @@ class Examiner:
         mismatch = self._mismatch(self._filled({}))
         if mismatch is None or self.terms <= ALWAYS_EXACT_TERMS:
             return mismatch
-        if self.call.storage.bits >= FLOAT32.bits and not self.loses_positive_sums:
+        if not self._may_outgrow_its_accumulator(mismatch):
             return mismatch
         factors = self._factors
         for trial in range(SPARSE_TRIALS):
@@ -75,6 +75,14 @@ class Examiner:
             if mismatch is not None:
                 return mismatch
         return None
+
+    def _may_outgrow_its_accumulator(self, mismatch: Measure) -> bool:
+        """A sum of n random signs strays from zero by 8·√n once in 10¹⁵ times. Scaled terms are rounded at any size."""
+        storage, expected = self.call.storage, widen(mismatch.expected)
+        if storage.bits >= FLOAT32.bits:
+            return self.has_narrow_sums
+        largest = 8 * math.sqrt(self.terms) + np.max(np.abs(expected), initial=0)
+        return not (largest < 2**storage.bits and np.array_equal(expected, np.rint(expected)))
 
     def _mismatch(self, trial: Call) -> Measure | None:
         survey = Survey(trial, self.rule, self.limits)
@@ -93,11 +101,7 @@ class Examiner:
         """Measure the factors' precision on full significands, with so few terms that sums add no error."""
         if not self.witness.matrix_unit or self.call.storage != FLOAT32 or len(self._factors) < 2:
             return None
-        values = {position: self._signs(position) * self._significands(position) for position in self._factors}
-        last = self._factors[-1]
-        values[last] = self._thinned(values[last], 4 / max(self.terms, 1))
-        trial = self._filled(values, same_memory=False, addends=False)
-        survey = Survey(trial, self.rule, self._for_a_precision)
+        survey = self._few_terms()
         if not survey.under(self._sound).misfits:
             return None
         for cut in (TF32, BFLOAT16):
@@ -106,8 +110,22 @@ class Examiner:
                 return cut if any(map(_uses_its_allowance, comparison.measures)) else None
         return None
 
+    def _few_terms(self) -> Survey:
+        values = {position: self._signs(position) * self._significands(position) for position in self._factors}
+        last = self._factors[-1]
+        values[last] = self._thinned(values[last], 4 / max(self.terms, 1))
+        return Survey(self._filled(values, same_memory=False, addends=False), self.rule, self._for_a_precision)
+
     @cached_property
-    def loses_positive_sums(self) -> bool:
+    def has_narrow_sums(self) -> bool:
+        """Lost updates spoil long sums too. But only a narrow accumulator also cuts the digits of a few terms."""
+        if not self._loses_positive_sums():
+            return False
+        if self.call.storage.bits < FLOAT32.bits:
+            return True
+        return any(self._few_terms().under(Arithmetic.sound(FLOAT32)).misfits for _ in range(SPARSE_TRIALS))
+
+    def _loses_positive_sums(self) -> bool:
         """Whether sums of positive terms, whose partial sums are the largest, come out worse than in float32."""
         values = {position: self._significands(position) for position in self._factors}
         trial = self._filled(values, same_memory=False, addends=False)

@@ -138,7 +138,7 @@ class Band:
             if self.model.flushes and (own := format_of(output.value.dtype)):
                 radius = radius + own.smallest_normal
             expected = Ball(value, radius) if is_float(value) else Ball(value).unbounded(radius > 0)
-            if not (self._steps or np.any(radius)):  # only then is a float64 reference known to be the truth
+            if not (self.steps or np.any(radius)):  # only then is a float64 reference known to be the truth
                 expected = Ball(value)
             with Arithmetic.sound(format_of(output.value.dtype) or FLOAT32).applied():
                 measures.append(measure(output.name, output.value, expected, output.before))
@@ -163,5 +163,5 @@ class Band:
 def _uncancelled(one: Array, other: Array, true: Array) -> Array:
     """The true result plus the deviations of two mirrored runs."""
     if not is_float(one):
-        return np.where(one == true, other, one)
-    return np.where(np.isfinite(true), one + (other - true), (one + other) / 2)
+        return np.asarray(np.where(one == true, other, one))
+    return np.asarray(np.where(np.isfinite(true), one + (other - true), (one + other) / 2))

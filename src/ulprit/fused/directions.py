@@ -112,6 +112,4 @@ def _probed(band: Band) -> Iterator[tuple[Site, list[Array]]]:
 
 
 def itself(errors: Errors) -> Direction:
-    return Direction(
-        errors.position, np.where(errors.usable, errors.true, 0), Site(f"{errors.measure.name} were {{}}", 1.0)
-    )
+    return Direction(errors.position, np.where(errors.usable, errors.true, 0), Site("it were {}", 1.0))

@@ -76,17 +76,24 @@ class _Case:
         judgement = Judgement(Verdict.EXACT if is_exact else Verdict.ROUNDING, closeness=comparison.closeness)
         return Outcome(judgement, _missable(comparison), any(map(_could_be_zeros, comparison.measures)))
 
+    def _fit(self, band: Band, explained: Comparison, suspect: Measure, found: Trend | None) -> Fit:
+        measure = next(each for each in explained.measures if each.name == suspect.name)
+        return Fit(band, measure, self.derivatives, self.code, is_a_trend=found is not None)
+
     def _outside_the_band(self, comparison: Comparison, found: Trend | None) -> Outcome:
         suspect, doubts, guess = comparison.worst, [], None
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
         for shortcut in candidates(self.lawful, narrowest([suspect.got]), suspect) if is_finite else ():
             band = Band(self.evaluate, shortcut.model)
-            explained = band.settle(self.outputs, with_jumps=shortcut.cause is Cause.OPERANDS)
+            explained = band.settle(self.outputs, with_jumps=False)
+            fit = self._fit(band, explained, suspect, found)
+            # Cut factors flip masks and picks. Looking for those is costly, so the cut has to be likely first.
+            if not explained.fits and shortcut.cause is Cause.OPERANDS and shortcut.shown_by(fit) is not False:
+                explained = band.settle(self.outputs)
+                fit = self._fit(band, explained, suspect, found)
             if not explained.fits:
                 continue
-            measure = next(each for each in explained.measures if each.name == suspect.name)
-            fit = Fit(band, measure, self.derivatives, self.code, found is not None)
             is_slight = shortcut.cause is Cause.FLUSH and own is not None and is_negligible(comparison, own)
             is_shown = is_slight or shortcut.shown_by(fit)
             if is_shown is False or trend(band, explained, self.derivatives) is not None:

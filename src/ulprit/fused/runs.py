@@ -25,7 +25,7 @@ def rounded(value: Array, to: Format, truncates: bool = False) -> Array:
 
 
 def _finite(values: Radius) -> Array:
-    return np.nan_to_num(np.asarray(values), posinf=0, neginf=0)
+    return np.asarray(values if np.isfinite(np.sum(values)) else np.nan_to_num(values, posinf=0, neginf=0))
 
 
 class Quiet(Noise):
@@ -156,9 +156,11 @@ class Biased(Quiet):
 class Scattered(Noise):
     """The errors that have no bias, with what elements share of them: that decides how they add up over many.
 
-    Each element errs as in the band, and equal values alike. In every other run each step is then really rounded, so
-    that what is too small to show in a sum is lost. A row shares two roundings of a factor (a sum, and its reciprocal
-    or root), and whatever its radius has beyond a well-conditioned formula's. The lines of a scan share all of theirs.
+    Each element errs as in the band, once by itself and once alike with all equal values. In every other run each step
+    is then really rounded, so that what is too small to show in a sum is lost.
+
+    A row shares two roundings of a factor (a sum, and its reciprocal or root), and whatever its radius has beyond a
+    well-conditioned formula's. The lines of a scan share all of theirs.
     """
 
     def __init__(self, model: Model, run: int) -> None:
@@ -172,7 +174,7 @@ class Scattered(Noise):
         value, stored = np.asarray(value), self.stored
         known, radius = _finite(value), np.broadcast_to(_finite(radius), value.shape)
         deviation = radius / (NARROW_DEVIATIONS if stored.bits < FLOAT32.bits else DEVIATIONS)
-        error = self._by_value(known) * deviation
+        error = (self._by_value(known) + self._draws.uniform(-1, 1, value.shape) * math.sqrt(3)) * deviation
         if sharing is Sharing.ROWS and value.ndim:
             rest = np.maximum(radius - WELL_CONDITIONED * self.arithmetic().step * np.abs(known), 0) / NARROW_DEVIATIONS
             factor, offset, slope = (self._for_lines(known, -1) for _ in range(3))

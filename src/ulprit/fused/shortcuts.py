@@ -21,7 +21,8 @@ from ulprit.core.error_shape import (
     spares_many,
     stands_out,
 )
-from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, format_of, is_float, widen
+from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Array, Format, format_of, widen
+from ulprit.core.problems import NARROW
 from ulprit.fused.band import Band
 from ulprit.fused.directions import Derivatives, Errors, errors_of, itself
 from ulprit.fused.noise import Model
@@ -124,7 +125,7 @@ def candidates(lawful: Model, storage: Format | None, suspect: Measure) -> Itera
         flushing = replace(lawful, flushes=True)
         yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", flushing, _shows_a_flush)
         for description, cause in dict(lawful.notes.shortcuts).items():
-            is_narrow = cause in (Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR)
+            is_narrow = cause in NARROW
             model = replace(lawful, shortcuts=frozenset([description]))
             if not (is_narrow and is_total_loss(suspect)):
                 yield Shortcut(cause, description, model, _is_rough if is_narrow else _is_no_factor)
@@ -170,9 +171,7 @@ def _shows_a_cut(fit: Fit) -> bool | None:
         results = fit.band.run(Cut(fit.band.model, truncates))
         if fit.is_nearly(results) or (fit.is_like(results) and fit.guess() is None):
             return True
-    if not fit.code.may_cut or fit.guess() is not None:
-        return False
-    return None if not is_float(fit.measure.got) or not stands_out(fit.measure) else False
+    return None if fit.code.may_cut and not is_total_loss(fit.measure) and fit.guess() is None else False
 
 
 def _shows_narrow_steps(fit: Fit) -> bool | None:

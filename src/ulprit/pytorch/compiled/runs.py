@@ -98,7 +98,7 @@ def on_the_host(pairs: Pairs, tape: Tape) -> Outcome:
     require_room(BYTES_PER_ELEMENT * tape.elements)
     playback = Playback(tape, [tape.place(eager) for _, eager in pairs.values()])
     outputs = [Output(name, read(own, keep=False)) for name, (own, _) in pairs.items()]
-    outcome = judge_function(outputs, playback, floor=None)
+    outcome = judge_function(outputs, playback, floor=None, may_cut=not all(own.is_cpu for own, _ in pairs.values()))
     for problem in outcome.judgement.problems:
         if problem.verdict == "bug" and problem.example and _is_wrong(pairs[problem.example.array][1], tape):
             reason = "it is far from its float64 reference, but so is the eager run: check that without torch.compile"
