@@ -115,3 +115,35 @@ def test_error_that_survives_a_nudge_is_no_narrow_format(total, verdict):
 def test_nan_is_no_narrow_format():
     x = uniform(64) * np.float32(2.0**100)
     assert judged("fmod", lambda a, b: a * np.float32(np.nan), x, 1 / x).verdict == "bug"
+
+
+def added_up(accumulator=np.float64, lost=lambda: 0):
+    """Rows' sums, one term at a time, of which a share gets lost."""
+    draws = np.random.default_rng(0)
+
+    def kernel(x, *_):
+        kept = np.where(draws.random(x.shape) < lost(), 0, x)
+        return np.cumsum(kept.astype(accumulator), -1, accumulator)[:, -1].astype(x.dtype)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    "values", [np.ones((2, 20_000), np.float32), uniform(2, 20_000, low=-1)], ids=["ones", "signs"]
+)
+def test_lost_updates_are_no_narrow_accumulator(values):
+    assert judged("sum", added_up(lost=lambda: 5e-4), values, [1], False).verdict == "bug"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_updates_lost_in_one_call_are_no_narrow_accumulator(dtype):
+    shares = iter([0.002])
+    x = uniform(20, 5000, dtype=dtype, low=-1)
+    assert judged("sum", added_up(lost=lambda: next(shares, 0)), x, [1], False).verdict == "bug"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize(("terms", "verdict"), [(200, "imprecise"), (3000, "bug")])
+def test_narrow_accumulator_is_no_excuse_for_losing_every_bit(dtype, terms, verdict):
+    [problem] = judged("sum", added_up(bfloat16), uniform(20, terms, dtype=dtype), [1], False).problems
+    assert problem.verdict == verdict and "it accumulates in" in " ".join([problem.summary, *problem.evidence])

@@ -84,9 +84,8 @@ def candidates(
 ) -> Iterator[Shortcut]:
     """Shortcuts on top of the loosest lawful arithmetic, which left `misfit`. The most specific come first."""
     if call.storage == FLOAT16 and not _may_show_a_flush(call, misfit):
-        yield from _of_the_rule(
-            call, rule, lawful
-        )  # float16's subnormals are large enough to cover other errors by chance
+        # float16's subnormals are large enough to cover other errors by chance.
+        yield from _of_the_rule(call, rule, lawful)
     lawful = replace(lawful, flushes=True)
     yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
     yield from _of_the_rule(call, rule, lawful)

@@ -70,10 +70,11 @@ class _Case:
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, "the reference is unbounded for these inputs"))
         if not comparison.fits:
             return self._outside_the_band(comparison, None)
-        is_exact = comparison.is_exact
-        if not is_exact and (found := trend(band, comparison, self.derivatives)) is not None:
+        if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
             return self._outside_the_band(Comparison([found.measure]), found)
-        judgement = Judgement(Verdict.EXACT if is_exact else Verdict.ROUNDING, closeness=comparison.closeness)
+        judgement = Judgement(
+            Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
+        )
         return Outcome(judgement, _missable(comparison), any(map(_could_be_zeros, comparison.measures)))
 
     def _fit(self, band: Band, explained: Comparison, suspect: Measure, found: Trend | None) -> Fit:

@@ -114,7 +114,9 @@ class Biased(Quiet):
     """Each step errs by its lawful bias b in every element: toward zero in run 1, and in most others either way.
 
     In 16 bits b is one rounding, u·|value|, which covers truncation (0.72u on average) and a rounded constant; it is
-    two where the step's radius r has two, as for a quotient. In float32 and float64 it is r/3.
+    two where the step's radius r has two, as for a quotient. In float32 and float64 b is r, since a library
+    function's error may be the same over a small range, and at least 4u·|value|: the code may take two steps, each
+    with a rounded constant, for one of its reference's. In a softmax or a norm, r adds up worst cases, and b is r/3.
 
     A truncating adder loses 0.72u of each of n partial sums. These average half of the total, so b is at least
     0.36·n·u·|value|. Their mean also strays from that by √(Σt²/12), alike in all sums that have like terms, and every
@@ -135,7 +137,10 @@ class Biased(Quiet):
             return rounded(value, self.stored, truncates=self._run == 2)
         stored, size, radius = self.stored, np.abs(_finite(value)), _finite(radius)
         is_narrow, terms = stored.bits < FLOAT32.bits, self.model.notes.longest_sum
-        bias = np.minimum(radius, (1 if sharing is Sharing.ROWS else 2) * stored.u * size) if is_narrow else radius / 3
+        if is_narrow:
+            bias = np.minimum(radius, (1 if sharing is Sharing.ROWS else 2) * stored.u * size)
+        else:
+            bias = radius / 3 if sharing is Sharing.ROWS else np.maximum(radius, 4 * stored.u * size * (radius > 0))
         # A sum's radius is 4·√n·u·(√Σt² + |value|), so this stands for n·u·(√Σt² + |value|), and spares other steps.
         piled = TRUNCATION * math.sqrt(terms) / 4 * radius
         if self._run % 4 == 0:  # a constant that is added errs alike in positive and negative results too

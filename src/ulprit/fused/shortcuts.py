@@ -26,7 +26,7 @@ from ulprit.core.problems import NARROW
 from ulprit.fused.band import Band
 from ulprit.fused.directions import Derivatives, Errors, errors_of, itself
 from ulprit.fused.noise import Model
-from ulprit.fused.runs import Cut, Narrowed, Scattered
+from ulprit.fused.runs import Cut, Narrowed, Probe, Scattered
 from ulprit.verdicts import Cause
 
 CHANCE, UNRELATED_RUNS = 5.0, 12  # deviations of the cosine between unrelated errors, which is at least 1/√N
@@ -67,16 +67,15 @@ class Fit:
         errors = self.errors
         if errors is None or errors.count < ENOUGH_ELEMENTS:
             return None
-        for direction in (itself(errors), *self.derivatives.of(self.band, [errors])):
-            if direction.position == errors.position:
-                pattern = errors.in_deviations(direction.change)
-                likeness = errors.likeness(pattern)
-                if abs(likeness) > ONE_DIRECTION and _spread(pattern) >= ENOUGH_ELEMENTS:
-                    change = direction.site.changed_by(
-                        likeness * np.linalg.norm(errors.scores) / np.linalg.norm(pattern)
-                    )
-                    return f"a guess: {math.floor(100 * likeness**2)}% of the squared error is as if {change}"
-        return None
+        directions = [itself(errors), *self.derivatives.of(self.band, [errors])]
+        own = [
+            (each.site, errors.in_deviations(each.change)) for each in directions if each.position == errors.position
+        ]
+        site, pattern = max(own, key=lambda pair: round(abs(errors.likeness(pair[1])), 3))
+        if abs(likeness := errors.likeness(pattern)) <= ONE_DIRECTION or _spread(pattern) < ENOUGH_ELEMENTS:
+            return None
+        change = site.changed_by(float(likeness * np.linalg.norm(errors.scores) / np.linalg.norm(pattern)))
+        return f"a guess: {math.floor(100 * likeness**2)}% of the squared error is as if {change}"
 
     def is_like(self, results: list[Array], share: float = 1.0) -> bool:
         """Whether the errors have a part in common with those of a run, which makes only this share of its own.
@@ -192,10 +191,18 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
     if stands_out(fit.measure) or spares_many(fit.measure) or fit.guess() is not None:
         return False
     if narrow == format_of(fit.measure.got.dtype):
-        # In a norm or a softmax it gives each row a factor, and so do many mistakes.
-        return True if is_noise(fit.measure) and not fit.is_a_trend else None
+        if (persists := fit.code.persists(fit.measure.name, 8 * narrow.u)) is not None:
+            return not persists
+        # A softmax's or a norm's radius adds up worst cases, so its band says little about the size.
+        return True if is_noise(fit.measure) and not (fit.is_a_trend or _has_hidden_steps(fit.band)) else None
     is_shown = _without_a_likeness(fit, narrow)
     return is_shown if narrow == FLOAT16 else bool(is_shown)  # a sum in bfloat16 is so poor that any error fits it
+
+
+def _has_hidden_steps(band: Band) -> bool:
+    census = Probe(band.model)
+    band.run(census)
+    return "input" in census.kinds
 
 
 def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ulprit.core.formats import FLOAT32, Array, Format, format_of
+from ulprit.core.formats import FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Noise
 from ulprit.jaxprs import hooks, threefry
@@ -77,6 +77,7 @@ def evaluate(
 ) -> list[Array | None]:
     """An `Evaluation`, once it is given its jaxpr and arguments."""
     run = _Run(noise, notes or Notes(), 0.0 if flush is None and noise.model.flushes else flush)
+    args = [noise.given(widen(each)) if noise.changes_inputs and is_float(each) else each for each in args]
     try:
         return [None if is_key(each) else np.asarray(each) for each in _run(closed, args, run)]
     except np.linalg.LinAlgError as error:
@@ -138,6 +139,8 @@ def _step(equation: Any, args: list[Any], run: _Run) -> Any:
     if name in _FOLDS:
         return _FOLDS[name](p, args, run)
     run.noise.nominal = formats[0] if formats else None
+    if name in ("lt", "le", "gt", "ge", "round") or (name == "convert_element_type" and not _format_of(avals[0])):
+        args = list(map(run.noise.at_an_edge, args))
     source = np.dtype(bool) if not avals else np.dtype(np.uint64) if is_key(avals[-1]) else avals[-1].dtype
     own = format_of(source)
     facts = {"source_dtype": source, "source_bits": own.bits if own else 8 * source.itemsize}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ulprit.containment.failures import describe_failure, failure_of
 from ulprit.core.call import Output
 from ulprit.core.formats import Array, format_of
 from ulprit.core.rule import NoJudgement
@@ -15,7 +16,6 @@ from ulprit.fused.judge import Outcome, judge_function, narrowest
 from ulprit.fused.shortcuts import Persists
 from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
 from ulprit.report import details
-from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
@@ -53,25 +53,6 @@ def inputs_of(args: Sequence[Any]) -> list[Array]:
     return [to_host(each) for each in flattened(args) if framework_of(each)]
 
 
-def failed(error: Exception) -> Judgement:
-    """For a failure of ulprit's own."""
-    if isinstance(error, NoJudgement):
-        return Judgement.unchecked(error.kind, str(error))
-    return Judgement.unchecked(Kind.CHECK_FAILED, f"the check failed: {in_brief(error)}")
-
-
-def in_brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.120}".removesuffix(": ")
-
-
-def diagnosed(problem: Problem) -> Diagnosis:
-    """A finding does not depend on its diagnosis."""
-    try:
-        return looked_at(problem)
-    except Exception as error:
-        return Diagnosis(notes=[f"its diagnosis failed: {in_brief(error)}"])
-
-
 def judged(
     outputs: Sequence[Output],
     function: Flat,
@@ -99,7 +80,7 @@ def judged(
     except Exception as error:
         if reference is None and error in raised and not isinstance(error, NoJudgement):
             raise
-        return Outcome(failed(error))
+        return Outcome(failure_of(error))
 
 
 def is_off_the_cpu(value: Any) -> bool:
@@ -129,21 +110,23 @@ def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
     except UsageError:
         raise
     except Exception as error:
-        outcome = Outcome(failed(error))
+        outcome = Outcome(failure_of(error))
     else:
         if not outputs:
             raise UsageError("actual holds no array")
         outcome = judged(outputs, lambda *own: flattened(reference(*own)), args, may_cut=may_cut)
     try:
         lines = _in_full(outcome.judgement, args)
-    except Exception:  # the verdict stands without its details
-        lines = [f"{each.verdict} ({each.kind}): {each.summary}" for each in outcome.judgement.problems]
+    except Exception as error:  # the verdict stands without its details
+        problems = outcome.judgement.problems
+        lines = [f"{each.verdict} ({each.kind}): {each.summary}" for each in problems]
+        lines += [f"  there are no details: {describe_failure(error)}"] * bool(problems)
     return outcome.judgement.verdict, "\n".join(map(printable, [WEAK] * outcome.is_weak + lines))
 
 
 def _in_full(judgement: Judgement, args: Sequence[Any]) -> list[str]:
     ledger, lines = Ledger(), []
-    record(ledger, ("", "", calling_line(Path.cwd())), judgement, diagnosed, inputs=described(inputs_of(args)))
+    record(ledger, ("", "", calling_line(Path.cwd())), judgement, looked_at, inputs=described(inputs_of(args)))
     for finding in ledger.entries.values():
         if isinstance(finding, Finding):
             lines.append(f"{finding.verdict} ({finding.kind}): {finding.summary}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ulprit.kernels.assertion import in_brief
+from ulprit.containment import signals
+from ulprit.containment.failures import is_out_of_memory
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
@@ -30,16 +31,20 @@ class KernelError(Exception):
         self.raised = raised
 
 
+def in_brief(error: Exception) -> str:
+    """Raises the error again if it is the program's own, such as a timeout."""
+    if signals.is_from_a_handler(error):
+        raise error
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.120}".removesuffix(": ")
+
+
 def is_device_fault(error: Exception) -> bool:
     return _DEVICE_FAULT.search(str(error)) is not None
 
 
 def of_the_kernel(error: Exception, took_them: bool = False) -> Judgement:
     """On inputs that its reference takes. A kernel may refuse some, so only what cannot be a refusal is a bug."""
-    is_short_of_memory = isinstance(error, MemoryError) or re.search(
-        "out of memory|exhausted", str(error), re.IGNORECASE
-    )
-    if not is_short_of_memory and (took_them or is_device_fault(error) or isinstance(error, _ACCIDENTS)):
+    if not is_out_of_memory(error) and (took_them or is_device_fault(error) or isinstance(error, _ACCIDENTS)):
         inputs = "it has taken before" if took_them else "its reference takes"
         return Judgement.of(Problem(Verdict.BUG, Kind.CRASH, f"it fails on inputs that {inputs}: {in_brief(error)}"))
     return Judgement.unchecked(Kind.CRASH, f"the kernel refuses these inputs, or fails on them: {in_brief(error)}")
@@ -50,9 +55,9 @@ class Unfinished(Report):
 
     def __init__(self, ledger: Ledger, kernel: str, reasons: Sequence[str]) -> None:
         super().__init__([ledger], KnownFindings())
-        if self.verdict is Verdict.UNCHECKED:
+        if self.verdict is Verdict.UNCHECKED and not self.own_failures:
             passed = plural(self.coverage.checked, "trial")
-            ledger.facts["answer"] = f"{kernel} is not cleared. {passed} passed, but in {len(reasons)} {reasons[0]}."
+            ledger.facts["answer"] = f"no verdict on {kernel}: {passed} passed, and {len(reasons)} not: {reasons[0]}."
 
     @property
     def verdict(self) -> Verdict:

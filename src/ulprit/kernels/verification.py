@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from ulprit.containment import signals
+from ulprit.containment.failures import failure_of
 from ulprit.core.call import Output
 from ulprit.core.comparison import same_bits
 from ulprit.core.error_shape import is_the_same_error
 from ulprit.core.formats import Array, is_float, widen
 from ulprit.core.rule import NoJudgement
+from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.fused.judge import Outcome
 from ulprit.fused.noise import Model, Noise
@@ -26,14 +29,11 @@ from ulprit.kernels.assertion import (
     WEAK,
     as_arguments,
     described,
-    diagnosed,
-    failed,
-    in_brief,
     judged,
     named,
     require_function,
 )
-from ulprit.kernels.failures import KernelError, Unfinished, is_device_fault, of_the_kernel
+from ulprit.kernels.failures import KernelError, Unfinished, in_brief, is_device_fault, of_the_kernel
 from ulprit.kernels.frameworks import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
 from ulprit.report.environment import describe_host
 from ulprit.report.ignore import KnownFindings
@@ -105,7 +105,7 @@ class Verification:
                 for label, arguments in others:
                     self._record(label, arguments, self._other_trial(arguments))
             except Exception as error:
-                self._record("further inputs", self._given, Outcome(failed(error)))
+                self._record("further inputs", self._given, Outcome(failure_of(error)))
         self._ledger.sections.append(Section("Trials", self._notes, self._table))
         self._ledger.note_environment({"devices": {self._origin[1]: {}}, **describe_host()})
         if self._unfinished:
@@ -121,7 +121,7 @@ class Verification:
         why = f": {reasons[0].summary:.100}" if judgement.verdict == "unchecked" else ""
         self._table.append([label, f"{judgement.verdict}{why}", _missable(outcome.missable)])
         shapes = described([each.values for each in arguments.values()])
-        record(self._ledger, self._origin, judgement, diagnosed, inputs=shapes, triggers=[label] * (label != GIVEN))
+        record(self._ledger, self._origin, judgement, looked_at, inputs=shapes, triggers=[label] * (label != GIVEN))
 
     def _first_trial(self) -> tuple[list[Output], Outcome]:
         """What the kernel or the reference raises on the caller's own inputs is the caller's to see."""
@@ -138,7 +138,7 @@ class Verification:
         except UsageError:
             raise
         except Exception as error:
-            return [], Outcome(failed(error))
+            return [], Outcome(failure_of(error))
         return outputs, self._judged(self._given, outputs, contracts, before)
 
     def _other_trial(self, arguments: Arguments) -> Outcome:
@@ -147,21 +147,17 @@ class Verification:
         except KernelError as error:
             return Outcome(self._refusal_of_the_reference(arguments) or of_the_kernel(error.raised))
         except Exception as error:  # a device reports a kernel's fault at its next use
-            return Outcome(of_the_kernel(error) if is_device_fault(error) else failed(error))
+            return Outcome(of_the_kernel(error) if is_device_fault(error) else failure_of(error))
         try:
             return self._judged(arguments, *launched)
         except Exception as error:
-            refusal = self._refusal_of_the_reference(arguments) or failed(error)
+            refusal = self._refusal_of_the_reference(arguments) or failure_of(error)
             return Outcome(Judgement.combine([launched[1], refusal]))
 
     def _refusal_of_the_reference(self, arguments: Arguments) -> Judgement | None:
         try:
-            # On the host, since a crash may have taken the device with it.
-            values = {at: each.framework.new(each.values, None) for at, each in arguments.items()}
-        except Exception:
-            return None
-        try:
-            stated(self._flat_reference(0), [values.get(at, each) for at, each in enumerate(self._args)])
+            own = {at: each.framework.new(each.values, each.like) for at, each in arguments.items()}
+            stated(self._flat_reference(0), [own.get(at, each) for at, each in enumerate(self._args)])
         except NoJudgement:
             return None
         except Exception as error:
@@ -240,7 +236,7 @@ class Verification:
         try:
             again, _, moved = self._launched({at: replace(each, values=changed[at]) for at, each in arguments.items()})
             return is_the_same_error(error(outputs, before), error(again, moved))
-        except Exception:  # these inputs are refused, so the question stays open
+        except (KernelError, NoJudgement):  # these inputs are refused, so the question stays open
             return None
 
     def _repeat(self, first: list[Output]) -> None:
@@ -254,7 +250,7 @@ class Verification:
                     self._record(f"repeat {repeat}", self._given, self._judged(self._given, outputs, contracts, before))
             except Exception as error:
                 judgement = of_the_kernel(error.raised, took_them=True) if isinstance(error, KernelError) else None
-                self._record(f"repeat {repeat}", self._given, Outcome(judgement or failed(error)))
+                self._record(f"repeat {repeat}", self._given, Outcome(judgement or failure_of(error)))
                 return
         if first:
             self._notes.append(f"{REPEATS} runs on the given inputs gave {'different' if varies else 'the same'} bits.")
@@ -298,6 +294,8 @@ def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
     try:
         return kernel(*args)
     except Exception as error:
+        if signals.is_from_a_handler(error):
+            raise
         raise KernelError(error) from error
 
 

@@ -236,7 +236,8 @@ def _varied(
         return [changed(noise.at_an_edge, at) for at in range(len(args))], kwargs
     if not gives_floats or all(known.radii.get(name, 0.0) is None for name in step.outputs):
         return args, kwargs
-    if args and (schema.rule is None or _sharing(step) is Sharing.ROWS) and not schema.written:
+    has_steps = schema.rule is None or _sharing(step) is Sharing.ROWS or "attention" in schema.base
+    if args and has_steps and not schema.written:
         args = [changed(noise.entering, 0), *args[1:]]
     args = [noise.constant(each) if type(each) is float else each for each in args]
     return args, {name: noise.constant(each) if type(each) is float else each for name, each in kwargs.items()}

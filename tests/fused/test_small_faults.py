@@ -1,0 +1,116 @@
+"""Faults that every element hides, and shortcuts that have to be shown."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scoreboard import fused
+from scoreboard.kernels import catalogue
+from scoreboard.stepwise import stepwise_case
+
+import ulprit
+from ulprit.core.call import Output
+from ulprit.fused import band
+from ulprit.kernels.assertion import judged
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SMALLEST = [(torch.float32, 1.004), (torch.float16, 1.01), (torch.bfloat16, 1.04)]
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def attention_in(library):
+    def attention(q, k, v):
+        scores = q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
+        weights = library.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    return attention
+
+
+@pytest.mark.parametrize("language", ["torch", "numpy", "jax.numpy"])
+@pytest.mark.parametrize(("dtype", "factor"), SMALLEST)
+def test_a_wrong_temperature_or_factor_is_a_bug(language, dtype, factor):
+    reference = F.scaled_dot_product_attention if language == "torch" else attention_in(pytest.importorskip(language))
+    args = tuple(normal(3, 1, 2, 32, 32, dtype=dtype))
+    ulprit.assert_correct(F.scaled_dot_product_attention(*args), reference, args)
+    for wrong in (
+        F.scaled_dot_product_attention(*args, scale=factor / 32**0.5),
+        F.scaled_dot_product_attention(*args) / factor,
+    ):
+        with pytest.raises(AssertionError, match=r"^bug"):
+            ulprit.assert_correct(wrong, reference, args)
+
+
+def test_one_row_with_a_wrong_factor_is_named():
+    x = normal(12, 200, dtype=torch.bfloat16)
+    result = x.softmax(-1)
+    result[7] *= 1.04
+    with pytest.raises(AssertionError, match=r"result\[7, :\] errs as if it were (3\.9|4|4\.1)% larger"):
+        ulprit.assert_correct(result, catalogue.softmax, (x,))
+
+
+def block(x, w, eps=1e-5, approximate="none", cast=lambda each: each):
+    return cast(F.gelu(F.layer_norm(x @ w, (64,), eps=eps), approximate=approximate)) @ w
+
+
+def test_a_wrong_epsilon_is_no_cut_of_the_factors():
+    args = normal(12, 64), normal(64, 64) / 8
+    with pytest.raises(AssertionError, match=r"(?s)^bug.*a guess: \d+% .* constant 1e-05 .* 0.00(09\d|1) larger"):
+        ulprit.assert_correct(block(*args, eps=1e-3), block, args)
+
+
+def test_another_formula_is_not_called_imprecise():
+    args = normal(12, 64), normal(64, 64) / 8
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(block(*args, approximate="tanh"), block, args)
+    assert ulprit.verify(lambda x, w: block(x, w, approximate="tanh"), block, args, quiet=True).verdict == "bug"
+
+
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
+def test_a_narrow_step_is_reproduced_and_named(narrow):
+    x = normal(12, 64)
+    with pytest.warns(UserWarning, match=f"rounded to {str(narrow).removeprefix('torch.')}"):
+        ulprit.assert_correct(x.exp().to(narrow).float().sin(), lambda x: x.exp().sin(), (x,))
+
+
+def test_cut_factors_that_cannot_be_reproduced_depend_on_the_device():
+    """Scaling first changes every rounding."""
+    a, b = normal(3, 40).numpy(), normal(40, 3).numpy()
+    cut = [(each * np.float32(1.3)).astype(np.float16).astype(np.float32) for each in (a, b)]
+    outputs = [Output("the result", cut[0] @ cut[1] / np.float32(1.69))]
+    verdicts = [judged(outputs, lambda a, b: [a @ b], [a, b], may_cut=each).judgement.verdict for each in (False, True)]
+    assert verdicts == ["bug", "unchecked"]
+
+
+def test_a_lost_tail_is_no_narrow_accumulator():
+    a, b = normal(40, 1030, dtype=torch.bfloat16), normal(1030, 50, dtype=torch.bfloat16)
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(a[:, :-8] @ b[:-8], torch.mm, (a, b))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_verify_finds_a_norm_without_its_last_elements(axis):
+    def norm(x, lost=0):
+        return x * (x.narrow(axis, 0, x.shape[axis] - lost).square().sum(axis, True) / x.shape[axis] + 1e-6).rsqrt()
+
+    x = normal(2, 2051, dtype=torch.bfloat16).transpose(1, axis)
+    assert ulprit.verify(lambda x: norm(x.float(), 3).to(x.dtype), norm, (x,), quiet=True).verdict == "bug"
+    assert ulprit.verify(lambda x: norm(x.float()).to(x.dtype), norm, (x,), quiet=True).verdict == "rounding"
+
+
+@pytest.mark.parametrize("language", ["torch", "numpy", "jax.numpy"])
+def test_jumps_are_found_without_luck(language, monkeypatch):
+    library = pytest.importorskip(language)
+    monkeypatch.setattr(band, "MIRRORED_PAIRS", 0)
+    x = np.arange(1, 400, dtype=np.float32) / np.float32(2.5)
+    for jump in (library.floor, lambda y: library.where(y < 57, y, -y)):
+        below = np.nextafter(np.arange(1, 400, dtype=np.float32), 0)
+        got = np.floor(below) if jump is library.floor else np.where(below < 57, below, -below)
+        ulprit.assert_correct(got, lambda x, jump=jump: jump(x * 2.5), (library.asarray(x),))
+
+
+def test_kernels_that_round_or_truncate_every_step_pass():
+    assert fused.false_alarms([*range(60), 163, 676, 820, 1010], stepwise_case) == ([], 0)
