@@ -9,6 +9,7 @@ from functools import cache, partial
 
 import torch
 import torch.distributed as dist
+import torch.fx.experimental.proxy_tensor
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts

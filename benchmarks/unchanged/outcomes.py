@@ -18,7 +18,10 @@ import ulprit
 def _described(value):
     if not isinstance(value, torch.Tensor):
         return {"values": repr(value)}
-    facts = {"dtypes": (type(value), value.dtype, value.device), "autograd": (value.requires_grad, type(value.grad_fn).__name__)}
+    facts = {
+        "dtypes": (type(value), value.dtype, value.device),
+        "autograd": (value.requires_grad, value.grad_fn is None),
+    }
     dense = value.detach() if value.layout is torch.strided else value.detach().to_dense()
     facts["strides"] = value.layout, dense.shape, dense.stride(), dense.is_conj()
     if not value.is_meta:

@@ -28,7 +28,9 @@ def _copy(tensor):
 def with_gradients(entry, sample, context=nullcontext):
     with context():
         result, inputs = _call(entry, sample, _copy)
-    outputs, inputs = ([each for each in own if _is_real(each) and each.requires_grad] for own in (tree_leaves(result), inputs))
+    outputs, inputs = (
+        [each for each in own if _is_real(each) and each.requires_grad] for own in (tree_leaves(result), inputs)
+    )
     weights = [torch.randn_like(each) for each in outputs]
     return result, torch.autograd.grad(outputs, inputs, weights, allow_unused=True) if outputs and inputs else None
 
@@ -44,7 +46,9 @@ def forward_mode(entry, sample):
         return forward_ad.make_dual(tensor.detach().clone(), torch.randn_like(tensor)) if is_dual else tensor.clone()
 
     with forward_ad.dual_level():
-        return [tuple(forward_ad.unpack_dual(each)) for each in tree_leaves(_call(entry, sample, dual)[0]) if _is_real(each)]
+        return [
+            tuple(forward_ad.unpack_dual(each)) for each in tree_leaves(_call(entry, sample, dual)[0]) if _is_real(each)
+        ]
 
 
 WAYS = {

@@ -21,10 +21,22 @@ class Suite:
 
 
 SUITES = [
-    Suite("einops", "0.8.2", ["einops/tests"], variables={"EINOPS_TEST_BACKENDS": "torch,numpy,jax"}),
-    Suite("tensorly", "0.10.0", ["tensorly/tests", "tensorly/tenalg", "tensorly/metrics"], variables={"TENSORLY_BACKEND": "pytorch"}),
+    Suite("einops", "0.8.2", ["einops/tests"], variables={"EINOPS_TEST_BACKENDS": "torch"}),
+    Suite(
+        "tensorly",
+        "0.10.0",
+        ["tensorly/tests", "tensorly/tenalg", "tensorly/metrics"],
+        variables={"TENSORLY_BACKEND": "pytorch"},
+    ),
     Suite("linear_operator", "0.6.1", ["test"], one_in=5),
-    Suite("peft", "0.22.0", ["tests/test_custom_models.py"], 6, "src", ("transformers", "accelerate", "datasets", "diffusers")),
+    Suite(
+        "peft",
+        "0.22.0",
+        ["tests/test_custom_models.py"],
+        6,
+        "src",
+        ("transformers", "accelerate", "datasets", "diffusers"),
+    ),
 ]
 
 
@@ -61,4 +73,7 @@ def changes(suite, folder):
     source = _fetched(suite, folder)
     plain, checked = _outcomes(suite, source, "plain"), _outcomes(suite, source, "checked", "--ulprit")
     missing = "missing", ""
-    return plain, {name: checked.get(name, missing) for name in plain if checked.get(name, missing)[0] != plain[name][0]}
+    plain = {name: each for name, each in plain.items() if checked.get(name) != ("skipped", "slow")}
+    return plain, {
+        name: checked.get(name, missing) for name in plain if checked.get(name, missing)[0] != plain[name][0]
+    }

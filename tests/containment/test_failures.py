@@ -127,7 +127,9 @@ def test_a_pass_beside_a_failure_is_no_verdict(monkeypatch):
     assert str(report).startswith("ulprit: no verdict: ulprit itself failed at aten.add.Tensor")
 
 
-@pytest.mark.parametrize("stage", ["api.try_repros", "api.publish_into", "report.summary.headline", "pytorch.session.Recorder"])
+@pytest.mark.parametrize(
+    "stage", ["api.try_repros", "api.publish_into", "report.summary.headline", "pytorch.session.Recorder"]
+)
 def test_a_failure_around_the_block_does_not_end_the_program(monkeypatch, tmp_path, capsys, stage):
     monkeypatch.setattr(f"ulprit.{stage}", lambda *args: 1 / 0)
     with ulprit.check(out=tmp_path):

@@ -75,7 +75,9 @@ def test_a_timeout_reaches_a_custom_op_that_hangs(during_the_check):
 
 
 def test_a_signal_does_not_wait_for_the_experiments(monkeypatch):
-    monkeypatch.setattr(diagnostician, "investigate", lambda lab: [signal.raise_signal(signal.SIGUSR1), time.sleep(600)])
+    monkeypatch.setattr(
+        diagnostician, "investigate", lambda lab: [signal.raise_signal(signal.SIGUSR1), time.sleep(600)]
+    )
     x, seen = torch.ones(3).to("sim"), []
     with simulator.replaced({"exp": faults.scaled(2)}), ulprit.check(quiet=True) as report:
         earlier = signal.signal(signal.SIGUSR1, lambda *args: seen.append(True))

@@ -2,8 +2,10 @@
 
 import ctypes
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from checking import accusations, assert_caught, assert_sound, checked, checked_with
@@ -207,3 +209,30 @@ def test_memory_that_was_given_back_may_be_used_again():
             kept[-1].untyped_storage().resize_(0)
 
     assert not checked(program).findings
+
+
+def writing_next_door(buffer, is_neighbour):
+    """A kernel for the first row. The second is written meanwhile: by a neighbour, or by the kernel itself."""
+
+    def kernel(x):
+        x.copy_(x.abs())
+        (buffer if is_neighbour else x.as_strided((2, 8), (8, 1)))[1].add_(1)
+        return x
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("sign_", kernel, "CPU")
+    try:
+        return checked(buffer[0].sign_)
+    finally:
+        library._destroy()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_write_next_door_needs_proof_where_others_can_write(tmp_path):
+    mapped = torch.from_numpy(np.memmap(tmp_path / "shared", np.float32, "w+", shape=(2, 8))).fill_(1)
+    assert writing_next_door(mapped, is_neighbour=True).verdict == "unchecked"
+    assert writing_next_door(mapped, is_neighbour=False).findings[0].kind == "stray-write"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert not accusations(writing_next_door(torch.from_numpy(np.ones((2, 8), np.float32)), is_neighbour=True))
+    assert writing_next_door(torch.ones(2, 8), is_neighbour=True).findings[0].kind == "stray-write"

@@ -52,3 +52,49 @@ def filled_through_numpy():
 def test_unwritten_memory_that_does_not_matter(program):
     report = checked(program)
     assert not accusations(report), str(report)
+
+
+def masked_attention(length):
+    keys, query = torch.empty(16, 8), torch.randn(1, 8)
+    keys[:5] = torch.randn(5, 8)
+    return (query @ keys.T).masked_fill(torch.arange(16) >= length, -torch.inf).softmax(-1)
+
+
+def overwritten_later():
+    result = half_filled().exp()
+    result[1] = 0
+    return result
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: masked_attention(5),
+        lambda: torch.nn.Linear(4, 3)(half_filled())[:1].sum().backward(),
+        lambda: half_filled().exp().T[:, 0],
+        lambda: (half_filled() > 0)[0].sum().item(),
+        overwritten_later,
+    ],
+)
+def test_what_comes_of_it_is_discarded(program):
+    report = checked(program)
+    assert not report.findings, str(report)
+
+
+@pytest.mark.parametrize(
+    ("program", "op"),
+    [
+        (lambda: masked_attention(6), "mm"),
+        (lambda: half_filled().exp()[1:], "exp"),
+        (lambda: half_filled().exp().sum().item(), "exp"),
+        (lambda: torch.ones_like(half_filled().exp()), "exp"),
+    ],
+)
+def test_the_op_that_first_computed_with_it_is_named_if_it_is_kept(program, op):
+    kept = []
+    assert [each.op for each in accusations(checked(lambda: kept.append(program())))] == [f"aten.{op}.default"]
+
+
+def test_what_cannot_be_followed_is_unchecked():
+    report = checked(lambda: torch._foreach_neg([half_filled().exp()]))
+    assert [(each.verdict, each.op) for each in report.findings] == [("unchecked", "aten.exp.default")]

@@ -1,9 +1,10 @@
 import signal
+import subprocess
 import time
 from xml.etree import ElementTree
 
 import pytest
-from commands import run, write
+from commands import ULPRIT, run, write
 
 
 def kinds(report):
@@ -61,3 +62,14 @@ def test_a_programs_own_calls_are_replayed(qualify):
 def test_wrong_usage_gets_its_cause(qualify, options, cause):
     code, text, _ = qualify(options)
     assert code == 2 and cause in text and "Traceback" not in text
+
+
+def test_a_search_that_checked_nothing_does_not_pass(tmp_path):
+    source = (
+        "import torch\nlibrary = torch.library.Library('aten', 'IMPL')\nlibrary.impl('neg', lambda x: 1 / 0, 'CPU')"
+    )
+    write(tmp_path, source, "plugin.py")
+    command = [*ULPRIT, "qualify", "--device=cpu", "--case=ops/neg/float32/0", "--import=plugin"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2 and "nothing was checked" in result.stderr, result.stderr
+    assert ElementTree.parse(tmp_path / "ulprit-report/junit.xml").getroot().get("errors") == "1"

@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -195,7 +196,8 @@ def test_a_trace_of_format_1_opens_wherever_it_is_cut(tmp_path):
     for name in ("trace.bin", "trace.jsonl"):
         cut = shutil.copytree(sample, tmp_path / name) / name
         cut.write_bytes(cut.read_bytes()[: 1000 if name == "trace.bin" else cut.read_bytes().rindex(b"signature")])
-        assert "as far as both traces go" in str(command.diff(sample, cut.parent))
+        report = command.diff(sample, cut.parent)
+        assert "as far as both traces go" in str(report) and Gate().exit_code(report) == 2
 
 
 @pytest.mark.parametrize(
@@ -206,3 +208,92 @@ def test_what_cannot_be_compared_gets_its_cause(tmp_path, lines, message):
         (tmp_path / name).write_text(lines)
     with pytest.raises(UsageError, match=message):
         command.diff(tmp_path, SAMPLES / "trace-format-1")
+
+
+def answer(report):
+    return str(report).partition("\n")[0]
+
+
+def test_a_leaking_mask_behind_a_rounding_difference_is_pointed_out(diff):
+    def program(is_fused):
+        x, at = X.view(1, 2, 64, 32), torch.arange(64)
+        for layer in range(2):
+            q = x @ W[:32, :32] / 8
+            if is_fused:
+                mixed = functional.scaled_dot_product_attention(q, q, x, attn_mask=at[None] <= at[:, None] + layer)
+            else:
+                mixed = (q @ q.mT / 32**0.5).masked_fill(at[None] > at[:, None], -1e30).softmax(-1) @ x
+            x = x + mixed
+
+    report = diff(lambda: program(False), lambda: program(True))
+    assert "jumps from" in answer(report) and "the 2nd time" in answer(report) and "not a bug" not in str(report)
+    assert [each["verdict"] for each in report.facts["divergences"]] == [None, None]
+
+
+def test_rounding_is_claimed_only_if_nothing_else_differs(diff):
+    def program(kernels, approximate="none"):
+        with simulator.replaced(kernels):
+            functional.gelu(X.to("sim") @ W.to("sim") / 8, approximate=approximate)
+
+    blocked = {"mm": variations.blocked_product(8)}
+    assert "That is rounding, not a bug." in answer(diff(lambda: program({}), lambda: program(blocked)))
+    report = diff(lambda: program({}), lambda: program(blocked, "tanh"))
+    assert "not a bug" not in str(report) and "at aten.gelu.default" in answer(report)
+
+
+def test_two_jitted_functions_of_one_name_are_not_the_same(diff):
+    jax = pytest.importorskip("jax")
+
+    def program(approximate):
+        jax.jit(lambda x: jax.nn.gelu(x, approximate))(X.numpy())
+
+    assert "not a bug" not in str(report := diff(lambda: program(True), lambda: program(False)))
+    assert report.first_divergence["measured"] == ["its code differs"]
+
+
+def test_runs_with_no_call_in_common_cannot_be_compared(diff):
+    with pytest.raises(UsageError, match="no calls match"):
+        diff(X.exp, X.tanh)
+
+
+def test_where_one_run_goes_non_finite(diff):
+    def program(dtype):
+        squares = (X * 300).to(dtype).pow(2)
+        (squares / squares.sum(-1, keepdim=True)).sum()
+
+    text = answer(diff(lambda: program(torch.float32), lambda: program(torch.float16)))
+    assert "B has infinities or NaN where A has none. They begin at aten.pow" in text and "not a bug" not in text
+
+
+def test_equal_values_in_two_dtypes_are_no_source(diff):
+    def program(dtype, number):
+        torch.zeros(4, dtype=dtype) + number
+
+    assert diff(lambda: program(torch.float32, 1), lambda: program(torch.bfloat16, 1)).first_divergence is None
+    assert causes(diff(lambda: program(torch.float32, 0.1), lambda: program(torch.bfloat16, 0.1))) == [
+        ("add", "reduced-precision")
+    ]
+
+
+def test_the_order_of_other_threads_is_no_difference(diff):
+    def program(order, scale=1.0):
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(lambda row: X[row].half(), order))
+        W * scale
+
+    assert diff(lambda: program([0, 1, 2]), lambda: program([2, 0, 1])).first_divergence is None
+    assert causes(diff(lambda: program([0, 1]), lambda: program([1, 0], 2.0))) == [("mul", "inputs")]
+
+
+def test_a_screened_call_is_not_called_rounding(diff, monkeypatch):
+    monkeypatch.setattr("ulprit.pytorch.screening.planner.OPENING_ELEMENTS", 0)
+    monkeypatch.setattr("ulprit.pytorch.screening.planner.AUDIT_SHARE", 1e-9)
+
+    def program(kernels):
+        (x := X.to("sim")).exp()
+        with simulator.replaced(kernels):
+            x.exp()
+
+    report = diff(lambda: program({}), lambda: program({"exp": faults.scaled(1.1)}))
+    assert "not a bug" not in str(report) and "only screened" in answer(report)
+    assert report.coverage.verdicts["screened"] == 2

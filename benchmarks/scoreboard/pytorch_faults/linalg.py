@@ -46,3 +46,10 @@ def batches_are_added_up_in_float16():
     """The running total is stored after each batch, so it overflows although the sum does not. Found by `qualify`."""
     a = torch.tensor([200.0, 200.0, -200.0], dtype=torch.float16).view(3, 1, 1)
     return torch.addbmm(torch.zeros(1, 1, dtype=torch.float16), a, a.abs()).item(), 40_000.0
+
+
+@real_fault("bug", "triangular_solve")
+def triangular_solve_in_forward_mode():
+    """The tangent of the triangle that the op does not read is counted too."""
+    a, b, v = torch.eye(2).double(), torch.ones(2, 1).double(), torch.tensor([[0.0, 0], [1, 0]]).double()
+    return torch.func.jvp(lambda a: torch.triangular_solve(b, a).solution, (a,), (v,))[1][1, 0].item(), 0.0

@@ -48,3 +48,10 @@ def as_strided_scatter_gradient_is_inverted():
 def long_float16_linspace_has_no_step():
     """Beyond 65,504 points the step becomes zero, so half of the points are the start and half the end."""
     return torch.linspace(0, 1, 100_001, dtype=torch.float16)[25_000].item(), 0.25
+
+
+@real_fault("bug", "scatter_reduce")
+def scatter_reduce_product_in_forward_mode():
+    """The tangent of a product comes out as zero."""
+    x, index, factors = torch.tensor([5.0]).double(), torch.tensor([0, 0]), torch.tensor([2.0, 3.0]).double()
+    return torch.func.jvp(lambda x: x.scatter_reduce(0, index, factors, "prod"), (x,), (x / x,))[1].item(), 6.0

@@ -7,10 +7,10 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -19,8 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulprit.blind_spots import once_imported
 from ulprit.containment import signals
+from ulprit.containment.quiet import Silenced
 from ulprit.containment.stack import Headroom
-from ulprit.pytorch.transparency import calls, constructors, keys
+from ulprit.pytorch.transparency import calls, constructors, keys, paths
 
 Op: TypeAlias = "OpOverload[..., Any]"
 Handler: TypeAlias = Callable[[Any, Sequence[type], tuple[Any, ...], dict[str, Any]], Any]
@@ -61,6 +62,8 @@ class Mode(TorchDispatchMode):
         if not is_operator(func):
             return self.handler(func, types, args, kwargs)
         with self._signals, Headroom():
+            if is_in_forward_mode():
+                paths.prepare_for_forward_mode(Mode)
             excluded = keys.excluded_without_a_mode(func, args, kwargs, sys._getframe().f_back)
             try:
                 with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
@@ -100,6 +103,7 @@ def _prepare_pytorch() -> None:
     _admit_higher_order_operators()
     keys.mark_autocast_composites()
     constructors.keep_working_under(Mode)
+    paths.keep_the_plain_ones(Mode)
     once_imported("torch._dynamo", _keep_dynamo_out)
 
 
@@ -141,6 +145,7 @@ def _keep_dynamo_out() -> None:
     Mode.__torch_dispatch__ = disable(Mode.__torch_dispatch__)  # type: ignore[method-assign]
     keys.keep_dynamo_out()
     constructors.keep_dynamo_out()
+    paths.keep_dynamo_out()
 
 
 def without_modes() -> Any:
@@ -155,16 +160,20 @@ def without_autocast() -> Any:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For the checker's own tensor work, which no mode, subclass, autograd graph or autocast may see."""
-    had_grad = _C.is_grad_enabled()  # `no_grad` takes longer than a small op
-    excluded = (_C._dispatch_tls_local_exclude_set() - keys.LAZY_VALUES) | keys.AUTOCAST
+    """For the checker's own tensor work, which no mode, subclass, autograd graph, tracer or autocast may see."""
+    had_grad, trace = _C.is_grad_enabled(), _C._get_tracing_state()  # `no_grad` takes longer than a small op
+    excluded = (_C._dispatch_tls_local_exclude_set() - keys.LAZY_VALUES - keys.TRACER) | keys.AUTOCAST
     layers = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
     with layers, _C._DisableTorchDispatch(), _C.DisableTorchFunction():
         _C._set_grad_enabled(False)
+        if trace is not None:
+            _C._set_tracing_state(None)
         try:
             yield
         finally:
             _C._set_grad_enabled(had_grad)
+            if trace is not None:
+                _C._set_tracing_state(trace)
 
 
 @contextmanager
@@ -183,7 +192,9 @@ def in_clean_thread(work: Callable[[], Result]) -> Result:
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            with Silenced():
+                result = calls.call_with_own_warnings(work, (), {})
+            outcome.set_result(result)
         except Exception as error:
             outcome.set_exception(error)
 
@@ -251,13 +262,22 @@ def call_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         untracked = _C._dispatch_tls_is_dispatch_key_excluded(_VIEW_TRACKING)
     tracks_itself = _C._dispatch_has_kernel_for_dispatch_key(op.name(), _VIEW_TRACKING)
     with _C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, untracked or tracks_itself):
-        return op._op_dk(_COMPOSITE, *args, **kwargs)
+        return paths.chosen(op.name(), Mode, partial(op._op_dk, _COMPOSITE, *args, **kwargs), args, kwargs)
 
 
 def decomposition_of(op: Op) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def materialise(tensors: Iterable[torch.Tensor]) -> None:
+    """A lazy tensor is a graph. Unless its value is kept, each later read runs that again, random draws and all."""
+    pending = [each for each in tensors if each.device.type in keys.LAZY_DEVICES]
+    if pending and pending[0].device.type == "lazy":
+        _C._lazy._sync_multi(pending, [], wait=True, sync_ltc_data=True)
+    elif pending:
+        sys.modules["torch_xla"]._XLAC._xla_sync_multi(pending, [], wait=True, sync_xla_data=True)
 
 
 def has_no_memory(tensor: torch.Tensor) -> bool:

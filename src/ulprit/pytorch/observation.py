@@ -63,6 +63,7 @@ class Observation:
     def finish(self, result: Any) -> None:
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
+        hooks.materialise(tensors_in(result))  # together, as one op has made them
         if self.schema.namespace != "aten":
             self._handed_back = {hooks.storage_key(each) for each in tensors_in(result) if is_dense(each)}
         self._slots = [

@@ -83,8 +83,8 @@ def _naming(stretches: tuple[list[Entry], list[Entry]]) -> Entry:
     """The call that stands for a gap: the first of extra ones, or else the fused one where there is one."""
     if not all(stretches):
         return max(stretches, key=len)[0]
-    heavy = [[each for each in own if each.signature.role is not Role.ELEMENTWISE] or own for own in stretches]
-    return min(heavy, key=len)[-1]
+    rounded = [[each for each in own if each.verdict is not Verdict.EXACT] or own for own in stretches]
+    return min(rounded, key=len)[-1]
 
 
 def _judged(found: Divergence, source: Source) -> Divergence:

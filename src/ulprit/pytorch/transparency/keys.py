@@ -37,8 +37,9 @@ AUTOCAST = _keys(_AUTOCAST_KEYS)
 LAZY_VALUES = _keys(["Conjugate", "Negative", "ZeroTensor"])
 _FUNCTIONALIZE = _keys(["Functionalize"])
 _AUTOGRAD = _keys(["AutogradCPU", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"])
-_RESTORED = LAZY_VALUES | AUTOCAST
-_CAN_MARK = hasattr(torch.library, "get_kernel")  # from PyTorch 2.9
+TRACER = _keys(["Tracer"])  # torch.jit.trace records a convolution by the op inside it
+_RESTORED = LAZY_VALUES | AUTOCAST | TRACER
+CAN_WRAP_KERNELS = hasattr(torch.library, "get_kernel")  # from PyTorch 2.9
 
 
 class _Autocast(threading.local):
@@ -94,7 +95,7 @@ def _makes_a_lazy_tensor(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 @cache
 def _cast_by(op: Any) -> Any:
     """Autocast acts once: it is off inside an op for which it has a kernel."""
-    if not _CAN_MARK and op.namespace == "aten":
+    if not CAN_WRAP_KERNELS and op.namespace == "aten":
         return AUTOCAST  # the usual way to such an op leads through a composite one
     own = [name for name in _AUTOCAST_KEYS if _has_kernel(op.name(), name)]
     return _keys(own) if own else AUTOCAST - AUTOCAST
@@ -107,7 +108,7 @@ def _has_kernel(op: str, key: str) -> bool:
 
 def mark_autocast_composites() -> None:
     """`pinverse` is cast and `linalg.pinv` is not, and both arrive as one op. So the first has to leave a mark."""
-    for key in _AUTOCAST_KEYS if _CAN_MARK else ():
+    for key in _AUTOCAST_KEYS if CAN_WRAP_KERNELS else ():
         _mark_composites(key)
 
 

@@ -1,0 +1,81 @@
+"""A slice of benchmarks/transparency.py, and the programs that a mode alone would change."""
+
+import pytest
+import torch
+from checking import accusations, checked, checked_with
+from scoreboard.real_faults import is_known
+from torch.utils._python_dispatch import TorchDispatchMode
+from unchanged import modes, outcomes, programs
+
+from ulprit.simulator import faults
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def assert_unchanged(program):
+    comparison = outcomes.compared(program)
+    assert comparison.repeats and not comparison.differences
+    assert not [each for each in comparison.alarms if not is_known(each)], str(comparison.report)
+    return comparison
+
+
+@pytest.mark.parametrize("mode", modes.MODES)
+def test_generated_programs(mode):
+    first = 1000 + 10 * list(modes.MODES).index(mode)
+    for seed in range(first, first + 2):
+        assert_unchanged(lambda: modes.MODES[mode](*programs.generated(seed)))  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("mode", "steps"),
+    [
+        *(("autocast", [step]) for step in ("encoder", "cdist", "pinverse", "pinv", "custom_op")),
+        ("autocast_and_inference", ["encoder", "pinverse"]),
+        *((mode, ["spectral_norm", "eigenvalues"]) for mode in ("no_grad", "inference_mode")),
+        ("backward", ["prod", "subclass", "padded_with_unwritten_rows", "std_of_one"]),
+        ("trace", ["scalars"]),
+        ("forward_mode", ["scalars"]),
+        ("lazy", ["written_through_a_view", "transposed"]),
+        ("fsdp2", ["gelu"]),
+    ],
+)
+def test_program_that_a_mode_would_change(mode, steps):
+    comparison = assert_unchanged(lambda: modes.MODES[mode](*programs.generated(1, ["linear", *steps])))
+    assert not comparison.has_raised or steps == ["pinv"]
+    assert comparison.report.coverage.checked
+
+
+def test_autocast_inside_a_kernel_is_named_and_does_not_excuse_a_fault():
+    x = torch.randn(40, 16)
+    with torch.autocast("cpu"):
+        [finding] = accusations(checked(torch.ops.aten._euclidean_dist, x, x + 1))
+    assert finding.verdict == "imprecise" and "autocast" in finding.summary
+    with torch.autocast("sim"):
+        assert checked_with({"exp": faults.scaled(1.001)}, x.to("sim").exp).verdict == "bug"
+
+
+def test_a_bug_that_needs_the_programs_own_mode_stays_visible():
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    def program():
+        with Passing():
+            return torch.linalg.pinv(torch.randn(6, 3, dtype=torch.complex64))
+
+    comparison = outcomes.compared(program)
+    assert not comparison.differences and comparison.report.verdict == "bug"
+
+
+def test_an_error_in_a_backward_pass_on_a_device_written_in_python():
+    def refusing(op, *args):
+        raise ValueError("no such kernel")
+
+    x = torch.ones(3).to("sim").requires_grad_()
+    with pytest.raises(ValueError, match="no such kernel"):
+        checked_with({"tanh_backward": refusing}, lambda: x.tanh().sum().backward())
+
+
+def test_the_checkers_own_calls_print_no_warnings(capfd):
+    checked(lambda: torch.ones(1, requires_grad=True).std())
+    assert not capfd.readouterr().err
