@@ -49,6 +49,11 @@ _GAPS = [
         "an ldexp of its own, which is a product with a power there",
         ["*eager_ldexp*", "*[[]ldexp_*"],
     ),
+    (
+        torch.backends.cpu.get_cpu_capability() != "AVX512",
+        "this bug without AVX-512",
+        ["*gelu_of_infinity_is_nan*"],
+    ),
     (True, "a result that repeats for this bug", ["*sampling_a_large_16_bit_image*"]),
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
     (_RELEASE in ("2.6", "2.14"), "this symptom: the repro gives NaN", ["*polynomials_of_nan_are_arbitrary*"]),

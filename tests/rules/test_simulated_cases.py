@@ -3,6 +3,7 @@
 import pkgutil
 
 import pytest
+import torch
 from checking import accusations, checked
 from scoreboard.catalogue import Mechanism
 from scoreboard.simulated import FAULTS, VARIATIONS
@@ -34,7 +35,9 @@ def test_variation_is_no_bug(case):
 
 def test_every_mechanism_and_family_has_a_fault_in_32_and_in_16_bits():
     families = {module.name for module in pkgutil.iter_modules(rules.__path__)} - {"splits"}
-    for width, expected in ((4, families), (2, families - {"fourier"})):  # the CPU has no 16-bit FFT
+    # The CPU has no 16-bit FFT, and only some processors have a 16-bit RNN kernel.
+    lacking = {"fourier"} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {"fourier", "recurrent"}
+    for width, expected in ((4, families), (2, families - lacking)):
         cases = [case for case in FAULTS if case.dtype.itemsize == width]
         assert {case.mechanism for case in cases} == set(Mechanism)
         assert {case.family for case in cases} == expected

@@ -151,3 +151,9 @@ def ldexp_has_no_gradient_for_negative_exponents():
     x = torch.ones(2, requires_grad=True)
     torch.ldexp(x, torch.tensor([-1, 1])).sum().backward()
     return x.grad.tolist(), [0.5, 2.0]
+
+
+@real_fault("bug", "sub")
+def sub_with_a_huge_alpha_adds():
+    """An integer `alpha` above 2^63 wraps when it is negated."""
+    return torch.sub(vector(0.0), vector(1.0), alpha=2**63 + 5)[0].item(), -(2.0**63)
