@@ -14,7 +14,7 @@ from ulprit.core.comparison import Measure
 from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import Band
-from ulprit.fused.runs import Probe, Site
+from ulprit.fused.runs import Probe, Site, finite
 
 MOST_PROBES, PROBED_ELEMENTS, FEWEST_PROBES = 512, 2**28, 16  # the second counts all steps of all probes
 KEPT = 3  # for each output
@@ -35,7 +35,7 @@ class Errors:
         self.count = int(np.count_nonzero(self.usable & ((self.true != 0) | (error != 0))))
 
     def in_deviations(self, values: Array) -> Array:
-        return np.nan_to_num(np.where(self.usable, values / self.deviation, 0), posinf=0, neginf=0)
+        return finite(np.where(self.usable, values / self.deviation, 0))
 
     def change(self, results: Sequence[Array]) -> Array:
         """Another run's distance from the true one, in deviations."""
@@ -86,7 +86,7 @@ class Derivatives:
             best: dict[int, list[tuple[float, Direction]]] = {each.position: [] for each in outputs}
             for site, results in _probed(band):
                 for errors in outputs:
-                    change = np.nan_to_num(results[errors.position] - errors.true, posinf=0, neginf=0)
+                    change = finite(results[errors.position] - errors.true)
                     if np.any(np.abs(change) > 2.0**-44 * np.abs(errors.true)):
                         likeness = abs(errors.likeness(errors.in_deviations(change)))
                         own = [*best[errors.position], (round(likeness, 6), Direction(errors.position, change, site))]

@@ -24,7 +24,8 @@ def rounded(value: Array, to: Format, truncates: bool = False) -> Array:
     return np.where(np.isfinite(value), (np.trunc if truncates else np.rint)(value / ulp) * ulp, value)
 
 
-def _finite(values: Radius) -> Array:
+def finite(values: Radius) -> Array:
+    """With zero in place of NaN and infinity."""
     return np.asarray(values if np.isfinite(np.sum(values)) else np.nan_to_num(values, posinf=0, neginf=0))
 
 
@@ -92,7 +93,7 @@ class Probe(Quiet):
             self.site = Site(f"the result of {self._step()} were {{}}", NUDGE)
             value = np.asarray(value * (1 + NUDGE))
         if self._is_next("shift") and np.size(value):
-            amount = NUDGE * float(np.mean(np.abs(_finite(value))))
+            amount = NUDGE * float(np.mean(np.abs(finite(value))))
             self.site = Site(f"the result of {self._step()} were {{}}", amount, is_amount=True)
             value = np.asarray(value + amount)
         return value
@@ -135,7 +136,7 @@ class Biased(Quiet):
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
         if self._run in (2, 3):
             return rounded(value, self.stored, truncates=self._run == 2)
-        stored, size, radius = self.stored, np.abs(_finite(value)), _finite(radius)
+        stored, size, radius = self.stored, np.abs(finite(value)), finite(radius)
         is_narrow, terms = stored.bits < FLOAT32.bits, self.model.notes.longest_sum
         if is_narrow:
             bias = np.minimum(radius, (1 if sharing is Sharing.ROWS else 2) * stored.u * size)
@@ -148,7 +149,7 @@ class Biased(Quiet):
                 bias = radius if is_narrow else np.maximum(bias, 4 / math.sqrt(12) * piled)
             return np.asarray(value + self._sign() * bias)
         piled = np.minimum(piled, TRUNCATION * terms * self.arithmetic().accumulator.u * size) / 2
-        return np.asarray(value + self._sign() * np.sign(_finite(value)) * np.maximum(bias, piled))
+        return np.asarray(value + self._sign() * np.sign(finite(value)) * np.maximum(bias, piled))
 
     def entering(self, value: Array) -> Array:
         return np.asarray(value * (1 + self._sign() * self.stored.u)) if value.dtype.kind in "fc" else value
@@ -177,7 +178,7 @@ class Scattered(Noise):
         if np.iscomplexobj(value):
             return np.asarray(self.step(value.real, radius, sharing) + 1j * self.step(value.imag, radius, sharing))
         value, stored = np.asarray(value), self.stored
-        known, radius = _finite(value), np.broadcast_to(_finite(radius), value.shape)
+        known, radius = finite(value), np.broadcast_to(finite(radius), value.shape)
         deviation = radius / (NARROW_DEVIATIONS if stored.bits < FLOAT32.bits else DEVIATIONS)
         error = (self._by_value(known) + self._draws.uniform(-1, 1, value.shape) * math.sqrt(3)) * deviation
         if sharing is Sharing.ROWS and value.ndim:
@@ -225,7 +226,7 @@ class Narrowed(Quiet):
         assert self.model.floor is not None
         if value.dtype != np.float64:
             return value
-        return np.asarray(value + self.SHARE * _finite(rounded(value, self.model.floor) - value))
+        return np.asarray(value + self.SHARE * finite(rounded(value, self.model.floor) - value))
 
 
 @dataclass
@@ -258,7 +259,7 @@ class Watching(Noise):
                 edges.true.append(value.copy())
                 edges.squares.append(0.0)
             elif at < len(edges.true) and edges.true[at].shape == value.shape:
-                edges.squares[at] = edges.squares[at] + _finite(value - edges.true[at]) ** 2
+                edges.squares[at] = edges.squares[at] + finite(value - edges.true[at]) ** 2
         return value
 
 

@@ -12,17 +12,18 @@ from scipy.special import stdtrit
 
 from ulprit.core.comparison import Comparison, Measure
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
-from ulprit.core.formats import Array
+from ulprit.core.formats import Array, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import FALSE_ALARMS, MOST_RUNS, Band
 from ulprit.fused.directions import MOST_PROBES, Derivatives, Direction, Errors, dot, errors_of, itself
-from ulprit.fused.runs import Biased, Scattered
+from ulprit.fused.runs import Biased, Scattered, finite
 
 # An error below this many deviations in each element may be what a rounding swallows, however many elements have it.
 LEAST_DEVIATIONS = 0.75
 # Derivatives take a run each, so the errors first have to be this large, in deviations. Hand-written code gets them
 # wherever they could show anything. A compiler's, of which every call is judged, only where it errs beyond the jitter.
 PROBED_FROM, COMPILED_PROBED_FROM = LEAST_DEVIATIONS / 2, 1.25
+LEAST_EXCESS = 0.04  # of the allowance, or about half of `LEAST_DEVIATIONS`: below it a compiler's code is not tested
 BIASED_RUNS, SCATTERED_RUNS, FEWEST_RUNS = 20, 96, 8
 LINES = 3  # rows, and as many columns: those that look worst are tested
 NO_EFFECT = 2.0**-40  # deviations: a probe that moves the elements less gives no direction
@@ -44,7 +45,7 @@ class _Test:
 
     def __init__(self, errors: Errors, direction: Direction, index: Index) -> None:
         self.errors, self.index, self._site = errors, index, direction.site
-        pattern = np.nan_to_num(direction.change[index] / errors.deviation[index], posinf=0, neginf=0)
+        pattern = finite(direction.change[index] / errors.deviation[index])
         self._weight = float(np.sum(np.abs(pattern)))
         self._pattern = pattern / (self._weight if self._weight > NO_EFFECT else np.inf)
         self.found = abs(dot(self._pattern, errors.scores[index]))
@@ -58,7 +59,7 @@ class _Test:
         if results[errors.position].shape != errors.true.shape:
             raise NoJudgement("its shape depends on rounding")
         change = (results[errors.position][self.index] - errors.true[self.index]) / errors.deviation[self.index]
-        return abs(dot(self._pattern, np.nan_to_num(change, posinf=0, neginf=0)))
+        return abs(dot(self._pattern, finite(change)))
 
     def limit(self, directions: int) -> float:
         """Half of the false alarms are allowed to the whole, and half to its lines."""
@@ -133,6 +134,15 @@ def _beyond_chance(band: Band, tests: list[_Test], directions: int) -> list[_Tes
     return tests
 
 
+def _may_lean(measure: Measure) -> bool:
+    """A quick look: whether some row or column errs beyond its last rounding, on average over its elements."""
+    if measure.is_identical or (own := format_of(measure.got.dtype)) is None:
+        return False
+    excess = finite((measure.error - own.ulp(measure.expected) / 2) / measure.allowance)
+    axes = [axis for axis in range(excess.ndim)[-2:] if excess.shape[axis] >= ENOUGH_ELEMENTS]
+    return excess.size > 1 and any(np.max(excess.mean(axis)) > LEAST_EXCESS for axis in axes or [None])
+
+
 def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend | None:
     """Where, if anywhere, errors that each fit the band add up to more than rounding can.
 
@@ -147,6 +157,8 @@ def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend
     def suspects(share: float) -> list[_Test]:
         return _beyond_bias(band, list(_tests(band, errors_of(band, comparison.measures), derivatives)), share)
 
+    if band.model.floor is None and not any(map(_may_lean, comparison.measures)):
+        return None
     directions = min(MOST_PROBES, 4 * band.steps) + len(comparison.measures)
     try:
         if band.runs < MOST_RUNS and not suspects(ROUGH):
