@@ -181,10 +181,14 @@ def kernels():
 
 
 def band():
-    from scoreboard.fused import false_alarms
+    from scoreboard.fused import false_alarms, sound_case
+    from scoreboard.stepwise import stepwise_case
 
-    accused, unchecked = false_alarms(range(FIRST_SEED, FIRST_SEED + SOUND_CASES))
-    return table(["sound cases", "accused", "unchecked"], [[f"{SOUND_CASES:,}", len(accused), unchecked]])
+    rows = []
+    for title, case, count in (("Random functions", sound_case, SOUND_CASES), ("Stepwise", stepwise_case, 2_000)):
+        accused, unchecked = false_alarms(range(FIRST_SEED, FIRST_SEED + count), case)
+        rows.append([title, f"{count:,}", len(accused), unchecked])
+    return table(["", "sound cases", "accused", "unchecked"], rows)
 
 
 def diffs():

@@ -223,7 +223,8 @@ def _varied(
     """For the runs that change a step's inputs. What the op writes has to stay the same tensor."""
     schema = describe_op(step.op)
     gives_floats = any(_format(each.dtype) for each in step.outputs.values())
-    jumps = schema.base in _JUMPING or kwargs.get("rounding_mode") or not (gives_floats or schema.base in _EQUALITIES)
+    is_steady = schema.base in _EQUALITIES or schema.base.endswith("_like") or schema.base.startswith("new_")
+    jumps = schema.base in _JUMPING or kwargs.get("rounding_mode") or not (gives_floats or is_steady)
     written = {each.storage for each in step.outputs.values()}
 
     def changed(change: Callable[[Array], Array], at: int) -> Any:
