@@ -2,6 +2,7 @@ import sys
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from checking import checked
 
@@ -24,6 +25,19 @@ def test_a_program_near_the_recursion_limit_is_checked():
     report = checked(deepest, lambda: results.append((x @ x).softmax(0)))
     assert torch.equal(*results, (x @ x).softmax(0)) and sys.getrecursionlimit() == limit
     assert report.coverage.checked == 2 and not report.findings
+
+
+def test_runaway_recursion_still_ends():
+    limit, x, depths = sys.getrecursionlimit(), torch.ones(1), []
+
+    def runaway():
+        depths.append(x.view(1))
+        assert len(depths) < limit
+        runaway()
+
+    with pytest.raises(RecursionError):
+        checked(runaway)
+    assert sys.getrecursionlimit() == limit
 
 
 def test_a_warning_that_python_shows_once_is_shown_once():

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -236,3 +237,27 @@ def test_a_write_next_door_needs_proof_where_others_can_write(tmp_path):
         pool.submit(int).result()
         assert not accusations(writing_next_door(torch.from_numpy(np.ones((2, 8), np.float32)), is_neighbour=True))
     assert writing_next_door(torch.ones(2, 8), is_neighbour=True).findings[0].kind == "stray-write"
+
+
+def test_an_idle_daemon_thread_excuses_nothing():
+    x, done = torch.from_numpy(np.ones(3, np.float32)), threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
+    try:
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("uniform_", lambda x, *args, **kwargs: x.fill_(7), "CPU")
+            assert checked(x.uniform_).verdict == "bug"
+    finally:
+        done.set()
+
+
+def test_a_custom_op_may_not_overwrite_an_input_that_it_returns():
+    with torch.library._scoped_library("contracts", "DEF") as library:
+        library.define("scale(Tensor x) -> Tensor")
+        library.impl("scale", lambda x: x.mul_(2), "CPU")
+        assert checked(torch.ops.contracts.scale, torch.ones(2)).findings[0].kind == "mutated-input"
+
+
+def test_an_index_of_another_type_on_the_cpu():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("argmax", lambda x, *args: x.max(0).indices.int(), "CPU")
+        assert checked(torch.arange(3.0).argmax).findings[0].kind == "wrong-metadata"

@@ -1,5 +1,8 @@
 """A slice of benchmarks/transparency.py, and the programs that a mode alone would change."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from checking import accusations, checked, checked_with
@@ -51,7 +54,10 @@ def test_autocast_inside_a_kernel_is_named_and_does_not_excuse_a_fault():
         [finding] = accusations(checked(torch.ops.aten._euclidean_dist, x, x + 1))
     assert finding.verdict == "imprecise" and "autocast" in finding.summary
     with torch.autocast("sim"):
-        assert checked_with({"exp": faults.scaled(1.001)}, x.to("sim").exp).verdict == "bug"
+        for kernel in faults.scaled(1.001), lambda op, x: op(x).double():
+            assert checked_with({"exp": kernel}, x.to("sim").exp).verdict == "bug"
+        only_there = {"exp": lambda op, x: op(x) * (not torch.is_autocast_enabled("sim"))}
+        assert checked_with(only_there, x.to("sim").exp).verdict == "bug"
 
 
 def test_a_bug_that_needs_the_programs_own_mode_stays_visible():
@@ -79,3 +85,18 @@ def test_an_error_in_a_backward_pass_on_a_device_written_in_python():
 def test_the_checkers_own_calls_print_no_warnings(capfd):
     checked(lambda: torch.ones(1, requires_grad=True).std())
     assert not capfd.readouterr().err
+
+
+def test_the_programs_tensors_are_freed_without_the_garbage_collector():
+    def program():
+        x = torch.randn(4, 40)
+        torch.nn.Linear(40, 3)(x).sum().backward()
+        alive = weakref.ref(x.untyped_storage())
+        del x
+        assert alive() is None
+
+    gc.disable()
+    try:
+        checked(program)
+    finally:
+        gc.enable()

@@ -95,6 +95,20 @@ def test_the_op_that_first_computed_with_it_is_named_if_it_is_kept(program, op):
     assert [each.op for each in accusations(checked(lambda: kept.append(program())))] == [f"aten.{op}.default"]
 
 
+@pytest.mark.parametrize(
+    ("look", "verdict"),
+    [
+        (lambda x: x.isnan().any().item(), "bug"),
+        (lambda x: x[0].sum(), "unchecked"),
+        (torch.Tensor.to_sparse, "unchecked"),
+    ],
+)
+def test_a_look_at_a_result_that_is_kept_does_not_clear_it(look, verdict):
+    kept = []
+    report = checked(lambda: [kept.append(half_filled() * 2), look(*kept)])
+    assert [each.verdict for each in report.findings if each.op == "aten.mul.Tensor"] == [verdict]
+
+
 def test_what_cannot_be_followed_is_unchecked():
     report = checked(lambda: torch._foreach_neg([half_filled().exp()]))
     assert [(each.verdict, each.op) for each in report.findings] == [("unchecked", "aten.exp.default")]

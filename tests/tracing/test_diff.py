@@ -241,6 +241,17 @@ def test_rounding_is_claimed_only_if_nothing_else_differs(diff):
     assert "not a bug" not in str(report) and "at aten.gelu.default" in answer(report)
 
 
+@pytest.mark.parametrize("mistake", [lambda y, z: y.T @ z, lambda y, z: z @ y], ids=["transposed", "swapped"])
+def test_another_view_or_operand_behind_a_rounding_difference_is_not_rounding(diff, mistake):
+    def program(kernels, product):
+        with simulator.replaced(kernels):
+            y = X.to("sim") @ W.to("sim")
+        product(y, y.tanh())
+
+    report = diff(lambda: program({}, torch.mm), lambda: program({"mm": variations.blocked_product(8)}, mistake))
+    assert "not a bug" not in str(report) and "jumps from" in answer(report)
+
+
 def test_two_jitted_functions_of_one_name_are_not_the_same(diff):
     jax = pytest.importorskip("jax")
 

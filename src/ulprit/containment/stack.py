@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-from contextlib import suppress
 
 HEADROOM = 500  # frames; a first call, which imports SciPy's modules, needs about 150
 # Python 3.11 counts calls through C towards the limit too, up to three for each frame.
@@ -15,22 +14,26 @@ class Headroom:
     """Raises the limit for a block, if the stack is deep. The limit is one for all threads."""
 
     _lock, _blocks = threading.RLock(), 0
+    _programs_own: int | None = None  # while it is raised
 
     def __enter__(self) -> None:
         try:
-            sys._getframe(sys.getrecursionlimit() // DEEP)
+            sys._getframe((Headroom._programs_own or sys.getrecursionlimit()) // DEEP)
         except ValueError:
             self._is_needed = False
             return
-        self._is_needed = True
         with Headroom._lock:
-            if not Headroom._blocks:
-                sys.setrecursionlimit(sys.getrecursionlimit() + HEADROOM)
-            Headroom._blocks += 1
+            if Headroom._programs_own is None:
+                limit = sys.getrecursionlimit()
+                sys.setrecursionlimit(limit - 2)  # the program is at its limit if this fails, and so would `__exit__`
+                sys.setrecursionlimit(limit + HEADROOM)
+                Headroom._programs_own = limit
+            self._is_needed, Headroom._blocks = True, Headroom._blocks + 1
 
     def __exit__(self, *exception: object) -> None:
         if self._is_needed:
-            with Headroom._lock, suppress(RecursionError):  # this frame is already beyond the old limit
+            with Headroom._lock:
                 Headroom._blocks -= 1
-                if not Headroom._blocks:
-                    sys.setrecursionlimit(sys.getrecursionlimit() - HEADROOM)
+                if not Headroom._blocks and Headroom._programs_own is not None:
+                    sys.setrecursionlimit(Headroom._programs_own)
+                    Headroom._programs_own = None

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
+from ulprit.core.ball import distance
 from ulprit.core.comparison import same_bits
+from ulprit.core.formats import BFLOAT16, Array, widen
 from ulprit.core.judge import NO_LIMITS, Judge
 from ulprit.core.rule import NoJudgement, Reference
 from ulprit.core.survey import Limits
@@ -32,7 +36,9 @@ from ulprit.pytorch.unwritten.memory import UnwrittenMemory
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 MOST_CORES = 8
-OF_MEMORY = (Kind.MUTATED_INPUT, Kind.STRAY_WRITE, Kind.ALIASED_OUTPUT)
+OF_MEMORY = {Kind.MUTATED_INPUT, Kind.STRAY_WRITE, Kind.ALIASED_OUTPUT}
+# Relative errors. Cancellation before a square root, as in a distance, costs half of the digits.
+HALF_OF_16_BITS, NO_DIGIT_LEFT = BFLOAT16.u**0.5, 0.5
 # For a fault to show again on private copies. One that strikes every fourth call fails to, once in a hundred times.
 RETRIES, RETRY_SECONDS = 16, 1.0
 
@@ -89,7 +95,7 @@ class Checker:
                 Kind.INCONCLUSIVE, "writing to a tensor whose elements overlap is unspecified"
             ), None
         if self._others_may_write(event, judgement) and not self._recurs(observation, limits):
-            reason = "its memory changed, but another thread, process or stream may have done that"
+            reason = "it looks wrong, but another thread, process or stream may have written its memory meanwhile"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
         sharing = observation.sharing()
         accusations = [each for each in judgement.problems if each.verdict is not Verdict.UNCHECKED]
@@ -103,23 +109,35 @@ class Checker:
 
     def _apart_from_autocast(self, observation: Observation, judgement: Judgement, limits: Limits) -> Judgement:
         """Autocast has no rule for this op, so it narrows the ops inside its kernel. Repeats run without it."""
-        if any(each.kind in OF_MEMORY for each in judgement.problems):
+        kinds = {each.kind for each in judgement.problems}
+        if kinds & OF_MEMORY:
             return judgement
-        if not observation.is_repeatable:
-            reason = "autocast may have narrowed the ops inside it, and it cannot be run again without"
+        if observation.is_repeatable:
+            plain = observation.repeated({})
+            keeps_its_dtype = Kind.WRONG_METADATA in kinds and _dtypes(plain) == _dtypes(observation)
+            if keeps_its_dtype or self._judged(plain, limits)[0].problems or not _recurs_under_autocast(observation):
+                return judgement
+            pairs = list(zip(_results(observation), _results(plain), strict=True))
+        else:
+            pairs = [(each.measure.got, each.measure.expected) for each in judgement.problems if each.measure]
+        error = max((_relative_error(*pair) for pair in pairs), default=0.0)
+        if not error < NO_DIGIT_LEFT:
+            return judgement
+        if error > HALF_OF_16_BITS or not observation.is_repeatable:
+            reason = "it is off under autocast, which may have narrowed the ops inside it"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
-        if self._judged(observation.repeated({}), limits)[0].problems or not _is_changed_by_autocast(observation):
-            return judgement
         summary = "autocast narrows the ops inside its kernel; with autocast off, the same call is right"
-        problem = next((each for each in judgement.problems if each.example), judgement.problems[0])
-        return Judgement.of(
-            Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, problem.example, cause=Cause.INTERMEDIATES)
-        )
+        example = next((each.example for each in judgement.problems if each.example), None)
+        problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, cause=Cause.INTERMEDIATES)
+        return Judgement.of(problem)
 
     def _others_may_write(self, event: Event, judgement: Judgement) -> bool:
-        if self._has_side_streams and any(problem.kind is Kind.STRAY_WRITE for problem in judgement.problems):
-            return True
-        return self.other_writers.are_possible(event.arguments)
+        kinds = {each.kind for each in judgement.problems}
+        if kinds & {Kind.WRONG_METADATA, Kind.ALIASED_OUTPUT}:  # which no write can bring about
+            return False
+        return (self._has_side_streams and Kind.STRAY_WRITE in kinds) or self.other_writers.are_possible(
+            event.arguments
+        )
 
     def _recurs(self, observation: Observation, limits: Limits) -> bool:
         """Whether the op also goes wrong on private copies, which nobody else can touch."""
@@ -134,12 +152,28 @@ class Checker:
         return False
 
 
-def _is_changed_by_autocast(observation: Observation) -> bool:
-    """Whether it gives the program's result again under autocast, as a fault that comes and goes would not."""
+def _results(observation: Observation) -> list[Array]:
+    return [np.asarray(each.value) for call in observation.calls() for each in call.outputs if each.value is not None]
+
+
+def _dtypes(observation: Observation) -> list[object]:
+    return [each.dtype for each in _results(observation)]
+
+
+def _recurs_under_autocast(observation: Observation) -> bool:
+    """Whether it gives the program's result again, as a fault that comes and goes would not."""
     with hooks.autocasting_as_at_entry():
         again = observation.repeated({})
-    pairs = zip(*(each.calls()[0].outputs for each in (observation, again)), strict=True)
-    return all(a.value is None or b.value is None or same_bits(a.value, b.value) for a, b in pairs)
+    return all(map(same_bits, _results(observation), _results(again)))
+
+
+def _relative_error(got: Array, expected: Array) -> float:
+    """Over the largest value."""
+    if got.shape != expected.shape:
+        return math.inf
+    size = np.max(np.abs(widen(expected)), where=np.isfinite(expected), initial=0.0)
+    error = float(np.max(distance(widen(got), widen(expected)), initial=0.0))
+    return error and error / size
 
 
 def judge_values(

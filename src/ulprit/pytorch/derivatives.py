@@ -252,8 +252,6 @@ class _Experiment:
         as_observed = self._reference is not None and reference is None
 
         def argument(name: str, value: Any) -> Any:
-            if isinstance(value, list):
-                return [argument(f"{name}[{at}]", item) for at, item in enumerate(value)]
             if name in tensors:
                 return tensors[name].clone()  # the op may work in place
             if as_observed:
@@ -261,7 +259,12 @@ class _Experiment:
             return in_float64(value)
 
         args, kwargs = self._observation.as_passed(
-            {name: argument(name, value) for name, value in self._observation.before.items()}
+            {
+                name: [argument(f"{name}[{at}]", item) for at, item in enumerate(value)]
+                if isinstance(value, list)
+                else argument(name, value)
+                for name, value in self._observation.before.items()
+            }
         )
         outputs = list(tensors_in((reference or self._observation.op)(*args, **kwargs)))
         return _thin_svd(*outputs) if self._observation.schema.base == "_linalg_svd" else outputs

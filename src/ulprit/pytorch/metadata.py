@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable
 from functools import reduce
 from typing import Any
 
 import torch
 
+from ulprit.containment.quiet import Silenced
 from ulprit.core import contract
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.snapshots import Snapshot, rebuild
 from ulprit.pytorch.tensors import dtype_name, map_tensors, tensors_in
+from ulprit.pytorch.transparency.calls import call_with_own_warnings
 from ulprit.verdicts import Problem
 
 
@@ -34,7 +35,8 @@ class ResultTypes:
             return None
         # Shape functions have faults of their own. Many are the op's decomposition, which so is no second witness.
         on_the_cpu = None if got.device.type == "cpu" else _result_type(observation, "cpu")
-        if (on_the_cpu or _promoted_type(observation, got.dtype)) != expected:
+        is_a_flag_or_an_index = on_the_cpu is None and expected in (torch.bool, torch.int64)  # by every definition
+        if not is_a_flag_or_an_index and (on_the_cpu or _promoted_type(observation, got.dtype)) != expected:
             return None
         return contract.wrong_type("the result", dtype_name(got.dtype), dtype_name(expected))
 
@@ -86,8 +88,7 @@ def _result_type(observation: Observation, device: str) -> torch.dtype | None:
     elif not any(True for _ in tensors_in(arguments)):
         return None
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return next(tensors_in(observation.op(*args, **kwargs))).dtype
+        with Silenced():
+            return next(tensors_in(call_with_own_warnings(observation.op, args, kwargs))).dtype
     except Exception:  # no such function, or it needs the values
         return None

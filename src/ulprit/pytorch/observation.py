@@ -20,7 +20,7 @@ from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
 from ulprit.pytorch.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.pytorch.snapshots import Snapshot, Surroundings, rebuild
-from ulprit.pytorch.tensors import Layout, is_dense, map_tensors, numpy_dtype, read, read_when_needed, tensors_in
+from ulprit.pytorch.tensors import Layout, map_tensors, numpy_dtype, read, read_when_needed, tensors_in
 from ulprit.pytorch.transparency.calls import call_with_own_warnings
 from ulprit.pytorch.transparency.keys import LAZY_DEVICES
 from ulprit.verdicts import Kind, Problem
@@ -58,14 +58,11 @@ class Observation:
             if (surroundings := Surroundings.take(name, each, self._written)) is not None
         ]
         self._slots: list[_Slot] = []
-        self._handed_back: set[int] = set()
 
     def finish(self, result: Any) -> None:
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
         hooks.materialise(tensors_in(result))  # together, as one op has made them
-        if self.schema.namespace != "aten":
-            self._handed_back = {hooks.storage_key(each) for each in tensors_in(result) if is_dense(each)}
         self._slots = [
             _Slot(
                 name,
@@ -91,9 +88,8 @@ class Observation:
         return any(Layout.of(each.tensor) != each.layout for each in self._written)
 
     def broken_contracts(self) -> Iterator[Problem]:
-        """An op from outside ATen that fills an argument and returns it, like FSDP's copies, has only not said so."""
         for name, each in self.read_only_inputs():
-            if each.storage in self._handed_back or self._is_about_to_be_replaced(name, each):
+            if self._is_about_to_be_replaced(name, each):
                 continue
             now = read(each.tensor, keep=False)
             if now.shape == each.values.shape and not same_bits(now, each.values):

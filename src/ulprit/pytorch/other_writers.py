@@ -41,16 +41,20 @@ class OtherWriters:
         # PyTorch cannot resize memory that it shares with NumPy, a buffer or a file.
         lent = [each for each in _storages(arguments) if each.device.type == "cpu" and not each.resizable()]
         others = [each for each in threading.enumerate() if each is not threading.current_thread()]
-        if self.are_expected(arguments) or (lent and (others or any(map(_is_mapped_shared, lent)))):
+        if self.are_expected(arguments) or any(map(_is_mapped_shared, lent)):
             return True
-        return any(each.ident in self._unlocked or self._works_unwatched(each) for each in others)
+        return any(
+            each.ident in self._unlocked or ((lent or each not in self.watched_threads) and _may_compute(each))
+            for each in others
+        )
 
-    def _works_unwatched(self, thread: threading.Thread) -> bool:
-        """Daemon threads that run none of the user's code serve progress bars and the like."""
-        if thread in self.watched_threads or (frame := sys._current_frames().get(thread.ident or 0)) is None:
-            return False
-        files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-        return not thread.daemon or any(owner_of(file) is Owner.USER for file in files)
+
+def _may_compute(thread: threading.Thread) -> bool:
+    """Daemon threads that run none of the user's code serve progress bars and the like."""
+    if (frame := sys._current_frames().get(thread.ident or 0)) is None:
+        return False
+    files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+    return not thread.daemon or any(owner_of(file) is Owner.USER for file in files)
 
 
 def _is_mapped_shared(storage: torch.UntypedStorage) -> bool:

@@ -6,10 +6,12 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
+from ulprit import blind_spots
 from ulprit.containment.failures import OUT_OF_MEMORY, is_out_of_memory
 from ulprit.pytorch import devices
 from ulprit.pytorch.checker import Checker, host_limits
@@ -68,7 +70,7 @@ class Pipeline:
             with guarded(HostState.current()):
                 self._allocated(op, schema.bind(args, kwargs), result)
         elif self.checker.unwritten.has_suspects:
-            with guarded(HostState.current()):
+            with guarded(HostState.current(), partial(blind_spots.note, schema.name)):
                 self.checker.unwritten.viewed(result)
         for recorder in self.recorders:
             recorder.count_unneeded()

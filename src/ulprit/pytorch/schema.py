@@ -16,7 +16,8 @@ from ulprit.rules import RULES
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
-# Arguments that an op writes although its schema does not say so. Rules mark scratch outputs themselves.
+# Arguments that PyTorch's own ops write although their schemas do not say so.
+# Rules mark scratch outputs themselves.
 UNDECLARED_WRITES = {
     "native_batch_norm": _RUNNING_STATISTICS,
     "cudnn_batch_norm": _RUNNING_STATISTICS,
@@ -35,6 +36,7 @@ UNDECLARED_WRITES = {
     "miopen_rnn_backward": ("dropout_state", "reserve"),
     "cudnn_batch_norm_backward": ("reserveSpace",),
     "batch_norm_backward": ("reserve",),
+    "fsdp::all_gather_copy_in": ("all_gather_output",),
 }
 
 # Raw bytes that a forward kernel has laid out for its own dtype. A kernel of a wider one would run over their end.
@@ -104,7 +106,7 @@ def describe_op(op: Op) -> Schema:
     declared = {
         each.name: each.alias_info.before_set for each in raw.arguments if each.alias_info and each.alias_info.is_write
     }
-    undeclared = UNDECLARED_WRITES.get(base, ()) if is_aten else ()
+    undeclared = UNDECLARED_WRITES.get(base if is_aten else raw.name, ())
     returns = tuple(
         (
             each.name or ("the result" if len(raw.returns) == 1 else f"result {number}"),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
+from ulprit import blind_spots
 from ulprit.containment import signals
 from ulprit.pytorch.call_list import CallList
 from ulprit.pytorch.guard import guarded
@@ -50,7 +52,7 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         watching = watcher()
-        with guarded(HostState.current()):
+        with guarded(HostState.current(), partial(blind_spots.note, "following unwritten memory")):
             watching.pipeline.checker.unwritten.conclude(self._recorder)
         watching.serve([recorder for recorder in watching.recorders if recorder is not self._recorder])
         self._exits.close()

@@ -92,6 +92,9 @@ class Surroundings:
         return writable[self.start - first : end - first]
 
 
+_Groups = dict[Hashable, list[tuple[Snapshot, list[Any], int]]]  # by storage, with the place that each is to fill
+
+
 def rebuild(
     before: dict[str, Any], values: dict[str, Any], same_memory: bool, device: torch.device | None = None
 ) -> dict[str, Any]:
@@ -100,30 +103,29 @@ def rebuild(
     Arrays in `values` replace the observed values. Strides and alignment are kept; with `same_memory`,
     so is every overlap, within a tensor and between tensors.
     """
-    groups: dict[Hashable, list[tuple[Snapshot, list[Any], int]]] = defaultdict(list)
-
-    def collect(observed: Any, replacement: Any, into: list[Any]) -> None:
-        if isinstance(observed, list):
-            into.append([])
-            for position, item in enumerate(observed):
-                collect(item, replacement and replacement[position], into[-1])
-            return
-        into.append(observed)
-        if isinstance(observed, Snapshot):
-            wanted = observed if replacement is None else replace(observed, values=replacement)
-            shared = same_memory and observed.storage is not None
-            groups[(observed.storage, wanted.values.dtype) if shared else object()].append(
-                (wanted, into, len(into) - 1)
-            )
-
+    groups: _Groups = defaultdict(list)
     arguments: list[Any] = []
     for name, observed in before.items():
-        collect(observed, values.get(name), arguments)
+        _collect(observed, values.get(name), arguments, groups, same_memory)
     for members in groups.values():
         tensors = _in_one_storage([member for member, _, _ in members], same_memory, device)
         for (_, into, position), tensor in zip(members, tensors, strict=True):
             into[position] = tensor
     return dict(zip(before, arguments, strict=True))
+
+
+def _collect(observed: Any, replacement: Any, into: list[Any], groups: _Groups, same_memory: bool) -> None:
+    """Not a closure: one that calls itself would keep the program's tensors until the garbage collector comes."""
+    if isinstance(observed, list):
+        into.append([])
+        for position, item in enumerate(observed):
+            _collect(item, replacement and replacement[position], into[-1], groups, same_memory)
+        return
+    into.append(observed)
+    if isinstance(observed, Snapshot):
+        wanted = observed if replacement is None else replace(observed, values=replacement)
+        shared = same_memory and observed.storage is not None
+        groups[(observed.storage, wanted.values.dtype) if shared else object()].append((wanted, into, len(into) - 1))
 
 
 def _in_one_storage(members: list[Snapshot], may_overlap: bool, device: torch.device | None) -> list[torch.Tensor]:

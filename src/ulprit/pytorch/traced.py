@@ -78,6 +78,11 @@ def _generator_state(event: Event) -> bytes:
     return read(state).tobytes()
 
 
+def _views(arguments: dict[str, Any]) -> bytes:
+    """Views are not traced, so this is all that tells a result from its transpose or one slice from another."""
+    return repr([(each.storage_offset(), each.stride()) for each in tensors_in(arguments) if is_dense(each)]).encode()
+
+
 def _outputs(schema: Schema | None, event: Event, result: Any) -> list[torch.Tensor]:
     if schema is None:
         return list(tensors_in(result))
@@ -111,7 +116,7 @@ def traced(
     with guard():
         arguments = {name: each for name, each in event.arguments.items() if name not in unread | WITHOUT_BEARING}
         inputs = [_seen(writer, each) for each in tensors_in(arguments)]
-        generator = _generator_state(event) if role in (Role.RANDOM, Role.DRAW) else b""
+        generator = _generator_state(event) if role in (Role.RANDOM, Role.DRAW) else _views(arguments)
     with _paused(writer, schema is None):
         result = run()
     if Writer.current is not writer:

@@ -26,6 +26,7 @@ _BEGINNINGS = {
     CALLS_FILE: rb'\A\{"op": "aten\.',
     JUNIT_FILE: rb'<testsuite name="ulprit qualify"',
 }
+_WRITTEN_WHOLE = (REPORT_FILE, PAGE_FILE, JUNIT_FILE)  # so an empty one is the program's, which has it open
 _BEGINNING_BYTES = 2048
 _LISTED = re.compile(r"repro/\d+_\w+\.(py|npz|md)|witness(_\d+)?\.(mat|npz)", re.ASCII)
 _OTHER_FOLDER = "Choose another folder with --out."
@@ -46,7 +47,7 @@ def is_foreign(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         beginning = file.read(_BEGINNING_BYTES)
-    is_own = not beginning or re.search(_BEGINNINGS[path.name], beginning)
+    is_own = (not beginning and path.name not in _WRITTEN_WHOLE) or re.search(_BEGINNINGS[path.name], beginning)
     return not (is_own or (path.name == REPORT_FILE and _report_in(path)))
 
 

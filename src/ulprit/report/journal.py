@@ -40,14 +40,15 @@ class Journal(Ledger):
         super().__init__()
         self._folder = folder
         self._slots: dict[Hashable, int] = {}
-        self._pid, self._unwritten = os.getpid(), b""
-        name = f"{self._pid}-{uuid.uuid4().hex}"
+        self._unwritten = b""
+        name = f"{os.getpid()}-{uuid.uuid4().hex}"
         try:
             self._counts = OwnFile(folder / f"{name}.counts", mode=0o600)
             self._entries = AppendedFile(folder / f"{name}.entries", mode=0o600)
         except OSError:
             note_loss(folder)
             raise
+        self._pid = os.getpid()
 
     def count(self, key: Hashable, describe: Callable[[], Tally | Finding]) -> None:
         if self._pid != os.getpid():  # a fork must not write over its parent's records
@@ -97,6 +98,8 @@ class Journal(Ledger):
 
     # A full disk must not end the checked program.
     def _overwrite(self, data: bytes, offset: int) -> None:
+        if self._pid != os.getpid():
+            return
         try:
             self._counts.write(data, offset)
         except OSError:
@@ -108,6 +111,8 @@ class Journal(Ledger):
             self._flush()
 
     def _flush(self) -> None:
+        if self._pid != os.getpid():
+            return
         try:
             self._entries.append(self._unwritten)
             self._unwritten = b""

@@ -84,7 +84,7 @@ def headline(report: Report) -> str:
     elif coverage.unchecked:
         answer = f"nothing was checked: none of {plural(coverage.unchecked, 'computing call')} could be judged."
     else:
-        answer = "nothing was checked: no PyTorch or JAX op that computes anything ran, and ulprit sees no other work."
+        answer = "nothing was checked: no PyTorch or JAX op that computes anything ran."
     if coverage.checked and coverage.percent < LOW_COVERAGE:
         checked = "were checked" if 2 * coverage.skipped > coverage.unchecked else "could be checked"
         answer += f" Low coverage: only {percent(coverage)} of the computing calls {checked}."

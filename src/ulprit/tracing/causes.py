@@ -71,6 +71,9 @@ def explain(source: Source) -> Divergence:
     calls = [stretch[0].number if stretch else None for stretch in source.stretches]
     found = Divergence(worst.signature.op, worst.where, worst.module, calls, source.count, float(f"{source.size:.2g}"))
     found = replace(found, grows_from=source.grows_from, turn=worst.trace.turn_of(worst))
+    if source.origin is Origin.WIRING:
+        text = "it gets another view of an earlier result, or another result"
+        return replace(found, cause=Reason.INPUTS, likely=[text])
     if source.origin is Origin.DATA:
         return _of_the_data(found, source)
     found = _judged(found, source)

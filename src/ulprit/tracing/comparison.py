@@ -27,6 +27,7 @@ class Comparison:
     outputs_differ: Array
     first_output_differs: Array
     size: Array  # of the difference, from the samples
+    views_differ: Array  # or are not known
     has_other_dtype: Array  # such results count as equal if their samples are
 
 
@@ -81,12 +82,14 @@ def compare(first: Trace, second: Trace) -> Comparison:
     has_other_dtype = np.array([_differ_only_in_dtype(*pair) for pair in pairs], bool)[which]
     plans = np.array([_plan(*pair, (first.batch, second.batch)) for pair in pairs], np.int8)
     inputs, outputs = np.zeros((count, INPUTS), bool), np.zeros((count, OUTPUTS), bool)
-    options, size = np.zeros(count, bool), np.zeros(count, np.float32)
+    options, views, size = np.zeros(count, bool), np.ones(count, bool), np.zeros(count, np.float32)
     for piece in pieces(count):
         a, b, plan = first.records(calls[0][piece]), second.records(calls[1][piece]), plans[which[piece]]
         inputs[piece] = _differ(a["inputs"], b["inputs"], plan[:, :INPUTS])
         outputs[piece] = _differ(a["outputs"], b["outputs"], plan[:, INPUTS:])
         options[piece] = (a["options"] != b["options"]) & np.all(plan[..., 1] == WHOLE, 1)  # sizes are options too
+        if first.has_marks and second.has_marks:
+            views[piece] = (a["generator"] != b["generator"]) & np.all(plan[..., 1] == WHOLE, 1)
         of_the_row, of_all = (
             relative_difference(a["sample"][:, part], b["sample"][:, part])
             for part in (slice(IN_THE_ROW), slice(IN_THE_ROW, None))
@@ -94,4 +97,4 @@ def compare(first: Trace, second: Trace) -> Comparison:
         size[piece] = np.where(plan[:, INPUTS, 0] >= 0, of_the_row, of_all)
     outputs[has_other_dtype & (size == 0)] = False
     differ = np.asarray(outputs.any(1))
-    return Comparison((first, second), calls, inputs, options, differ, outputs[:, 0], size, has_other_dtype)
+    return Comparison((first, second), calls, inputs, options, differ, outputs[:, 0], size, views, has_other_dtype)

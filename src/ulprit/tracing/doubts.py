@@ -41,8 +41,8 @@ def _jump(found: Divergence) -> str:
     turn = f", the {_ordinal(found.turn)} time that it runs" * (found.turn > 1)
     place = f"{found.op} at {found.where}{f' in {found.module}' * bool(found.module)}{turn}"
     return (
-        f"The difference jumps from {found.grows_from:.0e} to {found.size:.1g} at {place}. The runs do other things "
-        "there, and rounding is not shown to explain it."
+        f"The difference jumps from {found.grows_from:.0e} to {found.size:.1g} at {place}. "
+        "The runs may do other things there, and rounding is not shown to explain it."
     )
 
 
@@ -67,6 +67,8 @@ def _other_work(found: Divergence) -> str:
 
 def _non_finite(comparison: Comparison) -> Iterator[str]:
     """The latest such result is the likeliest to have reached the user, so it is the one that is traced back."""
+    if not all(each.has_marks for each in comparison.traces):
+        return
     flags = [each.marked(Mark.NON_FINITE) for each in comparison.traces]
     a, b = (own[calls] for own, calls in zip(flags, comparison.calls, strict=True))
     for side, one_sided in enumerate((a & ~b, b & ~a)):

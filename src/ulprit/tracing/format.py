@@ -32,7 +32,7 @@ RECORD = np.dtype(
         ("is_copy", "?"),
         ("is_initial", "?"),  # it runs while a module is being built
         ("options", "<u8"),  # a hash of the arguments that are no arrays
-        ("generator", "<u8"),  # a hash of its state before a random op
+        ("generator", "<u8"),  # a hash of its state before a random op, and for any other of its inputs' views
         ("writers", "<i4", INPUTS),
         ("inputs", FINGERPRINT, INPUTS),
         ("outputs", FINGERPRINT, OUTPUTS),

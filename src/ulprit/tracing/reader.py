@@ -76,7 +76,7 @@ class Trace:
         self.probes: dict[str, Probe] = {}
         self.environment: dict[str, Any] = {"devices": {}}
         self.batch: Batch = None
-        self.is_whole = False
+        self.is_whole = self.has_marks = False  # an older trace has no marks, and no views
         self._calls: int | None = None  # as its last line counts them
         try:
             self._read_lines(lines)
@@ -96,6 +96,7 @@ class Trace:
             if header["format"] > FORMAT:
                 raise UsageError(f"{path} has format {header['format']}, which needs a newer ulprit.")
             self.batch = header["batch"] and from_json(tuple[int, int], header["batch"])
+            self.has_marks = "has_marks" in header
             for entry in entries:
                 self._note(entry)
 

@@ -25,6 +25,7 @@ class Origin(Enum):
     OP = auto()  # equal inputs, different outputs
     DATA = auto()  # inputs that no earlier difference explains
     GAP = auto()  # other calls
+    WIRING = auto()  # the same call on another view, or on another call's result
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,26 @@ def sources(comparison: Comparison) -> list[Source]:
         handed = max(side.handed(side.paired[pair : pair + 1], comparison.size) for side in sides)
         grows_from = _far_smaller(handed, each.size, each.stretches) if has_other_inputs[pair] else None
         found.append(replace(each, is_only_options=True, grows_from=grows_from))
+    found += _wiring(comparison, sides, differs[:-1] & has_other_inputs & ~(has_new_data | comparison.options_differ))
     return sorted(found, key=lambda each: each.position)
+
+
+def _wiring(comparison: Comparison, sides: list[_Side], hands_on: Array) -> Iterator[Source]:
+    """Layouts and the order of operands may differ lawfully, so only where the difference jumps too."""
+    a, b = (side.pair[side.writers] for side in sides)
+    is_rewired = comparison.views_differ | ((a != b) & (a >= 0) & (b >= 0)).any(1)
+    sizes = np.append(comparison.size, 0)
+    handed = np.maximum(sizes[a], sizes[b]).max(1)
+    reads_a_gap = np.any([(side.gap[side.writers] >= 0).any(1) for side in sides], 0)
+    roundoffs, factors = np.array(
+        [rounding_of(d for d, _ in each.outputs if "float" in d) for each in sides[0].trace.signatures]
+    ).T
+    own = sides[0].trace.columns["signature"][sides[0].paired]
+    jumps = comparison.size > factors[own] * np.maximum(handed, roundoffs[own])
+    for each in _grouped(Origin.WIRING, hands_on & is_rewired & jumps & ~reads_a_gap, comparison):
+        yield replace(
+            each, grows_from=max(float(handed[int(each.position)]), float(roundoffs[own[int(each.position)]]))
+        )
 
 
 def rounding_of(dtypes: Iterable[str]) -> tuple[float, int]:

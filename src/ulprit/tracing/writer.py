@@ -79,7 +79,7 @@ class Writer:
         self._numbers: dict[str, dict[Hashable, int]] = {"place": {}, "signature": {}, "state": {}}
         self._devices: dict[str, Callable[[], Device]] = {}
         self._calls, self._lock = 0, threading.Lock()
-        self._line(format=FORMAT, batch=batch)
+        self._line(format=FORMAT, batch=batch, has_marks=True)
 
     def _line(self, **fields: Any) -> None:
         self._lines.append(json.dumps(fields, separators=(",", ":")).encode() + b"\n")

@@ -82,6 +82,8 @@ class UnwrittenMemory:
     def forget(self, arguments: Any) -> None:
         """For an op that was not observed, and may have written or discarded anything."""
         for tensor in tensors_in(arguments) if self._unwritten or self._dependent else ():
+            if (shadow := self._dependent.of(tensor)) is not None and shadow.flags_of(tensor).any():
+                self._outcomes[shadow].suspect.leave_open("an op that is not judged by itself has read the result")
             self._unwritten.forget(tensor)
             self._dependent.forget(tensor)
 
@@ -101,13 +103,13 @@ class UnwrittenMemory:
         for tensor in tensors_in([observation.arguments[name] for name in schema.written]):
             self._unwritten.clear(tensor)
             self._dependent.clear(tensor)
-        for outcome in inputs.outcomes:
+        found = _dependence(observation, inputs.other) if inputs.other else []
+        # A test like isnan discards nothing, even if its answer happens not to depend on the contents.
+        is_a_test = bool(found) and all(each.got.dtype == bool and not each.depends.any() for each in found)
+        for outcome in () if is_a_test else inputs.outcomes:
             outcome.is_final = False
-        if not inputs.other:
-            return None
-        found = _dependence(observation, inputs.other)
         for suspect in inputs.suspects if not found else ():
-            suspect.lose_track(schema.name)
+            suspect.leave_open(f"it could not be followed through {schema.name}")
         tensors = schema.output_tensors(observation.arguments, result)
         found = [self._without_copies(each, tensors.get(each.name), observation, inputs) for each in found]
         computed = sum(int(np.count_nonzero(each.depends)) for each in found)
@@ -125,29 +127,28 @@ class UnwrittenMemory:
 
     def _read(self, observation: Observation) -> _Inputs:
         inputs, schema = _Inputs(), observation.schema
-
-        def as_it_might_be(name: str, seen: Any) -> Any:
-            if not isinstance(seen, Snapshot):
-                return [as_it_might_be(name, each) for each in seen] if isinstance(seen, list) else seen
-            values = seen.values
-            if (other := self._unwritten.other_contents(seen, values)) is not None:
-                values, inputs.other[name] = other, None
-                inputs.unwritten += [name] * (name not in inputs.unwritten)
-            if (shadow := self._dependent.of(seen.tensor)) is not None:
-                inputs.outcomes.append(outcome := self._outcomes[shadow])
-                if outcome.suspect.is_confirmed:
-                    self._dependent.forget(seen.tensor)
-                elif (other := self._dependent.other_contents(seen, values)) is not None:
-                    values, inputs.other[name] = other, None
-                    inputs.suspects.append(outcome.suspect)
-            return values
-
         takes_only_a_shape = schema.base.endswith("_like") or schema.base.startswith("new_")
         for name, seen in observation.before.items():
             if name not in schema.unread and not takes_only_a_shape:
-                other = as_it_might_be(name, seen)
+                other = self._as_it_might_be(name, seen, inputs)
                 inputs.other.update({name: other} if name in inputs.other else {})
         return inputs
+
+    def _as_it_might_be(self, name: str, seen: Any, inputs: _Inputs) -> Any:
+        if not isinstance(seen, Snapshot):
+            return [self._as_it_might_be(name, each, inputs) for each in seen] if isinstance(seen, list) else seen
+        values = seen.values
+        if (other := self._unwritten.other_contents(seen, values)) is not None:
+            values, inputs.other[name] = other, None
+            inputs.unwritten += [name] * (name not in inputs.unwritten)
+        if (shadow := self._dependent.of(seen.tensor)) is not None:
+            inputs.outcomes.append(outcome := self._outcomes[shadow])
+            if outcome.suspect.is_confirmed:
+                self._dependent.forget(seen.tensor)
+            elif (other := self._dependent.other_contents(seen, values)) is not None:
+                values, inputs.other[name] = other, None
+                inputs.suspects.append(outcome.suspect)
+        return values
 
     def _without_copies(
         self, found: _Dependence, tensor: torch.Tensor | None, observation: Observation, inputs: _Inputs

@@ -26,9 +26,9 @@ class Suspect:
         for recorder, finding in due:
             recorder.record_finding(finding)
 
-    def lose_track(self, op: str) -> None:
-        summary = f"{self.problem.summary}, and whether that matters could not be followed through {op}"
-        for recorder, finding in self.findings:
+    def leave_open(self, why: str, only: Recorder | None = None) -> None:
+        summary = f"{self.problem.summary}. Whether that matters is not known: {why}"
+        for recorder, finding in (each for each in self.findings if only in (None, each[0])):
             doubt = replace(finding, verdict=Verdict.UNCHECKED, kind=Kind.INCONCLUSIVE, summary=summary, diagnosis=None)
             recorder.record_finding(replace(doubt, evidence=[], triggers=[]))
 
@@ -66,6 +66,9 @@ class Outcomes:
 
     def conclude(self, recorder: Recorder) -> None:
         """At the end of its check, for the storages that still live."""
-        for outcome in list(self._outcomes.values()):
+        outcomes = [each for each in list(self._outcomes.values()) if each.shadow.flags.any()]
+        for outcome in outcomes:
             outcome.conclude(recorder)
-            outcome.suspect.findings[:] = [each for each in outcome.suspect.findings if each[0] is not recorder]
+        for suspect in {each.suspect for each in outcomes}:
+            suspect.leave_open("later ops have left those elements out, but the program still has them", recorder)
+            suspect.findings = [each for each in suspect.findings if each[0] is not recorder]
