@@ -145,5 +145,8 @@ def test_updates_lost_in_one_call_are_no_narrow_accumulator(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 @pytest.mark.parametrize(("terms", "verdict"), [(200, "imprecise"), (3000, "bug")])
 def test_narrow_accumulator_is_no_excuse_for_losing_every_bit(dtype, terms, verdict):
-    [problem] = judged("sum", added_up(bfloat16), uniform(20, terms, dtype=dtype), [1], False).problems
+    def kernel(x, *_):
+        return added_up(bfloat16 if x.dtype == dtype else np.float32)(x)
+
+    [problem] = judged("sum", kernel, uniform(20, terms, dtype=dtype), [1], False).problems
     assert problem.verdict == verdict and "it accumulates in" in " ".join([problem.summary, *problem.evidence])
