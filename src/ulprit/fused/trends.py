@@ -140,7 +140,9 @@ def _may_lean(measure: Measure) -> bool:
         return False
     excess = finite((measure.error - own.ulp(measure.expected) / 2) / measure.allowance)
     axes = [axis for axis in range(excess.ndim)[-2:] if excess.shape[axis] >= ENOUGH_ELEMENTS]
-    return excess.size > 1 and any(np.max(excess.mean(axis)) > LEAST_EXCESS for axis in axes or [None])
+    if excess.size <= 1:
+        return False
+    return any(np.max(mean) > LEAST_EXCESS for mean in [excess.mean(axis) for axis in axes] or [excess.mean()])
 
 
 def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend | None:
