@@ -14,6 +14,7 @@ import pytest
 import ulprit
 
 COUNTS = "ulprit"  # a user property, which xdist's workers pass on
+_COUNTS = pytest.StashKey[list[int]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,7 +30,25 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, Any, Any]:
+    __tracebackhide__ = True
+    return (yield from _checked(item, "setup"))
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    __tracebackhide__ = True
+    return (yield from _checked(item, "call"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, Any, Any]:
+    __tracebackhide__ = True
+    return (yield from _checked(item, "teardown"))
+
+
+def _checked(item: pytest.Item, phase: str) -> Generator[None, Any, Any]:
+    """Fixtures do a test's work too."""
     __tracebackhide__ = True
     marker, option = item.get_closest_marker("ulprit"), item.config.getoption
     options = dict(marker.kwargs) if marker else {}
@@ -38,14 +57,15 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     if not is_on:
         return (yield)
     folder = option("ulprit_out")
+    options.update({} if phase == "call" else {"out": None, "quiet": True})  # those speak of the test itself
     try:
         with ulprit.check(**{"quiet": True, **({} if folder else {"diagnose": 0}), **options}) as report:
             result = yield
     except Exception:
         if "report" in locals():  # the test's own failure stands, and may be explained by a finding
-            item.add_report_section("call", "ulprit", _concluded(item, report, folder) or str(report))
+            item.add_report_section(phase, "ulprit", _concluded(item, phase, report, folder) or str(report))
         raise
-    text = _concluded(item, report, folder)
+    text = _concluded(item, phase, report, folder)
     verdicts = {each.verdict for each in report.findings if not each.ignored}
     if "bug" in verdicts or (strict and "imprecise" in verdicts):
         pytest.fail(text, pytrace=False)
@@ -61,15 +81,18 @@ def _warn(item: pytest.Item, text: str) -> None:
     item.ihook.pytest_warning_recorded.call_historic(kwargs=facts)
 
 
-def _concluded(item: pytest.Item, report: ulprit.Report, folder: str | None) -> str:
+def _concluded(item: pytest.Item, phase: str, report: ulprit.Report, folder: str | None) -> str:
     """The summary, if there is anything to accuse."""
     from ulprit.report.publish import publish
 
-    item.user_properties.append((COUNTS, [report.coverage.checked, report.coverage.unchecked]))
+    counts = item.stash.setdefault(_COUNTS, [0, 0])
+    counts[:] = counts[0] + report.coverage.checked, counts[1] + report.coverage.unchecked
+    if phase == "teardown":
+        item.user_properties.append((COUNTS, counts))
     if report.verdict not in ("bug", "imprecise"):
         return ""
     if folder:
-        name = re.sub(r"\W+", "_", item.name, flags=re.ASCII)[:80]
+        name = re.sub(r"\W+", "_", item.name, flags=re.ASCII)[:80] + f"_{phase}" * (phase != "call")
         report.folder = item.config.invocation_params.dir / folder / f"{name}_{zlib.crc32(item.nodeid.encode()):08x}"
         publish(report, report.folder)
     return str(report).replace("--diagnose is 0", "add --ulprit-out DIR for triggers and a repro")
@@ -79,7 +102,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     totals: Counter[str] = Counter()
     for report in (each for reports in terminalreporter.stats.values() for each in reports):
         counts = dict(getattr(report, "user_properties", ())).get(COUNTS)
-        if counts and report.when == "call":
+        if counts and report.when == "teardown":
             totals.update(tests=1, checked=counts[0], unchecked=counts[1])
     if totals:
         line = "ulprit: {checked:,} calls checked and {unchecked:,} unchecked, in {tests:,} tests"

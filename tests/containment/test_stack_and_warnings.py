@@ -46,7 +46,7 @@ def test_a_warning_that_python_shows_once_is_shown_once():
             warnings.warn("once", stacklevel=1)
             (torch.ones(size, 40, requires_grad=True) @ torch.ones(40, size)).sum().backward()
 
-    checked(program)  # what the checker imports may change the filters
+    checked(int)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         checked(program)

@@ -15,6 +15,9 @@ def test_faulty(): torch.ones(9).to("sim").exp()
 def test_opted_out(): test_faulty()
 @pytest.mark.ulprit
 def test_opted_in(): test_faulty()
+@pytest.fixture
+def prepared(): test_faulty()
+def test_with_a_fixture(prepared): pass
 """
 
 
@@ -26,12 +29,12 @@ def run(folder, source, *options):
 
 @pytest.mark.parametrize(
     ("options", "ending"),
-    [((), "1 failed, 3 passed"), (("--ulprit", "-n", "2", "--ulprit-out", "found"), "2 failed, 2 passed")],
+    [((), "1 failed, 4 passed"), (("--ulprit", "-n", "2", "--ulprit-out", "found"), "2 failed, 2 passed, 1 error")],
 )
 def test_the_test_in_which_a_bug_occurs_fails(tmp_path, options, ending):
     output = run(tmp_path, SUITE, *options)
     assert ending in output and "BUG in aten.exp.default on sim:0" in output and "calls checked" in output, output
-    assert len(list(tmp_path.glob("found/*/repro/*.py"))) == 2 * bool(options)
+    assert len(list(tmp_path.glob("found/*/repro/*.py"))) == 3 * bool(options)
 
 
 def test_it_loads_nothing_when_off(tmp_path):

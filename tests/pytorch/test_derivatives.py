@@ -112,3 +112,11 @@ def test_faulty_backward_kernel_is_not_held_against_the_formula():
     finally:
         library._destroy()
     assert [finding.op for finding in report.findings] == ["aten.tanh_backward.default"]
+
+
+@pytest.mark.parametrize("factorise", [torch.linalg.eigh, torch.linalg.svd, torch.linalg.qr])
+def test_vectors_of_a_block_matrix_may_flip_their_signs(factorise):
+    blocks = torch.randn(3, 4, 4)
+    matrix = torch.block_diag(*(blocks @ blocks.mT + torch.eye(4))).requires_grad_()
+    report = checked(lambda: sum(each.sum() for each in factorise(matrix)).backward())
+    assert not report.findings, str(report)

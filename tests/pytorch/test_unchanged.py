@@ -100,3 +100,9 @@ def test_the_programs_tensors_are_freed_without_the_garbage_collector():
         checked(program)
     finally:
         gc.enable()
+
+
+def test_an_error_in_torchscript_keeps_its_message():
+    function = torch.jit.trace(lambda x: x @ x, torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        checked(function, torch.ones(2, 3))

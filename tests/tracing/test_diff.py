@@ -252,6 +252,22 @@ def test_another_view_or_operand_behind_a_rounding_difference_is_not_rounding(di
     assert "not a bug" not in str(report) and "jumps from" in answer(report)
 
 
+def test_another_slice_at_the_end_is_told(diff):
+    text = answer(diff(lambda: X.exp()[:, -1], lambda: X.exp()[:, -2]))
+    assert "take other parts" in text and "the runs agree" not in text
+
+
+def test_a_write_through_numpy_behind_a_rounding_difference_is_other_data(diff):
+    def program(kernels, change):
+        with simulator.replaced(kernels):
+            y = (X.to("sim") @ W.to("sim")).cpu()
+        y.numpy()[37, 11] += change
+        y * 2
+
+    report = diff(lambda: program({}, 0), lambda: program({"mm": variations.blocked_product(8)}, 5))
+    assert causes(report)[1:] == [("mul", "inputs")] and "not a bug" not in str(report)
+
+
 def test_two_jitted_functions_of_one_name_are_not_the_same(diff):
     jax = pytest.importorskip("jax")
 

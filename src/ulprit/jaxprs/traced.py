@@ -56,7 +56,7 @@ class Tracing:
         state = {"jax_default_matmul_precision": jax.config.jax_default_matmul_precision}  # type: ignore[attr-defined]
         where = calling_line(writer.root)
         code = _code_of(self._jaxpr, writer)
-        number = writer.add(Traced(self._op, name, where, None, role, self._inputs, outputs, judgement, state, code))
+        number, _ = writer.add(Traced(self._op, name, where, None, role, self._inputs, outputs, judgement, state, code))
         for each in results:
             _writers[id(each)] = number
             weakref.finalize(each, _writers.pop, id(each), None)

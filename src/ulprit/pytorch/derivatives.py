@@ -68,6 +68,19 @@ def _thin_svd(u: torch.Tensor, s: torch.Tensor, vh: torch.Tensor) -> list[torch.
     return [u[..., : s.shape[-1]], s, vh[..., : s.shape[-1], :]] if u.numel() else [s]
 
 
+# Factorisations that fix their vectors only up to a sign: the output whose columns they are, and one whose rows follow.
+FREE_SIGNS = {"_linalg_eigh": (1, None), "linalg_eig": (1, None), "_linalg_svd": (0, 2), "linalg_qr": (0, 1)}
+
+
+def _with_signs_of(here: list[torch.Tensor], moved: list[torch.Tensor], columns: int, rows: int | None) -> None:
+    """A step may flip a vector. Its zeros would hide that, and give the slope's negative."""
+    if columns < len(here) and here[columns].numel():
+        signs = torch.where((here[columns].conj() * moved[columns]).sum(-2, keepdim=True).real < 0, -1, 1)
+        moved[columns] = moved[columns] * signs
+        if rows is not None:
+            moved[rows] = moved[rows] * signs.mT
+
+
 # The middle one of three tied values has the same slope on both sides, so that kink would go unnoticed.
 ORDER_STATISTICS = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian", "mode"})
 STAIRS = frozenset({"floor", "ceil", "round", "trunc", "floor_divide", "nextafter"})
@@ -274,6 +287,8 @@ class _Experiment:
 
     def _evaluate(self, point: Arrays) -> list[Array]:
         outputs = self._call({name: to_tensor(np.asarray(values)) for name, values in point.items()}, self._reference)
+        if (free := FREE_SIGNS.get(self._observation.schema.base)) is not None:
+            _with_signs_of(self._call(self._leaves(requires_grad=False)), outputs, *free)
         return [widen(read(each)) for each in self._chosen(outputs)]
 
     def _backward(self, direction: Arrays, weights: Sequence[Array]) -> list[Array]:

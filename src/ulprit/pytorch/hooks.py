@@ -68,8 +68,8 @@ class Mode(TorchDispatchMode):
             try:
                 with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
                     return self.handler(func, types, calls.with_tensors_for_numbers(func, args), kwargs)
-            except BaseException as error:
-                if not calls.Failure.is_needed(args):
+            except Exception as error:
+                if not calls.Failure.is_needed(func, args):
                     raise
                 return calls.Failure(error)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,11 +19,11 @@ from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.probed import Probed
 from ulprit.pytorch.recorder import Event
 from ulprit.pytorch.schema import Schema
-from ulprit.pytorch.sites import is_building_a_module
-from ulprit.pytorch.tensors import is_addressable, is_dense, map_tensors, read, storage_length, tensors_in
+from ulprit.pytorch.sites import calling_site, is_building_a_module
+from ulprit.pytorch.tensors import Layout, is_addressable, is_dense, map_tensors, read, storage_length, tensors_in
 from ulprit.report.ledger import Method
 from ulprit.report.source_lines import where
-from ulprit.tracing.format import OUTSIDE, SEVERAL, Role
+from ulprit.tracing.format import SEVERAL, Role
 from ulprit.tracing.writer import Seen, Traced, Writer
 
 DECISIONS = frozenset({"argmax", "argmin", "topk", "kthvalue"})
@@ -39,7 +40,18 @@ DEFINED_OUTPUTS = {
     "batch_norm": 3,
 }
 
-_writers: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Writer, int]] = weakref.WeakKeyDictionary()
+SELECTIONS = frozenset({"select", "slice", "diagonal"})
+
+
+@dataclass(frozen=True)
+class _Written:
+    writer: Writer
+    call: int
+    layout: Layout
+    fingerprint: int | None
+
+
+_writers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Written] = weakref.WeakKeyDictionary()
 _where = lru_cache(maxsize=2**14)(where)
 
 
@@ -65,8 +77,17 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 def _seen(writer: Writer, tensor: torch.Tensor) -> Seen:
     storage = _storage(tensor)
-    owner, number = (None, OUTSIDE) if storage is None else _writers.get(storage, (None, OUTSIDE))
-    return writer.see(_values(tensor), number if owner is writer else OUTSIDE)
+    seen, written = writer.see(_values(tensor)), None if storage is None else _writers.get(storage)
+    if written is None or written.writer is not writer:
+        return seen
+    was_changed_unseen = written.layout == Layout.of(tensor) and written.fingerprint not in (None, seen.fingerprint[0])
+    return seen if was_changed_unseen else replace(seen, writer=written.call)
+
+
+def note_view(schema: Schema, args: Sequence[Any]) -> None:
+    """A program may print or save a part of a result, with no further op."""
+    if (writer := Writer.current) is not None and schema.base in SELECTIONS and not writer.is_paused:
+        writer.note_selection(_where(calling_site().line, writer.root), repr(args[1:]))
 
 
 def _generator_state(event: Event) -> bytes:
@@ -149,10 +170,12 @@ def traced(
             is_building_a_module(),
             event.method in (Method.CHECKSUM, Method.REPEAT, Method.EAGER),
         )
-        number = writer.add(call)
-        for tensor in outputs:
+        number, fingerprints = writer.add(call)
+        for tensor, fingerprint in zip(outputs, fingerprints, strict=True):
             if (storage := _storage(tensor)) is not None:
                 is_partial = storage in _writers and tensor.numel() < storage_length(tensor)
-                if not (is_partial and call.is_initial):  # a padding row does not hide where a weight has come from
-                    _writers[storage] = writer, SEVERAL if is_partial else number
+                written = _Written(writer, SEVERAL if is_partial else number, Layout.of(tensor), fingerprint)
+                if is_partial and call.is_initial:  # a padding row does not hide where a weight has come from
+                    written = replace(_writers[storage], fingerprint=None)
+                _writers[storage] = written
     return result

@@ -24,7 +24,7 @@ from ulprit.pytorch.recorder import Event, Recorder
 from ulprit.pytorch.schema import Schema, describe_op
 from ulprit.pytorch.sites import Site, Sites, calling_site
 from ulprit.pytorch.tensors import is_dense, tensors_in
-from ulprit.pytorch.traced import traced
+from ulprit.pytorch.traced import note_view, traced
 from ulprit.verdicts import Judgement, Kind
 
 
@@ -85,6 +85,7 @@ class Watcher:
             if builds_graph and pipeline.budget is None:
                 self._sites.locate(builds_graph)
             result = execution()
+            note_view(schema, args)
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
         if not schema.is_collective and pipeline.leaves_out(op, args, kwargs):

@@ -15,7 +15,7 @@ from ulprit.report.text import plural
 from ulprit.tracing import probes, wording
 from ulprit.tracing.causes import Divergence, explain
 from ulprit.tracing.comparison import compare
-from ulprit.tracing.doubts import doubts
+from ulprit.tracing.doubts import doubts, other_parts
 from ulprit.tracing.reader import Trace
 from ulprit.tracing.settings import SIDES
 from ulprit.tracing.sources import sources
@@ -64,6 +64,11 @@ def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Que
         unlike = comparison.has_other_dtype.any() or comparison.outputs_differ.any()
         equal = (
             "no source of difference was found, but the runs' dtypes or bits differ" if unlike else question.if_equal
+        )
+        equal = (
+            "every op agrees in every bit, but that is not all"
+            if not unlike and any(other_parts(comparison))
+            else equal
         )
         answer = f"{equal}{', as far as both traces go' * bool(cut)} ({plural(paired + unordered, 'call')} compared)."
         ledger = _answer([], " ".join([answer, *unsettled[:1]]), closing)

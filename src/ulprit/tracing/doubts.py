@@ -31,6 +31,7 @@ def doubts(comparison: Comparison, found: list[Divergence]) -> list[str]:
         *_non_finite(comparison),
         *(_jump(each) for each in sorted(jumps, key=lambda each: (each.grows_from or 0) / each.size)[:1]),
         *(_other_work(each) for each in others[:1]),
+        *other_parts(comparison),
         *_unjudged(comparison),
         *(_screened(each) for each in [each for each in found if each.is_screened][:1]),
         *_unmatched(comparison, is_told=bool(jumps or others)),
@@ -83,6 +84,21 @@ def _origin(trace: Trace, is_non_finite: Array, call: int) -> Entry:
     while earlier := [each for each in trace.columns["writers"][call].tolist() if each >= 0 and is_non_finite[each]]:
         call = max(earlier)
     return trace.entry(call)
+
+
+def other_parts(comparison: Comparison) -> Iterator[str]:
+    """Slices are no calls. Runs on batches of different sizes are bound to slice differently."""
+    a, b = comparison.traces
+    shapes = [{str([shape for _, shape in each.outputs]) for each in own.signatures} for own in (a, b)]
+    if not (a.has_marks and b.has_marks and a.is_whole and b.is_whole) or shapes[0] != shapes[1]:
+        return
+    totals = [sum(total for each in own.selections.values() for *_, total in each) % 2**64 for own in (a, b)]
+    for code in {**a.selections, **b.selections} if totals[0] != totals[1] else ():
+        lines = [own.selections.get(code, []) for own in (a, b)]
+        if [each[1:] for each in lines[0]] != [each[1:] for each in lines[1]]:
+            where = max(lines, key=len)[0][0]
+            yield f"The runs take other parts of a tensor at {where}, so their results need not agree."
+            return
 
 
 def _unjudged(comparison: Comparison) -> Iterator[str]:

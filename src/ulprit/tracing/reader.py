@@ -73,6 +73,7 @@ class Trace:
         self.signatures: list[Signature] = []
         self.places: list[tuple[Where, str | None]] = []
         self.states: list[dict[str, Any]] = []
+        self.selections: dict[object, list[tuple[Where, int, int]]] = {}  # by the line's code
         self.probes: dict[str, Probe] = {}
         self.environment: dict[str, Any] = {"devices": {}}
         self.batch: Batch = None
@@ -111,6 +112,9 @@ class Trace:
             self.places.append((where, module and from_json(str, module)))
         elif "state" in entry:
             self.states.append(from_json(dict[str, Any], entry["state"]))
+        elif "selections" in entry:
+            *place, count, total = from_json(tuple[str, int, str, int, int], entry["selections"])
+            self.selections.setdefault(place[2], []).append((Where(*place), count, total))  # type: ignore[arg-type]
         elif "probe" in entry:
             self.probes[entry["device"]] = from_json(dict[str, Any], entry["probe"])
         elif "environment" in entry:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.core.formats import Array
 from ulprit.tracing.comparison import Comparison, relative_difference
-from ulprit.tracing.format import IN_THE_ROW, SEVERAL, VERDICTS, Signature
+from ulprit.tracing.format import IN_THE_ROW, OUTSIDE, SEVERAL, VERDICTS, Signature
 from ulprit.tracing.reader import Entry, Trace
 from ulprit.verdicts import Verdict
 
@@ -76,8 +76,9 @@ def sources(comparison: Comparison) -> list[Source]:
     found = [*_grouped(Origin.OP, arises, comparison), *_gaps(comparison, sides, differs)]
     earliest = min([*(each.position for each in found), *np.flatnonzero(differs)[:1]], default=np.inf)
     is_explained = np.zeros_like(comparison.inputs_differ)
+    is_traced = (sides[0].writers != OUTSIDE) & (sides[1].writers != OUTSIDE)
     for side in sides:
-        is_explained |= differs[side.pair[side.writers]] | (side.gap[side.writers] >= 0)
+        is_explained |= (differs[side.pair[side.writers]] & is_traced) | (side.gap[side.writers] >= 0)
         is_explained |= (side.writers == SEVERAL) & (np.arange(len(side.paired)) > earliest)[:, None]
     has_new_data = (comparison.inputs_differ & ~is_explained).any(1)
     found += _grouped(Origin.DATA, differs[:-1] & has_new_data & ~arises, comparison)

@@ -78,6 +78,7 @@ class Writer:
         self.root, self.is_paused, self._fingerprinter = root, False, Fingerprinter(batch)
         self._numbers: dict[str, dict[Hashable, int]] = {"place": {}, "signature": {}, "state": {}}
         self._devices: dict[str, Callable[[], Device]] = {}
+        self._selections: dict[Where, tuple[int, int]] = {}
         self._calls, self._lock = 0, threading.Lock()
         self._line(format=FORMAT, batch=batch, has_marks=True)
 
@@ -94,13 +95,19 @@ class Writer:
     def see(self, array: Array, writer: int = OUTSIDE) -> Seen:
         return Seen(array.dtype.name, array.shape, self._fingerprinter.of(array), writer)
 
+    def note_selection(self, where: Where, indices: str) -> None:
+        """Each line has a count and a sum of hashes, which threads may add to in any order."""
+        with self._lock:
+            count, total = self._selections.get(where, (0, 0))
+            self._selections[where] = count + 1, (total + xxhash.xxh3_64_intdigest(indices.encode())) % 2**64
+
     def note_device(self, name: str, opened: Callable[[], Device]) -> None:
         if name not in self._devices:
             self._devices[name] = opened
             self._line(environment=opened().environment())
 
-    def add(self, call: Traced) -> int:
-        """Returns the number of the call that wrote its outputs' values, which for a mere copy is an earlier one."""
+    def add(self, call: Traced) -> tuple[int, list[int]]:
+        """Returns the call that wrote its outputs, which for a mere copy is an earlier one, and their hashes."""
         inputs, outputs = call.inputs, [self.see(each) for each in call.outputs]
         is_copy = call.may_copy and [each.fingerprint[0] for each in inputs] == [
             each.fingerprint[0] for each in outputs
@@ -134,7 +141,7 @@ class Writer:
             )
             self._records.append(np.array(record, RECORD).tobytes())
             self._calls += 1
-            return writers[0] if is_copy else self._calls - 1
+            return writers[0] if is_copy else self._calls - 1, [each.fingerprint[0] for each in outputs]
 
     def give_up(self, reason: str) -> None:
         """A trace with a hole would mislead, so it ends here."""
@@ -146,6 +153,8 @@ class Writer:
         if Writer.current is self:
             Writer.current = None
             with suppress(OSError):
+                for where, summed in self._selections.items():
+                    self._line(selections=[*astuple(where), *summed])
                 self._line(is_whole=True, calls=self._calls)
             for name, opened in self._devices.items() if with_probes else ():
                 with suppress(Exception):  # a device that has crashed

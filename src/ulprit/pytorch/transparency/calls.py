@@ -32,8 +32,8 @@ def with_tensors_for_numbers(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 class Failure:
     """A result that raises the op's error as soon as PyTorch looks at it.
 
-    An error that a mode raises stays pending while C++ unwinds. In a backward pass, a device that is written in Python
-    is called meanwhile, and aborts the process. An error in converting the result is carried properly.
+    An error that a mode raises stays pending while C++ unwinds. TorchScript then loses its message, and in a backward
+    pass a device that is written in Python aborts the process. An error in converting the result is carried properly.
     """
 
     def __init__(self, error: BaseException) -> None:
@@ -45,7 +45,10 @@ class Failure:
     __str__ = __repr__ = __len__ = __getitem__ = _fail
 
     @staticmethod
-    def is_needed(args: Sequence[Any]) -> bool:
+    def is_needed(op: Any, args: Sequence[Any]) -> bool:
+        """In place of other results than tensors it may give another error, so there only to avoid the abort."""
+        if op._schema.returns and all(str(each.type) == "Tensor" for each in op._schema.returns):
+            return True
         plugin = _C._get_privateuse1_backend_name()
         return _C._current_autograd_node() is not None and any(
             isinstance(each, torch.Tensor) and each.device.type == plugin
