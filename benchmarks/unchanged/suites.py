@@ -47,6 +47,8 @@ def _fetched(suite, folder):
         subprocess.run([*pip, "download", "--dest", folder, *wanted], check=True)
         with tarfile.open(f"{source}.tar.gz") as archive:
             archive.extractall(folder, filter="data")
+        for tests in (source / each for each in suite.tests if each.endswith(".py")):
+            tests.with_name("__init__.py").touch()  # PEFT's source package lacks it
     if suite.needs:
         subprocess.run([*pip, "install", *suite.needs], check=True)
     return source

@@ -38,7 +38,7 @@ FULL_DISK = """
     -torch.ones(2)
 """
 FREED = "resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2); torch.ones(3)"
-CLEARED = "import glob, os, shutil; torch.ones(2); shutil.rmtree(*glob.glob(os.environ['TMPDIR'] + '/ulprit-*'))"
+CLEARED = "import glob, os, shutil; torch.ones(2); shutil.rmtree(*glob.glob(os.environ['TMPDIR'] + '/ulprit-????????'))"
 
 
 @pytest.mark.parametrize(
