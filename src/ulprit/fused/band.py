@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 from scipy.special import stdtrit
@@ -13,15 +16,17 @@ from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.ball import Ball, distance
 from ulprit.core.call import Output
 from ulprit.core.comparison import Comparison, Measure, measure
+from ulprit.core.error_shape import usual_size
 from ulprit.core.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Evaluation, Model, Noise
-from ulprit.fused.runs import Edges, Pushed, Watching
+from ulprit.fused.runs import Edges, Pushed, Ranked, Repicked, Sized, Tainted, Watching
 
 FALSE_ALARMS = 1e-6  # for each judged call
 FEWEST_RUNS, MOST_RUNS = 4, 32
 MIRRORED_PAIRS, GAIN = 8, 4.0
-WATCHED_RUNS, PUSHED_PAIRS = 16, 8
+WATCHED_RUNS, PUSHED_PAIRS, REPICKED_RUNS = 16, 8, 8
+NEARLY_ZERO = 4  # times √u of the numbers that a result comes from: about half of the digits have cancelled
 _UNKNOWN = np.asarray(np.nan)
 
 
@@ -35,7 +40,11 @@ class Band:
     Comparisons, argmax and floor jump. The input of each such step gets a band of its own, and in further runs every
     element is pushed to both of its ends, so each jump within reach is taken. Twice the largest change is added to
     the radius. Jumps inside other steps are found by pairs of runs with four times the noise, in opposite directions:
-    a smooth function's deviations cancel, and what is left counts likewise.
+    a smooth function's deviations cancel, and what is left counts likewise. An input does not jump, nor does
+    what `Tainted` finds to be computed exactly.
+
+    An integer lies between the lowest and the highest answer of all these runs. Ties can have more winners than there
+    are runs, so one that depends on a pick, and has been seen to change, may be any index.
 
     The band does not hold where a kernel uses another formula than its reference, with
     cancellation that the reference lacks, or where all roundings of a long sum go one way.
@@ -50,6 +59,30 @@ class Band:
         self._spreads: list[Array] = [np.zeros(()) for _ in self.values]  # root sums of squares
         self._jumps: list[Array] | None = None
         self._names: list[str] = []
+        self._answers = {
+            at: (each, each) for at, each in enumerate(self.values) if each is not None and not is_float(each)
+        }
+        if true_run.edges and self.steps:
+            with np.errstate(all="ignore"):
+                self.model = replace(model, exact=self._exact_operands())
+
+    def _exact_operands(self) -> dict[int, Array]:
+        tainted, edges = Tainted(self.model), Edges()
+        with suppress(NoJudgement, ValueError):  # NaN is outside some steps' domains
+            self._evaluate(tainted)
+        if not tainted.clean:
+            return {}
+        with suppress(NoJudgement):
+            self._evaluate(Watching(self.model, 0, edges))
+        # A step like nan_to_num removes the NaN, but does not restore the value.
+        pairs = takewhile(lambda pair: np.array_equal(*pair), zip(tainted.clean, edges.true, strict=False))
+        return {at: true for at, (_, true) in enumerate(pairs)}
+
+    def _noted(self, results: list[Array]) -> list[Array]:
+        for at, (low, high) in self._answers.items():
+            ends = (-np.inf, np.inf) if results[at] is _UNKNOWN else (results[at], results[at])
+            self._answers[at] = np.minimum(low, ends[0]), np.maximum(high, ends[1])
+        return results
 
     def run(self, noise: Noise) -> list[Array]:
         """A result whose shape has changed has no bound."""
@@ -66,7 +99,7 @@ class Band:
         while self.runs < runs:
             self.runs += 1
             if self.steps:
-                gaps = self._gaps(self.run(Noise(self.model, self.runs, last_step=self.steps)))
+                gaps = self._gaps(self._noted(self.run(Noise(self.model, self.runs, last_step=self.steps))))
                 self._spreads = [np.hypot(spread, gap) for spread, gap in zip(self._spreads, gaps, strict=True)]
 
     @cached_property
@@ -87,10 +120,13 @@ class Band:
             for sign in (1, -1):
                 with suppress(NoJudgement):
                     yield self.run(Pushed(self.model, run, self._edges, sign * reach))
+        for way in (1, -1) if elements else ():
+            with suppress(NoJudgement):
+                yield self.run(Ranked(self.model, way))
         for run in range(MOST_RUNS + 1, MOST_RUNS + 1 + MIRRORED_PAIRS):
             with suppress(NoJudgement):  # so much noise can take a step out of its domain
                 one = [each.copy() for each in self.run(Noise(self.model, run, GAIN))]
-                other = self.run(Noise(self.model, -run, GAIN))
+                other = self._noted(self.run(Noise(self.model, -run, GAIN)))
                 yield [
                     _UNKNOWN if true is None or a.shape != b.shape else _uncancelled(a, b, true)
                     for a, b, true in zip(one, other, self.values, strict=True)
@@ -98,8 +134,64 @@ class Band:
 
     def _look_for_jumps(self) -> None:
         self._jumps = [np.zeros(()) for _ in self.values]
-        for results in self.jumping():
+        for results in map(self._noted, self.jumping()):
             self._jumps = [np.maximum(jump, gap) for jump, gap in zip(self._jumps, self._gaps(results), strict=True)]
+
+    @cached_property
+    def _indices(self) -> dict[int, tuple[float, float]]:
+        """The range of each integer output that depends on a pick."""
+        found = {}
+        for run in range(1, REPICKED_RUNS + 1):
+            with suppress(NoJudgement):
+                gaps = self._gaps(self.run(noise := Repicked(self.model, run)))
+                if not noise.shapes:
+                    break
+                longest = max(max(shape, default=1) for shape in noise.shapes)
+                for at, (low, high) in self._answers.items():
+                    if np.any(gaps[at]):
+                        count = longest if np.max(high) < longest else max(map(math.prod, noise.shapes))
+                        found[at] = min(float(np.min(low)), 0), max(float(np.max(high)), count - 1)
+        return found
+
+    def _beyond_the_answers(self, position: int, got: Array) -> Array:
+        """Elements that have changed in some run, though never as far as this."""
+        low, high = self._answers[position]
+        return np.asarray((low < high) & ((got < low) | (got > high)))
+
+    def _integers(self, position: int, got: Array, value: Array) -> Ball:
+        """The radius is that on the result's side."""
+        low, high = self._answers[position]
+        if got.shape != value.shape or np.array_equal(low, high):
+            return Ball(value)
+        beyond = self._beyond_the_answers(position, got)
+        if self._jumps is not None and beyond.any() and position in self._indices:
+            low, high = (np.where(beyond, *pair) for pair in zip(self._indices[position], (low, high), strict=True))
+        return Ball(value, np.where(got > value, distance(high, value), distance(low, value)))
+
+    def is_blind(self, measure: Measure) -> bool:
+        """Whether it means nothing that an output fits: zeros would too, or most elements could be off by their size.
+
+        A true result that is nearly zero is no such case: one below 4·√u times the numbers that it comes from, or
+        below its format's normal range. Nor is a result that equals the true one, whatever its allowance.
+        """
+        if measure.matches:
+            return False
+        position, own = self.position_of(measure), format_of(measure.got.dtype)
+        if position in self._answers:
+            low, high = self._answers[position]
+            if np.mean(low < high) > 1 / 2 and self._beyond_the_answers(position, widen(measure.got)).any():
+                return True
+            return bool(np.any(measure.expected) and np.all((low <= 0) & (high >= 0)))
+        if np.mean(np.isinf(measure.allowance)) > 1 / 2:
+            return True
+        size = usual_size(measure)
+        if own is None or size < own.smallest_normal:
+            return False
+        if not (could_be_zeros(measure) or np.mean(measure.allowance >= size) > 1 / 2):
+            return False
+        with suppress(NoJudgement):
+            self.run(sized := Sized(self.model))
+        return size > NEARLY_ZERO * math.sqrt(max(own.u, (self.model.floor or own).u)) * sized.size
 
     def deviation(self, position: int) -> Array:
         """A few runs underestimate some elements, so none counts as less than its row's median."""
@@ -137,7 +229,7 @@ class Band:
                 radius = radius + 2 * self._jumps[position]
             if self.model.flushes and (own := format_of(output.value.dtype)):
                 radius = radius + own.smallest_normal
-            expected = Ball(value, radius) if is_float(value) else Ball(value).unbounded(radius > 0)
+            expected = Ball(value, radius) if is_float(value) else self._integers(position, widen(output.value), value)
             if not (self.steps or np.any(radius)):  # only then is a float64 reference known to be the truth
                 expected = Ball(value)
             with Arithmetic.sound(format_of(output.value.dtype) or FLOAT32).applied():
@@ -158,6 +250,10 @@ class Band:
                 else:
                     break
         return comparison
+
+
+def could_be_zeros(measure: Measure) -> bool:
+    return bool(measure.got.size and np.all(np.abs(widen(measure.expected)) <= measure.allowance))
 
 
 def _uncancelled(one: Array, other: Array, true: Array) -> Array:

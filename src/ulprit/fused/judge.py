@@ -13,7 +13,7 @@ from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, wid
 from ulprit.core.problems import imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
-from ulprit.fused.band import Band
+from ulprit.fused.band import Band, could_be_zeros
 from ulprit.fused.directions import Derivatives
 from ulprit.fused.noise import Evaluation, Model
 from ulprit.fused.shortcuts import Code, Fit, Persists, candidates
@@ -72,10 +72,13 @@ class _Case:
             return self._outside_the_band(comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
             return self._outside_the_band(Comparison([found.measure]), found)
+        if (blind := next(filter(band.is_blind, comparison.measures), None)) is not None:
+            reason = f"on these inputs rounding alone could change {blind.name} by as much as its size"
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
         judgement = Judgement(
             Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
         )
-        return Outcome(judgement, _missable(comparison), any(map(_could_be_zeros, comparison.measures)))
+        return Outcome(judgement, _missable(comparison), any(map(could_be_zeros, comparison.measures)))
 
     def _fit(self, band: Band, explained: Comparison, suspect: Measure, found: Trend | None) -> Fit:
         measure = next(each for each in explained.measures if each.name == suspect.name)
@@ -132,7 +135,3 @@ def _missable(comparison: Comparison) -> float:
     """Elements that may jump have no say, or one tie would stand for the whole array."""
     floats = [each for each in comparison.measures if format_of(each.got.dtype) and _largest(each.expected)]
     return max((_largest(each.allowance) / _largest(each.expected) for each in floats), default=0.0)
-
-
-def _could_be_zeros(measure: Measure) -> bool:
-    return bool(measure.got.size and np.all(np.abs(widen(measure.expected)) <= measure.allowance))

@@ -32,7 +32,8 @@ class Model:
     """How the code under test is assumed to compute.
 
     A compiler has to keep the dtypes that the user wrote. A hand-written kernel need not follow its reference's casts,
-    so each of its intermediate results may be as coarse as `floor`.
+    so each of its intermediate results may be as coarse as `floor`. `exact` holds what enters the steps that jump,
+    by its place among those operands, where no rounding has touched it.
     """
 
     floor: Format | None = None
@@ -42,6 +43,7 @@ class Model:
     flushes: bool = False
     shortcuts: frozenset[str] = frozenset()
     notes: Notes = field(default_factory=Notes, compare=False)
+    exact: dict[int, Array] = field(default_factory=dict, compare=False)
 
 
 class Noise:
@@ -51,13 +53,14 @@ class Noise:
     Every reference language calls these methods, so a subclass (`ulprit.fused.runs`) is an experiment on all of them.
     """
 
-    changes_inputs = False  # whether the last four methods do anything, which spares the usual runs their cost
+    changes_inputs = False  # whether the last three methods do anything, which spares the usual runs their cost
 
     def __init__(self, model: Model, run: int, gain: float = 1.0, last_step: int = -1) -> None:
         self.model, self.is_true, self.gain = model, run == 0, math.copysign(gain, run)
         self.nominal: Format | None = None
         self.name = ""
         self.steps, self.elements, self._last_step = 0, 0, last_step
+        self.edges = 0  # operands of steps that jump, so far
         self.is_blind = False  # values have left the steps that can be seen
         self._draws = np.random.default_rng(abs(run))
 
@@ -181,18 +184,28 @@ class Noise:
     def _beside(self, constant: float, side: float) -> float:
         if self.stored.holds(np.asarray(constant)):
             return constant
-        return constant + math.copysign(float(self.stored.ulp(np.asarray(constant))), side)
+        ulp = self.stored.ulp(np.asarray(constant))
+        return float((np.ceil if side > 0 else np.floor)(constant / ulp) * ulp)
 
     def untied(self, value: Array) -> Array:
-        """Into a step that picks among equals, where any pick is lawful."""
+        """Into a step that picks among equals, where any pick is lawful. Only the places may be taken from it."""
+        value = self.at_an_edge(value)
         if not self.is_amplified or value.dtype != np.float64:
-            return self.at_an_edge(value)
+            return value
         nudge = self.gain * self._draws.uniform(-1, 1, value.shape)
         return np.asarray(value * (1 + 2.0**-50 * nudge) + 2.0**-1000 * nudge)
 
     def at_an_edge(self, value: Array) -> Array:
-        """Into a step that jumps: a comparison, `floor`, a cast to integers."""
-        return value
+        """Into a step that jumps: a comparison, `floor`, a cast to integers. What is exact sheds its jitter here."""
+        if value.dtype != np.float64:
+            return value
+        exact = self.model.exact.get(self.edges)
+        self.edges += 1
+        return exact.copy() if exact is not None and exact.shape == value.shape else value
+
+    def equated(self, first: Array, second: Array) -> tuple[Array, Array]:
+        """Into a test of equality."""
+        return self.at_an_edge(first), self.at_an_edge(second)
 
     def entering(self, value: Array) -> Array:
         """Into a step with steps of its own, which may scale it first, as a softmax does its scores."""

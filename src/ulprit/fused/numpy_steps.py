@@ -32,8 +32,8 @@ RULE_NAMES = {
     **{name: f"special_{name}" for name in ("ndtri", "log_ndtr", "erfcx", "entr", "i0e", "i1", "i1e", "xlog1py")},
 }
 COMPARISONS = frozenset({"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"})
-# Tests of equality are left out: no small push makes unequal values equal.
-JUMPING = COMPARISONS - {"equal", "not_equal"} | frozenset(
+EQUALITIES = frozenset({"equal", "not_equal"})
+JUMPING = COMPARISONS - EQUALITIES | frozenset(
     ["floor", "ceil", "trunc", "rint", "sign", "signbit", "heaviside", "floor_divide", "fmod", "remainder"]
 )
 EXACT_UFUNCS = frozenset(
@@ -82,7 +82,8 @@ def elementwise(noise: Noise, name: str, function: Callable[..., Any], args: Seq
     if name in JUMPING:
         args = map_arrays(noise.at_an_edge, list(args))
     if name in COMPARISONS:
-        return function(*(noise.threshold(each) if type(each) is float else each for each in args))
+        args = [noise.threshold(each) if type(each) is float else each for each in args]
+        return function(*(noise.equated(*map(np.asarray, args)) if name in EQUALITIES else args))
     value = function(*args)
     if isinstance(value, tuple) or not is_float(np.asarray(value)):
         return value

@@ -10,12 +10,16 @@ import numpy as np
 
 from ulprit.core.ball import Radius
 from ulprit.core.formats import FLOAT32, Array, Format
+from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing
 
 NUDGE = 2.0**-16  # small enough for first order, and far above float64's own rounding
 ROUNDING_DEVIATION = 0.42  # of one rounding to nearest, in u, where significands are spread logarithmically
 TRUNCATION = 0.72  # its mean error toward zero, likewise
 WELL_CONDITIONED = 16  # roundings: the radius of a softmax or a norm in which nothing cancels
+# Steps, as each reference language names them, that round nothing if the format holds their result.
+ONE_ROUNDING = frozenset({"add", "sub", "subtract", "rsub", "mul", "multiply", "square"})
+WHOLE_SUMS = frozenset({"sum", "cumsum", "a sum"})
 
 
 def rounded(value: Array, to: Format, truncates: bool = False) -> Array:
@@ -245,16 +249,15 @@ class Watching(Noise):
 
     def __init__(self, model: Model, run: int, edges: Edges) -> None:
         super().__init__(model, run or 1, gain=float(run > 0))
-        self._edges, self._seen, self._is_first = edges, 0, run == 0
+        self._edges, self._is_first = edges, run == 0
         edges.runs = run
 
     def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
         return value if self._is_first else super().step(value, radius, sharing)
 
     def at_an_edge(self, value: Array) -> Array:
-        edges, at = self._edges, self._seen
+        edges, at, value = self._edges, self.edges, super().at_an_edge(value)
         if value.dtype == np.float64:
-            self._seen += 1
             if self._is_first:
                 edges.true.append(value.copy())
                 edges.squares.append(0.0)
@@ -263,26 +266,111 @@ class Watching(Noise):
         return value
 
 
+class Tainted(Quiet):
+    """Whatever a rounding may touch becomes NaN. `clean` gets the operands of jumping steps that stay free of it.
+
+    An addition or a product rounds nothing if the format holds all of its results, nor does a sum that gives whole
+    numbers. A quotient may be taken as a product with a rounded reciprocal, so it is never exact. A jump would hide
+    the NaN, so the run ends at the first operand that has one.
+    """
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.clean: list[Array] = []
+
+    def _holds(self, value: Array) -> bool:
+        # float64 holds whatever this run computes, rounded or not.
+        return bool(min(self.stored, FLOAT32, key=lambda each: each.bits).holds(value).all())
+
+    def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        may_be_exact = self.name in ONE_ROUNDING or (self.name in WHOLE_SUMS and np.array_equal(value, np.rint(value)))
+        is_exact = (may_be_exact or self.name in ("arange", "iota")) and self._holds(value)
+        return value if is_exact else np.full(value.shape, np.nan)
+
+    def constant(self, value: float) -> float:
+        return value if self._holds(np.asarray(value)) else math.nan
+
+    def at_an_edge(self, value: Array) -> Array:
+        if value.dtype == np.float64:
+            if np.isnan(value).any():
+                raise NoJudgement("nothing further is known to be exact")
+            self.clean.append(value.copy())
+        return value
+
+
 class Pushed(Quiet):
     """What enters a step that jumps is moved by `reach` deviations: all one way in run 1, and else each its own way.
 
-    Equal values move alike, so that a maximum still equals itself.
+    Equal values move alike, so that a maximum still equals itself. No push makes two values equal, so those within
+    reach of each other are set equal: all in run 1, and else a half or an eighth of them.
     """
 
     def __init__(self, model: Model, run: int, edges: Edges, reach: float) -> None:
         super().__init__(model, run)
-        self._edges, self._reach, self._run, self._seen = edges, reach, run, 0
+        self._edges, self._reach, self._run = edges, reach, run
 
     def threshold(self, constant: float) -> float:
         return self._beside(constant, self._reach)
 
-    def at_an_edge(self, value: Array) -> Array:
-        edges, at = self._edges, self._seen
-        if value.dtype != np.float64:
-            return value
-        self._seen += 1
-        if at >= len(edges.true) or edges.true[at].shape != value.shape:  # a loop has taken another course
-            return value
+    def _push(self, value: Array) -> tuple[Array, Radius]:
+        edges, at, value = self._edges, self.edges, super().at_an_edge(value)
+        if value.dtype != np.float64 or at >= len(edges.true) or edges.true[at].shape != value.shape:
+            return value, 0.0  # a loop may have taken another course
         self._draws = np.random.default_rng(self._run)
         ways = 1.0 if self._run == 1 else np.sign(self._by_value(edges.true[at]))
-        return np.asarray(value + ways * self._reach * np.sqrt(edges.squares[at] / edges.runs))
+        return value, ways * self._reach * np.sqrt(edges.squares[at] / edges.runs)
+
+    def at_an_edge(self, value: Array) -> Array:
+        value, push = self._push(value)
+        return np.asarray(value + push) if np.any(push) else value
+
+    def equated(self, first: Array, second: Array) -> tuple[Array, Array]:
+        (first, one), (second, other) = self._push(first), self._push(second)
+        if not (np.any(one) or np.any(other)):
+            return first, second
+        is_near = np.abs(first - second) <= np.abs(one) + np.abs(other)
+        share = 1 / 8 if self._reach < 0 else 1 if self._run == 1 else 1 / 2
+        return np.where(is_near & (self._draws.random(is_near.shape) < share), second, first), second
+
+
+class Ranked(Quiet):
+    """Of equal values the first wins each pick, or the last."""
+
+    def __init__(self, model: Model, way: float) -> None:
+        super().__init__(model)
+        self._way = way
+
+    def untied(self, value: Array) -> Array:
+        value = self.at_an_edge(value)
+        if value.dtype != np.float64:
+            return value
+        ramp = self._way * np.arange(value.size).reshape(value.shape)
+        return np.asarray(value + ramp * (2.0**-52 * np.abs(finite(value)) + 2.0**-1000))
+
+
+class Repicked(Quiet):
+    """Every pick is made at random, which shows what depends on one. `shapes` are those that were picked from."""
+
+    def __init__(self, model: Model, run: int) -> None:
+        super().__init__(model, run)
+        self.shapes: list[tuple[int, ...]] = []
+
+    def untied(self, value: Array) -> Array:
+        if self.at_an_edge(value).dtype != np.float64:
+            return value
+        self.shapes.append(value.shape)
+        return self._draws.permutation(value.ravel()).reshape(value.shape)
+
+
+class Sized(Quiet):
+    """Notes the largest median size among the inputs and the steps' results. A mask's −10⁹ is no median."""
+
+    size = 0.0
+
+    def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        return self.given(value)
+
+    def given(self, value: Array) -> Array:
+        if value.size and value.dtype.kind in "fc":
+            self.size = max(self.size, float(np.quantile(np.abs(finite(value)), 0.5, method="lower")))
+        return value

@@ -141,6 +141,8 @@ def _step(equation: Any, args: list[Any], run: _Run) -> Any:
     run.noise.nominal = formats[0] if formats else None
     if name in ("lt", "le", "gt", "ge", "round") or (name == "convert_element_type" and not _format_of(avals[0])):
         args = list(map(run.noise.at_an_edge, args))
+    elif name in ("eq", "ne") and formats:
+        args = list(run.noise.equated(*args))
     source = np.dtype(bool) if not avals else np.dtype(np.uint64) if is_key(avals[-1]) else avals[-1].dtype
     own = format_of(source)
     facts = {"source_dtype": source, "source_bits": own.bits if own else 8 * source.itemsize}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.fused.judge import Outcome, judge_function, narrowest
+from ulprit.fused.kinks import with_subgradients
 from ulprit.fused.shortcuts import Persists
 from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
 from ulprit.report import details
@@ -23,6 +25,7 @@ from ulprit.report.source_lines import calling_line
 from ulprit.report.text import printable
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
+GRADIENT = "the gradient of"
 WEAK = "these inputs are too weak to tell the reference from zeros: an all-zero result would pass too"
 
 
@@ -92,7 +95,9 @@ def _judged(
     outputs: Sequence[Output], reference: Stated, inputs: list[Array], may_cut: bool, persists: Persists | None
 ) -> Outcome:
     floor = narrowest([*inputs, *(each.value for each in outputs)])
-    outcome = judge_function(outputs, reference.evaluate, floor, may_cut, persists)
+    judge = partial(judge_function, evaluate=reference.evaluate, floor=floor, may_cut=may_cut, persists=persists)
+    gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
+    outcome = with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
     for output, dtype in zip(outputs, reference.dtypes, strict=False):
         own, given, expected = narrowest([output.value]), narrowest(inputs), format_of(dtype)
         if not outcome.judgement.problems and own and given and expected and own.bits < min(given.bits, expected.bits):

@@ -26,6 +26,7 @@ from ulprit.fused.noise import Model, Noise
 from ulprit.kernels import inputs
 from ulprit.kernels.arguments import Argument, Placed, filler
 from ulprit.kernels.assertion import (
+    GRADIENT,
     WEAK,
     as_arguments,
     described,
@@ -188,7 +189,7 @@ class Verification:
         outputs = named([to_host(each) for each in results])
         if self._gradients:
             real = [each.name for each in arguments.values() if is_float(each.values)]
-            names = [*(each.name for each in outputs[: -len(real)]), *(f"the gradient of {name}" for name in real)]
+            names = [*(each.name for each in outputs[: -len(real)]), *(f"{GRADIENT} {name}" for name in real)]
             outputs = [Output(name, each.value) for name, each in zip(names, outputs, strict=True)]
         outputs += [Output(each.argument.name, to_host(each.array), each.before) for each in written]
         if not outputs:

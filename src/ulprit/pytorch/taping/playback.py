@@ -34,7 +34,13 @@ _JUMPING = frozenset(
     | {f"{each}_backward" for each in ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "elu")}
     | {f"{each}_backward" for each in ("hardshrink", "softshrink", "_prelu_kernel")}
 )
-_EQUALITIES = frozenset({"eq", "ne", "isin"})
+_PLACES = frozenset({"argmax", "argmin"})
+# Their values are the same whichever of equal elements they name.
+_VALUES_AND_PLACES = frozenset(
+    {"max", "min", "sort", "topk", "kthvalue", "median", "nanmedian", "cummax", "cummin"}
+    | {f"{each}_pool{rank}d" for each in ("adaptive_max", "fractional_max") for rank in (2, 3)}
+    | {f"max_pool{rank}d_with_indices" for rank in (2, 3)}
+)
 
 
 @dataclass
@@ -110,16 +116,18 @@ class Playback:
         taking_part = filter(None, formats.values() if any(formats.values()) else read_formats)
         noise.nominal = min(taking_part, key=lambda each: each.bits, default=None)
         noise.name = describe_op(step.op).base
-        if noise.changes_inputs and not step.drawn:
-            args, kwargs = _varied(step, args, kwargs, known, noise)
         if step.drawn:
             outputs = self._drawn(step, args, known, noise)
-        elif noise.is_true or known.needs_the_rule:
-            outputs = self._by_the_rule(step, self._disturbed(step, args, known, noise), kwargs, known, noise)
         else:
-            result = step.op(*self._disturbed(step, args, known, noise), **kwargs)
-            schema = describe_op(step.op)
-            outputs = schema.output_tensors(schema.bind(args, kwargs), result)
+            if not any(formats.values()):
+                args = [noise.threshold(each) if type(each) is float else each for each in args]
+            args, kwargs = _varied(step, args, kwargs, known, noise)
+            disturbed = self._disturbed(step, args, known, noise)
+            outputs = self._outputs(step, disturbed, kwargs, known, noise)
+            if noise.name in _VALUES_AND_PLACES and disturbed[0] is not args[0]:
+                # A nudge that breaks ties must not reach a later comparison with these values.
+                plain = self._outputs(step, args, kwargs, known, noise)
+                outputs.update({name: each for name, each in plain.items() if formats.get(name)})
         sharing = _sharing(step)
         for name, place in step.outputs.items():
             if name not in outputs or known.radii.get(name, 0.0) is _SCRATCH:
@@ -134,19 +142,25 @@ class Playback:
                 values = values if noise.is_true else torch.from_numpy(np.array(array, copy=not array.flags.writeable))
             self._tensor(place).copy_(values)
 
+    def _outputs(
+        self, step: Step, args: list[Any], kwargs: dict[str, Any], known: _Known, noise: Noise
+    ) -> dict[str, torch.Tensor]:
+        if noise.is_true or known.needs_the_rule:
+            return self._by_the_rule(step, args, kwargs, known, noise)
+        schema = describe_op(step.op)
+        return schema.output_tensors(schema.bind(args, kwargs), step.op(*args, **kwargs))
+
     def _disturbed(self, step: Step, args: list[Any], known: _Known, noise: Noise) -> list[Any]:
         """Inputs, for steps whose errors show only through those: ties, cut operands, or no rule at all."""
         schema = describe_op(step.op)
         rule, floats = schema.rule, [name for name, place in step.outputs.items() if _format(place.dtype)]
-        if not floats:
-            args = [noise.threshold(each) if type(each) is float else each for each in args]
         if noise.is_true or schema.written:
             return args
         if any(name not in known.radii for name in floats):
             change = noise.hidden_input
         elif rule is not None and rule.witness is not None and rule.witness.matrix_unit and noise.model.operands:
             change = noise.operand
-        elif rule is not None and rule.accepts_several_answers and len(floats) < len(step.outputs):
+        elif schema.base in _PLACES or (rule and rule.accepts_several_answers and 0 < len(floats) < len(step.outputs)):
             change = noise.untied
         else:
             return args
@@ -220,10 +234,15 @@ def _sharing(step: Step) -> Sharing:
 def _varied(
     step: Step, args: list[Any], kwargs: dict[str, Any], known: _Known, noise: Noise
 ) -> tuple[list[Any], dict[str, Any]]:
-    """For the runs that change a step's inputs. What the op writes has to stay the same tensor."""
+    """Inputs of steps that jump, and in some runs of all. What the op writes has to stay the same tensor."""
     schema = describe_op(step.op)
     gives_floats = any(_format(each.dtype) for each in step.outputs.values())
-    is_steady = schema.base in _EQUALITIES or schema.base.endswith("_like") or schema.base.startswith("new_")
+    is_steady = (
+        schema.base in _PLACES
+        or schema.base == "isin"
+        or schema.base.endswith("_like")
+        or schema.base.startswith("new_")
+    )
     jumps = schema.base in _JUMPING or kwargs.get("rounding_mode") or not (gives_floats or is_steady)
     written = {each.storage for each in step.outputs.values()}
 
@@ -233,15 +252,25 @@ def _varied(
         result = _changed(change, args[at])
         return args[at].copy_(result) if step.args[at].storage in written else result
 
+    if schema.base in ("eq", "ne") and not schema.written:
+        return _equated(args, noise), kwargs
     if jumps:
         return [changed(noise.at_an_edge, at) for at in range(len(args))], kwargs
-    if not gives_floats or all(known.radii.get(name, 0.0) is None for name in step.outputs):
+    if not (noise.changes_inputs and gives_floats) or all(known.radii.get(name, 0.0) is None for name in step.outputs):
         return args, kwargs
     has_steps = schema.rule is None or _sharing(step) is Sharing.ROWS or "attention" in schema.base
     if args and has_steps and not schema.written:
         args = [changed(noise.entering, 0), *args[1:]]
     args = [noise.constant(each) if type(each) is float else each for each in args]
     return args, {name: noise.constant(each) if type(each) is float else each for name, each in kwargs.items()}
+
+
+def _equated(args: list[Any], noise: Noise) -> list[Any]:
+    old = [read(each, keep=False) if isinstance(each, torch.Tensor) else np.asarray(each) for each in args]
+    return [
+        torch.from_numpy(np.array(new)) if new is not was and isinstance(each, torch.Tensor) else each
+        for each, was, new in zip(args, old, noise.equated(*old), strict=True)
+    ]
 
 
 def _expectations(observation: Observation, noise: Noise) -> Iterator[tuple[str, Ball | Array | None, Array]]:

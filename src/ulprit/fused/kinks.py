@@ -1,0 +1,107 @@
+"""Gradients where the reference has none: at a zero of ReLU, or a tie of a maximum. Every subgradient is valid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ulprit.core.ball import distance
+from ulprit.core.call import Output
+from ulprit.core.formats import Array, is_float, widen
+from ulprit.core.rule import NoJudgement
+from ulprit.fused.judge import Outcome
+from ulprit.fused.noise import Evaluation, Model, Noise
+from ulprit.fused.runs import Quiet, finite
+from ulprit.verdicts import Judgement, Kind, Verdict
+
+SHIFT = 2.0**-44  # of an input's size: above float64's rounding, and far below the gap between float32 numbers
+JUMP = 2.0**-20  # of a result's size: more than such a shift does to a smooth function
+PAIRS, MOST_INPUTS = 16, 16
+
+
+class Beside(Quiet):
+    """The chosen inputs move off their ties and zeros: all one way in runs ±1, and else each element its own way."""
+
+    def __init__(self, run: int, chosen: Collection[int]) -> None:
+        super().__init__(Model(), run)
+        self._run, self._chosen, self.inputs = run, chosen, 0
+
+    def given(self, value: Array) -> Array:
+        if value.dtype != np.float64 or not value.size:
+            return value
+        self.inputs += 1
+        if self.inputs - 1 not in self._chosen:
+            return value
+        size = np.abs(finite(value))
+        ways = self._draws.uniform(0.5 if abs(self._run) == 1 else -1, 1, value.shape)
+        return np.asarray(value + self.gain * SHIFT * ways * np.where(size > 0, size, size.mean() or 1.0))
+
+
+def _jumps(true: Array, other: Array | None) -> Array:
+    if other is None or other.shape != true.shape:
+        return np.full(true.shape, np.inf)
+    gap = distance(widen(other), true)
+    return np.where(gap > JUMP * max(float(np.max(np.abs(finite(true)), initial=0)), JUMP), gap, 0.0)
+
+
+def _kinks(evaluate: Evaluation, count: int) -> list[tuple[Array, Array, Array]]:
+    """For each of the last `count` outputs: its true value, its largest jump, and in how many runs it jumped."""
+    true = [np.array(widen(np.asarray(each))) for each in evaluate(Noise(Model(), 0))]
+
+    def gradient_jumps(run: int, chosen: Collection[int]) -> list[Array] | None:
+        """None where the function itself jumps, as it does in a mask: that is no kink."""
+        with suppress(NoJudgement):
+            jumps = list(map(_jumps, true, evaluate(Beside(run, chosen))))
+            if not any(is_float(own) and each.any() for own, each in zip(true[:-count], jumps, strict=False)):
+                return [finite(each) for each in jumps[-count:]]
+        return None
+
+    evaluate(census := Beside(1, ()))
+    inputs = range(min(census.inputs, MOST_INPUTS))
+    chosen = [at for at in inputs if any(gradient_jumps(run, [at]) is not None for run in (1, -1))]
+    found = [(each, np.zeros(each.shape), np.zeros(each.shape)) for each in true[-count:]]
+    for run in (sign * each for each in range(1, PAIRS + 1) for sign in (1, -1)):
+        for (_, largest, times), jump in zip(found, gradient_jumps(run, chosen) or (), strict=False):
+            np.maximum(largest, jump, out=largest)
+            times += jump > 0
+    return found
+
+
+@np.errstate(all="ignore")
+def with_subgradients(
+    outputs: Sequence[Output], count: int, evaluate: Evaluation, judge: Callable[[Sequence[Output]], Outcome]
+) -> Outcome:
+    """`judge`, for outputs of which the last `count` are gradients.
+
+    The subgradients lie between the gradients at points nearby. So where an element jumps by up to d when the inputs
+    move by next to nothing, and the function does not, it may be off by 2d. The other elements are judged as usual.
+
+    A tie of many has more sides than there are runs, which shows in elements that jump in less than a quarter of them.
+    A gradient that then still misfits is unchecked.
+    """
+    outcome = judge(outputs)
+    if not outcome.judgement.problems or any(each.kind is Kind.WRONG_METADATA for each in outcome.judgement.problems):
+        return outcome
+    mended, open_ended, is_mended = list(outputs[:-count]), set(), False
+    for output, (true, largest, times) in zip(outputs[-count:], _kinks(evaluate, count), strict=True):
+        got = np.asarray(output.value)
+        is_valid = (largest > 0) & (distance(widen(got), true) <= 2 * largest)
+        mended.append(replace(output, value=np.where(is_valid, true.astype(got.dtype), got)))
+        is_mended = is_mended or bool(is_valid.any())
+        if np.any((times > 0) & (times < 2 * PAIRS / 4)):
+            open_ended.add(output.name)
+    if not is_mended:
+        return outcome
+    outcome = judge(mended)
+    if not outcome.judgement.problems:
+        return replace(outcome, judgement=replace(outcome.judgement, verdict=Verdict.ROUNDING))
+    if (measure := outcome.judgement.problems[0].measure) is None or measure.name not in open_ended:
+        return outcome
+    forward = judge([*outputs[:-count], *(replace(each, value=None) for each in outputs[-count:])])
+    if forward.judgement.verdict is Verdict.BUG:
+        return forward
+    reason = f"these inputs have ties, where {measure.name} has more valid values than could be tried"
+    return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))

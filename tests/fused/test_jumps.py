@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+
+import ulprit
+
+DRAWS = torch.Generator().manual_seed(0)
+X, ABOVE = torch.randn(2, 16, 32, generator=DRAWS)
+MASK = (ABOVE > 0).float()
+
+
+def causal(x, offset):
+    places = torch.arange(32.0)
+    return x.masked_fill(places > places[:16, None] + offset, -1e9).softmax(-1)
+
+
+def quantised(x, to_whole=torch.round):
+    return to_whole(x / (x.abs().amax(-1, True) / 127)).to(torch.int8)
+
+
+def largest(x, relation):
+    x = x.softmax(-1)
+    return x * relation(x, x.topk(4).values[:, -1:])
+
+
+CASES = {
+    "mask": (lambda x, m: x.softmax(-1), lambda x, m: x.masked_fill(m == 0, -1e9).softmax(-1), (X, MASK)),
+    "relu backward": (lambda y, g: g * (y >= 0), lambda y, g: g * (y > 0), (X.relu(), ABOVE)),
+    "half up": (lambda x: (x + 0.5).floor(), torch.round, (torch.arange(64) + 0.5,)),
+    "causal": (lambda x: causal(x, 1), lambda x: causal(x, 0), (X,)),
+    "top k": (lambda x: largest(x, torch.gt), lambda x: largest(x, torch.ge), (X,)),
+    "truncated": (lambda x: quantised(x, torch.trunc), quantised, (X,)),
+    "zeros": (lambda x: quantised(x) * 0, quantised, (X,)),
+    "exact sum in numpy": (lambda x: x + 1 >= 2, lambda x: x + 1 > 2, (np.arange(4, dtype=np.float32),)),
+}
+
+
+@pytest.mark.parametrize(("wrong", "reference", "args"), CASES.values(), ids=CASES)
+def test_what_is_exact_does_not_jump(wrong, reference, args):
+    ulprit.assert_correct(reference(*args), reference, args, strict=True)
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(wrong(*args), reference, args)
+
+
+def test_an_integer_at_a_step_gets_both_neighbours_and_no_more():
+    def reference(x):
+        return (x / 3).long()
+
+    x = torch.tensor([30.0, 31.0, 61.0])
+    ulprit.assert_correct(torch.tensor([9, 10, 20]), reference, (x,))
+    for wrong in ([8, 10, 20], [11, 10, 20], [10, 9, 20]):
+        with pytest.raises(AssertionError, match=r"^bug"):
+            ulprit.assert_correct(torch.tensor(wrong), reference, (x,))
+
+
+@pytest.mark.parametrize("last", [lambda y: y == y.amax(-1, True), lambda y: y.argsort(), quantised])
+def test_what_is_rounded_may_jump(last):
+    x = X.bfloat16()
+    ulprit.assert_correct(last(x.sigmoid()), lambda x: last(x.sigmoid()), (x,), strict=True)
+
+
+def test_a_result_without_a_useful_bound_is_unchecked_unless_it_is_zero():
+    def remainder(x):
+        return (x * 1e7).sin()
+
+    with pytest.raises(AssertionError, match=r"^unchecked.*would fit too"):
+        ulprit.assert_correct(torch.zeros_like(X), remainder, (X,))
+    with pytest.warns(UserWarning, match="too weak"):
+        ulprit.assert_correct((X - X.mean()).sum(), lambda x: (x - x.mean()).sum(), (X,))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [(lambda x: x.clamp(min=0), torch.relu), (lambda x: x.amax(-1), lambda x: x.max(-1).values)],
+)
+def test_every_subgradient_is_valid(kernel, reference):
+    assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict in ("exact", "rounding")
+
+
+def test_a_kink_excuses_no_other_gradient():
+    def leaking(x, m):
+        return (x.relu() * m).detach() + (x - x.detach()) * (x >= 0)
+
+    report = ulprit.verify(leaking, lambda x, m: x.relu() * (m != 0), (X.round(), MASK), gradients=True, quiet=True)
+    assert report.verdict == "bug" and not report.findings[0].triggers
