@@ -60,11 +60,11 @@ def test_what_is_rounded_may_jump(last):
 
 
 def test_a_result_without_a_useful_bound_is_unchecked_unless_it_is_zero():
-    def remainder(x):
-        return (x * 1e7).sin()
+    def chaotic(x):
+        return ((x + 10) * 1e7).sin()
 
     with pytest.raises(AssertionError, match=r"^unchecked.*would fit too"):
-        ulprit.assert_correct(torch.zeros_like(X), remainder, (X,))
+        ulprit.assert_correct(torch.zeros_like(X), chaotic, (X,))
     with pytest.warns(UserWarning, match="too weak"):
         ulprit.assert_correct((X - X.mean()).sum(), lambda x: (x - x.mean()).sum(), (X,))
 
@@ -81,5 +81,7 @@ def test_a_kink_excuses_no_other_gradient():
     def leaking(x, m):
         return (x.relu() * m).detach() + (x - x.detach()) * (x >= 0)
 
-    report = ulprit.verify(leaking, lambda x, m: x.relu() * (m != 0), (X.round(), MASK), gradients=True, quiet=True)
+    report = ulprit.verify(
+        leaking, lambda x, m: x.relu() * (m != 0), (X.round()[0], MASK[0]), gradients=True, quiet=True
+    )
     assert report.verdict == "bug" and not report.findings[0].triggers

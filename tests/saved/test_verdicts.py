@@ -178,3 +178,34 @@ def test_in_octave_a_function_yields_its_first_wrong_size(tmp_path, monkeypatch)
     )
     assert '"verdicts":["rounding","bug","rounding"],"first_wrong_size":[null,7,null]' in done.stdout, done
     assert (tmp_path / "it's here" / "report.html").exists()
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "norm"])
+def test_a_sum_beyond_the_band_passes_only_if_a_plain_order_gives_it(compare, op):
+    finish = {"sum": lambda total: total, "mean": lambda total: total / np.float32(30_000), "norm": np.sqrt}[op]
+    x = np.full(30_000, 0.1, np.float32)
+    terms = x * x if op == "norm" else x
+    results = {"sequence": np.cumsum(terms)[-1], "lanes": terms.reshape(-1, 2).cumsum(0)[-1].sum()}
+    results["short"] = terms[:-5].sum()
+    np.savez("run.npz", x=x, **{name: finish(each) for name, each in results.items()})
+    report = compare(*(f"run.npz:{name}" for name in results), "--op", op, "--input", "run.npz:x")[2]
+    *sound, short = report["subjects"].values()
+    assert set(sound) <= {"rounding", "imprecise"} and short == "unchecked"
+
+
+@pytest.mark.parametrize("mean", [0, 3])
+def test_sums_that_all_lack_one_term_are_a_bug_and_a_wrong_divisor_is_no_rounding(compare, mean):
+    x = np.random.default_rng(0).standard_normal((40, 5000), np.float32) + np.float32(mean)
+    np.savez("run.npz", x=x, short=x[:, :-1].sum(1) / 5000, divided=x.sum(1) / 4999)
+    _, text, report = compare("run.npz:short", "run.npz:divided", "--op", "mean", "--input", "run.npz:x")
+    short, divided = report["subjects"].values()
+    assert short == "bug" and divided in ("bug", "unchecked") and (not mean or "without term 4,999" in text)
+
+
+def test_an_unstable_solve_is_not_blamed_on_a_narrow_format(compare):
+    a, b = scipy.linalg.hilbert(8), np.ones(8)
+    np.savez("run.npz", a=a, b=b, stable=scipy.linalg.solve(a, b), inverted=np.linalg.inv(a) @ b)
+    _, text, report = compare(
+        "run.npz:stable", "run.npz:inverted", "--op", "solve", "--input", "run.npz:a", "--input", "run.npz:b"
+    )
+    assert report["subjects"]["run.npz:stable"] == "rounding" and "float32" not in text

@@ -50,6 +50,17 @@ class Rerun(Protocol):
 
 
 @dataclass(frozen=True)
+class Terms:
+    """What one element of a result adds up, in float64, and what then becomes of the total."""
+
+    values: Array
+    finish: Callable[[Array], Array] = np.asarray
+
+
+Summands = Callable[[tuple[int, ...]], Terms]  # by the element's index
+
+
+@dataclass(frozen=True)
 class Call:
     """`args` and `options` are the inputs as they were before the op ran.
 
@@ -63,7 +74,8 @@ class Call:
     signature: Hashable = None  # equal for calls that take the same path through a kernel
     rerun: Rerun | None = None
     rounding_mode: str | None = None  # of the unit that ran it, when known and not to nearest
-    is_saved: bool = False  # it comes from a file, so only the shape of its errors can decide the middle zone
+    is_saved: bool = False  # it comes from a file, so no question can be put to the device
+    summands: Summands | None = None  # of a saved result that is a plain sum
 
     @cached_property
     def storage(self) -> Format:
@@ -84,7 +96,9 @@ class Call:
             for output in self.outputs
         )
         options = {name: map_arrays(change, value) for name, value in self.options.items()}
-        return replace(self, args=map_arrays(change, self.args), options=options, outputs=outputs, rerun=None)
+        return replace(
+            self, args=map_arrays(change, self.args), options=options, outputs=outputs, rerun=None, summands=None
+        )
 
 
 def arrays_in(value: Any) -> Iterator[Array]:

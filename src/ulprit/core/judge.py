@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from ulprit.core import shortcuts
+from ulprit.core import orders, shortcuts
 from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.ball import distance
 from ulprit.core.call import Call, arrays_in, map_arrays
@@ -148,10 +148,8 @@ class _Case:
         explanation = None if loosest.fits else self._explanation(lawful, loosest)
         if not loosest.fits and explanation is None:
             return self._bug(loosest.worst, "no rounding, summation order or known shortcut gives this result")
-        if self.call.is_saved and self.rule.witness is not None and not suspect.is_property:
-            cause = None if explanation is None else explanation.cause
-            if (decided := self._by_its_shape(suspect, cause)) is not None:
-                return decided
+        if self.call.is_saved and (decided := self._without_the_device(suspect, explanation)) is not None:
+            return decided
         if explanation is not None and (proof := self._disproof(explanation, loosest.worst)) is not None:
             return self._bug(loosest.worst, proof)
         if self._persists_in_float32(typical):
@@ -162,25 +160,54 @@ class _Case:
             return self._imprecise(explanation, suspect)
         return replace(self._lawful(lambda: suspect), closeness=min(1.0, loosest.closeness))
 
-    def _by_its_shape(self, suspect: Measure, cause: Cause | None) -> Judgement | None:
-        """In place of the witness, for a sum that cannot be run again. None where its explanation stands."""
-        factors = [each for each in self.call.args[:2] if is_float(each)]
-        if (
-            self.call.storage.bits >= FLOAT32.bits
-            and self.sound.notes.longest_sum < 2**22
-            and are_small_integers(factors)
-        ):
+    def _without_the_device(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement | None:
+        """For a result that cannot be run again. None where its explanation stands.
+
+        A worst case of summation has room for a lost term, so fitting it shows nothing. Nor do errors that all have the
+        same share, which a wrong divisor gives too.
+        """
+        cause = None if explanation is None else explanation.cause
+        if suspect.is_property:
+            is_shown = cause not in (Cause.LONG_SUM, *NARROW) or self._has_only_narrow_bits(explanation)
+            return None if is_shown else self._undecided(suspect)
+        is_a_plain_sum = self.rule.witness is not None
+        if is_a_plain_sum and self._adds_small_integers():
             return self._bug(suspect, "its inputs are small integers, where no rounding occurs")
-        if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR) or piles_up(suspect):
+        if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR):
             return None
-        rest = self.passing and compare(self.survey.focus(self.passing), self.rule, self.sound).worst
-        if stands_out(suspect) or (rest and stands_out(suspect, rest)):
-            return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
-        if is_one_product(suspect):
-            return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")
-        if cause is Cause.ACCUMULATOR and is_noise(suspect):
+        if not is_a_plain_sum and self._compare(replace(self.sound, steps=self.call.storage)).fits:
             return None
+        if (summands := self.whole.summands) is not None:
+            framed = self.survey.framed(suspect, self.part, in_full=False)
+            assumed = self.sound if explanation is None else explanation.arithmetic
+            if orders.is_reproduced(framed, summands, assumed.accumulator):
+                return None
+            if (place := orders.lost_term(framed, summands)) is not None:
+                return self._bug(suspect, f"the wrong elements are right without term {place:,} of their sums")
+        if is_a_plain_sum and not piles_up(suspect):
+            rest = self.passing and compare(self.survey.focus(self.passing), self.rule, self.sound).worst
+            if stands_out(suspect) or (rest and stands_out(suspect, rest)):
+                return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
+            if is_one_product(suspect):
+                return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")
+        if cause is Cause.ACCUMULATOR and (is_noise(suspect) or self._has_only_narrow_bits(explanation)):
+            return None
+        return self._undecided(suspect)
+
+    def _adds_small_integers(self) -> bool:
+        factors = [each for each in self.call.args[:2] if is_float(each)]
+        is_roomy = self.call.storage.bits >= FLOAT32.bits and self.sound.notes.longest_sum < 2**22
+        return is_roomy and are_small_integers(factors)
+
+    def _has_only_narrow_bits(self, explanation: shortcuts.Shortcut | None) -> bool:
+        narrow = self.call.storage if explanation is None else explanation.arithmetic.steps
+        results = [widen(np.asarray(each.value)) for each in self.call.outputs if is_float(each.value)]
+        return narrow.bits < self.call.storage.bits and all(narrow.holds(each).all() for each in results)
+
+    def _undecided(self, suspect: Measure) -> Judgement:
         reason = "its error is larger than rounding usually is, and within what it can be. The file cannot tell which"
+        if suspect.is_property:
+            reason = f"{misfit(suspect)} by more than a stable algorithm's rounding. The file cannot tell why"
         example = self.survey.framed(suspect, self.part, in_full=False).example()
         return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example, measure=suspect))
 

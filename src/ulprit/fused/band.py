@@ -20,13 +20,12 @@ from ulprit.core.error_shape import usual_size
 from ulprit.core.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Evaluation, Model, Noise
-from ulprit.fused.runs import Edges, Pushed, Ranked, Repicked, Sized, Tainted, Watching
+from ulprit.fused.runs import Edges, Pushed, Ranked, Repicked, Sized, Tainted, Watching, finite
 
 FALSE_ALARMS = 1e-6  # for each judged call
 FEWEST_RUNS, MOST_RUNS = 4, 32
 MIRRORED_PAIRS, GAIN = 8, 4.0
 WATCHED_RUNS, PUSHED_PAIRS, REPICKED_RUNS = 16, 8, 8
-NEARLY_ZERO = 4  # times √u of the numbers that a result comes from: about half of the digits have cancelled
 _UNKNOWN = np.asarray(np.nan)
 
 
@@ -169,10 +168,12 @@ class Band:
         return Ball(value, np.where(got > value, distance(high, value), distance(low, value)))
 
     def is_blind(self, measure: Measure) -> bool:
-        """Whether it means nothing that an output fits: zeros would too, or most elements could be off by their size.
+        """Whether it means nothing that an output fits: zeros would too, or most of its elements have no bound.
 
-        A true result that is nearly zero is no such case: one below 4·√u times the numbers that it comes from, or
-        below its format's normal range. Nor is a result that equals the true one, whatever its allowance.
+        A bound as large as the usual element is none, unless the output is in fact near the truth: its errors are below
+        half of that size. An output that equals the true one needs no bound. Nor does a true result that is nearly
+        zero: below its format's normal range, or below √u times the numbers that it comes from, so that half of their
+        digits have cancelled.
         """
         if measure.matches:
             return False
@@ -187,11 +188,13 @@ class Band:
         size = usual_size(measure)
         if own is None or size < own.smallest_normal:
             return False
-        if not (could_be_zeros(measure) or np.mean(measure.allowance >= size) > 1 / 2):
+        is_far = np.sqrt(np.mean(np.square(finite(measure.error) / size))) > 1 / 2
+        if not (could_be_zeros(measure) or (is_far and np.mean(measure.allowance >= size) > 1 / 2)):
             return False
+        sized = Sized(self.model)
         with suppress(NoJudgement):
-            self.run(sized := Sized(self.model))
-        return size > NEARLY_ZERO * math.sqrt(max(own.u, (self.model.floor or own).u)) * sized.size
+            self.run(sized)
+        return size > math.sqrt(max(own.u, sized.u)) * sized.size
 
     def deviation(self, position: int) -> Array:
         """A few runs underestimate some elements, so none counts as less than its row's median."""

@@ -363,11 +363,12 @@ class Repicked(Quiet):
 
 
 class Sized(Quiet):
-    """Notes the largest median size among the inputs and the steps' results. A mask's −10⁹ is no median."""
+    """Notes the coarsest step's u, and the largest median size of an input or a step's result, which no mask sets."""
 
-    size = 0.0
+    size = u = 0.0
 
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        self.u = max(self.u, self.stored.u)
         return self.given(value)
 
     def given(self, value: Array) -> Array:

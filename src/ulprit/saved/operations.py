@@ -19,6 +19,7 @@ from ulprit.core.sums import contract
 from ulprit.errors import UsageError
 from ulprit.rules import RULES
 from ulprit.saved import matlab_integers, matlab_numbers
+from ulprit.saved.summands import SUMMANDS
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,11 @@ def _reading(
     """None if a result does not have the shape for it."""
     if all(each is not None for each in results):
         outputs = tuple(Output("the result" if not at else f"result {at}", each) for at, each in enumerate(results))
-        call = Call("compare", tuple(args), outputs, options, is_saved=True)
-        yield Reading(call, RULES[rule] if isinstance(rule, str) else rule, convention)
+        rule = RULES[rule] if isinstance(rule, str) else rule
+        summands = next((partial(each, *args) for name, each in SUMMANDS.items() if RULES[name] is rule), None)
+        yield Reading(
+            Call("compare", tuple(args), outputs, options, is_saved=True, summands=summands), rule, convention
+        )
 
 
 def _product(given: Given) -> Iterator[Reading]:
