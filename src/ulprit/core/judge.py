@@ -146,9 +146,11 @@ class _Case:
             self.explained_by = lawful
             return self._imprecise(saturation, loosest.worst)
         explanation = None if loosest.fits else self._explanation(lawful, loosest)
-        if not loosest.fits and explanation is None:
+        decided = self._without_the_device(suspect, explanation) if self.call.is_saved else None
+        # A proof by shape covers all wrong elements, where the worst case may leave only a few of them.
+        if not loosest.fits and explanation is None and not (decided and decided.verdict is Verdict.BUG):
             return self._bug(loosest.worst, "no rounding, summation order or known shortcut gives this result")
-        if self.call.is_saved and (decided := self._without_the_device(suspect, explanation)) is not None:
+        if decided is not None:
             return decided
         if explanation is not None and (proof := self._disproof(explanation, loosest.worst)) is not None:
             return self._bug(loosest.worst, proof)
