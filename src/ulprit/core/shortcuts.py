@@ -21,6 +21,7 @@ from ulprit.core.error_shape import (
     is_one_factor,
     is_systematic,
     is_the_same_error,
+    is_total_loss,
     spares_many,
     stands_out,
 )
@@ -96,9 +97,22 @@ def candidates(
         long_sum = f"{terms:,} terms are added in so long a sequence that the rounding errors pile up"
         yield Shortcut(Cause.LONG_SUM, long_sum, replace(lawful, sums=Sums.WORST), _is_spread)
     storage = call.storage
-    for narrow in (FLOAT32, FLOAT16, BFLOAT16) if storage.bits >= FLOAT32.bits else (storage,):
-        if narrow.bits < lawful.accumulator.bits:
-            yield from _narrow_arithmetic(call, rule, lawful, narrow, examiner)
+    narrower = (FLOAT32, FLOAT16, BFLOAT16) if storage.bits >= FLOAT32.bits else (storage,)
+    for narrow in (each for each in narrower if each.bits < lawful.accumulator.bits):
+        yield from _narrow_arithmetic(call, rule, lawful, narrow, examiner)
+    if storage.bits < FLOAT32.bits and not all(np.isfinite(widen(each.got)).all() for each in misfit.measures):
+        yield from _with_an_overflow(call, rule, replace(lawful, overflows=True), overflow, examiner)
+
+
+def _with_an_overflow(
+    call: Call, rule: Rule, overflowing: Arithmetic, overflow: str, examiner: Examiner | None
+) -> Iterator[Shortcut]:
+    """16-bit sums beside an overflow. What the overflow leaves unexplained has to show them, as it would alone."""
+    rest = compare(call, rule, overflowing).worst
+    for shortcut in _narrow_arithmetic(call, rule, overflowing, call.storage, examiner):
+        measures = compare(call, rule, shortcut.arithmetic).measures
+        if not is_total_loss(rest) and shortcut.shown_by(next(each for each in measures if each.name == rest.name)):
+            yield Shortcut(Cause.OVERFLOW, f"{overflow}, and {shortcut.description}", shortcut.arithmetic)
 
 
 def _is_spread(measure: Measure) -> bool:

@@ -172,8 +172,8 @@ class Band:
 
         A bound as large as the usual element is none, unless the output is in fact near the truth: its errors are below
         half of that size. An output that equals the true one needs no bound. Nor does a true result that is nearly
-        zero: below its format's normal range, or below √u times the numbers that it comes from, so that half of their
-        digits have cancelled.
+        zero: below its format's normal range, or below √u times the size of the inputs, so that half of their digits
+        have cancelled.
         """
         if measure.matches:
             return False

@@ -363,13 +363,13 @@ class Repicked(Quiet):
 
 
 class Sized(Quiet):
-    """Notes the coarsest step's u, and the largest median size of an input or a step's result, which no mask sets."""
+    """Notes the coarsest step's u, and the largest median size of an input, which a sparse mask's −10⁹ does not set."""
 
     size = u = 0.0
 
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
         self.u = max(self.u, self.stored.u)
-        return self.given(value)
+        return value
 
     def given(self, value: Array) -> Array:
         if value.size and value.dtype.kind in "fc":

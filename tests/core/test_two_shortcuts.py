@@ -1,0 +1,21 @@
+import torch
+from checking import checked, checked_with
+
+
+def backward(device):
+    draws = torch.Generator().manual_seed(0)
+    x, above = torch.randn(512, 16, generator=draws).bfloat16(), torch.rand(512, 16, generator=draws).bfloat16() + 0.5
+    above[3, :4] = 3e38
+    weight = torch.ones(16).bfloat16()
+    _, mean, scale = torch.native_layer_norm(x, [16], weight, weight, 1e-5)
+    above, x, mean, scale, weight = (each.to(device) for each in (above, x, mean, scale, weight))
+    torch.ops.aten.native_layer_norm_backward(above, x, [16], mean, scale, weight, weight, [True] * 3)
+
+
+def test_an_overflow_beside_narrow_sums_is_no_bug_and_hides_none():
+    def doubled(op, *args):
+        x, weight, bias = op(*args)
+        return x, weight, 2 * bias
+
+    assert checked(backward, "cpu").verdict == "imprecise"
+    assert checked_with({"native_layer_norm_backward": doubled}, backward, "sim").verdict == "bug"
