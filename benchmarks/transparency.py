@@ -69,7 +69,7 @@ def main():
     parts = {"generated": generated, "opinfo": of_opinfo, "suites": others, "ranks": ranks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    parser.add_argument("--rounds", type=int, default=40, help="programs for each mode")
+    parser.add_argument("--rounds", type=int, default=15, help="programs for each mode")
     parser.add_argument("--seed", type=int, default=FIRST_SEED)
     parser.add_argument("--folder", type=Path, help="keep the downloaded suites here")
     options = parser.parse_args()

@@ -141,9 +141,10 @@ def _lazy_backend():
 
 
 def lazy(model, x):
+    """Without dropout: a plain run draws anew whenever a part of the graph is read, which no check can imitate."""
     _lazy_backend()
     with torch.no_grad():
-        return model.to("lazy")(x.to("lazy")).cpu()
+        return model.eval().to("lazy")(x.to("lazy")).cpu()
 
 
 def sharded(model, x):

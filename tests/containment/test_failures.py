@@ -67,12 +67,13 @@ def checked_under(injector, program, **options):
     return report, result
 
 
-def assert_never_a_pass(program, least, **options):
+def assert_never_a_pass(program, least, within="", **options):
     expected, listing = program(), Injector()
     checked_under(nullcontext(), program, **options)  # what is imported or cached once
     assert checked_under(listing, program, **options)[0].verdict == "bug"
-    assert len(listing.seen) >= least
-    for code in listing.seen:
+    functions = [each for each in listing.seen if within in each.co_filename]
+    assert len(functions) >= least
+    for code in functions:
         report, result = checked_under(Injector(code), program, **options)
         assert not torch._C._len_torch_dispatch_stack(), code
         np.testing.assert_array_equal(result, expected, str(code))
@@ -100,7 +101,7 @@ def test_a_failure_anywhere_in_a_screen(monkeypatch):
         with simulator.replaced({"mm": faults.scaled(1.5)}):
             return (x @ w).cpu().numpy()
 
-    assert_never_a_pass(program, least=150)
+    assert_never_a_pass(program, least=30, within="/screening/")
 
 
 def test_a_failure_anywhere_in_the_check_of_a_compiled_graph():

@@ -32,7 +32,7 @@ class Gate:
             return ExitCode.BUG
         if report.program is not None and report.program.failed:
             return ExitCode.PROGRAM_FAILED
-        if any(not each.ignored for each in report.own_failures) or not report.facts.get("is_complete", True):
+        if any(not each.ignored for each in report.own_failures) or not report.facts.get("is_answered", True):
             return ExitCode.UNUSABLE
         facts, coverage = report.facts, report.coverage
         if "divergences" in facts or ("answer" in facts and "search" not in facts and not coverage.calls):

@@ -23,7 +23,7 @@ REPRO_FILE = re.compile(r"repro/\d+_\w+\.(py|npz|md)", re.ASCII)
 LARGEST_REPORT = 2**28
 FACTS = (
     *("answer", "subjects", "witness", "probe", "search"),
-    *("first_divergence", "divergences", "first_decision", "doubts", "is_complete"),
+    *("first_divergence", "divergences", "first_decision", "doubts", "is_answered"),
 )
 TRACE_FILES = ("trace.bin", "trace.jsonl")
 CALLS_FILE = "calls.jsonl"

@@ -20,6 +20,7 @@ from ulprit.tracing.reader import Trace
 from ulprit.tracing.settings import SIDES
 from ulprit.tracing.sources import sources
 from ulprit.tracing.threads import set_aside_equal_calls
+from ulprit.verdicts import Verdict
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,13 @@ def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Que
         )
         answer = f"{equal}{', as far as both traces go' * bool(cut)} ({plural(paired + unordered, 'call')} compared)."
         ledger = _answer([], " ".join([answer, *unsettled[:1]]), closing)
-        ledger.facts.update(doubts=unsettled, is_complete=not cut)
+        ledger.facts.update(doubts=unsettled, is_answered=not cut)
         return ledger
     decision = wording.first_decision(comparison)
     sections = [*wording.sections(found), wording.growth(comparison, decision), *closing]
     ledger = _answer(found, wording.headline(found, question.if_different, unsettled), sections)
-    ledger.facts.update(doubts=unsettled, is_complete=not cut)
+    is_more_than_rounding = any(each.verdict is not Verdict.ROUNDING for each in found)
+    ledger.facts.update(doubts=unsettled, is_answered=not cut or is_more_than_rounding)
     ledger.facts["first_decision"] = decision and {
         "call": int(comparison.calls[0][decision[0]]),
         "summary": decision[1],
