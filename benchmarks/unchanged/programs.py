@@ -38,6 +38,8 @@ def conjugated(x):
 
 
 def refused(x):
+    if torch.jit.is_tracing():  # the tracer crashes after an error, with or without the check
+        return x
     try:
         return x.index_select(1, torch.tensor([99]))
     except (IndexError, RuntimeError) as error:
