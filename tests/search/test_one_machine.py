@@ -6,6 +6,10 @@ from xml.etree import ElementTree
 import pytest
 from commands import ULPRIT, run, write
 
+from ulprit.search.cases import Outcome
+from ulprit.search.coverage import covered
+from ulprit.search.units import Unit
+
 
 def kinds(report):
     return {(each["op"].split(".")[1], each["kind"]) for each in report["findings"] if each["verdict"] == "bug"}
@@ -73,3 +77,15 @@ def test_a_search_that_checked_nothing_does_not_pass(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 2 and "nothing was checked" in result.stderr, result.stderr
     assert ElementTree.parse(tmp_path / "ulprit-report/junit.xml").getroot().get("errors") == "1"
+
+
+def test_cases_that_raised_an_error_do_not_count_as_covered():
+    unit = Unit("cpu", series=3)
+    for number in range(5):
+        unit.add(Outcome(f"ops/neg/float32/{number}", refusal="an error"))
+    unit.add(Outcome("ops/neg/int8/0", refusal="lacking"))
+    (nothing,) = covered([unit])
+    assert not any(line.startswith(("Cases for each", "Sizes")) for line in nothing.lines)
+    unit.add(Outcome("ops/neg/float32/5", theme=["sizes:small"]))
+    (one,) = covered([unit])
+    assert one.lines[1].startswith("Cases for each pair: at least 1.") and one.lines[2] == "Sizes: small 1."

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ulprit.report.sections import Section
 from ulprit.report.text import plural
 from ulprit.search.attribution import named
-from ulprit.search.cases import Stream, Task
+from ulprit.search.cases import Case, Stream, Task
 from ulprit.search.units import Status, Unit
 
 MOST_ROWS, MOST_LISTED = 12, 8
@@ -28,10 +28,12 @@ def _lacking(unit: Unit) -> str:
 
 
 def _of_one(unit: Unit) -> Iterator[str]:
-    rounds = sorted(count for series, count in unit.rounds.items() if series.startswith(f"{Stream.OPS}/"))
-    yield f"{plural(unit.cases, 'case')}. {len(rounds):,} of {unit.series:,} pairs of op and dtype were tried."
-    if rounds:
-        yield f"Cases for each pair: at least {rounds[0]:,}. Nine for an op meet every layout and kind of value once."
+    tried = [series for series in unit.rounds if series.startswith(f"{Stream.OPS}/")]
+    refused = Counter(Case.parse(each).series for each in unit.refused if each not in unit.retried)
+    judged = [unit.rounds[series] - refused[series] for series in tried if series not in unit.lacking]
+    yield f"{plural(unit.cases, 'case')}. {len(tried):,} of {unit.series:,} pairs of op and dtype were tried."
+    if any(judged):
+        yield f"Cases for each pair: at least {min(judged):,}. Nine for an op meet every layout and kind of value once."
         for aspect in ("sizes", "layouts", "values"):
             counts = (f"{name.partition(':')[2]} {n:,}" for name, n in unit.themes.items() if name.startswith(aspect))
             yield f"{aspect.capitalize()}: {', '.join(counts)}."
