@@ -20,7 +20,7 @@ def embedding_bag_max_loses_nan():
     return math.isnan(bag.item()), True
 
 
-@real_fault("bug", "embedding_dense_backward")
+@real_fault("imprecise", "embedding_dense_backward")
 def embedding_gradient_is_added_up_in_bfloat16():
     """The gradient of a frequent word stalls at 256 times its terms."""
     table = torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True)

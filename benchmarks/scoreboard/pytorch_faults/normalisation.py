@@ -3,7 +3,7 @@ from scoreboard.catalogue import real_fault
 from torch.nn import functional
 
 
-@real_fault("bug", "native_layer_norm_backward")
+@real_fault("imprecise", "native_layer_norm_backward")
 def layer_norm_gradients_are_added_up_in_16_bits():
     """Each thread adds its rows into the weight's and the bias's gradient in the input's type, which stalls."""
     x = torch.randn(1024 * torch.get_num_threads(), 8, dtype=torch.bfloat16)

@@ -12,7 +12,7 @@ def antialiased_resize_to_one_column():
     return column.flatten().tolist(), row.flatten().tolist()
 
 
-@real_fault("bug", "_adaptive_avg_pool3d")
+@real_fault("imprecise", "_adaptive_avg_pool3d")
 def adaptive_average_of_a_volume_stalls():
     """The window's sum is kept in the input's 16 bits. In bfloat16 a sum of ones stops growing at 256."""
     return F.adaptive_avg_pool3d(torch.ones(1, 1, 16, 8, 8, dtype=torch.bfloat16), (1, 1, 2))[0, 0, 0, 0, 0].item(), 1.0
@@ -26,7 +26,7 @@ def sampling_positions_in_16_bits():
     return F.grid_sample(image, grid, align_corners=False).item(), 1.0
 
 
-@real_fault("bug", "replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+@real_fault("imprecise", "replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
 def gradient_of_wide_replication_stalls():
     """The gradients of an edge's copies are added one by one in the output's 16 bits."""
     x = torch.ones(1, 1, 1, dtype=torch.bfloat16, requires_grad=True)

@@ -284,11 +284,16 @@ class _Case:
 
     def _disproof(self, explanation: shortcuts.Shortcut, suspect: Measure) -> str | None:
         """Why a shortcut whose bound fits is no excuse."""
-        if explanation.cause in NARROW and not suspect.is_property and is_total_loss(suspect):
+        if explanation.cause in NARROW and not suspect.is_property and is_total_loss(suspect) and not self._stalls:
             return f"nearly all bits are lost, which no narrow format excuses. A guess: {explanation.description}"
         if explanation.cause in OF_SUMS and not shortcuts.recurs(self.call, suspect):
             return f"it is intermittent: in {shortcuts.RECURRENCES} repeats the wrong elements erred far less"
         return None
+
+    @property
+    def _stalls(self) -> bool:
+        """Whether the kernel is measured to add in its own 16-bit dtype, where a long sum stops growing."""
+        return self.call.storage.bits < FLOAT32.bits and self.examiner is not None and self.examiner.has_narrow_sums
 
     def _persists_in_float32(self, typical: Comparison) -> bool:
         """An error that 16-bit intermediates could explain has to vanish when the data is float32."""
