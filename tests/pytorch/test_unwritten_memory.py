@@ -86,13 +86,17 @@ def test_what_comes_of_it_is_discarded(program):
     [
         (lambda: masked_attention(6), "mm"),
         (lambda: half_filled().exp()[1:], "exp"),
+        (lambda: half_filled().add(torch.arange(4)).argmax(-1), "add"),
+        (lambda: half_filled().sub(5).relu(), "sub"),
+        (lambda: torch.empty(()).add(5).clamp(max=0), "add"),
+        (lambda: torch._foreach_neg([torch.ones(1), half_filled()]), "_foreach_neg"),
         (lambda: half_filled().exp().sum().item(), "exp"),
         (lambda: torch.ones_like(half_filled().exp()), "exp"),
     ],
 )
 def test_the_op_that_first_computed_with_it_is_named_if_it_is_kept(program, op):
     kept = []
-    assert [each.op for each in accusations(checked(lambda: kept.append(program())))] == [f"aten.{op}.default"]
+    assert [each.op.split(".")[1] for each in accusations(checked(lambda: kept.append(program())))] == [op]
 
 
 @pytest.mark.parametrize(
@@ -110,5 +114,5 @@ def test_a_look_at_a_result_that_is_kept_does_not_clear_it(look, verdict):
 
 
 def test_what_cannot_be_followed_is_unchecked():
-    report = checked(lambda: torch._foreach_neg([half_filled().exp()]))
+    report = checked(lambda: half_filled().exp().view(torch.int32))
     assert [(each.verdict, each.op) for each in report.findings] == [("unchecked", "aten.exp.default")]

@@ -16,7 +16,7 @@ import torch
 
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.ball import Ball, distance
-from ulprit.core.call import Output
+from ulprit.core.call import Call, Output
 from ulprit.core.formats import Array, widen
 from ulprit.core.rule import NoJudgement, Property
 from ulprit.pytorch.observation import Observation
@@ -24,14 +24,13 @@ from ulprit.pytorch.recorder import Recorder
 from ulprit.pytorch.sites import is_building_a_module
 from ulprit.pytorch.snapshots import Snapshot
 from ulprit.pytorch.tensors import Layout, numpy_dtype, storage_length, tensors_in
-from ulprit.pytorch.unwritten.shadows import Shadows, has_memory
+from ulprit.pytorch.unwritten.shadows import OTHER_CONTENTS, Shadow, Shadows, has_memory
 from ulprit.pytorch.unwritten.suspects import Outcome, Outcomes, Suspect
 from ulprit.verdicts import Kind, Problem, Verdict
 
 # Tiny, so that a program that was lucky with fresh zero pages stays lucky. bfloat16 holds it exactly.
 MARKER = -181 * 2.0**-120
 MARKERS = {torch.float64: MARKER, torch.float32: MARKER, torch.bfloat16: MARKER, torch.float16: -3 * 2.0**-24}
-OTHER_CONTENTS = 0.75  # what the memory might have held instead
 MOST_ELEMENTS = 2**24  # filling a larger allocation would commit memory that the program may never touch
 COPIES = frozenset({"copy", "_to_copy", "_copy_from", "_copy_from_and_resize"})
 
@@ -40,6 +39,7 @@ COPIES = frozenset({"copy", "_to_copy", "_copy_from", "_copy_from_and_resize"})
 class _Inputs:
     """What one call reads."""
 
+    which: int  # of the other contents
     other: dict[str, Any] = field(default_factory=dict)  # by name, the arguments as they might have been
     unwritten: list[str] = field(default_factory=list)
     suspects: list[Suspect] = field(default_factory=list)
@@ -50,14 +50,17 @@ class _Inputs:
 class _Dependence:
     name: str
     got: Array
-    other: Array
+    others: list[Array]
     depends: Array
     is_rounded: Array
 
 
 class UnwrittenMemory:
     def __init__(self) -> None:
-        self._unwritten, self._dependent, self._outcomes = Shadows(), Shadows(), Outcomes()
+        self._unwritten, self._dependent, self._outcomes = Shadows(), Shadows(self._reinterpreted), Outcomes()
+
+    def _reinterpreted(self, shadow: Shadow) -> None:
+        self._outcomes[shadow].suspect.leave_open("the result has been resized, or viewed in another dtype")
 
     def allocated(self, tensor: torch.Tensor) -> None:
         if tensor.dtype not in MARKERS or not has_memory(tensor) or storage_length(tensor) > MOST_ELEMENTS:
@@ -68,8 +71,7 @@ class UnwrittenMemory:
         self._mark_unwritten(tensor, np.True_)
 
     def _mark_unwritten(self, tensor: torch.Tensor, flags: Array | np.bool_) -> None:
-        held, other = (np.asarray(each, numpy_dtype(tensor.dtype)) for each in (MARKERS[tensor.dtype], OTHER_CONTENTS))
-        self._unwritten.mark(tensor, flags, held, other)
+        self._unwritten.mark(tensor, flags, np.asarray(MARKERS[tensor.dtype], numpy_dtype(tensor.dtype)))
 
     @property
     def has_suspects(self) -> bool:
@@ -99,11 +101,13 @@ class UnwrittenMemory:
         """Keeps track of an op that has run. Returns a new suspect if it has computed with unwritten memory."""
         if not (self._unwritten or self._dependent):
             return None
-        schema, inputs = observation.schema, self._read(observation)
+        schema, inputs = observation.schema, self._read(observation, 0)
+        rest = range(1, len(OTHER_CONTENTS)) if inputs.other else ()
+        others = [inputs.other, *(self._read(observation, which).other for which in rest)]
         for tensor in tensors_in([observation.arguments[name] for name in schema.written]):
             self._unwritten.clear(tensor)
             self._dependent.clear(tensor)
-        found = _dependence(observation, inputs.other) if inputs.other else []
+        found = _dependence(observation, others) if inputs.other else []
         # A test like isnan discards nothing, even if its answer happens not to depend on the contents.
         is_a_test = bool(found) and all(each.got.dtype == bool and not each.depends.any() for each in found)
         for outcome in () if is_a_test else inputs.outcomes:
@@ -119,14 +123,15 @@ class UnwrittenMemory:
         suspect = inputs.suspects[0] if inputs.suspects else Suspect(_problem(inputs.unwritten, computed))
         for each in (each for each in found if each.depends.any()):
             if (output := tensors.get(each.name)) is not None and has_memory(output):
-                shadow = self._dependent.mark(output, each.depends, *np.atleast_1d(each.got, each.other))
+                held, *might_hold = np.atleast_1d(each.got, *each.others)
+                shadow = self._dependent.mark(output, each.depends, held, might_hold)
                 self._outcomes.add(output, shadow, suspect)
             else:
                 suspect.confirm()  # it has become a number in Python
         return None if inputs.suspects else suspect
 
-    def _read(self, observation: Observation) -> _Inputs:
-        inputs, schema = _Inputs(), observation.schema
+    def _read(self, observation: Observation, which: int) -> _Inputs:
+        inputs, schema = _Inputs(which), observation.schema
         takes_only_a_shape = schema.base.endswith("_like") or schema.base.startswith("new_")
         for name, seen in observation.before.items():
             if name not in schema.unread and not takes_only_a_shape:
@@ -138,14 +143,14 @@ class UnwrittenMemory:
         if not isinstance(seen, Snapshot):
             return [self._as_it_might_be(name, each, inputs) for each in seen] if isinstance(seen, list) else seen
         values = seen.values
-        if (other := self._unwritten.other_contents(seen, values)) is not None:
+        if (other := self._unwritten.other_contents(seen, values, inputs.which)) is not None:
             values, inputs.other[name] = other, None
             inputs.unwritten += [name] * (name not in inputs.unwritten)
         if (shadow := self._dependent.of(seen.tensor)) is not None:
             inputs.outcomes.append(outcome := self._outcomes[shadow])
             if outcome.suspect.is_confirmed:
                 self._dependent.forget(seen.tensor)
-            elif (other := self._dependent.other_contents(seen, values)) is not None:
+            elif (other := self._dependent.other_contents(seen, values, inputs.which)) is not None:
                 values, inputs.other[name] = other, None
                 inputs.suspects.append(outcome.suspect)
         return values
@@ -174,30 +179,37 @@ def _problem(names: list[str], elements: int) -> Problem:
     return Problem(Verdict.BUG, Kind.UNINITIALIZED_READ, summary, evidence=[evidence])
 
 
-def _dependence(observation: Observation, other: dict[str, Any]) -> list[_Dependence]:
+def _dependence(observation: Observation, others: list[dict[str, Any]]) -> list[_Dependence]:
     """For each output whose values the op's rule states."""
     schema = observation.schema
-    if schema.rule is None or schema.each_tensor:
+    if (rule := schema.rule) is None:
         return []
-    [call] = observation.calls()
-    args = tuple(other.get(name, value) for name, value in zip(schema.positional, call.args, strict=True))
-    try:
+
+    def stated(call: Call, at: int, other: dict[str, Any]) -> list[Any]:
+        own = {
+            name: each[at] if schema.each_tensor and isinstance(each, list) else each for name, each in other.items()
+        }
+        args = tuple(own.get(name, value) for name, value in zip(schema.positional, call.args, strict=True))
         with Arithmetic.sound(call.storage).applied():
-            stated = [
-                [each for each in schema.rule.expect(one) if not isinstance(each, Property)]
-                for one in (call, replace(call, args=args))
-            ]
-            return [each for triple in zip(call.outputs, *stated, strict=False) for each in _compared(*triple)]
+            return [each for each in rule.expect(replace(call, args=args)) if not isinstance(each, Property)]
+
+    try:
+        return [
+            each
+            for at, call in enumerate(observation.calls())
+            for values in zip(call.outputs, *(stated(call, at, other) for other in ({}, *others)), strict=False)
+            for each in _compared(*values)
+        ]
     except NoJudgement:
         return []
 
 
-def _compared(output: Output, first: Any, second: Any) -> Iterator[_Dependence]:
-    if output.value is None or first is None or second is None:
+def _compared(output: Output, *stated: Any) -> Iterator[_Dependence]:
+    if output.value is None or any(each is None for each in stated):
         return
-    got = np.asarray(output.value)
-    one, other = (np.asarray(each.value if isinstance(each, Ball) else each) for each in (first, second))
-    if one.shape == other.shape == got.shape:
+    got, first = np.asarray(output.value), stated[0]
+    one, *others = (np.asarray(each.value if isinstance(each, Ball) else each) for each in stated)
+    if all(each.shape == got.shape for each in (one, *others)):
         is_rounded = np.asarray(first.radii > 0) if isinstance(first, Ball) else np.zeros(got.shape, bool)
-        depends = np.asarray(distance(widen(one), widen(other)) > 0)
-        yield _Dependence(output.name, got, other.astype(got.dtype), depends, is_rounded)
+        depends = np.asarray(np.any([distance(widen(one), widen(each)) > 0 for each in others], 0))
+        yield _Dependence(output.name, got, [each.astype(got.dtype) for each in others], depends, is_rounded)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,11 @@ from ulprit.core.formats import Array
 from ulprit.pytorch.snapshots import Snapshot
 from ulprit.pytorch.tensors import Layout, is_addressable, is_dense, storage_length
 
+# What unwritten memory might have held instead, in turn. Large values of both signs pass thresholds, and unequal ones
+# change a ranking. They are finite, so that a zero weight or an additive mask still discards them.
+_CONTENTS = np.array([768, -0.75, 24, -640, 0.625, -20, 5])
+OTHER_CONTENTS = (_CONTENTS, -_CONTENTS)
+
 
 def has_memory(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and not tensor.is_meta and is_addressable(tensor)
@@ -20,19 +26,23 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 @dataclass(eq=False)
 class Shadow:
-    """`held` is what the flagged elements hold, and `other` what they might have held: one value, or one for each."""
+    """`held` is what the flagged elements hold, and `others` what they might have held.
+
+    Unwritten elements all hold one value, and have no `others` of their own.
+    """
 
     dtype: torch.dtype
     flags: Array
     held: Array
-    other: Array
+    others: list[Array]
 
     def flags_of(self, tensor: torch.Tensor) -> Array:
         return Layout.of(tensor).view(self.flags, 0)
 
 
 class Shadows:
-    def __init__(self) -> None:
+    def __init__(self, losing: Callable[[Shadow], None] = lambda shadow: None) -> None:
+        self._losing = losing
         self._shadows: weakref.WeakKeyDictionary[torch.UntypedStorage, Shadow] = weakref.WeakKeyDictionary()
 
     def __bool__(self) -> bool:
@@ -41,7 +51,8 @@ class Shadows:
     def of(self, tensor: torch.Tensor) -> Shadow | None:
         shadow = self._shadows.get(tensor.untyped_storage()) if self._shadows and has_memory(tensor) else None
         if shadow is not None and (shadow.dtype != tensor.dtype or shadow.flags.size != storage_length(tensor)):
-            self.forget(tensor)  # reinterpreted or resized
+            self._losing(shadow)  # reinterpreted or resized
+            self.forget(tensor)
             return None
         return shadow
 
@@ -55,23 +66,25 @@ class Shadows:
             if not shadow.flags.any():
                 self.forget(tensor)
 
-    def mark(self, tensor: torch.Tensor, flags: Array | np.bool_, held: Array, other: Array) -> Shadow:
+    def mark(self, tensor: torch.Tensor, flags: Array | np.bool_, held: Array, others: Sequence[Array] = ()) -> Shadow:
         if (shadow := self.of(tensor)) is None:
             length = storage_length(tensor)
-            values = [np.zeros(length, each.dtype) if each.ndim else each for each in (held, other)]
-            shadow = self._shadows[tensor.untyped_storage()] = Shadow(tensor.dtype, np.zeros(length, bool), *values)
+            first, *rest = (np.zeros(length, each.dtype) if each.ndim else each for each in (held, *others))
+            shadow = self._shadows[tensor.untyped_storage()] = Shadow(tensor.dtype, np.zeros(length, bool), first, rest)
         shadow.flags_of(tensor)[...] = flags
-        for kept, given in (shadow.held, held), (shadow.other, other):
+        for kept, given in zip((shadow.held, *shadow.others), (held, *others), strict=True):
             if kept.ndim:
                 Layout.of(tensor).view(kept, 0)[...] = given.reshape(tensor.shape)
         return shadow
 
-    def other_contents(self, seen: Snapshot, values: Array) -> Array | None:
+    def other_contents(self, seen: Snapshot, values: Array, which: int) -> Array | None:
         """`values` with the flagged elements as they might have been, or None if none is flagged."""
         if (shadow := self.of(seen.tensor)) is None or not (flags := seen.layout.view(shadow.flags, 0)).any():
             return None
-        held, other = (seen.layout.view(each, 0) if each.ndim else each for each in (shadow.held, shadow.other))
+        held = seen.layout.view(shadow.held, 0) if shadow.held.ndim else shadow.held
         if np.any(flags & (bits_of(seen.values) != bits_of(held))):
             self.forget(seen.tensor)  # NumPy, Triton and collectives write unseen
             return None
-        return np.where(flags, other, values)
+        if shadow.others:
+            return np.where(flags, seen.layout.view(shadow.others[which], 0), values)
+        return np.where(flags, np.resize(OTHER_CONTENTS[which].astype(values.dtype), values.shape), values)
