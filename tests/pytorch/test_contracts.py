@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -212,11 +213,12 @@ def test_memory_that_was_given_back_may_be_used_again():
     assert not checked(program).findings
 
 
-def writing_next_door(buffer, is_neighbour):
+def writing_next_door(buffer, is_neighbour, meanwhile=int):
     """A kernel for the first row. The second is written meanwhile: by a neighbour, or by the kernel itself."""
 
     def kernel(x):
         x.copy_(x.abs())
+        meanwhile()
         (buffer if is_neighbour else x.as_strided((2, 8), (8, 1)))[1].add_(1)
         return x
 
@@ -228,18 +230,28 @@ def writing_next_door(buffer, is_neighbour):
         library._destroy()
 
 
+@pytest.fixture
+def only_own_threads(monkeypatch):
+    """The test runner's threads may wake at any time."""
+    every, earlier = threading.enumerate, set(threading.enumerate()) - {threading.current_thread()}
+    monkeypatch.setattr(threading, "enumerate", lambda: [each for each in every() if each not in earlier])
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_a_write_next_door_needs_proof_where_others_can_write(tmp_path):
+def test_a_write_next_door_needs_proof_where_others_can_write(tmp_path, only_own_threads):
     mapped = torch.from_numpy(np.memmap(tmp_path / "shared", np.float32, "w+", shape=(2, 8))).fill_(1)
     assert writing_next_door(mapped, is_neighbour=True).verdict == "unchecked"
     assert writing_next_door(mapped, is_neighbour=False).findings[0].kind == "stray-write"
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        assert not accusations(writing_next_door(torch.from_numpy(np.ones((2, 8), np.float32)), is_neighbour=True))
+        lent = torch.from_numpy(np.ones((2, 8), np.float32))
+        assert not accusations(writing_next_door(lent, True, meanwhile=lambda: pool.submit(int).result()))
+        time.sleep(0.2)  # a pool that sleeps throughout excuses nothing
+        assert writing_next_door(lent, is_neighbour=True).verdict == "bug"
     assert writing_next_door(torch.ones(2, 8), is_neighbour=True).findings[0].kind == "stray-write"
 
 
-def test_an_idle_daemon_thread_excuses_nothing():
+def test_an_idle_daemon_thread_excuses_nothing(only_own_threads):
     x, done = torch.from_numpy(np.ones(3, np.float32)), threading.Event()
     threading.Thread(target=done.wait, daemon=True).start()
     try:

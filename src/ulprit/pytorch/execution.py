@@ -43,7 +43,7 @@ class Execution:
                 for recorder in recorders:
                     recorder.record(event)
             if self._error is not None:
-                raise self._error from None
+                raise self._error from self._error.__cause__
         finally:
             self._error = None  # its traceback leads back here, and would keep the tensors alive
         return self._results[0] if self._results else self()

@@ -26,6 +26,14 @@ class OtherWriters:
         self.watched_threads: Container[threading.Thread] = ()
         self._in_collectives: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._unlocked: set[int] = set()  # threads that have run custom ops or compiled code
+        self._switches: dict[int | None, list[str] | None] = {}
+
+    def note_threads(self) -> None:
+        """At the start of a check. One that sleeps from now on writes nothing."""
+        self._switches = {each.native_id: _switches_if_asleep(each) for each in threading.enumerate()}
+
+    def _has_slept(self, thread: threading.Thread) -> bool:
+        return (before := self._switches.get(thread.native_id)) is not None and before == _switches_if_asleep(thread)
 
     def note_collective(self, arguments: Any) -> None:
         self._in_collectives.update(_storages(arguments))
@@ -46,7 +54,17 @@ class OtherWriters:
         return any(
             each.ident in self._unlocked or ((lent or each not in self.watched_threads) and _may_compute(each))
             for each in others
+            if not self._has_slept(each)
         )
+
+
+def _switches_if_asleep(thread: threading.Thread) -> list[str] | None:
+    """How often it has left the processor. None if it is running, or where the system does not tell."""
+    try:
+        lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text(errors="replace").splitlines()
+    except OSError:
+        return None
+    return [each for each in lines if "ctxt_switches" in each] or None if "State:\tS (sleeping)" in lines else None
 
 
 def _may_compute(thread: threading.Thread) -> bool:

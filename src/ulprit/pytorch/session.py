@@ -40,6 +40,7 @@ class Session:
             self._exits.enter_context(watching.mode.pushed())
         watching.serve([*watching.recorders, self._recorder])
         self._recorder.ledger.before_reading = watching.settle
+        watching.pipeline.checker.other_writers.note_threads()
         watching.notice_earlier_threads(self._recorder)
 
     def list_calls_in(self, file: Path) -> None:
