@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -60,7 +61,9 @@ def by_its_op(op: str, given: Given, subject: str) -> Judged:
 def _fits_the_other_language(op: str, given: Given, own: Reading) -> bool:
     others = readings(op, replace(given, is_from_matlab=not given.is_from_matlab))
     differing = (each for each in others if each.rule is not own.rule and not (each.rule.witness and own.rule.witness))
-    return any(not _judged(each).problems for each in differing)
+    with suppress(TypeError):  # the other language does not define the op for these types
+        return any(not _judged(each).problems for each in differing)
+    return False
 
 
 def _badness(judgement: Judgement) -> tuple[int, int]:

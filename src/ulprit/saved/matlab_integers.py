@@ -43,7 +43,7 @@ def _arithmetic(function: Callable[..., Any], x: Array, y: Array | None = None, 
         doubles[1] = np.where(np.abs(doubles[1]) > 2**20, np.copysign(2**20, doubles[1]) + operands[1] % 2, doubles[1])
     expected = _saturated(value := np.asarray(function(*doubles)), result.dtype)
     if function is operator.pow:  # Octave cuts a negative power of an integer to zero
-        expected = np.where((doubles[1] < 0) & (np.abs(doubles[0]) != 1) & (result == 0), result, expected)
+        expected = np.where((doubles[1] < 0) & (np.abs(doubles[0]) > 1) & (result == 0), result, expected)
     if result.itemsize < 8:
         return expected
     is_large = np.any([np.abs(each) > LARGEST_IN_DOUBLE for each in (value, *doubles)], 0)
@@ -95,7 +95,7 @@ def _total(combine: Callable[[int, int], int], empty: int, x: Array, dim: int, k
 
 
 def _mean(x: Array, dim: int, keepdim: bool, *, got: Outputs) -> Array:
-    rounded = np.frompyfunc(lambda total: _nearest(Fraction(total, max(x.shape[dim], 1)), got[0].dtype), 1, 1)
+    rounded = np.frompyfunc(lambda total: _nearest(Fraction(total) / max(x.shape[dim], 1), got[0].dtype), 1, 1)
     return np.asarray(rounded(np.sum(x.astype(object), dim)), got[0].dtype)
 
 
