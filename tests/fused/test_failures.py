@@ -34,6 +34,8 @@ def verified(kernel, reference=twice, **options):
         (IndexError("index 8 is out of bounds"), "bug"),
         (AssertionError("the length must be a multiple of 8"), "unchecked"),
         (RuntimeError("CUDA out of memory"), "unchecked"),
+        (OverflowError("inputs above 50 are not supported"), "unchecked"),
+        (KeyError(7), "unchecked"),
     ],
 )
 def test_a_kernel_that_raises_does_not_pass(error, verdict):
@@ -50,6 +52,15 @@ def test_inputs_that_the_reference_refuses_are_counted_and_accuse_nobody():
         report = verified(kernel, refusing, sizes={8: [7]})
         assert (report.verdict, report.coverage.unchecked) == ("exact", 1)
         assert "the reference does not take these inputs" in str(report)
+
+
+def test_an_unexplained_misfit_on_other_inputs_is_no_pass():
+    def over_the_padded_length(x):
+        return x.sum(-1) / (-(-x.shape[-1] // 4) * 4)
+
+    x = torch.rand(4, 8192, generator=torch.Generator().manual_seed(0))
+    report = ulprit.verify(over_the_padded_length, lambda x: x.mean(-1), (x,), sizes={8192: [8191]}, quiet=True)
+    assert report.verdict == "unchecked" and "no bug" not in str(report)
 
 
 def test_a_kernel_that_raises_on_a_repeat_has_a_bug():

@@ -70,6 +70,18 @@ def test_a_result_without_a_useful_bound_is_unchecked_unless_it_is_zero():
 
 
 @pytest.mark.parametrize(
+    ("reference", "x"),
+    [
+        (lambda x: (x - x.mean(-1, True)) / x.std(-1, keepdim=True), X + 100),
+        (lambda x: (x * 0.7).cos(), X * 20 + 1024),
+    ],
+)
+def test_large_inputs_do_not_make_a_result_nearly_zero(reference, x):
+    with pytest.raises(AssertionError, match=r"^unchecked.*would fit too"):
+        ulprit.assert_correct(torch.zeros_like(x).bfloat16(), reference, (x.bfloat16(),))
+
+
+@pytest.mark.parametrize(
     ("kernel", "reference"),
     [(lambda x: x.clamp(min=0), torch.relu), (lambda x: x.amax(-1), lambda x: x.max(-1).values)],
 )
@@ -85,3 +97,30 @@ def test_a_kink_excuses_no_other_gradient():
         leaking, lambda x, m: x.relu() * (m != 0), (X.round()[0], MASK[0]), gradients=True, quiet=True
     )
     assert report.verdict == "bug" and not report.findings[0].triggers
+
+
+def relu_with(slope):
+    return lambda x: x.relu() + slope * (x - x.detach()) * (x == 0)
+
+
+def maximum_with(share):
+    def kernel(x):
+        is_largest = x == x.amax(-1, True)
+        weights = is_largest * share(is_largest.sum(-1, True))
+        return x.detach().amax(-1) + (weights * (x - x.detach())).sum(-1)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "verdict"),
+    [
+        *((relu_with(each), torch.relu, "rounding") for each in (0.5, 1)),
+        *((relu_with(each), torch.relu, "bug") for each in (-1, 2)),
+        (maximum_with(lambda ties: 1 / ties), lambda x: x.max(-1).values, "rounding"),
+        (maximum_with(lambda ties: 1), lambda x: x.amax(-1), "bug"),
+        (maximum_with(lambda ties: ties == 1), lambda x: x.amax(-1), "bug"),
+    ],
+)
+def test_only_subgradients_are_valid(kernel, reference, verdict):
+    assert ulprit.verify(kernel, reference, (X[:, :3].round(),), gradients=True, quiet=True).verdict == verdict

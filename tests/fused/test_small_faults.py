@@ -91,6 +91,23 @@ def test_a_lost_tail_is_no_narrow_accumulator():
         ulprit.assert_correct(a[:, :-8] @ b[:-8], torch.mm, (a, b))
 
 
+def test_a_few_lost_terms_of_many_are_no_narrow_accumulator():
+    a, b = normal(32, 4100, dtype=torch.bfloat16), normal(4100, 32, dtype=torch.bfloat16)
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct((a[:, 4:].float() @ b[4:].float()).bfloat16(), torch.mm, (a, b))
+
+
+def test_roundings_that_pile_up_are_told_from_a_wrong_divisor():
+    def in_sequence(x):
+        return torch.from_numpy(x.numpy().cumsum(-1)[:, -1]) / x.shape[-1]
+
+    x = torch.full((32, 2**15), 0.1)
+    with pytest.raises(AssertionError, match=r"^unchecked"):
+        ulprit.assert_correct(x.sum(-1) / (2**15 - 16), lambda x: x.mean(-1), (x,))
+    report = ulprit.verify(in_sequence, lambda x: x.mean(-1), (x,), quiet=True)
+    assert report.verdict in ("rounding", "imprecise"), str(report)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_verify_finds_a_norm_without_its_last_elements(axis):
     def norm(x, lost=0):

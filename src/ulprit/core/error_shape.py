@@ -15,6 +15,7 @@ EVEN_SPREAD = 25
 SMOOTH = 0.25
 FEWEST_BITS = 2  # a result that keeps fewer says nothing of the format in which it was computed
 SPARED = 3  # times as many as by chance: room for deviations that differ more than the allowances do
+LOW_RANK = 2 / 3  # of the rank that chance gives: five deviations below it in a matrix of 16 by 16
 HEAVY_TAILS = 6  # kurtosis: normal errors have 3, and a product of two normal numbers has 9
 
 
@@ -137,6 +138,21 @@ def is_one_product(measure: Measure) -> bool:
     errors = errors - errors.mean(0)
     energies = np.linalg.svd(errors - errors.mean(1, keepdims=True), compute_uv=False) ** 2
     return bool(energies[0] > 0.9 * energies.sum())
+
+
+def is_of_few_terms(errors: Array) -> bool:
+    """Whether errors, in matrices along their last two axes, have a lower rank than chance gives, as lost terms' have.
+
+    The effective rank is (Σσ²)²/Σσ⁴. Unrelated errors in m·n elements have 1/(1/m + 1/n), to within 2/(m + n) of it,
+    and r lost terms of a product have 1/(1/m + 1/n + 1/r). So up to about min(m, n) lost terms show.
+    """
+    if errors.ndim < 2 or min(errors.shape[-2:]) < ENOUGH_ELEMENTS:
+        return False
+    blocks = errors.reshape(-1, *errors.shape[-2:])[-ENOUGH_ELEMENTS:, -256:, -256:]
+    blocks = blocks - blocks.mean(1, keepdims=True)
+    energies = np.linalg.svd(blocks - blocks.mean(2, keepdims=True), compute_uv=False) ** 2
+    by_chance = 1 / sum(1 / (each - 1) for each in blocks.shape[1:])
+    return bool(np.any(energies.sum(1) ** 2 < LOW_RANK * by_chance * np.square(energies).sum(1)))
 
 
 def _signed_ratios(measure: Measure) -> Array:

@@ -172,8 +172,8 @@ class Band:
 
         A bound as large as the usual element is none, unless the output is in fact near the truth: its errors are below
         half of that size. An output that equals the true one needs no bound. Nor does a true result that is nearly
-        zero: below its format's normal range, or below √u times the size of the inputs, so that half of their digits
-        have cancelled.
+        zero: below its format's normal range, or so small that half of the digits have cancelled. That is below √u
+        times both the size of the inputs, and its own size in a run where nothing cancels.
         """
         if measure.matches:
             return False
@@ -191,10 +191,10 @@ class Band:
         is_far = np.sqrt(np.mean(np.square(finite(measure.error) / size))) > 1 / 2
         if not (could_be_zeros(measure) or (is_far and np.mean(measure.allowance >= size) > 1 / 2)):
             return False
-        sized = Sized(self.model)
-        with suppress(NoJudgement):
-            self.run(sized)
-        return size > math.sqrt(max(own.u, sized.u)) * sized.size
+        sized, uncancelled = Sized(self.model), 0.0
+        with suppress(NoJudgement, ValueError):  # so much noise can take a step out of its domain
+            uncancelled = usual_size(replace(measure, expected=self.run(sized)[position]))
+        return size > math.sqrt(max(own.u, sized.u)) * min(sized.size, uncancelled)
 
     def deviation(self, position: int) -> Array:
         """A few runs underestimate some elements, so none counts as less than its row's median."""

@@ -26,6 +26,7 @@ class Outcome:
     judgement: Judgement
     missable: float | None = None  # the largest allowance, over the largest value of its array
     is_weak: bool = False  # zeros would have passed too
+    is_suspect: bool = False  # it is unchecked, and errs by more than rounding
 
 
 def narrowest(arrays: Sequence[Array | None]) -> Format | None:
@@ -110,7 +111,8 @@ class _Case:
                 doubts.append(shortcut.description)
         if doubts:
             reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
-            return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())))
+            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())
+            return Outcome(Judgement.of(doubt), is_suspect=True)
         problem = wrong_result(
             suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"
         )

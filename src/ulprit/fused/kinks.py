@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 
 from ulprit.core.ball import distance
 from ulprit.core.call import Output
-from ulprit.core.formats import Array, is_float, widen
+from ulprit.core.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.judge import Outcome
 from ulprit.fused.noise import Evaluation, Model, Noise
@@ -43,12 +44,40 @@ class Beside(Quiet):
 def _jumps(true: Array, other: Array | None) -> Array:
     if other is None or other.shape != true.shape:
         return np.full(true.shape, np.inf)
-    gap = distance(widen(other), true)
-    return np.where(gap > JUMP * max(float(np.max(np.abs(finite(true)), initial=0)), JUMP), gap, 0.0)
+    is_a_jump = distance(widen(other), true) > JUMP * max(float(np.max(np.abs(finite(true)), initial=0)), JUMP)
+    return np.where(is_a_jump, np.nan_to_num(np.real(widen(other) - true), nan=np.inf, posinf=np.inf), 0.0)
 
 
-def _kinks(evaluate: Evaluation, count: int) -> list[tuple[Array, Array, Array]]:
-    """For each of the last `count` outputs: its true value, its largest jump, and in how many runs it jumped."""
+class _Sides:
+    """What a gradient is at points nearby, as jumps from its true value."""
+
+    def __init__(self, true: Array, runs: list[Array]) -> None:
+        self.true, self._jumps = true, np.array(runs or [np.zeros(true.shape)])
+
+    @property
+    def is_open_ended(self) -> bool:
+        times = np.count_nonzero(self._jumps, 0)
+        return bool(np.any((times > 0) & (times < 2 * PAIRS / 4)))
+
+    def nearest(self, jump: Array, u: float) -> Array:
+        """The part of a result's jump that a subgradient accounts for."""
+        jumps = self._jumps
+        low, high, largest = jumps.min(0), jumps.max(0), np.abs(jumps).max(0)
+        rounding = math.sqrt(u) * largest.max(initial=0)
+        # An element that sums over many kinks takes many values, and the runs have shown only some.
+        has_many = np.any(np.minimum(jumps - low, high - jumps) > JUMP * largest, 0)
+        reach = np.where(has_many, 2 * largest, 0)
+        valid = np.clip(jump, np.minimum(low, -reach) - rounding, np.maximum(high, reach) + rounding)
+        valid = np.where(largest > 0, valid, 0)
+        for axes in [*((axis,) for axis in range(jump.ndim)), tuple(range(jump.ndim))]:
+            size = np.abs(jumps).sum(tuple(1 + each for each in axes), keepdims=True).max(0)
+            is_shared_out = np.abs(jumps.sum(tuple(1 + each for each in axes), keepdims=True)).max(0) <= JUMP * size
+            valid = np.where(is_shared_out & (np.abs(valid.sum(axes, keepdims=True)) > math.sqrt(u) * size), 0, valid)
+        return valid
+
+
+def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
+    """For each of the last `count` outputs."""
     true = [np.array(widen(np.asarray(each))) for each in evaluate(Noise(Model(), 0))]
 
     def gradient_jumps(run: int, chosen: Collection[int]) -> list[Array] | None:
@@ -62,12 +91,8 @@ def _kinks(evaluate: Evaluation, count: int) -> list[tuple[Array, Array, Array]]
     evaluate(census := Beside(1, ()))
     inputs = range(min(census.inputs, MOST_INPUTS))
     chosen = [at for at in inputs if any(gradient_jumps(run, [at]) is not None for run in (1, -1))]
-    found = [(each, np.zeros(each.shape), np.zeros(each.shape)) for each in true[-count:]]
-    for run in (sign * each for each in range(1, PAIRS + 1) for sign in (1, -1)):
-        for (_, largest, times), jump in zip(found, gradient_jumps(run, chosen) or (), strict=False):
-            np.maximum(largest, jump, out=largest)
-            times += jump > 0
-    return found
+    runs = [gradient_jumps(sign * each, chosen) for each in range(1, PAIRS + 1) for sign in (1, -1)]
+    return [_Sides(own, [each[at] for each in runs if each]) for at, own in enumerate(true[-count:])]
 
 
 @np.errstate(all="ignore")
@@ -76,8 +101,10 @@ def with_subgradients(
 ) -> Outcome:
     """`judge`, for outputs of which the last `count` are gradients.
 
-    The subgradients lie between the gradients at points nearby. So where an element jumps by up to d when the inputs
-    move by next to nothing, and the function does not, it may be off by 2d. The other elements are judged as usual.
+    The subgradients lie between the gradients at points nearby, where the inputs have moved by next to nothing and the
+    function has not. An element that takes two values there may lie between them. One that takes more, and jumps by up
+    to d, may be off by 2d. Where the jumps always add up to zero along an axis, as among tied maxima, the result's
+    must too. All this holds to √u of the largest jump, and what is left over is judged as usual.
 
     A tie of many has more sides than there are runs, which shows in elements that jump in less than a quarter of them.
     A gradient that then still misfits is unchecked.
@@ -86,12 +113,12 @@ def with_subgradients(
     if not outcome.judgement.problems or any(each.kind is Kind.WRONG_METADATA for each in outcome.judgement.problems):
         return outcome
     mended, open_ended, is_mended = list(outputs[:-count]), set(), False
-    for output, (true, largest, times) in zip(outputs[-count:], _kinks(evaluate, count), strict=True):
+    for output, sides in zip(outputs[-count:], _kinks(evaluate, count), strict=True):
         got = np.asarray(output.value)
-        is_valid = (largest > 0) & (distance(widen(got), true) <= 2 * largest)
-        mended.append(replace(output, value=np.where(is_valid, true.astype(got.dtype), got)))
-        is_mended = is_mended or bool(is_valid.any())
-        if np.any((times > 0) & (times < 2 * PAIRS / 4)):
+        lawful = sides.nearest(finite(np.real(widen(got) - sides.true)), (format_of(got.dtype) or FLOAT32).u)
+        mended.append(replace(output, value=np.where(lawful != 0, (widen(got) - lawful).astype(got.dtype), got)))
+        is_mended = is_mended or bool(lawful.any())
+        if sides.is_open_ended:
             open_ended.add(output.name)
     if not is_mended:
         return outcome

@@ -363,15 +363,19 @@ class Repicked(Quiet):
 
 
 class Sized(Quiet):
-    """Notes the coarsest step's u, and the largest median size of an input, which a sparse mask's −10⁹ does not set."""
+    """Every input and step is off by up to a half, so nothing cancels, and each result has the size of its terms.
+
+    It notes the coarsest step's u, and the largest median size of an input, which a sparse mask's −10⁹ does not set.
+    """
 
     size = u = 0.0
 
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
         self.u = max(self.u, self.stored.u)
-        return value
+        return np.asarray(value * self._draws.uniform(0.5, 1.5, value.shape))
 
     def given(self, value: Array) -> Array:
-        if value.size and value.dtype.kind in "fc":
-            self.size = max(self.size, float(np.quantile(np.abs(finite(value)), 0.5, method="lower")))
-        return value
+        if not value.size or value.dtype.kind not in "fc":
+            return value
+        self.size = max(self.size, float(np.quantile(np.abs(finite(value)), 0.5, method="lower")))
+        return np.asarray(value * self._draws.uniform(0.5, 1, value.shape))  # a probability stays valid

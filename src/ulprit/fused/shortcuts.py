@@ -9,12 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from ulprit.core.arithmetic import Sums
+from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.comparison import Measure
 from ulprit.core.error_shape import (
     ENOUGH_ELEMENTS,
     is_held_by,
     is_noise,
+    is_of_few_terms,
     is_one_factor,
     is_total_loss,
     piles_up,
@@ -33,6 +34,7 @@ CHANCE, UNRELATED_RUNS = 5.0, 12  # deviations of the cosine between unrelated e
 LEAST_LIKENESS = 0.1  # a smaller part of the error explains nothing, however certain it is
 SAME = 0.25  # of the error: the most by which a reproduction of a few elements may differ from it
 ONE_DIRECTION = 0.9  # the cosine at which one changed number accounts for the error
+LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
 MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
 
 # Whether the errors stay when the code runs again on inputs that are moved by this share. None if it cannot be told.
@@ -161,7 +163,12 @@ def _is_rough(fit: Fit) -> bool:
 
 
 def _piles_up(fit: Fit) -> bool | None:
-    return piles_up(fit.measure) and (True if fit.measure.got.size >= ENOUGH_ELEMENTS else None)
+    """A wrong divisor also gives every element the same share. Only roundings change when the terms move by an ULP."""
+    if not piles_up(fit.measure):
+        return False
+    model = fit.band.model
+    share = min(8 * model.notes.longest_sum * Arithmetic.sound(model.floor or FLOAT32).accumulator.u, LARGEST_NUDGE)
+    return True if fit.code.persists(fit.measure.name, share) is False else None
 
 
 def _shows_a_cut(fit: Fit) -> bool | None:
@@ -194,7 +201,8 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
         if (persists := fit.code.persists(fit.measure.name, 8 * narrow.u)) is not None:
             return not persists
         # A softmax's or a norm's radius adds up worst cases, so its band says little about the size.
-        return True if is_noise(fit.measure) and not (fit.is_a_trend or _has_hidden_steps(fit.band)) else None
+        is_open = fit.is_a_trend or is_of_few_terms(errors.scores) or _has_hidden_steps(fit.band)
+        return True if is_noise(fit.measure) and not is_open else None
     is_shown = _without_a_likeness(fit, narrow)
     return is_shown if narrow == FLOAT16 else bool(is_shown)  # a sum in bfloat16 is so poor that any error fits it
 

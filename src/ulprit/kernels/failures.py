@@ -19,8 +19,8 @@ _DEVICE_FAULT = re.compile(
     r"|memory (access )?fault|page fault|segmentation fault|access violation|device.lost|hardware exception",
     re.IGNORECASE,
 )
-# Nobody turns an input down with one of these.
-_ACCIDENTS = (LookupError, ArithmeticError, NameError, AttributeError)
+# Nobody turns an input down with one of these, as a table of supported sizes does with a KeyError.
+_ACCIDENTS = (IndexError, ZeroDivisionError, NameError, AttributeError)
 
 
 class KernelError(Exception):

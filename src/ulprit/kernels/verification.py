@@ -116,8 +116,9 @@ class Verification:
     def _record(self, label: str, arguments: Arguments, outcome: Outcome) -> None:
         judgement = outcome.judgement
         reasons = [each for each in judgement.problems if each.verdict == "unchecked"]
+        matters = label == GIVEN or outcome.is_suspect
         self._unfinished += [
-            each.summary for each in reasons if label == GIVEN or each.kind in (Kind.CHECK_FAILED, Kind.CRASH)
+            each.summary for each in reasons if matters or each.kind in (Kind.CHECK_FAILED, Kind.CRASH)
         ]
         why = f": {reasons[0].summary:.100}" if judgement.verdict == "unchecked" else ""
         self._table.append([label, f"{judgement.verdict}{why}", _missable(outcome.missable)])
