@@ -14,10 +14,14 @@ from torch.utils._pytree import tree_leaves
 import ulprit
 
 
-@torch.inference_mode()
 def _described(value):
     if not isinstance(value, torch.Tensor):
         return {"values": repr(value)}
+    with torch.inference_mode(value.is_inference()), torch.no_grad():
+        return _of_a_tensor(value)
+
+
+def _of_a_tensor(value):
     facts = {
         "dtypes": (type(value), value.dtype, value.device),
         "autograd": (value.requires_grad, value.grad_fn is None),
