@@ -257,6 +257,25 @@ def test_another_slice_at_the_end_is_told(diff):
     assert "take other parts" in text and "the runs agree" not in text
 
 
+def test_another_order_of_axes_at_the_end_is_told(diff):
+    text = answer(diff(lambda: X.exp().flatten(), lambda: X.exp().T.flatten()))
+    assert "in another order" in text and "the runs agree" not in text
+
+
+def test_a_transpose_that_a_call_reads_raises_no_doubt(diff):
+    other = X.T.contiguous()
+    assert "the runs agree in every bit" in answer(diff(X.exp, lambda: other.T.contiguous().exp()))
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [(functional.silu, functional.gelu), (lambda x: x * (x < x[0, 1]), lambda x: x * (x <= x[0, 1]))],
+)
+def test_another_function_is_no_other_maths_library(diff, one, other):
+    report = diff(lambda: one(X * 5).max(), lambda: other(X * 5).max())
+    assert report.first_divergence["cause"] == "control-flow"
+
+
 def test_a_write_through_numpy_behind_a_rounding_difference_is_other_data(diff):
     def program(kernels, change):
         with simulator.replaced(kernels):

@@ -21,6 +21,7 @@ from ulprit.pytorch.recorder import Event
 from ulprit.pytorch.schema import Schema
 from ulprit.pytorch.sites import calling_site, is_building_a_module
 from ulprit.pytorch.tensors import Layout, is_addressable, is_dense, map_tensors, read, storage_length, tensors_in
+from ulprit.report.findings import Where
 from ulprit.report.ledger import Method
 from ulprit.report.source_lines import where
 from ulprit.tracing.format import SEVERAL, Role
@@ -40,7 +41,8 @@ DEFINED_OUTPUTS = {
     "batch_norm": 3,
 }
 
-SELECTIONS = frozenset({"select", "slice", "diagonal"})
+SELECTIONS = frozenset({"select", "slice", "diagonal", "narrow", "unfold"})
+REORDERINGS = frozenset({"t", "transpose", "permute"})
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class _Written:
 
 
 _writers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Written] = weakref.WeakKeyDictionary()
+# Reorderings of a storage that no call has read since. One that reads it shows the order in its input's hash.
+_unread: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[Writer, Where, str]]] = weakref.WeakKeyDictionary()
 _where = lru_cache(maxsize=2**14)(where)
 
 
@@ -85,9 +89,26 @@ def _seen(writer: Writer, tensor: torch.Tensor) -> Seen:
 
 
 def note_view(schema: Schema, args: Sequence[Any]) -> None:
-    """A program may print or save a part of a result, with no further op."""
-    if (writer := Writer.current) is not None and schema.base in SELECTIONS and not writer.is_paused:
-        writer.note_selection(_where(calling_site().line, writer.root), repr(args[1:]))
+    """A program may print or save a part of a result, or its transpose, with no further op."""
+    if (writer := Writer.current) is None or writer.is_paused:
+        return
+    storage = _storage(args[0]) if schema.base in REORDERINGS else None
+    if schema.base in SELECTIONS or storage is not None:
+        place, indices = _where(calling_site().line, writer.root), repr(args[1:])
+        writer.note_selection(place, indices)
+        if storage is not None:
+            _unread.setdefault(storage, []).append((writer, place, indices))
+
+
+def _pass_on_reorderings(arguments: dict[str, Any], copy: torch.Tensor | None) -> None:
+    """Copies are not compared, so their results take over what their inputs had waiting."""
+    storages = (each for each in map(_storage, tensors_in(arguments)) if each is not None)
+    waiting = [each for storage in storages for each in _unread.pop(storage, ())]
+    if copy is None:
+        for writer, place, indices in waiting:
+            writer.note_selection(place, indices, times=-1)
+    elif waiting and (storage := _storage(copy)) is not None:
+        _unread.setdefault(storage, []).extend(waiting)
 
 
 def _generator_state(event: Event) -> bytes:
@@ -171,6 +192,7 @@ def traced(
             event.method in (Method.CHECKSUM, Method.REPEAT, Method.EAGER),
         )
         number, fingerprints = writer.add(call)
+        _pass_on_reorderings(arguments, outputs[0] if call.may_copy and outputs else None)
         for tensor, fingerprint in zip(outputs, fingerprints, strict=True):
             if (storage := _storage(tensor)) is not None:
                 is_partial = storage in _writers and tensor.numel() < storage_length(tensor)

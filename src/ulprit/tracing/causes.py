@@ -153,7 +153,8 @@ def _of_a_gap(found: Divergence, source: Source) -> Divergence:
     narrowest = [min((each.dtype[-2:] for each in stretch), default="32") for stretch in source.stretches]
     if "_to_copy" in [*names[0], *names[1]] and narrowest[0] != narrowest[1]:
         return replace(found, cause=Reason.PRECISION, advice="use the same dtype, and autocast in both runs or in none")
-    if source.grows_from or not all(source.stretches) or not _is_small(source.size, entries):
+    is_rounded = any(each.verdict is not Verdict.EXACT for each in entries)
+    if source.grows_from or not (all(source.stretches) and is_rounded and _is_small(source.size, entries)):
         return replace(found, cause=Reason.CONTROL_FLOW)
     guess = min(map(_guess, entries), key=lambda each: [Reason.ORDER, Reason.LIBRARY, Reason.FMA].index(each.reason))
     likely = ["one side fuses what the other computes in steps", guess.text]

@@ -87,7 +87,7 @@ def _origin(trace: Trace, is_non_finite: Array, call: int) -> Entry:
 
 
 def other_parts(comparison: Comparison) -> Iterator[str]:
-    """Slices are no calls. Runs on batches of different sizes are bound to slice differently."""
+    """Views are no calls. Runs on batches of different sizes are bound to slice differently."""
     a, b = comparison.traces
     shapes = [{str([shape for _, shape in each.outputs]) for each in own.signatures} for own in (a, b)]
     if not (a.has_marks and b.has_marks and a.is_whole and b.is_whole) or shapes[0] != shapes[1]:
@@ -97,7 +97,8 @@ def other_parts(comparison: Comparison) -> Iterator[str]:
         lines = [own.selections.get(code, []) for own in (a, b)]
         if [each[1:] for each in lines[0]] != [each[1:] for each in lines[1]]:
             where = max(lines, key=len)[0][0]
-            yield f"The runs take other parts of a tensor at {where}, so their results need not agree."
+            what = "other parts of a tensor, or its axes in another order"
+            yield f"The runs take {what}, at {where}, so their results need not agree."
             return
 
 

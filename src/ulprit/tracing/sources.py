@@ -146,9 +146,10 @@ def _gaps(comparison: Comparison, sides: list[_Side], differs: Array) -> Iterato
     for piece in np.array_split(on_both, 1 + len(on_both) // 2**15) if on_both.size else ():
         a, b = (side.trace.records(side.last_calls(piece)) for side in sides)
         leaves[piece] |= ~is_read[piece] & (a["outputs"]["whole"][:, 0] != b["outputs"]["whole"][:, 0])
-        size[piece] = np.fmin(
-            size[piece], relative_difference(a["sample"][:, IN_THE_ROW:], b["sample"][:, IN_THE_ROW:])
-        )
+        own = relative_difference(a["sample"][:, IN_THE_ROW:], b["sample"][:, IN_THE_ROW:])
+        # Of several calls, the last ones need not give the same thing.
+        is_one_for_one = np.all([np.bincount(side.gaps)[piece] == 1 for side in sides], 0)
+        size[piece] = np.where(is_one_for_one & (own < 1), np.fmax(size[piece], own), np.fmin(size[piece], own))
     for side in sides:
         writers = side.trace.columns["writers"][side.alone]
         from_a_gap = leaves[side.gap[writers]] & (side.gap[writers] != side.gaps[:, None])

@@ -64,7 +64,7 @@ def in_full(divergence: Divergence) -> list[tuple[str, str]]:
         ("at", where.line and f"{where}: {where.code}"),
         ("module", divergence.module),
         ("cause", "; ".join(filter(None, [CAUSES[divergence.cause], _verdict(divergence)]))),
-        ("size", divergence.size and f"about {divergence.size:.1g} of the values"),
+        ("size", divergence.size and f"about {divergence.size:.1g} of the values, in a sample"),
         *(("measured", each) for each in divergence.measured),
         *(("likely", each) for each in divergence.likely),
         *(("setting", each) for each in divergence.settings),

@@ -95,11 +95,16 @@ class Writer:
     def see(self, array: Array, writer: int = OUTSIDE) -> Seen:
         return Seen(array.dtype.name, array.shape, self._fingerprinter.of(array), writer)
 
-    def note_selection(self, where: Where, indices: str) -> None:
-        """Each line has a count and a sum of hashes, which threads may add to in any order."""
+    def note_selection(self, where: Where, indices: str, times: int = 1) -> None:
+        """Each line has a count and a sum of hashes, which threads may add to, or take from, in any order."""
         with self._lock:
             count, total = self._selections.get(where, (0, 0))
-            self._selections[where] = count + 1, (total + xxhash.xxh3_64_intdigest(indices.encode())) % 2**64
+            self._selections[where] = (
+                count + times,
+                (total + times * xxhash.xxh3_64_intdigest(indices.encode())) % 2**64,
+            )
+            if not count + times:
+                del self._selections[where]
 
     def note_device(self, name: str, opened: Callable[[], Device]) -> None:
         if name not in self._devices:
