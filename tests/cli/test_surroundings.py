@@ -94,3 +94,19 @@ def test_work_in_another_runtime_is_told(tmp_path):
     assert result.stdout == "tensor([1.])\n"
     assert "Not checked: cupy, onnxruntime.InferenceSession.run" in headline(result)
     assert [each["where"]["line"] for each in report_in(tmp_path)["findings"]] == [1, 2]
+
+
+@pytest.mark.parametrize("options", [(), ("--trace",), ("--depth", "full")])
+def test_tensors_are_freed_without_the_garbage_collector(tmp_path, options):
+    source = """
+        import gc, weakref, torch
+        gc.disable()
+        torch.ones(1).exp()  # PyTorch's imports keep the frames of the first call
+        for step in [torch.exp, torch.Tensor.neg_, lambda x: x @ x.T, lambda x: x.softmax(0), torch.Tensor.normal_] * 3:
+            alive = weakref.ref(x := torch.ones(8, 8))
+            step(x), x.sum().item()
+            del x
+            assert alive() is None, step
+    """
+    result = run(tmp_path, *options, write(tmp_path, source))
+    assert result.returncode == 0, result.stderr

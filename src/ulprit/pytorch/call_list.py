@@ -45,18 +45,19 @@ class CallList:
                     file.write(line + "\n")
 
 
-def _described(arguments: dict[str, Any], tensors: list[torch.Tensor], device: torch.device) -> dict[str, Any]:
-    def described(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return list(map(described, value))
-        if isinstance(value, torch.Tensor):
-            same = next(at for at, each in enumerate(tensors) if each is value)
-            return {"tensor": same, "is_on_host": value.device != device, **_tensor(value)}
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return {"constant": str(value).removeprefix("torch.")}
-        return {"device": value == device} if isinstance(value, torch.device) else value
-
-    return {name: described(value) for name, value in arguments.items() if name not in ("generator", "pin_memory")}
+def _described(value: Any, tensors: list[torch.Tensor], device: torch.device) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would keep the tensors alive."""
+    if isinstance(value, dict):
+        names = (name for name in value if name not in ("generator", "pin_memory"))
+        return {name: _described(value[name], tensors, device) for name in names}
+    if isinstance(value, list | tuple):
+        return [_described(each, tensors, device) for each in value]
+    if isinstance(value, torch.Tensor):
+        same = next(at for at, each in enumerate(tensors) if each is value)
+        return {"tensor": same, "is_on_host": value.device != device, **_tensor(value)}
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {"constant": str(value).removeprefix("torch.")}
+    return {"device": value == device} if isinstance(value, torch.device) else value
 
 
 def _tensor(tensor: torch.Tensor) -> dict[str, Any]:
