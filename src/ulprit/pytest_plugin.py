@@ -61,17 +61,24 @@ def _checked(item: pytest.Item, phase: str) -> Generator[None, Any, Any]:
     try:
         with ulprit.check(**{"quiet": True, **({} if folder else {"diagnose": 0}), **options}) as report:
             result = yield
-    except Exception:
-        if "report" in locals():  # the test's own failure stands, and may be explained by a finding
+    except (Exception, pytest.skip.Exception, pytest.fail.Exception):
+        if "report" in locals():  # the test's own outcome stands, and may be explained by a finding
             item.add_report_section(phase, "ulprit", _concluded(item, phase, report, folder) or str(report))
+            _warn_of_a_finding(item, report)  # a skip or an expected failure shows no section
         raise
     text = _concluded(item, phase, report, folder)
     verdicts = {each.verdict for each in report.findings if not each.ignored}
-    if "bug" in verdicts or (strict and "imprecise" in verdicts):
+    fails = "bug" in verdicts or (strict and "imprecise" in verdicts)
+    if not fails or item.get_closest_marker("xfail"):
+        _warn_of_a_finding(item, report)
+    if fails:
         pytest.fail(text, pytrace=False)
-    if "imprecise" in verdicts or report.own_failures:
-        _warn(item, str(report).partition("\n")[0])
     return result
+
+
+def _warn_of_a_finding(item: pytest.Item, report: ulprit.Report) -> None:
+    if report.own_failures or any(each.verdict != "unchecked" and not each.ignored for each in report.findings):
+        _warn(item, str(report).partition("\n")[0])
 
 
 def _warn(item: pytest.Item, text: str) -> None:
@@ -106,4 +113,5 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
             totals.update(tests=1, checked=counts[0], unchecked=counts[1])
     if totals:
         line = "ulprit: {checked:,} calls checked and {unchecked:,} unchecked, in {tests:,} tests"
+        line += ". What runs at import is not checked"
         terminalreporter.write_line(line.format_map(totals))

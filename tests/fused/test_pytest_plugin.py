@@ -37,6 +37,22 @@ def test_the_test_in_which_a_bug_occurs_fails(tmp_path, options, ending):
     assert len(list(tmp_path.glob("found/*/repro/*.py"))) == 3 * bool(options)
 
 
+def test_a_bug_in_a_test_that_is_skipped_or_expected_to_fail_is_told(tmp_path):
+    source = (
+        SUITE.partition("def test_sound")[0]
+        + """
+def faulty(): torch.ones(9).to("sim").exp()
+def test_skipped(): faulty(), pytest.skip()
+@pytest.mark.xfail
+def test_fails(): faulty(), {}[0]
+@pytest.mark.xfail
+def test_passes(): faulty()
+"""
+    )
+    output = run(tmp_path, source, "--ulprit")
+    assert "1 skipped, 2 xfailed, 3 warnings" in output and "BUG in aten.exp.default" in output, output
+
+
 def test_it_loads_nothing_when_off(tmp_path):
     source = "import sys\ndef test_light(): assert not {'numpy', 'torch'} & set(sys.modules)"
     assert "1 passed" in run(tmp_path, source)
