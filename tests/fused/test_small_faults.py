@@ -69,6 +69,29 @@ def test_another_formula_is_not_called_imprecise():
     assert ulprit.verify(lambda x, w: block(x, w, approximate="tanh"), block, args, quiet=True).verdict == "bug"
 
 
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (
+            lambda x: x / 2 * (1 + (0.7978845608 * (x + 0.044175 * x**3)).tanh()),
+            lambda x: F.gelu(x, approximate="tanh"),
+        ),
+        (lambda x: (x + 1.571).sin(), torch.cos),
+        (lambda x: x.cos() + 3e-4, torch.cos),
+        (lambda x: (3.1416 * x).sin(), lambda x: (torch.pi * x).sin()),
+    ],
+)
+def test_a_mistyped_constant_is_not_called_fast_math(kernel, reference):
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(kernel(normal(4096)), reference, (normal(4096),))
+    assert ulprit.verify(kernel, reference, (normal(512),), quiet=True).verdict in ("bug", "unchecked")
+
+
+def test_a_function_from_a_table_is_fast_math():
+    with pytest.warns(UserWarning, match="fast-math"):
+        ulprit.assert_correct(((normal(4096) * 4096).round() / 4096).sin(), torch.sin, (normal(4096),))
+
+
 @pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
 def test_a_narrow_step_is_reproduced_and_named(narrow):
     x = normal(12, 64)

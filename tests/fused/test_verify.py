@@ -115,3 +115,21 @@ def test_a_triton_launch_is_listed_as_unchecked():
     with ulprit.check(quiet=True) as report:
         kernel.run(*kernel.inputs())
     assert any(each.op == "triton._softmax" and "ulprit.verify" in each.summary for each in report.findings)
+
+
+class Transposing(torch.nn.Linear):
+    """The weight's gradient comes out transposed."""
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, self.weight.detach() + (self.weight - self.weight.detach()).T, self.bias)
+
+
+def test_the_gradients_of_parameters_are_judged_or_listed():
+    x, reference, faulty = torch.randn(20, 8), torch.nn.Linear(8, 8), Transposing(8, 8)
+    faulty.load_state_dict(reference.state_dict())
+    assert not ulprit.verify(reference, reference, (x,), gradients=True, quiet=True).findings
+    report = ulprit.verify(faulty, reference, (x,), gradients=True, quiet=True)
+    assert report.verdict == "bug" and "the gradient of weight" in str(report)
+    report = ulprit.verify(lambda x: faulty(x) + 0, reference, (x,), gradients=True, quiet=True)
+    assert "2 tensors whose gradient was not judged" in str(report)
+    assert all(each.grad is None for each in [*faulty.parameters(), *reference.parameters()])

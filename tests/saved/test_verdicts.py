@@ -209,3 +209,22 @@ def test_an_unstable_solve_is_not_blamed_on_a_narrow_format(compare):
         "run.npz:stable", "run.npz:inverted", "--op", "solve", "--input", "run.npz:a", "--input", "run.npz:b"
     )
     assert report["subjects"]["run.npz:stable"] == "rounding" and "float32" not in text
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("signal", [np.exp(-np.arange(1000) / 30), np.eye(1000)[400], np.arange(1000) // 700 * 3])
+def test_a_convolution_by_fft_is_no_bug_and_hides_none(compare, dtype, signal):
+    x, taps = signal.astype(dtype), np.random.default_rng(0).integers(-3, 4, 31).astype(dtype)
+    sound = scipy.signal.fftconvolve(x, taps)
+    np.savez("run.npz", x=x, taps=taps, sound=sound, wrong=sound + dtype(1e-3) * (np.arange(sound.size) == 600))
+    _, _, report = compare(
+        "run.npz:sound", "run.npz:wrong", "--op", "conv", "--input", "run.npz:x", "--input", "run.npz:taps"
+    )
+    assert list(report["subjects"].values()) in (["imprecise", "bug"], ["rounding", "bug"])
+
+
+def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
+    a, b = factors(np.float32, "standard_normal", 64)
+    scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})
+    for arguments in ("run.mat:C", *PRODUCT), ("run.mat:S", "--op", "sin", "--input", "run.mat:A"):
+        assert list(compare(*arguments)[2]["subjects"].values()) in (["unchecked"], ["bug"])

@@ -49,6 +49,13 @@ def is_systematic(measure: Measure) -> bool:
     return bool(np.median(np.abs(np.diff(relative))) < SMOOTH * np.median(np.abs(relative)))
 
 
+def may_be_smooth(measure: Measure) -> bool:
+    """Whether the error's size is a smooth function of the value, whatever its sign, or there are too few to tell."""
+    values, relative = _relative_errors(measure)
+    sizes = np.abs(relative)
+    return bool(values.size < ENOUGH_ELEMENTS or np.median(np.abs(np.diff(sizes))) < SMOOTH * np.median(sizes))
+
+
 def is_one_factor(measure: Measure) -> bool:
     """Whether small and large values are off by the same share. Cancellation and approximations vary with the value."""
     values, relative = _relative_errors(measure)

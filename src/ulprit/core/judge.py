@@ -14,7 +14,15 @@ from ulprit.core.arithmetic import Arithmetic, Sums
 from ulprit.core.ball import distance
 from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError, compare, elementwise_shape, select
-from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_noise, is_one_product, is_total_loss, piles_up, stands_out
+from ulprit.core.error_shape import (
+    ENOUGH_ELEMENTS,
+    is_noise,
+    is_one_product,
+    is_total_loss,
+    may_be_smooth,
+    piles_up,
+    stands_out,
+)
 from ulprit.core.formats import FLOAT32, are_small_integers, is_float, widen
 from ulprit.core.parts import Part
 from ulprit.core.problems import NARROW, imprecise, misfit, wrong_result
@@ -173,8 +181,10 @@ class _Case:
             is_shown = cause not in (Cause.LONG_SUM, *NARROW) or self._has_only_narrow_bits(explanation)
             return None if is_shown else self._undecided(suspect)
         is_a_plain_sum = self.rule.witness is not None
-        if is_a_plain_sum and self._adds_small_integers():
+        if is_a_plain_sum and cause is not Cause.FORMULA and self._adds_small_integers():
             return self._bug(suspect, "its inputs are small integers, where no rounding occurs")
+        if cause is Cause.APPROXIMATION and may_be_smooth(suspect):  # as under a mistyped constant
+            return self._undecided(suspect)
         if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR):
             return None
         if not is_a_plain_sum and self._compare(replace(self.sound, steps=self.call.storage)).fits:
@@ -192,8 +202,10 @@ class _Case:
                 return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
             if is_one_product(suspect):
                 return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")
-        if cause is Cause.ACCUMULATOR and (is_noise(suspect) or self._has_only_narrow_bits(explanation)):
-            return None
+        if cause is Cause.ACCUMULATOR and explanation is not None:
+            is_its_own = explanation.arithmetic.accumulator == self.call.storage
+            if is_noise(suspect) if is_its_own else self._has_only_narrow_bits(explanation):
+                return None
         return self._undecided(suspect)
 
     def _adds_small_integers(self) -> bool:

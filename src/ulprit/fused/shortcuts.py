@@ -18,6 +18,7 @@ from ulprit.core.error_shape import (
     is_of_few_terms,
     is_one_factor,
     is_total_loss,
+    may_be_smooth,
     piles_up,
     spares_many,
     stands_out,
@@ -129,7 +130,8 @@ def candidates(lawful: Model, storage: Format | None, suspect: Measure) -> Itera
             is_narrow = cause in NARROW
             model = replace(lawful, shortcuts=frozenset([description]))
             if not (is_narrow and is_total_loss(suspect)):
-                yield Shortcut(cause, description, model, _is_rough if is_narrow else _is_no_factor)
+                of_a_formula = _shows_an_approximation if cause is Cause.APPROXIMATION else _is_no_factor
+                yield Shortcut(cause, description, model, _is_rough if is_narrow else of_a_formula)
     for cut in (TF32, BFLOAT16) if has_sums and storage in (FLOAT32, None) else ():
         description = f"the factors of its products are cut to {cut.bits} significant bits of 24, as in {cut.name}"
         yield Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), _shows_a_cut)
@@ -156,6 +158,14 @@ def _shows_a_flush(fit: Fit) -> bool:
 
 def _is_no_factor(fit: Fit) -> bool:
     return not is_one_factor(fit.measure)
+
+
+def _shows_an_approximation(fit: Fit) -> bool | None:
+    """A table's errors are rough. Smooth ones may be a short polynomial's, or those of a mistyped constant."""
+    if is_one_factor(fit.measure):
+        return False
+    is_open = may_be_smooth(fit.measure) or fit.guess() or fit.code.persists(fit.measure.name, LARGEST_NUDGE)
+    return None if is_open else True
 
 
 def _is_rough(fit: Fit) -> bool:

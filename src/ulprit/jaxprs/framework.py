@@ -44,7 +44,7 @@ class Jax(Framework):
     def unwatched(self) -> AbstractContextManager[Any]:
         return watcher().unwatched()
 
-    def with_gradients(self, function: Flat) -> Flat:
+    def with_gradients(self, function: Flat, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:
             partly, real = _of_some(
                 function, args, lambda each: self.owns(each) and jnp.issubdtype(each.dtype, jnp.floating)

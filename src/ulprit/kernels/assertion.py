@@ -63,6 +63,7 @@ def judged(
     gradients: bool = False,
     may_cut: bool = False,
     persists: Persists | None = None,
+    weights: Sequence[Any] = (),
 ) -> Outcome:
     """Raises only what the reference raises on these arguments, and `UsageError`."""
     raised: list[Exception] = []
@@ -76,7 +77,7 @@ def judged(
 
     reference = None
     try:
-        reference = stated(noting, args, gradients)
+        reference = stated(noting, args, gradients, weights)
         return _judged(outputs, reference, inputs_of(args), may_cut or is_off_the_cpu(args), persists)
     except UsageError:
         raise

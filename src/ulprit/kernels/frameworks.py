@@ -71,8 +71,17 @@ class Framework:
         """Around a kernel: what it allocates without writing holds NaN."""
         return nullcontext()
 
-    def with_gradients(self, function: Flat) -> Flat:
+    def with_gradients(self, function: Flat, weights: Sequence[Any] = ()) -> Flat:
+        """Its results, and then the gradients of its real arguments and of the weights."""
         raise UsageError("gradients need a kernel and a reference that are both in PyTorch, or both in JAX")
+
+    def weights(self, function: object) -> dict[str, Any]:
+        """A module's trainable ones, by name."""
+        return {}
+
+    def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:
+        """How many arrays would get a gradient from these results, besides the known ones."""
+        return 0
 
     def state(self, function: Flat, args: Sequence[Any]) -> Stated:
         """Raises if the function is not written for this framework. This one cannot see its steps."""
@@ -167,22 +176,21 @@ def converted(value: Any, target: Framework) -> Any:
         return target.new(to_host(value), value)
 
 
-def stated(function: Flat, args: Sequence[Any], gradients: bool = False) -> Stated:
+def stated(function: Flat, args: Sequence[Any], gradients: bool = False, weights: Sequence[Any] = ()) -> Stated:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # most come from the attempts that fail
-        return _stated(function, args, gradients)
+        return _stated(function, args, gradients, weights)
 
 
-def _stated(function: Flat, args: Sequence[Any], gradients: bool) -> Stated:
+def _stated(function: Flat, args: Sequence[Any], gradients: bool, weights: Sequence[Any]) -> Stated:
     """Tries the arguments' own framework, then the others, and last of all takes the function as one opaque step."""
     own = next(filter(None, map(framework_of, flattened(args))), NUMPY)
     errors: list[Exception] = []
     for framework in [own] if gradients else dict.fromkeys([own, NUMPY, *loaded()]):
         try:
             if framework is not DLPACK:
-                return framework.state(
-                    framework.with_gradients(function) if gradients else function, converted(list(args), framework)
-                )
+                flat = framework.with_gradients(function, weights) if gradients else function
+                return framework.state(flat, converted(list(args), framework))
         except (NoJudgement, UsageError):
             raise
         except Exception as error:

@@ -43,6 +43,7 @@ from ulprit.report.model import Report
 from ulprit.report.recording import record
 from ulprit.report.sections import Section
 from ulprit.report.source_lines import calling_line
+from ulprit.report.text import plural
 from ulprit.verdicts import Judgement, Kind
 
 REPEATS = 5
@@ -86,6 +87,13 @@ class Verification:
             raise UsageError("gradients need a kernel that returns its results and writes no argument")
         first = next(iter(self._given.values()), None)
         self._framework = first.framework if first else next(filter(None, map(framework_of, flattened(args))), NUMPY)
+        own_weights, others = (self._framework.weights(each) if gradients else {} for each in (kernel, reference))
+        alike = [name for name, each in own_weights.items() if name in others and each.shape == others[name].shape]
+        self._weights, self._reference_weights = (
+            {name: own_weights[name] for name in alike},
+            [others[name] for name in alike],
+        )
+        self._other_leaves = 0
         name, device = getattr(kernel, "__name__", type(kernel).__name__), self._framework.device(first and first.like)
         self._origin = name, device, calling_line(Path.cwd())
         self._ledger, self._notes, self._table = Ledger(), list[str](), [["inputs", "verdict", "could miss"]]
@@ -100,6 +108,12 @@ class Verification:
         if outcome.is_weak:
             warnings.warn(WEAK, stacklevel=3)
             self._notes.append(f"Warning: {WEAK}.")
+        if self._other_leaves:
+            reason = (
+                f"it also trains {plural(self._other_leaves, 'tensor')} whose gradient was not judged. "
+                "Pass each as an argument, or give two modules whose parameters have the same names and shapes"
+            )
+            self._record("other gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
         self._repeat(outputs)
         for others in (self._other_values(), self._other_layouts(layouts), self._other_sizes(lengths)):
             try:
@@ -179,17 +193,21 @@ class Verification:
         args = [
             placed[at].array if at in placed else converted(each, self._framework) for at, each in enumerate(self._args)
         ]
-        written = [placed[at] for at in contract.written]
+        written, weights = [placed[at] for at in contract.written], list(self._weights.values())
 
         def kernel(*own: Any) -> list[Any]:
             results = flattened(self._kernel(*own))
+            if self._gradients:
+                self._other_leaves = self._framework.count_other_leaves(results, [*own, *weights])
             return [each for each in results if not any(self._framework.shares(each, to.array) for to in written)]
 
         with self._framework.marking_new_memory():
-            results = _calling_the_kernel(self._framework.with_gradients(kernel) if self._gradients else kernel, *args)
+            results = _calling_the_kernel(
+                self._framework.with_gradients(kernel, weights) if self._gradients else kernel, *args
+            )
         outputs = named([to_host(each) for each in results])
         if self._gradients:
-            real = [each.name for each in arguments.values() if is_float(each.values)]
+            real = [*(each.name for each in arguments.values() if is_float(each.values)), *self._weights]
             names = [*(each.name for each in outputs[: -len(real)]), *(f"{GRADIENT} {name}" for name in real)]
             outputs = [Output(name, each.value) for name, each in zip(names, outputs, strict=True)]
         outputs += [Output(each.argument.name, to_host(each.array), each.before) for each in written]
@@ -218,7 +236,10 @@ class Verification:
 
     def _judged(self, arguments: Arguments, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
         persists = partial(self._persists, arguments, outputs, before)
-        outcome = judged(outputs, self._flat_reference(len(outputs)), before, self._gradients, persists=persists)
+        reference = self._flat_reference(len(outputs))
+        outcome = judged(
+            outputs, reference, before, self._gradients, persists=persists, weights=self._reference_weights
+        )
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _persists(
@@ -230,16 +251,19 @@ class Verification:
         if all(changed[at] is each.values for at, each in arguments.items()):
             return None
 
-        def error(own: list[Output], args: list[Any]) -> Array:
+        def truth_and_error(own: list[Output], args: list[Any]) -> tuple[Array, Array]:
             at = [each.name for each in own].index(name)
-            true = stated(self._flat_reference(len(own)), args, self._gradients).evaluate(Noise(Model(), 0))[at]
-            return np.asarray(widen(np.asarray(own[at].value)) - true)
+            reference = stated(self._flat_reference(len(own)), args, self._gradients, self._reference_weights)
+            true = reference.evaluate(Noise(Model(), 0))[at]
+            return np.asarray(true), np.asarray(widen(np.asarray(own[at].value)) - true)
 
         try:
             again, _, moved = self._launched({at: replace(each, values=changed[at]) for at, each in arguments.items()})
-            return is_the_same_error(error(outputs, before), error(again, moved))
+            truths, errors = zip(truth_and_error(outputs, before), truth_and_error(again, moved), strict=True)
         except (KernelError, NoJudgement):  # these inputs are refused, so the question stays open
             return None
+        # Where the true result has become another one, so may a mistake's error.
+        return is_the_same_error(*errors) or (False if is_the_same_error(*truths) else None)
 
     def _repeat(self, first: list[Output]) -> None:
         varies = False

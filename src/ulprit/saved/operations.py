@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,11 +12,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import scipy.linalg
 
+from ulprit.core.arithmetic import arithmetic, shortcut
 from ulprit.core.ball import Ball
 from ulprit.core.call import Call, Output
 from ulprit.core.formats import Array, is_float, widen
 from ulprit.core.rule import Rule, Witness
-from ulprit.core.sums import contract
+from ulprit.core.sums import BAND_WIDTH, contract
 from ulprit.errors import UsageError
 from ulprit.rules import RULES
 from ulprit.saved import matlab_integers, matlab_numbers
@@ -162,6 +164,20 @@ def _fft(is_forward: bool, count: int, given: Given) -> Iterator[Reading]:
         yield from _reading("_fft_c2c", arguments, [fitted(result, x.shape)], convention)
 
 
+def _error_of_an_fft(a: Array, b: Array) -> float:
+    """4·u·√(3·log₂N)·(‖a‖‖b‖/√N + max|a*b|), for a convolution of N elements by three transforms.
+
+    Each transform has log₂N rounds, whose errors are spread evenly, or stay with the largest value. Like the typical
+    band of a sum this is statistical. It does not hold for twiddle factors that come from a recurrence.
+    """
+    from scipy import signal
+
+    whole = signal.fftconvolve(a, b)
+    size = np.linalg.norm(a) * np.linalg.norm(b) / math.sqrt(whole.size) + np.abs(whole).max()
+    u = arithmetic().accumulator.u
+    return float(np.nan_to_num(BAND_WIDTH * u * math.sqrt(3 * math.log2(2 * whole.size)) * size, posinf=0))
+
+
 def _convolution(given: Given) -> Iterator[Reading]:
     x, taps = (each.ravel() if each.size == max(each.shape, default=1) else each for each in given.inputs)
     if x.ndim != taps.ndim:
@@ -178,7 +194,10 @@ def _convolution(given: Given) -> Iterator[Reading]:
             from scipy import signal  # it takes a second to load
 
             convolve = partial(signal.convolve, method="direct")
-            return contract(lambda left, right: convolve(left, right)[window], a, b, min(a.size, b.size))
+            result = contract(lambda left, right: convolve(left, right)[window], a, b, min(a.size, b.size))
+            if result.is_integer or not shortcut("an FFT spreads the rounding errors of large values over the result"):
+                return result
+            return result.widened(_error_of_an_fft(a.value, b.value))
 
         result = fitted(given.results[0], [each.stop - each.start for each in window])
         yield from _reading(Rule(define, Witness((0, 1))), (x, taps), [result], convention)

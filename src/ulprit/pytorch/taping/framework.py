@@ -64,14 +64,27 @@ class PyTorch(Framework):
     def marking_new_memory(self) -> AbstractContextManager[Any]:
         return hooks.observed_only_by(hooks.Mode(_marking))
 
-    def with_gradients(self, function: Flat) -> Flat:
+    def with_gradients(self, function: Flat, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:
             with torch.enable_grad():
                 args = tuple(each.detach().requires_grad_() if _is_real(each) else each for each in args)
                 results = function(*args)
-                return [*results, *gradients_of(results, list(filter(_is_real, args)))]
+                return [*results, *gradients_of(results, [*filter(_is_real, args), *weights])]
 
         return differentiated
+
+    def weights(self, function: object) -> dict[str, Any]:
+        module = getattr(function, "__self__", function)
+        named = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
+        return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad and _is_real(each)}
+
+    def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:
+        waiting, nodes = [each.grad_fn for each in results if self.owns(each)], set[Any]()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                waiting += [each for each, _ in node.next_functions]
+        return len({id(each.variable) for each in nodes if hasattr(each, "variable")} - set(map(id, known)))
 
     def state(self, function: Flat, args: Sequence[Any]) -> Stated:
         tape = Tape()
