@@ -17,6 +17,8 @@ import ulprit
 def _described(value):
     if not isinstance(value, torch.Tensor):
         return {"values": repr(value)}
+    if torch._is_functional_tensor(value):  # one that has escaped its transform
+        value = torch._from_functional_tensor(value)
     with torch.inference_mode(value.is_inference()), torch.no_grad():
         return _of_a_tensor(value)
 

@@ -89,6 +89,12 @@ def test_every_subgradient_is_valid(kernel, reference):
     assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict in ("exact", "rounding")
 
 
+def test_any_winner_of_a_wide_tie_is_valid():
+    x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
+    report = ulprit.verify(lambda x: x.max(-1).values, lambda x: x.amax(-1), (x,), gradients=True, quiet=True)
+    assert report.verdict in ("exact", "rounding"), str(report)
+
+
 def test_a_kink_excuses_no_other_gradient():
     def leaking(x, m):
         return (x.relu() * m).detach() + (x - x.detach()) * (x >= 0)

@@ -133,3 +133,20 @@ def test_the_gradients_of_parameters_are_judged_or_listed():
     report = ulprit.verify(lambda x: faulty(x) + 0, reference, (x,), gradients=True, quiet=True)
     assert "2 tensors whose gradient was not judged" in str(report)
     assert all(each.grad is None for each in [*faulty.parameters(), *reference.parameters()])
+
+
+def test_a_weight_that_is_stored_transposed_is_not_held_to_its_namesake():
+    class ByColumns(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    reference, kernel = torch.nn.Linear(8, 8), ByColumns(8, 8)
+    kernel.load_state_dict({"weight": reference.weight.T, "bias": reference.bias})
+    report = ulprit.verify(kernel, reference, (torch.randn(20, 8),), gradients=True, quiet=True)
+    assert report.verdict == "rounding" and "1 tensor whose gradient was not judged" in str(report)
+
+
+def test_a_sparse_gradient_keeps_nothing_else_from_being_judged():
+    model = torch.nn.Sequential(torch.nn.Embedding(10, 8, sparse=True), torch.nn.Linear(8, 3))
+    report = ulprit.verify(model, model, (torch.arange(5),), gradients=True, quiet=True)
+    assert report.verdict == "rounding" and "1 tensor whose gradient was not judged" in str(report)

@@ -54,9 +54,9 @@ def test_unwritten_memory_that_does_not_matter(program):
     assert not accusations(report), str(report)
 
 
-def masked_attention(length):
-    keys, query = torch.empty(16, 8), torch.randn(1, 8)
-    keys[:5] = torch.randn(5, 8)
+def masked_attention(length, queries=1, size=8, dtype=torch.float32):
+    keys, query = torch.empty(16, size, dtype=dtype), torch.randn(queries, size, dtype=dtype) * 8
+    keys[:5] = torch.randn(5, size)
     return (query @ keys.T).masked_fill(torch.arange(16) >= length, -torch.inf).softmax(-1)
 
 
@@ -70,6 +70,11 @@ def overwritten_later():
     "program",
     [
         lambda: masked_attention(5),
+        lambda: masked_attention(5, 8, 64),
+        lambda: masked_attention(5, 8, 64, torch.float64),
+        lambda: masked_attention(5, 8, 128, torch.float16),
+        lambda: (half_filled().exp() * torch.tensor([[1], [0]])).sum(),
+        lambda: (half_filled(torch.float16).square() * torch.tensor([[1], [0]])).sum(),
         lambda: torch.nn.Linear(4, 3)(half_filled())[:1].sum().backward(),
         lambda: half_filled().exp().T[:, 0],
         lambda: (half_filled() > 0)[0].sum().item(),

@@ -223,6 +223,13 @@ def test_a_convolution_by_fft_is_no_bug_and_hides_none(compare, dtype, signal):
     assert list(report["subjects"].values()) in (["imprecise", "bug"], ["rounding", "bug"])
 
 
+def test_one_wrong_element_among_exact_ones_is_no_fft(compare):
+    x, taps = (np.random.default_rng(0).integers(-3, 4, size).astype(np.float32) for size in (1000, 31))
+    x[100] = 2e6
+    np.savez("run.npz", x=x, taps=taps, y=np.convolve(x, taps) + np.eye(1030, dtype=np.float32)[700])
+    assert compare("run.npz:y", "--op", "conv", "--input", "run.npz:x", "--input", "run.npz:taps")[0] == 1
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

@@ -262,6 +262,39 @@ def test_another_order_of_axes_at_the_end_is_told(diff):
     assert "in another order" in text and "the runs agree" not in text
 
 
+def test_a_read_of_the_original_does_not_vouch_for_its_transpose(diff):
+    def program(transposes):
+        y = X.exp()
+        return y.T if transposes else y, y.sum()
+
+    assert "the runs agree" not in answer(diff(lambda: program(False), lambda: program(True)))
+
+
+def written_into(y, change):
+    y[5] = torch.from_numpy(np.full(y.shape[1], change, np.float32))
+    return y.exp()
+
+
+def joined_with(y, change):
+    return torch.cat([*[y] * 6, torch.from_numpy(np.full(y.shape, change, np.float32))])
+
+
+def masked_or_not(y, change):
+    return [y * 1, y.masked_fill(y > y.max() - 1e-3, 0)][change].tanh()
+
+
+@pytest.mark.parametrize("then", [written_into, joined_with, masked_or_not])
+def test_other_data_or_wiring_behind_a_rounding_difference_is_not_rounding(diff, then):
+    def program(kernels, change):
+        with simulator.replaced(kernels):
+            y = (X.to("sim") @ W.to("sim")).cpu()
+        then(y, change)
+
+    blocked = {"mm": variations.blocked_product(8)}
+    assert "not a bug" in answer(diff(lambda: program({}, 0), lambda: program(blocked, 0)))
+    assert "not a bug" not in answer(diff(lambda: program({}, 0), lambda: program(blocked, 1)))
+
+
 def test_a_transpose_that_a_call_reads_raises_no_doubt(diff):
     other = X.T.contiguous()
     assert "the runs agree in every bit" in answer(diff(X.exp, lambda: other.T.contiguous().exp()))

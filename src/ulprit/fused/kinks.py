@@ -66,7 +66,9 @@ class _Sides:
         rounding = math.sqrt(u) * largest.max(initial=0)
         # An element that sums over many kinks takes many values, and the runs have shown only some.
         has_many = np.any(np.minimum(jumps - low, high - jumps) > JUMP * largest, 0)
-        reach = np.where(has_many, 2 * largest, 0)
+        # One that seldom wins its tie may have a side that no run has shown.
+        is_rare = np.count_nonzero(np.abs(jumps - np.median(jumps, 0)) > JUMP * largest, 0) < 2 * PAIRS / 4
+        reach = 2 * np.where(is_rare, largest.max(initial=0), np.where(has_many, largest, 0))
         valid = np.clip(jump, np.minimum(low, -reach) - rounding, np.maximum(high, reach) + rounding)
         valid = np.where(largest > 0, valid, 0)
         for axes in [*((axis,) for axis in range(jump.ndim)), tuple(range(jump.ndim))]:

@@ -88,7 +88,7 @@ class Verification:
         first = next(iter(self._given.values()), None)
         self._framework = first.framework if first else next(filter(None, map(framework_of, flattened(args))), NUMPY)
         own_weights, others = (self._framework.weights(each) if gradients else {} for each in (kernel, reference))
-        alike = [name for name, each in own_weights.items() if name in others and each.shape == others[name].shape]
+        alike = [name for name, each in own_weights.items() if name in others and _are_equal(each, others[name])]
         self._weights, self._reference_weights = (
             {name: own_weights[name] for name in alike},
             [others[name] for name in alike],
@@ -111,7 +111,7 @@ class Verification:
         if self._other_leaves:
             reason = (
                 f"it also trains {plural(self._other_leaves, 'tensor')} whose gradient was not judged. "
-                "Pass each as an argument, or give two modules whose parameters have the same names and shapes"
+                "Pass each as an argument, or give two modules whose parameters have the same names and values"
             )
             self._record("other gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
         self._repeat(outputs)
@@ -208,7 +208,10 @@ class Verification:
         outputs = named([to_host(each) for each in results])
         if self._gradients:
             real = [*(each.name for each in arguments.values() if is_float(each.values)), *self._weights]
-            names = [*(each.name for each in outputs[: -len(real)]), *(f"{GRADIENT} {name}" for name in real)]
+            names = [
+                *(each.name for each in outputs[: len(outputs) - len(real)]),
+                *(f"{GRADIENT} {name}" for name in real),
+            ]
             outputs = [Output(name, each.value) for name, each in zip(names, outputs, strict=True)]
         outputs += [Output(each.argument.name, to_host(each.array), each.before) for each in written]
         if not outputs:
@@ -341,6 +344,12 @@ def _missable(share: float | None) -> str:
 
 def _same(first: Output, second: Output) -> bool:
     return first.value is not None and second.value is not None and same_bits(first.value, second.value)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """But for a cast. A weight of the same name may be stored transposed."""
+    a, b = to_host(first), to_host(second)
+    return np.array_equal(a.astype(b.dtype), b) or np.array_equal(a, b.astype(a.dtype))
 
 
 def _needs(function: Callable[..., Any], count: int) -> bool:

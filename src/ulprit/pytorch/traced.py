@@ -43,6 +43,7 @@ DEFINED_OUTPUTS = {
 
 SELECTIONS = frozenset({"select", "slice", "diagonal", "narrow", "unfold"})
 REORDERINGS = frozenset({"t", "transpose", "permute"})
+MOST_UNREAD = 16  # of one storage. Earlier ones count as never read
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,17 @@ class _Written:
     fingerprint: int | None
 
 
+@dataclass(frozen=True)
+class _Reordering:
+    writer: Writer
+    where: Where
+    indices: str
+    before: tuple[int, ...]  # the strides of what was reordered
+
+
 _writers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Written] = weakref.WeakKeyDictionary()
 # Reorderings of a storage that no call has read since. One that reads it shows the order in its input's hash.
-_unread: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[Writer, Where, str]]] = weakref.WeakKeyDictionary()
+_unread: weakref.WeakKeyDictionary[torch.UntypedStorage, list[_Reordering]] = weakref.WeakKeyDictionary()
 _where = lru_cache(maxsize=2**14)(where)
 
 
@@ -97,18 +106,21 @@ def note_view(schema: Schema, args: Sequence[Any]) -> None:
         place, indices = _where(calling_site().line, writer.root), repr(args[1:])
         writer.note_selection(place, indices)
         if storage is not None:
-            _unread.setdefault(storage, []).append((writer, place, indices))
+            _unread.setdefault(storage, []).append(_Reordering(writer, place, indices, args[0].stride()))
 
 
 def _pass_on_reorderings(arguments: dict[str, Any], copy: torch.Tensor | None) -> None:
     """Copies are not compared, so their results take over what their inputs had waiting."""
-    storages = (each for each in map(_storage, tensors_in(arguments)) if each is not None)
-    waiting = [each for storage in storages for each in _unread.pop(storage, ())]
+    waiting = []
+    for tensor in tensors_in(arguments):
+        if (storage := _storage(tensor)) is not None and storage in _unread:
+            waiting += [each for each in _unread[storage] if each.before != tensor.stride()]
+            _unread[storage] = [each for each in _unread[storage] if each.before == tensor.stride()][-MOST_UNREAD:]
     if copy is None:
-        for writer, place, indices in waiting:
-            writer.note_selection(place, indices, times=-1)
+        for each in waiting:
+            each.writer.note_selection(each.where, each.indices, times=-1)
     elif waiting and (storage := _storage(copy)) is not None:
-        _unread.setdefault(storage, []).extend(waiting)
+        _unread.setdefault(storage, []).extend(replace(each, before=()) for each in waiting)
 
 
 def _generator_state(event: Event) -> bytes:
@@ -133,6 +145,14 @@ def _outputs(schema: Schema | None, event: Event, result: Any) -> list[torch.Ten
         count for part, count in DEFINED_OUTPUTS.items() if part in schema.base and "backward" not in schema.base
     )
     return outputs[::-1] if _role(schema, event.arguments) is Role.DECISION else outputs[: next(defined, None)]
+
+
+def _writes_a_part(schema: Schema, outputs: list[torch.Tensor]) -> bool:
+    """Of an earlier result. No later call could tell what such a copy has brought in from what was there."""
+    return bool(schema.written) and any(
+        (storage := _storage(each)) is not None and storage in _writers and each.numel() < storage_length(each)
+        for each in outputs
+    )
 
 
 @contextmanager
@@ -187,7 +207,7 @@ def traced(
             },
             repr(list(map_tensors(lambda _: None, arguments).values())) + code,
             generator,
-            schema is not None and schema.base in COPIES,
+            schema is not None and schema.base in COPIES and not _writes_a_part(schema, outputs),
             is_building_a_module(),
             event.method in (Method.CHECKSUM, Method.REPEAT, Method.EAGER),
         )

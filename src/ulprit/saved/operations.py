@@ -13,10 +13,11 @@ import numpy as np
 import scipy.linalg
 
 from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball
+from ulprit.core.ball import Ball, distance
 from ulprit.core.call import Call, Output
+from ulprit.core.error_shape import EVEN_SPREAD
 from ulprit.core.formats import Array, is_float, widen
-from ulprit.core.rule import Rule, Witness
+from ulprit.core.rule import Outputs, Rule, Witness
 from ulprit.core.sums import BAND_WIDTH, contract
 from ulprit.errors import UsageError
 from ulprit.rules import RULES
@@ -190,14 +191,16 @@ def _convolution(given: Given) -> Iterator[Reading]:
     }
     for convention, window in windows.items():
 
-        def define(a: Ball, b: Ball, window: Any = tuple(window)) -> Ball:
+        def define(a: Ball, b: Ball, window: Any = tuple(window), *, got: Outputs) -> Ball:
             from scipy import signal  # it takes a second to load
 
             convolve = partial(signal.convolve, method="direct")
             result = contract(lambda left, right: convolve(left, right)[window], a, b, min(a.size, b.size))
             if result.is_integer or not shortcut("an FFT spreads the rounding errors of large values over the result"):
                 return result
-            return result.widened(_error_of_an_fft(a.value, b.value))
+            # Its noise reaches most elements, so the bound is lowered to what the bulk of the errors bears out.
+            bulk = np.quantile(distance(widen(got[0]), result.value), 0.75, method="lower") if result.size else 0.0
+            return result.widened(min(_error_of_an_fft(a.value, b.value), EVEN_SPREAD * float(bulk)))
 
         result = fitted(given.results[0], [each.stop - each.start for each in window])
         yield from _reading(Rule(define, Witness((0, 1))), (x, taps), [result], convention)

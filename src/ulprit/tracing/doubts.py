@@ -93,9 +93,10 @@ def other_parts(comparison: Comparison) -> Iterator[str]:
     if not (a.has_marks and b.has_marks and a.is_whole and b.is_whole) or shapes[0] != shapes[1]:
         return
     totals = [sum(total for each in own.selections.values() for *_, total in each) % 2**64 for own in (a, b)]
-    for code in {**a.selections, **b.selections} if totals[0] != totals[1] else ():
+    is_reworded = totals[0] == totals[1] and a.selections.keys() != b.selections.keys()
+    for code in () if is_reworded else {**a.selections, **b.selections}:
         lines = [own.selections.get(code, []) for own in (a, b)]
-        if [each[1:] for each in lines[0]] != [each[1:] for each in lines[1]]:
+        if sorted(each[1:] for each in lines[0]) != sorted(each[1:] for each in lines[1]):
             where = max(lines, key=len)[0][0]
             what = "other parts of a tensor, or its axes in another order"
             yield f"The runs take {what}, at {where}, so their results need not agree."

@@ -92,7 +92,7 @@ def sources(comparison: Comparison) -> list[Source]:
 
 
 def _wiring(comparison: Comparison, sides: list[_Side], hands_on: Array) -> Iterator[Source]:
-    """Layouts and the order of operands may differ lawfully, so only where the difference jumps too."""
+    """Layouts and the order of operands may differ lawfully, so those count only where the difference jumps too."""
     a, b = (side.pair[side.writers] for side in sides)
     is_rewired = comparison.views_differ | ((a != b) & (a >= 0) & (b >= 0)).any(1)
     sizes = np.append(comparison.size, 0)
@@ -103,10 +103,11 @@ def _wiring(comparison: Comparison, sides: list[_Side], hands_on: Array) -> Iter
     ).T
     own = sides[0].trace.columns["signature"][sides[0].paired]
     jumps = comparison.size > factors[own] * np.maximum(handed, roundoffs[own])
-    for each in _grouped(Origin.WIRING, hands_on & is_rewired & jumps & ~reads_a_gap, comparison):
-        yield replace(
-            each, grows_from=max(float(handed[int(each.position)]), float(roundoffs[own[int(each.position)]]))
-        )
+    are_known = (a >= 0) & (b >= 0)
+    reads_others = (np.sort(np.where(are_known, a, -1)) != np.sort(np.where(are_known, b, -1))).any(1)
+    for each in _grouped(Origin.WIRING, hands_on & ((is_rewired & jumps) | reads_others) & ~reads_a_gap, comparison):
+        at = int(each.position)
+        yield replace(each, grows_from=max(float(handed[at]), float(roundoffs[own[at]]))) if jumps[at] else each
 
 
 def rounding_of(dtypes: Iterable[str]) -> tuple[float, int]:

@@ -119,6 +119,9 @@ class Writer:
         ]
         writers = [each.writer for each in inputs] + [OUTSIDE] * INPUTS
         writers[INPUTS - 1] = SEVERAL if len(inputs) > INPUTS else writers[INPUTS - 1]
+        # The last slot's hash would let an earlier difference in one of its inputs stand for new data in another.
+        outside = [each.fingerprint[0] for each in inputs[INPUTS - 1 :] if each.writer == OUTSIDE]
+        views = call.generator + repr(outside).encode() * (len(inputs) > INPUTS)
         shortcut = next((each.cause for each in call.judgement.problems if each.cause in SHORTCUTS[1:]), None)
         types = [tuple((each.dtype, each.shape) for each in own) for own in (inputs[:INPUTS], outputs[:OUTPUTS])]
         marks = {
@@ -138,7 +141,7 @@ class Writer:
                 is_copy,
                 call.is_initial,
                 xxhash.xxh3_64_intdigest(call.options.encode()),
-                xxhash.xxh3_64_intdigest(call.generator),
+                xxhash.xxh3_64_intdigest(views),
                 writers[:INPUTS],
                 in_slots([each.fingerprint for each in inputs], INPUTS),
                 in_slots([each.fingerprint for each in outputs], OUTPUTS),

@@ -75,7 +75,14 @@ class PyTorch(Framework):
 
     def weights(self, function: object) -> dict[str, Any]:
         module = getattr(function, "__self__", function)
-        named = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
+        if not isinstance(module, torch.nn.Module):
+            return {}
+        sparse = {
+            id(each.weight)
+            for each in module.modules()
+            if getattr(each, "sparse", None) is True and hasattr(each, "weight")
+        }
+        named = (pair for pair in module.named_parameters() if id(pair[1]) not in sparse)  # a tape has no such layout
         return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad and _is_real(each)}
 
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:

@@ -17,7 +17,7 @@ import torch
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.ball import Ball, distance
 from ulprit.core.call import Call, Output
-from ulprit.core.formats import Array, widen
+from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.rule import NoJudgement, Property
 from ulprit.pytorch.observation import Observation
 from ulprit.pytorch.recorder import Recorder
@@ -210,6 +210,17 @@ def _compared(output: Output, *stated: Any) -> Iterator[_Dependence]:
     got, first = np.asarray(output.value), stated[0]
     one, *others = (np.asarray(each.value if isinstance(each, Ball) else each) for each in stated)
     if all(each.shape == got.shape for each in (one, *others)):
-        is_rounded = np.asarray(first.radii > 0) if isinstance(first, Ball) else np.zeros(got.shape, bool)
-        depends = np.asarray(np.any([distance(widen(one), widen(each)) > 0 for each in others], 0))
-        yield _Dependence(output.name, got, [each.astype(got.dtype) for each in others], depends, is_rounded)
+        radii = first.radii if isinstance(first, Ball) else np.zeros(got.shape)
+        # The two evaluations may round differently.
+        depends = np.any([distance(widen(one), widen(each)) > np.nan_to_num(radii, posinf=0) for each in others], 0)
+        might_be = [_finite(each, got) for each in others]
+        yield _Dependence(output.name, got, might_be, np.asarray(depends), np.asarray(radii > 0))
+
+
+def _finite(other: Array, got: Array) -> Array:
+    """In the result's dtype. An overflow that only the made-up contents cause must not get past a mask."""
+    other = other.astype(got.dtype)
+    if (own := format_of(got.dtype)) is None:
+        return other
+    bounded = np.nan_to_num(widen(other), nan=own.largest, posinf=own.largest, neginf=-own.largest)
+    return np.where(np.isfinite(got), bounded.astype(got.dtype), other)
