@@ -149,8 +149,10 @@ def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[An
     """
     __tracebackhide__ = True
     from ulprit.kernels.assertion import complaint
+    from ulprit.kernels.frameworks import keeping_state
 
-    verdict, text = complaint(actual, reference, args)
+    with keeping_state(reference):
+        verdict, text = complaint(actual, reference, args)
     if verdict in ("bug", "unchecked") or (strict and verdict == "imprecise"):
         raise AssertionError(text)
     if text:
@@ -198,9 +200,10 @@ def verify(
     lowest and highest valid value by position. `sizes` maps the length of an axis to others to try, and True picks
     them. `out` and `quiet` are as for `check`. A finding raises nothing.
     """
+    from ulprit.kernels.frameworks import keeping_state
     from ulprit.kernels.verification import Contract, Verification
 
-    with _claimed(out) as folder:
+    with _claimed(out) as folder, keeping_state(kernel, reference):
         contract = Contract(outputs, inplace, ranges or {})
         report = Verification(kernel, reference, args, contract, gradients).run(sizes, layouts)
         _hand_over(report, folder, quiet)

@@ -59,6 +59,14 @@ def test_what_is_rounded_may_jump(last):
     ulprit.assert_correct(last(x.sigmoid()), lambda x: last(x.sigmoid()), (x,), strict=True)
 
 
+def test_an_index_between_two_winners_is_not_one():
+    x = torch.zeros(4, 200).bfloat16()
+    x[:, [3, 190]] = 1
+    ulprit.assert_correct(torch.full((4,), 190), lambda x: x.sigmoid().argmax(-1), (x,))
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(torch.full((4,), 100), lambda x: x.sigmoid().argmax(-1), (x,))
+
+
 def test_a_result_without_a_useful_bound_is_unchecked_unless_it_is_zero():
     def chaotic(x):
         return ((x + 10) * 1e7).sin()

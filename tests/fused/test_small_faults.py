@@ -44,6 +44,13 @@ def test_a_wrong_temperature_or_factor_is_a_bug(language, dtype, factor):
             ulprit.assert_correct(wrong, reference, args)
 
 
+def test_a_bfloat16_loss_that_counts_its_padding_is_caught():
+    x, labels = normal(32, 1000, dtype=torch.bfloat16), torch.arange(32).masked_fill(torch.arange(32) < 4, -100)
+    ulprit.assert_correct(F.cross_entropy(x, labels), F.cross_entropy, (x, labels), strict=True)
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(F.cross_entropy(x, labels, reduction="none").mean(), F.cross_entropy, (x, labels))
+
+
 def test_one_row_with_a_wrong_factor_is_named():
     x = normal(12, 200, dtype=torch.bfloat16)
     result = x.softmax(-1)
@@ -69,13 +76,14 @@ def test_another_formula_is_not_called_imprecise():
     assert ulprit.verify(lambda x, w: block(x, w, approximate="tanh"), block, args, quiet=True).verdict == "bug"
 
 
+def gelu_with(constant):
+    return lambda x: x / 2 * (1 + (0.7978845608 * (x + constant * x**3)).tanh())
+
+
 @pytest.mark.parametrize(
     ("kernel", "reference"),
     [
-        (
-            lambda x: x / 2 * (1 + (0.7978845608 * (x + 0.044175 * x**3)).tanh()),
-            lambda x: F.gelu(x, approximate="tanh"),
-        ),
+        *((gelu_with(each), lambda x: F.gelu(x, approximate="tanh")) for each in (0.044175, 0.044751)),
         (lambda x: (x + 1.571).sin(), torch.cos),
         (lambda x: x.cos() + 3e-4, torch.cos),
         (lambda x: (3.1416 * x).sin(), lambda x: (torch.pi * x).sin()),

@@ -150,3 +150,25 @@ def test_a_sparse_gradient_keeps_nothing_else_from_being_judged():
     model = torch.nn.Sequential(torch.nn.Embedding(10, 8, sparse=True), torch.nn.Linear(8, 3))
     report = ulprit.verify(model, model, (torch.arange(5),), gradients=True, quiet=True)
     assert report.verdict == "rounding" and "1 tensor whose gradient was not judged" in str(report)
+
+
+@pytest.mark.parametrize("power", [0, 2])
+def test_a_loss_has_to_scale_with_the_gradient_from_above(power):
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x.square().sum()
+
+        @staticmethod
+        def backward(context, above):
+            return 2 * context.saved_tensors[0] * above**power
+
+    report = ulprit.verify(Loss.apply, lambda x: x.square().sum(), (torch.randn(9),), gradients=True, quiet=True)
+    assert report.verdict == "bug"
+
+
+def test_trials_leave_running_statistics_as_they_were():
+    kernel, reference = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4)
+    ulprit.verify(kernel, reference, (torch.randn(9, 4),), quiet=True)
+    assert all(each.running_var.eq(1).all() and each.num_batches_tracked == 0 for each in (kernel, reference))

@@ -13,7 +13,7 @@ from ulprit.simulator import faults
 def test_checks_take_their_share_and_spread_over_signatures_and_time(monkeypatch):
     """On a made-up clock: steps of ten calls, whose checks cost from 1 to 10 times the call."""
     clock = [0.0]
-    monkeypatch.setattr(budget.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(budget.clock, "monotonic", lambda: clock[0])
     account, checks, steps = budget.Budget(5), collections.Counter(), set()
     for step in range(20_000):
         for signature in range(10):

@@ -1,7 +1,9 @@
 """A slice of benchmarks/transparency.py, and the programs that a mode alone would change."""
 
 import gc
+import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from scoreboard.real_faults import is_known
 from torch.utils._python_dispatch import TorchDispatchMode
 from unchanged import modes, outcomes, programs
 
+import ulprit
 from ulprit.simulator import faults
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -107,3 +110,11 @@ def test_an_error_in_torchscript_keeps_its_message():
     function = torch.jit.trace(lambda x: x @ x, torch.ones(2, 2))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         checked(function, torch.ones(2, 3))
+
+
+def test_a_mocked_clock_is_left_to_the_program():
+    with ulprit.check(quiet=True) as report, mock.patch("time.monotonic", side_effect=[1, 2]):
+        start = time.monotonic()
+        torch.ones(3).exp()
+        assert time.monotonic() - start == 1
+    assert not report.findings

@@ -50,8 +50,8 @@ def is_systematic(measure: Measure) -> bool:
 
 
 def may_be_smooth(measure: Measure) -> bool:
-    """Whether the error's size is a smooth function of the value, whatever its sign, or there are too few to tell."""
-    values, relative = _relative_errors(measure)
+    """Whether the size of the misfits is a smooth function of the value, or there are too few to tell."""
+    values, relative = _relative_errors(measure, measure.wrong)
     sizes = np.abs(relative)
     return bool(values.size < ENOUGH_ELEMENTS or np.median(np.abs(np.diff(sizes))) < SMOOTH * np.median(sizes))
 
@@ -135,6 +135,20 @@ def is_the_same_error(first: Array, second: Array) -> bool:
     return bool(np.linalg.norm(first - second) < SMOOTH * np.linalg.norm(first))
 
 
+def are_unrelated(first: Array, second: Array) -> bool:
+    """Of two runs' errors: alike in size, and with a cosine below one half."""
+    first, second = (np.nan_to_num(np.ravel(each), posinf=0, neginf=0) for each in (first, second))
+    one, other = np.linalg.norm(first), np.linalg.norm(second)
+    return bool(SMOOTH * one < other < one / SMOOTH and np.vdot(first, second).real < one * other / 2)
+
+
+def may_have_stalled(measure: Measure) -> bool:
+    """Whether some elements are off by more than an eighth, and all of those are too small, with the right sign."""
+    shares = np.real(widen(measure.got) / measure.expected)[np.abs(measure.expected) >= usual_size(measure) / 2]
+    far = shares[np.abs(shares - 1) > 1 / 8]
+    return bool(far.size and np.all((far > 0) & (far < 1)))
+
+
 def is_one_product(measure: Measure) -> bool:
     """Whether the errors of a matrix, less their rows' and columns' means, are nearly of rank one."""
     if measure.got.ndim != 2 or min(measure.got.shape) < ENOUGH_ELEMENTS:
@@ -169,9 +183,9 @@ def _signed_ratios(measure: Measure) -> Array:
     return np.asarray(measure.ratio[usable] * np.where(is_larger, 1, -1))
 
 
-def _relative_errors(measure: Measure) -> tuple[Array, Array]:
+def _relative_errors(measure: Measure, among: Array | bool = True) -> tuple[Array, Array]:
     """By value. One sample from each step of the coarsest format, or neighbours would share the same rounding."""
-    usable = np.isfinite(measure.expected) & np.isfinite(measure.error) & (measure.expected != 0)
+    usable = np.isfinite(measure.expected) & np.isfinite(measure.error) & (measure.expected != 0) & among
     expected, got = widen(measure.expected[usable]), widen(measure.got[usable])
     step = BFLOAT16.ulp(expected.real)
     _, samples = np.unique(np.floor(expected.real / step) * step, return_index=True)

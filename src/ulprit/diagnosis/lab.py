@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from scipy import special
 
+from ulprit.containment import clock
 from ulprit.core.comparison import Measure
 from ulprit.core.formats import Array, widen
 from ulprit.diagnosis.trial import HOST, Trial
@@ -138,7 +138,7 @@ class Bench(Protocol):
     def has_valid_shapes(self, trial: Trial) -> bool: ...
 
     def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
-        """Repeat until there are that many runs or failures, or until `time.monotonic()` passes the deadline."""
+        """Repeat until there are that many runs or failures, or until `clock.monotonic()` passes the deadline."""
 
 
 def rate_of(failures: int, runs: int) -> Rate:
@@ -159,7 +159,7 @@ class Lab:
     _controls: dict[Trial, Outcome] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.deadline = time.monotonic() + self.budget
+        self.deadline = clock.monotonic() + self.budget
         self.clarity = min(CLEAR, self.subject.misfit.ratio / 2) if self.subject.misfit else 1.0
         if self.subject.misfit is not None:  # the program has run it, and it may be too large to run again
             self._outcomes[self.subject.trial] = Outcome(1, 1, self.subject.misfit, is_complete=True)
@@ -167,7 +167,7 @@ class Lab:
     @contextmanager
     def share(self, part: float) -> Iterator[None]:
         """Lets one step take at most this part of the time that is left."""
-        whole, now = self.deadline, time.monotonic()
+        whole, now = self.deadline, clock.monotonic()
         self.deadline = now + part * (whole - now)
         try:
             yield
@@ -265,7 +265,7 @@ class Lab:
     def _has_time(self, elements: int) -> bool:
         share = elements / max(self.subject.trial.elements, 1)
         expected = self.subject.seconds * share if elements > CHEAP_ELEMENTS else 0.0
-        fits = time.monotonic() + expected < self.deadline
+        fits = clock.monotonic() + expected < self.deadline
         self.ran_out = self.ran_out or not fits
         return fits
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import takewhile
 
 import numpy as np
@@ -20,7 +20,7 @@ from ulprit.core.error_shape import usual_size
 from ulprit.core.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Evaluation, Model, Noise
-from ulprit.fused.runs import Edges, Pushed, Ranked, Repicked, Sized, Tainted, Watching, finite
+from ulprit.fused.runs import REALLY_ROUNDED, Biased, Edges, Pushed, Ranked, Repicked, Sized, Tainted, Watching, finite
 
 FALSE_ALARMS = 1e-6  # for each judged call
 FEWEST_RUNS, MOST_RUNS = 4, 32
@@ -42,6 +42,9 @@ class Band:
     a smooth function's deviations cancel, and what is left counts likewise. An input does not jump, nor does
     what `Tainted` finds to be computed exactly.
 
+    A loop that adds one constant rounds the same way in every turn. So the error of a run that really rounds each step
+    is added too.
+
     An integer lies between the lowest and the highest answer of all these runs. Ties can have more winners than there
     are runs, so one that depends on a pick, and has been seen to change, may be any index.
 
@@ -61,6 +64,7 @@ class Band:
         self._answers = {
             at: (each, each) for at, each in enumerate(self.values) if each is not None and not is_float(each)
         }
+        self._seen: dict[int, list[Array]] = {at: [] for at in self._answers}
         if true_run.edges and self.steps:
             with np.errstate(all="ignore"):
                 self.model = replace(model, exact=self._exact_operands())
@@ -80,6 +84,7 @@ class Band:
     def _noted(self, results: list[Array]) -> list[Array]:
         for at, (low, high) in self._answers.items():
             ends = (-np.inf, np.inf) if results[at] is _UNKNOWN else (results[at], results[at])
+            self._seen[at].append(results[at].copy())
             self._answers[at] = np.minimum(low, ends[0]), np.maximum(high, ends[1])
         return results
 
@@ -133,6 +138,8 @@ class Band:
 
     def _look_for_jumps(self) -> None:
         self._jumps = [np.zeros(()) for _ in self.values]
+        with suppress(NoJudgement):  # half, since jumps count twice
+            self._jumps = [gap / 2 for gap in self._gaps(self._noted(self.run(Biased(self.model, REALLY_ROUNDED))))]
         for results in map(self._noted, self.jumping()):
             self._jumps = [np.maximum(jump, gap) for jump, gap in zip(self._jumps, self._gaps(results), strict=True)]
 
@@ -167,6 +174,16 @@ class Band:
             low, high = (np.where(beyond, *pair) for pair in zip(self._indices[position], (low, high), strict=True))
         return Ball(value, np.where(got > value, distance(high, value), distance(low, value)))
 
+    def _picks_other_indices(self, position: int, measure: Measure) -> bool:
+        """Whether most indices that differ from the true ones have won in no run."""
+        if position not in self._indices:
+            return False
+        if self._jumps is None:
+            self._look_for_jumps()
+        is_seen = reduce(np.logical_or, (each == measure.got for each in self._seen[position]), np.False_)
+        differs = measure.error > 0
+        return bool(np.count_nonzero(differs & ~is_seen) > np.count_nonzero(differs) / 2)
+
     def is_blind(self, measure: Measure) -> bool:
         """Whether it means nothing that an output fits: zeros would too, or most of its elements have no bound.
 
@@ -181,6 +198,8 @@ class Band:
         if position in self._answers:
             low, high = self._answers[position]
             if np.mean(low < high) > 1 / 2 and self._beyond_the_answers(position, widen(measure.got)).any():
+                return True
+            if self._picks_other_indices(position, measure):
                 return True
             return bool(np.any(measure.expected) and np.all((low <= 0) & (high >= 0)))
         if np.mean(np.isinf(measure.allowance)) > 1 / 2:

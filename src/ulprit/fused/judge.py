@@ -16,9 +16,13 @@ from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band, could_be_zeros
 from ulprit.fused.directions import Derivatives
 from ulprit.fused.noise import Evaluation, Model
-from ulprit.fused.shortcuts import Code, Fit, Persists, candidates
+from ulprit.fused.shortcuts import Code, Fit, Nudge, candidates
 from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+REPRODUCED = (Cause.FLUSH, Cause.OPERANDS)  # the other shortcuts are only fitted in size and shape
+OF_THE_OWN_FORMAT = (Cause.FLUSH, Cause.FORMULA, Cause.LONG_SUM)
+AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,10 @@ def judge_function(
     evaluate: Evaluation,
     floor: Format | None,
     may_cut: bool = False,
-    persists: Persists | None = None,
+    nudge: Nudge | None = None,
 ) -> Outcome:
     """The last three are as in `Code`."""
-    code = Code(floor, may_cut) if persists is None else Code(floor, may_cut, persists)
+    code = Code(floor, may_cut, nudge)
     try:
         with np.errstate(all="ignore"):
             return _Case(outputs, evaluate, code).decide()
@@ -83,13 +87,15 @@ class _Case:
 
     def _fit(self, band: Band, explained: Comparison, suspect: Measure, found: Trend | None) -> Fit:
         measure = next(each for each in explained.measures if each.name == suspect.name)
-        return Fit(band, measure, self.derivatives, self.code, is_a_trend=found is not None)
+        return Fit(band, measure, self.derivatives, self.code, found is not None, suspect)
 
     def _outside_the_band(self, comparison: Comparison, found: Trend | None) -> Outcome:
         suspect, doubts, guess = comparison.worst, [], None
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
-        for shortcut in candidates(self.lawful, narrowest([suspect.got]), suspect) if is_finite else ():
+        is_amplified = is_finite and found is None and self.code.amplifies_rounding(suspect)
+        shortcuts = candidates(self.lawful, narrowest([suspect.got]), suspect) if is_finite else ()
+        for shortcut in (each for each in shortcuts if not is_amplified or each.cause in OF_THE_OWN_FORMAT):
             band = Band(self.evaluate, shortcut.model)
             explained = band.settle(self.outputs, with_jumps=False)
             fit = self._fit(band, explained, suspect, found)
@@ -106,9 +112,14 @@ class _Case:
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             elif is_shown:
-                return Outcome(Judgement.of(_imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)))
+                problem = _imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)
+                if shortcut.cause not in REPRODUCED:
+                    problem = replace(problem, summary=problem.summary.replace(" because ", ", probably because ", 1))
+                return Outcome(Judgement.of(problem))
             else:
                 doubts.append(shortcut.description)
+        if is_amplified:
+            return Outcome(Judgement.of(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful)))
         if doubts:
             reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
             doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())

@@ -158,8 +158,13 @@ class Noise:
         return np.asarray(value + self._rounding(value, cut))
 
     def _hidden(self, value: Array) -> float:
-        """The relative error of a step without a rule: 8 roundings, or √n of them along an axis of length n."""
-        count = max(HIDDEN_ROUNDINGS, math.sqrt(max(value.shape, default=1)))
+        """The relative error of a step without a rule: 8 roundings, or √n of them along an axis of length n.
+
+        Where sums may be one-sided, all n count.
+        """
+        length, notes = max(value.shape, default=1), self.model.notes
+        notes.longest_sum = max(notes.longest_sum, length)
+        count = max(HIDDEN_ROUNDINGS, length if self.model.sums is Sums.ONE_SIDED else math.sqrt(length))
         stored = self.stored
         return count * Arithmetic.sound(stored).step + 2 * stored.u * (stored.bits < FLOAT32.bits)
 

@@ -16,6 +16,7 @@ from ulprit.fused.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Shar
 NUDGE = 2.0**-16  # small enough for first order, and far above float64's own rounding
 ROUNDING_DEVIATION = 0.42  # of one rounding to nearest, in u, where significands are spread logarithmically
 TRUNCATION = 0.72  # its mean error toward zero, likewise
+REALLY_ROUNDED = 3  # that run of `Biased`
 WELL_CONDITIONED = 16  # roundings: the radius of a softmax or a norm in which nothing cancels
 # Steps, as each reference language names them, that round nothing if the format holds their result.
 ONE_ROUNDING = frozenset({"add", "sub", "subtract", "rsub", "mul", "multiply", "square"})

@@ -9,16 +9,20 @@ from functools import partial
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, Sums
+from ulprit.core.arithmetic import Sums
 from ulprit.core.comparison import Measure
 from ulprit.core.error_shape import (
     ENOUGH_ELEMENTS,
+    are_unrelated,
     is_held_by,
     is_noise,
     is_of_few_terms,
     is_one_factor,
+    is_systematic,
+    is_the_same_error,
     is_total_loss,
     may_be_smooth,
+    may_have_stalled,
     piles_up,
     spares_many,
     stands_out,
@@ -38,8 +42,8 @@ ONE_DIRECTION = 0.9  # the cosine at which one changed number accounts for the e
 LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
 MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
 
-# Whether the errors stay when the code runs again on inputs that are moved by this share. None if it cannot be told.
-Persists = Callable[[str, float], "bool | None"]
+# An output's errors, and those of a run on inputs that are moved by this share. None if that could show nothing.
+Nudge = Callable[[str, float], "tuple[Array, Array] | None"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,26 @@ class Code:
 
     floor: Format | None  # as in `Model`: None for a compiler's code
     may_cut: bool = False  # its device may have a matrix unit that cuts float32 factors unasked
-    persists: Persists = lambda name, share: None
+    nudge: Nudge | None = None
+
+    def _errors(self, name: str, share: float) -> tuple[Array, Array] | None:
+        return None if self.nudge is None else self.nudge(name, share)
+
+    def persists(self, name: str, share: float) -> bool | None:
+        """Roundings are drawn anew when the inputs move a little, while a lost term errs as before."""
+        return None if (errors := self._errors(name, share)) is None else is_the_same_error(*errors)
+
+    def amplifies_rounding(self, suspect: Measure) -> bool:
+        """Whether moving the inputs a little gives unrelated errors, as no mistake or narrower format would.
+
+        They move by a few ULP, and then by half of their digits, which small terms of a long sum need. In 16 bits
+        such a move is large enough to change a mistake's errors too.
+        """
+        own = format_of(suspect.got.dtype)
+        if own is None or own.bits < FLOAT32.bits or is_total_loss(suspect):
+            return False
+        pairs = (self._errors(suspect.name, share) for share in (8 * own.u, math.sqrt(own.u) / 2))
+        return any(are_unrelated(*errors) for errors in pairs if errors is not None)
 
 
 @dataclass(frozen=True)
@@ -60,6 +83,7 @@ class Fit:
     derivatives: Derivatives
     code: Code
     is_a_trend: bool  # every element by itself is within the lawful band too
+    misfit: Measure  # the same output in the lawful band
 
     @property
     def errors(self) -> Errors | None:
@@ -129,15 +153,26 @@ def candidates(lawful: Model, storage: Format | None, suspect: Measure) -> Itera
         for description, cause in dict(lawful.notes.shortcuts).items():
             is_narrow = cause in NARROW
             model = replace(lawful, shortcuts=frozenset([description]))
-            if not (is_narrow and is_total_loss(suspect)):
-                of_a_formula = _shows_an_approximation if cause is Cause.APPROXIMATION else _is_no_factor
-                yield Shortcut(cause, description, model, _is_rough if is_narrow else of_a_formula)
+            of_a_formula = _shows_an_approximation if cause is Cause.APPROXIMATION else _is_no_factor
+            yield Shortcut(cause, description, model, _shows_a_narrow_step if is_narrow else of_a_formula)
     for cut in (TF32, BFLOAT16) if has_sums and storage in (FLOAT32, None) else ():
         description = f"the factors of its products are cut to {cut.bits} significant bits of 24, as in {cut.name}"
         yield Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), _shows_a_cut)
-    if storage is None or is_total_loss(suspect):
-        return
-    if has_sums:
+    if storage is not None and not is_total_loss(suspect):
+        yield from _of_precision(lawful, storage)
+    # XLA adds in the dtype that it is given.
+    if (
+        storage is not None
+        and lawful.floor is None
+        and storage.bits < FLOAT32.bits
+        and lawful.notes.longest_sum * storage.u > 1
+    ):
+        model = replace(lawful, has_narrow_sums=True, sums=Sums.WORST)
+        yield Shortcut(Cause.ACCUMULATOR, f"a long sum in {storage.name} has stopped growing", model, _may_stall)
+
+
+def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
+    if has_sums := lawful.notes.longest_sum > 1:
         description = f"up to {lawful.notes.longest_sum:,} terms are added so that the rounding errors pile up"
         yield Shortcut(Cause.LONG_SUM, description, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
     narrower = [each for each in (FLOAT32, FLOAT16, BFLOAT16) if each.bits < storage.bits >= FLOAT32.bits]
@@ -156,7 +191,10 @@ def _shows_a_flush(fit: Fit) -> bool:
     return format_of(got.dtype) != FLOAT16 or bool(np.any((got == 0) & (expected != 0)))
 
 
-def _is_no_factor(fit: Fit) -> bool:
+def _is_no_factor(fit: Fit) -> bool | None:
+    """A few elements have no shape, and in 16 bits a formula's band has room for a wrong divisor."""
+    if fit.measure.got.size < ENOUGH_ELEMENTS and not _is_wide(fit.measure):
+        return None
     return not is_one_factor(fit.measure)
 
 
@@ -164,21 +202,32 @@ def _shows_an_approximation(fit: Fit) -> bool | None:
     """A table's errors are rough. Smooth ones may be a short polynomial's, or those of a mistyped constant."""
     if is_one_factor(fit.measure):
         return False
-    is_open = may_be_smooth(fit.measure) or fit.guess() or fit.code.persists(fit.measure.name, LARGEST_NUDGE)
+    is_open = may_be_smooth(fit.misfit) or fit.guess() or fit.code.persists(fit.measure.name, LARGEST_NUDGE)
     return None if is_open else True
 
 
-def _is_rough(fit: Fit) -> bool:
-    return is_noise(fit.measure) and not spares_many(fit.measure) and fit.guess() is None
+def _shows_a_narrow_step(fit: Fit) -> bool | None:
+    """One that a rule names. What follows it may gather its errors in a few elements, as a sharp softmax does."""
+    if stands_out(fit.measure) or fit.guess() is not None:
+        return False
+    return None if is_total_loss(fit.misfit) or is_systematic(fit.measure) else True
+
+
+def _may_stall(fit: Fit) -> bool | None:
+    """Its band says nothing, and lost terms shrink a sum too."""
+    return None if may_have_stalled(fit.measure) else False
 
 
 def _piles_up(fit: Fit) -> bool | None:
-    """A wrong divisor also gives every element the same share. Only roundings change when the terms move by an ULP."""
-    if not piles_up(fit.measure):
-        return False
-    model = fit.band.model
-    share = min(8 * model.notes.longest_sum * Arithmetic.sound(model.floor or FLOAT32).accumulator.u, LARGEST_NUDGE)
-    return True if fit.code.persists(fit.measure.name, share) is False else None
+    """A wrong divisor also gives every element the same share. Only roundings change when the terms move."""
+    if fit.code.persists(fit.measure.name, LARGEST_NUDGE) is False and not fit.is_a_trend and _is_wide(fit.measure):
+        return True
+    return None if piles_up(fit.measure) else False
+
+
+def _is_wide(measure: Measure) -> bool:
+    """Whether its last rounding is fine enough to leave a mistake's errors recognisable."""
+    return (own := format_of(measure.got.dtype)) is not None and own.bits >= FLOAT32.bits
 
 
 def _shows_a_cut(fit: Fit) -> bool | None:

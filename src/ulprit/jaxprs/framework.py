@@ -50,7 +50,10 @@ class Jax(Framework):
                 function, args, lambda each: self.owns(each) and jnp.issubdtype(each.dtype, jnp.floating)
             )
             results, pull = jax.vjp(partly, *real)
-            return [*results, *pull([jnp.asarray(cotangent(each.shape), each.dtype) for each in results])]
+            return [
+                *results,
+                *pull([jnp.asarray(cotangent(each.shape, at), each.dtype) for at, each in enumerate(results)]),
+            ]
 
         return differentiated
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ulprit.containment import clock
 from ulprit.core.formats import FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Noise
@@ -240,8 +240,8 @@ def _scan(p: dict[str, Any], args: list[Any], run: _Run, equation: Any) -> list[
 def _while(p: dict[str, Any], args: list[Any], run: _Run, equation: Any) -> list[Any]:
     """Under vmap each element stops by itself."""
     first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-    carry, deadline = args[second:], time.process_time() + LOOP_SECONDS
-    while time.process_time() < deadline:
+    carry, deadline = args[second:], clock.process_time() + LOOP_SECONDS
+    while clock.process_time() < deadline:
         [goes_on] = _run(p["cond_jaxpr"], [*args[:first], *carry], run)
         if not goes_on.any():
             return carry

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ulprit.containment import signals
+from ulprit.containment import clock, signals
 from ulprit.containment.failures import failure_of
 from ulprit.containment.quiet import Silenced
 from ulprit.containment.stack import Headroom
@@ -72,7 +71,7 @@ class Watcher:
         special.watch(self.is_watching, self._run_special)
 
     def restart(self) -> None:
-        self._judged, self._started, self._spent = weakref.WeakSet(), time.monotonic(), 0.0
+        self._judged, self._started, self._spent = weakref.WeakSet(), clock.monotonic(), 0.0
         hooks.leave_the_fast_path()
 
     def is_watching(self) -> bool:
@@ -95,7 +94,7 @@ class Watcher:
         effort = Effort.most_of([each.effort for each in self.sessions])
         if effort.budget is None and (effort.depth is Depth.FULL or jaxpr not in self._judged):
             return True
-        earned = (time.monotonic() - self._started - self._spent) * (effort.budget or USUAL_BUDGET) / 100
+        earned = (clock.monotonic() - self._started - self._spent) * (effort.budget or USUAL_BUDGET) / 100
         return self._spent <= earned + OPENING_SECONDS * (effort.budget is None)
 
     def _run(self, execute: Callable[[], Any], jaxpr: Any, name: str, args: Sequence[Any]) -> Any:
@@ -137,7 +136,7 @@ class Watcher:
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
         """Its result, or an `Outcome` that tells of its failure."""
-        started = time.monotonic()
+        started = clock.monotonic()
         with signals.Held(), Headroom(), Silenced(), np.errstate(all="ignore"):
             try:
                 with self.unwatched():
@@ -145,7 +144,7 @@ class Watcher:
             except Exception as error:
                 return Outcome(failure_of(error))
             finally:
-                self._spent += time.monotonic() - started
+                self._spent += clock.monotonic() - started
 
     def _record_safely(self, sessions: list[Session], op: str, outcome: Outcome, *details: Any) -> None:
         """If the details cannot be had, the verdict is recorded without them."""

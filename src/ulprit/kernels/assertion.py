@@ -15,7 +15,7 @@ from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.fused.judge import Outcome, judge_function, narrowest
 from ulprit.fused.kinks import with_subgradients
-from ulprit.fused.shortcuts import Persists
+from ulprit.fused.shortcuts import Nudge
 from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
 from ulprit.report import details
 from ulprit.report.findings import Finding
@@ -62,7 +62,7 @@ def judged(
     args: Sequence[Any],
     gradients: bool = False,
     may_cut: bool = False,
-    persists: Persists | None = None,
+    nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
 ) -> Outcome:
     """Raises only what the reference raises on these arguments, and `UsageError`."""
@@ -78,7 +78,7 @@ def judged(
     reference = None
     try:
         reference = stated(noting, args, gradients, weights)
-        return _judged(outputs, reference, inputs_of(args), may_cut or is_off_the_cpu(args), persists)
+        return _judged(outputs, reference, inputs_of(args), may_cut or is_off_the_cpu(args), nudge)
     except UsageError:
         raise
     except Exception as error:
@@ -93,10 +93,10 @@ def is_off_the_cpu(value: Any) -> bool:
 
 
 def _judged(
-    outputs: Sequence[Output], reference: Stated, inputs: list[Array], may_cut: bool, persists: Persists | None
+    outputs: Sequence[Output], reference: Stated, inputs: list[Array], may_cut: bool, nudge: Nudge | None
 ) -> Outcome:
     floor = narrowest([*inputs, *(each.value for each in outputs)])
-    judge = partial(judge_function, evaluate=reference.evaluate, floor=floor, may_cut=may_cut, persists=persists)
+    judge = partial(judge_function, evaluate=reference.evaluate, floor=floor, may_cut=may_cut, nudge=nudge)
     gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
     outcome = with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
     for output, dtype in zip(outputs, reference.dtypes, strict=False):

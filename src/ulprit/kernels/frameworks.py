@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -78,6 +78,9 @@ class Framework:
     def weights(self, function: object) -> dict[str, Any]:
         """A module's trainable ones, by name."""
         return {}
+
+    def keeping_state(self, function: object) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:
         """How many arrays would get a gradient from these results, besides the known ones."""
@@ -203,6 +206,16 @@ def _stated(function: Flat, args: Sequence[Any], gradients: bool, weights: Seque
     raise errors[-1]
 
 
-def cotangent(shape: Sequence[int]) -> Array:
-    """Halves of small integers, which every dtype holds."""
-    return np.asarray(np.random.default_rng(0).choice([-1.0, -0.5, 0.5, 1.0], tuple(shape)), np.float32)
+def cotangent(shape: Sequence[int], output: int) -> Array:
+    """Halves of small integers, which every dtype holds. A 1 would hide that a loss's backward ignores it."""
+    return np.asarray(np.random.default_rng(output).choice([-1.5, -0.5, 0.5, 1.5], tuple(shape)), np.float32)
+
+
+@contextmanager
+def keeping_state(*functions: object) -> Iterator[None]:
+    """Trials must not stay in a module's running statistics."""
+    with ExitStack() as stack:
+        for framework in loaded():
+            for function in functions:
+                stack.enter_context(framework.keeping_state(function))
+        yield

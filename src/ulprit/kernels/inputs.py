@@ -77,9 +77,7 @@ def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | 
 
 
 def nudged(given: Array, share: float, draws: Draws, valid: tuple[float, float] | None) -> Array:
-    """Each value a little nearer to zero, so that it is rounded anew. Masks are kept."""
-    if not is_float(given) or np.isin(given, (0, 1)).all():
-        return given
+    """Each value a little nearer to zero, so that it is rounded anew."""
     new = np.asarray(widen(given) * (1 - share * draws.random(given.shape)), given.dtype)
     return new if valid is None else np.where((widen(new) < valid[0]) | (widen(new) > valid[1]), given, new)
 

@@ -238,35 +238,37 @@ class Verification:
         return reference
 
     def _judged(self, arguments: Arguments, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
-        persists = partial(self._persists, arguments, outputs, before)
+        nudge = partial(self._nudged, arguments, outputs, before)
         reference = self._flat_reference(len(outputs))
-        outcome = judged(
-            outputs, reference, before, self._gradients, persists=persists, weights=self._reference_weights
-        )
+        outcome = judged(outputs, reference, before, self._gradients, nudge=nudge, weights=self._reference_weights)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
-    def _persists(
+    def _nudged(
         self, arguments: Arguments, outputs: list[Output], before: list[Any], name: str, share: float
-    ) -> bool | None:
-        """Roundings are drawn anew when the inputs move a little, while a lost term errs as before."""
-        draws, ranges = np.random.default_rng(0), self._contract.ranges
-        changed = {at: inputs.nudged(each.values, share, draws, ranges.get(at)) for at, each in arguments.items()}
-        if all(changed[at] is each.values for at, each in arguments.items()):
+    ) -> tuple[Array, Array] | None:
+        """A `Nudge`. Masks are kept."""
+        draws, ranges, at = np.random.default_rng(0), self._contract.ranges, [each.name for each in outputs].index(name)
+        changed = {
+            place: replace(each, values=inputs.nudged(each.values, share, draws, ranges.get(place)))
+            for place, each in arguments.items()
+            if is_float(each.values) and not np.isin(self._given[place].values, (0, 1)).all()
+        }
+        if not changed:
             return None
 
         def truth_and_error(own: list[Output], args: list[Any]) -> tuple[Array, Array]:
-            at = [each.name for each in own].index(name)
             reference = stated(self._flat_reference(len(own)), args, self._gradients, self._reference_weights)
-            true = reference.evaluate(Noise(Model(), 0))[at]
-            return np.asarray(true), np.asarray(widen(np.asarray(own[at].value)) - true)
+            true = np.asarray(reference.evaluate(Noise(Model(), 0))[at])
+            return true, np.asarray(widen(np.asarray(own[at].value)) - true)
 
         try:
-            again, _, moved = self._launched({at: replace(each, values=changed[at]) for at, each in arguments.items()})
-            truths, errors = zip(truth_and_error(outputs, before), truth_and_error(again, moved), strict=True)
+            (same, _, _), (again, _, moved) = self._launched(arguments), self._launched({**arguments, **changed})
+            pairs = truth_and_error(outputs, before), truth_and_error(same, before), truth_and_error(again, moved)
         except (KernelError, NoJudgement):  # these inputs are refused, so the question stays open
             return None
-        # Where the true result has become another one, so may a mistake's error.
-        return is_the_same_error(*errors) or (False if is_the_same_error(*truths) else None)
+        (true, first), (_, repeated), (other, second) = pairs
+        # A mistake's errors change too if they do so from run to run, or if the true result has become another one.
+        return (first, second) if is_the_same_error(first, repeated) and is_the_same_error(true, other) else None
 
     def _repeat(self, first: list[Output]) -> None:
         varies = False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import shutil
 import sys
-import time
 
+from ulprit.containment import clock
 from ulprit.report.model import Report
 from ulprit.report.text import plural, printable, say
 from ulprit.verdicts import Verdict
@@ -18,12 +18,12 @@ class Progress:
     """The program shares the terminal, so each status is a line of its own, and they come ever more rarely."""
 
     def __init__(self) -> None:
-        self._start = time.monotonic()
+        self._start = clock.monotonic()
         self._next = FIRST_AFTER
         self._shown = (0, 0)
 
     def update(self, report: Report) -> None:
-        elapsed = time.monotonic() - self._start
+        elapsed = clock.monotonic() - self._start
         if sys.stderr is None or not sys.stderr.isatty() or elapsed < FIRST_AFTER:
             return
         checked = report.coverage.checked

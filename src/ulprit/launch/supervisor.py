@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ulprit.api import require_a_framework
+from ulprit.containment import clock
 from ulprit.errors import UsageError
 from ulprit.launch.inside import Instructions
 from ulprit.launch.progress import Progress
@@ -154,14 +154,14 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate, speaker: st
 def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder: Folder, job: Job) -> None:
     announcer, progress = Announcer(at_once=job.effort.budget is not None), Progress()
     while child.returncode is None:
-        started = time.process_time()
+        started = clock.process_time()
         with suppress(Exception):  # it would end the program too. What lasts is said once, at the end
             report = so_far()
             announcer.update(report.findings)
             progress.update(report)
             folder.save(report)
         with suppress(subprocess.TimeoutExpired):
-            child.wait(max(POLL_SECONDS, (time.process_time() - started) / BUSIEST))
+            child.wait(max(POLL_SECONDS, (clock.process_time() - started) / BUSIEST))
 
 
 def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:

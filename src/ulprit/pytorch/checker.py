@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ulprit.containment import clock
 from ulprit.core.ball import distance
 from ulprit.core.comparison import same_bits
 from ulprit.core.formats import BFLOAT16, Array, widen
@@ -143,11 +143,11 @@ class Checker:
         """Whether the op also goes wrong on private copies, which nobody else can touch."""
         if not observation.is_repeatable:
             return False
-        deadline = time.monotonic() + RETRY_SECONDS
+        deadline = clock.monotonic() + RETRY_SECONDS
         for _ in range(RETRIES):
             if self._judged(observation.repeated({}), limits)[0].verdict is Verdict.BUG:
                 return True
-            if time.monotonic() > deadline:
+            if clock.monotonic() > deadline:
                 break
         return False
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from ulprit import blind_spots
+from ulprit.containment import clock
 from ulprit.containment.failures import OUT_OF_MEMORY, is_out_of_memory
 from ulprit.pytorch import devices
 from ulprit.pytorch.checker import Checker, host_limits
@@ -96,9 +96,9 @@ class Pipeline:
         if (budget := self.budget) is None or devices.is_capturing(event.device):
             return self._routed(call, op, args, kwargs, event)
         devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
-        started = time.monotonic()
+        started = clock.monotonic()
         result = self._routed(call, op, args, kwargs, event)
-        budget.charge(time.monotonic() - started - self._op_seconds)
+        budget.charge(clock.monotonic() - started - self._op_seconds)
         return result
 
     def _routed(
@@ -142,7 +142,7 @@ class Pipeline:
             self.settle()
 
     def _is_screened(self, profile: Profile, event: Event) -> bool:
-        if profile.method is None or self.depth is Depth.FULL or time.monotonic() > profile.next_audit:
+        if profile.method is None or self.depth is Depth.FULL or clock.monotonic() > profile.next_audit:
             return False
         return not self.checker.needs_the_host(event.arguments, event.device, event.site)
 
@@ -150,7 +150,7 @@ class Pipeline:
         """The program's own op. If the copies that are `held` for its check leave it no room, they have to go."""
         for recorder in self.recorders:
             recorder.ledger.note_running(event.op)
-        started = time.monotonic()
+        started = clock.monotonic()
         try:
             try:
                 return call()
@@ -164,14 +164,14 @@ class Pipeline:
         finally:
             if self.budget is not None and not devices.is_capturing(event.device):
                 devices.wait_for(tensors_in(event.arguments))
-            self._op_seconds = time.monotonic() - started
+            self._op_seconds = clock.monotonic() - started
             for recorder in self.recorders:
                 recorder.ledger.note_running("")
 
     def _on_the_host(
         self, held: list[Observation], call: Callable[[], Any], event: Event, profile: Profile | None
     ) -> Any:
-        started = time.monotonic()
+        started = clock.monotonic()
         result = self._executed(call, event, held)
         if not held:
             return self._closed(None, result, event)
@@ -186,7 +186,7 @@ class Pipeline:
                 self._judge(observation, result, event, None)
             else:
                 self._judge_and_learn(observation, result, event, profile)
-            event.seconds = time.monotonic() - started
+            event.seconds = clock.monotonic() - started
             self.faults.follow_unwritten(self.checker, observation, event, result, self.recorders)
             if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
                 self.faults.test_derivatives(self.checker, observation, event, result, records_graph, self.recorders)
@@ -198,7 +198,7 @@ class Pipeline:
         event.method = Method.SAMPLE if event.judgement.is_sample else Method.FULL
 
     def _judge_and_learn(self, observation: Observation, result: Any, event: Event, profile: Profile) -> None:
-        started, is_first = time.monotonic(), profile.checks == 1
+        started, is_first = clock.monotonic(), profile.checks == 1
         self.planner.count_opening(sum(each.numel() for each in tensors_in([event.arguments, result])))
         work = FIRST_WORK if (is_first or profile.is_faulty) and self.budget is None else AUDIT_WORK
         self._judge(observation, result, event, work, profile.checks)
@@ -210,7 +210,7 @@ class Pipeline:
         if event.judgement.is_sample and readings.get((CHECKSUM, 0), 0.0) > profile.limit((CHECKSUM, 0)):
             self._judge(observation, result, event, None)  # the sample may have missed what the checksum sees
         self._learn(profile, readings, observation, result, event)
-        self.planner.schedule_audit(profile, time.monotonic() - started)
+        self.planner.schedule_audit(profile, clock.monotonic() - started)
 
     def _learn(self, profile: Profile, readings: Readings, observation: Observation, result: Any, event: Event) -> None:
         if event.judgement.verdict is not Verdict.UNCHECKED and not event.is_at_fault:
@@ -261,12 +261,12 @@ class Pipeline:
             event.judgement, event.reference = profile.standing, profile.reference
             event.method, event.missable = screen.method, profile.missable
             return self._closed(None, result, event)
-        started = time.monotonic()
+        started = clock.monotonic()
         observation, copy = screen.observed([position for kind, position in raised if kind == INPUTS])
         self._judge(observation, copy, event, AUDIT_WORK if all(kind == RANGE for kind, _ in raised) else None)
         if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
             event.judgement, profile.method = doubt, None
-        event.seconds = time.monotonic() - started
+        event.seconds = clock.monotonic() - started
         self._learn(profile, readings, observation, copy, event)
         healed = self._closed(observation, copy, event)
         if event.healed:

@@ -6,12 +6,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ulprit.containment import clock
 from ulprit.report.diagnosis import FAULT_MARK, Repro
 from ulprit.report.findings import Finding
 from ulprit.report.model import Report
@@ -50,12 +50,12 @@ def _tried(repro: Repro, script: Path, root: Path, keep_going: Callable[[], bool
     folders = [*(str(root / folder) for folder in repro.search_path), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
     environment.update({"PYTHONPATH": os.pathsep.join(folders)} if folders else {})
-    deadline, pipe = time.monotonic() + LONGEST_RUN, subprocess.PIPE
+    deadline, pipe = clock.monotonic() + LONGEST_RUN, subprocess.PIPE
     with subprocess.Popen(
         [sys.executable, str(script)], cwd=root, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
     ) as process:
         try:
-            while keep_going() and time.monotonic() < deadline:
+            while keep_going() and clock.monotonic() < deadline:
                 with suppress(subprocess.TimeoutExpired):
                     printed, errors = (each.decode(errors="replace") for each in process.communicate(timeout=TICK))
                     return _with_ending(repro, process.returncode, printed, errors) if keep_going() else repro

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
 
+from ulprit.containment import clock
 from ulprit.report.findings import Finding
 from ulprit.report.text import printable, say
 from ulprit.verdicts import Verdict
@@ -14,12 +14,12 @@ SHORT_RUN = 30.0  # seconds in which the summary comes soon enough
 
 class Announcer:
     def __init__(self, at_once: bool) -> None:
-        self._start = time.monotonic()
+        self._start = clock.monotonic()
         self._silence = 0.0 if at_once else SHORT_RUN
         self._told: set[object] = set()
 
     def update(self, findings: Iterable[Finding]) -> None:
-        elapsed = time.monotonic() - self._start
+        elapsed = clock.monotonic() - self._start
         for each in findings if elapsed >= self._silence else ():
             key = each.op, each.device, each.kind
             if each.verdict is not Verdict.UNCHECKED and not each.ignored and key not in self._told:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ulprit.api import require_pytorch
+from ulprit.containment import clock
 from ulprit.errors import UsageError
 from ulprit.launch.ranks import Ranks
 from ulprit.report.conclusion import conclude
@@ -100,12 +101,12 @@ def _orders(request: Request, earlier: Search | None, is_a_rank: bool) -> list[O
 
 
 def _watch(workers: list[Worker], search: Search, folder: Folder, signals: _Signals, known: KnownFindings) -> None:
-    started, saved, shown, speaks = time.monotonic(), 0.0, 0.0, not search.units[0].rank
+    started, saved, shown, speaks = clock.monotonic(), 0.0, 0.0, not search.units[0].rank
     pause = min(max(10.0, 6 * search.minutes), 600.0)
     while not signals.received and any(each.status is Status.RUNNING for each in search.units):
         for worker in workers:
             worker.poll()
-        if (now := time.monotonic() - started) >= saved:
+        if (now := clock.monotonic() - started) >= saved:
             report = results.so_far(search, [each for worker in workers for each in worker.ledgers], known, Ending())
             with suppress(OSError):  # said once, at the end
                 folder.save(report)
@@ -127,7 +128,7 @@ def publish_search(report: Report, folder: Folder, gate: Gate, remark: str | Non
 
 
 def qualify(request: Request, out: Path, known: KnownFindings, gate: Gate) -> ExitCode:
-    ranks, earlier, end = Ranks.current(), _earlier(request), time.monotonic() + 60 * request.minutes
+    ranks, earlier, end = Ranks.current(), _earlier(request), clock.monotonic() + 60 * request.minutes
     all_orders = _orders(request, earlier, ranks is not None)
     if ranks is not None and ranks.own == 0:
         Folder(out, [JUNIT_FILE]).close()  # any rank may be the one that merges, so it cannot be held until then
@@ -150,7 +151,7 @@ def qualify(request: Request, out: Path, known: KnownFindings, gate: Gate) -> Ex
         def keep_going() -> bool:
             if fleet is not None:
                 fleet.show_life()
-            return not signals.received and (time.monotonic() < end or bool(request.cases))
+            return not signals.received and (clock.monotonic() < end or bool(request.cases))
 
         try_repros(report, Path.cwd(), keep_going)
         if fleet is None:

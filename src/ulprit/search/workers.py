@@ -15,6 +15,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ulprit.containment import clock
 from ulprit.errors import UsageError
 from ulprit.launch.supervisor import Journals
 from ulprit.orphans import end_with_parent
@@ -65,7 +66,7 @@ class Worker:
                 preexec_fn=end_with_parent,
             )
         self._case: str | None = None
-        self._is_ready, self._started, self._limit = False, time.monotonic(), time.monotonic() + START_SECONDS
+        self._is_ready, self._started, self._limit = False, clock.monotonic(), clock.monotonic() + START_SECONDS
 
     @property
     def ledgers(self) -> list[Ledger]:
@@ -83,7 +84,7 @@ class Worker:
                 True,
             )
             self._orders = replace(self._orders, deadline=event["deadline"], least_seconds=0)
-            self._patience = max(self._patience, time.monotonic() - self._started)  # on a host that is busy
+            self._patience = max(self._patience, clock.monotonic() - self._started)  # on a host that is busy
             facts = self._environment["devices"].get(unit.device, {})
             alike = [
                 facts,
@@ -97,7 +98,7 @@ class Worker:
             self._add(from_json(Outcome, event["outcome"]))
         unit.status = Status.FINISHED if "is_finished" in event else unit.status
         self._failure, self.unusable = event.get("failure", ""), event.get("unusable", self.unusable)
-        self._limit = time.monotonic() + (patience if self._is_ready else START_SECONDS)
+        self._limit = clock.monotonic() + (patience if self._is_ready else START_SECONDS)
 
     def _add(self, outcome: Outcome) -> None:
         is_in_turn = outcome.case not in self._orders.first or outcome.case in self.unit.retried
@@ -117,7 +118,7 @@ class Worker:
             raise UsageError(self.unusable)
         if self.unusable:
             self.unit.status, self.unit.reason = Status.FAILED, self.unusable.rstrip(".")
-        elif self.unit.status is Status.RUNNING and (code is not None or time.monotonic() > self._limit):
+        elif self.unit.status is Status.RUNNING and (code is not None or clock.monotonic() > self._limit):
             self._after_its_end(code)
 
     def stop(self) -> None:

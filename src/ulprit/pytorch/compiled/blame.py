@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from ulprit.containment import clock
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.pytorch import hooks
 from ulprit.pytorch.compiled import compiler, runs
@@ -124,7 +125,7 @@ def _fewest(ops: list[Node], fails: Callable[[list[Node]], bool], deadline: floa
         length, start = -(-length // 2), 0
         while start < len(ops):
             rest = ops[:start] + ops[start + length :]
-            if time.monotonic() > deadline:
+            if clock.monotonic() > deadline:
                 return ops, False
             ops, start = (rest, start) if rest and fails(rest) else (ops, start + length)
     return ops, True
@@ -132,17 +133,17 @@ def _fewest(ops: list[Node], fails: Callable[[list[Node]], bool], deadline: floa
 
 def blamed(finding: Finding, problem: Problem, given: tuple[Any, ...], recorder: Recorder) -> Finding:
     graph, backend, args, backward = given
-    diagnosis, seconds, started = looked_at(problem), recorder.response.seconds, time.monotonic()
+    diagnosis, seconds, started = looked_at(problem), recorder.response.seconds, clock.monotonic()
     if not seconds:
         return replace(finding, diagnosis=replace(diagnosis, notes=["no experiments: --diagnose is 0"]))
     whole = Case(graph, args, backward, any(type(each) is int for each in args))
     values, deadline = whole.values(), started + seconds
     ops = [node for node in whole.ops if node.target != "item" or node.args[0].op != "placeholder"]  # type: ignore[union-attr]
     plain = whole.part(ops, values)
-    shown = ((way, plain.fault(way)) for way in _ways(backend) if time.monotonic() < deadline)
+    shown = ((way, plain.fault(way)) for way in _ways(backend) if clock.monotonic() < deadline)
     way, fault = next((pair for pair in shown if pair[1] is not None), (None, None))
     if way is None or fault is None:
-        why = "--diagnose ran out" if time.monotonic() > deadline else "the graph is right when it is compiled alone"
+        why = "--diagnose ran out" if clock.monotonic() > deadline else "the graph is right when it is compiled alone"
         return replace(finding, diagnosis=replace(diagnosis, notes=[f"the stage is unknown: {why}"]))
     faults = {tuple(ops): fault}
 
@@ -154,7 +155,7 @@ def blamed(finding: Finding, problem: Problem, given: tuple[Any, ...], recorder:
     ops, is_fewest = _fewest(ops, fails, deadline)
     notes = [] if is_fewest else ["fewer ops may show it: --diagnose ran out"]
     repro = _repro(whole.part(ops, values), way, faults[tuple(ops)], recorder)
-    diagnosis = replace(diagnosis, notes=notes, repro=repro, seconds=time.monotonic() - started)
+    diagnosis = replace(diagnosis, notes=notes, repro=repro, seconds=clock.monotonic() - started)
     listed = [_described(node, recorder) for node in ops]
     triggers = [
         way.evidence,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ulprit.containment import signals
+from ulprit.containment import clock, signals
 from ulprit.containment.failures import failure_of
 from ulprit.containment.quiet import Silenced
 from ulprit.containment.stack import Headroom
@@ -118,7 +117,7 @@ class CheckedGraph:
 
     @contextmanager
     def _checking(self, event: Event) -> Iterator[None]:
-        started = time.monotonic()
+        started = clock.monotonic()
         with signals.Held(), Silenced():
             try:
                 with hooks.without_modes():
@@ -126,7 +125,7 @@ class CheckedGraph:
             except Exception as error:
                 event.fail(failure_of(error))
         if self._pipeline.budget is not None:
-            self._pipeline.budget.charge(time.monotonic() - started)
+            self._pipeline.budget.charge(clock.monotonic() - started)
 
     def _run_eagerly(self, args: Sequence[Any], event: Event) -> _Call:
         if devices.is_capturing(event.device) or compiler.is_under_a_transform():

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ulprit.containment import clock
 from ulprit.diagnosis.lab import Outcome
 from ulprit.diagnosis.trial import HOST, Trial
 from ulprit.pytorch import hooks
@@ -34,7 +34,7 @@ class TorchBench:
         return self._passes_shape_function(self.runner.subject.trial)
 
     def _passes_shape_function(self, trial: Trial) -> bool:
-        return bool(self.on_host.call(time.monotonic() + SHAPE_SECONDS, "run_on_meta", trial))
+        return bool(self.on_host.call(clock.monotonic() + SHAPE_SECONDS, "run_on_meta", trial))
 
     def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
         own = self.runner.subject.trial

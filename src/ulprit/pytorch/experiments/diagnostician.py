@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import sys
-import time
 from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ulprit.containment import signals
+from ulprit.containment import clock, signals
 from ulprit.containment.failures import describe_failure
 from ulprit.containment.quiet import Silenced
 from ulprit.core.rule import NoJudgement
@@ -136,7 +135,7 @@ class _Case:
     left_sizes_out: bool = False
 
     def explained(self, may_crash: bool) -> Explanation:
-        start, budget = time.monotonic(), self.response.seconds
+        start, budget = clock.monotonic(), self.response.seconds
         imports = plugin_imports(self.device, str(self.runner.op), self.response.plugins)
         is_program_fault = self.runner.problem.kind is Kind.UNINITIALIZED_READ
         with (
@@ -147,11 +146,11 @@ class _Case:
             for place in [None] if may_crash else self._places(fork, fresh, start + budget / 2):
                 bench = TorchBench(self.runner, fork, place)
                 subject = replace(self.runner.subject, may_resize=may_crash or place is not None)
-                lab = Lab(bench, subject, start + EXPERIMENTS_SHARE * budget - time.monotonic())
+                lab = Lab(bench, subject, start + EXPERIMENTS_SHARE * budget - clock.monotonic())
                 results = Results(subject.trial, None) if is_program_fault else investigate(lab)
                 if results.has_recurred or is_program_fault or (lab.ran_out and results.rate is None):
                     break
-            author = Author(bench, imports, max(start + budget, time.monotonic() + SCRIPT_SECONDS))
+            author = Author(bench, imports, max(start + budget, clock.monotonic() + SCRIPT_SECONDS))
             script = author.write_for_checkpointing() if is_program_fault else author.write(results)
         self.left_sizes_out = results.has_recurred and not subject.may_resize and not subject.is_random
         notes = [*results.notes, *[NO_SIZES] * self.left_sizes_out]
@@ -173,7 +172,7 @@ class _Case:
             notes=notes,
             sizes=results.sizes,
             repro=None if script is None else self._repro(script, results, imports),
-            seconds=round(time.monotonic() - start, 2),
+            seconds=round(clock.monotonic() - start, 2),
             environment=describe_environment(dict.fromkeys([HOST, self.device])),
         )
         return Explanation(diagnosis, results.triggers, script.values if script else None)

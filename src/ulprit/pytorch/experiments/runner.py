@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, reduce
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ulprit.containment import clock
 from ulprit.core.formats import Array
 from ulprit.core.judge import Judge
 from ulprit.core.rule import NoJudgement
@@ -72,7 +72,7 @@ class Runner:
             build, data = _builder(trial), own_contents(trial, self.subject.values)
             with settings.applied(self._programs_settings()), settings.applied(trial.settings):
                 while outcome.runs < runs and outcome.failures < failures:
-                    if outcome.runs and time.monotonic() > deadline:
+                    if outcome.runs and clock.monotonic() > deadline:
                         return outcome
                     judgement = self._judged(*self._observed(*build(trial.device, data)), judge, known)
                     if judgement.verdict is Verdict.UNCHECKED:

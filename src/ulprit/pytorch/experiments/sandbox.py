@@ -12,13 +12,13 @@ import signal
 import stat
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ulprit.containment import clock
 from ulprit.containment.quiet import Silenced
 from ulprit.orphans import end_with_parent
 from ulprit.pytorch import hooks
@@ -47,7 +47,7 @@ class Sandbox:
                 self._introduce(ours)
             connection = self._child[0]
             connection.send((method, args))
-            if connection.poll(max(0.0, deadline - time.monotonic()) + GRACE_SECONDS):
+            if connection.poll(max(0.0, deadline - clock.monotonic()) + GRACE_SECONDS):
                 self.has_crashed = True  # unless an answer follows
                 result, self.has_crashed = connection.recv(), False
                 return result

@@ -8,13 +8,13 @@ import math
 import os
 import re
 import textwrap
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from ulprit.containment import clock
 from ulprit.diagnosis.investigation import Results
 from ulprit.diagnosis.lab import CHEAP_ELEMENTS, MISSED, Misfit
 from ulprit.diagnosis.trial import HOST, Trial
@@ -62,7 +62,7 @@ class Author:
         is_too_large = trial.elements > CHEAP_ELEMENTS and rate is None  # to be tried before the fresh process does
         calls = list(self._calls(trial, public=not is_too_large))
         for call, check in itertools.product(calls, candidates):
-            if time.monotonic() > self.deadline and not is_too_large:
+            if clock.monotonic() > self.deadline and not is_too_large:
                 return None
             body = _body(trial, check, call, _attempts(rate))
             if is_too_large or (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ulprit.containment import clock
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.comparison import Measure, measure
 from ulprit.core.formats import FLOAT32, Array
@@ -65,8 +65,8 @@ def soak(op: Any, args: Any, kwargs: Any) -> Soaked:
             return soaked  # it never repeats, as a Winograd kernel with atomics may, and the judge has had its say
         usual = next(each for each in voters if each.tobytes() == bits)
         odd = [each for each in voters if each.tobytes() != bits]
-        soaked.runs, deadline, on_device = VOTERS, time.monotonic() + SECONDS, None
-        while soaked.runs < FEWEST_REPEATS or time.monotonic() < deadline:
+        soaked.runs, deadline, on_device = VOTERS, clock.monotonic() + SECONDS, None
+        while soaked.runs < FEWEST_REPEATS or clock.monotonic() < deadline:
             result, soaked.runs = run(restores=bool(odd) or on_device is None), soaked.runs + 1
             if on_device is not None and torch.equal(_bits(result), on_device):
                 continue

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 import xxhash
 
+from ulprit.containment import clock
 from ulprit.containment.failures import is_out_of_memory
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.pytorch import hooks
@@ -179,8 +179,8 @@ class Tester:
         earlier = [each for each in self.journal.entries.values() if isinstance(each, Finding)]
         if any(each.where.code.startswith(f"case {case.stream}/{case.recipe}/") for each in earlier):
             return False
-        deadline = time.monotonic() + RETRY_SECONDS
-        while not self._bugs() and time.monotonic() < deadline:
+        deadline = clock.monotonic() + RETRY_SECONDS
+        while not self._bugs() and clock.monotonic() < deadline:
             self._call(case)
         return bool(self._bugs())
 
@@ -198,10 +198,10 @@ class Tester:
         if not new:
             return
         self._open(depth := self._depth, seconds)
-        deadline, journal.reopened = time.monotonic() + RETRY_SECONDS, set(new)
+        deadline, journal.reopened = clock.monotonic() + RETRY_SECONDS, set(new)
         with suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            while len(journal.reopened) == len(new) and time.monotonic() < deadline:
+            while len(journal.reopened) == len(new) and clock.monotonic() < deadline:
                 self._call(case)
         journal.reopened = set()
         self._open(depth)

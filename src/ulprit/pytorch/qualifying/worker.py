@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ulprit.containment import clock
 from ulprit.errors import UsageError
 from ulprit.import_hook import import_plugins
 from ulprit.pytorch import devices, hooks
@@ -114,18 +115,18 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
     for_experiments = (orders.deadline - time.time()) * EXPERIMENTS_SHARE
     for case in _cases(orders, [each for each in first if _is_known(each, known)], schedule):
         _tell(orders, starts=str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN))
-        started = time.monotonic()
+        started = clock.monotonic()
         outcome = tester.run(case)
         if outcome.refusal and not _works(found[0]):
             _tell(orders, failure=outcome.refusal)
             os._exit(DEVICE_LOST)
-        schedule.charge(case, time.monotonic() - started, outcome.refusal is None)
+        schedule.charge(case, clock.monotonic() - started, outcome.refusal is None)
         _tell(orders, outcome=asdict(outcome))
         seconds = round(min(EXPERIMENT_SECONDS, for_experiments, orders.deadline - time.time()))
         if outcome.faults and (orders.stops_after_first or seconds > 1):
-            started = time.monotonic()
+            started = clock.monotonic()
             tester.diagnose(case, DIAGNOSIS_SECONDS if orders.stops_after_first else seconds, orders.stops_after_first)
-            for_experiments -= time.monotonic() - started
+            for_experiments -= clock.monotonic() - started
     tester.close()
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from itertools import islice
 
+from ulprit.containment import clock
 from ulprit.pytorch import devices
 from ulprit.pytorch.recorder import Event
 from ulprit.pytorch.screening.readings import fetch
@@ -25,14 +25,14 @@ class Backlog:
         return bool(self._waiting)
 
     def add(self, screen: Screen, event: Event) -> None:
-        self._since = self._since if self._waiting else time.monotonic()
+        self._since = self._since if self._waiting else clock.monotonic()
         self._waiting.append((screen, event))
         self._bytes += screen.bytes_held
 
     @property
     def is_due(self) -> bool:
         is_full = self._bytes > MOST_BYTES or len(self._waiting) >= MOST_CALLS
-        return is_full or (bool(self._waiting) and time.monotonic() - self._since > LONGEST_SECONDS)
+        return is_full or (bool(self._waiting) and clock.monotonic() - self._since > LONGEST_SECONDS)
 
     @property
     def can_be_read(self) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import random
-import time
+
+from ulprit.containment import clock
 
 RESERVE_SECONDS = 10.0  # of the program's time, whose share is there at the start and can be saved up
 PAY_SECONDS = 0.05
@@ -20,12 +21,12 @@ class Budget:
     def __init__(self, percent: float) -> None:
         self.percent, self._share = percent, percent / 100
         self._reserve = self._balance = self._share * RESERVE_SECONDS
-        self._latest, self._calls, self._most_checks = time.monotonic(), 0, 0
+        self._latest, self._calls, self._most_checks = clock.monotonic(), 0, 0
         self._draws = random.Random(0)
 
     def is_spent(self) -> bool:
         """Ask once for each call that is seen."""
-        now, self._calls = time.monotonic(), self._calls + 1
+        now, self._calls = clock.monotonic(), self._calls + 1
         if now - self._latest > PAY_SECONDS:
             earned = self._share * (now - self._latest)
             # Where seeing the calls alone takes the whole budget, some are checked all the same.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Hashable
 from typing import Any
 
+from ulprit.containment import clock
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.screening.profiles import Profile
 from ulprit.pytorch.screening.signatures import signature_of
@@ -39,4 +39,4 @@ class Planner:
 
     def schedule_audit(self, profile: Profile, seconds: float) -> None:
         """After a check on the host that took so long. Each signature gets an equal part of the time for audits."""
-        profile.next_audit = time.monotonic() + seconds * len(self._profiles) / AUDIT_SHARE
+        profile.next_audit = clock.monotonic() + seconds * len(self._profiles) / AUDIT_SHARE

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -85,6 +85,20 @@ class PyTorch(Framework):
         named = (pair for pair in module.named_parameters() if id(pair[1]) not in sparse)  # a tape has no such layout
         return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad and _is_real(each)}
 
+    @contextmanager
+    def keeping_state(self, function: object) -> Iterator[None]:
+        module = getattr(function, "__self__", function)
+        buffers = filter(is_dense, module.buffers() if isinstance(module, torch.nn.Module) else ())
+        with self.unwatched():
+            saved = [(each, each.detach().clone()) for each in buffers if not torch.nn.parameter.is_lazy(each)]
+        try:
+            yield
+        finally:
+            with self.unwatched(), torch.no_grad():
+                for buffer, values in saved:
+                    if buffer.shape == values.shape and not buffer.is_meta and not torch.equal(buffer, values):
+                        buffer.data.copy_(values)
+
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:
         waiting, nodes = [each.grad_fn for each in results if self.owns(each)], set[Any]()
         while waiting:
@@ -113,7 +127,7 @@ def _is_real(value: object) -> bool:
 def gradients_of(results: Sequence[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
     """For a fixed gradient from above."""
     roots = [each for each in results if isinstance(each, torch.Tensor) and each.requires_grad]
-    above = [torch.from_numpy(cotangent(each.shape)).to(each.dtype).to(each.device) for each in roots]
+    above = [torch.from_numpy(cotangent(each.shape, at)).to(each) for at, each in enumerate(roots)]
     found = torch.autograd.grad(roots, leaves, above, allow_unused=True) if roots else [None] * len(leaves)
     return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
 
