@@ -63,6 +63,7 @@ class Noise:
         self.edges = 0  # operands of steps that jump, so far
         self.is_blind = False  # values have left the steps that can be seen
         self._draws = np.random.default_rng(abs(run))
+        self._hidden_lengths: set[int] = set()  # of the axes that went into a step without a rule
 
     @property
     def is_amplified(self) -> bool:
@@ -160,16 +161,16 @@ class Noise:
     def _hidden(self, value: Array) -> float:
         """The relative error of a step without a rule: 8 roundings, or √n of them along an axis of length n.
 
-        Where sums may be one-sided, all n count.
+        Where sums may be one-sided, every term of the longest counts.
         """
-        length, notes = max(value.shape, default=1), self.model.notes
-        notes.longest_sum = max(notes.longest_sum, length)
-        count = max(HIDDEN_ROUNDINGS, length if self.model.sums is Sums.ONE_SIDED else math.sqrt(length))
+        typical = math.sqrt(max(value.shape, default=1))
+        count = max(HIDDEN_ROUNDINGS, self.model.notes.longest_sum if self.model.sums is Sums.ONE_SIDED else typical)
         stored = self.stored
         return count * Arithmetic.sound(stored).step + 2 * stored.u * (stored.bits < FLOAT32.bits)
 
     def hidden_input(self, value: Array) -> Array:
         """Into a step without a rule. Errors here show its conditioning. Zeros, symmetry and masks are kept."""
+        self._hidden_lengths.update(value.shape)
         if self.is_true or self.is_amplified or value.dtype.kind not in "fc" or np.isin(value, (0, 1)).all():
             return value
         size = self._hidden(value) / DEVIATIONS
@@ -177,6 +178,8 @@ class Noise:
 
     def hidden_result(self, value: Array) -> Array:
         """Out of a step without a rule. Its errors are taken to be normwise along the last axis."""
+        summed = self._hidden_lengths - set(value.shape)  # an axis that has gone was probably added along
+        self.model.notes.longest_sum, self._hidden_lengths = max([self.model.notes.longest_sum, *summed]), set()
         if value.dtype.kind not in "fc" or not value.size:
             return value
         size = np.where(np.isfinite(value), np.abs(value), 0.0)
