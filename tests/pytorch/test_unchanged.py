@@ -40,7 +40,7 @@ def test_generated_programs(mode):
         ("autocast_and_inference", ["encoder", "pinverse"]),
         *((mode, ["spectral_norm", "eigenvalues"]) for mode in ("no_grad", "inference_mode")),
         ("backward", ["prod", "subclass", "padded_with_unwritten_rows", "std_of_one"]),
-        ("trace", ["scalars"]),
+        ("trace", ["scalars", "subclass"]),
         ("forward_mode", ["scalars"]),
         ("lazy", ["written_through_a_view", "transposed"]),
         ("fsdp2", ["gelu"]),
