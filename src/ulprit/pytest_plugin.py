@@ -77,7 +77,8 @@ def _checked(item: pytest.Item, phase: str) -> Generator[None, Any, Any]:
 
 
 def _warn_of_a_finding(item: pytest.Item, report: ulprit.Report) -> None:
-    if report.own_failures or any(each.verdict != "unchecked" and not each.ignored for each in report.findings):
+    told = [*report.doubts, *(each for each in report.findings if each.verdict != "unchecked")]
+    if report.own_failures or any(not each.ignored for each in told):
         _warn(item, str(report).partition("\n")[0])
 
 

@@ -77,3 +77,80 @@ def test_long_bfloat16_sums_in_jax_are_no_bug(op):
     with ulprit.check(quiet=True, diagnose=0) as report:
         jax.ops.segment_sum(x[0], np.arange(4096) % 3, 3) if op == "segment_sum" else jax.numpy.cumsum(x, 1)
     assert report.verdict != "bug", str(report)
+
+
+def test_a_faulty_bit_trick_is_not_excused_as_amplified_rounding():
+    def flipping(x):
+        bits = (x * 3).contiguous().view(torch.int32)
+        return (bits ^ ((bits & 1) << 19)).view(torch.float32)
+
+    assert ulprit.verify(flipping, lambda x: x * 3, (normal(64, 64),), quiet=True).verdict in ("bug", "unchecked")
+
+
+def test_amplified_rounding_in_one_output_does_not_excuse_another():
+    def reference(x):
+        return x.unfold(0, 8, 1).mean(1), x * 1
+
+    report = ulprit.verify(lambda x: (moving_average(x), x * 1.0001), reference, (normal(20000) + 3,), quiet=True)
+    assert report.verdict == "bug"
+
+
+def test_narrow_inputs_are_not_taken_for_roundings_that_pile_up():
+    report = ulprit.verify(lambda x: x.bfloat16().float().sum(1), lambda x: x.sum(1), (normal(64, 4096),), quiet=True)
+    assert report.findings and all(each.kind == "reduced-precision" for each in report.findings), str(report)
+
+
+def test_only_xla_may_stall_in_a_16_bit_sum():
+    halved = torch.compile(lambda x: x.sum(1), backend=lambda graph, inputs: lambda x: (x[:, :512].sum(1),))
+    x = (normal(16, 1024) + 1).bfloat16()
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        halved(x)
+    assert report.verdict == "bug"
+
+
+def test_rows_in_which_the_reference_would_overflow_are_not_passed_blindly():
+    def rms_norm(x):
+        return x * (x * x).mean(-1, keepdim=True).add(1e-6).rsqrt()
+
+    x = normal(64, 64).half()
+    x[:3] *= 300
+    result = rms_norm(x.float()).half()
+    ulprit.assert_correct(result, rms_norm, (x,))
+    result[:3] *= -1
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(result, rms_norm, (x,))
+
+
+def angles(length, width, base=10000):
+    return torch.outer(torch.arange(length).float(), torch.exp(-np.log(base) * torch.arange(0, width, 2) / width))
+
+
+def rotated(x, cos, sin):
+    return x[:, ::2] * cos - x[:, 1::2] * sin
+
+
+@pytest.mark.parametrize("language", [np, torch])
+def test_sines_whose_angles_were_rounded_otherwise_are_no_bug(language):
+    exact = np.outer(np.arange(1024), 10000.0 ** -(np.arange(0, 32, 2) / 32))
+    cos, sin = (language.asarray(each(exact), dtype=language.float32) for each in (np.cos, np.sin))
+    x = normal(1024, 32)
+    for base, verdict in ((10000, "unchecked.*angles"), (10100, "bug")):
+        result = rotated(x, angles(1024, 32, base).cos(), angles(1024, 32, base).sin())
+        with pytest.raises(AssertionError, match=f"^{verdict}"):
+            ulprit.assert_correct(result, lambda x: rotated(x, cos, sin), (language.asarray(x),))
+
+
+def test_a_textbook_dft_is_no_bug():
+    waves = np.exp(-2j * np.pi * np.outer(np.arange(256), np.arange(256)) / 256)
+    x = normal(256).double().numpy()
+    assert ulprit.verify(lambda x: waves @ x, np.fft.fft, (x,), quiet=True).verdict != "bug"
+    assert ulprit.verify(lambda x: waves @ x * (1 + 1e-9), np.fft.fft, (x,), quiet=True).verdict == "bug"
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 512), (torch.bfloat16, 64)])
+def test_a_wrong_divisor_is_not_blamed_on_cancellation_where_nothing_cancels(dtype, width):
+    x = normal(32, width).to(dtype)
+    wide = x.float()
+    result = ((wide - wide.mean(-1, True)) / (wide.var(-1, keepdim=True) + 1e-5).sqrt()).to(dtype)
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(result, lambda x: F.layer_norm(x, (width,)), (x,))

@@ -170,5 +170,40 @@ def test_a_loss_has_to_scale_with_the_gradient_from_above(power):
 
 def test_trials_leave_running_statistics_as_they_were():
     kernel, reference = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4)
-    ulprit.verify(kernel, reference, (torch.randn(9, 4),), quiet=True)
+    ulprit.verify(kernel, lambda x: reference(x), (torch.randn(9, 4),), quiet=True)
     assert all(each.running_var.eq(1).all() and each.num_batches_tracked == 0 for each in (kernel, reference))
+
+
+def test_a_cache_goes_back_together_with_what_describes_it():
+    class Cached(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.zeros(64))
+            self.register_buffer("mean", torch.zeros(()))
+            self.filled, self.lengths = 0, []
+
+        def forward(self, x):
+            if (length := x.shape[-1]) > self.filled:
+                self.table[:length], self.filled = torch.arange(length).cos(), length
+            self.mean = 0.9 * self.mean + 0.1 * x.mean()
+            self.lengths.append(length)
+            return x * self.table[:length]
+
+    kernel, x = Cached(), torch.ones(4, 16)
+    assert ulprit.verify(kernel, lambda x: x * torch.arange(16).cos(), (x,), quiet=True).verdict == "rounding"
+    assert (kernel.mean, kernel.lengths) == (0, [])
+    assert torch.equal(kernel(x)[0], torch.arange(16).cos())
+
+
+def test_a_lazy_module_works_after_its_trials():
+    lazy, x = torch.nn.LazyLinear(3), torch.ones(4, 16)
+    ulprit.verify(lazy, lambda x: x @ lazy.weight.T + lazy.bias, (x,), quiet=True)
+    assert lazy(x).shape == (4, 3) and lazy.in_features == 16
+
+
+def test_an_output_that_only_one_side_differentiates_does_not_shift_the_others_gradients():
+    def kernel(x):
+        return x.sign().detach(), x.tanh()
+
+    x = torch.linspace(-2, 2, 64)
+    assert ulprit.verify(kernel, lambda x: (x.sign(), x.tanh()), (x,), gradients=True, quiet=True).verdict == "rounding"

@@ -139,3 +139,16 @@ def test_report_with_only_the_required_fields_opens(report):
     Path("x.json").write_text(json.dumps(data))
     code, text = report("x.json")
     assert code == 1 and "188 of 190 computing calls" in text and "sample.py:12" in text
+
+
+def test_a_doubt_is_no_pass_even_where_one_was_stored(report):
+    def with_a_doubt(data):
+        data["findings"] = [{**data["findings"][0], "verdict": "unchecked", "kind": "inconclusive"}]
+        data["ops"] = [
+            {**row, "verdict": "rounding"} if row["verdict"] in ("bug", "imprecise") else row for row in data["ops"]
+        ]
+        data["verdict"] = "rounding"
+
+    code, text = report(saved("old", with_a_doubt))
+    assert code == 0 and text.startswith("ulprit: no verdict: aten.scatter.src at")
+    assert json.loads(Path("ulprit-report/report.json").read_text())["verdict"] == "unchecked"

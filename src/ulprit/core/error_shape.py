@@ -89,6 +89,12 @@ def piles_up(measure: Measure) -> bool:
     return bool(signed.size and signed.std() <= SMOOTH * abs(signed.mean()))
 
 
+def misfits_one_way(measure: Measure) -> bool:
+    """Whether the elements that misfit are all too large, or all too small."""
+    signed = _signed_ratios(measure, measure.wrong)
+    return bool(np.all(signed > 0) or np.all(signed < 0))
+
+
 def usual_size(measure: Measure) -> float:
     """The root mean square of the true values that are finite and not zero."""
     sizes = np.abs(widen(measure.expected))
@@ -142,11 +148,11 @@ def are_unrelated(first: Array, second: Array) -> bool:
     return bool(SMOOTH * one < other < one / SMOOTH and np.vdot(first, second).real < one * other / 2)
 
 
-def may_have_stalled(measure: Measure) -> bool:
-    """Whether some elements are off by more than an eighth, and all of those are too small, with the right sign."""
+def may_have_stalled(measure: Measure, least: float) -> bool:
+    """Whether some elements are off by more than an eighth, and all of those are too small, but above this share."""
     shares = np.real(widen(measure.got) / measure.expected)[np.abs(measure.expected) >= usual_size(measure) / 2]
     far = shares[np.abs(shares - 1) > 1 / 8]
-    return bool(far.size and np.all((far > 0) & (far < 1)))
+    return bool(far.size and np.all((far > least) & (far < 1)))
 
 
 def is_one_product(measure: Measure) -> bool:
@@ -176,9 +182,9 @@ def is_of_few_terms(errors: Array) -> bool:
     return bool(np.any(energies.sum(1) ** 2 < LOW_RANK * by_chance * np.square(energies).sum(1)))
 
 
-def _signed_ratios(measure: Measure) -> Array:
+def _signed_ratios(measure: Measure, among: Array | bool = True) -> Array:
     """Errors over allowances, positive where the result is too large in size."""
-    usable = np.isfinite(measure.allowance) & np.isfinite(measure.error) & (measure.expected != 0)
+    usable = np.isfinite(measure.allowance) & np.isfinite(measure.error) & (measure.expected != 0) & among
     is_larger = np.abs(widen(measure.got[usable])) > np.abs(measure.expected[usable])
     return np.asarray(measure.ratio[usable] * np.where(is_larger, 1, -1))
 

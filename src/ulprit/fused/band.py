@@ -59,6 +59,7 @@ class Band:
             self.values = [None if each is None else np.array(widen(each)) for each in evaluate(true_run)]
         self.steps, self.elements = true_run.steps, true_run.elements
         self._spreads: list[Array] = [np.zeros(()) for _ in self.values]  # root sums of squares
+        self._nearest: list[Array] = [np.asarray(np.inf) for _ in self.values]  # the least of the deviations
         self._jumps: list[Array] | None = None
         self._names: list[str] = []
         self._answers = {
@@ -105,6 +106,7 @@ class Band:
             if self.steps:
                 gaps = self._gaps(self._noted(self.run(Noise(self.model, self.runs, last_step=self.steps))))
                 self._spreads = [np.hypot(spread, gap) for spread, gap in zip(self._spreads, gaps, strict=True)]
+                self._nearest = list(map(np.minimum, self._nearest, gaps))
 
     @cached_property
     def _edges(self) -> Edges:
@@ -187,6 +189,7 @@ class Band:
     def is_blind(self, measure: Measure) -> bool:
         """Whether it means nothing that an output fits: zeros would too, or most of its elements have no bound.
 
+        The same goes if any element without a bound has fewer than half of its digits right.
         A bound as large as the usual element is none, unless the output is in fact near the truth: its errors are below
         half of that size. An output that equals the true one needs no bound. Nor does a true result that is nearly
         zero: below its format's normal range, or so small that half of the digits have cancelled. That is below √u
@@ -207,6 +210,8 @@ class Band:
         size = usual_size(measure)
         if own is None or size < own.smallest_normal:
             return False
+        if self._strays_unbounded(measure, math.sqrt(own.u) * np.maximum(np.abs(finite(measure.expected)), size)):
+            return True
         is_far = np.sqrt(np.mean(np.square(finite(measure.error) / size))) > 1 / 2
         if not (could_be_zeros(measure) or (is_far and np.mean(measure.allowance >= size) > 1 / 2)):
             return False
@@ -214,6 +219,15 @@ class Band:
         with suppress(NoJudgement, ValueError):  # so much noise can take a step out of its domain
             uncancelled = usual_size(replace(measure, expected=self.run(sized)[position]))
         return size > math.sqrt(max(own.u, sized.u)) * min(sized.size, uncancelled)
+
+    def _strays_unbounded(self, measure: Measure, limit: Array) -> bool:
+        """Whether an element errs by more than this and has no bound, or every run errs so, as after an overflow."""
+        position, strays = self.position_of(measure), measure.error > limit
+        while self.steps and np.any(strays & (self._nearest[position] > limit)):
+            if self.runs >= MOST_RUNS:
+                return True
+            self.grow(2 * self.runs)
+        return bool(np.any(strays & np.isinf(measure.allowance)))
 
     def deviation(self, position: int) -> Array:
         """A few runs underestimate some elements, so none counts as less than its row's median."""

@@ -16,12 +16,22 @@ from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band, could_be_zeros
 from ulprit.fused.directions import Derivatives
 from ulprit.fused.noise import Evaluation, Model
-from ulprit.fused.shortcuts import Code, Fit, Nudge, candidates
+from ulprit.fused.shortcuts import (
+    Code,
+    Fit,
+    Nudge,
+    candidates,
+    is_normwise_rounding,
+    keeps_half_its_digits,
+    may_come_from_a_table,
+)
 from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REPRODUCED = (Cause.FLUSH, Cause.OPERANDS)  # the other shortcuts are only fitted in size and shape
-OF_THE_OWN_FORMAT = (Cause.FLUSH, Cause.FORMULA, Cause.LONG_SUM)
+BEFORE_AMPLIFIED = (*REPRODUCED, Cause.FORMULA, Cause.LONG_SUM)
+SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
+OTHER_TABLE = "it and its reference rounded the angles of their sines differently"
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
 
@@ -47,9 +57,10 @@ def judge_function(
     floor: Format | None,
     may_cut: bool = False,
     nudge: Nudge | None = None,
+    may_add_narrowly: bool = False,
 ) -> Outcome:
-    """The last three are as in `Code`."""
-    code = Code(floor, may_cut, nudge)
+    """The last four are as in `Code`."""
+    code = Code(floor, may_cut, nudge, may_add_narrowly)
     try:
         with np.errstate(all="ignore"):
             return _Case(outputs, evaluate, code).decide()
@@ -74,11 +85,13 @@ class _Case:
         if comparison.is_vacuous:
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, "the reference is unbounded for these inputs"))
         if not comparison.fits:
-            return self._outside_the_band(comparison, None)
+            return self._outside_the_band(band, comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
-            return self._outside_the_band(Comparison([found.measure]), found)
+            return self._outside_the_band(band, Comparison([found.measure]), found)
         if (blind := next(filter(band.is_blind, comparison.measures), None)) is not None:
-            reason = f"on these inputs rounding alone could change {blind.name} by as much as its size"
+            reason = (
+                f"on these inputs rounding alone could change {blind.name}, or a part of it, by as much as its size"
+            )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
         judgement = Judgement(
             Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
@@ -89,13 +102,17 @@ class _Case:
         measure = next(each for each in explained.measures if each.name == suspect.name)
         return Fit(band, measure, self.derivatives, self.code, found is not None, suspect)
 
-    def _outside_the_band(self, comparison: Comparison, found: Trend | None) -> Outcome:
+    def _outside_the_band(self, lawful: Band, comparison: Comparison, found: Trend | None) -> Outcome:
         suspect, doubts, guess = comparison.worst, [], None
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
-        is_amplified = is_finite and found is None and self.code.amplifies_rounding(suspect)
-        shortcuts = candidates(self.lawful, narrowest([suspect.got]), suspect) if is_finite else ()
-        for shortcut in (each for each in shortcuts if not is_amplified or each.cause in OF_THE_OWN_FORMAT):
+        misfits = [each for each in comparison.measures if each.wrong.any()]
+        fits = (self._fit(lawful, comparison, each, found) for each in misfits)
+        has_a_table = is_finite and all(map(may_come_from_a_table, fits))  # now: an evaluation keeps one band at a time
+        is_erratic = is_finite and found is None and all(map(self.code.follows_the_last_bits, misfits))
+        is_amplified = is_erratic and all(is_normwise_rounding(each, self.lawful.notes.longest_sum) for each in misfits)
+        shortcuts = candidates(self.lawful, self.code, narrowest([suspect.got]), suspect) if is_finite else ()
+        for shortcut in (each for each in shortcuts if not is_amplified or each.cause in BEFORE_AMPLIFIED):
             band = Band(self.evaluate, shortcut.model)
             explained = band.settle(self.outputs, with_jumps=False)
             fit = self._fit(band, explained, suspect, found)
@@ -112,14 +129,15 @@ class _Case:
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             elif is_shown:
-                problem = _imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)
-                if shortcut.cause not in REPRODUCED:
-                    problem = replace(problem, summary=problem.summary.replace(" because ", ", probably because ", 1))
-                return Outcome(Judgement.of(problem))
+                return Outcome(Judgement.of(_imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)))
             else:
                 doubts.append(shortcut.description)
         if is_amplified:
             return Outcome(Judgement.of(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful)))
+        if is_erratic:
+            doubts.append("it amplified rounding far more than its reference")
+        elif has_a_table:
+            doubts.insert(0, OTHER_TABLE)
         if doubts:
             reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
             doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())
@@ -132,12 +150,17 @@ class _Case:
             problem = replace(problem, kind=Kind.WRONG_RESULT, summary=found.summary, evidence=[evidence])
         elif guess is not None:
             problem = replace(problem, evidence=[*problem.evidence, guess])
+        elif is_finite and self.code.floor is not None and keeps_half_its_digits(suspect):
+            problem = replace(problem, evidence=[*problem.evidence, SMALL])
         return Outcome(Judgement.of(problem))
 
 
 def _imprecise(cause: Cause, description: str, suspect: Measure, model: Model) -> Problem:
     lost = None if model.operands is None else FLOAT32.bits - model.operands.bits
-    return imprecise(cause, description, suspect, format_of(suspect.got.dtype) or FLOAT32, lost)
+    problem = imprecise(cause, description, suspect, format_of(suspect.got.dtype) or FLOAT32, lost)
+    if cause in REPRODUCED:
+        return problem
+    return replace(problem, summary=problem.summary.replace(" because ", ", probably because ", 1))
 
 
 def _largest(values: Array) -> float:

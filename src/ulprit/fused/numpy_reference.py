@@ -113,7 +113,8 @@ class Jittered(NDArrayOperatorsMixin):
         return np.array(self._noise.hidden_input(self.values), _plain(dtype))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
-        noise, name, args = self._noise, ufunc.__name__, steps.wide(_plain(list(inputs)))
+        noise, name, operands = self._noise, ufunc.__name__, list(inputs)
+        args = steps.wide(_plain(map_arrays(noise.given, steps.wide(operands)) if noise.changes_inputs else operands))
         function = partial(getattr(ufunc, method), **_plain(options))
         if method == "at":
             function(*_plain(inputs))

@@ -234,6 +234,30 @@ class Narrowed(Quiet):
         return np.asarray(value + self.SHARE * finite(rounded(value, self.model.floor) - value))
 
 
+class Tables(Quiet):
+    """Finds where the reference may hold sines that it has not computed in steps that can be seen."""
+
+    length = 0  # of the longest axis there
+
+    def _note(self, value: Array) -> None:
+        self.length = max([self.length, *np.shape(value)])
+
+    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
+        if "fft" in self.name:
+            self._note(value)
+        return super().step(value, radius, sharing)
+
+    def hidden_result(self, value: Array) -> Array:
+        self._note(value)
+        return value
+
+    def given(self, value: Array) -> Array:
+        sizes = np.abs(value)
+        if abs(float(np.max(sizes, initial=0)) - 1) < NUDGE and np.any(sizes % 1):
+            self._note(value)
+        return value
+
+
 @dataclass
 class Edges:
     """What enters each step that jumps, in order: its true value, and its summed squared deviations over `runs`."""

@@ -23,6 +23,7 @@ from ulprit.core.error_shape import (
     is_total_loss,
     may_be_smooth,
     may_have_stalled,
+    misfits_one_way,
     piles_up,
     spares_many,
     stands_out,
@@ -32,7 +33,7 @@ from ulprit.core.problems import NARROW
 from ulprit.fused.band import Band
 from ulprit.fused.directions import Derivatives, Errors, errors_of, itself
 from ulprit.fused.noise import Model
-from ulprit.fused.runs import Cut, Narrowed, Probe, Scattered
+from ulprit.fused.runs import Cut, Narrowed, Probe, Scattered, Tables, finite
 from ulprit.verdicts import Cause
 
 CHANCE, UNRELATED_RUNS = 5.0, 12  # deviations of the cosine between unrelated errors, which is at least 1/√N
@@ -41,6 +42,7 @@ SAME = 0.25  # of the error: the most by which a reproduction of a few elements 
 ONE_DIRECTION = 0.9  # the cosine at which one changed number accounts for the error
 LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
 MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
+LEAST_DEVIATIONS = 1 / 64  # likewise: one narrow step among four thousand gives as much
 
 # An output's errors, and those of a run on inputs that are moved by this share. None if that could show nothing.
 Nudge = Callable[[str, float], "tuple[Array, Array] | None"]
@@ -53,6 +55,7 @@ class Code:
     floor: Format | None  # as in `Model`: None for a compiler's code
     may_cut: bool = False  # its device may have a matrix unit that cuts float32 factors unasked
     nudge: Nudge | None = None
+    may_add_narrowly: bool = False  # XLA adds in the dtype that it is given
 
     def _errors(self, name: str, share: float) -> tuple[Array, Array] | None:
         return None if self.nudge is None else self.nudge(name, share)
@@ -61,8 +64,8 @@ class Code:
         """Roundings are drawn anew when the inputs move a little, while a lost term errs as before."""
         return None if (errors := self._errors(name, share)) is None else is_the_same_error(*errors)
 
-    def amplifies_rounding(self, suspect: Measure) -> bool:
-        """Whether moving the inputs a little gives unrelated errors, as no mistake or narrower format would.
+    def follows_the_last_bits(self, suspect: Measure) -> bool:
+        """Whether moving the inputs a little gives unrelated errors, as amplified rounding does, or a faulty bit trick.
 
         They move by a few ULP, and then by half of their digits, which small terms of a long sum need. In 16 bits
         such a move is large enough to change a mistake's errors too.
@@ -144,7 +147,41 @@ class Shortcut:
     shown_by: Callable[[Fit], bool | None]
 
 
-def candidates(lawful: Model, storage: Format | None, suspect: Measure) -> Iterator[Shortcut]:
+def is_normwise_rounding(suspect: Measure, terms: int) -> bool:
+    """Whether no error exceeds min(n·u, √u) of the largest true value, where n is the longest axis or sum.
+
+    An FFT, or a difference of running sums, stays within n·u of that. Beyond √u half of the digits are gone.
+    """
+    own = format_of(suspect.got.dtype)
+    assert own is not None
+    return _is_within(suspect, min(max([terms, *suspect.got.shape]) * own.u, math.sqrt(own.u)))
+
+
+def may_come_from_a_table(fit: Fit) -> bool:
+    """Whether sines that the two sides compute differently could give these errors. They stay as the inputs move.
+
+    An angle grows by up to 2π with each of the n places along an axis, so its rounding changes a sine by up to 2π·n·u.
+    That is taken of the largest true value, as long as a third of the digits remain.
+    """
+    misfit, own = fit.misfit, format_of(fit.misfit.got.dtype)
+    if own is None or not _is_wide(misfit) or fit.code.floor is None or fit.is_a_trend:
+        return False
+    if not _is_within(misfit, own.u ** (1 / 3)) or is_systematic(misfit):
+        return False
+    fit.band.run(tables := Tables(fit.band.model))
+    return _is_within(misfit, 2 * math.pi * tables.length * own.u) and fit.guess() is None
+
+
+def keeps_half_its_digits(suspect: Measure) -> bool:
+    own = format_of(suspect.got.dtype)
+    return own is not None and _is_wide(suspect) and _is_within(suspect, math.sqrt(own.u))
+
+
+def _is_within(measure: Measure, share: float) -> bool:
+    return bool(np.max(finite(measure.error)) <= share * np.max(np.abs(finite(measure.expected))))
+
+
+def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measure) -> Iterator[Shortcut]:
     """The most specific come first. `storage` is None for integers, which only a cut of the factors may move."""
     has_sums = lawful.notes.longest_sum > 1
     if storage is not None:
@@ -160,10 +197,9 @@ def candidates(lawful: Model, storage: Format | None, suspect: Measure) -> Itera
         yield Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), _shows_a_cut)
     if storage is not None and not is_total_loss(suspect):
         yield from _of_precision(lawful, storage)
-    # XLA adds in the dtype that it is given.
     if (
         storage is not None
-        and lawful.floor is None
+        and code.may_add_narrowly
         and storage.bits < FLOAT32.bits
         and lawful.notes.longest_sum * storage.u > 1
     ):
@@ -195,7 +231,9 @@ def _is_no_factor(fit: Fit) -> bool | None:
     """A few elements have no shape, and in 16 bits a formula's band has room for a wrong divisor."""
     if fit.measure.got.size < ENOUGH_ELEMENTS and not _is_wide(fit.measure):
         return None
-    return not is_one_factor(fit.measure)
+    if is_one_factor(fit.measure):
+        return False
+    return True if fit.guess() is None else None
 
 
 def _shows_an_approximation(fit: Fit) -> bool | None:
@@ -214,15 +252,19 @@ def _shows_a_narrow_step(fit: Fit) -> bool | None:
 
 
 def _may_stall(fit: Fit) -> bool | None:
-    """Its band says nothing, and lost terms shrink a sum too."""
-    return None if may_have_stalled(fit.measure) else False
+    """Its band says nothing, and lost terms shrink a sum too. A sum grows at least until it is 1/(2u) terms large."""
+    own = format_of(fit.measure.got.dtype)
+    assert own is not None
+    return None if may_have_stalled(fit.measure, 1 / (2 * own.u * fit.band.model.notes.longest_sum)) else False
 
 
 def _piles_up(fit: Fit) -> bool | None:
     """A wrong divisor also gives every element the same share. Only roundings change when the terms move."""
-    if fit.code.persists(fit.measure.name, LARGEST_NUDGE) is False and not fit.is_a_trend and _is_wide(fit.measure):
+    everywhere = piles_up(fit.measure)
+    may_show = (everywhere or misfits_one_way(fit.misfit)) and not fit.is_a_trend and _is_wide(fit.measure)
+    if may_show and fit.code.persists(fit.measure.name, LARGEST_NUDGE) is False:
         return True
-    return None if piles_up(fit.measure) else False
+    return None if everywhere else False
 
 
 def _is_wide(measure: Measure) -> bool:
@@ -277,6 +319,8 @@ def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:
     if is_held_by(fit.measure, narrow):
         return not spares_many(fit.measure, narrow)
     if not is_noise(fit.measure) or (fit.code.floor is None and not fit.code.may_cut):  # a compiler keeps the dtypes
+        return False
+    if (errors := fit.errors) is not None and errors.size < LEAST_DEVIATIONS:
         return False
     persists = fit.code.persists(fit.measure.name, 8 * narrow.u)
     return None if persists is None else not persists

@@ -36,7 +36,9 @@ def judged(jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> Outcome
 
 
 def _judged(outputs: Sequence[Output], evaluation: Evaluation) -> Outcome:
-    return judge_function(outputs, evaluation, floor=None, may_cut=jax.default_backend() != "cpu")
+    return judge_function(
+        outputs, evaluation, floor=None, may_cut=jax.default_backend() != "cpu", may_add_narrowly=True
+    )
 
 
 def _with_flushing(outputs: Sequence[Output], plain: Callable[..., list[Array | None]], found: Outcome) -> Outcome:

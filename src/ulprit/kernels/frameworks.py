@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -211,11 +212,21 @@ def cotangent(shape: Sequence[int], output: int) -> Array:
     return np.asarray(np.random.default_rng(output).choice([-1.5, -0.5, 0.5, 1.5], tuple(shape)), np.float32)
 
 
+def _named_by(function: object) -> list[object]:
+    """The objects in a function's closure and the globals that it uses, or a partial's parts."""
+    if isinstance(function, partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    with suppress(TypeError, ValueError):  # no function, or one with a variable that is still unset
+        found = inspect.getclosurevars(function)  # type: ignore[arg-type]
+        return [*found.nonlocals.values(), *found.globals.values()]
+    return []
+
+
 @contextmanager
 def keeping_state(*functions: object) -> Iterator[None]:
     """Trials must not stay in a module's running statistics."""
     with ExitStack() as stack:
         for framework in loaded():
-            for function in functions:
+            for function in (each for one in functions for each in (one, *_named_by(one))):
                 stack.enter_context(framework.keeping_state(function))
         yield

@@ -91,11 +91,18 @@ class Report:
     def verdict(self) -> Verdict:
         """The worst verdict reached, ignored findings included.
 
-        It is `unchecked` when nothing was checked, and in place of a pass when ulprit itself has failed.
+        It is `unchecked` when nothing was checked, and in place of a pass when ulprit itself has failed, or a result
+        is in doubt.
         """
         reached = [tally.verdict for tally in self._tallies() if tally.verdict is not None]
         verdict = worst(reached + [finding.verdict for finding in self.findings])
-        return Verdict.UNCHECKED if verdict in (Verdict.EXACT, Verdict.ROUNDING) and self.own_failures else verdict
+        is_open = verdict in (Verdict.EXACT, Verdict.ROUNDING) and bool(self.own_failures or self.doubts)
+        return Verdict.UNCHECKED if is_open else verdict
+
+    @property
+    def doubts(self) -> list[Finding]:
+        """Results that err by more than rounding, where nothing tells a shortcut from a mistake."""
+        return [each for each in self.findings if each.verdict is Verdict.UNCHECKED and each.example is not None]
 
     @property
     def own_failures(self) -> list[Finding]:

@@ -85,7 +85,10 @@ def load(path: Path) -> Report:
     is_explained = report.verdict not in (Verdict.BUG, Verdict.IMPRECISE) or any(
         each.verdict is report.verdict for each in saved.findings
     )
-    if not (saved.program and saved.program.is_running) and (report.verdict is not saved.verdict or not is_explained):
+    # Some releases store a pass beside a doubt.
+    is_withheld = report.verdict is Verdict.UNCHECKED and saved.verdict in (Verdict.EXACT, Verdict.ROUNDING)
+    agrees = report.verdict is saved.verdict or (is_withheld and bool(report.doubts or report.own_failures))
+    if not (saved.program and saved.program.is_running) and not (agrees and is_explained):
         raise UsageError(f"{path} is not a whole report of ulprit: its findings do not bear out its verdict.")
     return report
 

@@ -37,6 +37,7 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     known = [each for each in accusing if each.ignored]
     lines += _listed("Known and ignored:", _grouped(known, lambda each: (each.op, each.kind)))
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
+    unchecked.sort(key=lambda each: each.example is None)  # doubts first
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     for section in report.sections:
         lines += ["", *section.as_text()]
@@ -77,6 +78,8 @@ def headline(report: Report) -> str:
             f"no verdict: {failed}."
             + f" Nothing new was found in {plural(coverage.checked, 'other call')}." * bool(coverage.checked)
         )
+    elif doubts := [each for each in report.doubts if not each.ignored]:
+        answer = f"no verdict: {doubts[0].op} at {doubts[0].where} errs by more than rounding, which may be a bug."
     elif accusing:
         answer = "no new finding."
     elif coverage.checked:

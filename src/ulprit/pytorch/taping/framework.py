@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ulprit.core.rule import NoJudgement
 from ulprit.kernels.frameworks import Flat, Framework, Stated, cotangent
 from ulprit.pytorch import hooks
 from ulprit.pytorch.schema import ALLOCATIONS, describe_op
+from ulprit.pytorch.taping.module_state import ModuleState
 from ulprit.pytorch.taping.playback import Playback
 from ulprit.pytorch.taping.tape import Tape
 from ulprit.pytorch.tensors import is_dense, numpy_dtype, read, to_tensor
@@ -87,17 +89,15 @@ class PyTorch(Framework):
 
     @contextmanager
     def keeping_state(self, function: object) -> Iterator[None]:
-        module = getattr(function, "__self__", function)
-        buffers = filter(is_dense, module.buffers() if isinstance(module, torch.nn.Module) else ())
+        module = function.__self__ if isinstance(function, MethodType) else function
         with self.unwatched():
-            saved = [(each, each.detach().clone()) for each in buffers if not torch.nn.parameter.is_lazy(each)]
+            states = list(map(ModuleState, module.modules())) if isinstance(module, torch.nn.Module) else []
         try:
             yield
         finally:
-            with self.unwatched(), torch.no_grad():
-                for buffer, values in saved:
-                    if buffer.shape == values.shape and not buffer.is_meta and not torch.equal(buffer, values):
-                        buffer.data.copy_(values)
+            with self.unwatched():
+                for state in states:
+                    state.restore()
 
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:
         waiting, nodes = [each.grad_fn for each in results if self.owns(each)], set[Any]()
@@ -126,8 +126,9 @@ def _is_real(value: object) -> bool:
 
 def gradients_of(results: Sequence[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
     """For a fixed gradient from above."""
-    roots = [each for each in results if isinstance(each, torch.Tensor) and each.requires_grad]
-    above = [torch.from_numpy(cotangent(each.shape, at)).to(each) for at, each in enumerate(roots)]
+    places = [at for at, each in enumerate(results) if isinstance(each, torch.Tensor) and each.requires_grad]
+    roots = [results[at] for at in places]
+    above = [torch.from_numpy(cotangent(results[at].shape, at)).to(results[at]) for at in places]
     found = torch.autograd.grad(roots, leaves, above, allow_unused=True) if roots else [None] * len(leaves)
     return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
 

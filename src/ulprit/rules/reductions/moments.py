@@ -54,7 +54,8 @@ def moments(x: Source, axes: Axes) -> Moments:
     if current.sums is Sums.WORST:
         drift = mean.radii
     scatter = scatter.widened(count * np.square(mean.radius) + 2 * np.sqrt(count * scatter.value) * drift)
-    if takes_one_pass():
+    # Where the mean is below the deviation, less than a bit cancels.
+    if np.any(count * np.square(np.abs(mean.value)) > scatter.value) and takes_one_pass():
         scatter = scatter.widened((total_of(squared_size, [x], axes) - count * squared_size(mean)).radius)
     # Infinite data gives NaN, so an infinite scatter means that the reference overflowed.
     return Moments(count, mean, scatter.unbounded(np.isinf(scatter.value) | np.isinf(mean.radius)))
