@@ -210,20 +210,20 @@ class Band:
         size = usual_size(measure)
         if own is None or size < own.smallest_normal:
             return False
-        if self._strays_unbounded(measure, math.sqrt(own.u) * np.maximum(np.abs(finite(measure.expected)), size)):
-            return True
         is_far = np.sqrt(np.mean(np.square(finite(measure.error) / size))) > 1 / 2
-        if not (could_be_zeros(measure) or (is_far and np.mean(measure.allowance >= size) > 1 / 2)):
+        is_loose = could_be_zeros(measure) or (is_far and np.mean(measure.allowance >= size) > 1 / 2)
+        if not (is_loose or self._strays_unbounded(measure, own.u, size)):
             return False
         sized, uncancelled = Sized(self.model), 0.0
         with suppress(NoJudgement, ValueError):  # so much noise can take a step out of its domain
             uncancelled = usual_size(replace(measure, expected=self.run(sized)[position]))
         return size > math.sqrt(max(own.u, sized.u)) * min(sized.size, uncancelled)
 
-    def _strays_unbounded(self, measure: Measure, limit: Array) -> bool:
-        """Whether an element errs by more than this and has no bound, or every run errs so, as after an overflow."""
-        position, strays = self.position_of(measure), measure.error > limit
-        while self.steps and np.any(strays & (self._nearest[position] > limit)):
+    def _strays_unbounded(self, measure: Measure, u: float, usual: float) -> bool:
+        """An element has no bound either if every run loses most of it, as after an overflow."""
+        sizes = np.maximum(np.abs(finite(measure.expected)), usual)
+        position, strays = self.position_of(measure), measure.error > math.sqrt(u) * sizes
+        while self.steps and np.any(strays & (self._nearest[position] > sizes / 2)):
             if self.runs >= MOST_RUNS:
                 return True
             self.grow(2 * self.runs)

@@ -252,8 +252,9 @@ class Tables(Quiet):
         return value
 
     def given(self, value: Array) -> Array:
-        sizes = np.abs(value)
-        if abs(float(np.max(sizes, initial=0)) - 1) < NUDGE and np.any(sizes % 1):
+        """Of a sine's values, 9% are within 1% of ±1."""
+        sizes = np.abs(value.real)
+        if np.any(sizes % 1) and np.max(sizes) <= 1 and np.mean(sizes > 0.99) > 1 / 16:
             self._note(value)
         return value
 
