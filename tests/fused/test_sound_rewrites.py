@@ -154,3 +154,22 @@ def test_a_wrong_divisor_is_not_blamed_on_cancellation_where_nothing_cancels(dty
     result = ((wide - wide.mean(-1, True)) / (wide.var(-1, keepdim=True) + 1e-5).sqrt()).to(dtype)
     with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
         ulprit.assert_correct(result, lambda x: F.layer_norm(x, (width,)), (x,))
+
+
+def test_saturated_inputs_are_no_table_of_sines():
+    chances = (4 * normal(16, 4096)).sigmoid()
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(chances.clamp(1e-3, 1 - 1e-3) * 2, lambda each: each * 2, (chances,))
+
+
+def test_a_divisor_that_rounds_to_zero_is_no_bug():
+    def ratio(x):
+        return x / (x * 1.1 + 0.3)
+
+    x = normal(64, 256).bfloat16()
+    result = ratio(x)
+    with pytest.raises(AssertionError, match=r"^unchecked"):
+        ulprit.assert_correct(result, ratio, (x,))
+    result[x > 2] = torch.inf
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(result, ratio, (x,))

@@ -174,25 +174,44 @@ def test_trials_leave_running_statistics_as_they_were():
     assert all(each.running_var.eq(1).all() and each.num_batches_tracked == 0 for each in (kernel, reference))
 
 
-def test_a_cache_goes_back_together_with_what_describes_it():
+def test_a_cache_is_not_put_back_without_what_describes_it():
     class Cached(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.register_buffer("table", torch.zeros(64))
-            self.register_buffer("mean", torch.zeros(()))
-            self.filled, self.lengths = 0, []
+            self.filled = 0
 
         def forward(self, x):
             if (length := x.shape[-1]) > self.filled:
                 self.table[:length], self.filled = torch.arange(length).cos(), length
-            self.mean = 0.9 * self.mean + 0.1 * x.mean()
-            self.lengths.append(length)
             return x * self.table[:length]
 
     kernel, x = Cached(), torch.ones(4, 16)
     assert ulprit.verify(kernel, lambda x: x * torch.arange(16).cos(), (x,), quiet=True).verdict == "rounding"
-    assert (kernel.mean, kernel.lengths) == (0, [])
     assert torch.equal(kernel(x)[0], torch.arange(16).cos())
+
+
+def test_weights_that_a_first_call_scales_are_scaled_once():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            if not self.is_scaled:
+                with torch.no_grad():
+                    self.weight /= 2
+                self.is_scaled = torch.tensor(True)
+            return super().forward(x)
+
+    module, x = Scaled(4, 4, bias=False), torch.eye(4)
+    module.register_buffer("is_scaled", torch.tensor(False))
+    expected = module.weight.detach().T / 2
+    ulprit.verify(module, lambda x: x @ expected, (x,), quiet=True)
+    assert torch.equal(module(x), expected)
+
+
+def test_a_recurrent_layer_is_a_reference():
+    lstm, x = torch.nn.LSTM(8, 8), torch.randn(5, 3, 8, generator=torch.Generator().manual_seed(0))
+    ulprit.assert_correct(lstm(x)[0], lambda x: lstm(x)[0], (x,))
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(lstm(x)[0] * 1.001, lambda x: lstm(x)[0], (x,))
 
 
 def test_a_lazy_module_works_after_its_trials():

@@ -292,6 +292,13 @@ def could_be_zeros(measure: Measure) -> bool:
     return bool(measure.got.size and np.all(np.abs(widen(measure.expected)) <= measure.allowance))
 
 
+def misfits_only_at_poles(measure: Measure) -> bool:
+    """Whether each misfit is infinite, where the truth is far above the median and rounding could flip its sign."""
+    sizes = np.abs(widen(measure.expected))
+    is_pole = np.isinf(widen(measure.got)) & (measure.allowance > 2 * sizes) & np.isfinite(sizes)
+    return not np.any(measure.wrong) or not np.any(measure.wrong & ~(is_pole & (sizes > 4 * np.median(finite(sizes)))))
+
+
 def _uncancelled(one: Array, other: Array, true: Array) -> Array:
     """The true result plus the deviations of two mirrored runs."""
     if not is_float(one):

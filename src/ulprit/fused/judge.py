@@ -13,13 +13,12 @@ from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, wid
 from ulprit.core.problems import imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
-from ulprit.fused.band import Band, could_be_zeros
+from ulprit.fused.band import Band, could_be_zeros, misfits_only_at_poles
 from ulprit.fused.directions import Derivatives
 from ulprit.fused.noise import Evaluation, Model
 from ulprit.fused.shortcuts import (
     Code,
     Fit,
-    Nudge,
     candidates,
     is_normwise_rounding,
     keeps_half_its_digits,
@@ -51,16 +50,7 @@ def narrowest(arrays: Sequence[Array | None]) -> Format | None:
     return BFLOAT16 if found is not None and found.bits < BFLOAT16.bits else found
 
 
-def judge_function(
-    outputs: Sequence[Output],
-    evaluate: Evaluation,
-    floor: Format | None,
-    may_cut: bool = False,
-    nudge: Nudge | None = None,
-    may_add_narrowly: bool = False,
-) -> Outcome:
-    """The last four are as in `Code`."""
-    code = Code(floor, may_cut, nudge, may_add_narrowly)
+def judge_function(outputs: Sequence[Output], evaluate: Evaluation, code: Code) -> Outcome:
     try:
         with np.errstate(all="ignore"):
             return _Case(outputs, evaluate, code).decide()
@@ -84,6 +74,9 @@ class _Case:
         comparison = band.settle(self.outputs)
         if comparison.is_vacuous:
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, "the reference is unbounded for these inputs"))
+        if not comparison.fits and all(map(misfits_only_at_poles, comparison.measures)):
+            reason = "it is not finite where rounding alone could take a divisor of the reference to zero"
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
         if not comparison.fits:
             return self._outside_the_band(band, comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ulprit.core.ball import Radius
-from ulprit.core.formats import FLOAT32, Array, Format
+from ulprit.core.formats import FLOAT32, Array, Format, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing
 
@@ -237,7 +238,9 @@ class Narrowed(Quiet):
 class Tables(Quiet):
     """Finds where the reference may hold sines that it has not computed in steps that can be seen."""
 
-    length = 0  # of the longest axis there
+    def __init__(self, model: Model, inputs: Sequence[Array]) -> None:
+        super().__init__(model)
+        self._inputs, self.length = inputs, 0.0  # of the longest axis there
 
     def _note(self, value: Array) -> None:
         self.length = max([self.length, *np.shape(value)])
@@ -255,7 +258,9 @@ class Tables(Quiet):
         """Of a sine's values, 9% are within 1% of ±1."""
         sizes = np.abs(value.real)
         if np.any(sizes % 1) and np.max(sizes) <= 1 and np.mean(sizes > 0.99) > 1 / 16:
-            self._note(value)
+            some = value.ravel()[:: 1 + value.size // 64]
+            if not any(np.isin(some, widen(each)).all() for each in self._inputs):
+                self.length = math.inf
         return value
 
 

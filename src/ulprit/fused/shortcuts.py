@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -52,10 +52,11 @@ Nudge = Callable[[str, float], "tuple[Array, Array] | None"]
 class Code:
     """What is known of the code under test."""
 
-    floor: Format | None  # as in `Model`: None for a compiler's code
+    floor: Format | None = None  # as in `Model`: None for a compiler's code
     may_cut: bool = False  # its device may have a matrix unit that cuts float32 factors unasked
     nudge: Nudge | None = None
     may_add_narrowly: bool = False  # XLA adds in the dtype that it is given
+    inputs: Sequence[Array] = ()  # which it shares with its reference
 
     def _errors(self, name: str, share: float) -> tuple[Array, Array] | None:
         return None if self.nudge is None else self.nudge(name, share)
@@ -161,14 +162,15 @@ def may_come_from_a_table(fit: Fit) -> bool:
     """Whether sines that the two sides compute differently could give these errors. They stay as the inputs move.
 
     An angle grows by up to 2π with each of the n places along an axis, so its rounding changes a sine by up to 2π·n·u.
-    That is taken of the largest true value, as long as a third of the digits remain.
+    That is taken of the largest true value, as long as a third of the digits remain. A stored table may be a piece of
+    a longer one, so for that only the second limit holds.
     """
     misfit, own = fit.misfit, format_of(fit.misfit.got.dtype)
     if own is None or not _is_wide(misfit) or fit.code.floor is None or fit.is_a_trend:
         return False
     if not _is_within(misfit, own.u ** (1 / 3)) or is_systematic(misfit):
         return False
-    fit.band.run(tables := Tables(fit.band.model))
+    fit.band.run(tables := Tables(fit.band.model, fit.code.inputs))
     return _is_within(misfit, 2 * math.pi * tables.length * own.u) and fit.guess() is None
 
 

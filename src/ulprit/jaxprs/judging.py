@@ -16,6 +16,7 @@ from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.problems import misfit
 from ulprit.fused.judge import Outcome, judge_function
 from ulprit.fused.noise import Evaluation, Model, Noise
+from ulprit.fused.shortcuts import Code
 from ulprit.jaxprs.interpreter import Notes, evaluate, is_opaque, to_numbers
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
@@ -36,9 +37,7 @@ def judged(jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> Outcome
 
 
 def _judged(outputs: Sequence[Output], evaluation: Evaluation) -> Outcome:
-    return judge_function(
-        outputs, evaluation, floor=None, may_cut=jax.default_backend() != "cpu", may_add_narrowly=True
-    )
+    return judge_function(outputs, evaluation, Code(may_cut=jax.default_backend() != "cpu", may_add_narrowly=True))
 
 
 def _with_flushing(outputs: Sequence[Output], plain: Callable[..., list[Array | None]], found: Outcome) -> Outcome:

@@ -18,6 +18,7 @@ from ulprit.core.problems import imprecise
 from ulprit.fused.judge import Outcome, judge_function
 from ulprit.fused.noise import Noise
 from ulprit.fused.numpy_steps import elementwise
+from ulprit.fused.shortcuts import Code
 from ulprit.jaxprs import hooks
 from ulprit.verdicts import Cause, Judgement, Verdict
 
@@ -52,7 +53,7 @@ def judged(name: str, args: Sequence[Any], result: Any) -> Outcome:
         noise.nominal = own
         return [np.where(is_defined, elementwise(noise, definition.__name__, definition, inputs), widen(got))]
 
-    outcome = judge_function([Output("the result", got)], evaluate, floor=None)
+    outcome = judge_function([Output("the result", got)], evaluate, Code())
     measure = next((each.measure for each in outcome.judgement.problems if each.verdict is Verdict.BUG), None)
     if measure is None:
         return outcome

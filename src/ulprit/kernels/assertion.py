@@ -15,7 +15,7 @@ from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.fused.judge import Outcome, judge_function, narrowest
 from ulprit.fused.kinks import with_subgradients
-from ulprit.fused.shortcuts import Nudge
+from ulprit.fused.shortcuts import Code, Nudge
 from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
 from ulprit.report import details
 from ulprit.report.findings import Finding
@@ -96,7 +96,7 @@ def _judged(
     outputs: Sequence[Output], reference: Stated, inputs: list[Array], may_cut: bool, nudge: Nudge | None
 ) -> Outcome:
     floor = narrowest([*inputs, *(each.value for each in outputs)])
-    judge = partial(judge_function, evaluate=reference.evaluate, floor=floor, may_cut=may_cut, nudge=nudge)
+    judge = partial(judge_function, evaluate=reference.evaluate, code=Code(floor, may_cut, nudge, inputs=inputs))
     gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
     outcome = with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
     for output, dtype in zip(outputs, reference.dtypes, strict=False):

@@ -61,6 +61,11 @@ class Finding:
     run: str | None = None  # "A" or "B", in a diff
 
     @property
+    def is_a_doubt(self) -> bool:
+        """Whether a result errs by more than rounding, where nothing tells a shortcut from a mistake."""
+        return self.verdict is Verdict.UNCHECKED and self.example is not None
+
+    @property
     def script(self) -> Repro | None:
         return None if self.diagnosis is None else self.diagnosis.repro
 

@@ -101,8 +101,7 @@ class Report:
 
     @property
     def doubts(self) -> list[Finding]:
-        """Results that err by more than rounding, where nothing tells a shortcut from a mistake."""
-        return [each for each in self.findings if each.verdict is Verdict.UNCHECKED and each.example is not None]
+        return [each for each in self.findings if each.is_a_doubt]
 
     @property
     def own_failures(self) -> list[Finding]:
@@ -116,7 +115,7 @@ class Report:
         for ledger in self.ledgers:
             for entry, count in ledger.counted():
                 if isinstance(entry, Finding):
-                    key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run
+                    key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run, entry.is_a_doubt
                     folded[key] = _folded(folded.get(key), entry, count)
         calls = self._calls_by_origin()
         findings = [

@@ -37,7 +37,7 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     known = [each for each in accusing if each.ignored]
     lines += _listed("Known and ignored:", _grouped(known, lambda each: (each.op, each.kind)))
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
-    unchecked.sort(key=lambda each: each.example is None)  # doubts first
+    unchecked.sort(key=lambda each: not each.is_a_doubt)
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     for section in report.sections:
         lines += ["", *section.as_text()]
@@ -64,6 +64,11 @@ def headline(report: Report) -> str:
     accusing = [finding for finding in report.findings if finding.verdict is not Verdict.UNCHECKED]
     groups = grouped([each for each in accusing if not each.ignored])
     failed = f"ulprit itself failed at {_some(_ops(failures), 2)}, which may hide a bug"
+    doubts = [
+        f"{each.op} at {each.where} errs by more than rounding, which may be a bug"
+        for each in report.doubts
+        if not each.ignored
+    ]
     if "answer" in report.facts:
         return str(report.facts["answer"]) + f" But {failed}." * bool(failures)
     if groups:
@@ -72,14 +77,16 @@ def headline(report: Report) -> str:
         blamed = f"{first.op} on {first.device} at {first.where}"
         blamed += f", and {plural(others, 'other op')}" if others else ""
         answer = f"BUG in {blamed}." if first.verdict is Verdict.BUG else f"no bug, but precision is lost in {blamed}."
+        if doubts and first.verdict is not Verdict.BUG:
+            answer = f"precision is lost in {blamed}. Also, {doubts[0]}."
         answer += f" Also, {failed}." * bool(failures)
     elif failures:
         answer = (
             f"no verdict: {failed}."
             + f" Nothing new was found in {plural(coverage.checked, 'other call')}." * bool(coverage.checked)
         )
-    elif doubts := [each for each in report.doubts if not each.ignored]:
-        answer = f"no verdict: {doubts[0].op} at {doubts[0].where} errs by more than rounding, which may be a bug."
+    elif doubts:
+        answer = f"no verdict: {doubts[0]}."
     elif accusing:
         answer = "no new finding."
     elif coverage.checked:

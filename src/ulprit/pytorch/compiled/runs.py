@@ -14,6 +14,7 @@ from ulprit.core import contract
 from ulprit.core.call import Output
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.judge import Outcome, judge_function
+from ulprit.fused.shortcuts import Code
 from ulprit.pytorch import hooks
 from ulprit.pytorch.memory_budget import require_room
 from ulprit.pytorch.screening.copies import copied, substituted
@@ -21,7 +22,7 @@ from ulprit.pytorch.screening.readings import differs, fetch
 from ulprit.pytorch.taping.playback import BYTES_PER_ELEMENT, Playback
 from ulprit.pytorch.taping.tape import Tape
 from ulprit.pytorch.tensors import dtype_name, read, require_plain, tensors_in
-from ulprit.verdicts import Judgement, Kind
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 Pairs = dict[str, tuple[torch.Tensor, torch.Tensor]]  # by name: the compiled code's, and the eager run's
 
@@ -98,15 +99,15 @@ def on_the_host(pairs: Pairs, tape: Tape) -> Outcome:
     require_room(BYTES_PER_ELEMENT * tape.elements)
     playback = Playback(tape, [tape.place(eager) for _, eager in pairs.values()])
     outputs = [Output(name, read(own, keep=False)) for name, (own, _) in pairs.items()]
-    outcome = judge_function(outputs, playback, floor=None, may_cut=not all(own.is_cpu for own, _ in pairs.values()))
+    outcome = judge_function(outputs, playback, Code(may_cut=not all(own.is_cpu for own, _ in pairs.values())))
     for problem in outcome.judgement.problems:
         if problem.verdict == "bug" and problem.example and _is_wrong(pairs[problem.example.array][1], tape):
             reason = "it is far from its float64 reference, but so is the eager run: check that without torch.compile"
-            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+            return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
     return outcome
 
 
 def _is_wrong(eager: torch.Tensor, tape: Tape) -> bool:
     """The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks."""
     outputs = [Output("eager", read(eager, keep=False))]
-    return judge_function(outputs, Playback(tape, [tape.place(eager)]), floor=None).judgement.verdict == "bug"
+    return judge_function(outputs, Playback(tape, [tape.place(eager)]), Code()).judgement.verdict == "bug"

@@ -91,12 +91,12 @@ class PyTorch(Framework):
     def keeping_state(self, function: object) -> Iterator[None]:
         module = function.__self__ if isinstance(function, MethodType) else function
         with self.unwatched():
-            states = list(map(ModuleState, module.modules())) if isinstance(module, torch.nn.Module) else []
+            state = ModuleState(module) if isinstance(module, torch.nn.Module) else None
         try:
             yield
         finally:
-            with self.unwatched():
-                for state in states:
+            if state is not None:
+                with self.unwatched():
                     state.restore()
 
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:

@@ -1,8 +1,9 @@
-"""What a module remembers of its calls, so that trials on made-up inputs leave no trace in it."""
+"""Running statistics, which trials on made-up inputs must not stay in."""
 
 from __future__ import annotations
 
-from typing import Any, TypeGuard
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -10,32 +11,42 @@ from ulprit.pytorch.tensors import is_dense
 
 
 class ModuleState:
-    """Its own attributes and buffers. They go back together, since one may describe the other, as in a cache.
+    """The buffers of a module and its parts.
 
-    Objects of other classes are not looked into. A lazy module stays as its first call has made it.
+    They are put back only if nothing else has changed. An attribute may describe them, as the length of a cache does,
+    and a buffer may describe the parameters, as a flag that they are scaled does.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        attributes = vars(module)
-        containers = [attributes, *(each for each in attributes.values() if isinstance(each, dict | list | set))]
-        tensors = [each for each in (*attributes.values(), *module._buffers.values()) if _has_values(each)]
-        is_lazy = isinstance(module, torch.nn.modules.lazy.LazyModuleMixin)
-        self._containers: list[tuple[Any, Any]] = [] if is_lazy else [(each, each.copy()) for each in containers]
-        self._tensors = [(each, each.detach().clone()) for each in tensors]
+        self._module, self._rest = module, list(_rest_of(module))
+        self._buffers = [
+            (part, name, buffer, buffer.detach().clone())
+            for part in module.modules()
+            for name, buffer in part._buffers.items()
+            if buffer is not None and _has_values(buffer)
+        ]
 
     def restore(self) -> None:
-        for container, contents in self._containers:
-            if isinstance(container, list):
-                container[:] = contents
-                continue
-            for key in [each for each in container if each not in contents]:
-                container.pop(key) if isinstance(container, dict) else container.remove(key)
-            container.update(contents)
-        for tensor, values in self._tensors:
-            if tensor.shape == values.shape and not torch.equal(tensor, values):
-                tensor.data.copy_(values)
+        rest = list(_rest_of(self._module))
+        if len(rest) != len(self._rest) or not all(map(_is_the_same, rest, self._rest)):
+            return
+        for part, name, buffer, values in self._buffers:
+            part._buffers[name] = buffer
+            if buffer.shape == values.shape and ((buffer != values) & ((buffer == buffer) | (values == values))).any():
+                buffer.data.copy_(values)
 
 
-def _has_values(value: Any) -> TypeGuard[torch.Tensor]:
-    is_tensor = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
-    return is_tensor and is_dense(value) and not value.is_meta
+def _rest_of(module: torch.nn.Module) -> Iterator[Any]:
+    for part in module.modules():
+        for value in vars(part).values():
+            yield from (value, len(value) if isinstance(value, dict | list | set) else 0)
+    for each in filter(_has_values, module.parameters()):
+        yield from (each, each.data_ptr(), 0 if each.is_inference() else each._version)
+
+
+def _is_the_same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) is int and first == second)
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and is_dense(tensor) and not tensor.is_meta

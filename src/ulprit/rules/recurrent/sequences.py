@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ulprit.core.arithmetic import arithmetic
 from ulprit.core.ball import Ball
 from ulprit.core.formats import Array, widen
 from ulprit.core.rule import NoJudgement, Outputs, rule
@@ -65,7 +66,8 @@ class _Call:
         return Network(Cell(self.cell), x, self.layout.active(x), widen(self.h), c, weights, self.directions, observed)
 
     def forward(self, output: Array) -> list[Ball | None]:
-        y, h, c = estimate(self._network(output).forward)
+        """As a step of a longer reference, it has no output of its own to start each time step from."""
+        y, h, c = estimate(self._network(None if arithmetic().has_exact_inputs else output).forward)
         return [self.layout.restored(y), h, c if self.cell == Cell.LSTM else None]
 
     def backward(self, output: Array | None, g: Array | None, dh: Array | None, dc: Array | None) -> list[Any]:
