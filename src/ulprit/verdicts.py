@@ -110,6 +110,11 @@ class Problem:
     is_on_witness: bool = False  # the measure is of the exact witness, and the call's own values hide the fault
 
     @property
+    def is_a_doubt(self) -> bool:
+        """Whether a result errs by more than rounding, where nothing tells a shortcut from a mistake."""
+        return self.verdict is Verdict.UNCHECKED and self.example is not None
+
+    @property
     def is_a_fault(self) -> bool:
         """A bug, or a visible loss of precision that no setting asks for. These are diagnosed and healed."""
         if self.verdict is Verdict.IMPRECISE and self.measure is not None:

@@ -162,3 +162,39 @@ def test_jumps_are_found_without_luck(language, monkeypatch):
 
 def test_kernels_that_round_or_truncate_every_step_pass():
     assert fused.false_alarms([*range(60), 163, 676, 820, 1010], stepwise_case) == ([], 0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_another_gelu_is_not_taken_for_cut_factors(seed):
+    torch.manual_seed(seed)
+    x, w, v = torch.randn(32, 64), torch.randn(64, 256) / 8, torch.randn(256, 64) / 16
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(F.gelu(x @ w, approximate="tanh") @ v, lambda x, w, v: F.gelu(x @ w) @ v, (x, w, v))
+
+
+def test_another_window_is_not_taken_for_a_rounded_constant():
+    def spectrum(x, periodic=True):
+        return torch.stft(x, 1024, window=torch.hann_window(1024, periodic), return_complex=True).abs()
+
+    x = torch.randn(8000, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(spectrum(x, periodic=False), spectrum, (x,))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_another_eps_is_not_taken_for_a_convolution_in_a_short_format(seed):
+    torch.manual_seed(seed)
+    x, first, second = torch.randn(4, 3, 16, 16), torch.nn.Conv2d(3, 16, 3), torch.nn.Conv2d(16, 16, 3)
+
+    def network(x, eps=1e-5):
+        return second(F.batch_norm(first(x), torch.zeros(16), torch.ones(16), eps=eps).relu()).relu().mean((2, 3))
+
+    assert ulprit.verify(lambda x: network(x, 1e-3), network, (x,), quiet=True).verdict in ("bug", "unchecked")
+
+
+def test_another_activation_is_not_taken_for_a_narrow_accumulator():
+    torch.manual_seed(0)
+    x, w, v = torch.randn(32, 128).half(), (torch.randn(128, 512) / 11).half(), (torch.randn(512, 128) / 22).half()
+    hidden = x @ w
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(hidden * torch.sigmoid(1.702 * hidden) @ v, lambda x, w, v: F.gelu(x @ w) @ v, (x, w, v))

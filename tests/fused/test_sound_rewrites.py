@@ -173,3 +173,13 @@ def test_a_divisor_that_rounds_to_zero_is_no_bug():
     result[x > 2] = torch.inf
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(result, ratio, (x,))
+
+
+def test_another_form_of_a_filter_is_no_bug():
+    sections, (b, a) = scipy.signal.butter(6, 0.1, output="sos"), scipy.signal.butter(6, 0.1)
+    x = normal(2000).double().numpy()
+    for gain, verdict in ((1, "unchecked"), (1 + 1e-8, "bug")):
+        with pytest.raises(AssertionError, match=f"^{verdict}"):
+            ulprit.assert_correct(
+                scipy.signal.sosfilt(sections, x) * gain, lambda x: scipy.signal.lfilter(b, a, x), (x,)
+            )

@@ -135,6 +135,7 @@ def test_winograd_does_not_excuse_one_element_that_is_wrong_only_on_real_data(dt
 
     x, weight = (torch.randn(shape).to("sim", dtype) for shape in [(2, 16, 10, 10), (4, 16, 3, 3)])
     assert_caught({"convolution": kernel}, F.conv2d, x, weight)
+    assert_caught({"convolution": kernel}, F.conv2d, x, weight, torch.full((4,), 3.0).to(x))
 
 
 def test_a_maximum_outside_the_window_is_no_valid_index():

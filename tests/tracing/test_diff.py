@@ -178,6 +178,23 @@ def test_a_row_that_depends_on_its_batch():
         ulprit.batch_dependence(torch.relu, (x,), row=6)
 
 
+@pytest.mark.parametrize(
+    ("leak", "op"),
+    [(lambda h: h.softmax(0), "softmax"), (lambda h: h - h.mean(), "mean"), (lambda h: h.softmax(1), "")],
+)
+def test_a_leak_between_rows_is_not_hidden_by_earlier_rounding(leak, op):
+    def by_shape(op, a, b):
+        return variations.blocked_product(8 if len(a) == 1 else 32)(op, a, b)
+
+    x, w = X[:6].to("sim"), (W / 8).to("sim")
+    with simulator.replaced({"mm": by_shape}):
+        report = ulprit.batch_dependence(lambda x: leak(x @ w), (x,), quiet=True)
+    headline = str(report).partition("\n")[0]
+    assert report.first_divergence["op"] == "aten.mm.default"
+    assert ("not a bug" in headline) == (report.verdict == "rounding") == (not op), headline
+    assert not op or (op in headline and "combines the rows" in headline)
+
+
 def test_fingerprints_see_positions_and_not_layouts():
     of, x = Fingerprinter(None).of, np.random.default_rng(0).random((600, 120), np.float32)
     assert of(x) == of(np.asfortranarray(x)) == of(np.repeat(x, 2, 1)[:, ::2]) != of(x[::-1])

@@ -141,11 +141,16 @@ def is_the_same_error(first: Array, second: Array) -> bool:
     return bool(np.linalg.norm(first - second) < SMOOTH * np.linalg.norm(first))
 
 
-def are_unrelated(first: Array, second: Array) -> bool:
-    """Of two runs' errors: alike in size, and with a cosine below one half."""
+def are_alike(first: Array, second: Array) -> bool:
+    """Of two runs' errors: their cosine is above one half."""
     first, second = (np.nan_to_num(np.ravel(each), posinf=0, neginf=0) for each in (first, second))
-    one, other = np.linalg.norm(first), np.linalg.norm(second)
-    return bool(SMOOTH * one < other < one / SMOOTH and np.vdot(first, second).real < one * other / 2)
+    return bool(np.vdot(first, second).real > np.linalg.norm(first) * np.linalg.norm(second) / 2)
+
+
+def are_unrelated(first: Array, second: Array) -> bool:
+    """Of two runs' errors: of one size, and not alike."""
+    one, other = (np.linalg.norm(np.nan_to_num(np.ravel(each), posinf=0, neginf=0)) for each in (first, second))
+    return bool(SMOOTH * one < other < one / SMOOTH) and not are_alike(first, second)
 
 
 def may_have_stalled(measure: Measure, least: float) -> bool:

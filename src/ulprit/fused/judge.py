@@ -15,22 +15,25 @@ from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band, could_be_zeros, misfits_only_at_poles
 from ulprit.fused.directions import Derivatives
+from ulprit.fused.fit import Code, Fit
 from ulprit.fused.noise import Evaluation, Model
-from ulprit.fused.shortcuts import (
-    Code,
-    Fit,
-    candidates,
+from ulprit.fused.other_formulas import (
     is_normwise_rounding,
     keeps_half_its_digits,
     may_come_from_a_table,
+    may_come_from_unseen_steps,
 )
+from ulprit.fused.shortcuts import candidates
 from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REPRODUCED = (Cause.FLUSH, Cause.OPERANDS)  # the other shortcuts are only fitted in size and shape
 BEFORE_AMPLIFIED = (*REPRODUCED, Cause.FORMULA, Cause.LONG_SUM)
 SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
-OTHER_TABLE = "it and its reference rounded the angles of their sines differently"
+OF_THE_REFERENCE = {
+    "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
+    "it and its reference rounded the angles of their sines differently": may_come_from_a_table,
+}
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
 
@@ -100,8 +103,9 @@ class _Case:
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
         misfits = [each for each in comparison.measures if each.wrong.any()]
-        fits = (self._fit(lawful, comparison, each, found) for each in misfits)
-        has_a_table = is_finite and all(map(may_come_from_a_table, fits))  # now: an evaluation keeps one band at a time
+        fits = [self._fit(lawful, comparison, each, found) for each in misfits]
+        # Asked now, since an evaluation keeps one band at a time.
+        of_the_reference = [text for text, may_be in OF_THE_REFERENCE.items() if is_finite and all(map(may_be, fits))]
         is_erratic = is_finite and found is None and all(map(self.code.follows_the_last_bits, misfits))
         is_amplified = is_erratic and all(is_normwise_rounding(each, self.lawful.notes.longest_sum) for each in misfits)
         shortcuts = candidates(self.lawful, self.code, narrowest([suspect.got]), suspect) if is_finite else ()
@@ -129,8 +133,8 @@ class _Case:
             return Outcome(Judgement.of(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful)))
         if is_erratic:
             doubts.append("it amplified rounding far more than its reference")
-        elif has_a_table:
-            doubts.insert(0, OTHER_TABLE)
+        else:
+            doubts = of_the_reference + doubts
         if doubts:
             reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
             doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())

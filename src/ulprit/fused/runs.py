@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ulprit.core.ball import Radius
-from ulprit.core.formats import FLOAT32, Array, Format, widen
+from ulprit.core.formats import FLOAT32, Array, Format
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing
 
@@ -208,13 +207,15 @@ class Scattered(Noise):
 class Cut(Quiet):
     """Every product's factors are really cut to a format."""
 
-    def __init__(self, model: Model, truncates: bool) -> None:
+    def __init__(self, model: Model, truncates: bool, stretch: float = 1.0) -> None:
         super().__init__(model)
-        self._truncates = truncates
+        self._truncates, self._stretch = truncates, stretch
 
     def operand(self, value: Array) -> Array:
         assert self.model.operands is not None
-        return rounded(value, self.model.operands, self._truncates) if value.dtype == np.float64 else value
+        if value.dtype != np.float64:
+            return value
+        return _on_a_grid(value, self.model.operands, self._truncates, self._stretch)
 
 
 class Narrowed(Quiet):
@@ -225,6 +226,10 @@ class Narrowed(Quiet):
 
     SHARE = 2.0**-12
 
+    def __init__(self, model: Model, stretch: float = 1.0) -> None:
+        super().__init__(model)
+        self._stretch = stretch
+
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
         return self.given(value)
 
@@ -232,36 +237,15 @@ class Narrowed(Quiet):
         assert self.model.floor is not None
         if value.dtype != np.float64:
             return value
-        return np.asarray(value + self.SHARE * finite(rounded(value, self.model.floor) - value))
+        return np.asarray(
+            value + self.SHARE * finite(_on_a_grid(value, self.model.floor, False, self._stretch) - value)
+        )
 
 
-class Tables(Quiet):
-    """Finds where the reference may hold sines that it has not computed in steps that can be seen."""
-
-    def __init__(self, model: Model, inputs: Sequence[Array]) -> None:
-        super().__init__(model)
-        self._inputs, self.length = inputs, 0.0  # of the longest axis there
-
-    def _note(self, value: Array) -> None:
-        self.length = max([self.length, *np.shape(value)])
-
-    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
-        if "fft" in self.name:
-            self._note(value)
-        return super().step(value, radius, sharing)
-
-    def hidden_result(self, value: Array) -> Array:
-        self._note(value)
-        return value
-
-    def given(self, value: Array) -> Array:
-        """Of a sine's values, 9% are within 1% of ±1."""
-        sizes = np.abs(value.real)
-        if np.any(sizes % 1) and np.max(sizes) <= 1 and np.mean(sizes > 0.99) > 1 / 16:
-            some = value.ravel()[:: 1 + value.size // 64]
-            if not any(np.isin(some, widen(each)).all() for each in self._inputs):
-                self.length = math.inf
-        return value
+def _on_a_grid(value: Array, narrow: Format, truncates: bool, stretch: float) -> Array:
+    """A stretched grid gives errors of the same size and bias as the format's own, but other ones."""
+    own = rounded(value, narrow, truncates)
+    return own if stretch == 1 else np.where(own == value, own, rounded(value / stretch, narrow, truncates) * stretch)
 
 
 @dataclass

@@ -14,9 +14,9 @@ from ulprit.core.ball import distance
 from ulprit.core.call import Output
 from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.problems import misfit
+from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, judge_function
 from ulprit.fused.noise import Evaluation, Model, Noise
-from ulprit.fused.shortcuts import Code
 from ulprit.jaxprs.interpreter import Notes, evaluate, is_opaque, to_numbers
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 

@@ -15,10 +15,10 @@ import scipy.special
 from ulprit.core.call import Output
 from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.problems import imprecise
+from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, judge_function
 from ulprit.fused.noise import Noise
 from ulprit.fused.numpy_steps import elementwise
-from ulprit.fused.shortcuts import Code
 from ulprit.jaxprs import hooks
 from ulprit.verdicts import Cause, Judgement, Verdict
 

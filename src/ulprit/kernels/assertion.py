@@ -13,9 +13,9 @@ from ulprit.core.formats import Array, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
+from ulprit.fused.fit import Code, Nudge
 from ulprit.fused.judge import Outcome, judge_function, narrowest
 from ulprit.fused.kinks import with_subgradients
-from ulprit.fused.shortcuts import Code, Nudge
 from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
 from ulprit.report import details
 from ulprit.report.findings import Finding

@@ -78,7 +78,7 @@ class Event:
         """Equal for the problems that are folded into one entry of a ledger."""
         file, line = self.site.line
         origin = problem.culprit or self.op, str(self.device), shown_path(file, root), line
-        return origin, problem.verdict, problem.kind, problem.kind in self.healed
+        return origin, problem.verdict, problem.kind, problem.kind in self.healed, problem.is_a_doubt
 
 
 class Recorder:

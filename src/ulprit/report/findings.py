@@ -62,7 +62,7 @@ class Finding:
 
     @property
     def is_a_doubt(self) -> bool:
-        """Whether a result errs by more than rounding, where nothing tells a shortcut from a mistake."""
+        """As for a `Problem`."""
         return self.verdict is Verdict.UNCHECKED and self.example is not None
 
     @property

@@ -96,8 +96,11 @@ class Report:
         """
         reached = [tally.verdict for tally in self._tallies() if tally.verdict is not None]
         verdict = worst(reached + [finding.verdict for finding in self.findings])
-        is_open = verdict in (Verdict.EXACT, Verdict.ROUNDING) and bool(self.own_failures or self.doubts)
-        return Verdict.UNCHECKED if is_open else verdict
+        return Verdict.UNCHECKED if verdict in (Verdict.EXACT, Verdict.ROUNDING) and self.withholds_a_pass else verdict
+
+    @property
+    def withholds_a_pass(self) -> bool:
+        return bool(self.own_failures or self.doubts or self.facts.get("doubts"))
 
     @property
     def doubts(self) -> list[Finding]:

@@ -35,8 +35,7 @@ def record(
         return replace(found, diagnosis=diagnosis, **{**facts, **details})
 
     for problem in judgement.problems:
-        is_a_doubt = problem.verdict is Verdict.UNCHECKED and problem.example is not None
-        key = origin, problem.verdict, problem.kind, details.get("subject"), is_a_doubt
+        key = origin, problem.verdict, problem.kind, details.get("subject"), problem.is_a_doubt
         ledger.count(key, lambda: finding(problem))  # noqa: B023
     is_checked = judgement.verdict is not Verdict.UNCHECKED
     tally = Tally(op, device, where.file, where.line, judgement.verdict, reference, method if is_checked else None)

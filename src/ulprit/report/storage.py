@@ -87,7 +87,7 @@ def load(path: Path) -> Report:
     )
     # Some releases store a pass beside a doubt.
     is_withheld = report.verdict is Verdict.UNCHECKED and saved.verdict in (Verdict.EXACT, Verdict.ROUNDING)
-    agrees = report.verdict is saved.verdict or (is_withheld and bool(report.doubts or report.own_failures))
+    agrees = report.verdict is saved.verdict or (is_withheld and report.withholds_a_pass)
     if not (saved.program and saved.program.is_running) and not (agrees and is_explained):
         raise UsageError(f"{path} is not a whole report of ulprit: its findings do not bear out its verdict.")
     return report

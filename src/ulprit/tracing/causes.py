@@ -46,6 +46,7 @@ class Divergence:
     variables: dict[str, str] = field(default_factory=dict)  # the advice, as an environment for both runs
     grows_from: float | None = None  # the size of an earlier difference that reaches it
     is_screened: bool = False  # and so not judged
+    combines_rows: bool = False  # probably
     turn: int = 1  # how often the op has run on its line by then
 
 
@@ -74,6 +75,8 @@ def explain(source: Source) -> Divergence:
     if source.origin is Origin.WIRING:
         text = "it gets another view of an earlier result, or another result"
         return replace(found, cause=Reason.INPUTS, likely=[text])
+    if source.origin is Origin.BATCH:
+        return _combining(found, *entries)
     if source.origin is Origin.DATA:
         return _of_the_data(found, source)
     found = _judged(found, source)
@@ -243,17 +246,25 @@ def _of_a_draw(found: Divergence, a: Entry, b: Entry, rounding: list[Clue], sett
     return with_clues(replace(found, advice=advice), [Clue(Reason.RANDOM, text)], guess, [])
 
 
+def _batches(a: Entry, b: Entry) -> list[str]:
+    return [f"the batch: it gets {_typed(a)} in A and {_typed(b)} in B"]
+
+
+def _combining(found: Divergence, a: Entry, b: Entry) -> Divergence:
+    likely = ["it combines the rows of a batch, by its definition"]
+    found = replace(found, cause=Reason.INPUTS, verdict=None, side=None, likely=likely, settings=_batches(a, b))
+    return replace(found, combines_rows=True)
+
+
 def _of_the_batch(found: Divergence, a: Entry, b: Entry) -> Divergence:
-    settings = [f"the batch: it gets {_typed(a)} in A and {_typed(b)} in B"]
     if a.signature.outputs[:1] == b.signature.outputs[:1] or not _is_small(found.size, [a, b]):
-        text = "it combines the rows of a batch, by its definition"
-        return replace(found, cause=Reason.INPUTS, verdict=None, side=None, likely=[text], settings=settings)
+        return _combining(found, a, b)
     guess = _guess(a)
     return replace(
         found,
         cause=guess.reason,
         measured=["the same row gets other bits in a batch of another size"],
         likely=[f"the kernel depends on the shape, so {guess.text}"],
-        settings=settings,
+        settings=_batches(a, b),
         advice="pad every batch to one size, and keep the row's place in it",
     )

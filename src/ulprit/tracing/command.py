@@ -32,7 +32,10 @@ class Question:
 
 
 RUNS = Question("the runs agree in every bit", "the runs part at")
-REPEAT = Question("the program repeats: two runs agree in every bit", "the program does not repeat. Two runs part at")
+REPEAT = Question(
+    "the program repeats, as far as its ops go: two runs agree in every bit",
+    "the program does not repeat. Two runs part at",
+)
 BATCH = Question("the row has the same bits alone and in its batch", "the row depends on its batch, first in")
 
 

@@ -57,6 +57,8 @@ def _ordinal(number: int) -> str:
 
 def _other_work(found: Divergence) -> str:
     place = f"at {found.where}"
+    if found.combines_rows:
+        return f"{found.op} {place} probably combines the rows of a batch, so the results need not agree."
     if found.cause is Reason.PRECISION:
         return f"The dtypes differ {place}, so it is not established that nothing else does."
     if found.cause is Reason.UNKNOWN:

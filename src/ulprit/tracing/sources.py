@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.core.formats import Array
 from ulprit.tracing.comparison import Comparison, relative_difference
-from ulprit.tracing.format import IN_THE_ROW, OUTSIDE, SEVERAL, VERDICTS, Signature
+from ulprit.tracing.format import IN_THE_ROW, OUTSIDE, SEVERAL, VERDICTS, Role, Signature, Typed
 from ulprit.tracing.reader import Entry, Trace
 from ulprit.verdicts import Verdict
 
@@ -25,6 +25,7 @@ class Origin(Enum):
     OP = auto()  # equal inputs, different outputs
     DATA = auto()  # inputs that no earlier difference explains
     GAP = auto()  # other calls
+    BATCH = auto()  # on batches of different sizes, a call that seems to combine the rows
     WIRING = auto()  # the same call on another view, or on another call's result
 
 
@@ -88,26 +89,57 @@ def sources(comparison: Comparison) -> list[Source]:
         grows_from = _far_smaller(handed, each.size, each.stretches) if has_other_inputs[pair] else None
         found.append(replace(each, is_only_options=True, grows_from=grows_from))
     found += _wiring(comparison, sides, differs[:-1] & has_other_inputs & ~(has_new_data | comparison.options_differ))
+    found += _grouped(
+        Origin.BATCH, differs[:-1] & has_other_inputs & ~has_new_data & _combines_rows(comparison, sides), comparison
+    )
     return sorted(found, key=lambda each: each.position)
+
+
+def _roundings(side: _Side) -> tuple[Array, Array]:
+    """For each pair of calls, the two figures of `GROWTH`."""
+    known = [rounding_of(dtype for dtype, _ in each.outputs if "float" in dtype) for each in side.trace.signatures]
+    roundoffs, factors = np.array(known)[side.trace.columns["signature"][side.paired]].T
+    return roundoffs, factors
+
+
+def _handed(comparison: Comparison, sides: list[_Side]) -> Array:
+    """For each pair of calls, the largest difference among its inputs."""
+    sizes = np.append(comparison.size, 0)
+    return np.asarray(np.maximum(*(sizes[side.pair[side.writers]] for side in sides)).max(1))
+
+
+def _combines_rows(comparison: Comparison, sides: list[_Side]) -> Array:
+    """Where the difference jumps, and either the batch's axis is gone or half of the digits are."""
+    numbers: dict[str, int] = {}
+
+    def by_pair(side: _Side, arrays: Callable[[Signature], Sequence[Typed]]) -> Array:
+        shapes = (str([shape for _, shape in arrays(each)]) for each in side.trace.signatures)
+        known = np.array([numbers.setdefault(each, len(numbers)) for each in shapes])
+        return np.asarray(known[side.trace.columns["signature"][side.paired]])
+
+    has_other_batch = np.not_equal(*(by_pair(side, lambda each: each.inputs) for side in sides))
+    loses_the_axis = np.equal(*(by_pair(side, lambda each: each.outputs[:1]) for side in sides))
+    first = sides[0].trace
+    may_mix = np.array([each.role in (Role.OTHER, Role.FUSED) for each in first.signatures])
+    roundoffs, factors = _roundings(sides[0])
+    jumps = comparison.size > factors * np.maximum(_handed(comparison, sides), roundoffs)
+    is_large = loses_the_axis | (comparison.size > np.sqrt(roundoffs))
+    return np.asarray(has_other_batch & may_mix[first.columns["signature"][sides[0].paired]] & jumps & is_large)
 
 
 def _wiring(comparison: Comparison, sides: list[_Side], hands_on: Array) -> Iterator[Source]:
     """Layouts and the order of operands may differ lawfully, so those count only where the difference jumps too."""
     a, b = (side.pair[side.writers] for side in sides)
     is_rewired = comparison.views_differ | ((a != b) & (a >= 0) & (b >= 0)).any(1)
-    sizes = np.append(comparison.size, 0)
-    handed = np.maximum(sizes[a], sizes[b]).max(1)
+    handed = _handed(comparison, sides)
     reads_a_gap = np.any([(side.gap[side.writers] >= 0).any(1) for side in sides], 0)
-    roundoffs, factors = np.array(
-        [rounding_of(d for d, _ in each.outputs if "float" in d) for each in sides[0].trace.signatures]
-    ).T
-    own = sides[0].trace.columns["signature"][sides[0].paired]
-    jumps = comparison.size > factors[own] * np.maximum(handed, roundoffs[own])
+    roundoffs, factors = _roundings(sides[0])
+    jumps = comparison.size > factors * np.maximum(handed, roundoffs)
     are_known = (a >= 0) & (b >= 0)
     reads_others = (np.sort(np.where(are_known, a, -1)) != np.sort(np.where(are_known, b, -1))).any(1)
     for each in _grouped(Origin.WIRING, hands_on & ((is_rewired & jumps) | reads_others) & ~reads_a_gap, comparison):
         at = int(each.position)
-        yield replace(each, grows_from=max(float(handed[at]), float(roundoffs[own[at]]))) if jumps[at] else each
+        yield replace(each, grows_from=max(float(handed[at]), float(roundoffs[at]))) if jumps[at] else each
 
 
 def rounding_of(dtypes: Iterable[str]) -> tuple[float, int]:

@@ -13,8 +13,8 @@ from torch.fx import GraphModule
 from ulprit.core import contract
 from ulprit.core.call import Output
 from ulprit.core.rule import NoJudgement
+from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, judge_function
-from ulprit.fused.shortcuts import Code
 from ulprit.pytorch import hooks
 from ulprit.pytorch.memory_budget import require_room
 from ulprit.pytorch.screening.copies import copied, substituted

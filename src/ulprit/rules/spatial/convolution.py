@@ -12,7 +12,7 @@ import numpy as np
 
 from ulprit.core.arithmetic import arithmetic
 from ulprit.core.ball import Ball, ball, maximum
-from ulprit.core.formats import Array
+from ulprit.core.formats import Array, is_float, widen
 from ulprit.core.rule import Outputs, Witness, rule
 from ulprit.core.sums import accumulate, accumulation_error, finite_sizes
 from ulprit.rules.spatial.convolution_bounds import Convolution
@@ -61,12 +61,16 @@ def convolve(
         size = reach - 2 * windows.padding + per_axis(output_padding, windows.axes)
         windows = replace(windows, size=size, count=windows.size)
 
+    seen = got[0]
+    if bias is not None and seen is not None and is_float(seen) and seen.shape[1:2] == bias.shape:
+        seen = widen(seen) - bias.value.reshape(-1, *[1] * (seen.ndim - 2))  # the bounds are for the products alone
+
     def of(x: Ball, weight: Ball, bias: Ball | None) -> Ball:
         if transposed:
-            result, terms = _spread(windows, groups, x, weight, got[0])
+            result, terms = _spread(windows, groups, x, weight, seen)
         else:
             terms = prod(weight.shape[1:])
-            result = Convolution(to_features, windows, groups)(x, weight, terms, got[0], in_place)
+            result = Convolution(to_features, windows, groups)(x, weight, terms, seen, in_place)
         return _with_bias(result, bias, terms)
 
     result = of(x, weight, bias)

@@ -16,6 +16,7 @@ from ulprit.core.error_shape import EVEN_SPREAD
 from ulprit.core.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array, widen
 from ulprit.core.sums import BAND_WIDTH, contract
 from ulprit.rules.spatial.windows import Windows
+from ulprit.verdicts import Cause
 
 Kernel: TypeAlias = Callable[[Windows, int, Array, Array], Array]
 
@@ -86,15 +87,19 @@ class Convolution:
         A matrix unit may cut float32 tiles to TF32. In bfloat16 only small tiles leave any digits. This bound is
         wide, so it is lowered to what the bulk of the errors bears out, and does not excuse a few large ones.
         The judge's own test of evenness would refuse it, because growth varies tenfold within a tile.
+        A step of a longer reference has no errors to look at, so there the shortcut has to show as a narrow step does.
         """
-        storage = arithmetic().storage
+        storage, is_a_step = arithmetic().storage, arithmetic().has_exact_inputs
+        cause = Cause.INTERMEDIATES if is_a_step else Cause.FORMULA
         description = "it keeps partial sums or Winograd transforms in a short format (16 bits or TF32)"
-        if storage == FLOAT64 or not shortcut(description) or got is None or got.shape != result.shape:
+        if storage == FLOAT64 or not shortcut(description, cause) or got is None or got.shape != result.shape:
             return 0.0
         nearby = maximum_filter(_finite_squares(data), (1, 1, *[2 * TILE_REACH + 1] * self.windows.axes))
         scale = np.sqrt(self._product(nearby, _finite_squares(filters)))
         narrow = TF32 if storage == FLOAT32 else storage
         growth, spread = (SMALL_TILE_GROWTH, 1) if narrow == BFLOAT16 else (LARGE_TILE_GROWTH, CORNER_OVER_BULK)
+        if is_a_step:
+            return np.asarray(BAND_WIDTH * growth * narrow.u * scale)
         seen = np.abs(widen(got) - result.value) / scale
         bulk = np.quantile(seen[np.isfinite(seen)], 0.75) if np.isfinite(seen).any() else 0.0
         return np.asarray(min(BAND_WIDTH * growth * narrow.u, EVEN_SPREAD * spread * float(bulk)) * scale)
