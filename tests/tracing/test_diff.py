@@ -180,7 +180,17 @@ def test_a_row_that_depends_on_its_batch():
 
 @pytest.mark.parametrize(
     ("leak", "op"),
-    [(lambda h: h.softmax(0), "softmax"), (lambda h: h - h.mean(), "mean"), (lambda h: h.softmax(1), "")],
+    [
+        (lambda h: h.softmax(0), "softmax"),
+        (lambda h: h - h.mean(), "mean"),
+        (lambda h: h / len(h), "div"),
+        (lambda h: h - h[-1], "sub"),
+        (lambda h: (h @ h.T).sigmoid() @ h, "mm"),
+        (lambda h: h.view(-1, len(h)).T * 2, "mul"),
+        (lambda h: h[None].softmax(1), "softmax"),
+        (lambda h: h.softmax(1), ""),
+        (lambda h: (h[None].tanh() * 2)[0] + 1, ""),
+    ],
 )
 def test_a_leak_between_rows_is_not_hidden_by_earlier_rounding(leak, op):
     def by_shape(op, a, b):
@@ -192,7 +202,7 @@ def test_a_leak_between_rows_is_not_hidden_by_earlier_rounding(leak, op):
     headline = str(report).partition("\n")[0]
     assert report.first_divergence["op"] == "aten.mm.default"
     assert ("not a bug" in headline) == (report.verdict == "rounding") == (not op), headline
-    assert not op or (op in headline and "combines the rows" in headline)
+    assert not op or (op in (doubt := report.facts["doubts"][0]) and "batch" in doubt)
 
 
 def test_fingerprints_see_positions_and_not_layouts():

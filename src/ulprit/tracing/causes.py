@@ -252,6 +252,8 @@ def _batches(a: Entry, b: Entry) -> list[str]:
 
 def _combining(found: Divergence, a: Entry, b: Entry) -> Divergence:
     likely = ["it combines the rows of a batch, by its definition"]
+    if found.grows_from is not None:
+        likely = ["it or an earlier call depends on the batch by its definition, or it magnifies rounding"]
     found = replace(found, cause=Reason.INPUTS, verdict=None, side=None, likely=likely, settings=_batches(a, b))
     return replace(found, combines_rows=True)
 

@@ -29,6 +29,11 @@ class Comparison:
     size: Array  # of the difference, from the samples
     views_differ: Array  # or are not known
     has_other_dtype: Array  # such results count as equal if their samples are
+    parts: Array  # which rows of the first results are compared, or else `WHOLE` or `UNLIKE`
+
+    @property
+    def has_other_batches(self) -> bool:
+        return bool(np.any(self.parts >= 0))
 
 
 def shared_parts(first: Typed | None, second: Typed | None, batches: tuple[Batch, Batch]) -> tuple[int, int]:
@@ -97,4 +102,7 @@ def compare(first: Trace, second: Trace) -> Comparison:
         size[piece] = np.where(plan[:, INPUTS, 0] >= 0, of_the_row, of_all)
     outputs[has_other_dtype & (size == 0)] = False
     differ = np.asarray(outputs.any(1))
-    return Comparison((first, second), calls, inputs, options, differ, outputs[:, 0], size, views, has_other_dtype)
+    parts = plans.reshape(-1, INPUTS + OUTPUTS, 2)[:, INPUTS, 0][which]
+    return Comparison(
+        (first, second), calls, inputs, options, differ, outputs[:, 0], size, views, has_other_dtype, parts
+    )

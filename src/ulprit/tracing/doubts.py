@@ -13,7 +13,7 @@ import numpy as np
 from ulprit.core.formats import Array
 from ulprit.report.text import plural
 from ulprit.tracing.causes import Divergence
-from ulprit.tracing.comparison import Comparison
+from ulprit.tracing.comparison import UNLIKE, Comparison
 from ulprit.tracing.evidence import Reason
 from ulprit.tracing.format import VERDICTS, Mark
 from ulprit.tracing.reader import Entry, Trace
@@ -32,6 +32,7 @@ def doubts(comparison: Comparison, found: list[Divergence]) -> list[str]:
         *(_jump(each) for each in sorted(jumps, key=lambda each: (each.grows_from or 0) / each.size)[:1]),
         *(_other_work(each) for each in others[:1]),
         *other_parts(comparison),
+        *_unmatched_rows(comparison),
         *_unjudged(comparison),
         *(_screened(each) for each in [each for each in found if each.is_screened][:1]),
         *_unmatched(comparison, is_told=bool(jumps or others)),
@@ -41,9 +42,10 @@ def doubts(comparison: Comparison, found: list[Divergence]) -> list[str]:
 def _jump(found: Divergence) -> str:
     turn = f", the {_ordinal(found.turn)} time that it runs" * (found.turn > 1)
     place = f"{found.op} at {found.where}{f' in {found.module}' * bool(found.module)}{turn}"
+    guess = "The rows of a batch may affect each other" if found.combines_rows else "The runs may do other things there"
     return (
         f"The difference jumps from {found.grows_from:.0e} to {found.size:.1g} at {place}. "
-        "The runs may do other things there, and rounding is not shown to explain it."
+        f"{guess}, and rounding is not shown to explain it."
     )
 
 
@@ -103,6 +105,13 @@ def other_parts(comparison: Comparison) -> Iterator[str]:
             what = "other parts of a tensor, or its axes in another order"
             yield f"The runs take {what}, at {where}, so their results need not agree."
             return
+
+
+def _unmatched_rows(comparison: Comparison) -> Iterator[str]:
+    """Rows that cannot be matched for a while are compared when they can be again."""
+    if comparison.has_other_batches and comparison.parts[-1] == UNLIKE and not comparison.has_other_dtype[-1]:
+        entry = comparison.traces[0].entry(comparison.calls[0][-1])
+        yield f"The batch is not on the first axis of the last result, {entry.signature.op} at {entry.where}."
 
 
 def _unjudged(comparison: Comparison) -> Iterator[str]:

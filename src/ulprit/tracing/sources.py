@@ -9,7 +9,7 @@ from enum import Enum, auto
 import numpy as np
 
 from ulprit.core.formats import Array
-from ulprit.tracing.comparison import Comparison, relative_difference
+from ulprit.tracing.comparison import UNLIKE, Comparison, relative_difference
 from ulprit.tracing.format import IN_THE_ROW, OUTSIDE, SEVERAL, VERDICTS, Role, Signature, Typed
 from ulprit.tracing.reader import Entry, Trace
 from ulprit.verdicts import Verdict
@@ -89,9 +89,7 @@ def sources(comparison: Comparison) -> list[Source]:
         grows_from = _far_smaller(handed, each.size, each.stretches) if has_other_inputs[pair] else None
         found.append(replace(each, is_only_options=True, grows_from=grows_from))
     found += _wiring(comparison, sides, differs[:-1] & has_other_inputs & ~(has_new_data | comparison.options_differ))
-    found += _grouped(
-        Origin.BATCH, differs[:-1] & has_other_inputs & ~has_new_data & _combines_rows(comparison, sides), comparison
-    )
+    found += _across_rows(comparison, sides, differs[:-1] & has_other_inputs & ~has_new_data)
     return sorted(found, key=lambda each: each.position)
 
 
@@ -108,8 +106,13 @@ def _handed(comparison: Comparison, sides: list[_Side]) -> Array:
     return np.asarray(np.maximum(*(sizes[side.pair[side.writers]] for side in sides)).max(1))
 
 
-def _combines_rows(comparison: Comparison, sides: list[_Side]) -> Array:
-    """Where the difference jumps, and either the batch's axis is gone or half of the digits are."""
+def _across_rows(comparison: Comparison, sides: list[_Side], hands_on: Array) -> Iterator[Source]:
+    """Where the difference jumps, and either the batch's axis is gone or half of the digits are.
+
+    A call whose rows cannot be matched has no size, so what it does shows at the next one that has.
+    """
+    if not comparison.has_other_batches:
+        return
     numbers: dict[str, int] = {}
 
     def by_pair(side: _Side, arrays: Callable[[Signature], Sequence[Typed]]) -> Array:
@@ -118,13 +121,18 @@ def _combines_rows(comparison: Comparison, sides: list[_Side]) -> Array:
         return np.asarray(known[side.trace.columns["signature"][side.paired]])
 
     has_other_batch = np.not_equal(*(by_pair(side, lambda each: each.inputs) for side in sides))
-    loses_the_axis = np.equal(*(by_pair(side, lambda each: each.outputs[:1]) for side in sides))
+    loses_the_axis = has_other_batch & np.equal(*(by_pair(side, lambda each: each.outputs[:1]) for side in sides))
     first = sides[0].trace
     may_mix = np.array([each.role in (Role.OTHER, Role.FUSED) for each in first.signatures])
     roundoffs, factors = _roundings(sides[0])
     jumps = comparison.size > factors * np.maximum(_handed(comparison, sides), roundoffs)
-    is_large = loses_the_axis | (comparison.size > np.sqrt(roundoffs))
-    return np.asarray(has_other_batch & may_mix[first.columns["signature"][sides[0].paired]] & jumps & is_large)
+    combines = hands_on & loses_the_axis & may_mix[first.columns["signature"][sides[0].paired]] & jumps
+    yield from _grouped(Origin.BATCH, combines, comparison)
+    sizes = np.where(comparison.parts == UNLIKE, 0, comparison.size)
+    before = np.maximum(np.maximum.accumulate(np.append(0, sizes))[:-1], roundoffs)
+    grows = hands_on & ~combines & (sizes > np.maximum(factors * before, np.sqrt(roundoffs)))
+    for each in _grouped(Origin.BATCH, grows, comparison):
+        yield replace(each, grows_from=float(before[int(each.position)]))
 
 
 def _wiring(comparison: Comparison, sides: list[_Side], hands_on: Array) -> Iterator[Source]:
