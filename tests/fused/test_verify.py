@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scoreboard.kernels import KERNELS, catalogue
+from torch.nn.utils import prune
 
 import ulprit
 from ulprit.errors import UsageError
@@ -174,20 +175,28 @@ def test_trials_leave_running_statistics_as_they_were():
     assert all(each.running_var.eq(1).all() and each.num_batches_tracked == 0 for each in (kernel, reference))
 
 
+def test_running_statistics_are_put_back_beside_a_part_that_changes():
+    pruned = prune.l1_unstructured(torch.nn.Linear(4, 4), "weight", 0.5)
+    model = torch.nn.Sequential(pruned, torch.nn.BatchNorm1d(4))
+    ulprit.verify(model, model, (torch.randn(9, 4),), quiet=True)
+    assert model[1].running_var.eq(1).all() and model[1].num_batches_tracked == 0
+
+
 def test_a_cache_is_not_put_back_without_what_describes_it():
     class Cached(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.register_buffer("table", torch.zeros(64))
-            self.filled = 0
+            self.state = {"filled": 0}
 
         def forward(self, x):
-            if (length := x.shape[-1]) > self.filled:
-                self.table[:length], self.filled = torch.arange(length).cos(), length
+            if (length := x.shape[-1]) > self.state["filled"]:
+                self.table[:length], self.state["filled"] = torch.arange(length).cos(), length
             return x * self.table[:length]
 
     kernel, x = Cached(), torch.ones(4, 16)
-    assert ulprit.verify(kernel, lambda x: x * torch.arange(16).cos(), (x,), quiet=True).verdict == "rounding"
+    with pytest.warns(UserWarning, match=r"changed Cached\.table"):
+        assert ulprit.verify(kernel, lambda x: x * torch.arange(16).cos(), (x,), quiet=True).verdict == "rounding"
     assert torch.equal(kernel(x)[0], torch.arange(16).cos())
 
 
@@ -195,15 +204,15 @@ def test_weights_that_a_first_call_scales_are_scaled_once():
     class Scaled(torch.nn.Linear):
         def forward(self, x):
             if not self.is_scaled:
-                with torch.no_grad():
-                    self.weight /= 2
+                self.weight.data /= 2
                 self.is_scaled = torch.tensor(True)
             return super().forward(x)
 
     module, x = Scaled(4, 4, bias=False), torch.eye(4)
     module.register_buffer("is_scaled", torch.tensor(False))
     expected = module.weight.detach().T / 2
-    ulprit.verify(module, lambda x: x @ expected, (x,), quiet=True)
+    with pytest.warns(UserWarning, match="is_scaled"):
+        ulprit.verify(module, lambda x: x @ expected, (x,), quiet=True)
     assert torch.equal(module(x), expected)
 
 
