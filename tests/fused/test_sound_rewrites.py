@@ -134,7 +134,7 @@ def test_sines_whose_angles_were_rounded_otherwise_are_no_bug(language):
     exact = np.outer(np.arange(1024), 10000.0 ** -(np.arange(0, 32, 2) / 32))
     cos, sin = (language.asarray(each(exact), dtype=language.float32) for each in (np.cos, np.sin))
     x = normal(1024, 32)
-    for base, verdict in ((10000, "unchecked.*angles"), (10100, "bug")):
+    for base, verdict in ((10000, "unchecked.*sines"), (10100, "bug")):
         result = rotated(x, angles(1024, 32, base).cos(), angles(1024, 32, base).sin())
         with pytest.raises(AssertionError, match=f"^{verdict}"):
             ulprit.assert_correct(result, lambda x: rotated(x, cos, sin), (language.asarray(x),))
@@ -178,8 +178,13 @@ def test_a_divisor_that_rounds_to_zero_is_no_bug():
 def test_another_form_of_a_filter_is_no_bug():
     sections, (b, a) = scipy.signal.butter(6, 0.1, output="sos"), scipy.signal.butter(6, 0.1)
     x = normal(2000).double().numpy()
-    for gain, verdict in ((1, "unchecked"), (1 + 1e-8, "bug")):
-        with pytest.raises(AssertionError, match=f"^{verdict}"):
-            ulprit.assert_correct(
-                scipy.signal.sosfilt(sections, x) * gain, lambda x: scipy.signal.lfilter(b, a, x), (x,)
-            )
+
+    def verdict(gain):
+        return ulprit.verify(
+            lambda x: scipy.signal.sosfilt(sections, x) * gain,
+            lambda x: scipy.signal.lfilter(b, a, x),
+            (x,),
+            quiet=True,
+        ).verdict
+
+    assert (verdict(1), verdict(1 + 1e-8)) == ("unchecked", "bug")

@@ -36,6 +36,7 @@ class Notes:
 
     longest_sum: int = 0
     shortcuts: dict[str, Cause] = field(default_factory=dict)
+    loose: set[str] = field(default_factory=set)  # those whose bounds have room for common mistakes
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Arithmetic:
     steps: Format  # of intermediate results
     accumulator: Format
     operands: Format | None = None  # to which factors are cut before a matrix unit multiplies them
+    inner_operands: Format | None = None  # the same, for only those factors that the op computes itself
     sums: Sums = Sums.TYPICAL
     flushes: bool = False  # subnormal numbers may become zero
     overflows: bool = False  # an intermediate result beyond the format's range may spoil the result

@@ -187,6 +187,19 @@ def is_of_few_terms(errors: Array) -> bool:
     return bool(np.any(energies.sum(1) ** 2 < LOW_RANK * by_chance * np.square(energies).sum(1)))
 
 
+def has_offsets(errors: Array) -> bool:
+    """Whether a quarter of the errors' variance lies between the places along one axis, as a lost bias puts it.
+
+    Chance puts one part in n there, where each place has n elements.
+    """
+    for axis, length in enumerate(errors.shape):
+        if errors.size >= ENOUGH_ELEMENTS * length > ENOUGH_ELEMENTS:
+            means = np.moveaxis(errors, axis, 0).reshape(length, -1).mean(1)
+            if np.var(means) > SMOOTH * np.var(errors):
+                return True
+    return False
+
+
 def _signed_ratios(measure: Measure, among: Array | bool = True) -> Array:
     """Errors over allowances, positive where the result is too large in size."""
     usable = np.isfinite(measure.allowance) & np.isfinite(measure.error) & (measure.expected != 0) & among

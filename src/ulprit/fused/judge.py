@@ -32,8 +32,9 @@ BEFORE_AMPLIFIED = (*REPRODUCED, Cause.FORMULA, Cause.LONG_SUM)
 SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
 OF_THE_REFERENCE = {
     "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
-    "it and its reference rounded the angles of their sines differently": may_come_from_a_table,
+    "it and its reference rounded their sines, or a table that looks like sines, differently": may_come_from_a_table,
 }
+AS_BEFORE = "the loss of precision on the given inputs could give these errors, and would hide a mistake"
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
 
@@ -43,6 +44,7 @@ class Outcome:
     missable: float | None = None  # the largest allowance, over the largest value of its array
     is_weak: bool = False  # zeros would have passed too
     is_suspect: bool = False  # it is unchecked, and errs by more than rounding
+    shortcut: str | None = None  # that it shows
 
 
 def narrowest(arrays: Sequence[Array | None]) -> Format | None:
@@ -100,6 +102,7 @@ class _Case:
 
     def _outside_the_band(self, lawful: Band, comparison: Comparison, found: Trend | None) -> Outcome:
         suspect, doubts, guess = comparison.worst, [], None
+        is_as_before = False
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
         misfits = [each for each in comparison.measures if each.wrong.any()]
@@ -114,11 +117,16 @@ class _Case:
             explained = band.settle(self.outputs, with_jumps=False)
             fit = self._fit(band, explained, suspect, found)
             # Cut factors flip masks and picks. Looking for those is costly, so the cut has to be likely first.
-            if not explained.fits and shortcut.cause is Cause.OPERANDS and shortcut.shown_by(fit) is not False:
+            is_known = shortcut.description == self.code.shortcut
+            if not explained.fits and (
+                is_known or (shortcut.cause is Cause.OPERANDS and shortcut.shown_by(fit) is not False)
+            ):
                 explained = band.settle(self.outputs)
                 fit = self._fit(band, explained, suspect, found)
             if not explained.fits:
                 continue
+            if is_known:
+                is_as_before |= trend(band, explained, self.derivatives) is None
             is_slight = shortcut.cause is Cause.FLUSH and own is not None and is_negligible(comparison, own)
             is_shown = is_slight or shortcut.shown_by(fit)
             if is_shown is False or trend(band, explained, self.derivatives) is not None:
@@ -126,11 +134,14 @@ class _Case:
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             elif is_shown:
-                return Outcome(Judgement.of(_imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)))
+                problem = _imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)
+                return Outcome(Judgement.of(problem), shortcut=shortcut.description)
             else:
                 doubts.append(shortcut.description)
         if is_amplified:
             return Outcome(Judgement.of(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful)))
+        if is_as_before:
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, AS_BEFORE))
         if is_erratic:
             doubts.append("it amplified rounding far more than its reference")
         else:

@@ -82,6 +82,7 @@ class Noise:
             sound,
             steps=stored,
             accumulator=stored if model.has_narrow_sums else sound.accumulator,
+            inner_operands=model.operands,
             sums=Sums.WITNESS if on_integers else model.sums,
             flushes=model.flushes,
             shortcuts=model.shortcuts,
@@ -152,11 +153,16 @@ class Noise:
         return np.asarray(np.nan_to_num(self._by_value(value) * reach * ulp / math.sqrt(3)))
 
     def operand(self, value: Array) -> Array:
-        """A factor on its way into a matrix unit."""
+        """A factor on its way into a matrix unit, which rounds it or truncates it.
+
+        Truncation adds half an ULP toward zero to a rounding's error. All factors share that, so it adds up over sums
+        and successive products. It enters as a radius does, by a quarter.
+        """
         cut = self.model.operands
         if self.is_true or cut is None or value.dtype != np.float64:
             return value
-        return np.asarray(value + self._rounding(value, cut))
+        bias = np.where(cut.holds(value), 0, np.nan_to_num(np.sign(value) * cut.ulp(value), posinf=0, neginf=0)) / 2
+        return np.asarray(value + self._rounding(value, cut) - bias * (self.gain / DEVIATIONS))
 
     def _hidden(self, value: Array) -> float:
         """The relative error of a step without a rule: 8 roundings, or √n of them along an axis of length n.

@@ -12,6 +12,7 @@ from ulprit.core.arithmetic import Sums
 from ulprit.core.comparison import Measure
 from ulprit.core.error_shape import (
     ENOUGH_ELEMENTS,
+    has_offsets,
     is_held_by,
     is_noise,
     is_of_few_terms,
@@ -59,12 +60,17 @@ def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measu
             is_narrow = cause in NARROW
             model = replace(lawful, shortcuts=frozenset([description]))
             of_a_formula = _shows_an_approximation if cause is Cause.APPROXIMATION else _is_no_factor
-            yield Shortcut(cause, description, model, _shows_a_narrow_step if is_narrow else of_a_formula)
+            of_a_step = partial(_shows_a_narrow_step, description in lawful.notes.loose)
+            yield Shortcut(cause, description, model, of_a_step if is_narrow else of_a_formula)
     for cut in (TF32, BFLOAT16) if has_sums and storage in (FLOAT32, None) else ():
         description = f"the factors of its products are cut to {cut.bits} significant bits of 24, as in {cut.name}"
         yield Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), _shows_a_cut)
-    if storage is not None and not is_total_loss(suspect):
-        yield from _of_precision(lawful, storage)
+    if storage is not None:
+        for each in _of_precision(lawful, storage):
+            if not is_total_loss(suspect):
+                yield each
+            elif each.description == code.shortcut:
+                yield replace(each, shown_by=lambda _: False)
     if (
         storage is not None
         and code.may_add_narrowly
@@ -83,6 +89,11 @@ def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
     for narrow in narrower:
         description = f"some of its inputs or steps are rounded to {narrow.name}"
         yield Shortcut(Cause.INTERMEDIATES, description, replace(lawful, floor=narrow), _shows_narrow_steps)
+        # That run has shown which of their own steps the rules know to be rounded in such a format.
+        named = {text for text, cause in lawful.notes.shortcuts.items() if cause is Cause.INTERMEDIATES}
+        if inner := frozenset(named - lawful.notes.loose):
+            model = replace(lawful, floor=narrow, shortcuts=inner)
+            yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_narrow_steps)
     for narrow in (narrower[-2:] if storage.bits >= FLOAT32.bits else [storage]) if has_sums else ():
         description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
         model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
@@ -112,7 +123,7 @@ def _shows_an_approximation(fit: Fit) -> bool | None:
     return None if is_open else True
 
 
-def _shows_a_narrow_step(fit: Fit) -> bool | None:
+def _shows_a_narrow_step(is_loose: bool, fit: Fit) -> bool | None:
     """One that a rule names. What follows it may gather its errors in a few elements, as a sharp softmax does."""
     if stands_out(fit.measure) or fit.guess() is not None:
         return False
@@ -120,6 +131,8 @@ def _shows_a_narrow_step(fit: Fit) -> bool | None:
         persists = fit.code.persists(fit.measure.name, 8 * BFLOAT16.u)
         if persists is not False:
             return None if persists is None and fit.code.may_cut else False
+    elif is_loose and (persists := fit.code.persists(fit.measure.name, 8 * BFLOAT16.u)) is not False:
+        return None if persists is None else False
     return None if is_total_loss(fit.misfit) or is_systematic(fit.measure) or fit.leans() else True
 
 
@@ -170,7 +183,8 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
         if (persists := fit.code.persists(fit.measure.name, 8 * narrow.u)) is not None:
             return not persists
         # A softmax's or a norm's radius adds up worst cases, so its band says little about the size.
-        is_open = fit.is_a_trend or is_of_few_terms(errors.scores) or _has_hidden_steps(fit.band) or fit.leans()
+        is_patterned = fit.is_a_trend or is_of_few_terms(errors.scores) or has_offsets(errors.scores)
+        is_open = is_patterned or _has_hidden_steps(fit.band) or fit.leans()
         return True if is_noise(fit.measure) and not is_open else None
     is_shown = _without_a_likeness(fit, narrow)
     return is_shown if narrow == FLOAT16 else bool(is_shown)  # a sum in bfloat16 is so poor that any error fits it
@@ -186,9 +200,11 @@ def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:
     """A narrow format shows in the result's own bits, or in errors that are drawn anew for slightly other inputs."""
     if is_held_by(fit.measure, narrow):
         return not spares_many(fit.measure, narrow)
-    if not is_noise(fit.measure) or (fit.code.floor is None and not fit.code.may_cut):  # a compiler keeps the dtypes
+    if fit.code.floor is None and not fit.code.may_cut:  # a compiler keeps the dtypes
         return False
-    if (errors := fit.errors) is not None and errors.size < LEAST_DEVIATIONS:
+    if not is_noise(fit.measure) and (is_systematic(fit.measure) or not _has_hidden_steps(fit.band)):
+        return False  # the errors of a step inside a softmax cannot be reproduced, and have heavy tails
+    if (errors := fit.errors) is not None and not LEAST_DEVIATIONS <= errors.size <= MOST_DEVIATIONS:
         return False
     persists = fit.code.persists(fit.measure.name, 8 * narrow.u)
     return None if persists is None else not persists

@@ -64,6 +64,7 @@ def judged(
     may_cut: bool = False,
     nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
+    shortcut: str | None = None,
 ) -> Outcome:
     """Raises only what the reference raises on these arguments, and `UsageError`."""
     raised: list[Exception] = []
@@ -78,7 +79,10 @@ def judged(
     reference = None
     try:
         reference = stated(noting, args, gradients, weights)
-        return _judged(outputs, reference, inputs_of(args), may_cut or is_off_the_cpu(args), nudge)
+        inputs = inputs_of(args)
+        floor = narrowest([*inputs, *(each.value for each in outputs)])
+        code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcut=shortcut)
+        return _judged(outputs, reference, code)
     except UsageError:
         raise
     except Exception as error:
@@ -92,15 +96,12 @@ def is_off_the_cpu(value: Any) -> bool:
     return any("cpu" not in each.lower() for each in devices)
 
 
-def _judged(
-    outputs: Sequence[Output], reference: Stated, inputs: list[Array], may_cut: bool, nudge: Nudge | None
-) -> Outcome:
-    floor = narrowest([*inputs, *(each.value for each in outputs)])
-    judge = partial(judge_function, evaluate=reference.evaluate, code=Code(floor, may_cut, nudge, inputs=inputs))
+def _judged(outputs: Sequence[Output], reference: Stated, code: Code) -> Outcome:
+    judge = partial(judge_function, evaluate=reference.evaluate, code=code)
     gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
     outcome = with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
     for output, dtype in zip(outputs, reference.dtypes, strict=False):
-        own, given, expected = narrowest([output.value]), narrowest(inputs), format_of(dtype)
+        own, given, expected = narrowest([output.value]), narrowest(code.inputs), format_of(dtype)
         if not outcome.judgement.problems and own and given and expected and own.bits < min(given.bits, expected.bits):
             summary = f"{output.name} is {own.name}, where the reference and its inputs are more precise"
             problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, cause=Cause.INTERMEDIATES)

@@ -94,6 +94,7 @@ class Verification:
             [others[name] for name in alike],
         )
         self._other_leaves = 0
+        self._shortcut: str | None = None  # that the given inputs show
         name, device = getattr(kernel, "__name__", type(kernel).__name__), self._framework.device(first and first.like)
         self._origin = name, device, calling_line(Path.cwd())
         self._ledger, self._notes, self._table = Ledger(), list[str](), [["inputs", "verdict", "could miss"]]
@@ -103,6 +104,7 @@ class Verification:
         lengths = self._lengths(sizes)
         outputs, outcome = self._first_trial()
         self._record(GIVEN, self._given, outcome)
+        self._shortcut = outcome.shortcut
         if outcome.missable is not None:
             self._ledger.note_missable(self._origin[0], outcome.missable)
         if outcome.is_weak:
@@ -240,7 +242,8 @@ class Verification:
     def _judged(self, arguments: Arguments, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
         nudge = partial(self._nudged, arguments, outputs, before)
         reference = self._flat_reference(len(outputs))
-        outcome = judged(outputs, reference, before, self._gradients, nudge=nudge, weights=self._reference_weights)
+        weights, shortcut = self._reference_weights, self._shortcut
+        outcome = judged(outputs, reference, before, self._gradients, nudge=nudge, weights=weights, shortcut=shortcut)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _nudged(

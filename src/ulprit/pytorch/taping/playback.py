@@ -278,7 +278,9 @@ def _expectations(observation: Observation, noise: Noise) -> Iterator[tuple[str,
     for call in observation.calls() if rule is not None else ():
         assert rule is not None
         factors = [call.args[at] for at in rule.witness.factors if at < len(call.args)] if rule.witness else []
-        with noise.arithmetic(are_small_integers([each for each in factors if is_float(each)])).applied():
+        # Attention's weights are no integers, whatever its inputs are.
+        on_integers = "attention" not in observation.schema.base and are_small_integers(list(filter(is_float, factors)))
+        with noise.arithmetic(on_integers).applied():
             expected = [each for each in rule.expect(call) if not isinstance(each, Property)]
         for output, each in zip(call.outputs, expected, strict=False):
             if output.value is not None and output.value.size:

@@ -52,6 +52,8 @@ class Kernel:
     @property
     def cast(self) -> float:
         """The relative error of a weight that is cast to the data's format for the matrix unit."""
+        if self.assumed.inner_operands is not None and not self.has_short_data:
+            return 2 * self.assumed.inner_operands.u  # it may be truncated
         return self.assumed.storage.u + CUBIC_EXP_ERROR if self.has_short_data else 0.0
 
     @property

@@ -92,6 +92,7 @@ class Convolution:
         storage, is_a_step = arithmetic().storage, arithmetic().has_exact_inputs
         cause = Cause.INTERMEDIATES if is_a_step else Cause.FORMULA
         description = "it keeps partial sums or Winograd transforms in a short format (16 bits or TF32)"
+        arithmetic().notes.loose.add(description)
         if storage == FLOAT64 or not shortcut(description, cause) or got is None or got.shape != result.shape:
             return 0.0
         nearby = maximum_filter(_finite_squares(data), (1, 1, *[2 * TILE_REACH + 1] * self.windows.axes))

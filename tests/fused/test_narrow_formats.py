@@ -1,0 +1,72 @@
+"""Kernels that really work in a narrow format are no bugs, and mistakes of the same size do not pass for them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ulprit
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def truncated(x, bits=13):
+    return (x.view(torch.int32) & -(1 << bits)).view(torch.float32)
+
+
+def attention(q, k, v):
+    return (q @ k.mT / 32**0.5).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("bits", [13, 16])
+@pytest.mark.parametrize("signs", [torch.clone, torch.abs])
+def test_truncated_factors_add_up_over_products(bits, signs):
+    def network(x, w, v):
+        return (x @ w).relu() @ v
+
+    x, w, v = args = [signs(each) for each in (normal(32, 256), normal(256, 256) / 16, normal(256, 64) / 16)]
+    result = truncated((truncated(x, bits) @ truncated(w, bits)).relu(), bits) @ truncated(v, bits)
+    with pytest.warns(UserWarning, match="factors of its products are cut"):
+        ulprit.assert_correct(result, network, args)
+    result[3, 5] += result.abs().max() / 2
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(result, network, args)
+
+
+NARROW_ATTENTION = {
+    "TF32": lambda q, k, v: truncated((truncated(q) @ truncated(k).mT / 32**0.5).softmax(-1)) @ truncated(v),
+    "bfloat16": lambda q, k, v: ((q @ k.mT).bfloat16().float() / 32**0.5).softmax(-1) @ v,
+    "float16": lambda q, k, v: ((q @ k.mT).half().float() / 32**0.5).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("narrow", NARROW_ATTENTION)
+@pytest.mark.parametrize("reference", [attention, F.scaled_dot_product_attention])
+def test_hostile_inputs_do_not_turn_a_shortcut_into_a_bug(narrow, reference):
+    report = ulprit.verify(NARROW_ATTENTION[narrow], reference, tuple(normal(3, 1, 4, 64, 32)), quiet=True)
+    assert report.verdict == "imprecise" and report.findings[0].summary.endswith(f" {narrow}")
+
+
+@pytest.mark.parametrize("narrow", NARROW_ATTENTION)
+def test_a_shortcut_does_not_excuse_a_fault_on_other_inputs(narrow):
+    def kernel(q, k, v):
+        return NARROW_ATTENTION[narrow](q, k, v.clamp(-5, 5))
+
+    args = tuple(normal(3, 1, 4, 64, 32))
+    report = ulprit.verify(kernel, F.scaled_dot_product_attention, args, ranges={0: (-5, 5), 1: (-5, 5)}, quiet=True)
+    assert report.verdict == "bug"
+
+
+def test_fused_attention_is_a_reference_for_whole_numbers_too():
+    report = ulprit.verify(attention, F.scaled_dot_product_attention, tuple(normal(3, 1, 2, 16, 32)), quiet=True)
+    assert report.verdict == "rounding" and not report.findings
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_lost_bias_is_no_narrow_step(dtype):
+    x, w, b = (each.to(dtype) for each in (normal(2, 16, 12, 12), normal(8, 16, 3, 3) / 12, normal(8) / 20))
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(F.conv2d(x, w), F.conv2d, (x, w, b))
