@@ -142,9 +142,16 @@ def test_updates_lost_in_one_call_are_no_narrow_accumulator(dtype):
     assert judged("sum", added_up(lost=lambda: next(shares, 0)), x, [1], False).verdict == "bug"
 
 
-@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
-@pytest.mark.parametrize(("terms", "verdict"), [(200, "imprecise"), (3000, "bug")])
-def test_narrow_accumulator_is_no_excuse_for_losing_every_bit(dtype, terms, verdict):
+@pytest.mark.parametrize(
+    ("dtype", "terms", "verdict"),
+    [
+        (np.float32, 200, "imprecise"),
+        (np.float32, 3000, "bug"),
+        (bfloat16, 200, "imprecise"),
+        (bfloat16, 3000, "imprecise"),
+    ],
+)
+def test_only_an_accumulator_of_the_results_own_dtype_excuses_a_stall(dtype, terms, verdict):
     def kernel(x, *_):
         return added_up(bfloat16 if x.dtype == dtype else np.float32)(x)
 
