@@ -188,6 +188,8 @@ def test_a_row_that_depends_on_its_batch():
         (lambda h: (h @ h.T).sigmoid() @ h, "mm"),
         (lambda h: h.view(-1, len(h)).T * 2, "mul"),
         (lambda h: h[None].softmax(1), "softmax"),
+        (lambda h: (h[None].softmax(1), h + 1), "softmax"),
+        (lambda h: (h.bfloat16().float().exp(), h.softmax(0)), "softmax"),
         (lambda h: h.softmax(1), ""),
         (lambda h: (h[None].tanh() * 2)[0] + 1, ""),
     ],
@@ -203,6 +205,15 @@ def test_a_leak_between_rows_is_not_hidden_by_earlier_rounding(leak, op):
     assert report.first_divergence["op"] == "aten.mm.default"
     assert ("not a bug" in headline) == (report.verdict == "rounding") == (not op), headline
     assert not op or (op in (doubt := report.facts["doubts"][0]) and "batch" in doubt)
+
+
+@pytest.mark.parametrize(
+    "mixed", [lambda x: torch.cat([x, -x]).view(len(x), -1), lambda x: (y := x.exp().numpy()) / y.sum()]
+)
+def test_the_rows_that_are_returned_are_compared_too(mixed):
+    report = ulprit.batch_dependence(mixed, (X[:6],), quiet=True)
+    assert report.verdict == "unchecked" and "The returned row differs" in report.facts["doubts"][-1]
+    assert not any(each in str(report) for each in ("not a bug", "has the same bits"))
 
 
 def test_fingerprints_see_positions_and_not_layouts():

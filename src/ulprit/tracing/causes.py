@@ -259,7 +259,8 @@ def _combining(found: Divergence, a: Entry, b: Entry) -> Divergence:
 
 
 def _of_the_batch(found: Divergence, a: Entry, b: Entry) -> Divergence:
-    if a.signature.outputs[:1] == b.signature.outputs[:1] or not _is_small(found.size, [a, b]):
+    is_unrounded = a.verdict is b.verdict is Verdict.EXACT
+    if is_unrounded or a.signature.outputs[:1] == b.signature.outputs[:1] or not _is_small(found.size, [a, b]):
         return _combining(found, a, b)
     guess = _guess(a)
     return replace(

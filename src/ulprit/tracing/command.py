@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ulprit.report.text import plural
 from ulprit.tracing import probes, wording
 from ulprit.tracing.causes import Divergence, explain
 from ulprit.tracing.comparison import compare
-from ulprit.tracing.doubts import doubts, other_parts
+from ulprit.tracing.doubts import beyond_the_traces, doubts, other_parts
 from ulprit.tracing.reader import Trace
 from ulprit.tracing.settings import SIDES
 from ulprit.tracing.sources import sources
@@ -46,7 +47,10 @@ def _answer(found: list[Divergence], answer: str, sections: list[Section]) -> Le
     return ledger
 
 
-def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Question) -> Ledger:
+def of_traces(
+    first: Trace, second: Trace, names: tuple[str, str], question: Question, returned: Sequence[tuple[str, float]] = ()
+) -> Ledger:
+    """`returned` has the dtype and the relative difference of each array that the runs are known to return."""
     unordered, comparison = set_aside_equal_calls(first, second), compare(first, second)
     paired, notes = len(comparison.size), []
     if not paired + unordered:
@@ -61,7 +65,8 @@ def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Que
     notes += [f"{plural(unordered, 'call')} of other threads agree, in whatever order they came."] * bool(unordered)
     cut = [side for side, trace in zip(SIDES, (first, second), strict=True) if not trace.is_whole]
     found = list(map(explain, sources(comparison)))
-    unsettled = doubts(comparison, found)
+    beyond = list(beyond_the_traces(comparison, returned))
+    unsettled = [*doubts(comparison, found), *beyond]
     unsettled += [f"The trace of {' and '.join(cut)} is cut short, and nothing is known of the rest."] * bool(cut)
     closing = [Section("Not established", unsettled)] * bool(unsettled) + [Section("Runs", notes)]
     if not found:
@@ -71,7 +76,7 @@ def of_traces(first: Trace, second: Trace, names: tuple[str, str], question: Que
         )
         equal = (
             "every op agrees in every bit, but that is not all"
-            if not unlike and any(other_parts(comparison))
+            if not unlike and (beyond or any(other_parts(comparison)))
             else equal
         )
         answer = f"{equal}{', as far as both traces go' * bool(cut)} ({plural(paired + unordered, 'call')} compared)."

@@ -6,7 +6,7 @@ been judged. That each op is right does not make two programs the same.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ulprit.tracing.evidence import Reason
 from ulprit.tracing.format import VERDICTS, Mark
 from ulprit.tracing.reader import Entry, Trace
 from ulprit.tracing.settings import SIDES
+from ulprit.tracing.sources import rounding_of
 from ulprit.verdicts import Verdict
 
 ASKED_OF_DIFF = "ulprit.verify can hold one to the other"
@@ -107,11 +108,23 @@ def other_parts(comparison: Comparison) -> Iterator[str]:
             return
 
 
+def beyond_the_traces(comparison: Comparison, returned: Sequence[tuple[str, float]]) -> Iterator[str]:
+    """A trace has only samples of each result, and nothing of views or of NumPy's work."""
+    traced = float(comparison.size[comparison.outputs_differ & (comparison.parts != UNLIKE)].max(initial=0))
+    for dtype, size in sorted(returned, key=lambda each: -each[1]):
+        roundoff, factor = rounding_of([dtype])
+        if size > factor * max(traced, roundoff) * comparison.outputs_differ.any():
+            yield f"The returned row differs by {size:.1g} of its largest value, which no op is shown to explain."
+            return
+
+
 def _unmatched_rows(comparison: Comparison) -> Iterator[str]:
     """Rows that cannot be matched for a while are compared when they can be again."""
-    if comparison.has_other_batches and comparison.parts[-1] == UNLIKE and not comparison.has_other_dtype[-1]:
-        entry = comparison.traces[0].entry(comparison.calls[0][-1])
-        yield f"The batch is not on the first axis of the last result, {entry.signature.op} at {entry.where}."
+    trace, calls = comparison.traces[0], comparison.calls[0]
+    unlike = calls[(comparison.parts == UNLIKE) & ~comparison.has_other_dtype]
+    if comparison.has_other_batches and (unread := np.setdiff1d(unlike, trace.columns["writers"])).size:
+        entry = trace.entry(unread[0])
+        yield f"The batch is not on the first axis of a final result, {entry.signature.op} at {entry.where}."
 
 
 def _unjudged(comparison: Comparison) -> Iterator[str]:

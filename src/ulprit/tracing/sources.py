@@ -109,7 +109,7 @@ def _handed(comparison: Comparison, sides: list[_Side]) -> Array:
 def _across_rows(comparison: Comparison, sides: list[_Side], hands_on: Array) -> Iterator[Source]:
     """Where the difference jumps, and either the batch's axis is gone or half of the digits are.
 
-    A call whose rows cannot be matched has no size, so what it does shows at the next one that has.
+    A call whose rows cannot be matched hands on the size that it got, so what it does shows at the next call whose can.
     """
     if not comparison.has_other_batches:
         return
@@ -128,9 +128,11 @@ def _across_rows(comparison: Comparison, sides: list[_Side], hands_on: Array) ->
     jumps = comparison.size > factors * np.maximum(_handed(comparison, sides), roundoffs)
     combines = hands_on & loses_the_axis & may_mix[first.columns["signature"][sides[0].paired]] & jumps
     yield from _grouped(Origin.BATCH, combines, comparison)
-    sizes = np.where(comparison.parts == UNLIKE, 0, comparison.size)
-    before = np.maximum(np.maximum.accumulate(np.append(0, sizes))[:-1], roundoffs)
-    grows = hands_on & ~combines & (sizes > np.maximum(factors * before, np.sqrt(roundoffs)))
+    sizes, writers = np.append(comparison.size, 0), np.hstack([side.pair[side.writers] for side in sides])
+    for pair in np.flatnonzero(comparison.parts == UNLIKE):
+        sizes[pair] = sizes[writers[pair]].max()
+    before = np.maximum(sizes[writers].max(1), roundoffs)
+    grows = hands_on & ~combines & (sizes[:-1] > np.maximum(factors * before, np.sqrt(roundoffs)))
     for each in _grouped(Origin.BATCH, grows, comparison):
         yield replace(each, grows_from=float(before[int(each.position)]))
 
