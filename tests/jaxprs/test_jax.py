@@ -125,3 +125,14 @@ def test_a_real_fault_gets_its_rows_and_a_repro_without_pytorch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "fails in a fresh process too" in done.stderr, done.stderr
     assert "of 40000" in done.stderr and "dot_general at" in done.stderr and "REAL VALUES" not in done.stderr
+
+
+def test_a_function_that_is_jitted_anew_is_seen_although_it_has_run():
+    def square(x):
+        return x * x
+
+    x = jnp.ones(8)
+    jax.jit(square)(x)
+    with ulprit.check(quiet=True) as report:
+        jax.jit(square)(x)
+    assert report.coverage.checked == 1

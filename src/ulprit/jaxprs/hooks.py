@@ -31,6 +31,9 @@ def watch_executables(is_watching: Callable[[], bool], run: Callable[..., Any]) 
 def leave_the_fast_path() -> None:
     """A function that has run before is called from C++. Its compiled code stays cached."""
     _jax.PjitFunctionCache.clear_all()
+    # These outlive the wrappers, and serve the next `jax.jit` of the same function.
+    _pjit._cpp_pjit_cache_fun_only.clear()
+    _pjit._cpp_pjit_cache_explicit_attributes.clear()
 
 
 def is_literal(atom: object) -> bool:
