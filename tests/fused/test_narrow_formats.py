@@ -47,7 +47,7 @@ NARROW_ATTENTION = {
 @pytest.mark.parametrize("reference", [attention, F.scaled_dot_product_attention])
 def test_hostile_inputs_do_not_turn_a_shortcut_into_a_bug(narrow, reference):
     report = ulprit.verify(NARROW_ATTENTION[narrow], reference, tuple(normal(3, 1, 4, 64, 32)), quiet=True)
-    assert report.verdict == "imprecise" and report.findings[0].summary.endswith(f" {narrow}")
+    assert report.verdict == "imprecise" and report.findings[0].summary.endswith((f" {narrow}", " 16 bits"))
 
 
 @pytest.mark.parametrize("narrow", NARROW_ATTENTION)
@@ -70,3 +70,25 @@ def test_a_lost_bias_is_no_narrow_step(dtype):
     x, w, b = (each.to(dtype) for each in (normal(2, 16, 12, 12), normal(8, 16, 3, 3) / 12, normal(8) / 20))
     with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
         ulprit.assert_correct(F.conv2d(x, w), F.conv2d, (x, w, b))
+
+
+def test_a_bias_is_missed_in_a_few_rows_too():
+    x, w, b = (each.bfloat16() for each in (normal(8, 256), normal(64, 256) / 16, normal(64) / 20))
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(F.linear(x, w), F.linear, (x, w, b))
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(-1), lambda x: F.layer_norm(x, (64,))])
+def test_rounded_inputs_are_not_blamed_on_the_other_format(function):
+    report = ulprit.verify(lambda x: function(x.bfloat16().float()), function, (normal(64, 64),), quiet=True)
+    assert report.verdict == "imprecise" and " float16" not in report.findings[0].summary
+
+
+@pytest.mark.parametrize(("fault", "words"), [(lambda y: y + 1e6, "BUG"), (torch.zeros_like, "may be a bug")])
+def test_a_shortcut_gives_no_all_clear_where_it_could_hide_anything(fault, words):
+    def kernel(q, k, v):
+        result = NARROW_ATTENTION["bfloat16"](q, k, v)
+        return fault(result) if q.abs().max() > 50 else result
+
+    report = ulprit.verify(kernel, F.scaled_dot_product_attention, tuple(normal(3, 1, 2, 64, 32)), quiet=True)
+    assert words in str(report).partition("\n")[0]

@@ -188,3 +188,14 @@ def test_another_form_of_a_filter_is_no_bug():
         ).verdict
 
     assert (verdict(1), verdict(1 + 1e-8)) == ("unchecked", "bug")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("decay", [0.9, 0.99, 0.999])
+def test_an_equal_formula_with_larger_terms_is_no_bug(dtype, decay):
+    def verdict(kernel):
+        args = tuple(normal(2, 32, 256).to(dtype))
+        return ulprit.verify(kernel, lambda old, new: decay * old + (1 - decay) * new, args, quiet=True).verdict
+
+    assert verdict(lambda old, new: new + decay * (old - new)) != "bug"
+    assert verdict(lambda old, new: new + (decay - 0.05) * (old - new)) == "bug"

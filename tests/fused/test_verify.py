@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -180,6 +181,29 @@ def test_running_statistics_are_put_back_beside_a_part_that_changes():
     model = torch.nn.Sequential(pruned, torch.nn.BatchNorm1d(4))
     ulprit.verify(model, model, (torch.randn(9, 4),), quiet=True)
     assert model[1].running_var.eq(1).all() and model[1].num_batches_tracked == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("made", [lambda module: module, torch.jit.script])
+def test_running_statistics_are_put_back_in_a_module_that_is_reached_indirectly(made):
+    class Trainer:
+        def __init__(self):
+            self.parts = {"norm": made(torch.nn.BatchNorm1d(4))}
+
+        def predict(self, x):
+            return self.parts["norm"](x)
+
+    trainer = Trainer()
+    ulprit.verify(trainer.predict, lambda x: trainer.predict(x), (torch.randn(9, 4),), quiet=True)
+    assert trainer.parts["norm"].running_var.eq(1).all() and trainer.parts["norm"].num_batches_tracked == 0
+
+
+def test_a_weight_that_only_the_reference_trains_is_listed():
+    reference = torch.nn.Linear(4, 4)
+    kernel = copy.deepcopy(reference)
+    kernel.weight.requires_grad_(False)
+    report = ulprit.verify(kernel, reference, (torch.randn(9, 4),), gradients=True, quiet=True)
+    assert "only its reference trains weight" in report.findings[0].summary
 
 
 def test_a_cache_is_not_put_back_without_what_describes_it():

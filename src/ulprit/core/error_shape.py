@@ -190,12 +190,13 @@ def is_of_few_terms(errors: Array) -> bool:
 def has_offsets(errors: Array) -> bool:
     """Whether a quarter of the errors' variance lies between the places along one axis, as a lost bias puts it.
 
-    Chance puts one part in n there, where each place has n elements.
+    Chance puts one part in n there, for m places of n elements. Five deviations add 5·√(2/(m − 1)) of that.
     """
     for axis, length in enumerate(errors.shape):
-        if errors.size >= ENOUGH_ELEMENTS * length > ENOUGH_ELEMENTS:
+        if errors.size > length > 1:
             means = np.moveaxis(errors, axis, 0).reshape(length, -1).mean(1)
-            if np.var(means) > SMOOTH * np.var(errors):
+            by_chance = length / errors.size * (1 + 5 * np.sqrt(2 / (length - 1)))
+            if np.var(means) > max(SMOOTH, by_chance) * np.var(errors):
                 return True
     return False
 

@@ -40,7 +40,7 @@ class Code:
     nudge: Nudge | None = None
     may_add_narrowly: bool = False  # XLA adds in the dtype that it is given
     inputs: Sequence[Array] = ()  # which it shares with its reference
-    shortcut: str | None = None  # that it has shown on other inputs
+    shortcuts: Sequence[str] = ()  # that it has shown on other inputs, or may have taken there
 
     def errors(self, name: str, share: float) -> tuple[Array, Array] | None:
         return None if self.nudge is None else self.nudge(name, share)

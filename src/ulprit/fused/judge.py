@@ -21,6 +21,7 @@ from ulprit.fused.other_formulas import (
     is_normwise_rounding,
     keeps_half_its_digits,
     may_come_from_a_table,
+    may_come_from_cancellation,
     may_come_from_unseen_steps,
 )
 from ulprit.fused.shortcuts import candidates
@@ -33,8 +34,8 @@ SMALL = "half of the digits are right, so a less stable formula than the referen
 OF_THE_REFERENCE = {
     "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
     "it and its reference rounded their sines, or a table that looks like sines, differently": may_come_from_a_table,
+    "it used an equal formula in which larger terms cancel": may_come_from_cancellation,
 }
-AS_BEFORE = "the loss of precision on the given inputs could give these errors, and would hide a mistake"
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
 
@@ -44,7 +45,7 @@ class Outcome:
     missable: float | None = None  # the largest allowance, over the largest value of its array
     is_weak: bool = False  # zeros would have passed too
     is_suspect: bool = False  # it is unchecked, and errs by more than rounding
-    shortcut: str | None = None  # that it shows
+    shortcuts: Sequence[str] = ()  # that it shows, or else those that it may have taken
 
 
 def narrowest(arrays: Sequence[Array | None]) -> Format | None:
@@ -102,7 +103,7 @@ class _Case:
 
     def _outside_the_band(self, lawful: Band, comparison: Comparison, found: Trend | None) -> Outcome:
         suspect, doubts, guess = comparison.worst, [], None
-        is_as_before = False
+        is_in_range = _largest(suspect.got) <= 2 * _largest(suspect.expected)
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
         misfits = [each for each in comparison.measures if each.wrong.any()]
@@ -117,7 +118,7 @@ class _Case:
             explained = band.settle(self.outputs, with_jumps=False)
             fit = self._fit(band, explained, suspect, found)
             # Cut factors flip masks and picks. Looking for those is costly, so the cut has to be likely first.
-            is_known = shortcut.description == self.code.shortcut
+            is_known = is_in_range and shortcut.description in self.code.shortcuts
             if not explained.fits and (
                 is_known or (shortcut.cause is Cause.OPERANDS and shortcut.shown_by(fit) is not False)
             ):
@@ -125,23 +126,19 @@ class _Case:
                 fit = self._fit(band, explained, suspect, found)
             if not explained.fits:
                 continue
-            if is_known:
-                is_as_before |= trend(band, explained, self.derivatives) is None
             is_slight = shortcut.cause is Cause.FLUSH and own is not None and is_negligible(comparison, own)
             is_shown = is_slight or shortcut.shown_by(fit)
-            if is_shown is False or trend(band, explained, self.derivatives) is not None:
+            if (is_shown is False and not is_known) or trend(band, explained, self.derivatives) is not None:
                 guess = guess or (fit.guess() if self.derivatives.are_known else None)
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             elif is_shown:
                 problem = _imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)
-                return Outcome(Judgement.of(problem), shortcut=shortcut.description)
+                return Outcome(Judgement.of(problem), shortcuts=[shortcut.description])
             else:
                 doubts.append(shortcut.description)
         if is_amplified:
             return Outcome(Judgement.of(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful)))
-        if is_as_before:
-            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, AS_BEFORE))
         if is_erratic:
             doubts.append("it amplified rounding far more than its reference")
         else:
@@ -149,7 +146,7 @@ class _Case:
         if doubts:
             reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
             doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())
-            return Outcome(Judgement.of(doubt), is_suspect=True)
+            return Outcome(Judgement.of(doubt), is_suspect=True, shortcuts=doubts)
         problem = wrong_result(
             suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"
         )

@@ -38,6 +38,7 @@ class Model:
 
     floor: Format | None = None
     operands: Format | None = None
+    rounds_inputs: bool = False  # to the floor
     has_narrow_sums: bool = False
     sums: Sums = Sums.TYPICAL
     flushes: bool = False
@@ -57,6 +58,7 @@ class Noise:
 
     def __init__(self, model: Model, run: int, gain: float = 1.0, last_step: int = -1) -> None:
         self.model, self.is_true, self.gain = model, run == 0, math.copysign(gain, run)
+        self.changes_inputs |= model.rounds_inputs
         self.nominal: Format | None = None
         self.name = ""
         self.steps, self.elements, self._last_step = 0, 0, last_step
@@ -231,7 +233,10 @@ class Noise:
 
     def given(self, value: Array) -> Array:
         """An input of the reference, or one of its weights."""
-        return value
+        floor = self.model.floor
+        if self.is_true or not self.model.rounds_inputs or floor is None or value.dtype != np.float64:
+            return value
+        return np.asarray(value + self._rounding(value, floor))
 
 
 # Evaluates a reference in float64 under some noise, and returns its outputs. None stands for one that is not judged.

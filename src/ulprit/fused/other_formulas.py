@@ -17,6 +17,8 @@ from ulprit.fused.fit import Fit, is_wide
 from ulprit.fused.noise import Model, Sharing
 from ulprit.fused.runs import Quiet, finite
 
+MASK_OVER_MEDIAN = 2**12  # the smallest mask in use is −10⁴
+
 
 class _Census(Quiet):
     """Finds the steps of a reference that cannot be seen, and the sines that it has not computed itself."""
@@ -82,6 +84,26 @@ def may_come_from_unseen_steps(fit: Fit) -> bool:
         return False
     fit.band.run(census := _Census(fit.band.model, fit.code.inputs))
     return census.has_unseen_steps
+
+
+def may_come_from_cancellation(fit: Fit) -> bool:
+    """Whether an equal formula with larger terms, like p + d·(e − p) for d·e + (1 − d)·p, could give these errors.
+
+    Terms up to twice the largest result, rounded twice, err by 4u of it. Where the errors are drawn anew on nearby
+    inputs, terms four times larger still are allowed for. A mask's huge values do not count as results. In 16 bits a
+    mistake may be as small, so there errors beyond one rounding also have to be rough, and follow no derivative.
+    """
+    misfit, own = fit.misfit, format_of(fit.misfit.got.dtype)
+    sizes = np.abs(finite(misfit.expected))
+    if own is None or fit.code.floor is None or not np.any(sizes % 1):  # whole numbers round in no formula
+        return False
+    largest = np.max(sizes, where=sizes <= MASK_OVER_MEDIAN * np.median(sizes[sizes > 0]), initial=0)
+    roundings = np.max(misfit.error[misfit.wrong]) / (own.u * largest)
+    if not roundings <= 16:
+        return False
+    if roundings > 1 and not is_wide(misfit) and (is_systematic(misfit) or fit.guess() is not None):
+        return False
+    return bool(roundings <= 4) or fit.code.persists(misfit.name, 8 * own.u) is False
 
 
 def keeps_half_its_digits(suspect: Measure) -> bool:

@@ -58,6 +58,9 @@ class Quiet(Noise):
     def hidden_input(self, value: Array) -> Array:
         return value
 
+    def given(self, value: Array) -> Array:
+        return value
+
 
 @dataclass(frozen=True)
 class Site:
@@ -219,27 +222,24 @@ class Cut(Quiet):
 
 
 class Narrowed(Quiet):
-    """Every input and step makes a small share of the very error that rounding it to the model's floor would.
+    """Every input and step makes a small share of the very error that rounding it to a narrow format would.
 
     The values then stay the true ones, so the run holds the error of each step that might be the first to be rounded.
     """
 
     SHARE = 2.0**-12
 
-    def __init__(self, model: Model, stretch: float = 1.0) -> None:
+    def __init__(self, model: Model, narrow: Format, stretch: float = 1.0) -> None:
         super().__init__(model)
-        self._stretch = stretch
+        self._narrow, self._stretch = narrow, stretch
 
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
         return self.given(value)
 
     def given(self, value: Array) -> Array:
-        assert self.model.floor is not None
         if value.dtype != np.float64:
             return value
-        return np.asarray(
-            value + self.SHARE * finite(_on_a_grid(value, self.model.floor, False, self._stretch) - value)
-        )
+        return np.asarray(value + self.SHARE * finite(_on_a_grid(value, self._narrow, False, self._stretch) - value))
 
 
 def _on_a_grid(value: Array, narrow: Format, truncates: bool, stretch: float) -> Array:

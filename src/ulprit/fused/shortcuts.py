@@ -38,6 +38,7 @@ from ulprit.verdicts import Cause
 LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
 MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
 LEAST_DEVIATIONS = 1 / 64  # likewise: one narrow step among four thousand gives as much
+INNER_STEPS = "steps inside a softmax, a norm or the like are rounded to 16 bits"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measu
         for each in _of_precision(lawful, storage):
             if not is_total_loss(suspect):
                 yield each
-            elif each.description == code.shortcut:
+            elif each.description in code.shortcuts:
                 yield replace(each, shown_by=lambda _: False)
     if (
         storage is not None
@@ -88,12 +89,13 @@ def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
     narrower = [each for each in (FLOAT32, FLOAT16, BFLOAT16) if each.bits < storage.bits >= FLOAT32.bits]
     for narrow in narrower:
         description = f"some of its inputs or steps are rounded to {narrow.name}"
-        yield Shortcut(Cause.INTERMEDIATES, description, replace(lawful, floor=narrow), _shows_narrow_steps)
-        # That run has shown which of their own steps the rules know to be rounded in such a format.
+        model = replace(lawful, floor=narrow, rounds_inputs=True)
+        yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_narrow_steps)
+    for narrow in narrower[-2:] if storage.bits >= FLOAT32.bits else ():
+        # Those runs have shown which of their own steps the rules know to be rounded in such a format.
         named = {text for text, cause in lawful.notes.shortcuts.items() if cause is Cause.INTERMEDIATES}
-        if inner := frozenset(named - lawful.notes.loose):
-            model = replace(lawful, floor=narrow, shortcuts=inner)
-            yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_narrow_steps)
+        model = replace(lawful, floor=narrow, shortcuts=frozenset(named - lawful.notes.loose))
+        yield Shortcut(Cause.INTERMEDIATES, INNER_STEPS, model, _shows_inner_steps)
     for narrow in (narrower[-2:] if storage.bits >= FLOAT32.bits else [storage]) if has_sums else ():
         description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
         model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
@@ -167,9 +169,18 @@ def _shows_narrow_steps(fit: Fit) -> bool | None:
     assert narrow is not None
     if stands_out(fit.measure) or fit.guess() is not None:
         return False
-    if fit.is_like(partial(Narrowed, fit.band.model), Narrowed.SHARE):
+    if fit.is_like(partial(Narrowed, fit.band.model, narrow), Narrowed.SHARE):
         return True
+    if narrow == FLOAT16 and fit.is_like(partial(Narrowed, fit.band.model, BFLOAT16), Narrowed.SHARE):
+        return False  # a norm's band is wide enough for both
     return _without_a_likeness(fit, narrow)
+
+
+def _shows_inner_steps(fit: Fit) -> bool | None:
+    """Their errors cannot be reproduced and have heavy tails, so neither do they tell the two 16-bit formats apart."""
+    if stands_out(fit.measure) or is_systematic(fit.measure) or not _has_hidden_steps(fit.band):
+        return False
+    return fit.guess() is None and _is_drawn_anew(fit, BFLOAT16)
 
 
 def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
@@ -200,10 +211,12 @@ def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:
     """A narrow format shows in the result's own bits, or in errors that are drawn anew for slightly other inputs."""
     if is_held_by(fit.measure, narrow):
         return not spares_many(fit.measure, narrow)
+    return is_noise(fit.measure) and _is_drawn_anew(fit, narrow)
+
+
+def _is_drawn_anew(fit: Fit, narrow: Format) -> bool | None:
     if fit.code.floor is None and not fit.code.may_cut:  # a compiler keeps the dtypes
         return False
-    if not is_noise(fit.measure) and (is_systematic(fit.measure) or not _has_hidden_steps(fit.band)):
-        return False  # the errors of a step inside a softmax cannot be reproduced, and have heavy tails
     if (errors := fit.errors) is not None and not LEAST_DEVIATIONS <= errors.size <= MOST_DEVIATIONS:
         return False
     persists = fit.code.persists(fit.measure.name, 8 * narrow.u)

@@ -64,7 +64,7 @@ def judged(
     may_cut: bool = False,
     nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
-    shortcut: str | None = None,
+    shortcuts: Sequence[str] = (),
 ) -> Outcome:
     """Raises only what the reference raises on these arguments, and `UsageError`."""
     raised: list[Exception] = []
@@ -81,7 +81,7 @@ def judged(
         reference = stated(noting, args, gradients, weights)
         inputs = inputs_of(args)
         floor = narrowest([*inputs, *(each.value for each in outputs)])
-        code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcut=shortcut)
+        code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
         return _judged(outputs, reference, code)
     except UsageError:
         raise

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from ulprit.fused.noise import Evaluation, Model, Noise
 
 Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
 ADAPTERS = {"torch": "ulprit.pytorch.taping.framework", "jax": "ulprit.jaxprs.framework"}
+DEEPEST, WIDEST = 5, 100  # references from a function, and items of a container, in which modules are looked for
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,10 @@ class Framework:
         """A module's trainable ones, by name."""
         return {}
 
-    def keeping_state(self, function: object) -> AbstractContextManager[Any]:
+    def has_state(self, value: object) -> bool:
+        return False
+
+    def keeping_state(self, module: Any) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:
@@ -212,21 +218,39 @@ def cotangent(shape: Sequence[int], output: int) -> Array:
     return np.asarray(np.random.default_rng(output).choice([-1.5, -0.5, 0.5, 1.5], tuple(shape)), np.float32)
 
 
-def _named_by(function: object) -> list[object]:
-    """The objects in a function's closure and the globals that it uses, or a partial's parts."""
-    if isinstance(function, partial):
-        return [function.func, *function.args, *function.keywords.values()]
-    with suppress(TypeError, ValueError):  # no function, or one with a variable that is still unset
-        found = inspect.getclosurevars(function)  # type: ignore[arg-type]
-        return [*found.nonlocals.values(), *found.globals.values()]
-    return []
+def _named_by(value: object) -> list[object]:
+    """A function's closure, defaults and the globals that it uses, a container's items, or an object's attributes."""
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, FunctionType):
+        with suppress(ValueError):  # a variable is still unset
+            found = inspect.getclosurevars(value)
+            return [*found.nonlocals.values(), *found.globals.values(), *(value.__defaults__ or ())]
+    if type(value) in (dict, list, tuple):
+        return list(islice(value.values() if isinstance(value, dict) else cast(list[object], value), WIDEST))
+    if isinstance(value, ModuleType | type) or not type(value).__dictoffset__:
+        return []
+    return list(vars(value).values())
+
+
+def _with_state(functions: Sequence[object]) -> Iterator[tuple[Framework, object]]:
+    frameworks, seen = loaded(), dict[int, object]()
+    for _ in range(DEEPEST):
+        fresh = {id(each): each for each in functions if id(each) not in seen}
+        seen, functions = seen | fresh, []
+        for each in fresh.values():
+            if owners := [own for own in frameworks if own.has_state(each)]:
+                yield owners[0], each
+            elif len(functions) < WIDEST**2:
+                functions += _named_by(each)
 
 
 @contextmanager
 def keeping_state(*functions: object) -> Iterator[None]:
     """Trials must not stay in a module's running statistics."""
     with ExitStack() as stack:
-        for framework in loaded():
-            for function in (each for one in functions for each in (one, *_named_by(one))):
-                stack.enter_context(framework.keeping_state(function))
+        for framework, module in _with_state(functions):
+            stack.enter_context(framework.keeping_state(module))
         yield

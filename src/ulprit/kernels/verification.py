@@ -93,8 +93,8 @@ class Verification:
             {name: own_weights[name] for name in alike},
             [others[name] for name in alike],
         )
-        self._other_leaves = 0
-        self._shortcut: str | None = None  # that the given inputs show
+        self._other_leaves, self._frozen = 0, sorted(others.keys() - own_weights.keys())
+        self._shortcuts: Sequence[str] = ()  # those of the given inputs' outcome
         name, device = getattr(kernel, "__name__", type(kernel).__name__), self._framework.device(first and first.like)
         self._origin = name, device, calling_line(Path.cwd())
         self._ledger, self._notes, self._table = Ledger(), list[str](), [["inputs", "verdict", "could miss"]]
@@ -104,7 +104,7 @@ class Verification:
         lengths = self._lengths(sizes)
         outputs, outcome = self._first_trial()
         self._record(GIVEN, self._given, outcome)
-        self._shortcut = outcome.shortcut
+        self._shortcuts = outcome.shortcuts
         if outcome.missable is not None:
             self._ledger.note_missable(self._origin[0], outcome.missable)
         if outcome.is_weak:
@@ -115,6 +115,9 @@ class Verification:
                 f"it also trains {plural(self._other_leaves, 'tensor')} whose gradient was not judged. "
                 "Pass each as an argument, or give two modules whose parameters have the same names and values"
             )
+            self._record("other gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
+        elif self._frozen:
+            reason = f"only its reference trains {', '.join(self._frozen)}, so that gradient was not judged"
             self._record("other gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
         self._repeat(outputs)
         for others in (self._other_values(), self._other_layouts(layouts), self._other_sizes(lengths)):
@@ -242,8 +245,8 @@ class Verification:
     def _judged(self, arguments: Arguments, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
         nudge = partial(self._nudged, arguments, outputs, before)
         reference = self._flat_reference(len(outputs))
-        weights, shortcut = self._reference_weights, self._shortcut
-        outcome = judged(outputs, reference, before, self._gradients, nudge=nudge, weights=weights, shortcut=shortcut)
+        weights, known = self._reference_weights, self._shortcuts
+        outcome = judged(outputs, reference, before, self._gradients, nudge=nudge, weights=weights, shortcuts=known)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _nudged(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
@@ -19,6 +19,14 @@ from ulprit.pytorch.taping.module_state import ModuleState
 from ulprit.pytorch.taping.playback import Playback
 from ulprit.pytorch.taping.tape import Tape
 from ulprit.pytorch.tensors import is_dense, numpy_dtype, read, to_tensor
+
+
+@contextmanager
+def _warning_of_lost_state() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # PyTorch cannot copy or compare every kind of tensor
+        warnings.warn(f"ulprit cannot put a module's buffers back: {error}", stacklevel=1)
 
 
 class _StayingInPyTorch(TorchFunctionMode):
@@ -87,16 +95,19 @@ class PyTorch(Framework):
         named = (pair for pair in module.named_parameters() if id(pair[1]) not in sparse)  # a tape has no such layout
         return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad and _is_real(each)}
 
+    def has_state(self, value: object) -> bool:
+        return isinstance(value, torch.nn.Module)
+
     @contextmanager
-    def keeping_state(self, function: object) -> Iterator[None]:
-        module = function.__self__ if isinstance(function, MethodType) else function
-        with self.unwatched():
-            state = ModuleState(module) if isinstance(module, torch.nn.Module) else None
+    def keeping_state(self, module: Any) -> Iterator[None]:
+        state = None
+        with self.unwatched(), _warning_of_lost_state():
+            state = ModuleState(module)
         try:
             yield
         finally:
             if state is not None:
-                with self.unwatched():
+                with self.unwatched(), _warning_of_lost_state():
                     state.restore()
 
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:

@@ -8,44 +8,52 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 
+from ulprit.core.rule import NoJudgement
 from ulprit.pytorch.tensors import is_dense, read
 
 DEEPEST = 4  # containers within an attribute that are looked into
+SUMMED = 4096  # elements of each parameter
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class ModuleState:
     """The buffers of a module and its parts.
 
-    Those of PyTorch's norms depend on nothing else. The others are put back only if nothing else has changed: an
+    A norm's statistics depend on nothing else. The others are put back only if nothing else has changed: an
     attribute may describe them, as the length of a cache does, and a buffer may describe the parameters, as a flag
     that they are scaled does.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._buffers = [
-            (part, name, buffer, buffer.detach().clone())
-            for part in module.modules()
-            for name, buffer in part._buffers.items()
-            if buffer is not None and _has_values(buffer)
-        ]
+        self._buffers = {key: (buffer, buffer.detach().clone()) for key, buffer in _buffers_of(module)}
         self._rest = list(_rest_of(module)) if self._buffers else []
 
     def restore(self) -> None:
-        rest, left = list(_rest_of(self._module)) if self._buffers else [], []
+        rest = list(_rest_of(self._module)) if self._buffers else []
         is_unchanged = len(rest) == len(self._rest) and all(map(_is_the_same, rest, self._rest))
-        for part, name, buffer, values in self._buffers:
-            if is_unchanged or isinstance(part, _NormBase):
-                part._buffers[name] = buffer
+        is_unchanged &= dict(_buffers_of(self._module)).keys() == self._buffers.keys()
+        parts = dict(self._module.named_modules())
+        for (path, name), (buffer, values) in self._buffers.items():
+            if path in parts and (is_unchanged or name in STATISTICS):
+                parts[path]._buffers[name] = buffer
                 if buffer.shape == values.shape and _differ(buffer, values):
                     buffer.data.copy_(values)
-            if (now := part._buffers.get(name)) is None or _differ(now, values):
-                left.append(f"{type(part).__name__}.{name}")
-        if left:
-            names = ", ".join(dict.fromkeys(left))
+        left = (
+            f"{path or type(self._module).__name__}.{name}"
+            for (path, name), now in _buffers_of(self._module)
+            if (path, name) not in self._buffers or _differ(now, self._buffers[path, name][1])
+        )
+        if names := ", ".join(left):
             warnings.warn(f"ulprit's calls changed {names}, and that cannot be undone. Give it a copy.", stacklevel=1)
+
+
+def _buffers_of(module: torch.nn.Module) -> Iterator[tuple[tuple[str, str], torch.Tensor]]:
+    for path, part in module.named_modules():
+        for name, buffer in part._buffers.items():
+            if buffer is not None and _has_values(buffer):
+                yield (path, name), buffer
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -57,8 +65,18 @@ def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _rest_of(module: torch.nn.Module) -> Iterator[Any]:
     for part in module.modules():
         yield from _contents({name: value for name, value in vars(part).items() if name != "_buffers"}, DEEPEST)
-    for each in filter(_has_values, module.parameters()):  # a write through `.data` leaves no other mark
-        yield zlib.crc32(read(each.detach(), keep=False).tobytes()) if type(each) is torch.nn.Parameter else each
+    for each in filter(_has_values, module.parameters()):
+        yield from (each, 0 if each.is_inference() else each._version, _checksum(each))
+
+
+def _checksum(parameter: torch.Tensor) -> int | None:
+    """Of its first elements. A write through `.data` leaves no other mark."""
+    if type(values := parameter.data) is not torch.Tensor or not values.untyped_storage().size():
+        return None
+    try:
+        return zlib.crc32(read(values.flatten()[:SUMMED], keep=False).tobytes())
+    except NoJudgement:
+        return None
 
 
 def _contents(container: Any, depth: int) -> Iterator[Any]:
