@@ -1,6 +1,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -210,10 +211,34 @@ def test_a_leak_between_rows_is_not_hidden_by_earlier_rounding(leak, op):
 @pytest.mark.parametrize(
     "mixed", [lambda x: torch.cat([x, -x]).view(len(x), -1), lambda x: (y := x.exp().numpy()) / y.sum()]
 )
-def test_the_rows_that_are_returned_are_compared_too(mixed):
-    report = ulprit.batch_dependence(mixed, (X[:6],), quiet=True)
+@pytest.mark.parametrize(
+    "packed",
+    [list, lambda y: y.tolist(), lambda y: y.squeeze(), lambda y: y.T, make_dataclass("Result", ["y"])],
+)
+def test_the_rows_that_are_returned_are_compared_too(mixed, packed):
+    sound = ulprit.batch_dependence(lambda x: packed(x.abs()), (X[:6],), row=2, quiet=True)
+    assert "has the same bits" in str(sound) and not sound.facts["doubts"]
+    report = ulprit.batch_dependence(lambda x: packed(mixed(x)), (X[:6],), quiet=True)
     assert report.verdict == "unchecked" and "The returned row differs" in report.facts["doubts"][-1]
     assert not any(each in str(report) for each in ("not a bug", "has the same bits"))
+
+
+def test_a_result_without_the_row_is_not_said_to_agree():
+    report = ulprit.batch_dependence(lambda x: str(x.abs().numpy().sum()), (X[:6],), quiet=True)
+    assert report.verdict == "unchecked" and "not found in what the function returns" in str(report)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_layer_that_turns_the_batch_is_not_blamed(kind):
+    layer = kind(8, 8, batch_first=True)
+    report = ulprit.batch_dependence(lambda x: layer(x)[0], (X[:6, :24].reshape(6, 3, 8),), quiet=True)
+    assert all(each["verdict"] == "rounding" for each in report.facts["divergences"])
+    assert "eturned row" in str(report).partition("\n")[0]
+
+
+def test_a_sum_over_the_batch_that_the_row_does_not_feel_is_not_blamed():
+    report = ulprit.batch_dependence(lambda x: x.abs() if x.abs().sum() > 0 else x, (X[:6],), quiet=True)
+    assert report.first_divergence is None and "has the same bits" in str(report) and not report.facts["doubts"]
 
 
 def test_fingerprints_see_positions_and_not_layouts():

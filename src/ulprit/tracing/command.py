@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from ulprit.report.text import plural
 from ulprit.tracing import probes, wording
 from ulprit.tracing.causes import Divergence, explain
 from ulprit.tracing.comparison import compare
-from ulprit.tracing.doubts import beyond_the_traces, doubts, other_parts
+from ulprit.tracing.doubts import Returned, beyond_the_traces, doubts, other_parts, rounding_sized
 from ulprit.tracing.reader import Trace
 from ulprit.tracing.settings import SIDES
 from ulprit.tracing.sources import sources
@@ -47,10 +46,15 @@ def _answer(found: list[Divergence], answer: str, sections: list[Section]) -> Le
     return ledger
 
 
+def _agreement(size: float) -> str:
+    if size:
+        return f"differs by {size:.1g} of its largest value, which rounding may or may not explain"
+    return "has the same bits alone and in its batch"
+
+
 def of_traces(
-    first: Trace, second: Trace, names: tuple[str, str], question: Question, returned: Sequence[tuple[str, float]] = ()
+    first: Trace, second: Trace, names: tuple[str, str], question: Question, returned: Returned = ()
 ) -> Ledger:
-    """`returned` has the dtype and the relative difference of each array that the runs are known to return."""
     unordered, comparison = set_aside_equal_calls(first, second), compare(first, second)
     paired, notes = len(comparison.size), []
     if not paired + unordered:
@@ -67,6 +71,14 @@ def of_traces(
     found = list(map(explain, sources(comparison)))
     beyond = list(beyond_the_traces(comparison, returned))
     unsettled = [*doubts(comparison, found), *beyond]
+    # Masks, and layers that turn the batch's axis, make differences that have no bearing on the row.
+    if unsettled and (size := rounding_sized(returned)) is not None:
+        found = [each for each in found if each.verdict is not None]
+        unsettled = [f"Some ops cannot be compared row by row. The returned row {_agreement(size)}."]
+        if not found:
+            ledger = _answer([], f"the returned row {_agreement(size)}.", [Section("Runs", notes)])
+            ledger.facts.update(doubts=unsettled * (size > 0), is_answered=True)
+            return ledger
     unsettled += [f"The trace of {' and '.join(cut)} is cut short, and nothing is known of the rest."] * bool(cut)
     closing = [Section("Not established", unsettled)] * bool(unsettled) + [Section("Runs", notes)]
     if not found:
