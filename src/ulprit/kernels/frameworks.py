@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -225,26 +225,27 @@ def _named_by(value: object) -> list[object]:
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, FunctionType):
-        with suppress(ValueError):  # a variable is still unset
-            found = inspect.getclosurevars(value)
-            return [*found.nonlocals.values(), *found.globals.values(), *(value.__defaults__ or ())]
-    if type(value) in (dict, list, tuple):
-        return list(islice(value.values() if isinstance(value, dict) else cast(list[object], value), WIDEST))
+        found, defaults = inspect.getclosurevars(value), [*(value.__defaults__ or ()), value.__kwdefaults__]
+        return [*found.nonlocals.values(), *found.globals.values(), *defaults]
+    if isinstance(value, dict | list | tuple):
+        return list(islice(value.values() if isinstance(value, dict) else value, WIDEST))
     if isinstance(value, ModuleType | type) or not type(value).__dictoffset__:
         return []
     return list(vars(value).values())
 
 
-def _with_state(functions: Sequence[object]) -> Iterator[tuple[Framework, object]]:
-    frameworks, seen = loaded(), dict[int, object]()
+def _with_state(functions: Sequence[object]) -> list[tuple[Framework, object]]:
+    frameworks, seen, found = loaded(), dict[int, object](), []
     for _ in range(DEEPEST):
         fresh = {id(each): each for each in functions if id(each) not in seen}
         seen, functions = seen | fresh, []
         for each in fresh.values():
-            if owners := [own for own in frameworks if own.has_state(each)]:
-                yield owners[0], each
-            elif len(functions) < WIDEST**2:
-                functions += _named_by(each)
+            with suppress(Exception):  # a variable that is still unset, a dead proxy, or any object's own hooks
+                if owners := [own for own in frameworks if own.has_state(each)]:
+                    found.append((owners[0], each))
+                elif len(functions) < WIDEST**2:
+                    functions += _named_by(each)
+    return found
 
 
 @contextmanager
