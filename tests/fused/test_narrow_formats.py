@@ -92,3 +92,27 @@ def test_a_shortcut_gives_no_all_clear_where_it_could_hide_anything(fault, words
 
     report = ulprit.verify(kernel, F.scaled_dot_product_attention, tuple(normal(3, 1, 2, 64, 32)), quiet=True)
     assert words in str(report).partition("\n")[0]
+
+
+def rms_norm(x, narrow=None):
+    return x * x.to(narrow).square().mean(-1, True).rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (lambda x: rms_norm(x, torch.float32), rms_norm),
+        (
+            lambda x: (x - x.mean(-1, True)) * (x.float().var(-1, False, True) + 1e-5).rsqrt(),
+            lambda x: F.layer_norm(x, (64,)),
+        ),
+        (
+            lambda x: (x @ x.T / 64).softmax(-1, dtype=torch.float32).double() @ x,
+            lambda x: (x @ x.T / 64).softmax(-1) @ x,
+        ),
+    ],
+)
+def test_statistics_in_float32_are_no_bug_of_a_float64_kernel(kernel, reference):
+    x = normal(48, 64).double() / 3
+    assert ulprit.verify(kernel, reference, (x,), quiet=True).verdict == "imprecise"
+    assert ulprit.verify(lambda x: kernel(x) * (1 + 1e-4), reference, (x,), quiet=True).verdict == "bug"

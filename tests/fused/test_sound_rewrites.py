@@ -199,3 +199,20 @@ def test_an_equal_formula_with_larger_terms_is_no_bug(dtype, decay):
 
     assert verdict(lambda old, new: new + decay * (old - new)) != "bug"
     assert verdict(lambda old, new: new + (decay - 0.05) * (old - new)) == "bug"
+
+
+def test_a_kernel_may_be_finite_where_its_reference_is_not():
+    def textbook(x, y):
+        return -(y * x.sigmoid().log() + (1 - y) * (1 - x.sigmoid()).log())
+
+    def careful(x, y):
+        return F.binary_cross_entropy_with_logits(x, y, reduction="none")
+
+    args = normal(16, 64), (normal(64, 16).T > 0).float()
+    assert ulprit.verify(careful, textbook, args, quiet=True).verdict != "bug"
+    assert ulprit.verify(textbook, careful, args, quiet=True).verdict == "bug"
+    for second, verdict in ((0.0, "unchecked"), (0.5, "bug")):
+        with pytest.raises(AssertionError, match=f"^{verdict}"):
+            ulprit.assert_correct(torch.tensor([0.0, second]), lambda x: x * x.log(), (torch.tensor([0.0, 1.0]),))
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(torch.zeros(2), torch.sin, (torch.tensor([0.0, torch.nan]),))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulprit.core.call import Output
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError
-from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, widen
+from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.problems import imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
@@ -83,6 +83,8 @@ class _Case:
         if not comparison.fits and all(map(misfits_only_at_poles, comparison.measures)):
             reason = "it is not finite where rounding alone could take a divisor of the reference to zero"
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+        if undefined := {each.name: each for each in comparison.measures if self._is_undefined(each).any()}:
+            return self._apart_from(undefined)
         if not comparison.fits:
             return self._outside_the_band(band, comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
@@ -96,6 +98,28 @@ class _Case:
             Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
         )
         return Outcome(judgement, _missable(comparison), any(map(could_be_zeros, comparison.measures)))
+
+    def _is_undefined(self, measure: Measure) -> Array:
+        """Where a kernel may be more careful than its reference. A compiler's code has to do what the user wrote."""
+        inputs = [widen(each) for each in self.code.inputs] if measure.wrong.any() and is_float(measure.got) else []
+        if self.code.floor is None or not inputs or any(np.isnan(each).any() for each in inputs):
+            return np.asarray(False)
+        is_made = np.isnan(measure.expected)
+        if not any(np.isinf(each).any() for each in inputs):
+            is_made = is_made | np.isinf(measure.expected)
+        return np.asarray(measure.wrong & is_made & np.isfinite(widen(measure.got)))
+
+    def _apart_from(self, undefined: dict[str, Measure]) -> Outcome:
+        """A fault in the other elements still counts."""
+        filled = {
+            name: np.where(self._is_undefined(each), each.expected.astype(each.got.dtype), each.got)
+            for name, each in undefined.items()
+        }
+        outputs = [replace(each, value=filled.get(each.name, each.value)) for each in self.outputs]
+        if (rest := _Case(outputs, self.evaluate, self.code).decide()).judgement.problems:
+            return rest
+        reason = "it is finite where the reference makes NaN or infinity, as by 0·∞, so it may be right"
+        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
     def _fit(self, band: Band, explained: Comparison, suspect: Measure, found: Trend | None) -> Fit:
         measure = next(each for each in explained.measures if each.name == suspect.name)

@@ -38,7 +38,6 @@ from ulprit.verdicts import Cause
 LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
 MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
 LEAST_DEVIATIONS = 1 / 64  # likewise: one narrow step among four thousand gives as much
-INNER_STEPS = "steps inside a softmax, a norm or the like are rounded to 16 bits"
 
 
 @dataclass(frozen=True)
@@ -91,11 +90,12 @@ def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
         description = f"some of its inputs or steps are rounded to {narrow.name}"
         model = replace(lawful, floor=narrow, rounds_inputs=True)
         yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_narrow_steps)
-    for narrow in narrower[-2:] if storage.bits >= FLOAT32.bits else ():
+    for narrow in narrower:
         # Those runs have shown which of their own steps the rules know to be rounded in such a format.
         named = {text for text, cause in lawful.notes.shortcuts.items() if cause is Cause.INTERMEDIATES}
         model = replace(lawful, floor=narrow, shortcuts=frozenset(named - lawful.notes.loose))
-        yield Shortcut(Cause.INTERMEDIATES, INNER_STEPS, model, _shows_inner_steps)
+        description = f"some of its steps are rounded as coarsely as in {'float32' if narrow == FLOAT32 else '16 bits'}"
+        yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_inner_steps)
     for narrow in (narrower[-2:] if storage.bits >= FLOAT32.bits else [storage]) if has_sums else ():
         description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
         model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
@@ -177,10 +177,11 @@ def _shows_narrow_steps(fit: Fit) -> bool | None:
 
 
 def _shows_inner_steps(fit: Fit) -> bool | None:
-    """Their errors cannot be reproduced and have heavy tails, so neither do they tell the two 16-bit formats apart."""
-    if stands_out(fit.measure) or is_systematic(fit.measure) or not _has_hidden_steps(fit.band):
+    """As inside a softmax or a norm. Their errors cannot be reproduced, have heavy tails, and tell no format."""
+    if stands_out(fit.measure) or is_systematic(fit.measure) or fit.guess() is not None:
         return False
-    return fit.guess() is None and _is_drawn_anew(fit, BFLOAT16)
+    is_shown = _is_drawn_anew(fit, FLOAT32 if fit.band.model.floor == FLOAT32 else BFLOAT16)
+    return is_shown if _has_hidden_steps(fit.band) else bool(is_shown)
 
 
 def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
