@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import make_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -238,7 +239,20 @@ def test_a_layer_that_turns_the_batch_is_not_blamed(kind):
 
 def test_a_sum_over_the_batch_that_the_row_does_not_feel_is_not_blamed():
     report = ulprit.batch_dependence(lambda x: x.abs() if x.abs().sum() > 0 else x, (X[:6],), quiet=True)
-    assert report.first_divergence is None and "has the same bits" in str(report) and not report.facts["doubts"]
+    assert report.first_divergence is None and "has the same values" in str(report) and not report.facts["doubts"]
+
+
+@pytest.mark.parametrize("rest", [lambda y: y.flatten()[:7].repeat(len(y) + 1), lambda y: SimpleNamespace(y=y)])
+def test_a_part_of_the_result_that_was_not_compared_is_not_said_to_agree(rest):
+    report = ulprit.batch_dependence(lambda x: (x.abs(), rest(x - x.mean(0))), (X[:6],), quiet=True)
+    assert report.verdict == "unchecked" and "a part of the result could not be compared" in str(report)
+
+
+@pytest.mark.parametrize("base", [1.0, 2**60])
+def test_python_numbers_are_compared_in_all_their_digits(base):
+    step = 1 if isinstance(base, int) else 1e-12
+    report = ulprit.batch_dependence(lambda x: [base + step * len(x)] * len(x.abs()), (X[:6],), quiet=True)
+    assert report.verdict == "unchecked" and "returned row differs" in str(report)
 
 
 def test_fingerprints_see_positions_and_not_layouts():

@@ -210,7 +210,8 @@ def describe_depth(report: Report) -> str:
     """What could have been missed."""
     by_op = {each.op for each in report.screens if each.method is not Method.EAGER}
     error, op = max(((error, op) for op, error in report.missable.items() if op not in by_op), default=(0, ""))
-    fused = f"In {op}, an error of up to {error:.1g} of the result's largest value could have gone unseen."
+    size = f"of up to {error:.1g} of the result's largest value" if error < 1 else "larger than one result's values"
+    fused = f"In {op}, an error {size} could have gone unseen."
     return " ".join(filter(None, [_describe_screens(report), fused if error else ""]))
 
 

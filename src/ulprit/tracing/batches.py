@@ -13,7 +13,7 @@ from ulprit.errors import UsageError
 from ulprit.report.model import Report
 from ulprit.tracing.command import BATCH, of_traces, with_findings
 from ulprit.tracing.reader import Trace
-from ulprit.tracing.returned import differences, on_the_host
+from ulprit.tracing.returned import compared, on_the_host
 from ulprit.tracing.writer import tracing
 
 
@@ -47,6 +47,6 @@ def batch_dependence(
                 result = function(*own)
             results.append(on_the_host(_leaves(result)))
         names = f"row {row} alone", f"the batch of {rows}"
-        returned = differences(results[0], results[1], row, rows) if result is not None else []
+        returned = compared(results[0], results[1], row, rows)
         traces = Trace(Path(scratch, "A")), Trace(Path(scratch, "B"))
         return with_findings(of_traces(*traces, names, BATCH, returned), reports)

@@ -15,8 +15,9 @@ from ulprit.report.text import plural
 from ulprit.tracing import probes, wording
 from ulprit.tracing.causes import Divergence, explain
 from ulprit.tracing.comparison import compare
-from ulprit.tracing.doubts import Returned, beyond_the_traces, doubts, other_parts, rounding_sized
+from ulprit.tracing.doubts import doubts, other_parts
 from ulprit.tracing.reader import Trace
+from ulprit.tracing.returned import Returned
 from ulprit.tracing.settings import SIDES
 from ulprit.tracing.sources import sources
 from ulprit.tracing.threads import set_aside_equal_calls
@@ -46,14 +47,8 @@ def _answer(found: list[Divergence], answer: str, sections: list[Section]) -> Le
     return ledger
 
 
-def _agreement(size: float) -> str:
-    if size:
-        return f"differs by {size:.1g} of its largest value, which rounding may or may not explain"
-    return "has the same bits alone and in its batch"
-
-
 def of_traces(
-    first: Trace, second: Trace, names: tuple[str, str], question: Question, returned: Returned = ()
+    first: Trace, second: Trace, names: tuple[str, str], question: Question, returned: Returned | None = None
 ) -> Ledger:
     unordered, comparison = set_aside_equal_calls(first, second), compare(first, second)
     paired, notes = len(comparison.size), []
@@ -69,15 +64,15 @@ def of_traces(
     notes += [f"{plural(unordered, 'call')} of other threads agree, in whatever order they came."] * bool(unordered)
     cut = [side for side, trace in zip(SIDES, (first, second), strict=True) if not trace.is_whole]
     found = list(map(explain, sources(comparison)))
-    beyond = list(beyond_the_traces(comparison, returned))
+    beyond = list(returned.doubts(comparison)) if returned else []
     unsettled = [*doubts(comparison, found), *beyond]
     # Masks, and layers that turn the batch's axis, make differences that have no bearing on the row.
-    if unsettled and (size := rounding_sized(returned)) is not None:
+    if unsettled and returned and returned.is_close:
         found = [each for each in found if each.verdict is not None]
-        unsettled = [f"Some ops cannot be compared row by row. The returned row {_agreement(size)}."]
+        unsettled = [f"Some ops cannot be compared row by row. The returned row {returned.agreement}."]
         if not found:
-            ledger = _answer([], f"the returned row {_agreement(size)}.", [Section("Runs", notes)])
-            ledger.facts.update(doubts=unsettled * (size > 0), is_answered=True)
+            ledger = _answer([], f"the returned row {returned.agreement}.", [Section("Runs", notes)])
+            ledger.facts.update(doubts=[] if returned.is_equal else unsettled, is_answered=True)
             return ledger
     unsettled += [f"The trace of {' and '.join(cut)} is cut short, and nothing is known of the rest."] * bool(cut)
     closing = [Section("Not established", unsettled)] * bool(unsettled) + [Section("Runs", notes)]

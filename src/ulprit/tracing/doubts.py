@@ -6,8 +6,7 @@ been judged. That each op is right does not make two programs the same.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -19,12 +18,9 @@ from ulprit.tracing.evidence import Reason
 from ulprit.tracing.format import VERDICTS, Mark
 from ulprit.tracing.reader import Entry, Trace
 from ulprit.tracing.settings import SIDES
-from ulprit.tracing.sources import rounding_of
 from ulprit.verdicts import Verdict
 
 ASKED_OF_DIFF = "ulprit.verify can hold one to the other"
-# The dtype and the relative difference of each array that both runs return, or None if those cannot be matched.
-Returned = Sequence[tuple[str, float]] | None
 
 
 def doubts(comparison: Comparison, found: list[Divergence]) -> list[str]:
@@ -109,26 +105,6 @@ def other_parts(comparison: Comparison) -> Iterator[str]:
             what = "other parts of a tensor, or its axes in another order"
             yield f"The runs take {what}, at {where}, so their results need not agree."
             return
-
-
-def beyond_the_traces(comparison: Comparison, returned: Returned) -> Iterator[str]:
-    """A trace has only samples of each result, and nothing of views or of NumPy's work."""
-    if returned is None:
-        yield "The row was not found in what the function returns, so only its ops were compared."
-        return
-    traced = float(comparison.size[comparison.outputs_differ & (comparison.parts != UNLIKE)].max(initial=0))
-    for dtype, size in sorted(returned, key=lambda each: -each[1]):
-        roundoff, factor = rounding_of([dtype])
-        if size > factor * max(traced, roundoff) * comparison.outputs_differ.any():
-            yield f"The returned row differs by {size:.1g} of its largest value, which no op is shown to explain."
-            return
-
-
-def rounding_sized(returned: Returned) -> float | None:
-    """The largest difference of what is returned, if that is known and no larger than rounding usually is."""
-    if returned and all(size <= math.prod(rounding_of([dtype])) for dtype, size in returned):
-        return max(size for _, size in returned)
-    return None
 
 
 def _unmatched_rows(comparison: Comparison) -> Iterator[str]:

@@ -1,42 +1,84 @@
-"""The row in what a function returns, alone and in its batch."""
+"""The row in what a function returns, alone and in its batch. A trace has only samples, and no views or NumPy."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ulprit.core.formats import Array, widen
 from ulprit.kernels.frameworks import framework_of, to_host
-from ulprit.tracing.comparison import relative_difference
+from ulprit.tracing.comparison import UNLIKE, Comparison, relative_difference
+from ulprit.tracing.sources import rounding_of
 
 SMALLEST_MASK = 1e4  # equal values from this size on would hide any difference among the others
 
 
-def on_the_host(leaves: list[Any]) -> list[Array]:
-    """Copies, since the next call may reuse a buffer."""
-    arrays = []
-    for leaf in (each for each in leaves if framework_of(each) or isinstance(each, int | float)):
+@dataclass(frozen=True)
+class Returned:
+    sizes: list[tuple[str, float]]  # the dtype and the relative difference of each array in which the row is found
+    is_whole: bool  # nothing else is returned
+
+    def doubts(self, comparison: Comparison) -> Iterator[str]:
+        traced = float(comparison.size[comparison.outputs_differ & (comparison.parts != UNLIKE)].max(initial=0))
+        for dtype, size in sorted(self.sizes, key=lambda each: -each[1]):
+            roundoff, factor = rounding_of([dtype])
+            if size > factor * max(traced, roundoff) * comparison.outputs_differ.any():
+                yield f"The returned row differs by {size:.1g} of its largest value, which no op is shown to explain."
+                return
+        if not self.sizes and not self.is_whole:
+            yield "The row was not found in what the function returns, so only its ops were compared."
+
+    @property
+    def is_close(self) -> bool:
+        """Whether the row is found, and differs by no more than rounding usually does."""
+        return bool(self.sizes) and all(size <= math.prod(rounding_of([dtype])) for dtype, size in self.sizes)
+
+    @property
+    def is_equal(self) -> bool:
+        return self.is_whole and not any(size for _, size in self.sizes)
+
+    @property
+    def agreement(self) -> str:
+        if size := max(size for _, size in self.sizes):
+            said = f"differs by {size:.1g} of its largest value, which rounding may or may not explain"
+        else:
+            said = "has the same values alone and in its batch"
+        return said if self.is_whole else f"{said}, but a part of the result could not be compared"
+
+
+def on_the_host(leaves: list[Any]) -> list[Array | None]:
+    """None stands for what has no numbers that can be read."""
+    return [own for each in leaves if each is not None and ((own := _copy(each)) is None or own.size)]
+
+
+def _copy(leaf: Any) -> Array | None:
+    """The next call may reuse a buffer."""
+    if framework_of(leaf) or isinstance(leaf, int | float | np.number):
         with suppress(Exception):  # it has no values to read, as a meta tensor has none
-            arrays.append(np.array(to_host(leaf)))
-    return [each for each in arrays if each.size and each.dtype.kind not in "OUSMm"]
+            return None if (array := np.array(to_host(leaf))).dtype.kind in "OUSMm" else array
+    return None
 
 
-def differences(alone: list[Array], in_a_batch: list[Array], row: int, rows: int) -> list[tuple[str, float]] | None:
-    """The dtype and the relative difference of each array in which the row is found. None if it is found in none."""
+def compared(alone: list[Array | None], in_a_batch: list[Array | None], row: int, rows: int) -> Returned:
     if alone and len(in_a_batch) == rows * len(alone):  # a list of rows
         in_a_batch = in_a_batch[row * len(alone) :][: len(alone)]
     if len(alone) != len(in_a_batch):
-        return None
-    if alone and not any(each.ndim for each in alone + in_a_batch):  # as from `tolist`, which leaves the dtype unknown
-        alone, in_a_batch = [np.array(alone, np.float32)], [np.array(in_a_batch, np.float32)]
-    found = [
-        (own.dtype.name, min(sizes))
-        for own, whole in zip(alone, in_a_batch, strict=True)
-        if (sizes := [_difference(own, each) for each in _candidates(own, whole, row, rows)])
+        return Returned([], is_whole=False)
+    pairs = [(a, b) for a, b in zip(alone, in_a_batch, strict=True) if a is not None and b is not None]
+    is_read = len(pairs) == len(alone)
+    if pairs and not any(each.ndim for pair in pairs for each in pair):  # as from `tolist`, which hides the dtype
+        return Returned([("float32", _difference(*np.array(pairs).T))], is_read)
+    sizes = [
+        (own.dtype.name, min(found))
+        for own, whole in pairs
+        if (found := [_difference(own, each) for each in _candidates(own, whole, row, rows)])
     ]
-    return found or None
+    return Returned(sizes, len(sizes) == len(alone))
 
 
 def _candidates(own: Array, whole: Array, row: int, rows: int) -> list[Array]:
@@ -48,6 +90,8 @@ def _candidates(own: Array, whole: Array, row: int, rows: int) -> list[Array]:
 
 
 def _difference(own: Array, other: Array) -> float:
-    first, second = (np.ravel(widen(each)) * 1.0 for each in (own, other))
+    first, second = (np.ravel(widen(each)) for each in (own, other))
+    if first.dtype.kind in "biu" and second.dtype.kind in "biu":  # they do not round, however large they are
+        return float((first != second).any() and max(_difference(first * 1.0, second * 1.0), 2.0**-53))
     is_masked = (first == second) & (np.abs(first) >= SMALLEST_MASK)
     return float(relative_difference(np.where(is_masked, 0, first), np.where(is_masked, 0, second)))
