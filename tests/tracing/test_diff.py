@@ -255,6 +255,43 @@ def test_python_numbers_are_compared_in_all_their_digits(base):
     assert report.verdict == "unchecked" and "returned row differs" in str(report)
 
 
+@pytest.mark.parametrize(
+    "leaking",
+    [
+        lambda x: (x - 1e-3 * x.mean(0)).argmax(1),
+        lambda x: (x.bfloat16() / (scale := x.abs().max().bfloat16() / 127)).round() * scale,
+    ],
+)
+def test_labels_and_16_bits_do_not_excuse_an_op_that_combines_rows(leaking):
+    report = ulprit.batch_dependence(leaking, (X[:6],), quiet=True)
+    assert report.first_divergence["combines_rows"] and report.verdict == "unchecked"
+
+
+@pytest.mark.parametrize("rows", [2, 6])
+@pytest.mark.parametrize(
+    "packed",
+    [
+        lambda y: {"labels": y.argmax(1).tolist(), "scores": y.amax(1).tolist()},
+        lambda y: (y.argmax(1).tolist(), y.amax(1).tolist()),
+        lambda y: [{"label": label, "scores": own} for label, own in zip(y.argmax(1).tolist(), y.numpy(), strict=True)],
+        lambda y: [[each for each in own if each > 0] for own in y.tolist()],
+        lambda y: (y, len(y), None),
+    ],
+)
+def test_the_row_is_taken_from_each_list_that_has_grown(packed, rows):
+    def scaled(x):
+        return torch.from_numpy(x.tanh().numpy() / len(x))
+
+    sound = ulprit.batch_dependence(lambda x: packed(x.relu()), (X[:rows],), row=1, quiet=True)
+    assert "has the same bits" in str(sound) and not sound.facts["doubts"]
+    assert ulprit.batch_dependence(lambda x: packed(scaled(x)), (X[:rows],), row=1, quiet=True).verdict == "unchecked"
+
+
+def test_a_constant_does_not_stand_for_the_row():
+    report = ulprit.batch_dependence(lambda x: (SimpleNamespace(y=x - x.mean(0)), 0), (X[:6],), quiet=True)
+    assert report.first_divergence["combines_rows"] and "same values" not in str(report)
+
+
 def test_fingerprints_see_positions_and_not_layouts():
     of, x = Fingerprinter(None).of, np.random.default_rng(0).random((600, 120), np.float32)
     assert of(x) == of(np.asfortranarray(x)) == of(np.repeat(x, 2, 1)[:, ::2]) != of(x[::-1])

@@ -45,7 +45,7 @@ def batch_dependence(
         for side, own, batch in (("A", _row_of(args, row, rows), None), ("B", args, (row, rows))):
             with checked() as reports[side], tracing(Path(scratch, side), batch):
                 result = function(*own)
-            results.append(on_the_host(_leaves(result)))
+            results.append(on_the_host(result))
         names = f"row {row} alone", f"the batch of {rows}"
         returned = compared(results[0], results[1], row, rows)
         traces = Trace(Path(scratch, "A")), Trace(Path(scratch, "B"))

@@ -15,7 +15,7 @@ from ulprit.report.text import plural
 from ulprit.tracing import probes, wording
 from ulprit.tracing.causes import Divergence, explain
 from ulprit.tracing.comparison import compare
-from ulprit.tracing.doubts import doubts, other_parts
+from ulprit.tracing.doubts import doubts, other_parts, unjudged
 from ulprit.tracing.reader import Trace
 from ulprit.tracing.returned import Returned
 from ulprit.tracing.settings import SIDES
@@ -67,9 +67,11 @@ def of_traces(
     beyond = list(returned.doubts(comparison)) if returned else []
     unsettled = [*doubts(comparison, found), *beyond]
     # Masks, and layers that turn the batch's axis, make differences that have no bearing on the row.
-    if unsettled and returned and returned.is_close:
+    of_the_check, mixing = unjudged(comparison, found), [each for each in found if each.combines_rows]
+    if returned and unsettled != of_the_check and (returned.rules_out_mixing if mixing else returned.is_close):
+        notes += [f"Passed over: {each.op} at {each.where}, which may combine rows." for each in mixing[:1]]
         found = [each for each in found if each.verdict is not None]
-        unsettled = [f"Some ops cannot be compared row by row. The returned row {returned.agreement}."]
+        unsettled = [f"Some ops cannot be compared row by row. The returned row {returned.agreement}.", *of_the_check]
         if not found:
             ledger = _answer([], f"the returned row {returned.agreement}.", [Section("Runs", notes)])
             ledger.facts.update(doubts=[] if returned.is_equal else unsettled, is_answered=True)

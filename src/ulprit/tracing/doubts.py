@@ -33,10 +33,13 @@ def doubts(comparison: Comparison, found: list[Divergence]) -> list[str]:
         *(_other_work(each) for each in others[:1]),
         *other_parts(comparison),
         *_unmatched_rows(comparison),
-        *_unjudged(comparison),
-        *(_screened(each) for each in [each for each in found if each.is_screened][:1]),
+        *unjudged(comparison, found),
         *_unmatched(comparison, is_told=bool(jumps or others)),
     ]
+
+
+def unjudged(comparison: Comparison, found: list[Divergence]) -> list[str]:
+    return [*_unchecked(comparison), *map(_screened, [each for each in found if each.is_screened][:1])]
 
 
 def _jump(found: Divergence) -> str:
@@ -116,7 +119,7 @@ def _unmatched_rows(comparison: Comparison) -> Iterator[str]:
         yield f"The batch is not on the first axis of a final result, {entry.signature.op} at {entry.where}."
 
 
-def _unjudged(comparison: Comparison) -> Iterator[str]:
+def _unchecked(comparison: Comparison) -> Iterator[str]:
     """A screened call that only hands a difference on has had its like judged, and raised no suspicion."""
     for side, trace, calls in zip(SIDES, comparison.traces, comparison.calls, strict=True):
         differing = calls[comparison.outputs_differ]

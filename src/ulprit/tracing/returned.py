@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields, is_dataclass
+from itertools import zip_longest
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ulprit.core.formats import Array, widen
 from ulprit.kernels.frameworks import framework_of, to_host
 from ulprit.tracing.comparison import UNLIKE, Comparison, relative_difference
+from ulprit.tracing.format import Batch
 from ulprit.tracing.sources import rounding_of
 
 SMALLEST_MASK = 1e4  # equal values from this size on would hide any difference among the others
+
+# None stands for what has no numbers that can be read.
+Result: TypeAlias = "Array | float | list[Result] | dict[Any, Result] | None"
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class Returned:
         return bool(self.sizes) and all(size <= math.prod(rounding_of([dtype])) for dtype, size in self.sizes)
 
     @property
+    def rules_out_mixing(self) -> bool:
+        """Labels are mostly equal in spite of a leak between rows, and 16 bits leave room for one."""
+        floats = [(dtype, size) for dtype, size in self.sizes if "float" in dtype or "complex" in dtype]
+        return self.is_close and bool(floats) and not any(size for dtype, size in floats if dtype.endswith("16"))
+
+    @property
     def is_equal(self) -> bool:
         return self.is_whole and not any(size for _, size in self.sizes)
 
@@ -51,42 +62,73 @@ class Returned:
         return said if self.is_whole else f"{said}, but a part of the result could not be compared"
 
 
-def on_the_host(leaves: list[Any]) -> list[Array | None]:
-    """None stands for what has no numbers that can be read."""
-    return [own for each in leaves if each is not None and ((own := _copy(each)) is None or own.size)]
-
-
-def _copy(leaf: Any) -> Array | None:
-    """The next call may reuse a buffer."""
-    if framework_of(leaf) or isinstance(leaf, int | float | np.number):
+def on_the_host(value: Any) -> Result:
+    """A copy, since the next call may reuse a buffer."""
+    if is_dataclass(value) and not isinstance(value, Mapping | type):
+        value = {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, Mapping):
+        return {name: on_the_host(item) for name, item in value.items()}
+    if value is None or isinstance(value, list | tuple):
+        return [on_the_host(item) for item in value or ()]
+    if framework_of(value) or isinstance(value, np.generic):
         with suppress(Exception):  # it has no values to read, as a meta tensor has none
-            return None if (array := np.array(to_host(leaf))).dtype.kind in "OUSMm" else array
+            return None if (array := np.array(to_host(value))).dtype.kind in "OUSMm" else array
+    return value if isinstance(value, int | float) else None
+
+
+def compared(alone: Result, in_a_batch: Result, row: int, rows: int) -> Returned:
+    found = list(_sizes(alone, in_a_batch, (row, rows)))
+    return Returned([each for each in found if each is not None], None not in found)
+
+
+def _sizes(own: Result, whole: Result, batch: Batch) -> Iterator[tuple[str, float] | None]:
+    """None for each part that cannot be compared. `batch` is None inside the row, once that is found."""
+    if (first := _as_array(own)) is not None and (second := _as_array(whole)) is not None:
+        dtype = first.dtype.name if first is own or first.dtype.kind != "f" else "float32"  # `tolist` hides it
+        if first.size or second.size:
+            yield from _of_arrays(dtype, first, second, batch)
+    elif isinstance(own, dict) and isinstance(whole, dict) and own.keys() == whole.keys():
+        for name, item in own.items():
+            yield from _sizes(item, whole[name], batch)
+    elif isinstance(whole, list):
+        items = own if isinstance(own, list) else [own]
+        if batch is not None and len(whole) == batch[1] * len(items):
+            whole, batch = whole[batch[0] * len(items) :][: len(items)], None
+        for pair in zip_longest(items, whole):
+            yield from _sizes(*pair, batch)
+    else:
+        yield None
+
+
+def _as_array(result: Result) -> Array | None:
+    if isinstance(result, np.ndarray):
+        return result
+    with suppress(ValueError):  # its lists have unequal lengths
+        if _is_plain(result) and (array := np.array(result)).dtype.kind != "O":
+            return array
     return None
 
 
-def compared(alone: list[Array | None], in_a_batch: list[Array | None], row: int, rows: int) -> Returned:
-    if alone and len(in_a_batch) == rows * len(alone):  # a list of rows
-        in_a_batch = in_a_batch[row * len(alone) :][: len(alone)]
-    if len(alone) != len(in_a_batch):
-        return Returned([], is_whole=False)
-    pairs = [(a, b) for a, b in zip(alone, in_a_batch, strict=True) if a is not None and b is not None]
-    is_read = len(pairs) == len(alone)
-    if pairs and not any(each.ndim for pair in pairs for each in pair):  # as from `tolist`, which hides the dtype
-        return Returned([("float32", _difference(*np.array(pairs).T))], is_read)
-    sizes = [
-        (own.dtype.name, min(found))
-        for own, whole in pairs
-        if (found := [_difference(own, each) for each in _candidates(own, whole, row, rows)])
-    ]
-    return Returned(sizes, len(sizes) == len(alone))
+def _is_plain(result: Result) -> bool:
+    return all(map(_is_plain, result)) if isinstance(result, list) else isinstance(result, int | float)
 
 
-def _candidates(own: Array, whole: Array, row: int, rows: int) -> list[Array]:
-    """The batch may lie along any axis that has grown with it. The row alone may have lost that axis."""
-    if whole.size != rows * own.size:
-        return [whole] * (whole.shape == own.shape)
-    lengths = own.shape if own.ndim == whole.ndim else [1] * whole.ndim
-    return [np.split(whole, rows, axis)[row] for axis, each in enumerate(lengths) if whole.shape[axis] == rows * each]
+def _of_arrays(dtype: str, own: Array, whole: Array, batch: Batch) -> Iterator[tuple[str, float] | None]:
+    """The batch may lie along any axis that has grown with it. The row alone may have lost that axis.
+
+    What has not grown is no row: a constant, or a figure of the whole call, like its loss or its time.
+    """
+    if batch is not None and whole.size == batch[1] * own.size:
+        (row, rows), lengths = batch, own.shape if own.ndim == whole.ndim else [1] * whole.ndim
+        axes = [axis for axis, each in enumerate(lengths) if whole.shape[axis] == rows * each]
+        sizes = [_difference(own, np.split(whole, rows, axis)[row]) for axis in axes]
+        yield (dtype, min(sizes)) if sizes else None
+    elif own.shape != whole.shape:
+        yield None
+    elif batch is None:
+        yield dtype, _difference(own, whole)
+    elif _difference(own, whole):
+        yield None
 
 
 def _difference(own: Array, other: Array) -> float:
