@@ -198,6 +198,22 @@ def test_running_statistics_are_put_back_in_a_module_that_is_reached_indirectly(
     assert trainer.parts["norm"].running_var.eq(1).all() and trainer.parts["norm"].num_batches_tracked == 0
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda x: torch.export.export(torch.nn.BatchNorm1d(4), (x,)).module(),
+        lambda x: torch.ao.quantization.FakeQuantize(),
+        lambda x: torch.ao.quantization.default_per_channel_weight_fake_quant(),
+    ],
+)
+def test_statistics_are_put_back_in_exported_norms_and_observers(made):
+    module = made(x := torch.randn(9, 4))
+    before = copy.deepcopy(module.state_dict())
+    ulprit.verify(module, lambda x: x, (x,), quiet=True)
+    assert all(torch.equal(value, before[name]) for name, value in module.state_dict().items())
+
+
 def test_a_weight_that_only_the_reference_trains_is_listed():
     reference = torch.nn.Linear(4, 4)
     kernel = copy.deepcopy(reference)

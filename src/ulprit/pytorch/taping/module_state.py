@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 
 from ulprit.pytorch.tensors import is_dense
 
@@ -16,7 +15,7 @@ STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 class ModuleState:
     """The buffers of a module and its parts.
 
-    Only the statistics of PyTorch's norms are known to depend on nothing else, so only they are put back. Another
+    Only the statistics of norms and observers are known to depend on nothing else, so only they are put back. Another
     buffer may be a cache whose length is kept elsewhere, or a flag that the parameters have been scaled.
     """
 
@@ -29,12 +28,14 @@ class ModuleState:
         for path, part, buffer in _buffers_of(self._module):
             if (values := self._values.get(path)) is not None and not _differ(buffer, values):
                 continue
-            if values is not None and _is_a_norm(part) and path.endswith(STATISTICS):
-                buffer.data.copy_(values)
-            else:
+            if values is None or not _is_a_statistic(path, part):
                 left.append(path)
+            elif values.shape == buffer.shape:
+                buffer.data.copy_(values)
+            else:  # an observer learns the number of channels from its first input
+                buffer.data = values
         if names := ", ".join(left):
-            warnings.warn(f"ulprit's calls changed {names}, and that cannot be undone. Give it a copy.", stacklevel=1)
+            warnings.warn(f"ulprit's calls changed {names}, for good. Give it a copy of the module.", stacklevel=1)
 
 
 def _buffers_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, torch.Tensor]]:
@@ -44,10 +45,8 @@ def _buffers_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module,
                 yield f"{path}.{name}", part, buffer
 
 
-def _is_a_norm(part: torch.nn.Module) -> bool:
-    if isinstance(part, torch.jit.ScriptModule):
-        return issubclass(getattr(torch.nn, str(part.original_name), object), _NormBase)
-    return isinstance(part, _NormBase)
+def _is_a_statistic(path: str, part: torch.nn.Module) -> bool:
+    return path.endswith(STATISTICS) or type(part).__module__.startswith("torch.ao.quantization.")
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
