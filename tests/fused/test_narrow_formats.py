@@ -116,3 +116,10 @@ def test_statistics_in_float32_are_no_bug_of_a_float64_kernel(kernel, reference)
     x = normal(48, 64).double() / 3
     assert ulprit.verify(kernel, reference, (x,), quiet=True).verdict == "imprecise"
     assert ulprit.verify(lambda x: kernel(x) * (1 + 1e-4), reference, (x,), quiet=True).verdict == "bug"
+
+
+@pytest.mark.parametrize("offset", [3, 30])
+def test_a_wrong_pick_is_not_blamed_on_a_narrow_format(offset):
+    x = normal(64, 2048) + offset
+    report = ulprit.verify(lambda x: x.median(-1).values, lambda x: x.quantile(0.5, -1), (x,), quiet=True)
+    assert report.verdict in ("bug", "unchecked") and "imprecise" not in [each.verdict for each in report.findings]

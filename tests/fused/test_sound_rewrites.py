@@ -216,3 +216,13 @@ def test_a_kernel_may_be_finite_where_its_reference_is_not():
             ulprit.assert_correct(torch.tensor([0.0, second]), lambda x: x * x.log(), (torch.tensor([0.0, 1.0]),))
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(torch.zeros(2), torch.sin, (torch.tensor([0.0, torch.nan]),))
+
+
+@pytest.mark.parametrize("then", [torch.clone, lambda x: x * 2, lambda x: x.log_softmax(-1)])
+def test_an_infinity_that_the_reference_means_has_to_be_there(then):
+    def masked(x):
+        return then(x.masked_fill(torch.arange(64) == 5, -torch.inf))
+
+    x = normal(16, 64)
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(masked(x).nan_to_num(neginf=0.5), masked, (x,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,6 +25,7 @@ from ulprit.fused.other_formulas import (
     may_come_from_cancellation,
     may_come_from_unseen_steps,
 )
+from ulprit.fused.runs import Tamed
 from ulprit.fused.shortcuts import candidates
 from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
@@ -83,7 +85,7 @@ class _Case:
         if not comparison.fits and all(map(misfits_only_at_poles, comparison.measures)):
             reason = "it is not finite where rounding alone could take a divisor of the reference to zero"
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
-        if undefined := {each.name: each for each in comparison.measures if self._is_undefined(each).any()}:
+        if undefined := [(each, at) for each in comparison.measures if (at := self._undefined(band, each)).any()]:
             return self._apart_from(undefined)
         if not comparison.fits:
             return self._outside_the_band(band, comparison, None)
@@ -99,27 +101,27 @@ class _Case:
         )
         return Outcome(judgement, _missable(comparison), any(map(could_be_zeros, comparison.measures)))
 
-    def _is_undefined(self, measure: Measure) -> Array:
+    def _undefined(self, band: Band, measure: Measure) -> Array:
         """Where a kernel may be more careful than its reference. A compiler's code has to do what the user wrote."""
-        inputs = [widen(each) for each in self.code.inputs] if measure.wrong.any() and is_float(measure.got) else []
-        if self.code.floor is None or not inputs or any(np.isnan(each).any() for each in inputs):
+        if self.code.floor is None or not self.code.inputs or not is_float(measure.got):
             return np.asarray(False)
-        is_made = np.isnan(measure.expected)
-        if not any(np.isinf(each).any() for each in inputs):
-            is_made = is_made | np.isinf(measure.expected)
-        return np.asarray(measure.wrong & is_made & np.isfinite(widen(measure.got)))
+        found = measure.wrong & ~np.isfinite(measure.expected) & np.isfinite(widen(measure.got))
+        if not found.any() or any(np.isnan(widen(each)).any() for each in self.code.inputs):
+            return np.asarray(False)
+        if np.isinf(measure.expected[found]).any():
+            with suppress(NoJudgement, ValueError):  # clipped inputs may be outside a step's domain
+                found = found & ~np.isinf(band.run(Tamed(self.lawful))[band.position_of(measure)])
+        return np.asarray(found)
 
-    def _apart_from(self, undefined: dict[str, Measure]) -> Outcome:
+    def _apart_from(self, undefined: list[tuple[Measure, Array]]) -> Outcome:
         """A fault in the other elements still counts."""
-        filled = {
-            name: np.where(self._is_undefined(each), each.expected.astype(each.got.dtype), each.got)
-            for name, each in undefined.items()
-        }
+        filled = {each.name: np.where(at, each.expected.astype(each.got.dtype), each.got) for each, at in undefined}
         outputs = [replace(each, value=filled.get(each.name, each.value)) for each in self.outputs]
-        if (rest := _Case(outputs, self.evaluate, self.code).decide()).judgement.problems:
+        rest = _Case(outputs, self.evaluate, self.code).decide()
+        if rest.is_suspect or rest.judgement.verdict is Verdict.BUG:
             return rest
         reason = "it is finite where the reference makes NaN or infinity, as by 0·∞, so it may be right"
-        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), shortcuts=rest.shortcuts)
 
     def _fit(self, band: Band, explained: Comparison, suspect: Measure, found: Trend | None) -> Fit:
         measure = next(each for each in explained.measures if each.name == suspect.name)

@@ -377,6 +377,13 @@ class Repicked(Quiet):
         return self._draws.permutation(value.ravel()).reshape(value.shape)
 
 
+class Tamed(Quiet):
+    """No finite input exceeds 1, so nothing overflows or underflows. An infinity that stays is meant, as a mask is."""
+
+    def given(self, value: Array) -> Array:
+        return np.where(np.isinf(value), value, value.clip(-1, 1)) if value.dtype == np.float64 else value
+
+
 class Sized(Quiet):
     """Every input and step is off by up to a half, so nothing cancels, and each result has the size of its terms.
 

@@ -221,4 +221,12 @@ def _is_drawn_anew(fit: Fit, narrow: Format) -> bool | None:
     if (errors := fit.errors) is not None and not LEAST_DEVIATIONS <= errors.size <= MOST_DEVIATIONS:
         return False
     persists = fit.code.persists(fit.measure.name, 8 * narrow.u)
+    if persists is False and _is_picked(fit):
+        return None
     return None if persists is None else not persists
+
+
+def _is_picked(fit: Fit) -> bool:
+    """Whether it only holds values of an input. The errors of a wrong pick, like a median's, are drawn anew too."""
+    got = fit.measure.got
+    return any(np.isin(got, each).all() for each in fit.code.inputs if each.dtype == got.dtype)
