@@ -264,7 +264,28 @@ def test_python_numbers_are_compared_in_all_their_digits(base):
 )
 def test_labels_and_16_bits_do_not_excuse_an_op_that_combines_rows(leaking):
     report = ulprit.batch_dependence(leaking, (X[:6],), quiet=True)
-    assert report.first_divergence["combines_rows"] and report.verdict == "unchecked"
+    assert report.verdict == "unchecked" and "may combine rows" in str(report).partition("\n")[0]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda kept: [np.flatnonzero(each).tolist() for each in kept],
+        lambda kept: [{"kept": np.flatnonzero(each)} for each in kept],
+        lambda kept: [dict.fromkeys(np.flatnonzero(each).tolist(), 1) for each in kept],
+        lambda kept: [str(each.sum()) for each in kept],
+    ],
+)
+def test_a_row_with_other_lengths_keys_or_words_does_not_agree(rest):
+    def report(axis):
+        def detect(x):
+            scores = x.abs().numpy()
+            return scores, rest(scores > scores.max(axis, keepdims=True) / 2)
+
+        return ulprit.batch_dependence(detect, (X[:6] * torch.arange(1, 7)[:, None],), quiet=True)
+
+    assert report(1).verdict == "exact"
+    assert report(None).verdict == "unchecked" and "same bits" not in str(report(None))
 
 
 @pytest.mark.parametrize("rows", [2, 6])

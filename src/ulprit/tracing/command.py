@@ -67,14 +67,18 @@ def of_traces(
     beyond = list(returned.doubts(comparison)) if returned else []
     unsettled = [*doubts(comparison, found), *beyond]
     # Masks, and layers that turn the batch's axis, make differences that have no bearing on the row.
-    of_the_check, mixing = unjudged(comparison, found), [each for each in found if each.combines_rows]
-    if returned and unsettled != of_the_check and (returned.rules_out_mixing if mixing else returned.is_close):
-        notes += [f"Passed over: {each.op} at {each.where}, which may combine rows." for each in mixing[:1]]
+    of_the_check = [*unjudged(comparison, found), *beyond]
+    if returned and returned.is_close and unsettled != of_the_check:
+        mixing = [f"{each.op} at {each.where} may combine rows" for each in found if each.combines_rows][:1]
+        notes += [f"{each}." for each in mixing if returned.rules_out_mixing]
+        left = [f"{each}, which labels or 16 bits could hide." for each in mixing if not returned.rules_out_mixing]
         found = [each for each in found if each.verdict is not None]
-        unsettled = [f"Some ops cannot be compared row by row. The returned row {returned.agreement}.", *of_the_check]
+        unsettled = [f"Some ops cannot be compared row by row. The returned row {returned.agreement}."]
+        unsettled += [*left, *of_the_check]
         if not found:
-            ledger = _answer([], f"the returned row {returned.agreement}.", [Section("Runs", notes)])
-            ledger.facts.update(doubts=[] if returned.is_equal else unsettled, is_answered=True)
+            answer = " ".join([f"the returned row {returned.agreement}.", *left])
+            ledger = _answer([], answer, [Section("Runs", notes)])
+            ledger.facts.update(doubts=[] if returned.is_equal and not left else unsettled, is_answered=True)
             return ledger
     unsettled += [f"The trace of {' and '.join(cut)} is cut short, and nothing is known of the rest."] * bool(cut)
     closing = [Section("Not established", unsettled)] * bool(unsettled) + [Section("Runs", notes)]

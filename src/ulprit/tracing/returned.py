@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
-from itertools import zip_longest
+from enum import Enum, auto
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,13 +20,20 @@ from ulprit.tracing.sources import rounding_of
 SMALLEST_MASK = 1e4  # equal values from this size on would hide any difference among the others
 
 # None stands for what has no numbers that can be read.
-Result: TypeAlias = "Array | float | list[Result] | dict[Any, Result] | None"
+Result: TypeAlias = "Array | float | str | list[Result] | dict[Any, Result] | None"
+
+
+class Rest(Enum):
+    """A part of the result in which no row is compared."""
+
+    UNREAD = auto()  # an object, or a figure of the whole call
+    UNLIKE = auto()  # it has other keys, lengths or words, or other values and no batch's axis
 
 
 @dataclass(frozen=True)
 class Returned:
     sizes: list[tuple[str, float]]  # the dtype and the relative difference of each array in which the row is found
-    is_whole: bool  # nothing else is returned
+    rest: set[Rest]
 
     def doubts(self, comparison: Comparison) -> Iterator[str]:
         traced = float(comparison.size[comparison.outputs_differ & (comparison.parts != UNLIKE)].max(initial=0))
@@ -35,8 +42,10 @@ class Returned:
             if size > factor * max(traced, roundoff) * comparison.outputs_differ.any():
                 yield f"The returned row differs by {size:.1g} of its largest value, which no op is shown to explain."
                 return
-        if not self.sizes and not self.is_whole:
+        if not self.sizes and self.rest:
             yield "The row was not found in what the function returns, so only its ops were compared."
+        elif Rest.UNLIKE in self.rest:
+            yield "A part of the result is not the same alone and in the batch, and cannot be matched row by row."
 
     @property
     def is_close(self) -> bool:
@@ -47,11 +56,11 @@ class Returned:
     def rules_out_mixing(self) -> bool:
         """Labels are mostly equal in spite of a leak between rows, and 16 bits leave room for one."""
         floats = [(dtype, size) for dtype, size in self.sizes if "float" in dtype or "complex" in dtype]
-        return self.is_close and bool(floats) and not any(size for dtype, size in floats if dtype.endswith("16"))
+        return bool(floats) and not any(size for dtype, size in floats if dtype.endswith("16"))
 
     @property
     def is_equal(self) -> bool:
-        return self.is_whole and not any(size for _, size in self.sizes)
+        return not self.rest and not any(size for _, size in self.sizes)
 
     @property
     def agreement(self) -> str:
@@ -59,7 +68,7 @@ class Returned:
             said = f"differs by {size:.1g} of its largest value, which rounding may or may not explain"
         else:
             said = "has the same values alone and in its batch"
-        return said if self.is_whole else f"{said}, but a part of the result could not be compared"
+        return f"{said}, but a part of the result could not be compared" if self.rest else said
 
 
 def on_the_host(value: Any) -> Result:
@@ -73,16 +82,17 @@ def on_the_host(value: Any) -> Result:
     if framework_of(value) or isinstance(value, np.generic):
         with suppress(Exception):  # it has no values to read, as a meta tensor has none
             return None if (array := np.array(to_host(value))).dtype.kind in "OUSMm" else array
-    return value if isinstance(value, int | float) else None
+    return value if isinstance(value, int | float | str) else None
 
 
 def compared(alone: Result, in_a_batch: Result, row: int, rows: int) -> Returned:
     found = list(_sizes(alone, in_a_batch, (row, rows)))
-    return Returned([each for each in found if each is not None], None not in found)
+    sizes = [each for each in found if not isinstance(each, Rest)]
+    return Returned(sizes, {each for each in found if isinstance(each, Rest)})
 
 
-def _sizes(own: Result, whole: Result, batch: Batch) -> Iterator[tuple[str, float] | None]:
-    """None for each part that cannot be compared. `batch` is None inside the row, once that is found."""
+def _sizes(own: Result, whole: Result, batch: Batch) -> Iterator[tuple[str, float] | Rest]:
+    """`batch` is None inside the row, once that is found."""
     if (first := _as_array(own)) is not None and (second := _as_array(whole)) is not None:
         dtype = first.dtype.name if first is own or first.dtype.kind != "f" else "float32"  # `tolist` hides it
         if first.size or second.size:
@@ -94,10 +104,15 @@ def _sizes(own: Result, whole: Result, batch: Batch) -> Iterator[tuple[str, floa
         items = own if isinstance(own, list) else [own]
         if batch is not None and len(whole) == batch[1] * len(items):
             whole, batch = whole[batch[0] * len(items) :][: len(items)], None
-        for pair in zip_longest(items, whole):
-            yield from _sizes(*pair, batch)
+        if len(items) != len(whole):
+            yield Rest.UNLIKE
+        else:
+            for pair in zip(items, whole, strict=True):
+                yield from _sizes(*pair, batch)
+    elif isinstance(own, str) and isinstance(whole, str):
+        yield from [Rest.UNREAD if batch else Rest.UNLIKE] * (own != whole)
     else:
-        yield None
+        yield Rest.UNREAD if own is None and whole is None else Rest.UNLIKE
 
 
 def _as_array(result: Result) -> Array | None:
@@ -113,7 +128,7 @@ def _is_plain(result: Result) -> bool:
     return all(map(_is_plain, result)) if isinstance(result, list) else isinstance(result, int | float)
 
 
-def _of_arrays(dtype: str, own: Array, whole: Array, batch: Batch) -> Iterator[tuple[str, float] | None]:
+def _of_arrays(dtype: str, own: Array, whole: Array, batch: Batch) -> Iterator[tuple[str, float] | Rest]:
     """The batch may lie along any axis that has grown with it. The row alone may have lost that axis.
 
     What has not grown is no row: a constant, or a figure of the whole call, like its loss or its time.
@@ -122,13 +137,13 @@ def _of_arrays(dtype: str, own: Array, whole: Array, batch: Batch) -> Iterator[t
         (row, rows), lengths = batch, own.shape if own.ndim == whole.ndim else [1] * whole.ndim
         axes = [axis for axis, each in enumerate(lengths) if whole.shape[axis] == rows * each]
         sizes = [_difference(own, np.split(whole, rows, axis)[row]) for axis in axes]
-        yield (dtype, min(sizes)) if sizes else None
+        yield (dtype, min(sizes)) if sizes else Rest.UNLIKE
     elif own.shape != whole.shape:
-        yield None
+        yield Rest.UNLIKE
     elif batch is None:
         yield dtype, _difference(own, whole)
     elif _difference(own, whole):
-        yield None
+        yield Rest.UNLIKE if own.ndim else Rest.UNREAD
 
 
 def _difference(own: Array, other: Array) -> float:
