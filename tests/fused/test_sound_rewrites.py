@@ -226,3 +226,14 @@ def test_an_infinity_that_the_reference_means_has_to_be_there(then):
     x = normal(16, 64)
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(masked(x).nan_to_num(neginf=0.5), masked, (x,))
+
+
+def test_an_overflow_of_a_sum_or_a_pole_at_the_end_of_a_range_is_not_meant():
+    def scores(x):
+        return x @ x.T / 0.07
+
+    x = F.normalize(normal(8, 768))
+    report = ulprit.verify(lambda x: scores(x).logsumexp(1), lambda x: scores(x).exp().sum(1).log(), (x,), quiet=True)
+    assert report.verdict != "bug"
+    with pytest.raises(AssertionError, match=r"^unchecked"):
+        ulprit.assert_correct(torch.tensor([-100.0, 0.0]), torch.log, (torch.tensor([0.0, 1.0]),))

@@ -214,6 +214,21 @@ def test_statistics_are_put_back_in_exported_norms_and_observers(made):
     assert all(torch.equal(value, before[name]) for name, value in module.state_dict().items())
 
 
+def test_statistics_are_not_put_back_without_their_count():
+    class Averaging(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count, self.running_mean = 0, torch.nn.Buffer(torch.zeros(4))
+
+        def forward(self, x):
+            self.count += 1
+            self.running_mean += (x.mean(0) - self.running_mean) / self.count
+            return x * 2
+
+    with pytest.warns(UserWarning, match="changed Averaging.running_mean"):
+        ulprit.verify(Averaging(), lambda x: x * 2, (torch.randn(9, 4),), quiet=True)
+
+
 def test_a_weight_that_only_the_reference_trains_is_listed():
     reference = torch.nn.Linear(4, 4)
     kernel = copy.deepcopy(reference)

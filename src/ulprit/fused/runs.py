@@ -378,10 +378,16 @@ class Repicked(Quiet):
 
 
 class Tamed(Quiet):
-    """No finite input exceeds 1, so nothing overflows or underflows. An infinity that stays is meant, as a mask is."""
+    """Finite inputs and steps lie between ¼ and ¾, so nothing overflows or reaches a pole.
+
+    An infinity that stays is meant, as a mask's is.
+    """
+
+    def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        return self.given(value)
 
     def given(self, value: Array) -> Array:
-        return np.where(np.isinf(value), value, value.clip(-1, 1)) if value.dtype == np.float64 else value
+        return np.where(np.isinf(value), value, value.clip(1 / 4, 3 / 4)) if value.dtype == np.float64 else value
 
 
 class Sized(Quiet):

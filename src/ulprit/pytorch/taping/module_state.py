@@ -22,13 +22,14 @@ class ModuleState:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._values = {path: buffer.detach().clone() for path, _, buffer in _buffers_of(module)}
+        self._numbers = {path: _numbers_of(part) for path, part, _ in _buffers_of(module)}
 
     def restore(self) -> None:
         left = []
         for path, part, buffer in _buffers_of(self._module):
             if (values := self._values.get(path)) is not None and not _differ(buffer, values):
                 continue
-            if values is None or not _is_a_statistic(path, part):
+            if values is None or not _is_a_statistic(path, part) or _numbers_of(part) != self._numbers[path]:
                 left.append(path)
             elif values.shape == buffer.shape:
                 buffer.data.copy_(values)
@@ -43,6 +44,11 @@ def _buffers_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module,
         for name, buffer in part.named_buffers(recurse=False):
             if not torch.nn.parameter.is_lazy(buffer) and is_dense(buffer) and not buffer.is_meta:
                 yield f"{path}.{name}", part, buffer
+
+
+def _numbers_of(part: torch.nn.Module) -> dict[str, float]:
+    """A count that is kept in Python belongs with the statistics."""
+    return {name: each for name, each in vars(part).items() if isinstance(each, int | float) and name != "training"}
 
 
 def _is_a_statistic(path: str, part: torch.nn.Module) -> bool:
