@@ -219,13 +219,48 @@ def test_a_kernel_may_be_finite_where_its_reference_is_not():
 
 
 @pytest.mark.parametrize("then", [torch.clone, lambda x: x * 2, lambda x: x.log_softmax(-1)])
-def test_an_infinity_that_the_reference_means_has_to_be_there(then):
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda x: torch.arange(64) == 5,
+        lambda x: torch.ones(16, 64).tril() == 0,
+        lambda x: ~torch.ones(16, 64).tril().bool(),
+        lambda x: x.softmax(-1).cumsum(-1) <= 0.1,
+    ],
+)
+def test_an_infinity_that_the_reference_means_has_to_be_there(then, mask):
     def masked(x):
-        return then(x.masked_fill(torch.arange(64) == 5, -torch.inf))
+        return then(x.masked_fill(mask(x), -torch.inf))
 
     x = normal(16, 64)
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(masked(x).nan_to_num(neginf=0.5), masked, (x,))
+
+
+def test_a_kernel_that_misses_some_of_a_pole_does_not_pass():
+    mask = torch.ones(8, 64).tril()
+
+    def reference(x):
+        return x + mask[:, : x.shape[1]].log()
+
+    def whole_blocks(x):
+        end = x.shape[1] // 16 * 16
+        return torch.cat([reference(x)[:, :end], x[:, end:]], 1)
+
+    assert ulprit.verify(whole_blocks, reference, (normal(8, 32),), sizes={32: [33]}, quiet=True).verdict == "unchecked"
+
+
+def test_a_reference_may_loop_until_it_converges():
+    def balanced(p):
+        for _ in range(1000):
+            if np.abs(p.sum(1) - 1).max() < 1e-4:
+                return np.log(p)
+            p = p / p.sum(1, keepdims=True)
+        raise RuntimeError("no convergence")
+
+    p = np.array([[0, 1, 3], [1, 1, 2]], np.float32)
+    with np.errstate(divide="ignore"), pytest.raises(AssertionError, match="finite where the reference"):
+        ulprit.assert_correct(np.maximum(balanced(p), -100), balanced, (p,))
 
 
 def test_an_overflow_of_a_sum_or_a_pole_at_the_end_of_a_range_is_not_meant():

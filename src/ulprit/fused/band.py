@@ -20,7 +20,19 @@ from ulprit.core.error_shape import usual_size
 from ulprit.core.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Evaluation, Model, Noise
-from ulprit.fused.runs import REALLY_ROUNDED, Biased, Edges, Pushed, Ranked, Repicked, Sized, Tainted, Watching, finite
+from ulprit.fused.runs import (
+    REALLY_ROUNDED,
+    Biased,
+    Edges,
+    Pushed,
+    Ranked,
+    Repicked,
+    Sized,
+    Tainted,
+    Tamed,
+    Watching,
+    finite,
+)
 
 FALSE_ALARMS = 1e-6  # for each judged call
 FEWEST_RUNS, MOST_RUNS = 4, 32
@@ -117,6 +129,10 @@ class Band:
             if not edges.true:
                 break
         return edges
+
+    def tamed(self) -> list[Array]:
+        """Results of tamed arithmetic, with the true masks, picks and turns of loops."""
+        return self.run(Tamed(replace(self.model, exact=dict(enumerate(self._edges.true)))))
 
     def jumping(self) -> Iterator[list[Array]]:
         """Results that differ from the true ones by jumps, and by little else."""

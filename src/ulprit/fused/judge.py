@@ -25,7 +25,6 @@ from ulprit.fused.other_formulas import (
     may_come_from_cancellation,
     may_come_from_unseen_steps,
 )
-from ulprit.fused.runs import Tamed
 from ulprit.fused.shortcuts import candidates
 from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
@@ -109,8 +108,8 @@ class _Case:
         if not found.any() or any(np.isnan(widen(each)).any() for each in self.code.inputs):
             return np.asarray(False)
         if np.isinf(measure.expected[found]).any():
-            with suppress(NoJudgement, ValueError):  # clipped inputs may be outside a step's domain
-                found = found & ~np.isinf(band.run(Tamed(self.lawful))[band.position_of(measure)])
+            with suppress(NoJudgement, ValueError, AssertionError):  # clipped inputs may be outside a step's domain
+                found = found & ~np.isinf(band.tamed()[band.position_of(measure)])
         return np.asarray(found)
 
     def _apart_from(self, undefined: list[tuple[Measure, Array]]) -> Outcome:
@@ -121,7 +120,9 @@ class _Case:
         if rest.is_suspect or rest.judgement.verdict is Verdict.BUG:
             return rest
         reason = "it is finite where the reference makes NaN or infinity, as by 0·∞, so it may be right"
-        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), shortcuts=rest.shortcuts)
+        # A kernel that gives the same infinity elsewhere does not avoid it, and may have missed a part of a mask.
+        is_partial = any(np.isin(widen(each.got), each.expected[at]).any() for each, at in undefined)
+        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=is_partial, shortcuts=rest.shortcuts)
 
     def _fit(self, band: Band, explained: Comparison, suspect: Measure, found: Trend | None) -> Fit:
         measure = next(each for each in explained.measures if each.name == suspect.name)
