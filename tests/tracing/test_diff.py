@@ -259,6 +259,7 @@ def test_python_numbers_are_compared_in_all_their_digits(base):
     "leaking",
     [
         lambda x: (x - 1e-3 * x.mean(0)).argmax(1),
+        lambda x: (x - 1e-3 * x.mean(0)).argmax(1).float(),
         lambda x: (x.bfloat16() / (scale := x.abs().max().bfloat16() / 127)).round() * scale,
     ],
 )
@@ -274,6 +275,8 @@ def test_labels_and_16_bits_do_not_excuse_an_op_that_combines_rows(leaking):
         lambda kept: [{"kept": np.flatnonzero(each)} for each in kept],
         lambda kept: [dict.fromkeys(np.flatnonzero(each).tolist(), 1) for each in kept],
         lambda kept: [str(each.sum()) for each in kept],
+        lambda kept: kept.sum(1).astype(str),
+        lambda kept: list(kept.sum(1).astype(str)),
     ],
 )
 def test_a_row_with_other_lengths_keys_or_words_does_not_agree(rest):

@@ -69,14 +69,15 @@ def of_traces(
     # Masks, and layers that turn the batch's axis, make differences that have no bearing on the row.
     of_the_check = [*unjudged(comparison, found), *beyond]
     if returned and returned.is_close and unsettled != of_the_check:
-        mixing = [f"{each.op} at {each.where} may combine rows" for each in found if each.combines_rows][:1]
-        notes += [f"{each}." for each in mixing if returned.rules_out_mixing]
-        left = [f"{each}, which labels or 16 bits could hide." for each in mixing if not returned.rules_out_mixing]
+        mixing = " or ".join(dict.fromkeys(f"{each.op} at {each.where}" for each in found if each.combines_rows))
+        notes += [f"{mixing} may combine rows."] * bool(mixing and returned.rules_out_mixing)
+        left = [f"{mixing} may combine rows, which labels or 16 bits could hide."]
+        left *= bool(mixing and not returned.rules_out_mixing)
         found = [each for each in found if each.verdict is not None]
         unsettled = [f"Some ops cannot be compared row by row. The returned row {returned.agreement}."]
         unsettled += [*left, *of_the_check]
         if not found:
-            answer = " ".join([f"the returned row {returned.agreement}.", *left])
+            answer = " ".join([f"the returned row {returned.agreement}.", *beyond, *left])
             ledger = _answer([], answer, [Section("Runs", notes)])
             ledger.facts.update(doubts=[] if returned.is_equal and not left else unsettled, is_answered=True)
             return ledger

@@ -18,6 +18,7 @@ from ulprit.tracing.format import Batch
 from ulprit.tracing.sources import rounding_of
 
 SMALLEST_MASK = 1e4  # equal values from this size on would hide any difference among the others
+LARGEST_LABEL = 2**20  # above any vocabulary, and below where every float32 is whole
 
 # None stands for what has no numbers that can be read.
 Result: TypeAlias = "Array | float | str | list[Result] | dict[Any, Result] | None"
@@ -77,12 +78,16 @@ def on_the_host(value: Any) -> Result:
         value = {each.name: getattr(value, each.name) for each in fields(value)}
     if isinstance(value, Mapping):
         return {name: on_the_host(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
+        value = value.tolist()
+    if isinstance(value, str):
+        return value
     if value is None or isinstance(value, list | tuple):
         return [on_the_host(item) for item in value or ()]
     if framework_of(value) or isinstance(value, np.generic):
         with suppress(Exception):  # it has no values to read, as a meta tensor has none
             return None if (array := np.array(to_host(value))).dtype.kind in "OUSMm" else array
-    return value if isinstance(value, int | float | str) else None
+    return value if isinstance(value, int | float) else None
 
 
 def compared(alone: Result, in_a_batch: Result, row: int, rows: int) -> Returned:
@@ -96,7 +101,7 @@ def _sizes(own: Result, whole: Result, batch: Batch) -> Iterator[tuple[str, floa
     if (first := _as_array(own)) is not None and (second := _as_array(whole)) is not None:
         dtype = first.dtype.name if first is own or first.dtype.kind != "f" else "float32"  # `tolist` hides it
         if first.size or second.size:
-            yield from _of_arrays(dtype, first, second, batch)
+            yield from _of_arrays("int64" if _are_labels(first, second) else dtype, first, second, batch)
     elif isinstance(own, dict) and isinstance(whole, dict) and own.keys() == whole.keys():
         for name, item in own.items():
             yield from _sizes(item, whole[name], batch)
@@ -124,6 +129,11 @@ def _as_array(result: Result) -> Array | None:
     return None
 
 
+def _are_labels(*arrays: Array) -> bool:
+    """Small whole numbers, in whatever dtype."""
+    return all(((each == np.rint(each)) & (np.abs(each) < LARGEST_LABEL)).all() for each in map(widen, arrays))
+
+
 def _is_plain(result: Result) -> bool:
     return all(map(_is_plain, result)) if isinstance(result, list) else isinstance(result, int | float)
 
@@ -143,7 +153,7 @@ def _of_arrays(dtype: str, own: Array, whole: Array, batch: Batch) -> Iterator[t
     elif batch is None:
         yield dtype, _difference(own, whole)
     elif _difference(own, whole):
-        yield Rest.UNLIKE if own.ndim else Rest.UNREAD
+        yield Rest.UNLIKE if own.size > 1 else Rest.UNREAD
 
 
 def _difference(own: Array, other: Array) -> float:
