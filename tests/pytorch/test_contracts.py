@@ -169,6 +169,15 @@ def test_flushing_is_imprecise_only_where_it_matters():
     assert not accusations(negligible)
 
 
+def test_a_library_function_may_flush_its_own_steps():
+    torch.set_flush_denormal(True)
+    try:
+        report = checked(torch.log1p, torch.tensor([1.5e-38, 1.0] * 32))
+    finally:
+        torch.set_flush_denormal(False)
+    assert report.verdict == "rounding"
+
+
 def test_kernel_is_not_given_a_workspace_made_for_another_dtype():
     """oneDNN's float32 LSTM writes over the end of a bfloat16 workspace, which corrupts the program's heap."""
     op, calls = torch.ops.aten.mkldnn_rnn_layer_backward.default, []

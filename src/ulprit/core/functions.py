@@ -37,6 +37,9 @@ class Function:
     `terms` is for functions whose usual formula cancels: it gives the size of what is added up inside
     the library, which works in float32 or wider. Complex results are judged by their modulus, and not
     at all for infinite arguments, on which libraries disagree.
+
+    Where subnormals are flushed, so are those inside the library, which may work on x/2, as a logarithm's series
+    does. That adds twice the smallest normal number of the library's format.
     """
 
     evaluate: Callable[..., Array]
@@ -67,6 +70,8 @@ class Function:
         terms = self.terms(*points, value) if self.terms else 0.0
         if np.any(terms):
             result = result.widened(parts * library_error(self.ulps) * terms)
+        if current.flushes:
+            result = result.widened(2 * Arithmetic.sound(current.steps).steps.smallest_normal)
         if is_complex:
             result = unbounded_at_complex_infinity(result, *xs)
         elif self.fast is not None and current.storage != FLOAT64 and _fast_math():
