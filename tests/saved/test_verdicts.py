@@ -235,3 +235,14 @@ def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})
     for arguments in ("run.mat:C", *PRODUCT), ("run.mat:S", "--op", "sin", "--input", "run.mat:A"):
         assert list(compare(*arguments)[2]["subjects"].values()) in (["unchecked"], ["bug"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("are_cast", [False, True])
+def test_a_narrow_result_in_a_wide_file_shows_no_narrow_sums(compare, dtype, are_cast):
+    a, b = map(torch.from_numpy, factors(np.float32, "standard_normal", 512))
+    cast = [each.to(dtype).float() for each in (a, b)]
+    a, b = cast if are_cast else (a, b)
+    scipy.io.savemat("run.mat", {"A": a.numpy(), "B": b.numpy(), "C": torch.mm(*cast).to(dtype).float().numpy()})
+    text = compare("run.mat:C", *PRODUCT)[1]
+    assert f"{'result is' if are_cast else 'inputs and result are'} rounded to {str(dtype)[6:]}" in text

@@ -116,6 +116,11 @@ def is_held_by(measure: Measure, narrow: Format) -> bool:
     return bool(np.count_nonzero(inexact & ~narrow.holds(widen(measure.expected))) > np.count_nonzero(inexact) / 2)
 
 
+def has_bfloat16_bits(measure: Measure) -> bool:
+    """float16 holds such results too, and gives one in eight by chance."""
+    return is_held_by(measure, BFLOAT16) and np.unique(widen(measure.got)).size >= ENOUGH_ELEMENTS
+
+
 def spares_many(measure: Measure, stored: Format | None = None) -> bool:
     """Whether far more elements are right to the last bit than errors of this size would leave by chance.
 

@@ -61,6 +61,8 @@ FLOAT32 = Format("float32", 24, 2.0**-126, float(np.finfo(np.float32).max))
 FLOAT16 = Format("float16", 11, 2.0**-14, 65504.0)
 BFLOAT16 = Format("bfloat16", 8, 2.0**-126, (2 - 2.0**-7) * 2.0**127)
 TF32 = Format("TF32", 11, 2.0**-126, (2 - 2.0**-10) * 2.0**127)
+# The narrowest first: within its range, each also holds the values of those before it.
+NARROW_DTYPES = {BFLOAT16: np.dtype(ml_dtypes.bfloat16), FLOAT16: np.dtype(np.float16), FLOAT32: np.dtype(np.float32)}
 
 
 def is_float(value: object) -> bool:

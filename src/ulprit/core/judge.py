@@ -167,7 +167,7 @@ class _Case:
 
         self.explained_by = lawful if explanation is None else explanation.arithmetic
         if explanation and not (explanation.cause is Cause.FLUSH and shortcuts.is_negligible(loosest, lawful.storage)):
-            return self._imprecise(explanation, suspect)
+            return self._imprecise(shortcuts.as_far_as_shown(self.call, self.rule, explanation), suspect)
         return replace(self._lawful(lambda: suspect), closeness=min(1.0, loosest.closeness))
 
     def _without_the_device(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement | None:

@@ -17,6 +17,7 @@ from ulprit.core.call import Call, arrays_in, map_arrays
 from ulprit.core.comparison import Comparison, Measure, compare
 from ulprit.core.error_shape import (
     ENOUGH_ELEMENTS,
+    has_bfloat16_bits,
     is_held_by,
     is_one_factor,
     is_systematic,
@@ -25,7 +26,18 @@ from ulprit.core.error_shape import (
     spares_many,
     stands_out,
 )
-from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of, is_float, widen
+from ulprit.core.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    NARROW_DTYPES,
+    Array,
+    Format,
+    format_of,
+    is_float,
+    widen,
+)
 from ulprit.core.problems import NARROW
 from ulprit.core.rule import NoJudgement, Rule
 from ulprit.core.witness import Examiner
@@ -158,7 +170,7 @@ def _narrow_arithmetic(
         if storage in (narrow, FLOAT64) and narrow.bits >= min(storage.bits, FLOAT32.bits):
             return storage == FLOAT64 or not is_systematic(measure)
         if is_held_by(measure, narrow):
-            return True
+            return narrow != FLOAT16 or not has_bfloat16_bits(measure)
         if measure.got.size < ENOUGH_ELEMENTS or is_systematic(measure):
             return False
         return not spares_many(measure) and not _survives_a_nudge(call, rule, measure, in_narrow, narrow)
@@ -174,6 +186,22 @@ def _narrow_arithmetic(
     elif narrow != storage:
         description = f"a step, a constant or an approximation is less precise, though no worse than {narrow.name}"
         yield Shortcut(Cause.INTERMEDIATES, description, in_narrow, looks_like_rounding)
+
+
+def as_far_as_shown(call: Call, rule: Rule, shortcut: Shortcut) -> Shortcut:
+    """A result with only a narrow format's bits shows narrow sums only if no sound kernel of that format gives it."""
+    results = [widen(np.asarray(each.value)).ravel() for each in call.outputs if is_float(each.value)]
+    if shortcut.cause is not Cause.ACCUMULATOR or not results or np.iscomplexobj(values := np.concatenate(results)):
+        return shortcut
+    for narrow, dtype in NARROW_DTYPES.items():
+        if narrow.bits < call.storage.bits and narrow.holds(values).all():
+            name = narrow.name if narrow == FLOAT32 or np.unique(values).size >= ENOUGH_ELEMENTS else "16 bits"
+            cast = call.with_arrays(lambda each, to=dtype: each.astype(to) if each.dtype.kind == "f" else each)  # type: ignore[misc]
+            for own, what in ((replace(call, outputs=cast.outputs), "result is"), (cast, "inputs and result are")):
+                if compare(own, rule, Arithmetic.sound(narrow)).fits:
+                    return Shortcut(Cause.INTERMEDIATES, f"its {what} rounded to {name}", shortcut.arithmetic)
+            break
+    return shortcut
 
 
 def _survives_a_nudge(call: Call, rule: Rule, measure: Measure, assumed: Arithmetic, narrow: Format) -> bool:
