@@ -123,3 +123,34 @@ def test_a_wrong_pick_is_not_blamed_on_a_narrow_format(offset):
     x = normal(64, 2048) + offset
     report = ulprit.verify(lambda x: x.median(-1).values, lambda x: x.quantile(0.5, -1), (x,), quiet=True)
     assert report.verdict in ("bug", "unchecked") and "imprecise" not in [each.verdict for each in report.findings]
+
+
+@pytest.mark.parametrize("back", [torch.clone, torch.Tensor.float])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_kernel_that_casts_is_judged_as_one_of_that_format(dtype, back):
+    def verified(temperature):
+        def kernel(x):
+            return back((x.to(dtype) * temperature).softmax(-1))
+
+        return ulprit.verify(kernel, lambda x: x.softmax(-1), (normal(128, 512),), quiet=True)
+
+    report = verified(1)
+    assert report.verdict == "imprecise" and f" {str(dtype)[6:]}" in report.findings[0].summary
+    assert "accumulates" not in str(report) and verified(1.05).verdict == "bug"
+
+
+def test_results_that_any_format_holds_show_no_cast():
+    x = normal(16, 64).sign()
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(x, lambda x: F.rms_norm(x, (64,), eps=1e-3), (x,))
+
+
+def test_a_declared_range_is_tried_to_its_ends():
+    def verdict(dtype):
+        def kernel(x):
+            return (x * (x.to(dtype).square().mean(-1, True) + 1e-6).rsqrt()).half()
+
+        x, ranges = normal(16, 512).half(), {0: (-2000, 2000)}
+        return ulprit.verify(kernel, lambda x: F.rms_norm(x, (512,), eps=1e-6), (x,), ranges=ranges, quiet=True).verdict
+
+    assert (verdict(torch.float32), verdict(torch.float16)) == ("rounding", "bug")

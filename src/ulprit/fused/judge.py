@@ -47,6 +47,7 @@ class Outcome:
     is_weak: bool = False  # zeros would have passed too
     is_suspect: bool = False  # it is unchecked, and errs by more than rounding
     shortcuts: Sequence[str] = ()  # that it shows, or else those that it may have taken
+    has_a_direction: bool = False  # it is a bug, and one changed number accounts for its errors
 
 
 def narrowest(arrays: Sequence[Array | None]) -> Format | None:
@@ -184,7 +185,7 @@ class _Case:
             problem = replace(problem, evidence=[*problem.evidence, guess])
         elif is_finite and self.code.floor is not None and keeps_half_its_digits(suspect):
             problem = replace(problem, evidence=[*problem.evidence, SMALL])
-        return Outcome(Judgement.of(problem))
+        return Outcome(Judgement.of(problem), has_a_direction=guess is not None)
 
 
 def _imprecise(cause: Cause, description: str, suspect: Measure, model: Model) -> Problem:

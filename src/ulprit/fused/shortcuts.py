@@ -12,6 +12,7 @@ from ulprit.core.arithmetic import Sums
 from ulprit.core.comparison import Measure
 from ulprit.core.error_shape import (
     ENOUGH_ELEMENTS,
+    has_bfloat16_bits,
     has_offsets,
     is_held_by,
     is_noise,
@@ -81,15 +82,18 @@ def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measu
         yield Shortcut(Cause.ACCUMULATOR, f"a long sum in {storage.name} has stopped growing", model, _may_stall)
 
 
+def narrow_steps(narrow: Format) -> str:
+    return f"some of its inputs or steps are rounded to {narrow.name}"
+
+
 def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
     if has_sums := lawful.notes.longest_sum > 1:
         description = f"up to {lawful.notes.longest_sum:,} terms are added so that the rounding errors pile up"
         yield Shortcut(Cause.LONG_SUM, description, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
     narrower = [each for each in (FLOAT32, FLOAT16, BFLOAT16) if each.bits < storage.bits >= FLOAT32.bits]
     for narrow in narrower:
-        description = f"some of its inputs or steps are rounded to {narrow.name}"
         model = replace(lawful, floor=narrow, rounds_inputs=True)
-        yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_narrow_steps)
+        yield Shortcut(Cause.INTERMEDIATES, narrow_steps(narrow), model, _shows_narrow_steps)
     for narrow in narrower:
         # Those runs have shown which of their own steps the rules know to be rounded in such a format.
         named = {text for text, cause in lawful.notes.shortcuts.items() if cause is Cause.INTERMEDIATES}
@@ -198,6 +202,8 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
         is_patterned = fit.is_a_trend or is_of_few_terms(errors.scores) or has_offsets(errors.scores)
         is_open = is_patterned or _has_hidden_steps(fit.band) or fit.leans()
         return True if is_noise(fit.measure) and not is_open else None
+    if narrow == FLOAT16 and has_bfloat16_bits(fit.measure):
+        return False
     is_shown = _without_a_likeness(fit, narrow)
     return is_shown if narrow == FLOAT16 else bool(is_shown)  # a sum in bfloat16 is so poor that any error fits it
 

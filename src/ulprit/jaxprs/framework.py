@@ -14,7 +14,8 @@ import numpy as np
 from ulprit.core.formats import Array
 from ulprit.jaxprs.interpreter import evaluate, is_key
 from ulprit.jaxprs.watcher import watcher
-from ulprit.kernels.frameworks import Flat, Framework, Stated, cotangent
+from ulprit.kernels.frameworks import Flat, Framework, Stated
+from ulprit.kernels.upstream import Upstream
 
 
 def _of_some(function: Flat, args: Sequence[Any], is_chosen: Callable[[Any], bool]) -> tuple[Flat, list[Any]]:
@@ -44,7 +45,7 @@ class Jax(Framework):
     def unwatched(self) -> AbstractContextManager[Any]:
         return watcher().unwatched()
 
-    def with_gradients(self, function: Flat, weights: Sequence[Any] = ()) -> Flat:
+    def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:
             partly, real = _of_some(
                 function, args, lambda each: self.owns(each) and jnp.issubdtype(each.dtype, jnp.floating)
@@ -52,7 +53,7 @@ class Jax(Framework):
             results, pull = jax.vjp(partly, *real)
             return [
                 *results,
-                *pull([jnp.asarray(cotangent(each.shape, at), each.dtype) for at, each in enumerate(results)]),
+                *pull([jnp.asarray(upstream.values(each.shape, at), each.dtype) for at, each in enumerate(results)]),
             ]
 
         return differentiated

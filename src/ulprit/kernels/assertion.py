@@ -16,7 +16,9 @@ from ulprit.errors import UsageError
 from ulprit.fused.fit import Code, Nudge
 from ulprit.fused.judge import Outcome, judge_function, narrowest
 from ulprit.fused.kinks import with_subgradients
+from ulprit.kernels.casts import as_a_cast
 from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
+from ulprit.kernels.upstream import Upstream
 from ulprit.report import details
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger
@@ -60,7 +62,7 @@ def judged(
     outputs: Sequence[Output],
     function: Flat,
     args: Sequence[Any],
-    gradients: bool = False,
+    upstream: Upstream | None = None,
     may_cut: bool = False,
     nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
@@ -76,13 +78,19 @@ def judged(
             raised.append(error)
             raise
 
+    def judged_on(results: Sequence[Output], others: Sequence[Any], code: Code) -> Outcome:
+        return _judged(results, stated(function, others, upstream, weights), code)
+
     reference = None
     try:
-        reference = stated(noting, args, gradients, weights)
+        reference = stated(noting, args, upstream, weights)
         inputs = inputs_of(args)
         floor = narrowest([*inputs, *(each.value for each in outputs)])
         code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
-        return _judged(outputs, reference, code)
+        outcome = _judged(outputs, reference, code)
+        if outcome.judgement.problems:
+            return as_a_cast(outcome, outputs, args, code, judged_on)
+        return _with_its_dtypes(outcome, outputs, reference, code)
     except UsageError:
         raise
     except Exception as error:
@@ -99,14 +107,17 @@ def is_off_the_cpu(value: Any) -> bool:
 def _judged(outputs: Sequence[Output], reference: Stated, code: Code) -> Outcome:
     judge = partial(judge_function, evaluate=reference.evaluate, code=code)
     gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
-    outcome = with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
+    return with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
+
+
+def _with_its_dtypes(passed: Outcome, outputs: Sequence[Output], reference: Stated, code: Code) -> Outcome:
     for output, dtype in zip(outputs, reference.dtypes, strict=False):
         own, given, expected = narrowest([output.value]), narrowest(code.inputs), format_of(dtype)
-        if not outcome.judgement.problems and own and given and expected and own.bits < min(given.bits, expected.bits):
+        if own and given and expected and own.bits < min(given.bits, expected.bits):
             summary = f"{output.name} is {own.name}, where the reference and its inputs are more precise"
             problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, cause=Cause.INTERMEDIATES)
             return Outcome(Judgement.of(problem))
-    return outcome
+    return passed
 
 
 def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:

@@ -21,6 +21,7 @@ from ulprit.core.rule import NoJudgement
 from ulprit.errors import UsageError
 from ulprit.fused import numpy_reference
 from ulprit.fused.noise import Evaluation, Model, Noise
+from ulprit.kernels.upstream import Upstream
 
 Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
 ADAPTERS = {"torch": "ulprit.pytorch.taping.framework", "jax": "ulprit.jaxprs.framework"}
@@ -75,7 +76,7 @@ class Framework:
         """Around a kernel: what it allocates without writing holds NaN."""
         return nullcontext()
 
-    def with_gradients(self, function: Flat, weights: Sequence[Any] = ()) -> Flat:
+    def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         """Its results, and then the gradients of its real arguments and of the weights."""
         raise UsageError("gradients need a kernel and a reference that are both in PyTorch, or both in JAX")
 
@@ -186,36 +187,33 @@ def converted(value: Any, target: Framework) -> Any:
         return target.new(to_host(value), value)
 
 
-def stated(function: Flat, args: Sequence[Any], gradients: bool = False, weights: Sequence[Any] = ()) -> Stated:
+def stated(
+    function: Flat, args: Sequence[Any], upstream: Upstream | None = None, weights: Sequence[Any] = ()
+) -> Stated:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # most come from the attempts that fail
-        return _stated(function, args, gradients, weights)
+        return _stated(function, args, upstream, weights)
 
 
-def _stated(function: Flat, args: Sequence[Any], gradients: bool, weights: Sequence[Any]) -> Stated:
+def _stated(function: Flat, args: Sequence[Any], upstream: Upstream | None, weights: Sequence[Any]) -> Stated:
     """Tries the arguments' own framework, then the others, and last of all takes the function as one opaque step."""
     own = next(filter(None, map(framework_of, flattened(args))), NUMPY)
     errors: list[Exception] = []
-    for framework in [own] if gradients else dict.fromkeys([own, NUMPY, *loaded()]):
+    for framework in [own] if upstream else dict.fromkeys([own, NUMPY, *loaded()]):
         try:
             if framework is not DLPACK:
-                flat = framework.with_gradients(function, weights) if gradients else function
+                flat = framework.with_gradients(function, upstream, weights) if upstream else function
                 return framework.state(flat, converted(list(args), framework))
         except (NoJudgement, UsageError):
             raise
         except Exception as error:
             errors.append(error)
     try:
-        if not gradients:
+        if not upstream:
             return Framework.state(own, function, args)
     except Exception as error:
         errors.append(error)
     raise errors[-1]
-
-
-def cotangent(shape: Sequence[int], output: int) -> Array:
-    """Halves of small integers, which every dtype holds. A 1 would hide that a loss's backward ignores it."""
-    return np.asarray(np.random.default_rng(output).choice([-1.5, -0.5, 0.5, 1.5], tuple(shape)), np.float32)
 
 
 def _named_by(value: object) -> list[object]:

@@ -11,6 +11,7 @@ from ulprit.core.formats import Array, format_of, is_float, widen
 
 Shape: TypeAlias = tuple[int, ...]
 Draws: TypeAlias = np.random.Generator
+LARGE = 100
 
 
 def _one_hot(draws: Draws, shape: Shape) -> Array:
@@ -20,7 +21,7 @@ def _one_hot(draws: Draws, shape: Shape) -> Array:
 def _large(draws: Draws, shape: Shape) -> Array:
     """Even a small array gets a value whose exponential overflows float32."""
     values = draws.normal(0, 32, shape)
-    values.flat[np.argmax(values)] = max(values.max(), 100)
+    values.flat[np.argmax(values)] = max(values.max(), LARGE)
     return values
 
 
@@ -74,6 +75,15 @@ def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | 
         return given
     is_structure = ~np.isfinite(old) | (np.abs(old) > own.largest / 4) | ((old == 0) & old.any())
     return np.asarray(np.where(is_structure, old, np.clip(new, -own.largest, own.largest)), given.dtype)
+
+
+def across(given: Array, valid: tuple[float, float], draws: Draws) -> Array | None:
+    """For a declared range that reaches beyond the large values. One that is far wider only stands for a sign."""
+    own, reach = format_of(given.dtype), max(map(abs, valid))
+    if own is None or np.iscomplexobj(given) or not LARGE < reach < min(own.largest, 2.0**40):
+        return None
+    values = np.asarray(draws.uniform(*valid, given.shape), given.dtype)
+    return np.where((widen(values) < valid[0]) | (widen(values) > valid[1]), given, values)
 
 
 def nudged(given: Array, share: float, draws: Draws, valid: tuple[float, float] | None) -> Array:

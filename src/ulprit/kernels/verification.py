@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ from ulprit.kernels.assertion import (
 )
 from ulprit.kernels.failures import KernelError, Unfinished, in_brief, is_device_fault, of_the_kernel
 from ulprit.kernels.frameworks import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
+from ulprit.kernels.upstream import Upstream
 from ulprit.report.environment import describe_host
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
@@ -50,6 +51,12 @@ REPEATS = 5
 UNLIKELY = 113  # in integer buffers, where an unwritten zero might be right
 GIVEN = "the given inputs"
 Arguments = dict[int, Argument]
+
+
+@dataclass(frozen=True)
+class Trial:
+    arguments: Arguments
+    upstream: Upstream | None  # if gradients are judged
 
 
 class Contract:
@@ -83,6 +90,7 @@ class Verification:
                 strides = own.strides(each) if own.has_strides else None
                 self._given[at] = Argument(f"args[{at}]", to_host(each), own, each, strides)
         contract.validate(self._given)
+        self._as_given = Trial(self._given, Upstream() if gradients else None)
         if gradients and contract.written:
             raise UsageError("gradients need a kernel that returns its results and writes no argument")
         first = next(iter(self._given.values()), None)
@@ -119,11 +127,16 @@ class Verification:
         elif self._frozen:
             reason = f"only its reference trains {', '.join(self._frozen)}, so that gradient was not judged"
             self._record("other gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
+        if self._gradients and any(np.iscomplexobj(each.values) for each in self._given.values()):
+            reason = "the gradients of complex arguments are not judged. Pass their real and imaginary parts"
+            self._unfinished.append(reason)
+            self._record("complex gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
         self._repeat(outputs)
-        for others in (self._other_values(), self._other_layouts(layouts), self._other_sizes(lengths)):
+        upstreams = self._other_upstreams(outputs, layouts)
+        for others in (self._other_values(), self._other_layouts(layouts), upstreams, self._other_sizes(lengths)):
             try:
-                for label, arguments in others:
-                    self._record(label, arguments, self._other_trial(arguments))
+                for label, trial in others:
+                    self._record(label, trial.arguments, self._other_trial(trial))
             except Exception as error:
                 self._record("further inputs", self._given, Outcome(failure_of(error)))
         self._ledger.sections.append(Section("Trials", self._notes, self._table))
@@ -148,7 +161,7 @@ class Verification:
         """What the kernel or the reference raises on the caller's own inputs is the caller's to see."""
         try:
             try:
-                outputs, contracts, before = self._launched(self._given)
+                outputs, contracts, before = self._launched(self._as_given)
             except NoJudgement:
                 if self._contract.written:
                     raise
@@ -160,19 +173,19 @@ class Verification:
             raise
         except Exception as error:
             return [], Outcome(failure_of(error))
-        return outputs, self._judged(self._given, outputs, contracts, before)
+        return outputs, self._judged(self._as_given, outputs, contracts, before)
 
-    def _other_trial(self, arguments: Arguments) -> Outcome:
+    def _other_trial(self, trial: Trial) -> Outcome:
         try:
-            launched = self._launched(arguments)
+            launched = self._launched(trial)
         except KernelError as error:
-            return Outcome(self._refusal_of_the_reference(arguments) or of_the_kernel(error.raised))
+            return Outcome(self._refusal_of_the_reference(trial.arguments) or of_the_kernel(error.raised))
         except Exception as error:  # a device reports a kernel's fault at its next use
             return Outcome(of_the_kernel(error) if is_device_fault(error) else failure_of(error))
         try:
-            return self._judged(arguments, *launched)
+            return self._judged(trial, *launched)
         except Exception as error:
-            refusal = self._refusal_of_the_reference(arguments) or failure_of(error)
+            refusal = self._refusal_of_the_reference(trial.arguments) or failure_of(error)
             return Outcome(Judgement.combine([launched[1], refusal]))
 
     def _refusal_of_the_reference(self, arguments: Arguments) -> Judgement | None:
@@ -186,9 +199,10 @@ class Verification:
             return None if is_device_fault(error) else Judgement.unchecked(Kind.NO_REFERENCE, reason)
         return None
 
-    def _launched(self, arguments: Arguments) -> tuple[list[Output], Judgement, list[Any]]:
+    def _launched(self, trial: Trial) -> tuple[list[Output], Judgement, list[Any]]:
         """The kernel's outputs, any broken contract, and the arguments as they were."""
         contract, placed, by_identity = self._contract, {}, dict[int, Placed]()
+        arguments, above = trial.arguments, list[Placed]()
         for at, each in arguments.items():
             if at in contract.outputs and not any(
                 each.like is other.like for other in arguments.values() if other is not each
@@ -206,13 +220,16 @@ class Verification:
                 self._other_leaves = self._framework.count_other_leaves(results, [*own, *weights])
             return [each for each in results if not any(self._framework.shares(each, to.array) for to in written)]
 
+        function: Flat = kernel
+        if (upstream := trial.upstream) is not None:
+            upstream = replace(upstream, placed=partial(self._placed_above, above, upstream.layout))
+            function = self._framework.with_gradients(kernel, upstream, weights)
         with self._framework.marking_new_memory():
-            results = _calling_the_kernel(
-                self._framework.with_gradients(kernel, weights) if self._gradients else kernel, *args
-            )
+            results = _calling_the_kernel(function, *args)
         outputs = named([to_host(each) for each in results])
         if self._gradients:
-            real = [*(each.name for each in arguments.values() if is_float(each.values)), *self._weights]
+            floats = (each for each in arguments.values() if is_float(each.values))
+            real = [*(each.name for each in floats if not np.iscomplexobj(each.values)), *self._weights]
             names = [
                 *(each.name for each in outputs[: len(outputs) - len(real)]),
                 *(f"{GRADIENT} {name}" for name in real),
@@ -221,7 +238,7 @@ class Verification:
         outputs += [Output(each.argument.name, to_host(each.array), each.before) for each in written]
         if not outputs:
             raise UsageError("the kernel returned no array. Give the positions of those that it fills as outputs=[...]")
-        problems = [each for one in by_identity.values() for each in one.broken_contracts(one in written)]
+        problems = [each for one in (*by_identity.values(), *above) for each in one.broken_contracts(one in written)]
         with self._framework.unwatched():
             before = {at: each.argument.framework.new(each.before, each.argument.like) for at, each in placed.items()}
         return (
@@ -229,6 +246,15 @@ class Verification:
             Judgement.combine(map(Judgement.of, problems)),
             [before.get(at, each) for at, each in enumerate(self._args)],
         )
+
+    def _placed_above(self, above: list[Placed], layout: str | None, gradient: Any, output: int) -> Any:
+        """As guarded as an argument: other branches may share a gradient, and it has whatever strides they give it."""
+        values, framework = to_host(gradient), self._framework
+        layouts = {label: (strides, offset) for label, strides, offset in inputs.other_layouts(values.shape)}
+        usual = inputs.dense_strides(values.shape, range(values.ndim)[::-1]), 0
+        name = f"the gradient from above{f' of result {output}' * bool(output)}"
+        above.append(Placed(Argument(name, values, framework, gradient, *layouts.get(layout or "", usual))))
+        return above[-1].array
 
     def _flat_reference(self, count: int) -> Flat:
         """For a kernel with so many outputs."""
@@ -242,33 +268,34 @@ class Verification:
 
         return reference
 
-    def _judged(self, arguments: Arguments, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
-        nudge = partial(self._nudged, arguments, outputs, before)
+    def _judged(self, trial: Trial, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
+        nudge = partial(self._nudged, trial, outputs, before)
         reference = self._flat_reference(len(outputs))
         weights, known = self._reference_weights, self._shortcuts
-        outcome = judged(outputs, reference, before, self._gradients, nudge=nudge, weights=weights, shortcuts=known)
+        outcome = judged(outputs, reference, before, trial.upstream, nudge=nudge, weights=weights, shortcuts=known)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _nudged(
-        self, arguments: Arguments, outputs: list[Output], before: list[Any], name: str, share: float
+        self, trial: Trial, outputs: list[Output], before: list[Any], name: str, share: float
     ) -> tuple[Array, Array] | None:
         """A `Nudge`. Masks are kept."""
         draws, ranges, at = np.random.default_rng(0), self._contract.ranges, [each.name for each in outputs].index(name)
         changed = {
             place: replace(each, values=inputs.nudged(each.values, share, draws, ranges.get(place)))
-            for place, each in arguments.items()
+            for place, each in trial.arguments.items()
             if is_float(each.values) and not np.isin(self._given[place].values, (0, 1)).all()
         }
         if not changed:
             return None
 
         def truth_and_error(own: list[Output], args: list[Any]) -> tuple[Array, Array]:
-            reference = stated(self._flat_reference(len(own)), args, self._gradients, self._reference_weights)
+            reference = stated(self._flat_reference(len(own)), args, trial.upstream, self._reference_weights)
             true = np.asarray(reference.evaluate(Noise(Model(), 0))[at])
             return true, np.asarray(widen(np.asarray(own[at].value)) - true)
 
         try:
-            (same, _, _), (again, _, moved) = self._launched(arguments), self._launched({**arguments, **changed})
+            same, _, _ = self._launched(trial)
+            again, _, moved = self._launched(replace(trial, arguments={**trial.arguments, **changed}))
             pairs = truth_and_error(outputs, before), truth_and_error(same, before), truth_and_error(again, moved)
         except (KernelError, NoJudgement):  # these inputs are refused, so the question stays open
             return None
@@ -280,11 +307,12 @@ class Verification:
         varies = False
         for repeat in range(1, REPEATS) if first else ():
             try:
-                outputs, contracts, before = self._launched(self._given)
+                outputs, contracts, before = self._launched(self._as_given)
                 differs = not all(map(_same, outputs, first))
                 if contracts.problems or differs:
                     varies = varies or differs
-                    self._record(f"repeat {repeat}", self._given, self._judged(self._given, outputs, contracts, before))
+                    outcome = self._judged(self._as_given, outputs, contracts, before)
+                    self._record(f"repeat {repeat}", self._given, outcome)
             except Exception as error:
                 judgement = of_the_kernel(error.raised, took_them=True) if isinstance(error, KernelError) else None
                 self._record(f"repeat {repeat}", self._given, Outcome(judgement or failure_of(error)))
@@ -292,18 +320,36 @@ class Verification:
         if first:
             self._notes.append(f"{REPEATS} runs on the given inputs gave {'different' if varies else 'the same'} bits.")
 
-    def _other_values(self) -> Iterator[tuple[str, Arguments]]:
+    def _with(self, arguments: Arguments) -> Trial:
+        return replace(self._as_given, arguments={**self._given, **arguments})
+
+    def _other_values(self) -> Iterator[tuple[str, Trial]]:
         for kind in inputs.VALUES:
             draws, ranges = np.random.default_rng(0), self._contract.ranges
             changed = {at: inputs.hostile(each.values, kind, draws, ranges.get(at)) for at, each in self._given.items()}
             if any(changed[at] is not each.values for at, each in self._given.items()):
-                yield kind, {at: replace(each, values=changed[at]) for at, each in self._given.items()}
+                yield kind, self._with({at: replace(each, values=changed[at]) for at, each in self._given.items()})
+        draws, spread = np.random.default_rng(0), {}
+        for at, valid in self._contract.ranges.items():
+            if (values := inputs.across(self._given[at].values, valid, draws)) is not None:
+                spread[at] = replace(self._given[at], values=values)
+        if spread:
+            yield "values across their ranges", self._with(spread)
 
-    def _other_layouts(self, is_wanted: bool) -> Iterator[tuple[str, Arguments]]:
+    def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
+        shapes = [np.asarray(each.value).shape for each in outputs if not each.name.startswith(GRADIENT)]
+        shapes = [each for each in shapes if self._gradients and np.prod(each) > 1]
+        if shapes:
+            yield "a positive gradient from above", Trial(self._given, Upstream(is_positive=True))
+        if shapes and layouts and self._framework.has_strides:
+            for label, _, _ in inputs.other_layouts(max(shapes, key=len)):
+                yield f"the gradient from above {label}", Trial(self._given, Upstream(layout=label))
+
+    def _other_layouts(self, is_wanted: bool) -> Iterator[tuple[str, Trial]]:
         for at, each in self._given.items():
             if is_wanted and each.strides is not None and each.values.size > 1:
                 for label, strides, offset in inputs.other_layouts(each.values.shape):
-                    yield f"{each.name} {label}", {**self._given, at: replace(each, strides=strides, offset=offset)}
+                    yield f"{each.name} {label}", self._with({at: replace(each, strides=strides, offset=offset)})
 
     def _lengths(self, sizes: bool | Mapping[int, Sequence[int]]) -> Mapping[int, Sequence[int]]:
         lengths = {size for each in self._given.values() for size in each.values.shape if size > 1}
@@ -313,7 +359,7 @@ class Verification:
             raise UsageError(f"sizes: no axis has the length {min(unknown)}. The lengths are {sorted(lengths)}")
         return sizes
 
-    def _other_sizes(self, lengths: Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Arguments]]:
+    def _other_sizes(self, lengths: Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Trial]]:
         has_indices = any(each.values.dtype.kind in "iu" for each in self._given.values())
         for length, others in lengths.items():
             if has_indices or any(type(each) is int and each == length for each in self._args):
@@ -323,7 +369,7 @@ class Verification:
             for other in others:
                 yield (
                     f"length {other} in place of {length}",
-                    {at: _resized(each, length, other) for at, each in self._given.items()},
+                    self._with({at: _resized(each, length, other) for at, each in self._given.items()}),
                 )
 
 

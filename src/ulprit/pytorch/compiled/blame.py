@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from ulprit.containment import clock
 from ulprit.diagnosis.first_look import looked_at
+from ulprit.kernels.upstream import Upstream
 from ulprit.pytorch import hooks
 from ulprit.pytorch.compiled import compiler, runs
 from ulprit.pytorch.compiled.runs import Run
@@ -71,7 +72,7 @@ class Case:
         return None
 
     def _gradients(self, run: Run) -> list[torch.Tensor]:
-        return gradients_of(run.results, list(run.leaves.values())) if self.backward and run.leaves else []
+        return gradients_of(run.results, list(run.leaves.values()), Upstream()) if self.backward and run.leaves else []
 
     def part(self, kept: Sequence[Node], values: dict[Node, Any]) -> Case:
         """What the other ops would have computed comes in as arguments."""

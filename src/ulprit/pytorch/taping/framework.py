@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from ulprit.core.formats import Array
 from ulprit.core.rule import NoJudgement
-from ulprit.kernels.frameworks import Flat, Framework, Stated, cotangent
+from ulprit.kernels.frameworks import Flat, Framework, Stated
+from ulprit.kernels.upstream import Upstream
 from ulprit.pytorch import hooks
 from ulprit.pytorch.schema import ALLOCATIONS, describe_op
 from ulprit.pytorch.taping.module_state import ModuleState
@@ -74,12 +75,12 @@ class PyTorch(Framework):
     def marking_new_memory(self) -> AbstractContextManager[Any]:
         return hooks.observed_only_by(hooks.Mode(_marking))
 
-    def with_gradients(self, function: Flat, weights: Sequence[Any] = ()) -> Flat:
+    def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:
             with torch.enable_grad():
                 args = tuple(each.detach().requires_grad_() if _is_real(each) else each for each in args)
                 results = function(*args)
-                return [*results, *gradients_of(results, [*filter(_is_real, args), *weights])]
+                return [*results, *gradients_of(results, [*filter(_is_real, args), *weights], upstream)]
 
         return differentiated
 
@@ -135,12 +136,13 @@ def _is_real(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def gradients_of(results: Sequence[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
-    """For a fixed gradient from above."""
+def gradients_of(results: Sequence[Any], leaves: list[torch.Tensor], upstream: Upstream) -> list[torch.Tensor]:
     places = [at for at, each in enumerate(results) if isinstance(each, torch.Tensor) and each.requires_grad]
     roots = [results[at] for at in places]
-    above = [torch.from_numpy(cotangent(results[at].shape, at)).to(results[at]) for at in places]
-    found = torch.autograd.grad(roots, leaves, above, allow_unused=True) if roots else [None] * len(leaves)
+    above = [
+        upstream.placed(torch.from_numpy(upstream.values(results[at].shape, at)).to(results[at]), at) for at in places
+    ]
+    found = torch.autograd.grad(roots, leaves, above, allow_unused=True) if roots and leaves else [None] * len(leaves)
     return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
 
 
