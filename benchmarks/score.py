@@ -25,7 +25,7 @@ BACK_ENDS = (
     "MKL_CBWR=COMPATIBLE",
     "ONEDNN_MAX_CPU_ISA=SSE41",
 )
-FIRST_SEED, SOUND_CASES = 100_000, 26_000  # the band was developed on lower seeds
+FIRST_SEED, SOUND_CASES = 100_000, 98_000  # the band was developed on lower seeds
 ON_OTHER_BACK_ENDS = ("distilgpt2 sampling", "resnet-50 inference")
 
 
