@@ -145,6 +145,28 @@ def test_results_that_any_format_holds_show_no_cast():
         ulprit.assert_correct(x, lambda x: F.rms_norm(x, (64,), eps=1e-3), (x,))
 
 
+def test_a_quantiser_shows_no_cast():
+    def quantised(x, highest=127):
+        return (x * 32).round().clamp(-128, highest) / 32
+
+    x = normal(64, 64) * 3
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(quantised(x, 128), quantised, (x,))
+
+
+@pytest.mark.parametrize("back", [torch.clone, torch.Tensor.float])
+@pytest.mark.parametrize(
+    ("function", "x", "dtype"),
+    [
+        (lambda x: F.layer_norm(x, (64,)), normal(16, 64) * 1e5, torch.float16),
+        (lambda p: (-p).log1p(), (normal(16, 64) * 3).sigmoid().clamp(max=0.9999), torch.bfloat16),
+    ],
+)
+def test_a_cast_excuses_no_nan_or_infinity(function, x, dtype, back):
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(back(function(x.to(dtype))), function, (x,))
+
+
 def test_a_declared_range_is_tried_to_its_ends():
     def verdict(dtype):
         def kernel(x):

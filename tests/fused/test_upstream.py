@@ -58,6 +58,21 @@ def test_a_lost_mean_of_the_gradient_shows_in_16_bits(share, verdict):
     assert verified(norm, gradient, normal(4, 4096).bfloat16()).verdict == verdict
 
 
+@pytest.mark.parametrize("rows", [128, 512])
+def test_the_gradient_from_above_does_not_stall_the_sums_of_a_stock_layer(rows):
+    layers = [torch.nn.LayerNorm(64, dtype=torch.bfloat16) for _ in range(2)]
+    assert ulprit.verify(*layers, (normal(rows, 64).bfloat16(),), gradients=True, quiet=True).verdict != "bug"
+
+
+def test_a_positive_gradient_is_judged_at_kinks_beside_a_weight():
+    def kernel(x, weight):
+        return x.clamp(min=0) * weight
+
+    args = normal(16, 32).round(), normal(32)
+    report = ulprit.verify(kernel, lambda x, weight: x.relu() * weight, args, gradients=True, quiet=True)
+    assert report.verdict == "rounding" and "unchecked" not in str(report)
+
+
 def test_gradients_of_complex_arguments_are_listed_as_not_judged():
     z = torch.complex(normal(30), normal(30) + 1)
     report = ulprit.verify(torch.mul, torch.mul, (z, z + 1), gradients=True, quiet=True)

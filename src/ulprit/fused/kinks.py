@@ -116,7 +116,9 @@ def with_subgradients(
         return outcome
     mended, open_ended, is_mended = list(outputs[:-count]), set(), False
     for output, sides in zip(outputs[-count:], _kinks(evaluate, count), strict=True):
-        got = np.asarray(output.value)
+        if (got := output.value) is None:
+            mended.append(output)
+            continue
         lawful = sides.nearest(finite(np.real(widen(got) - sides.true)), (format_of(got.dtype) or FLOAT32).u)
         mended.append(replace(output, value=np.where(lawful != 0, (widen(got) - lawful).astype(got.dtype), got)))
         is_mended = is_mended or bool(lawful.any())

@@ -89,7 +89,7 @@ def judged(
         code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
         outcome = _judged(outputs, reference, code)
         if outcome.judgement.problems:
-            return as_a_cast(outcome, outputs, args, code, judged_on)
+            return as_a_cast(outcome, outputs, reference.evaluate, args, code, judged_on)
         return _with_its_dtypes(outcome, outputs, reference, code)
     except UsageError:
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from ulprit.core.call import Output
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
-from ulprit.core.formats import NARROW_DTYPES, Array, DType, Format, is_float, widen
+from ulprit.core.formats import FLOAT32, NARROW_DTYPES, Array, DType, Format, is_float, widen
+from ulprit.core.rule import NoJudgement
 from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, narrowest
+from ulprit.fused.noise import Evaluation, Model, Noise
 from ulprit.fused.shortcuts import narrow_steps
 from ulprit.kernels.frameworks import framework_of, to_host
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
@@ -20,36 +23,51 @@ from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 Judge = Callable[[Sequence[Output], Sequence[Any], Code], Outcome]
 
 
-def as_a_cast(outcome: Outcome, outputs: Sequence[Output], args: Sequence[Any], code: Code, judge: Judge) -> Outcome:
+def as_a_cast(
+    outcome: Outcome, outputs: Sequence[Output], evaluate: Evaluation, args: Sequence[Any], code: Code, judge: Judge
+) -> Outcome:
     """For an outcome that is no pass. Results that have only a narrow format's bits get that format's verdict.
 
     The cast of the inputs is made here too, since no band of first order holds where a steep function follows it.
     """
     own, given = narrowest([each.value for each in outputs]), narrowest(code.inputs)
-    results = [each.value for each in outputs if each.value is not None and is_float(each.value)]
-    if own is None or given is None or any(map(np.iscomplexobj, results)):
+    if own is None or given is None or given.bits < FLOAT32.bits or (found := _beside(outputs, evaluate)) is None:
         return outcome
-    formats = (each for each in NARROW_DTYPES if each.bits < given.bits)
-    narrow = next((each for each in formats if each == own or _has_only_its_bits(each, own, results, code)), None)
+    got, true = found
+    if np.any(~np.isfinite(got) & (np.abs(true) < own.largest / 2)):  # a cast may be their cause, and is no excuse
+        return outcome
+    formats = (each for each in NARROW_DTYPES if each.bits < given.bits and each.bits <= own.bits)
+    narrow = next((each for each in formats if each == own or _has_only_its_bits(each, got, true, code)), None)
     if narrow is None:
         return outcome
     dtype, code = NARROW_DTYPES[narrow], replace(code, floor=narrow, nudge=None)
     cast = [Output(each.name, _cast(each.value, dtype)) for each in outputs]
     if narrow != own and not judge(cast, args, code).judgement.problems:
         return outcome if outcome.has_a_direction else _imprecise(outcome, narrow, given, "result is")
-    found = judge(cast, _rounded(args, dtype), code)
-    if not found.judgement.problems:
+    other = judge(cast, _rounded(args, dtype), code)
+    if not other.judgement.problems:
         return _imprecise(outcome, narrow, given, "inputs and result are")
-    is_open = outcome.judgement.verdict is Verdict.BUG and found.judgement.verdict is Verdict.UNCHECKED
-    return replace(found, is_suspect=True) if is_open else outcome
+    is_open = outcome.judgement.verdict is Verdict.BUG and other.judgement.verdict is Verdict.UNCHECKED
+    return replace(other, is_suspect=True) if is_open else outcome
 
 
-def _has_only_its_bits(narrow: Format, own: Format, results: list[Array], code: Code) -> bool:
-    """Counts, and a few simple fractions, fit any format. An infinity may be an overflow, which nothing excuses."""
-    values = np.concatenate([widen(each).ravel() for each in results])
-    if narrow.bits >= own.bits or not np.all(narrow.holds(values) & (values != np.inf)):
+def _beside(outputs: Sequence[Output], evaluate: Evaluation) -> tuple[Array, Array] | None:
+    """All real results in one array, and the true ones in another."""
+    with suppress(NoJudgement), np.errstate(all="ignore"):
+        pairs = zip((each.value for each in outputs), evaluate(Noise(Model(), 0)), strict=False)
+        floats = [(got, true) for got, true in pairs if got is not None and true is not None and is_float(got)]
+        if floats and all(_is_real(got) and got.shape == true.shape for got, true in floats):
+            got, true = (np.concatenate([widen(each).ravel() for each in side]) for side in zip(*floats, strict=True))
+            return got, true
+    return None
+
+
+def _has_only_its_bits(narrow: Format, got: Array, true: Array, code: Code) -> bool:
+    """Counts, a few simple fractions and a quantiser's levels fit the format without any cast."""
+    differs = np.isfinite(got) & (got != true)
+    if not narrow.holds(got).all() or 2 * np.count_nonzero(narrow.holds(true[differs])) >= np.count_nonzero(differs):
         return False
-    fractions = np.unique(values[np.isfinite(values) & (values != np.rint(values))])
+    fractions = np.unique(got[differs & (got != np.rint(got))])
     return fractions.size >= ENOUGH_ELEMENTS or narrow_steps(narrow) in code.shortcuts
 
 

@@ -21,5 +21,6 @@ class Upstream:
 
     def values(self, shape: Sequence[int], output: int) -> Array:
         """Halves of small integers, which every dtype holds. A 1 would hide that a loss's backward ignores it."""
-        values = np.asarray(np.random.default_rng(output).choice([-1.5, -0.5, 0.5, 1.5], tuple(shape)), np.float32)
+        draws = np.random.default_rng([output, 1])  # not the inputs' seed, or the signs would agree with theirs
+        values = np.asarray(draws.choice([-1.5, -0.5, 0.5, 1.5], tuple(shape)), np.float32)
         return np.asarray(np.abs(values)) if self.is_positive else values

@@ -269,6 +269,8 @@ class Verification:
         return reference
 
     def _judged(self, trial: Trial, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
+        if trial.upstream is not None and trial.upstream.is_positive:
+            outputs = _without_summed_gradients(outputs)
         nudge = partial(self._nudged, trial, outputs, before)
         reference = self._flat_reference(len(outputs))
         weights, known = self._reference_weights, self._shortcuts
@@ -380,6 +382,12 @@ def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
         if signals.is_from_a_handler(error):
             raise
         raise KernelError(error) from error
+
+
+def _without_summed_gradients(outputs: list[Output]) -> list[Output]:
+    """Terms of one sign make 16-bit sums stall, also in PyTorch's own kernels, and no shape tells that from a fault."""
+    shapes = {each.value.shape for each in outputs if each.value is not None and not each.name.startswith(GRADIENT)}
+    return [each if each.value is None or each.value.shape in shapes else Output(each.name, None) for each in outputs]
 
 
 def _resized(argument: Argument, length: int, other: int) -> Argument:

@@ -46,9 +46,9 @@ def _buffers_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module,
                 yield f"{path}.{name}", part, buffer
 
 
-def _numbers_of(part: torch.nn.Module) -> dict[str, int]:
-    """A count that is kept in Python belongs with the statistics."""
-    return {name: each for name, each in vars(part).items() if type(each) is int}
+def _numbers_of(part: torch.nn.Module) -> dict[str, float]:
+    """A count or a flag that is kept in Python belongs with the statistics."""
+    return {name: each for name, each in vars(part).items() if isinstance(each, int | float) and name != "training"}
 
 
 def _is_a_statistic(path: str, part: torch.nn.Module) -> bool:
