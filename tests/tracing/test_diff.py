@@ -514,3 +514,17 @@ def test_a_screened_call_is_not_called_rounding(diff, monkeypatch):
     report = diff(lambda: program({}), lambda: program({"exp": faults.scaled(1.1)}))
     assert "not a bug" not in str(report) and "only screened" in answer(report)
     assert report.coverage.verdicts["screened"] == 2
+
+
+def test_equal_batches_are_not_said_to_mix_their_rows(diff):
+    def training(forgets):
+        weight = W.clone().requires_grad_()
+        optimizer = torch.optim.AdamW([weight], 1e-2)
+        for rows in X.chunk(4):
+            if not forgets:
+                optimizer.zero_grad()
+            (rows @ weight).square().mean().backward()
+            optimizer.step()
+
+    text = str(diff(lambda: training(False), lambda: training(True)))
+    assert "the runs part at" in text and "rows of a batch" not in text

@@ -254,7 +254,9 @@ def _combining(found: Divergence, a: Entry, b: Entry) -> Divergence:
     likely = ["it combines the rows of a batch, by its definition"]
     if found.grows_from is not None:
         likely = ["it or an earlier call depends on the batch by its definition, or it magnifies rounding"]
-    found = replace(found, cause=Reason.INPUTS, verdict=None, side=None, likely=likely, settings=_batches(a, b))
+    if not (settings := _batches(a, b) * (a.signature.inputs != b.signature.inputs)):
+        likely = ["an earlier call does something else, or it magnifies rounding"]
+    found = replace(found, cause=Reason.INPUTS, verdict=None, side=None, likely=likely, settings=settings)
     return replace(found, combines_rows=True)
 
 

@@ -45,7 +45,8 @@ def unjudged(comparison: Comparison, found: list[Divergence]) -> list[str]:
 def _jump(found: Divergence) -> str:
     turn = f", the {_ordinal(found.turn)} time that it runs" * (found.turn > 1)
     place = f"{found.op} at {found.where}{f' in {found.module}' * bool(found.module)}{turn}"
-    guess = "The rows of a batch may affect each other" if found.combines_rows else "The runs may do other things there"
+    has_other_batch = found.combines_rows and found.settings
+    guess = "The rows of a batch may affect each other" if has_other_batch else "The runs may do other things there"
     return (
         f"The difference jumps from {found.grows_from:.0e} to {found.size:.1g} at {place}. "
         f"{guess}, and rounding is not shown to explain it."
