@@ -102,10 +102,14 @@ def usual_size(measure: Measure) -> float:
     return float(np.max(known) * np.sqrt(np.mean(np.square(known / np.max(known))))) if known.size else 0.0
 
 
-def is_total_loss(measure: Measure) -> bool:
-    """Whether some element is wrong by a quarter of its own size, and of the usual size in its array."""
+def lost_elements(measure: Measure) -> Array:
+    """Those that err by a quarter of their own size, and of the usual size in their array."""
     sizes = np.maximum(np.abs(widen(measure.expected)), usual_size(measure))
-    return bool(np.any(measure.wrong & ~(measure.error <= 2.0**-FEWEST_BITS * sizes)))
+    return np.asarray(~(measure.error <= 2.0**-FEWEST_BITS * sizes) & (measure.error != 0))
+
+
+def is_total_loss(measure: Measure) -> bool:
+    return bool(np.any(measure.wrong & lost_elements(measure)))
 
 
 def is_held_by(measure: Measure, narrow: Format) -> bool:

@@ -69,7 +69,7 @@ class Band:
         true_run = Noise(model, 0)
         with np.errstate(all="ignore"):
             self.values = [None if each is None else np.array(widen(each)) for each in evaluate(true_run)]
-        self.steps, self.elements = true_run.steps, true_run.elements
+        self.steps, self.elements, self._edge_count = true_run.steps, true_run.elements, true_run.edges
         self._spreads: list[Array] = [np.zeros(()) for _ in self.values]  # root sums of squares
         self._nearest: list[Array] = [np.asarray(np.inf) for _ in self.values]  # the least of the deviations
         self._jumps: list[Array] | None = None
@@ -129,6 +129,11 @@ class Band:
             if not edges.true:
                 break
         return edges
+
+    @property
+    def may_jump(self) -> bool:
+        """Whether a rounded value enters a comparison or a pick."""
+        return bool(self.steps) and self._edge_count > len(self.model.exact)
 
     def tamed(self) -> list[Array]:
         """Results of tamed arithmetic, with the true masks, picks and turns of loops."""

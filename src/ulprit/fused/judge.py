@@ -10,6 +10,7 @@ import numpy as np
 
 from ulprit.core.call import Output
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError
+from ulprit.core.error_shape import is_total_loss, lost_elements
 from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.problems import imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
@@ -96,10 +97,26 @@ class _Case:
                 f"on these inputs rounding alone could change {blind.name}, or a part of it, by as much as its size"
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
+        if (lost := self._lost_to_the_floor(band, comparison)) is not None:
+            reason = (
+                f"elements of {lost.name} err by up to {_largest(lost.error):.2g}, as much as their size. That is "
+                "rounding only if steps that the reference keeps wider, like positions or angles, are in 16 bits"
+            )
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
         judgement = Judgement(
             Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
         )
         return Outcome(judgement, _missable(comparison), any(map(could_be_zeros, comparison.measures)))
+
+    def _lost_to_the_floor(self, band: Band, comparison: Comparison) -> Measure | None:
+        """An output that fits, but is nearly all error somewhere, and would not be with the reference's own dtypes."""
+        if self.code.floor is None or self.code.floor.bits >= FLOAT32.bits or band.may_jump:
+            return None
+        floats = (each for each in comparison.measures if is_float(each.got) and not could_be_zeros(each))
+        if not (names := {each.name for each in floats if lost_elements(each).any()}):
+            return None
+        as_stated = Band(self.evaluate, Model(FLOAT32)).settle(self.outputs)
+        return next((each for each in as_stated.measures if each.name in names and is_total_loss(each)), None)
 
     def _undefined(self, band: Band, measure: Measure) -> Array:
         """Where a kernel may be more careful than its reference. A compiler's code has to do what the user wrote."""

@@ -19,6 +19,7 @@ from ulprit.fused.kinks import with_subgradients
 from ulprit.kernels.casts import as_a_cast
 from ulprit.kernels.frameworks import Flat, Stated, flattened, framework_of, stated, to_host
 from ulprit.kernels.upstream import Upstream
+from ulprit.kernels.wide_results import in_their_own_format
 from ulprit.report import details
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger
@@ -67,6 +68,7 @@ def judged(
     nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
     shortcuts: Sequence[str] = (),
+    is_made_up: bool = False,
 ) -> Outcome:
     """Raises only what the reference raises on these arguments, and `UsageError`."""
     raised: list[Exception] = []
@@ -79,7 +81,7 @@ def judged(
             raise
 
     def judged_on(results: Sequence[Output], others: Sequence[Any], code: Code) -> Outcome:
-        return _judged(results, stated(function, others, upstream, weights), code)
+        return _judged(stated(function, others, upstream, weights), results, code)
 
     reference = None
     try:
@@ -87,7 +89,9 @@ def judged(
         inputs = inputs_of(args)
         floor = narrowest([*inputs, *(each.value for each in outputs)])
         code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
-        outcome = _judged(outputs, reference, code)
+        # On made-up values like ±1, 16-bit roundings all go one way, and look like a mistake.
+        judge = partial(_judged, reference)
+        outcome = judge(outputs, code) if is_made_up else in_their_own_format(outputs, code, judge)
         if outcome.judgement.problems:
             return as_a_cast(outcome, outputs, reference.evaluate, args, code, judged_on)
         return _with_its_dtypes(outcome, outputs, reference, code)
@@ -104,7 +108,7 @@ def is_off_the_cpu(value: Any) -> bool:
     return any("cpu" not in each.lower() for each in devices)
 
 
-def _judged(outputs: Sequence[Output], reference: Stated, code: Code) -> Outcome:
+def _judged(reference: Stated, outputs: Sequence[Output], code: Code) -> Outcome:
     judge = partial(judge_function, evaluate=reference.evaluate, code=code)
     gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
     return with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)

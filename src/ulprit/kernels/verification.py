@@ -273,8 +273,8 @@ class Verification:
             outputs = _without_summed_gradients(outputs)
         nudge = partial(self._nudged, trial, outputs, before)
         reference = self._flat_reference(len(outputs))
-        weights, known = self._reference_weights, self._shortcuts
-        outcome = judged(outputs, reference, before, trial.upstream, nudge=nudge, weights=weights, shortcuts=known)
+        judge = partial(judged, nudge=nudge, weights=self._reference_weights, shortcuts=self._shortcuts)
+        outcome = judge(outputs, reference, before, trial.upstream, is_made_up=trial is not self._as_given)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _nudged(
@@ -287,7 +287,7 @@ class Verification:
             for place, each in trial.arguments.items()
             if is_float(each.values) and not np.isin(self._given[place].values, (0, 1)).all()
         }
-        if not changed:
+        if all(same_bits(each.values, trial.arguments[place].values) for place, each in changed.items()):
             return None
 
         def truth_and_error(own: list[Output], args: list[Any]) -> tuple[Array, Array]:
