@@ -22,8 +22,26 @@ def test_master_weights_keep_their_own_allowance(dtype, has_a_copy):
 
     args = normal(4096), normal(64, 64).flatten().to(dtype)
     ulprit.assert_correct(step(*args), step, args, strict=True)
-    with pytest.raises(AssertionError, match=r"^bug"):
+    with pytest.raises(AssertionError, match=r"^unchecked.*in float32"):
         ulprit.assert_correct(step(*args, decay=0), step, args)
+    if not has_a_copy:
+        with pytest.raises(AssertionError, match=r"^bug"):
+            ulprit.assert_correct(step(*args, decay=0), step, [each.float() for each in args])
+
+
+def test_a_tail_that_is_never_updated_does_not_pass():
+    def whole_blocks(weights, gradient):
+        return weights - 1e-4 * gradient.float() * (torch.arange(len(weights)) < len(weights) // 64 * 64)
+
+    args, sizes = (normal(1024), normal(32, 32).flatten().bfloat16()), {1024: [1000]}
+    report = ulprit.verify(whole_blocks, lambda w, g: w - 1e-4 * g.float(), args, sizes=sizes, quiet=True)
+    assert report.verdict in ("unchecked", "bug")
+
+
+@SIXTEEN_BITS
+def test_a_scalar_may_be_rounded_to_the_inputs_format(dtype):
+    x, scale = normal(64, 64).to(dtype), torch.tensor(2.66, dtype=dtype)
+    ulprit.assert_correct(x.float() * scale.exp(), lambda x, scale: x.float() * scale.float().exp(), (x, scale))
 
 
 def test_an_average_that_never_moves_does_not_pass():
@@ -41,9 +59,14 @@ def test_a_wide_loss_that_drops_a_token_does_not_pass():
         return logits.float().log_softmax(-1)[:, :end, 0].sum(-1)
 
     args = (normal(8, 64, 100).bfloat16(),)
-    assert ulprit.verify(lambda logits: loss(logits, -1), loss, args, quiet=True).verdict == "bug"
+    assert ulprit.verify(lambda logits: loss(logits, -1), loss, args, quiet=True).verdict in ("unchecked", "bug")
     with pytest.raises(AssertionError):
         ulprit.assert_correct(loss(*args, -1), loss, args)
+
+
+def test_a_wide_loss_may_be_off_by_one_16_bit_rounding():
+    x, y = normal(2, 32, 64).bfloat16()
+    ulprit.assert_correct((x - y).square().float().mean(), lambda x, y: F.mse_loss(x.float(), y.float()), (x, y))
 
 
 def attention(q, k, v, dtype=torch.float32):

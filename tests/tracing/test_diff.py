@@ -517,14 +517,16 @@ def test_a_screened_call_is_not_called_rounding(diff, monkeypatch):
 
 
 def test_equal_batches_are_not_said_to_mix_their_rows(diff):
-    def training(forgets):
-        weight = W.clone().requires_grad_()
-        optimizer = torch.optim.AdamW([weight], 1e-2)
-        for rows in X.chunk(4):
+    def training(forgets, nn=torch.nn):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 4))
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        for rows, labels in zip(torch.randn(4, 64, 16), torch.randint(4, (4, 64)), strict=True):
+            loss = functional.cross_entropy(model(rows), labels)
             if not forgets:
                 optimizer.zero_grad()
-            (rows @ weight).square().mean().backward()
+            loss.backward()
             optimizer.step()
 
     text = str(diff(lambda: training(False), lambda: training(True)))
-    assert "the runs part at" in text and "rows of a batch" not in text
+    assert "The runs may do other things there" in text and "rows of a batch" not in text

@@ -190,7 +190,7 @@ class _Case:
             doubts = of_the_reference + doubts
         if doubts:
             reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
-            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example())
+            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example(), measure=suspect)
             return Outcome(Judgement.of(doubt), is_suspect=True, shortcuts=doubts)
         problem = wrong_result(
             suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"

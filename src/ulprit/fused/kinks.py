@@ -129,7 +129,8 @@ def with_subgradients(
     outcome = judge(mended)
     if not outcome.judgement.problems:
         return replace(outcome, judgement=replace(outcome.judgement, verdict=Verdict.ROUNDING))
-    if (measure := outcome.judgement.problems[0].measure) is None or measure.name not in open_ended:
+    measure = outcome.judgement.problems[0].measure
+    if outcome.is_suspect or measure is None or measure.name not in open_ended:
         return outcome
     forward = judge([*outputs[:-count], *(replace(each, value=None) for each in outputs[-count:])])
     if forward.judgement.verdict is Verdict.BUG:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ulprit.core.call import Output
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
-from ulprit.core.formats import FLOAT32, NARROW_DTYPES, Array, DType, Format, is_float, widen
+from ulprit.core.formats import BFLOAT16, NARROW_DTYPES, Array, DType, Format, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, narrowest
@@ -31,7 +31,7 @@ def as_a_cast(
     The cast of the inputs is made here too, since no band of first order holds where a steep function follows it.
     """
     own, given = narrowest([each.value for each in outputs]), narrowest(code.inputs)
-    if own is None or given is None or given.bits < FLOAT32.bits or (found := _beside(outputs, evaluate)) is None:
+    if own is None or given is None or given == BFLOAT16 or (found := _beside(outputs, evaluate)) is None:
         return outcome
     got, true = found
     if np.any(~np.isfinite(got) & (np.abs(true) < own.largest / 2)):  # a cast may be their cause, and is no excuse

@@ -16,7 +16,7 @@ from ulprit.containment import signals
 from ulprit.containment.failures import failure_of
 from ulprit.core.call import Output
 from ulprit.core.comparison import same_bits
-from ulprit.core.error_shape import is_the_same_error
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_the_same_error
 from ulprit.core.formats import Array, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.first_look import looked_at
@@ -57,6 +57,7 @@ Arguments = dict[int, Argument]
 class Trial:
     arguments: Arguments
     upstream: Upstream | None  # if gradients are judged
+    is_made_up: bool = False  # its values are unlike the given ones
 
 
 class Contract:
@@ -274,7 +275,8 @@ class Verification:
         nudge = partial(self._nudged, trial, outputs, before)
         reference = self._flat_reference(len(outputs))
         judge = partial(judged, nudge=nudge, weights=self._reference_weights, shortcuts=self._shortcuts)
-        outcome = judge(outputs, reference, before, trial.upstream, is_made_up=trial is not self._as_given)
+        is_tiny = trial is not self._as_given and any(_is_tiny(each.value) for each in outputs)
+        outcome = judge(outputs, reference, before, trial.upstream, is_made_up=trial.is_made_up or is_tiny)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _nudged(
@@ -322,27 +324,28 @@ class Verification:
         if first:
             self._notes.append(f"{REPEATS} runs on the given inputs gave {'different' if varies else 'the same'} bits.")
 
-    def _with(self, arguments: Arguments) -> Trial:
-        return replace(self._as_given, arguments={**self._given, **arguments})
+    def _with(self, arguments: Arguments, is_made_up: bool = False) -> Trial:
+        return Trial({**self._given, **arguments}, self._as_given.upstream, is_made_up)
 
     def _other_values(self) -> Iterator[tuple[str, Trial]]:
         for kind in inputs.VALUES:
             draws, ranges = np.random.default_rng(0), self._contract.ranges
             changed = {at: inputs.hostile(each.values, kind, draws, ranges.get(at)) for at, each in self._given.items()}
             if any(changed[at] is not each.values for at, each in self._given.items()):
-                yield kind, self._with({at: replace(each, values=changed[at]) for at, each in self._given.items()})
+                arguments = {at: replace(each, values=changed[at]) for at, each in self._given.items()}
+                yield kind, self._with(arguments, is_made_up=True)
         draws, spread = np.random.default_rng(0), {}
         for at, valid in self._contract.ranges.items():
             if (values := inputs.across(self._given[at].values, valid, draws)) is not None:
                 spread[at] = replace(self._given[at], values=values)
         if spread:
-            yield "values across their ranges", self._with(spread)
+            yield "values across their ranges", self._with(spread, is_made_up=True)
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
         shapes = [np.asarray(each.value).shape for each in outputs if not each.name.startswith(GRADIENT)]
         shapes = [each for each in shapes if self._gradients and np.prod(each) > 1]
         if shapes:
-            yield "a positive gradient from above", Trial(self._given, Upstream(is_positive=True))
+            yield "a positive gradient from above", Trial(self._given, Upstream(is_positive=True), is_made_up=True)
         if shapes and layouts and self._framework.has_strides:
             for label, _, _ in inputs.other_layouts(max(shapes, key=len)):
                 yield f"the gradient from above {label}", Trial(self._given, Upstream(layout=label))
@@ -386,8 +389,12 @@ def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
 
 def _without_summed_gradients(outputs: list[Output]) -> list[Output]:
     """Terms of one sign make 16-bit sums stall, also in PyTorch's own kernels, and no shape tells that from a fault."""
-    shapes = {each.value.shape for each in outputs if each.value is not None and not each.name.startswith(GRADIENT)}
-    return [each if each.value is None or each.value.shape in shapes else Output(each.name, None) for each in outputs]
+    sizes = {each.value.size for each in outputs if each.value is not None and not each.name.startswith(GRADIENT)}
+    return [each if each.value is None or each.value.size in sizes else Output(each.name, None) for each in outputs]
+
+
+def _is_tiny(values: Array | None) -> bool:
+    return values is not None and values.size < ENOUGH_ELEMENTS
 
 
 def _resized(argument: Argument, length: int, other: int) -> Argument:

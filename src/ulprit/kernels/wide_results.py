@@ -5,21 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ulprit.core.call import Output
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
-from ulprit.core.formats import BFLOAT16, FLOAT32, Array, is_float
+from ulprit.core.formats import FLOAT32, Array, Format, is_float
 from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, narrowest
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 Judge = Callable[[Sequence[Output], Code], Outcome]
+DOUBT = (
+    "it errs by more than its dtype's rounding. Steps in its inputs' 16 bits could be the cause, and so could a "
+    "mistake. Give it those inputs in float32, or write its casts into the reference"
+)
 
 
 def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge) -> Outcome:
-    """Wide results are also judged as if all inputs were wide. Errors that could be 16-bit roundings still pass,
-    unless they are too few to have a shape, or a wide input suggests wide steps and nothing shows narrow ones.
+    """Wide results are also judged as if all inputs were wide. That can withhold a pass, and never accuses.
 
-    Beside a 16-bit result, such as an activation beside its weight's gradient, only a mistake's direction counts.
+    A scalar that is rounded to 16 bits errs just as a mistake does, so no direction is proof here.
     """
     is_wide = [_is_wide(each.value) for each in outputs]
     if code.floor is None or code.floor.bits >= FLOAT32.bits or not any(is_wide):
@@ -31,27 +36,23 @@ def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge) -> 
     outcome = judge(outputs, code)
     if not strict.judgement.problems or outcome.judgement.verdict is Verdict.BUG:
         return outcome
-    if strict.has_a_direction:
-        return strict
-    if any(is_float(each.value) and not _is_wide(each.value) for each in outputs):
-        return outcome
-    problem = strict.judgement.problems[0]
+    problem, has_a_wide_input = strict.judgement.problems[0], any(_is_wide(x) and x.size > 1 for x in code.inputs)
+    is_slight = _is_one_rounding(problem, code.floor)
     if strict.judgement.verdict is Verdict.BUG:
-        return strict if problem.measure and code.persists(problem.measure.name, 8 * BFLOAT16.u) else _in_doubt(problem)
-    has_no_shape = all(each.value is None or each.value.size < ENOUGH_ELEMENTS for each in chosen)
-    is_open = has_no_shape or any(_is_wide(each) and each.size > 1 for each in code.inputs)
-    return _in_doubt(problem) if strict.is_suspect and is_open else outcome
+        is_open = has_a_wide_input or not is_slight
+    else:  # the errors could be a narrow format's, which a 16-bit result beside them suggests
+        has_no_shape = all(each.value is None or each.value.size < ENOUGH_ELEMENTS for each in chosen)
+        is_alone = all(_is_wide(each.value) for each in outputs if is_float(each.value))
+        is_open = strict.is_suspect and is_alone and (has_a_wide_input or (has_no_shape and not is_slight))
+    doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, DOUBT, problem.example)
+    return Outcome(Judgement.of(doubt), is_suspect=True) if is_open else outcome
 
 
 def _is_wide(array: Array | None) -> bool:
     return (own := narrowest([array])) is not None and own.bits >= FLOAT32.bits
 
 
-def _in_doubt(problem: Problem) -> Outcome:
-    reason = (
-        "it errs by more than its dtype's rounding. Steps in its inputs' 16 bits could be the cause, and so could a "
-        "mistake. If the kernel has such steps, write them into the reference"
-    )
-    return Outcome(
-        Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)), is_suspect=True
-    )
+def _is_one_rounding(problem: Problem, narrow: Format) -> bool:
+    """Whether no element is off by more than an ULP of the narrow format."""
+    measure = problem.measure
+    return measure is not None and not np.any(measure.wrong & ~(measure.error <= narrow.ulp(np.abs(measure.expected))))
