@@ -516,17 +516,31 @@ def test_a_screened_call_is_not_called_rounding(diff, monkeypatch):
     assert report.coverage.verdicts["screened"] == 2
 
 
-def test_equal_batches_are_not_said_to_mix_their_rows(diff):
-    def training(forgets, nn=torch.nn):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 4))
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-        for rows, labels in zip(torch.randn(4, 64, 16), torch.randint(4, (4, 64)), strict=True):
-            loss = functional.cross_entropy(model(rows), labels)
-            if not forgets:
-                optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+def trained(forgets=False, **options):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(16, 32), torch.nn.LayerNorm(32), torch.nn.GELU(), torch.nn.Linear(32, 4)
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, **options)
+    for rows, labels in zip(torch.randn(4, 64, 16), torch.randint(4, (4, 64)), strict=True):
+        loss = functional.cross_entropy(model(rows), labels)
+        if not forgets:
+            optimizer.zero_grad()
+        loss.backward(), optimizer.step()
 
-    text = str(diff(lambda: training(False), lambda: training(True)))
-    assert "The runs may do other things there" in text and "rows of a batch" not in text
+
+def test_equal_batches_are_not_said_to_mix_their_rows(diff):
+    text = str(diff(trained, lambda: trained(forgets=True)))
+    assert "the runs part at" in text and "rows of a batch" not in text
+
+
+@pytest.mark.parametrize("way", ["foreach", "fused"])
+def test_an_optimiser_on_lists_is_not_compared_with_another_tensor_of_a_loop(diff, way):
+    report = diff(trained, lambda: trained(**{way: True}))
+    assert report.verdict == "unchecked" and all(each["size"] < 1e-5 for each in report.facts["divergences"])
+
+
+def test_a_batch_norm_that_moves_a_row_only_a_little_is_not_called_rounding():
+    torch.manual_seed(0)
+    norm = torch.nn.BatchNorm2d(16, track_running_stats=False, dtype=torch.bfloat16)
+    report = ulprit.batch_dependence(norm, (torch.randn(8, 16, 64, 64).bfloat16(),), quiet=True)
+    assert report.verdict == "unchecked" and "may combine rows" in str(report)

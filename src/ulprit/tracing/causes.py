@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -262,7 +263,10 @@ def _combining(found: Divergence, a: Entry, b: Entry) -> Divergence:
 
 def _of_the_batch(found: Divergence, a: Entry, b: Entry) -> Divergence:
     is_unrounded = a.verdict is b.verdict is Verdict.EXACT
-    if is_unrounded or a.signature.outputs[:1] == b.signature.outputs[:1] or not _is_small(found.size, [a, b]):
+    # An array that does not grow with the batch, like a batch norm's mean, is taken over its rows.
+    pairs = enumerate(zip(a.signature.outputs, b.signature.outputs, strict=False))
+    is_shared = any(one == other and (at == 0 or math.prod(one[1]) > 2) for at, (one, other) in pairs)
+    if is_unrounded or is_shared or not _is_small(found.size, [a, b]):
         return _combining(found, a, b)
     guess = _guess(a)
     return replace(

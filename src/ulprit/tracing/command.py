@@ -93,6 +93,8 @@ def of_traces(
             if not unlike and (beyond or any(other_parts(comparison)))
             else equal
         )
+        if equal == question.if_equal and all(trace.matters.sum() > paired for trace in (first, second)):
+            equal = "the calls that both runs make agree in every bit"
         answer = f"{equal}{', as far as both traces go' * bool(cut)} ({plural(paired + unordered, 'call')} compared)."
         ledger = _answer([], " ".join([answer, *unsettled[:1]]), closing)
         ledger.facts.update(doubts=unsettled, is_answered=not cut)

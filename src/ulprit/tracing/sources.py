@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -16,6 +17,7 @@ from ulprit.verdicts import Verdict
 
 MOST_SOURCES = 200  # of each origin
 LONGEST_STRETCH = 256  # calls of one gap that are looked at
+ON_LISTS = re.compile(r"\._(foreach_|fused_(ada|sgd))")
 # By bits of a dtype's name: its unit roundoff, and the factor by which a few sound ops rarely enlarge a difference.
 # They only choose which places are pointed out. No verdict rests on them.
 GROWTH = {"16": (2.0**-8, 8), "32": (2.0**-24, 128), "64": (2.0**-53, 128)}
@@ -58,6 +60,11 @@ class _Side:
 
     def last_calls(self, gaps: Array) -> Array:
         return np.asarray(self.alone[np.searchsorted(self.gaps, gaps, "right") - 1])
+
+    def are_on_lists(self, gaps: Array) -> Array:
+        """Whether the last call of each works on a list of tensors, as an optimiser's step does."""
+        known = np.array([bool(ON_LISTS.search(each.op)) for each in self.trace.signatures])
+        return np.asarray(known[self.trace.columns["signature"][self.last_calls(gaps)]])
 
     def handed(self, calls: Array, sizes: Array) -> float:
         """The largest difference among their inputs."""
@@ -186,6 +193,8 @@ def _gaps(comparison: Comparison, sides: list[_Side], differs: Array) -> Iterato
         pairs, slots = np.nonzero(comparison.inputs_differ & (read >= 0))
         leaves[read[pairs, slots]], size[read[pairs, slots][::-1]] = True, comparison.size[pairs[::-1]]
     on_both = np.intersect1d(sides[0].gaps, sides[1].gaps)
+    # The first result of a call on a list of tensors is not the one that a loop over them ends with.
+    on_both = on_both[sides[0].are_on_lists(on_both) == sides[1].are_on_lists(on_both)]
     for piece in np.array_split(on_both, 1 + len(on_both) // 2**15) if on_both.size else ():
         a, b = (side.trace.records(side.last_calls(piece)) for side in sides)
         leaves[piece] |= ~is_read[piece] & (a["outputs"]["whole"][:, 0] != b["outputs"]["whole"][:, 0])
