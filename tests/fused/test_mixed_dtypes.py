@@ -64,6 +64,15 @@ def test_a_wide_loss_that_drops_a_token_does_not_pass():
         ulprit.assert_correct(loss(*args, -1), loss, args)
 
 
+def test_a_16_bit_gradient_does_not_excuse_a_wide_loss():
+    def by_all_tokens(x, y):
+        return F.cross_entropy(x.float(), y, reduction="sum") / len(y)
+
+    args = normal(32, 100).bfloat16(), torch.arange(32).index_fill(0, torch.tensor([3]), -100)
+    report = ulprit.verify(by_all_tokens, lambda x, y: F.cross_entropy(x.float(), y), args, gradients=True, quiet=True)
+    assert report.verdict in ("unchecked", "bug")
+
+
 def test_a_wide_loss_may_be_off_by_one_16_bit_rounding():
     x, y = normal(2, 32, 64).bfloat16()
     ulprit.assert_correct((x - y).square().float().mean(), lambda x, y: F.mse_loss(x.float(), y.float()), (x, y))

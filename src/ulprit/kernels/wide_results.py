@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulprit.core.call import Output
-from ulprit.core.error_shape import ENOUGH_ELEMENTS
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_share
 from ulprit.core.formats import FLOAT32, Array, Format, is_float
 from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, narrowest
@@ -40,10 +40,10 @@ def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge) -> 
     is_slight = _is_one_rounding(problem, code.floor)
     if strict.judgement.verdict is Verdict.BUG:
         is_open = has_a_wide_input or not is_slight
-    else:  # the errors could be a narrow format's, which a 16-bit result beside them suggests
+    else:  # the errors could be a narrow format's. Beside a 16-bit result, a wide input says nothing of the steps
         has_no_shape = all(each.value is None or each.value.size < ENOUGH_ELEMENTS for each in chosen)
         is_alone = all(_is_wide(each.value) for each in outputs if is_float(each.value))
-        is_open = strict.is_suspect and is_alone and (has_a_wide_input or (has_no_shape and not is_slight))
+        is_open = strict.is_suspect and ((is_alone and has_a_wide_input) or (has_no_shape and not is_slight))
     doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, DOUBT, problem.example)
     return Outcome(Judgement.of(doubt), is_suspect=True) if is_open else outcome
 
@@ -53,6 +53,8 @@ def _is_wide(array: Array | None) -> bool:
 
 
 def _is_one_rounding(problem: Problem, narrow: Format) -> bool:
-    """Whether no element is off by more than an ULP of the narrow format."""
-    measure = problem.measure
-    return measure is not None and not np.any(measure.wrong & ~(measure.error <= narrow.ulp(np.abs(measure.expected))))
+    """Whether all elements are off by one share, of at most u, as under a rounded scalar. A few need not agree."""
+    if (measure := problem.measure) is None:
+        return False
+    is_small = not np.any(measure.wrong & ~(measure.error <= narrow.u * np.abs(measure.expected)))
+    return is_small and (measure.got.size < ENOUGH_ELEMENTS or is_one_share(measure))
