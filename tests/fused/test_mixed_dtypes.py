@@ -39,9 +39,11 @@ def test_a_tail_that_is_never_updated_does_not_pass():
 
 
 @SIXTEEN_BITS
-def test_a_scalar_may_be_rounded_to_the_inputs_format(dtype):
+def test_a_rounded_scalar_is_not_accused_and_passes_once_the_reference_has_it(dtype):
     x, scale = normal(64, 64).to(dtype), torch.tensor(2.66, dtype=dtype)
-    ulprit.assert_correct(x.float() * scale.exp(), lambda x, scale: x.float() * scale.float().exp(), (x, scale))
+    ulprit.assert_correct(x.float() * scale.exp(), lambda x, scale: x.float() * scale.exp(), (x, scale))
+    with pytest.raises(AssertionError, match=r"^unchecked"):
+        ulprit.assert_correct(x.float() * scale.exp(), lambda x, scale: x.float() * scale.float().exp(), (x, scale))
 
 
 def test_an_average_that_never_moves_does_not_pass():
@@ -73,9 +75,19 @@ def test_a_16_bit_gradient_does_not_excuse_a_wide_loss():
     assert report.verdict in ("unchecked", "bug")
 
 
-def test_a_wide_loss_may_be_off_by_one_16_bit_rounding():
-    x, y = normal(2, 32, 64).bfloat16()
-    ulprit.assert_correct((x - y).square().float().mean(), lambda x, y: F.mse_loss(x.float(), y.float()), (x, y))
+def test_a_small_mistake_in_a_wide_loss_does_not_pass():
+    x, y = normal(512, 100).bfloat16(), torch.arange(512) % 100
+    with pytest.raises(AssertionError, match=r"^unchecked"):
+        ulprit.assert_correct(F.cross_entropy(x[1:].float(), y[1:]), lambda x: F.cross_entropy(x.float(), y), (x,))
+
+
+def test_a_16_bit_copy_shows_no_cast_of_the_master_weights():
+    def step(weights, gradient, rate=1e-4):
+        return (new := weights - rate * gradient), new.bfloat16()
+
+    args = tuple(normal(2, 4096))
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(step(*args, rate=0), step, args)
 
 
 def attention(q, k, v, dtype=torch.float32):

@@ -58,17 +58,11 @@ def may_be_smooth(measure: Measure) -> bool:
 
 def is_one_factor(measure: Measure) -> bool:
     """Whether small and large values are off by the same share. Cancellation and approximations vary with the value."""
-    values = _relative_errors(measure)[0]
+    values, relative = _relative_errors(measure)
     if values.size < ENOUGH_ELEMENTS or np.quantile(np.abs(values), 0.9) < 4 * np.quantile(np.abs(values), 0.1):
         return False
-    return is_one_share(measure)
-
-
-def is_one_share(measure: Measure) -> bool:
-    """Whether nearly all elements are off by the same share of their value."""
-    relative = _relative_errors(measure)[1]
-    usual = np.median(relative.real) if relative.size else 0.0
-    return bool(usual and np.quantile(np.abs(relative - usual), 0.9) < SMOOTH * abs(usual))
+    usual = np.median(relative.real)
+    return bool(np.quantile(np.abs(relative - usual), 0.9) < SMOOTH * abs(usual))
 
 
 def is_noise(measure: Measure) -> bool:

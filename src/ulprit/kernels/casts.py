@@ -18,6 +18,7 @@ from ulprit.fused.judge import Outcome, narrowest
 from ulprit.fused.noise import Evaluation, Model, Noise
 from ulprit.fused.shortcuts import narrow_steps
 from ulprit.kernels.frameworks import framework_of, to_host
+from ulprit.kernels.wide_results import in_doubt
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 Judge = Callable[[Sequence[Output], Sequence[Any], Code], Outcome]
@@ -46,7 +47,9 @@ def as_a_cast(
         return outcome if outcome.has_a_direction else _imprecise(outcome, narrow, given, "result is")
     other = judge(cast, _rounded(args, dtype), code)
     if not other.judgement.problems:
-        return _imprecise(outcome, narrow, given, "inputs and result are")
+        if narrow.holds(got).all():
+            return _imprecise(outcome, narrow, given, "inputs and result are")
+        other = in_doubt(outcome)  # a wider result beside the narrow ones shows no cast
     is_open = outcome.judgement.verdict is Verdict.BUG and other.judgement.verdict is Verdict.UNCHECKED
     return replace(other, is_suspect=True) if is_open else outcome
 

@@ -275,7 +275,7 @@ class Verification:
         nudge = partial(self._nudged, trial, outputs, before)
         reference = self._flat_reference(len(outputs))
         judge = partial(judged, nudge=nudge, weights=self._reference_weights, shortcuts=self._shortcuts)
-        is_tiny = trial is not self._as_given and any(_is_tiny(each.value) for each in outputs)
+        is_tiny = trial is not self._as_given and all(_is_tiny(each.value) for each in outputs)
         outcome = judge(outputs, reference, before, trial.upstream, is_made_up=trial.is_made_up or is_tiny)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
@@ -389,12 +389,13 @@ def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
 
 def _without_summed_gradients(outputs: list[Output]) -> list[Output]:
     """Terms of one sign make 16-bit sums stall, also in PyTorch's own kernels, and no shape tells that from a fault."""
-    sizes = {each.value.size for each in outputs if each.value is not None and not each.name.startswith(GRADIENT)}
-    return [each if each.value is None or each.value.size in sizes else Output(each.name, None) for each in outputs]
+    sizes = [0 if each.value is None else each.value.size for each in outputs]
+    largest = max(size for each, size in zip(outputs, sizes, strict=True) if not each.name.startswith(GRADIENT))
+    return [each if size == largest else Output(each.name, None) for each, size in zip(outputs, sizes, strict=True)]
 
 
 def _is_tiny(values: Array | None) -> bool:
-    return values is not None and values.size < ENOUGH_ELEMENTS
+    return values is None or values.size < ENOUGH_ELEMENTS
 
 
 def _resized(argument: Argument, length: int, other: int) -> Argument:

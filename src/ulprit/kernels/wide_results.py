@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ulprit.core.call import Output
-from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_one_share
-from ulprit.core.formats import FLOAT32, Array, Format, is_float
+from ulprit.core.error_shape import ENOUGH_ELEMENTS
+from ulprit.core.formats import FLOAT32, Array, is_float
 from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, narrowest
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 Judge = Callable[[Sequence[Output], Code], Outcome]
 DOUBT = (
-    "it errs by more than its dtype's rounding. Steps in its inputs' 16 bits could be the cause, and so could a "
-    "mistake. Give it those inputs in float32, or write its casts into the reference"
+    "it errs by more than its dtype's rounding. 16-bit steps could be the cause, and so could a mistake. "
+    "Check it with all inputs and results in float32, or write its casts into the reference"
 )
 
 
@@ -36,25 +34,19 @@ def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge) -> 
     outcome = judge(outputs, code)
     if not strict.judgement.problems or outcome.judgement.verdict is Verdict.BUG:
         return outcome
-    problem, has_a_wide_input = strict.judgement.problems[0], any(_is_wide(x) and x.size > 1 for x in code.inputs)
-    is_slight = _is_one_rounding(problem, code.floor)
-    if strict.judgement.verdict is Verdict.BUG:
-        is_open = has_a_wide_input or not is_slight
-    else:  # the errors could be a narrow format's. Beside a 16-bit result, a wide input says nothing of the steps
-        has_no_shape = all(each.value is None or each.value.size < ENOUGH_ELEMENTS for each in chosen)
-        is_alone = all(_is_wide(each.value) for each in outputs if is_float(each.value))
-        is_open = strict.is_suspect and ((is_alone and has_a_wide_input) or (has_no_shape and not is_slight))
-    doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, DOUBT, problem.example)
-    return Outcome(Judgement.of(doubt), is_suspect=True) if is_open else outcome
+    has_no_shape = all(each.value is None or each.value.size < ENOUGH_ELEMENTS for each in chosen)
+    # A wide input suggests wide steps, unless a 16-bit result stands beside the wide ones.
+    is_alone = all(_is_wide(each.value) for each in outputs if is_float(each.value))
+    may_be_wide = is_alone and any(_is_wide(each) and each.size > 1 for each in code.inputs)
+    if strict.judgement.verdict is Verdict.BUG or (strict.is_suspect and (has_no_shape or may_be_wide)):
+        return in_doubt(strict)
+    return outcome
+
+
+def in_doubt(misfit: Outcome) -> Outcome:
+    doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, DOUBT, misfit.judgement.problems[0].example)
+    return Outcome(Judgement.of(doubt), is_suspect=True)
 
 
 def _is_wide(array: Array | None) -> bool:
     return (own := narrowest([array])) is not None and own.bits >= FLOAT32.bits
-
-
-def _is_one_rounding(problem: Problem, narrow: Format) -> bool:
-    """Whether all elements are off by one share, of at most u, as under a rounded scalar. A few need not agree."""
-    if (measure := problem.measure) is None:
-        return False
-    is_small = not np.any(measure.wrong & ~(measure.error <= narrow.u * np.abs(measure.expected)))
-    return is_small and (measure.got.size < ENOUGH_ELEMENTS or is_one_share(measure))

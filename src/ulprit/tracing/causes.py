@@ -263,9 +263,10 @@ def _combining(found: Divergence, a: Entry, b: Entry) -> Divergence:
 
 def _of_the_batch(found: Divergence, a: Entry, b: Entry) -> Divergence:
     is_unrounded = a.verdict is b.verdict is Verdict.EXACT
-    # An array that does not grow with the batch, like a batch norm's mean, is taken over its rows.
-    pairs = enumerate(zip(a.signature.outputs, b.signature.outputs, strict=False))
-    is_shared = any(one == other and (at == 0 or math.prod(one[1]) > 2) for at, (one, other) in pairs)
+    # A batch norm returns a mean only if it has taken one. Instance norms are batch norms whose means grow.
+    at = int("batch_norm" in op_name(a.signature))
+    own, other = (each.signature.outputs[at : at + 1] for each in (a, b))
+    is_shared = own == other and any(math.prod(shape) for _, shape in own)
     if is_unrounded or is_shared or not _is_small(found.size, [a, b]):
         return _combining(found, a, b)
     guess = _guess(a)
