@@ -99,3 +99,13 @@ WITH_NAN = {
 @pytest.mark.parametrize("function", WITH_NAN.values(), ids=WITH_NAN)
 def test_nan_has_its_place_in_xlas_orders(function):
     assert verdicts(function, ODD)[0] in ("exact", "rounding")
+
+
+@pytest.mark.parametrize(("turns", "verdict"), [(100, "rounding"), (200, "unchecked")])
+def test_only_a_long_scan_is_cut_short(monkeypatch, turns, verdict):
+    def decayed(x):
+        return jax.lax.scan(lambda carry, _: (carry * 0.99, None), x, length=turns)[0]
+
+    monkeypatch.setattr("ulprit.jaxprs.interpreter.SCAN_SECONDS", 0.0)
+    x = np.float32([1, 2, 3])
+    assert judged(jax.make_jaxpr(decayed)(x), [x], [decayed(x)]).judgement.verdict == verdict

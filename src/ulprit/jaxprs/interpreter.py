@@ -23,6 +23,7 @@ CALLS = frozenset(
     ["jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"]
 )
 LOOP_SECONDS = 3.0
+SCAN_SECONDS, FREE_TURNS = 20.0, 128  # a scan over a model's layers is never cut short
 
 
 @dataclass
@@ -30,6 +31,12 @@ class Notes:
     """What evaluations learn about a jaxpr."""
 
     on_trust: set[str] = field(default_factory=set)  # primitives without a definition, which JAX itself evaluated
+    scan_seconds: float = 0.0  # of all runs together, in the turns after the first few
+
+    def require_time(self) -> None:
+        if self.scan_seconds > SCAN_SECONDS:
+            raise NoJudgement(f"its scans take the reference over {SCAN_SECONDS:g} s", Kind.INCONCLUSIVE)
+
     bits: dict[Hashable, Array] = field(default_factory=dict)  # random ones, which every run would draw alike
 
 
@@ -229,8 +236,11 @@ def _scan(p: dict[str, Any], args: list[Any], run: _Run, equation: Any) -> list[
     if any(is_opaque(each.aval) for each in equation.outvars[count:]):
         raise NoJudgement("it stacks random keys in a scan")
     stacked = [_typed(np.zeros(each.aval.shape), each.aval) for each in equation.outvars[count:]]
-    for at in range(p["length"])[:: -1 if p["reverse"] else 1]:
+    for turn, at in enumerate(range(p["length"])[:: -1 if p["reverse"] else 1]):
+        run.notes.require_time()
+        start = clock.process_time()
         results = _run(p["jaxpr"], [*constants, *carry, *(each[at] for each in sequences)], run)
+        run.notes.scan_seconds += (clock.process_time() - start) * (turn >= FREE_TURNS)
         carry = results[:count]
         for stack, result in zip(stacked, results[count:], strict=True):
             stack[at] = result

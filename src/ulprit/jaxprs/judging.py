@@ -14,6 +14,7 @@ from ulprit.core.ball import distance
 from ulprit.core.call import Output
 from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.problems import misfit
+from ulprit.core.rule import NoJudgement
 from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, judge_function
 from ulprit.fused.noise import Evaluation, Model, Noise
@@ -26,9 +27,13 @@ def judged(jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> Outcome
     values = [None if is_opaque(each) or each.dtype == jax.dtypes.float0 else to_numbers(each) for each in results]
     outputs, notes = list(map(Output, names, values)), Notes()
     plain = partial(evaluate, jaxpr, inputs, notes=notes)
-    outcome = _judged(outputs, plain)
-    if outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
-        outcome = _with_flushing(outputs, plain, outcome)
+    try:
+        outcome = _judged(outputs, plain)
+        if outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
+            outcome = _with_flushing(outputs, plain, outcome)
+        notes.require_time()  # a band that lacks some of its runs is too narrow
+    except NoJudgement as refusal:
+        return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
     if notes.on_trust and not outcome.judgement.problems:
         trusted = " and ".join(sorted(notes.on_trust))
         reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"
