@@ -145,6 +145,12 @@ def test_results_that_any_format_holds_show_no_cast():
         ulprit.assert_correct(x, lambda x: F.rms_norm(x, (64,), eps=1e-3), (x,))
 
 
+def test_a_lost_bias_is_not_taken_for_a_narrow_accumulator():
+    x, weight, bias = normal(64, 768), normal(128, 768) / 48, normal(128) / 48
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(F.linear(x.bfloat16(), weight.bfloat16()).float(), F.linear, (x, weight, bias))
+
+
 def test_a_quantiser_shows_no_cast():
     def quantised(x, highest=127):
         return (x * 32).round().clamp(-128, highest) / 32

@@ -195,16 +195,18 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
     fit = replace(fit, measure=replace(fit.measure, allowance=errors.deviation))
     if stands_out(fit.measure) or spares_many(fit.measure) or fit.guess() is not None:
         return False
+    has_lost_terms = is_of_few_terms(errors.scores) or has_offsets(errors.scores)
     if narrow == format_of(fit.measure.got.dtype):
         if (persists := fit.code.persists(fit.measure.name, 8 * narrow.u)) is not None:
             return not persists
         # A softmax's or a norm's radius adds up worst cases, so its band says little about the size.
-        is_patterned = fit.is_a_trend or is_of_few_terms(errors.scores) or has_offsets(errors.scores)
-        is_open = is_patterned or _has_hidden_steps(fit.band) or fit.leans()
+        is_open = fit.is_a_trend or has_lost_terms or _has_hidden_steps(fit.band) or fit.leans()
         return True if is_noise(fit.measure) and not is_open else None
     if narrow == FLOAT16 and has_bfloat16_bits(fit.measure):
         return False
     is_shown = _without_a_likeness(fit, narrow)
+    if is_shown and has_lost_terms:
+        return None
     return is_shown if narrow == FLOAT16 else bool(is_shown)  # a sum in bfloat16 is so poor that any error fits it
 
 
