@@ -81,6 +81,16 @@ def test_a_small_mistake_in_a_wide_loss_does_not_pass():
         ulprit.assert_correct(F.cross_entropy(x[1:].float(), y[1:]), lambda x: F.cross_entropy(x.float(), y), (x,))
 
 
+def test_a_right_result_beside_a_wide_loss_does_not_excuse_it():
+    def loss(x, scale=1.0):
+        return scale * F.cross_entropy(x.float(), torch.arange(512) % 100), x.float().logsumexp(1)
+
+    x = normal(512, 100).bfloat16()
+    ulprit.assert_correct(loss(x), loss, (x,))
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(loss(x, 1.01), loss, (x,))
+
+
 def test_a_16_bit_copy_shows_no_cast_of_the_master_weights():
     def step(weights, gradient, rate=1e-4):
         return (new := weights - rate * gradient), new.bfloat16()

@@ -68,7 +68,7 @@ def judged(
     nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
     shortcuts: Sequence[str] = (),
-    is_made_up: bool = False,
+    strict_from: float = 0,
 ) -> Outcome:
     """Raises only what the reference raises on these arguments, and `UsageError`."""
     raised: list[Exception] = []
@@ -89,9 +89,7 @@ def judged(
         inputs = inputs_of(args)
         floor = narrowest([*inputs, *(each.value for each in outputs)])
         code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
-        # On made-up values like ±1, 16-bit roundings all go one way, and look like a mistake.
-        judge = partial(_judged, reference)
-        outcome = judge(outputs, code) if is_made_up else in_their_own_format(outputs, code, judge)
+        outcome = in_their_own_format(outputs, code, partial(_judged, reference), strict_from)
         if outcome.judgement.problems:
             return as_a_cast(outcome, outputs, reference.evaluate, args, code, judged_on)
         return _with_its_dtypes(outcome, outputs, reference, code)

@@ -275,8 +275,9 @@ class Verification:
         nudge = partial(self._nudged, trial, outputs, before)
         reference = self._flat_reference(len(outputs))
         judge = partial(judged, nudge=nudge, weights=self._reference_weights, shortcuts=self._shortcuts)
-        is_tiny = trial is not self._as_given and all(_is_tiny(each.value) for each in outputs)
-        outcome = judge(outputs, reference, before, trial.upstream, is_made_up=trial.is_made_up or is_tiny)
+        # On made-up values like ±1, or in a result cut to a few elements, 16-bit roundings look like a mistake.
+        strict_from = np.inf if trial.is_made_up else 0 if trial is self._as_given else ENOUGH_ELEMENTS
+        outcome = judge(outputs, reference, before, trial.upstream, strict_from=strict_from)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _nudged(
@@ -392,10 +393,6 @@ def _without_summed_gradients(outputs: list[Output]) -> list[Output]:
     sizes = [0 if each.value is None else each.value.size for each in outputs]
     largest = max(size for each, size in zip(outputs, sizes, strict=True) if not each.name.startswith(GRADIENT))
     return [each if size == largest else Output(each.name, None) for each, size in zip(outputs, sizes, strict=True)]
-
-
-def _is_tiny(values: Array | None) -> bool:
-    return values is None or values.size < ENOUGH_ELEMENTS
 
 
 def _resized(argument: Argument, length: int, other: int) -> Argument:

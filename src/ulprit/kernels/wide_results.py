@@ -19,27 +19,35 @@ DOUBT = (
 )
 
 
-def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge) -> Outcome:
-    """Wide results are also judged as if all inputs were wide. That can withhold a pass, and never accuses.
+def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge, fewest: float) -> Outcome:
+    """Wide results with at least `fewest` elements are also judged as if all inputs were wide.
 
-    A scalar that is rounded to 16 bits errs just as a mistake does, so no direction is proof here.
+    That can withhold a pass, and never accuses: a scalar that is rounded to 16 bits errs just as a mistake does.
     """
-    is_wide = [_is_wide(each.value) for each in outputs]
-    if code.floor is None or code.floor.bits >= FLOAT32.bits or not any(is_wide):
+    sizes = {each.name: each.value.size for each in outputs if each.value is not None and _is_wide(each.value)}
+    wide = {name for name, size in sizes.items() if size >= fewest}
+    if code.floor is None or code.floor.bits >= FLOAT32.bits or not wide:
         return judge(outputs, code)
-    chosen = [each if wide else Output(each.name, None) for each, wide in zip(outputs, is_wide, strict=True)]
-    strict = judge(chosen, replace(code, floor=FLOAT32))
-    if not strict.judgement.problems and all(is_wide):
+
+    def strictly(names: set[str]) -> Outcome:
+        chosen = [each if each.name in names else Output(each.name, None) for each in outputs]
+        return judge(chosen, replace(code, floor=FLOAT32))
+
+    strict = strictly(wide)
+    if not strict.judgement.problems and len(wide) == len(outputs):
         return strict
     outcome = judge(outputs, code)
     if not strict.judgement.problems or outcome.judgement.verdict is Verdict.BUG:
         return outcome
-    has_no_shape = all(each.value is None or each.value.size < ENOUGH_ELEMENTS for each in chosen)
     # A wide input suggests wide steps, unless a 16-bit result stands beside the wide ones.
     is_alone = all(_is_wide(each.value) for each in outputs if is_float(each.value))
     may_be_wide = is_alone and any(_is_wide(each) and each.size > 1 for each in code.inputs)
-    if strict.judgement.verdict is Verdict.BUG or (strict.is_suspect and (has_no_shape or may_be_wide)):
+    if strict.judgement.verdict is Verdict.BUG or (strict.is_suspect and may_be_wide):
         return in_doubt(strict)
+    if shapeless := {name for name in wide if sizes[name] < ENOUGH_ELEMENTS}:
+        own = strict if shapeless == wide else strictly(shapeless)
+        if own.is_suspect or own.judgement.verdict is Verdict.BUG:
+            return in_doubt(own)
     return outcome
 
 
