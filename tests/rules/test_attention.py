@@ -238,3 +238,12 @@ def test_fast_paths_pass(dtype, options):
         report = checked(program, x.to(dtype))
         assert not accusations(report), str(report)
         assert "aten._transformer_encoder_layer_fwd.default" in {each["op"] for each in report.to_json()["ops"]}
+
+
+@pytest.mark.parametrize("has_a_gradient", [False, True])
+def test_a_row_that_a_finite_mask_hides_does_not_pass_with_a_gradient(has_a_gradient):
+    torch.manual_seed(0)
+    (q, k, v, g), mask = torch.randn(4, 1, 2, 32, 16), torch.zeros(32, 32)
+    mask[0] = -1e9
+    g[:, :, 0] *= has_a_gradient
+    assert ("cannot hold the weights' sum" in str(checked(both_passes, q, k, v, g, attn_mask=mask))) == has_a_gradient

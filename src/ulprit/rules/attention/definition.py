@@ -15,11 +15,17 @@ from ulprit.core.arithmetic import Sums
 from ulprit.core.ball import Ball
 from ulprit.core.comparison import BLOCK_ELEMENTS
 from ulprit.core.formats import BFLOAT16, Array, widen
+from ulprit.core.rule import NoJudgement
 from ulprit.core.sums import BAND_WIDTH, accumulation_error
 from ulprit.rules.attention.weights import CUBIC_EXP_ERROR, EXP_ULPS, Kernel, WeightedSum, Weights, current_kernel
+from ulprit.verdicts import Kind
 
 FEWEST_ROWS = 64  # of a block, so that its matrix products stay efficient
 LINEAR_SCATTER = 1 / BAND_WIDTH  # beyond this the exponential is not linear over the band, and errors count as drift
+LOST_SUM = (
+    "a row that gets a gradient has only scores far below zero, as where a mask of −1e9 hides every key. Its saved "
+    "log-sum-exp cannot hold the weights' sum, so the gradients may be many times too large. Compare the math backend"
+)
 
 
 @dataclass(frozen=True)
@@ -196,6 +202,8 @@ class Attention:
             level = true_level if levels is None else _natural(block.rows_of(levels)[..., None], true_level)
             level = np.where(seen.any(-1, keepdims=True), level, 0.0)
             p, g_rows, v = _exponentiated(kernel, scores, level), block.rows_of(g), block.shared(self.v)
+            if levels is not None and np.any(_has_lost_its_sum(kernel, level, seen) & g_rows.any(-1, keepdims=True)):
+                raise NoJudgement(LOST_SUM, Kind.INCONCLUSIVE)
             if levels is None:
                 with kernel.wide.applied():
                     adding = accumulation_error(keys, np.ones(()), lambda _: np.ones(()))
@@ -249,6 +257,11 @@ def _natural(saved: Array, true: Array) -> Array:
     """Some ROCm kernels save their log-sum-exps in base 2."""
     converted = saved * math.log(2)
     return converted if np.all(np.abs(converted - true) <= 2.0**-6 * np.abs(true), where=np.isfinite(true)) else saved
+
+
+def _has_lost_its_sum(kernel: Kernel, level: Array, seen: Array) -> Array:
+    """Rows whose level is so far below zero that one rounding of it changes every weight by a factor of e or more."""
+    return np.asarray(np.isfinite(level) & (level * kernel.wide.step < -1) & (seen.sum(-1, keepdims=True) > 1))
 
 
 def _exponentiated(kernel: Kernel, scores: Weights, level: Array) -> Weights:
