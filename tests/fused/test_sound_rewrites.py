@@ -272,3 +272,16 @@ def test_an_overflow_of_a_sum_or_a_pole_at_the_end_of_a_range_is_not_meant():
     assert report.verdict != "bug"
     with pytest.raises(AssertionError, match=r"^unchecked"):
         ulprit.assert_correct(torch.tensor([-100.0, 0.0]), torch.log, (torch.tensor([0.0, 1.0]),))
+
+
+@pytest.mark.parametrize("library", [torch, np])
+def test_the_signs_of_singular_vectors_are_free(library):
+    def factors(x):
+        return library.linalg.svd(x, full_matrices=False)[::2]
+
+    x = library.asarray(normal(20, 8))
+    left, right = factors(x)
+    with pytest.raises(AssertionError, match=r"^unchecked.*signs"):
+        ulprit.assert_correct(library.concatenate([left[:, :1], -left[:, 1:]], 1), lambda x: factors(x)[0], (x,))
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(1.1 * left @ right, lambda x: library.matmul(*factors(x)), (x,))

@@ -24,6 +24,7 @@ from ulprit.fused.runs import (
     REALLY_ROUNDED,
     Biased,
     Edges,
+    Flipped,
     Pushed,
     Ranked,
     Repicked,
@@ -134,6 +135,13 @@ class Band:
     def may_jump(self) -> bool:
         """Whether a rounded value enters a comparison or a pick."""
         return bool(self.steps) and self._edge_count > len(self.model.exact)
+
+    def depends_on_signs(self, measure: Measure) -> bool:
+        """Whether other signs of singular vectors or eigenvectors change an output by more than its allowance."""
+        with suppress(NoJudgement):
+            gaps = self._gaps(self.run(flipped := Flipped(self.model)))
+            return flipped.has_flipped and bool(np.any(gaps[self.position_of(measure)] > measure.allowance))
+        return False
 
     def tamed(self) -> list[Array]:
         """Results of tamed arithmetic, with the true masks, picks and turns of loops."""

@@ -88,6 +88,11 @@ class _Case:
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
         if undefined := [(each, at) for each in comparison.measures if (at := self._undefined(band, each)).any()]:
             return self._apart_from(undefined)
+        if not comparison.fits and all(band.depends_on_signs(each) for each in comparison.measures if each.wrong.any()):
+            reason = (
+                "its reference depends on the signs of a factorisation's vectors, which are free. Fix those in both"
+            )
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
         if not comparison.fits:
             return self._outside_the_band(band, comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:

@@ -223,6 +223,10 @@ class Noise:
         """Into a test of equality."""
         return self.at_an_edge(first), self.at_an_edge(second)
 
+    def free_sign(self, vectors: Array) -> Array:
+        """Out of a factorisation that defines its vectors only up to their signs."""
+        return vectors
+
     def entering(self, value: Array) -> Array:
         """Into a step with steps of its own, which may scale it first, as a softmax does its scores."""
         return value

@@ -153,7 +153,10 @@ class Jittered(NDArrayOperatorsMixin):
             return self._wrapped(steps.multilinear(noise, lambda *own: call(*args[:start], *own, *args[end:]), factors))
         if name in ("prod", "cumprod"):
             return self._wrapped(steps.product(noise, call(*args), steps.longest_axis(args)))
-        return self._wrapped(steps.hidden(noise, call, args))
+        result = steps.hidden(noise, call, args)
+        if name in ("svd", "eigh", "eig", "qr") and isinstance(result, tuple) and hasattr(result, "_make"):
+            result = result._make(noise.free_sign(each) if each.ndim == args[0].ndim else each for each in result)
+        return self._wrapped(result)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

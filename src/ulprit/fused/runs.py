@@ -377,6 +377,16 @@ class Repicked(Quiet):
         return self._draws.permutation(value.ravel()).reshape(value.shape)
 
 
+class Flipped(Quiet):
+    """Every factorisation's vectors have the other sign, which is as valid."""
+
+    has_flipped = False
+
+    def free_sign(self, vectors: Array) -> Array:
+        self.has_flipped = True
+        return -vectors
+
+
 class Tamed(Quiet):
     """Finite inputs and steps lie between ¼ and ¾, so nothing overflows or reaches a pole.
 

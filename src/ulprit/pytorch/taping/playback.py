@@ -34,6 +34,7 @@ _JUMPING = frozenset(
     | {f"{each}_backward" for each in ("threshold", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid", "elu")}
     | {f"{each}_backward" for each in ("hardshrink", "softshrink", "_prelu_kernel")}
 )
+_FREE_SIGNS = frozenset({"_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_qr"})
 _PLACES = frozenset({"argmax", "argmin"})
 # Their values are the same whichever of equal elements they name.
 _VALUES_AND_PLACES = frozenset(
@@ -135,6 +136,8 @@ class Playback:
                     self._tensor(place).copy_(outputs[name])
                 continue
             values = outputs[name]
+            if noise.name in _FREE_SIGNS and values.ndim == args[0].ndim:
+                values = _changed(noise.free_sign, values)
             if formats[name] is not None and known.radii.get(name, 0.0) is not None:
                 noise.nominal, array = formats[name], widen(read(values, keep=False))
                 radius = known.radii.get(name)
