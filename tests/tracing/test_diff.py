@@ -544,3 +544,10 @@ def test_a_batch_norm_that_moves_a_row_only_a_little_is_not_called_rounding():
     norm = torch.nn.BatchNorm2d(16, track_running_stats=False, dtype=torch.bfloat16)
     report = ulprit.batch_dependence(norm, (torch.randn(8, 16, 64, 64).bfloat16(),), quiet=True)
     assert report.verdict == "unchecked" and "may combine rows" in str(report)
+
+
+def test_a_training_batch_norm_keeps_its_statistics_and_is_blamed_itself():
+    norm = torch.nn.BatchNorm2d(4)
+    report = ulprit.batch_dependence(norm, (X.reshape(4, 4, 16, 16),), quiet=True)
+    assert "batch_norm" in report.first_divergence["op"] and "combines the rows" in str(report)
+    assert not norm.num_batches_tracked and not norm.running_mean.any()

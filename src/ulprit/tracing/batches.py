@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ulprit.errors import UsageError
+from ulprit.kernels.frameworks import keeping_state
 from ulprit.report.model import Report
 from ulprit.tracing.command import BATCH, of_traces, with_findings
 from ulprit.tracing.reader import Trace
@@ -43,7 +44,7 @@ def batch_dependence(
     with tempfile.TemporaryDirectory(prefix="ulprit-") as scratch:
         reports, results = {}, []
         for side, own, batch in (("A", _row_of(args, row, rows), None), ("B", args, (row, rows))):
-            with checked() as reports[side], tracing(Path(scratch, side), batch):
+            with keeping_state(function), checked() as reports[side], tracing(Path(scratch, side), batch):
                 result = function(*own)
             results.append(on_the_host(result))
         names = f"row {row} alone", f"the batch of {rows}"
