@@ -190,8 +190,10 @@ def _narrow_arithmetic(
 
 def as_far_as_shown(call: Call, rule: Rule, shortcut: Shortcut) -> Shortcut:
     """A result with only a narrow format's bits shows narrow sums only if no sound kernel of that format gives it."""
+    if shortcut.cause is not Cause.ACCUMULATOR:
+        return shortcut
     results = [widen(np.asarray(each.value)).ravel() for each in call.outputs if is_float(each.value)]
-    if shortcut.cause is not Cause.ACCUMULATOR or not results or np.iscomplexobj(values := np.concatenate(results)):
+    if not results or np.iscomplexobj(values := np.concatenate(results)):
         return shortcut
     for narrow, dtype in NARROW_DTYPES.items():
         if narrow.bits < call.storage.bits and narrow.holds(values).all():

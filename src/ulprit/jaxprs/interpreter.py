@@ -31,13 +31,12 @@ class Notes:
     """What evaluations learn about a jaxpr."""
 
     on_trust: set[str] = field(default_factory=set)  # primitives without a definition, which JAX itself evaluated
+    bits: dict[Hashable, Array] = field(default_factory=dict)  # random ones, which every run would draw alike
     scan_seconds: float = 0.0  # of all runs together, in the turns after the first few
 
     def require_time(self) -> None:
         if self.scan_seconds > SCAN_SECONDS:
             raise NoJudgement(f"its scans take the reference over {SCAN_SECONDS:g} s", Kind.INCONCLUSIVE)
-
-    bits: dict[Hashable, Array] = field(default_factory=dict)  # random ones, which every run would draw alike
 
 
 @dataclass(frozen=True)
