@@ -223,6 +223,31 @@ def test_a_convolution_by_fft_is_no_bug_and_hides_none(compare, dtype, signal):
     assert list(report["subjects"].values()) in (["imprecise", "bug"], ["rounding", "bug"])
 
 
+@pytest.mark.parametrize("length", [64, 1000, 2048])
+@pytest.mark.parametrize("signal", ["noise", "tone", "constant"])
+@pytest.mark.parametrize("op", ["fft", "ifft"])
+def test_a_plain_dft_is_no_bug_and_hides_none(compare, op, signal, length):
+    places = np.arange(length, dtype=np.float32)
+    x = {
+        "noise": np.random.default_rng(0).standard_normal(length, np.float32),
+        "tone": np.sin(places * np.float32(0.7)),
+        "constant": np.ones(length, np.float32),
+    }[signal]
+    sign, divisor = (-1, 1) if op == "fft" else (1, length)
+    sound = np.exp(np.complex64(sign * 2j * np.pi / length) * np.outer(places, places)) @ x / divisor
+    true = getattr(np.fft, op)(x)
+    results = {
+        "sound": sound,
+        "lost": true - x[-1] * getattr(np.fft, op)(np.eye(length, dtype=np.float32)[-1]),
+        "scaled": true * np.float32(1.004),
+        "one_element": true + np.float32(1e-4) * np.abs(true).max() * (places == length - 1),
+        "half": true.view(np.float32).astype(np.float16).astype(np.float32).view(np.complex64) * np.float32(1.001),
+    }
+    np.savez("run.npz", x=x, **results)
+    _, _, report = compare(*(f"run.npz:{name}" for name in results), "--op", op, "--input", "run.npz:x")
+    assert [each == "bug" for each in report["subjects"].values()] == [False, True, True, True, True]
+
+
 def test_one_wrong_element_among_exact_ones_is_no_fft(compare):
     x, taps = (np.random.default_rng(0).integers(-3, 4, size).astype(np.float32) for size in (1000, 31))
     x[100] = 2e6

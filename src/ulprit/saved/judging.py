@@ -22,7 +22,7 @@ from ulprit.fused.noise import Model, Noise
 from ulprit.kernels.assertion import described, judged, named
 from ulprit.kernels.frameworks import flattened, stated
 from ulprit.saved.operations import Given, Reading, fitted, readings
-from ulprit.verdicts import Cause, Judgement, Verdict
+from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
 MOST_CORES = 8
 SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
@@ -80,6 +80,8 @@ def _judged(reading: Reading) -> Judgement:
     judgement = Judge()(call, rule, sample)
     if judgement.is_sample and not judgement.problems:
         judgement = Judge()(call, rule, limits)
+    if judgement.verdict is Verdict.BUG and (reason := reading.doubt()) is not None:
+        return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
     measure = next((each.measure for each in judgement.problems if each.measure), None)
     if measure is None or call.storage != FLOAT32 or not (rule.witness and rule.witness.matrix_unit):
         return judgement

@@ -21,7 +21,7 @@ from ulprit.core.rule import Outputs, Rule, Witness
 from ulprit.core.sums import BAND_WIDTH, contract
 from ulprit.errors import UsageError
 from ulprit.rules import RULES
-from ulprit.saved import matlab_integers, matlab_numbers
+from ulprit.saved import matlab_integers, matlab_numbers, plain_dft
 from ulprit.saved.summands import SUMMANDS
 
 
@@ -30,6 +30,7 @@ class Reading:
     call: Call
     rule: Rule
     convention: str = ""
+    doubt: Callable[[], str | None] = lambda: None  # why a result that the rule rejects may still be right
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,8 @@ def _fft(is_forward: bool, count: int, given: Given) -> Iterator[Reading]:
         else [every[:count] if count and given.is_from_matlab else every[-count:]]
     ):
         arguments, convention = (x, axes, 0 if is_forward else 2, is_forward), f"along axis {axes[0]}" * (count == 1)
-        yield from _reading("_fft_c2c", arguments, [fitted(result, x.shape)], convention)
+        for each in _reading("_fft_c2c", arguments, [fitted(result, x.shape)], convention):
+            yield replace(each, doubt=partial(plain_dft.doubt, x, axes, is_forward, result.reshape(x.shape)))
 
 
 def _error_of_an_fft(a: Array, b: Array) -> float:
