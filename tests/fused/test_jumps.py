@@ -138,3 +138,10 @@ def maximum_with(share):
 )
 def test_only_subgradients_are_valid(kernel, reference, verdict):
     assert ulprit.verify(kernel, reference, (X[:, :3].round(),), gradients=True, quiet=True).verdict == verdict
+
+
+@pytest.mark.filterwarnings("ignore:.*zero")
+@pytest.mark.parametrize(("slope", "verdict"), [(0.5, "rounding"), (2, "bug")])
+def test_a_result_of_zeros_has_its_kinks_too(slope, verdict):
+    x = -100 * X[:, :3].round().abs()
+    assert ulprit.verify(relu_with(slope), torch.relu, (x,), gradients=True, quiet=True).verdict == verdict

@@ -86,7 +86,9 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
         """None where the function itself jumps, as it does in a mask: that is no kink."""
         with suppress(NoJudgement):
             jumps = list(map(_jumps, true, evaluate(Beside(run, chosen))))
-            if not any(is_float(own) and each.any() for own, each in zip(true[:-count], jumps, strict=False)):
+            # A result that is all zeros has no size to measure the shift against.
+            pairs = zip(true[:-count], jumps, strict=False)
+            if not any(is_float(own) and np.any(np.abs(each) > JUMP * (not own.any())) for own, each in pairs):
                 return [finite(each) for each in jumps[-count:]]
         return None
 
