@@ -290,3 +290,44 @@ def test_an_output_that_only_one_side_differentiates_does_not_shift_the_others_g
 
     x = torch.linspace(-2, 2, 64)
     assert ulprit.verify(kernel, lambda x: (x.sign(), x.tanh()), (x,), gradients=True, quiet=True).verdict == "rounding"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("maximum", "is_wrong"),
+    [
+        (lambda x: x.amax(-1, keepdim=True), False),
+        (lambda x: x.max(), True),
+        (lambda x: x.amax(-1, keepdim=True).clamp(min=0), True),
+    ],
+)
+def test_a_softmax_has_to_subtract_each_rows_own_maximum(maximum, is_wrong, dtype):
+    def kernel(x):
+        weights = (x.float() - maximum(x.float())).exp()
+        return (weights / weights.sum(-1, keepdim=True)).to(dtype)
+
+    x = torch.randn(16, 256, generator=torch.manual_seed(0)).to(dtype)
+    assert verified(kernel, lambda x: x.softmax(-1), (x,)).verdict == ("bug" if is_wrong else "rounding")
+
+
+@pytest.mark.parametrize("tokens", [16, 64, 1024])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_mean_loss_in_bfloat16_divides_by_the_tokens_that_count(is_wrong, tokens):
+    def kernel(x, labels):
+        total = F.cross_entropy(x.float(), labels, reduction="sum")
+        return (total / (len(labels) if is_wrong else (labels >= 0).sum())).to(x.dtype)
+
+    x, labels = torch.randn(tokens, 64, generator=torch.manual_seed(0)).bfloat16(), torch.randint(64, (tokens,))
+    labels[::16] = -100
+    assert verified(kernel, F.cross_entropy, (x, labels), gradients=True).verdict == ("bug" if is_wrong else "rounding")
+
+
+def test_rows_at_other_levels_count_only_where_the_reference_ignores_the_level():
+    def cosh(x):
+        assert x.mean(-1).min() > -100, "out of range"
+        return x.cosh()
+
+    x = torch.randn(16, 256, generator=torch.manual_seed(0))
+    for reference in (torch.cosh, cosh):
+        report = verified(torch.cosh, reference, (x,))
+        assert report.verdict == "rounding" and "levels" not in str(report)

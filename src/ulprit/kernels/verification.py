@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -134,7 +136,8 @@ class Verification:
             self._record("complex gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
         self._repeat(outputs)
         upstreams = self._other_upstreams(outputs, layouts)
-        for others in (self._other_values(), self._other_layouts(layouts), upstreams, self._other_sizes(lengths)):
+        values = chain(self._other_values(), self._other_levels())
+        for others in (values, self._other_layouts(layouts), upstreams, self._other_sizes(lengths)):
             try:
                 for label, trial in others:
                     self._record(label, trial.arguments, self._other_trial(trial))
@@ -217,7 +220,7 @@ class Verification:
 
         def kernel(*own: Any) -> list[Any]:
             results = flattened(self._kernel(*own))
-            if self._gradients:
+            if trial.upstream is not None:
                 self._other_leaves = self._framework.count_other_leaves(results, [*own, *weights])
             return [each for each in results if not any(self._framework.shares(each, to.array) for to in written)]
 
@@ -228,7 +231,7 @@ class Verification:
         with self._framework.marking_new_memory():
             results = _calling_the_kernel(function, *args)
         outputs = named([to_host(each) for each in results])
-        if self._gradients:
+        if trial.upstream is not None:
             floats = (each for each in arguments.values() if is_float(each.values))
             real = [*(each.name for each in floats if not np.iscomplexobj(each.values)), *self._weights]
             names = [
@@ -342,6 +345,26 @@ class Verification:
         if spread:
             yield "values across their ranges", self._with(spread, is_made_up=True)
 
+    def _other_levels(self) -> Iterator[tuple[str, Trial]]:
+        """Such rows are too hard on products and variances, so they count only where the level alone makes a NaN."""
+        for at, each in self._given.items():
+            if at not in self._contract.ranges and (both := inputs.at_levels(each.values, np.random.default_rng(0))):
+                plain, lowered = (Trial({**self._given, at: replace(each, values=one)}, None, True) for one in both)
+                if self._breaks_on_a_level(plain, lowered):
+                    yield f"rows of {each.name} at different levels", lowered
+
+    def _breaks_on_a_level(self, plain: Trial, lowered: Trial) -> bool:
+        """Whether only the lowered rows make a result that is not finite, though the reference ignores the level."""
+        both = lowered.arguments, plain.arguments
+        with suppress(KernelError, NoJudgement):  # the arguments may have a domain
+            outputs, _, low = self._launched(lowered)
+            if not (_are_finite(outputs) or any(map(self._refusal_of_the_reference, both))):
+                others, _, high = self._launched(plain)
+                reference = self._flat_reference(len(outputs))
+                first, second = (stated(reference, each).evaluate(Noise(Model(), 0))[0] for each in (low, high))
+                return _are_finite(others) and np.allclose(np.asarray(first), np.asarray(second), atol=0)
+        return False
+
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
         shapes = [np.asarray(each.value).shape for each in outputs if not each.name.startswith(GRADIENT)]
         shapes = [each for each in shapes if self._gradients and np.prod(each) > 1]
@@ -407,6 +430,10 @@ def _missable(share: float | None) -> str:
     if not share:
         return ""
     return f"{share:.1g} of the largest value" if share < 1 else "an error as large as the values"
+
+
+def _are_finite(outputs: list[Output]) -> bool:
+    return all(np.isfinite(widen(each.value)).all() for each in outputs if each.value is not None)
 
 
 def _same(first: Output, second: Output) -> bool:

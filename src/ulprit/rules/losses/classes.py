@@ -36,14 +36,21 @@ def _weighted_targets(x: Array, target: Array, weight: Array | None, ignored: in
 
 @rule("nll_loss_forward", "nll_loss2d_forward", witness=Witness(factors=(0,), addends=(2,)))
 def nll(x: Array, target: Array, weight: Array | None, reduction: int, ignored: int) -> list[Expected]:
-    """Only a mean defines the total weight. The CPU keeps a few levels of partial sums in the output's type."""
+    """Only a mean defines the total weight. The CPU keeps a few levels of partial sums in the output's type.
+
+    Without weights the total is a count, which only CUDA's kernel for images adds up in that type. A count that the
+    type holds is exact in any order.
+    """
     rows = _rows(x)
     classes, counts, weights = _weighted_targets(rows, target, weight, ignored)
     scores = np.take_along_axis(rows, classes, 1) if rows.size else np.zeros(classes.shape)
     terms = where(counts, -ball(scores) * weights, 0.0)
     if reduction == NONE:
         return [terms.reshape(target.shape if x.ndim > 1 else ()), None]
-    loss, total_weight = (squeezed(total_of(itself, [each], in_place=True), None) for each in (terms, weights))
+    loss = squeezed(total_of(itself, [terms], in_place=True), None)
+    total_weight = squeezed(total_of(itself, [weights], in_place=weight is not None or x.ndim > 2), None)
+    if weight is None and np.count_nonzero(counts) <= 2 ** arithmetic().storage.bits:
+        total_weight = Ball(total_weight.value)
     return [loss / total_weight, total_weight] if reduction == MEAN else [loss, None]
 
 
