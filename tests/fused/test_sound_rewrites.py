@@ -1,5 +1,7 @@
 """Code that computes the same function in another way is no bug, and its errors are not blamed on what it lacks."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -285,3 +287,16 @@ def test_the_signs_of_singular_vectors_are_free(library):
         ulprit.assert_correct(library.concatenate([left[:, :1], -left[:, 1:]], 1), lambda x: factors(x)[0], (x,))
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(1.1 * left @ right, lambda x: library.matmul(*factors(x)), (x,))
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(math.nan * left, lambda x: factors(x)[0], (x,))
+
+
+@pytest.mark.parametrize("library", [torch, np])
+def test_signs_are_free_one_by_one(library):
+    def projected(x, form, signs=1.0):
+        vectors = library.linalg.svd(x, full_matrices=False)[2].T * signs
+        return vectors.T @ form @ vectors
+
+    args = library.asarray(normal(20, 8)), library.asarray(normal(8, 8))
+    with pytest.raises(AssertionError, match=r"^unchecked.*signs"):
+        ulprit.assert_correct(projected(*args, library.asarray(normal(8).sign())), projected, args)

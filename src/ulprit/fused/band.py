@@ -137,10 +137,15 @@ class Band:
         return bool(self.steps) and self._edge_count > len(self.model.exact)
 
     def depends_on_signs(self, measure: Measure) -> bool:
-        """Whether other signs of singular vectors or eigenvectors change an output by more than its allowance."""
-        with suppress(NoJudgement):
-            gaps = self._gaps(self.run(flipped := Flipped(self.model)))
-            return flipped.has_flipped and bool(np.any(gaps[self.position_of(measure)] > measure.allowance))
+        """Whether an output is finite, and other signs of a factorisation's vectors change it beyond its allowance.
+
+        Its sizes need not fit either, since the vectors of a null space are free too.
+        """
+        for period in (1, 2) if np.isfinite(measure.error[measure.wrong]).all() else ():
+            with suppress(NoJudgement):
+                gaps = self._gaps(self.run(flipped := Flipped(self.model, period)))
+                if not flipped.has_flipped or np.any(gaps[self.position_of(measure)] > measure.allowance):
+                    return flipped.has_flipped
         return False
 
     def tamed(self) -> list[Array]:

@@ -223,7 +223,7 @@ class Noise:
         """Into a test of equality."""
         return self.at_an_edge(first), self.at_an_edge(second)
 
-    def free_sign(self, vectors: Array) -> Array:
+    def free_sign(self, vectors: Array, are_rows: bool) -> Array:
         """Out of a factorisation that defines its vectors only up to their signs."""
         return vectors
 

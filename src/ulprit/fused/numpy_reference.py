@@ -154,8 +154,13 @@ class Jittered(NDArrayOperatorsMixin):
         if name in ("prod", "cumprod"):
             return self._wrapped(steps.product(noise, call(*args), steps.longest_axis(args)))
         result = steps.hidden(noise, call, args)
-        if name in ("svd", "eigh", "eig", "qr") and isinstance(result, tuple) and hasattr(result, "_make"):
-            result = result._make(noise.free_sign(each) if each.ndim == args[0].ndim else each for each in result)
+        if name in ("svd", "eigh", "eig", "qr") and hasattr(result, "_asdict"):
+            result = result._make(
+                noise.free_sign(each, field in ("Vh", "R")) if each.ndim == args[0].ndim else each
+                for field, each in result._asdict().items()
+            )
+        elif name == "qr" and isinstance(result, np.ndarray):
+            result = noise.free_sign(result, are_rows=True)
         return self._wrapped(result)
 
     def __getattr__(self, name: str) -> Any:

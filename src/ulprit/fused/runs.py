@@ -378,13 +378,16 @@ class Repicked(Quiet):
 
 
 class Flipped(Quiet):
-    """Every factorisation's vectors have the other sign, which is as valid."""
+    """Of every factorisation's vectors, one in `period` has the other sign, which is as valid."""
 
-    has_flipped = False
+    def __init__(self, model: Model, period: int) -> None:
+        super().__init__(model)
+        self._period, self.has_flipped = period, False
 
-    def free_sign(self, vectors: Array) -> Array:
+    def free_sign(self, vectors: Array, are_rows: bool) -> Array:
         self.has_flipped = True
-        return -vectors
+        signs = np.where(np.arange(vectors.shape[-1 - are_rows]) % self._period, 1, -1)
+        return np.asarray(vectors * (signs[:, None] if are_rows else signs))
 
 
 class Tamed(Quiet):

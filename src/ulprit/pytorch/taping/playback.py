@@ -137,7 +137,8 @@ class Playback:
                 continue
             values = outputs[name]
             if noise.name in _FREE_SIGNS and values.ndim == args[0].ndim:
-                values = _changed(noise.free_sign, values)
+                are_rows = "eig" not in noise.name and name == list(outputs)[-1]  # Vh, or R
+                values = _changed(partial(noise.free_sign, are_rows=are_rows), values)
             if formats[name] is not None and known.radii.get(name, 0.0) is not None:
                 noise.nominal, array = formats[name], widen(read(values, keep=False))
                 radius = known.radii.get(name)
