@@ -331,3 +331,13 @@ def test_rows_at_other_levels_count_only_where_the_reference_ignores_the_level()
     for reference in (torch.cosh, cosh):
         report = verified(torch.cosh, reference, (x,))
         assert report.verdict == "rounding" and "levels" not in str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_norm_in_16_bits_need_not_take_a_mean_far_from_zero(dtype):
+    def kernel(x):
+        mean = x.mean(-1, keepdim=True)
+        return (x - mean) * ((x * x).mean(-1, keepdim=True) - mean * mean + 1e-5).rsqrt()
+
+    x = torch.randn(16, 256, generator=torch.manual_seed(0)).to(dtype)
+    assert verified(kernel, lambda x: F.layer_norm(x, (256,)), (x,)).verdict == "rounding"

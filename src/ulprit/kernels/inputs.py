@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -85,20 +84,6 @@ def across(given: Array, valid: tuple[float, float], draws: Draws) -> Array | No
         return None
     values = np.asarray(draws.uniform(*valid, given.shape), given.dtype)
     return np.where((widen(values) < valid[0]) | (widen(values) > valid[1]), given, values)
-
-
-def at_levels(given: Array, draws: Draws) -> tuple[Array, Array] | None:
-    """Rows about zero, and the same rows lowered: the first so far that its exponentials vanish in float32."""
-    if not is_float(given) or np.iscomplexobj(given) or not given.ndim or given.size <= 1 or given.itemsize < 2:
-        return None
-    rows, old = given.shape[:-1], widen(given)
-    if not (np.any(old < 0) and np.any(old > 0)):  # one sign may be its domain
-        return None
-    levels = np.linspace(-1.125 * LARGE, 0, math.prod(rows)).round().reshape(*rows, 1)
-    near_zero = draws.integers(-4, 5, given.shape) / 2  # bfloat16 holds halves up to 128
-    is_kept = ~(np.abs(old) < 10 * LARGE)  # a mask
-    plain, lowered = (np.asarray(np.where(is_kept, old, near_zero + each), given.dtype) for each in (0, levels))
-    return plain, lowered
 
 
 def nudged(given: Array, share: float, draws: Draws, valid: tuple[float, float] | None) -> Array:

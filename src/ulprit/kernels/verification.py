@@ -25,7 +25,7 @@ from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.fused.judge import Outcome
 from ulprit.fused.noise import Model, Noise
-from ulprit.kernels import inputs
+from ulprit.kernels import inputs, levels
 from ulprit.kernels.arguments import Argument, Placed, filler
 from ulprit.kernels.assertion import (
     GRADIENT,
@@ -346,23 +346,20 @@ class Verification:
             yield "values across their ranges", self._with(spread, is_made_up=True)
 
     def _other_levels(self) -> Iterator[tuple[str, Trial]]:
-        """Such rows are too hard on products and variances, so they count only where the level alone makes a NaN."""
         for at, each in self._given.items():
-            if at not in self._contract.ranges and (both := inputs.at_levels(each.values, np.random.default_rng(0))):
-                plain, lowered = (Trial({**self._given, at: replace(each, values=one)}, None, True) for one in both)
-                if self._breaks_on_a_level(plain, lowered):
-                    yield f"rows of {each.name} at different levels", lowered
+            if at not in self._contract.ranges and (rows := levels.variants(each.values, np.random.default_rng(0))):
+                trials = [Trial({**self._given, at: replace(each, values=one)}, None, True) for one in rows]
+                if self._breaks_on_a_level(trials):
+                    yield f"rows of {each.name} at different levels", trials[0]
 
-    def _breaks_on_a_level(self, plain: Trial, lowered: Trial) -> bool:
-        """Whether only the lowered rows make a result that is not finite, though the reference ignores the level."""
-        both = lowered.arguments, plain.arguments
+    def _breaks_on_a_level(self, trials: list[Trial]) -> bool:
+        """Whether only the lowered rows, which come first, make a result that is not finite, and that is a fault."""
         with suppress(KernelError, NoJudgement):  # the arguments may have a domain
-            outputs, _, low = self._launched(lowered)
-            if not (_are_finite(outputs) or any(map(self._refusal_of_the_reference, both))):
-                others, _, high = self._launched(plain)
-                reference = self._flat_reference(len(outputs))
-                first, second = (stated(reference, each).evaluate(Noise(Model(), 0))[0] for each in (low, high))
-                return _are_finite(others) and np.allclose(np.asarray(first), np.asarray(second), atol=0)
+            outputs = self._launched(trials[0])[0]
+            if not (_are_finite(outputs) or any(self._refusal_of_the_reference(each.arguments) for each in trials)):
+                launches, reference = list(map(self._launched, trials)), self._flat_reference(len(outputs))
+                true = (stated(reference, args).evaluate(Noise(Model(), 0))[0] for _, _, args in launches)
+                return _are_finite(launches[1][0]) and levels.are_due(*map(np.asarray, true))
         return False
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
