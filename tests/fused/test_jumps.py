@@ -140,6 +140,15 @@ def test_only_subgradients_are_valid(kernel, reference, verdict):
     assert ulprit.verify(kernel, reference, (X[:, :3].round(),), gradients=True, quiet=True).verdict == verdict
 
 
+@pytest.mark.parametrize(("limit", "verdict"), [(1, "rounding"), (1.5, "bug")])
+def test_a_jump_at_zero_hides_no_kink_elsewhere(limit, verdict):
+    def straight_through(clip):
+        return lambda x: clip(x) + (x.sign() - clip(x)).detach()
+
+    kernel, reference = map(straight_through, (lambda x: x.clamp(-limit, limit), torch.nn.functional.hardtanh))
+    assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == verdict
+
+
 @pytest.mark.filterwarnings("ignore:.*zero")
 @pytest.mark.parametrize(("slope", "verdict"), [(0.5, "rounding"), (2, "bug")])
 def test_a_result_of_zeros_has_its_kinks_too(slope, verdict):

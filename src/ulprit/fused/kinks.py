@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -24,9 +25,12 @@ PAIRS, MOST_INPUTS = 16, 16
 
 
 class Beside(Quiet):
-    """The chosen inputs move off their ties and zeros: all one way in runs ±1, and else each element its own way."""
+    """The chosen inputs move off their ties: all one way in runs ±1, and else each element its own way.
 
-    def __init__(self, run: int, chosen: Collection[int]) -> None:
+    `chosen` says of each whether its zeros move too.
+    """
+
+    def __init__(self, run: int, chosen: Mapping[int, bool]) -> None:
         super().__init__(Model(), run)
         self._run, self._chosen, self.inputs = run, chosen, 0
 
@@ -38,7 +42,8 @@ class Beside(Quiet):
             return value
         size = np.abs(finite(value))
         ways = self._draws.uniform(0.5 if abs(self._run) == 1 else -1, 1, value.shape)
-        return np.asarray(value + self.gain * SHIFT * ways * np.where(size > 0, size, size.mean() or 1.0))
+        at_zeros = (size.mean() or 1.0) * self._chosen[self.inputs - 1]
+        return np.asarray(value + self.gain * SHIFT * ways * np.where(size > 0, size, at_zeros))
 
 
 def _jumps(true: Array, other: Array | None) -> Array:
@@ -82,7 +87,7 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
     """For each of the last `count` outputs."""
     true = [np.array(widen(np.asarray(each))) for each in evaluate(Noise(Model(), 0))]
 
-    def gradient_jumps(run: int, chosen: Collection[int]) -> list[Array] | None:
+    def gradient_jumps(run: int, chosen: Mapping[int, bool]) -> list[Array] | None:
         """None where the function itself jumps, as it does in a mask: that is no kink."""
         with suppress(NoJudgement):
             jumps = list(map(_jumps, true, evaluate(Beside(run, chosen))))
@@ -92,9 +97,11 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
                 return [finite(each) for each in jumps[-count:]]
         return None
 
-    evaluate(census := Beside(1, ()))
-    inputs = range(min(census.inputs, MOST_INPUTS))
-    chosen = [at for at in inputs if any(gradient_jumps(run, [at]) is not None for run in (1, -1))]
+    evaluate(census := Beside(1, {}))
+    chosen: dict[int, bool] = {}
+    for at, with_zeros in product(range(min(census.inputs, MOST_INPUTS)), (True, False)):
+        if at not in chosen and any(gradient_jumps(run, {at: with_zeros}) is not None for run in (1, -1)):
+            chosen[at] = with_zeros
     runs = [gradient_jumps(sign * each, chosen) for each in range(1, PAIRS + 1) for sign in (1, -1)]
     return [_Sides(own, [each[at] for each in runs if each]) for at, own in enumerate(true[-count:])]
 
