@@ -255,6 +255,13 @@ def test_one_wrong_element_among_exact_ones_is_no_fft(compare):
     assert compare("run.npz:y", "--op", "conv", "--input", "run.npz:x", "--input", "run.npz:taps")[0] == 1
 
 
+def test_an_error_beyond_the_worst_case_is_not_said_to_be_within_it(compare):
+    a, b = factors(np.float32, "standard_normal", 512)
+    np.savez("run.npz", A=a, B=b, C=(a * 32).round() @ (b * 32).round() / 1024)
+    _, text, _ = compare("run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B")
+    assert "errs by more than rounding" in text and "within what it can be" not in text
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

@@ -179,12 +179,12 @@ class _Case:
         cause = None if explanation is None else explanation.cause
         if suspect.is_property:
             is_shown = cause not in (Cause.LONG_SUM, *NARROW) or self._has_only_narrow_bits(explanation)
-            return None if is_shown else self._undecided(suspect)
+            return None if is_shown else self._undecided(suspect, explanation)
         is_a_plain_sum = self.rule.witness is not None
         if is_a_plain_sum and cause is not Cause.FORMULA and self._adds_small_integers():
             return self._bug(suspect, "its inputs are small integers, where no rounding occurs")
         if cause is Cause.APPROXIMATION and may_be_smooth(suspect):  # as under a mistyped constant
-            return self._undecided(suspect)
+            return self._undecided(suspect, explanation)
         if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR):
             return None
         if not is_a_plain_sum and self._compare(replace(self.sound, steps=self.call.storage)).fits:
@@ -206,7 +206,7 @@ class _Case:
             is_its_own = explanation.arithmetic.accumulator == self.call.storage
             if is_noise(suspect) if is_its_own else self._has_only_narrow_bits(explanation):
                 return None
-        return self._undecided(suspect)
+        return self._undecided(suspect, explanation)
 
     def _adds_small_integers(self) -> bool:
         factors = [each for each in self.call.args[:2] if is_float(each)]
@@ -218,8 +218,10 @@ class _Case:
         results = [widen(np.asarray(each.value)) for each in self.call.outputs if is_float(each.value)]
         return narrow.bits < self.call.storage.bits and all(narrow.holds(each).all() for each in results)
 
-    def _undecided(self, suspect: Measure) -> Judgement:
+    def _undecided(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement:
         reason = "its error is larger than rounding usually is, and within what it can be. The file cannot tell which"
+        if explanation is not None and explanation.cause is not Cause.LONG_SUM:
+            reason = f"it errs by more than rounding, as it may if {explanation.description}. The file cannot tell why"
         if suspect.is_property:
             reason = f"{misfit(suspect)} by more than a stable algorithm's rounding. The file cannot tell why"
         example = self.survey.framed(suspect, self.part, in_full=False).example()

@@ -102,6 +102,8 @@ def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
         yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_inner_steps)
     for narrow in (narrower[-2:] if storage.bits >= FLOAT32.bits else [storage]) if has_sums else ():
         description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
+        if narrow == storage:  # nothing tells these two apart
+            description = f"it accumulates in {narrow.name}, or rounds a step to it that its reference does not have"
         model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
         yield Shortcut(Cause.ACCUMULATOR, description, model, partial(_shows_narrow_sums, narrow))
 
