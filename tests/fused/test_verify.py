@@ -341,3 +341,16 @@ def test_a_norm_in_16_bits_need_not_take_a_mean_far_from_zero(dtype):
 
     x = torch.randn(16, 256, generator=torch.manual_seed(0)).to(dtype)
     assert verified(kernel, lambda x: F.layer_norm(x, (256,)), (x,)).verdict == "rounding"
+
+
+@pytest.mark.parametrize(("sign", "untried"), [(1, "negative values"), (-1, "positive values")])
+def test_a_sign_that_was_not_tried_is_not_claimed(sign, untried):
+    def largest(x, start=-torch.inf):
+        return (sign * x).amax(-1).clamp(min=start)
+
+    args = (sign * torch.rand(16, 32, generator=torch.manual_seed(0)),)
+    text = str(verified(lambda x: largest(x, 0), largest, args))
+    assert f"No {untried} were given or tried in args[0]" in text and text.count(untried) == 1
+    for reach in (0.5, 1, 100):
+        report = verified(lambda x: largest(x, 0), largest, args, ranges={0: (-reach, reach)})
+        assert report.verdict == "bug" and "were given or tried" not in str(report)

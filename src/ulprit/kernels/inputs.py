@@ -53,6 +53,17 @@ VALUES: dict[str, Callable[[Draws, Shape], Array]] = {
 }
 
 
+SIGNS = {"negative values": -1, "positive values": 1}
+
+
+def only_sign(given: Array) -> int:
+    """±1 if no value has the other sign, which may then be outside the kernel's domain. Else 0."""
+    if not is_float(given) or np.iscomplexobj(given):
+        return 0
+    values = widen(given)
+    return int(np.any(values > 0)) - int(np.any(values < 0))
+
+
 def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | None) -> Array:
     """Without a valid range, what the given values suggest is kept: one sign, zeros among others, a mask, symmetry."""
     own = format_of(given.dtype)
@@ -63,13 +74,15 @@ def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | 
         return np.asarray(new + 1j * VALUES[kind](draws, given.shape), given.dtype)
     if valid is not None:
         low, high = max(valid[0], -own.largest), min(valid[1], own.largest)
+        reach = -low if new.max() < 0 else high if new.min() > 0 else 0  # values of one sign keep it if they can
+        new = new * min(1, reach / np.abs(new).max()) if reach > 0 else new
         inside = np.clip(np.where(new < low, 2 * low - new, new), low, high)
         rounded = inside.astype(given.dtype)
         return np.asarray(np.where((widen(rounded) < low) | (widen(rounded) > high), given, rounded))
     if np.unique(old.flat[:4096]).size == 2 == np.unique(old).size:
         return given
-    if old.min() >= 0 < old.max() or old.max() <= 0 > old.min():
-        new = np.copysign(np.where(new == 0, 2.0**-4, new), old.flat[np.argmax(np.abs(old))])
+    if sign := only_sign(given):
+        new = np.copysign(np.where(new == 0, 2.0**-4, new), sign)
         new = new / max(1.0, np.abs(new).max()) if np.abs(old).max() < 1 else new  # they may be probabilities
     if old.ndim > 1 and old.shape[-1] == old.shape[-2] and np.array_equal(old, old.swapaxes(-1, -2)) and np.ptp(old):
         return given

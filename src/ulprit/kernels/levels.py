@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ulprit.core.formats import Array, is_float, widen
+from ulprit.kernels.inputs import only_sign
 
 LOWEST = -112  # its exponential vanishes in float32, and bfloat16 still holds halves there
 MASKS_FROM = 1000
@@ -17,7 +18,7 @@ def variants(given: Array, draws: np.random.Generator) -> tuple[Array, Array, Ar
     if not is_float(given) or np.iscomplexobj(given) or given.itemsize < 2:
         return None
     rows, old = given.shape[:-1], widen(given)
-    if not (np.any(old < 0) and np.any(old > 0)):
+    if only_sign(given) or not old.any():
         return None
     levels = np.linspace(LOWEST, 0, math.prod(rows)).round().reshape(*rows, 1)
     plain = np.asarray(draws.integers(-4, 5, given.shape) / 2)

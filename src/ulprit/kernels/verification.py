@@ -335,7 +335,13 @@ class Verification:
         for kind in inputs.VALUES:
             draws, ranges = np.random.default_rng(0), self._contract.ranges
             changed = {at: inputs.hostile(each.values, kind, draws, ranges.get(at)) for at, each in self._given.items()}
-            if any(changed[at] is not each.values for at, each in self._given.items()):
+            new = {at: changed[at] for at, each in self._given.items() if changed[at] is not each.values}
+            if sign := inputs.SIGNS.get(kind):
+                kept = [at for at, each in new.items() if inputs.only_sign(each) == -sign]
+                self._note_untried(kind, [at for at in kept if at not in ranges])
+                if len(kept) == len(new):
+                    continue
+            if new:
                 arguments = {at: replace(each, values=changed[at]) for at, each in self._given.items()}
                 yield kind, self._with(arguments, is_made_up=True)
         draws, spread = np.random.default_rng(0), {}
@@ -344,6 +350,14 @@ class Verification:
                 spread[at] = replace(self._given[at], values=values)
         if spread:
             yield "values across their ranges", self._with(spread, is_made_up=True)
+
+    def _note_untried(self, kind: str, positions: list[int]) -> None:
+        if positions := [at for at in positions if at not in self._contract.outputs]:
+            names = ", ".join(self._given[at].name for at in positions)
+            self._notes.append(
+                f"No {kind} were given or tried in {names}, so a mistake that needs them goes unseen. "
+                f"If they are valid, give some, or ranges={dict.fromkeys(positions, (-100, 100))}."
+            )
 
     def _other_levels(self) -> Iterator[tuple[str, Trial]]:
         for at, each in self._given.items():
