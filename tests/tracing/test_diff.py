@@ -528,6 +528,19 @@ def trained(forgets=False, **options):
         loss.backward(), optimizer.step()
 
 
+def test_a_lost_part_of_a_backward_pass_is_control_flow(diff):
+    def program(cut):
+        first, second = W[:, :32].clone().requires_grad_(), W[:32, :4].clone().requires_grad_()
+        for _ in range(2):
+            (cut((X[:8] @ first).tanh()) @ second).square().sum().backward()
+            with torch.no_grad():
+                for each in (first, second):
+                    each -= 0 if each.grad is None else each.grad / 100
+
+    report = diff(lambda: program(lambda x: x), lambda: program(torch.detach))
+    assert causes(report)[0][1] == "control-flow" and "rows of a batch" not in str(report)
+
+
 def test_equal_batches_are_not_said_to_mix_their_rows(diff):
     text = str(diff(trained, lambda: trained(forgets=True)))
     assert "the runs part at" in text and "rows of a batch" not in text

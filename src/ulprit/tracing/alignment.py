@@ -34,13 +34,25 @@ def _by_line(trace: Trace, signature: Signature) -> Hashable:
     return op_name(signature), where.code, module
 
 
+def _with_extras_apart(by_line: list[Array], by_shape: list[Array]) -> list[Array]:
+    """Where a line runs an op more often on one side, as in a backward pass, shapes may tell which calls are extra."""
+    lines, apart = 1 + max(int(each.max(initial=0)) for each in by_line), []
+    for own, other in ((0, 1), (1, 0)):
+        is_shared = np.isin(by_shape[own], by_shape[other])
+        shared, there = (np.bincount(each, minlength=lines) for each in (by_line[own][is_shared], by_line[other]))
+        is_extra = ~is_shared & ((shared == there) & (there > 0))[by_line[own]]
+        apart.append(np.where(is_extra, lines + by_shape[own], by_line[own]))
+    return apart
+
+
 def align(first: Trace, second: Trace) -> tuple[Array, Array]:
     """The numbers of the calls that correspond, ascending. Copies are left out: a device needs more than a CPU."""
     traces = first, second
     kept = [np.flatnonzero(each.matters) for each in traces]
     strict, loose = _tokens(traces, kept, _by_line), _tokens(traces, kept, lambda _, each: op_name(each))
     is_one_program = max(np.isin(a, b).sum() / max(a.size, 1) for a, b in (strict, strict[::-1])) > 0.5
-    a, b = (each.tolist() for each in (strict if is_one_program else loose))
+    by_shape = _tokens(traces, kept, lambda trace, each: (_by_line(trace, each), str((each.inputs, each.outputs[:1]))))
+    a, b = (each.tolist() for each in (_with_extras_apart(strict, by_shape) if is_one_program else loose))
     names = [each.tolist() for each in loose]
     found, i, j = np.zeros((2, min(len(a), len(b))), np.int64), 0, 0
     count = 0
