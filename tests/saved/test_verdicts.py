@@ -248,6 +248,12 @@ def test_a_plain_dft_is_no_bug_and_hides_none(compare, op, signal, length):
     assert [each == "bug" for each in report["subjects"].values()] == [False, True, True, True, True]
 
 
+def test_a_long_transform_is_not_excused_as_a_plain_dft(compare):
+    x = np.random.default_rng(0).standard_normal(2**16, np.float32)
+    np.savez("run.npz", x=x, y=np.fft.fft(x) * np.float32([1, 1.02]).repeat(2**15))
+    assert compare("run.npz:y", "--op", "fft", "--input", "run.npz:x")[0] == 1
+
+
 def test_one_wrong_element_among_exact_ones_is_no_fft(compare):
     x, taps = (np.random.default_rng(0).integers(-3, 4, size).astype(np.float32) for size in (1000, 31))
     x[100] = 2e6

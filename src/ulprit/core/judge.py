@@ -221,7 +221,7 @@ class _Case:
     def _undecided(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement:
         reason = "its error is larger than rounding usually is, and within what it can be. The file cannot tell which"
         if explanation is not None and explanation.cause is not Cause.LONG_SUM:
-            reason = f"it errs by more than rounding, as it may if {explanation.description}. The file cannot tell why"
+            reason = "it errs by more than rounding, as much as a shortcut or a mistake may. The file cannot tell which"
         if suspect.is_property:
             reason = f"{misfit(suspect)} by more than a stable algorithm's rounding. The file cannot tell why"
         example = self.survey.framed(suspect, self.part, in_full=False).example()

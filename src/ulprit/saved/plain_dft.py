@@ -10,7 +10,7 @@ from scipy import fft
 
 from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.sums import BAND_WIDTH
-from ulprit.rules.linalg.matrices import norm
+from ulprit.rules.linalg.matrices import norm, peak
 
 ANGLE_ROUNDINGS = 4  # of 2π, and of its products with j, k and 1/n
 LEAST_SHARE = 1 / 100  # of the usual bound: one rounding of each angle gives several times as much
@@ -21,9 +21,9 @@ def doubt(x: Array, axes: Sequence[int], is_forward: bool, result: Array) -> str
     """Why a result that no FFT gives may still be right, if its errors are those of rounded angles in size and spread.
 
     A sum of n terms errs by 4·√n·u·(‖x‖ + |yₖ|). The angle 2π·j·k/n is rounded four times, which moves yₖ by
-    4u·(2πk/n)·‖j·x‖. No element may exceed that in the 1-norm, which a tone comes near. The upper quartile has to
-    lie between a hundredth of it and all of it in the 2-norm. Several axes add up. It does not hold for twiddle
-    factors that come from powers or from a recurrence.
+    4u·(2πk/n)·‖j·x‖. No element may exceed that in the 1-norm, which a tone comes near, nor ∛u of the largest
+    result. The upper quartile has to lie between a hundredth of it and all of it in the 2-norm. Several axes add up.
+    It does not hold for twiddle factors that come from powers or from a recurrence.
     """
     own, x, along = format_of(result.dtype), widen(x), tuple(axes)
     assert own is not None
@@ -36,6 +36,7 @@ def doubt(x: Array, axes: Sequence[int], is_forward: bool, result: Array) -> str
         usual = usual + turns * norm(places * x, along)
         worst = worst + turns * np.abs(places * x).sum(along, keepdims=True)
     errors = np.abs(widen(result) - true) / own.u
+    worst = np.minimum(worst, peak(true, along) / own.u ** (2 / 3))
     if np.all(errors <= worst) and LEAST_SHARE <= np.nanquantile(errors / usual, 0.75) <= 1:
         return "it errs by more than an FFT, and as a plain sum with rounded angles may. A fault could look the same"
     return None
