@@ -141,9 +141,10 @@ def test_only_subgradients_are_valid(kernel, reference, verdict):
 
 
 @pytest.mark.parametrize(("limit", "verdict"), [(1, "rounding"), (1.5, "bug")])
-def test_a_jump_at_zero_hides_no_kink_elsewhere(limit, verdict):
+@pytest.mark.parametrize("sign", [torch.sign, lambda x: torch.where(x >= 0, 1.0, -1.0)])
+def test_a_jump_at_zero_hides_no_kink_elsewhere(sign, limit, verdict):
     def straight_through(clip):
-        return lambda x: clip(x) + (x.sign() - clip(x)).detach()
+        return lambda x: clip(x) + (sign(x) - clip(x)).detach()
 
     kernel, reference = map(straight_through, (lambda x: x.clamp(-limit, limit), torch.nn.functional.hardtanh))
     assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == verdict

@@ -99,8 +99,8 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
 
     evaluate(census := Beside(1, {}))
     chosen: dict[int, bool] = {}
-    for at, with_zeros in product(range(min(census.inputs, MOST_INPUTS)), (True, False)):
-        if at not in chosen and any(gradient_jumps(run, {at: with_zeros}) is not None for run in (1, -1)):
+    for at, on_sides, with_zeros in product(range(min(census.inputs, MOST_INPUTS)), (all, any), (True, False)):
+        if at not in chosen and on_sides(gradient_jumps(run, {at: with_zeros}) is not None for run in (1, -1)):
             chosen[at] = with_zeros
     runs = [gradient_jumps(sign * each, chosen) for each in range(1, PAIRS + 1) for sign in (1, -1)]
     return [_Sides(own, [each[at] for each in runs if each]) for at, own in enumerate(true[-count:])]
