@@ -334,13 +334,43 @@ def test_rows_at_other_levels_count_only_where_the_reference_ignores_the_level()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_norm_in_16_bits_need_not_take_a_mean_far_from_zero(dtype):
-    def kernel(x):
+@pytest.mark.parametrize("after", [torch.positive, lambda x: x.softmax(-1)])
+def test_a_norm_in_16_bits_need_not_take_a_mean_far_from_zero(after, dtype):
+    def norm(x):
         mean = x.mean(-1, keepdim=True)
         return (x - mean) * ((x * x).mean(-1, keepdim=True) - mean * mean + 1e-5).rsqrt()
 
     x = torch.randn(16, 256, generator=torch.manual_seed(0)).to(dtype)
-    assert verified(kernel, lambda x: F.layer_norm(x, (256,)), (x,)).verdict == "rounding"
+    report = verified(lambda x, b: after(norm(x + b)), lambda x, b: after(F.layer_norm(x + b, (256,))), (x, x[0]))
+    assert report.verdict != "bug" and "levels" not in str(report)
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy", "jax.numpy"])
+def test_a_masked_log_softmax_has_to_subtract_each_rows_own_maximum(library):
+    xp = pytest.importorskip(library)
+
+    def log_softmax(x, floor=-np.inf):
+        x = x - xp.clip(xp.amax(x, -1)[:, None], floor, None)
+        return x - xp.log(xp.exp(x).sum(-1))[:, None]
+
+    x = np.random.default_rng(0).standard_normal((16, 64), np.float32)
+    x[:, -3:] = -np.inf
+    with np.errstate(all="ignore"):
+        report = verified(lambda x: log_softmax(x, 0.0), log_softmax, (xp.asarray(x),), ranges={0: (-1e20, 1e20)})
+    assert report.verdict == "bug" and "levels" in str(report)
+
+
+def test_other_sizes_keep_a_matrix_definite():
+    x = torch.randn(8, 32, generator=torch.manual_seed(0))
+    report = verified(lambda a: a.mT.sum(-1), lambda a: a.sum(-1), (x @ x.T,), sizes=True)
+    assert report.verdict == "rounding"
+    assert verified(torch.linalg.cholesky, torch.linalg.cholesky, (x @ x.T,), sizes=True).verdict == "rounding"
+
+
+@pytest.mark.parametrize("width", [3072, 4096])
+def test_a_wrong_divisor_is_no_other_formula(width):
+    x = torch.randn(16, width, generator=torch.manual_seed(0))
+    assert verified(lambda x: x.var(1, correction=0), lambda x: x.var(1), (x,)).verdict in ("bug", "unchecked")
 
 
 @pytest.mark.parametrize(("sign", "untried"), [(1, "negative values"), (-1, "positive values")])

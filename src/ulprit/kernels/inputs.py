@@ -64,6 +64,11 @@ def only_sign(given: Array) -> int:
     return int(np.any(values > 0)) - int(np.any(values < 0))
 
 
+def _is_symmetric(values: Array) -> bool:
+    is_mirrored = values.ndim > 1 and np.array_equal(values, values.swapaxes(-1, -2))
+    return is_mirrored and bool(np.any(values != values.flat[:1]))
+
+
 def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | None) -> Array:
     """Without a valid range, what the given values suggest is kept: one sign, zeros among others, a mask, symmetry."""
     own = format_of(given.dtype)
@@ -84,7 +89,7 @@ def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | 
     if sign := only_sign(given):
         new = np.copysign(np.where(new == 0, 2.0**-4, new), sign)
         new = new / max(1.0, np.abs(new).max()) if np.abs(old).max() < 1 else new  # they may be probabilities
-    if old.ndim > 1 and old.shape[-1] == old.shape[-2] and np.array_equal(old, old.swapaxes(-1, -2)) and np.ptp(old):
+    if _is_symmetric(old):
         return given
     is_structure = ~np.isfinite(old) | (np.abs(old) > own.largest / 4) | ((old == 0) & old.any())
     return np.asarray(np.where(is_structure, old, np.clip(new, -own.largest, own.largest)), given.dtype)
@@ -113,7 +118,14 @@ def sizes_near(length: int) -> list[int]:
 def resized(given: Array, length: int, new_length: int, draws: Draws) -> Array:
     """Every axis of this length gets the new one, and the values are drawn from the given ones."""
     shape = tuple(new_length if size == length else size for size in given.shape)
-    return given if shape == given.shape or not is_float(given) else np.asarray(draws.choice(given.ravel(), shape))
+    if shape == given.shape or not is_float(given):
+        return given
+    if _is_symmetric(given):
+        # Copies along the diagonal keep it symmetric, and definite if it was.
+        places = np.ix_(*(np.arange(new) % old for new, old in zip(shape, given.shape, strict=True)))
+        blocks = np.arange(shape[-1]) // given.shape[-1]
+        return np.asarray(np.where(blocks[:, None] == blocks, given[places], 0), given.dtype)
+    return np.asarray(draws.choice(given.ravel(), shape))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int], padding: int = 0, step: int = 1) -> tuple[int, ...]:

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Sequence
 
 import numpy as np
 
+from ulprit.core.ball import Radius
+from ulprit.core.call import Output
 from ulprit.core.formats import Array, is_float, widen
+from ulprit.fused.noise import Model, Sharing
+from ulprit.fused.runs import Quiet
 from ulprit.kernels.inputs import only_sign
 
 LOWEST = -112  # its exponential vanishes in float32, and bfloat16 still holds halves there
 MASKS_FROM = 1000
+_EXPONENTIAL, _OF_A_NORM = re.compile("softmax|^exp2?$|logsumexp"), re.compile("norm|sqrt|^var|^std")
 
 
-def variants(given: Array, draws: np.random.Generator) -> tuple[Array, Array, Array] | None:
-    """The same rows lowered, about zero, and doubled. None for an argument of one sign, which may be its domain."""
+def variants(given: Array, draws: np.random.Generator) -> tuple[Array, Array] | None:
+    """The same rows lowered, and about zero. None for an argument of one sign, which may be its domain."""
     if not is_float(given) or np.iscomplexobj(given) or given.itemsize < 2:
         return None
     rows, old = given.shape[:-1], widen(given)
@@ -26,14 +33,32 @@ def variants(given: Array, draws: np.random.Generator) -> tuple[Array, Array, Ar
     def masked(values: Array) -> Array:
         return np.asarray(np.where(np.abs(old) < MASKS_FROM, values, old), given.dtype)
 
-    return masked(plain + levels), masked(plain), masked(2 * plain)
+    return masked(plain + levels), masked(plain)
 
 
-def are_due(lowered: Array, plain: Array, doubled: Array) -> bool:
-    """By the true results of the variants: whether a kernel has to cope with such rows.
+class Softmaxes(Quiet):
+    """Finds a reference that takes exponentials and has no norm.
 
-    Its function must ignore the level. One that also scales with a power of its input is a norm, a centring or a
-    variance. Their usual 16-bit forms overflow or cancel at a mean that no network gives them.
+    The usual 16-bit forms of a norm overflow or cancel on such rows, whose mean no network gives them.
     """
-    is_a_power = any(np.linalg.norm(doubled - each * plain) < np.linalg.norm(plain) / 100 for each in (1 / 2, 1, 2, 4))
-    return np.allclose(lowered, plain, atol=0) and not is_a_power
+
+    def __init__(self) -> None:
+        super().__init__(Model())
+        self._names: set[str] = set()
+
+    def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
+        self._names.add(self.name)
+        return value
+
+    @property
+    def are_found(self) -> bool:
+        return any(map(_EXPONENTIAL.search, self._names)) and not any(map(_OF_A_NORM.search, self._names))
+
+
+def spoil(lowered: Sequence[Output], plain: Sequence[Output]) -> bool:
+    """Whether lowering has made more results NaN or infinite."""
+
+    def count(outputs: Sequence[Output]) -> int:
+        return sum(int(np.sum(~np.isfinite(widen(each.value)))) for each in outputs if each.value is not None)
+
+    return count(lowered) > count(plain)

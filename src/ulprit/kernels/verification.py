@@ -136,7 +136,7 @@ class Verification:
             self._record("complex gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
         self._repeat(outputs)
         upstreams = self._other_upstreams(outputs, layouts)
-        values = chain(self._other_values(), self._other_levels())
+        values = chain(self._other_values(), self._other_levels(outputs))
         for others in (values, self._other_layouts(layouts), upstreams, self._other_sizes(lengths)):
             try:
                 for label, trial in others:
@@ -192,10 +192,13 @@ class Verification:
             refusal = self._refusal_of_the_reference(trial.arguments) or failure_of(error)
             return Outcome(Judgement.combine([launched[1], refusal]))
 
+    def _new_args(self, arguments: Arguments) -> list[Any]:
+        own = {at: each.framework.new(each.values, each.like) for at, each in arguments.items()}
+        return [own.get(at, each) for at, each in enumerate(self._args)]
+
     def _refusal_of_the_reference(self, arguments: Arguments) -> Judgement | None:
         try:
-            own = {at: each.framework.new(each.values, each.like) for at, each in arguments.items()}
-            stated(self._flat_reference(0), [own.get(at, each) for at, each in enumerate(self._args)])
+            stated(self._flat_reference(0), self._new_args(arguments))
         except NoJudgement:
             return None
         except Exception as error:
@@ -359,22 +362,29 @@ class Verification:
                 f"If they are valid, give some, or ranges={dict.fromkeys(positions, (-100, 100))}."
             )
 
-    def _other_levels(self) -> Iterator[tuple[str, Trial]]:
+    def _other_levels(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
+        """They count only where the level alone makes a NaN or an infinity."""
+        reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
         for at, each in self._given.items():
-            if at not in self._contract.ranges and (rows := levels.variants(each.values, np.random.default_rng(0))):
-                trials = [Trial({**self._given, at: replace(each, values=one)}, None, True) for one in rows]
-                if self._breaks_on_a_level(trials):
-                    yield f"rows of {each.name} at different levels", trials[0]
+            low, high = self._contract.ranges.get(at, (-np.inf, np.inf))
+            rows = levels.variants(each.values, np.random.default_rng(0))
+            if rows and low <= levels.LOWEST - 2 and high >= 2 and at not in self._contract.outputs:
+                both = [Trial({**self._given, at: replace(each, values=one)}, None, True) for one in rows]
+                with suppress(KernelError):  # it may refuse them
+                    if self._ignores_the_level(reference, both) and levels.spoil(*(self._launched(t)[0] for t in both)):
+                        yield f"rows of {each.name} at different levels", both[0]
 
-    def _breaks_on_a_level(self, trials: list[Trial]) -> bool:
-        """Whether only the lowered rows, which come first, make a result that is not finite, and that is a fault."""
-        with suppress(KernelError, NoJudgement):  # the arguments may have a domain
-            outputs = self._launched(trials[0])[0]
-            if not (_are_finite(outputs) or any(self._refusal_of_the_reference(each.arguments) for each in trials)):
-                launches, reference = list(map(self._launched, trials)), self._flat_reference(len(outputs))
-                true = (stated(reference, args).evaluate(Noise(Model(), 0))[0] for _, _, args in launches)
-                return _are_finite(launches[1][0]) and levels.are_due(*map(np.asarray, true))
-        return False
+    def _ignores_the_level(self, reference: Flat, both: list[Trial]) -> bool:
+        """Whether it is a softmax, or a function of one, along the rows that differ between the trials."""
+        try:
+            lowered, plain = (stated(reference, self._new_args(each.arguments)) for each in both)
+            true = [np.array(each.evaluate(Noise(Model(), 0))[0]) for each in (lowered, plain)]
+            plain.evaluate(softmaxes := levels.Softmaxes())
+            return softmaxes.are_found and np.allclose(true[0], true[1], atol=0)
+        except Exception as error:  # the reference may refuse them too
+            if signals.is_from_a_handler(error) or is_device_fault(error):
+                raise
+            return False
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
         shapes = [np.asarray(each.value).shape for each in outputs if not each.name.startswith(GRADIENT)]
@@ -441,10 +451,6 @@ def _missable(share: float | None) -> str:
     if not share:
         return ""
     return f"{share:.1g} of the largest value" if share < 1 else "an error as large as the values"
-
-
-def _are_finite(outputs: list[Output]) -> bool:
-    return all(np.isfinite(widen(each.value)).all() for each in outputs if each.value is not None)
 
 
 def _same(first: Output, second: Output) -> bool:
