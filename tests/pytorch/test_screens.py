@@ -144,3 +144,9 @@ def test_no_memory_for_a_screen_leaves_the_call_unchecked():
     report, result = late({"clone": full_device}, lambda: a @ b)
     assert [(each.kind, each.count) for each in report.findings] == [("check-failed", 1)]
     assert torch.equal(result.cpu(), (a @ b).cpu())
+
+
+def test_a_result_that_only_training_needs_is_not_missed_in_a_repeat():
+    model, x = torch.nn.LSTM(16, 32), torch.randn(8, 4, 16)
+    report, _ = late({}, lambda: model(x)[0].sum().backward())
+    assert report.verdict == "rounding" and report.coverage.screened and not report.coverage.unchecked

@@ -159,6 +159,8 @@ class Screen:
         again = self._repeated() if self._fingerprints is None else self._fingerprints
         for position, (first, second) in enumerate(zip(own, again, strict=True)):
             name = REPEAT, position
+            if second is None:  # a repeat runs without gradients, so it may lack a workspace for the backward pass
+                continue
             if isinstance(first, torch.Tensor):
                 self.readings[name] = (gap if name in self.profile.limits else differs)(first, second)
             else:
