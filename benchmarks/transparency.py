@@ -9,12 +9,16 @@ import sys
 import tempfile
 from collections import Counter
 from functools import partial
+from itertools import chain, count, starmap
 from pathlib import Path
+from unittest.mock import patch
 
 import torch.distributed as dist
 from pages import DOCS, rows_of, table, write_section
 from scoreboard.real_faults import is_known
 from unchanged import modes, outcomes, programs, samples, suites
+
+from ulprit.pytorch.screening import planner
 
 PAGE = DOCS / "coverage.md"
 FIRST_SEED = 100_000  # the checker was developed on lower seeds
@@ -46,6 +50,18 @@ def of_opinfo(options):
     return tally(f"OpInfo samples, in {len(samples.WAYS)} modes", samples.programs(most=2))
 
 
+def screened(options):
+    """Short programs end within the opening of `auto`, where nothing is screened."""
+
+    def thrice(program):
+        return lambda: [program() for _ in range(3)]
+
+    modes_and_seeds = zip(modes.MODES, count(options.seed))
+    named = chain(starmap(_generated, modes_and_seeds), samples.programs(most=1))
+    with patch.multiple(planner, OPENING_ELEMENTS=0, AUDIT_SHARE=1e-9):
+        return tally("Screened: some of both kinds, three times over", ((name, thrice(each)) for name, each in named))
+
+
 def ranks(options):
     dist.init_process_group("gloo")
     print(tally("FSDP2", map(partial(_generated, "fsdp2"), range(options.seed, options.seed + options.rounds))))
@@ -66,7 +82,7 @@ def others(options):
 
 
 def main():
-    parts = {"generated": generated, "opinfo": of_opinfo, "suites": others, "ranks": ranks}
+    parts = {"generated": generated, "opinfo": of_opinfo, "screened": screened, "suites": others, "ranks": ranks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--rounds", type=int, default=15, help="programs for each mode")
@@ -74,7 +90,7 @@ def main():
     parser.add_argument("--folder", type=Path, help="keep the downloaded suites here")
     options = parser.parse_args()
     logging.disable(logging.CRITICAL)
-    for name in options.parts or ["generated", "opinfo", "suites"]:
+    for name in options.parts or ["generated", "opinfo", "screened", "suites"]:
         if (row := parts[name](options)) is not None:
             header, _, *rows = rows_of(PAGE, "unchanged")
             rows = sorted([*(each for each in rows if each[0].split()[0] != row[0].split()[0]), row])

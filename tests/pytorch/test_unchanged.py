@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from unchanged import modes, outcomes, programs
 
 import ulprit
+from ulprit.pytorch.screening import planner
 from ulprit.simulator import faults
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -31,6 +32,13 @@ def test_generated_programs(mode):
     first = 1000 + 10 * list(modes.MODES).index(mode)
     for seed in range(first, first + 2):
         assert_unchanged(lambda: modes.MODES[mode](*programs.generated(seed)))  # noqa: B023
+
+
+@pytest.mark.parametrize("mode", ["backward", "autocast", "lazy"])
+def test_screened_programs(mode):
+    with mock.patch.multiple(planner, OPENING_ELEMENTS=0, AUDIT_SHARE=1e-9):
+        comparison = assert_unchanged(lambda: [modes.MODES[mode](*programs.generated(100_032)) for _ in range(3)])
+    assert comparison.report.coverage.screened
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from ulprit.pytorch.screening.copies import size_in_bytes
 from ulprit.pytorch.screening.random_state import can_replay
 from ulprit.pytorch.screening.readings import can_compare
 from ulprit.pytorch.tensors import is_dense, tensors_in
+from ulprit.pytorch.transparency.keys import LAZY_DEVICES
 from ulprit.report.ledger import Method
 from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
@@ -91,4 +92,4 @@ def _is_plain(observation: Observation, result: Any) -> bool:
         or observation.has_resized_an_argument
     ):
         return False
-    return all(can_compare(device) for device in {tensor.device for tensor in tensors})
+    return all(each.type not in LAZY_DEVICES and can_compare(each) for each in {tensor.device for tensor in tensors})
