@@ -103,6 +103,8 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
         if at not in chosen and on_sides(gradient_jumps(run, {at: with_zeros}) is not None for run in (1, -1)):
             chosen[at] = with_zeros
     runs = [gradient_jumps(sign * each, chosen) for each in range(1, PAIRS + 1) for sign in (1, -1)]
+    for at in (at for at, with_zeros in chosen.items() if not with_zeros):  # zeros may still move to one side
+        runs += [gradient_jumps(run, {at: True}) for run in (1, -1)]
     return [_Sides(own, [each[at] for each in runs if each]) for at, own in enumerate(true[-count:])]
 
 
