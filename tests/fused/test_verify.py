@@ -367,6 +367,21 @@ def test_other_sizes_keep_a_matrix_definite():
     assert verified(torch.linalg.cholesky, torch.linalg.cholesky, (x @ x.T,), sizes=True).verdict == "rounding"
 
 
+def test_other_sizes_fill_every_tile_of_a_symmetric_matrix():
+    def diagonal_tiles(a):
+        return torch.cat([a[at : at + 8, at : at + 8].log().sum(-1) for at in range(0, len(a), 8)])
+
+    def row_sums(a):
+        assert a.min() >= 0.5
+        return a.log().sum(-1)
+
+    x = torch.rand(8, 8, generator=torch.manual_seed(0)) / 4 + 0.25
+    options = {"args": (x + x.T,), "sizes": True, "ranges": {0: (0.5, 1)}}
+    assert verified(diagonal_tiles, row_sums, **options).verdict == "bug"
+    report = verified(row_sums, row_sums, **options)
+    assert report.verdict == "rounding" and not report.coverage.unchecked
+
+
 @pytest.mark.parametrize("width", [3072, 4096])
 def test_a_wrong_divisor_is_no_other_formula(width):
     x = torch.randn(16, width, generator=torch.manual_seed(0))

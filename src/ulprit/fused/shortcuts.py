@@ -121,7 +121,7 @@ def _is_no_factor(fit: Fit) -> bool | None:
     if is_one_factor(fit.measure):
         return False
     if piles_up(fit.measure) and fit.code.persists(fit.measure.name, LARGEST_NUDGE):  # values too alike for that test
-        return False
+        return None
     return True if fit.guess() is None else None
 
 

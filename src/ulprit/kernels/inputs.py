@@ -64,7 +64,7 @@ def only_sign(given: Array) -> int:
     return int(np.any(values > 0)) - int(np.any(values < 0))
 
 
-def _is_symmetric(values: Array) -> bool:
+def is_symmetric(values: Array) -> bool:
     is_mirrored = values.ndim > 1 and np.array_equal(values, values.swapaxes(-1, -2))
     return is_mirrored and bool(np.any(values != values.flat[:1]))
 
@@ -89,7 +89,7 @@ def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | 
     if sign := only_sign(given):
         new = np.copysign(np.where(new == 0, 2.0**-4, new), sign)
         new = new / max(1.0, np.abs(new).max()) if np.abs(old).max() < 1 else new  # they may be probabilities
-    if _is_symmetric(old):
+    if is_symmetric(old):
         return given
     is_structure = ~np.isfinite(old) | (np.abs(old) > own.largest / 4) | ((old == 0) & old.any())
     return np.asarray(np.where(is_structure, old, np.clip(new, -own.largest, own.largest)), given.dtype)
@@ -115,16 +115,18 @@ def sizes_near(length: int) -> list[int]:
     return sorted({1, 7, below - 1, below, below + 1, length - 1, length + 1, 2 * below, 2 * below + 1} - {0, length})
 
 
-def resized(given: Array, length: int, new_length: int, draws: Draws) -> Array:
+def resized(given: Array, length: int, new_length: int, draws: Draws, valid: tuple[float, float] | None) -> Array:
     """Every axis of this length gets the new one, and the values are drawn from the given ones."""
     shape = tuple(new_length if size == length else size for size in given.shape)
     if shape == given.shape or not is_float(given):
         return given
-    if _is_symmetric(given):
-        # Copies along the diagonal keep it symmetric, and definite if it was.
+    if is_symmetric(given):
+        # Copies along the diagonal, and halved ones beside them, keep it symmetric, and definite if it was.
         places = np.ix_(*(np.arange(new) % old for new, old in zip(shape, given.shape, strict=True)))
         blocks = np.arange(shape[-1]) // given.shape[-1]
-        return np.asarray(np.where(blocks[:, None] == blocks, given[places], 0), given.dtype)
+        halves = np.asarray(widen(given) / 2, given.dtype)
+        beside = halves if valid is None else np.where(widen(halves) == np.clip(widen(halves), *valid), halves, given)
+        return np.where(blocks[:, None] == blocks, given[places], beside[places])
     return np.asarray(draws.choice(given.ravel(), shape))
 
 

@@ -13,19 +13,19 @@ from ulprit.core.call import Output
 from ulprit.core.formats import Array, is_float, widen
 from ulprit.fused.noise import Model, Sharing
 from ulprit.fused.runs import Quiet
-from ulprit.kernels.inputs import only_sign
+from ulprit.kernels.inputs import is_symmetric, only_sign
 
 LOWEST = -112  # its exponential vanishes in float32, and bfloat16 still holds halves there
 MASKS_FROM = 1000
-_EXPONENTIAL, _OF_A_NORM = re.compile("softmax|^exp2?$|logsumexp"), re.compile("norm|sqrt|^var|^std")
+_EXPONENTIAL, _OF_A_NORM = re.compile("softmax|^exp2?$|logsumexp"), re.compile("norm|sqrt|pow|^var|^std")
 
 
 def variants(given: Array, draws: np.random.Generator) -> tuple[Array, Array] | None:
-    """The same rows lowered, and about zero. None for an argument of one sign, which may be its domain."""
+    """The same rows lowered, and about zero. None where one sign or symmetry may be the domain."""
     if not is_float(given) or np.iscomplexobj(given) or given.itemsize < 2:
         return None
     rows, old = given.shape[:-1], widen(given)
-    if only_sign(given) or not old.any():
+    if only_sign(given) or is_symmetric(old) or not old.any():
         return None
     levels = np.linspace(LOWEST, 0, math.prod(rows)).round().reshape(*rows, 1)
     plain = np.asarray(draws.integers(-4, 5, given.shape) / 2)
@@ -37,7 +37,7 @@ def variants(given: Array, draws: np.random.Generator) -> tuple[Array, Array] | 
 
 
 class Softmaxes(Quiet):
-    """Finds a reference that takes exponentials and has no norm.
+    """Finds a reference that takes exponentials and has no norm, nor a root or a power that may be one.
 
     The usual 16-bit forms of a norm overflow or cancel on such rows, whose mean no network gives them.
     """

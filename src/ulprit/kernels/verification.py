@@ -376,15 +376,16 @@ class Verification:
 
     def _ignores_the_level(self, reference: Flat, both: list[Trial]) -> bool:
         """Whether it is a softmax, or a function of one, along the rows that differ between the trials."""
-        try:
-            lowered, plain = (stated(reference, self._new_args(each.arguments)) for each in both)
-            true = [np.array(each.evaluate(Noise(Model(), 0))[0]) for each in (lowered, plain)]
-            plain.evaluate(softmaxes := levels.Softmaxes())
-            return softmaxes.are_found and np.allclose(true[0], true[1], atol=0)
-        except Exception as error:  # the reference may refuse them too
-            if signals.is_from_a_handler(error) or is_device_fault(error):
-                raise
+        if any(self._refusal_of_the_reference(each.arguments) for each in both):
             return False
+        with suppress(NoJudgement):
+            lowered, plain = (stated(reference, self._new_args(each.arguments)) for each in both)
+            true = np.array(plain.evaluate(Noise(Model(), 0))[0])
+            plain.evaluate(softmaxes := levels.Softmaxes())
+            if softmaxes.are_found:
+                other = np.array(lowered.evaluate(Noise(Model(), 0))[0])
+                return other.shape == true.shape and np.allclose(other, true, atol=0)
+        return False
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
         shapes = [np.asarray(each.value).shape for each in outputs if not each.name.startswith(GRADIENT)]
@@ -417,10 +418,9 @@ class Verification:
                 self._record(f"other lengths than {length}", self._given, Outcome(skipped))
                 continue
             for other in others:
-                yield (
-                    f"length {other} in place of {length}",
-                    self._with({at: _resized(each, length, other) for at, each in self._given.items()}),
-                )
+                ranges = self._contract.ranges
+                resized = {at: _resized(each, length, other, ranges.get(at)) for at, each in self._given.items()}
+                yield f"length {other} in place of {length}", self._with(resized)
 
 
 def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
@@ -439,8 +439,8 @@ def _without_summed_gradients(outputs: list[Output]) -> list[Output]:
     return [each if size == largest else Output(each.name, None) for each, size in zip(outputs, sizes, strict=True)]
 
 
-def _resized(argument: Argument, length: int, other: int) -> Argument:
-    values = inputs.resized(argument.values, length, other, np.random.default_rng(other))
+def _resized(argument: Argument, length: int, other: int, valid: tuple[float, float] | None) -> Argument:
+    values = inputs.resized(argument.values, length, other, np.random.default_rng(other), valid)
     if argument.strides is None or values is argument.values:
         return replace(argument, values=values)
     order = np.argsort(argument.strides, kind="stable").tolist()
