@@ -541,6 +541,19 @@ def test_a_lost_part_of_a_backward_pass_is_control_flow(diff):
     assert causes(report)[0][1] == "control-flow" and "rows of a batch" not in str(report)
 
 
+@pytest.mark.parametrize(("other", "is_rounding"), [({}, True), ({"momentum": 0.2}, False), ({"mean": 1.0}, False)])
+def test_running_statistics_hand_a_difference_on(tmp_path, other, is_rounding):
+    def program(momentum=0.1, mean=0.0):
+        statistics = torch.from_numpy(np.full(64, mean, np.float32)), torch.ones(64)
+        for is_training in (True, True, False):
+            y = (X.to("sim") @ W.to("sim")).cpu()
+            functional.batch_norm(y, *statistics, training=is_training, momentum=momentum)
+
+    first = trace(tmp_path / "A", program)
+    second = trace(tmp_path / "B", lambda: program(**other), {"mm": lambda op, a, b: op(a.flip(1), b.flip(0))})
+    assert ("That is rounding" in str(command.diff(first, second))) == is_rounding
+
+
 def test_equal_batches_are_not_said_to_mix_their_rows(diff):
     text = str(diff(trained, lambda: trained(forgets=True)))
     assert "the runs part at" in text and "rows of a batch" not in text

@@ -220,4 +220,23 @@ def traced(
                 if is_partial and call.is_initial:  # a padding row does not hide where a weight has come from
                     written = replace(_writers[storage], fingerprint=None)
                 _writers[storage] = written
+        _note_updates(writer, number, schema, arguments, inputs, outputs)
     return result
+
+
+def _note_updates(
+    writer: Writer,
+    call: int,
+    schema: Schema | None,
+    arguments: dict[str, Any],
+    inputs: list[Seen],
+    outputs: list[torch.Tensor],
+) -> None:
+    """What a call has changed beside its traced results, like running statistics, is no new data to later ones."""
+    written = {id(each) for name in (schema.written if schema else ()) for each in tensors_in(arguments.get(name))}
+    written -= set(map(id, outputs))
+    for tensor, before in zip(tensors_in(arguments), inputs, strict=True):
+        storage = _storage(tensor) if id(tensor) in written else None
+        if storage is not None and (after := writer.see(_values(tensor)).fingerprint[0]) != before.fingerprint[0]:
+            is_partial = tensor.numel() < storage_length(tensor)
+            _writers[storage] = _Written(writer, SEVERAL if is_partial else call, Layout.of(tensor), after)
