@@ -268,6 +268,20 @@ def test_an_error_beyond_the_worst_case_is_not_said_to_be_within_it(compare):
     assert "errs by more than rounding" in text and "within what it can be" not in text
 
 
+@pytest.mark.parametrize("were_cast", [True, False])
+@pytest.mark.parametrize(("dtype", "share"), [(torch.bfloat16, 0.04), (torch.float16, 0.005)])
+def test_a_mistake_in_a_widened_result_is_no_narrow_accumulator(compare, dtype, share, were_cast):
+    draws = torch.manual_seed(0)
+    a, b, bias = (torch.randn(shape, generator=draws) for shape in ((64, 512), (512, 48), (48,)))
+    a, b = (each.to(dtype).float() if were_cast else each for each in (a, b / 512**0.5))
+    results = {"sound": a @ b, "scaled": a @ b * (1 + share), "biased": a @ b + share * bias}
+    np.savez("run.npz", A=a, B=b, **{name: each.to(dtype).float() for name, each in results.items()})
+    inputs = "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B"
+    _, text, report = compare(*(f"run.npz:{name}" for name in results), *inputs)
+    sound, *wrong = report["subjects"].values()
+    assert sound == "imprecise" and set(wrong) <= {"bug", "unchecked"} and "accumulates" not in text
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

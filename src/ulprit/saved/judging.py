@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic
+from ulprit.core.call import arrays_in
 from ulprit.core.comparison import Measure
-from ulprit.core.formats import BFLOAT16, FLOAT32, TF32, Array, Format
+from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, NARROW_DTYPES, TF32, Array, Format, is_float, widen
 from ulprit.core.judge import Judge
 from ulprit.core.problems import imprecise
 from ulprit.core.survey import SAMPLED_WORK, Limits, Survey
@@ -82,6 +83,8 @@ def _judged(reading: Reading) -> Judgement:
         judgement = Judge()(call, rule, limits)
     if judgement.verdict is Verdict.BUG and (reason := reading.doubt()) is not None:
         return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+    if any(each.cause is Cause.ACCUMULATOR for each in judgement.problems):
+        judgement = _in_its_own_format(reading, limits, judgement)
     measure = next((each.measure for each in judgement.problems if each.measure), None)
     if measure is None or call.storage != FLOAT32 or not (rule.witness and rule.witness.matrix_unit):
         return judgement
@@ -93,6 +96,30 @@ def _judged(reading: Reading) -> Judgement:
                 description = f"its factors are cut to {cut.name}, {cut.bits} significant bits of 24"
                 return Judgement.of(imprecise(Cause.OPERANDS, description, measure, FLOAT32, FLOAT32.bits - cut.bits))
     return judgement
+
+
+def _in_its_own_format(reading: Reading, limits: Limits, excused: Judgement) -> Judgement:
+    """A result that was widened for saving has a narrow format's bits, whatever its sums were made in.
+
+    So its errors have to show a narrow accumulator as they would if it had been saved as it was.
+    """
+    call = reading.call
+
+    def are_held(arrays: Iterable[Any], narrow: Format) -> bool:
+        return all(narrow.holds(widen(each)).all() for each in arrays if is_float(each))
+
+    formats = (BFLOAT16, FLOAT16) if call.storage.bits >= FLOAT32.bits else ()
+    narrow = next((each for each in formats if are_held((own.value for own in call.outputs), each)), None)
+    if narrow is None:
+        return excused
+    cast = call.with_arrays(lambda each: each.astype(NARROW_DTYPES[narrow]) if each.dtype.kind == "f" else each)
+    judgement = Judge()(cast, reading.rule, limits)
+    if judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED):
+        return excused
+    if are_held(arrays_in(call.args), narrow):
+        return judgement
+    reason = f"it has only {narrow.name}'s bits, and errs by more than rounding to it. The file cannot tell why"
+    return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
 
 
 def _is_plausible(measure: Measure, cut: Format) -> bool:
