@@ -300,3 +300,8 @@ def test_signs_are_free_one_by_one(library):
     args = library.asarray(normal(20, 8)), library.asarray(normal(8, 8))
     with pytest.raises(AssertionError, match=r"^unchecked.*signs"):
         ulprit.assert_correct(projected(*args, library.asarray(normal(8).sign())), projected, args)
+
+
+def test_a_transform_may_leave_noise_on_whole_numbers():
+    args = normal(300).double().numpy(), normal(31).double().numpy()
+    assert ulprit.verify(scipy.signal.fftconvolve, np.convolve, args, quiet=True).verdict != "bug"

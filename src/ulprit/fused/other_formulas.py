@@ -95,8 +95,10 @@ def may_come_from_cancellation(fit: Fit) -> bool:
     """
     misfit, own = fit.misfit, format_of(fit.misfit.got.dtype)
     sizes = np.abs(finite(misfit.expected))
-    if own is None or fit.code.floor is None or not np.any(sizes % 1):  # whole numbers round in no formula
+    if own is None or fit.code.floor is None or not sizes.any():
         return False
+    if not np.any(sizes % 1) and (not is_wide(misfit) or np.max(misfit.error) >= 1 / 2):
+        return False  # whole numbers round in no formula but a transform's, which leaves them recognisable
     largest = np.max(sizes, where=sizes <= MASK_OVER_MEDIAN * np.median(sizes[sizes > 0]), initial=0)
     roundings = np.max(misfit.error[misfit.wrong]) / (own.u * largest)
     if not roundings <= 16:
