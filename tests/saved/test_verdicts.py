@@ -282,6 +282,18 @@ def test_a_mistake_in_a_widened_result_is_no_narrow_accumulator(compare, dtype, 
     assert sound == "imprecise" and set(wrong) <= {"bug", "unchecked"} and "accumulates" not in text
 
 
+@pytest.mark.parametrize("parts", [2, 16])
+@pytest.mark.parametrize(
+    ("dtype", "saved"), [(torch.bfloat16, torch.float32), (torch.float16, torch.float32), (torch.float16,) * 2]
+)
+def test_partial_products_that_are_added_in_16_bits_are_no_bug(compare, dtype, saved, parts):
+    draws = torch.manual_seed(0)
+    a, b = (torch.randn(shape, generator=draws).to(dtype) for shape in ((64, 512), (512, 48)))
+    result = sum(map(torch.matmul, a.chunk(parts, 1), b.chunk(parts)))
+    np.savez("run.npz", A=a.to(saved), B=b.to(saved), C=result.to(saved))
+    assert compare("run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B")[0] != 1
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

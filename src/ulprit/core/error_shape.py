@@ -25,7 +25,7 @@ def stands_out(measure: Measure, among: Measure | None = None) -> bool:
     The rest is the same measure, or another part of the same result. A residual's allowance follows each element's
     own size, which a shortcut in only some of its terms does not, so there the errors themselves have to stand out too.
     """
-    if measure.is_property and _is_white(measure):
+    if measure.is_property and is_white(measure):
         return False
     ratios, rest = (
         each.ratio[np.isfinite(each.allowance) & (each.expected != 0)] for each in (measure, among or measure)
@@ -33,7 +33,7 @@ def stands_out(measure: Measure, among: Measure | None = None) -> bool:
     return rest.size >= ENOUGH_ELEMENTS and bool(ratios.max(initial=0) > EVEN_SPREAD * np.quantile(rest, 0.75))
 
 
-def _is_white(measure: Measure) -> bool:
+def is_white(measure: Measure) -> bool:
     """Whether the errors are even in size, and unrelated to the values, which they are not under a wrong factor."""
     errors, values = (np.ravel(each) for each in (widen(measure.got) - measure.expected, measure.expected))
     if errors.size < ENOUGH_ELEMENTS or not np.abs(errors).max() <= EVEN_SPREAD * np.quantile(np.abs(errors), 0.75):

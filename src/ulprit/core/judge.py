@@ -19,6 +19,7 @@ from ulprit.core.error_shape import (
     is_noise,
     is_one_product,
     is_total_loss,
+    is_white,
     may_be_smooth,
     piles_up,
     stands_out,
@@ -198,7 +199,8 @@ class _Case:
                 return self._bug(suspect, f"the wrong elements are right without term {place:,} of their sums")
         if is_a_plain_sum and not piles_up(suspect):
             rest = self.passing and compare(self.survey.focus(self.passing), self.rule, self.sound).worst
-            if stands_out(suspect) or (rest and stands_out(suspect, rest)):
+            # Allowances follow each element's size, so even noise stands out against them where a sum cancels.
+            if (stands_out(suspect) and not is_white(suspect)) or (rest and stands_out(suspect, rest)):
                 return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
             if is_one_product(suspect):
                 return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")

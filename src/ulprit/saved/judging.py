@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from ulprit.core.arithmetic import Arithmetic
-from ulprit.core.call import arrays_in
 from ulprit.core.comparison import Measure
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, NARROW_DTYPES, TF32, Array, Format, is_float, widen
 from ulprit.core.judge import Judge
@@ -104,21 +103,15 @@ def _in_its_own_format(reading: Reading, limits: Limits, excused: Judgement) -> 
     So its errors have to show a narrow accumulator as they would if it had been saved as it was.
     """
     call = reading.call
-
-    def are_held(arrays: Iterable[Any], narrow: Format) -> bool:
-        return all(narrow.holds(widen(each)).all() for each in arrays if is_float(each))
-
+    results = [widen(np.asarray(each.value)) for each in call.outputs if is_float(each.value)]
     formats = (BFLOAT16, FLOAT16) if call.storage.bits >= FLOAT32.bits else ()
-    narrow = next((each for each in formats if are_held((own.value for own in call.outputs), each)), None)
+    narrow = next((each for each in formats if all(each.holds(own).all() for own in results)), None)
     if narrow is None:
         return excused
     cast = call.with_arrays(lambda each: each.astype(NARROW_DTYPES[narrow]) if each.dtype.kind == "f" else each)
-    judgement = Judge()(cast, reading.rule, limits)
-    if judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED):
+    if Judge()(cast, reading.rule, limits).verdict not in (Verdict.BUG, Verdict.UNCHECKED):
         return excused
-    if are_held(arrays_in(call.args), narrow):
-        return judgement
-    reason = f"it has only {narrow.name}'s bits, and errs by more than rounding to it. The file cannot tell why"
+    reason = f"it has only {narrow.name}'s bits, and errs by more than one rounding, as narrow sums or a mistake may"
     return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
 
 
