@@ -6,7 +6,7 @@ from checking import accusations
 
 import ulprit
 from ulprit import simulator
-from ulprit.pytorch.screening import backlog, planner
+from ulprit.pytorch.screening import backlog, planner, screen
 from ulprit.simulator import faults, variations
 
 
@@ -146,7 +146,9 @@ def test_no_memory_for_a_screen_leaves_the_call_unchecked():
     assert torch.equal(result.cpu(), (a @ b).cpu())
 
 
-def test_a_result_that_only_training_needs_is_not_missed_in_a_repeat():
+@pytest.mark.parametrize("largest", [screen.LARGEST_REPEAT, 0])
+def test_a_result_that_only_training_needs_is_not_missed_in_a_repeat(monkeypatch, largest):
+    monkeypatch.setattr(screen, "LARGEST_REPEAT", largest)
     model, x = torch.nn.LSTM(16, 32), torch.randn(8, 4, 16)
     report, _ = late({}, lambda: model(x)[0].sum().backward())
     assert report.verdict == "rounding" and report.coverage.screened and not report.coverage.unchecked

@@ -83,12 +83,12 @@ class Screen:
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written)
         self._after: list[Run] = []
         self._result: Any = None
-        self._fingerprints: list[torch.Tensor] | None = None
+        self._fingerprints: list[Any] | None = None
         if self.method is Method.REPEAT:
             self.readings.update(_ranges(self.arguments, self.schema))
             self._random = RandomState(self.arguments) if self.schema.is_random else None
             if profile.result_bytes > LARGEST_REPEAT and not written:
-                self._fingerprints = [fingerprint(each) for each in tensors_in(self._repeated())]
+                self._fingerprints = map_tensors(fingerprint, self._repeated())
 
     def finish(self, result: Any) -> None:
         self._result = result
@@ -155,7 +155,7 @@ class Screen:
     def _compare_with_a_repeat(self) -> None:
         own = [*self._new_in(self._result), *(run.live for run in self._runs if run.is_written)]
         if self._fingerprints is not None:
-            own = [fingerprint(each) for each in tensors_in(own)]
+            own = map_tensors(fingerprint, own)
         again = self._repeated() if self._fingerprints is None else self._fingerprints
         for position, (first, second) in enumerate(zip(own, again, strict=True)):
             name = REPEAT, position
