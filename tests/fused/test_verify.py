@@ -382,6 +382,11 @@ def test_other_sizes_fill_every_tile_of_a_symmetric_matrix():
     assert report.verdict == "rounding" and not report.coverage.unchecked
 
 
+def test_other_sizes_keep_a_symmetric_mask_a_mask():
+    args = torch.randn(8, 8, generator=torch.manual_seed(0)), torch.ones(8, 8).tril(2).triu(-2)
+    assert verified(lambda x, mask: x.where(mask > 0, 0), torch.mul, args, sizes=True).verdict in ("exact", "rounding")
+
+
 @pytest.mark.parametrize("width", [3072, 4096])
 def test_a_wrong_divisor_is_no_other_formula(width):
     x = torch.randn(16, width, generator=torch.manual_seed(0))
