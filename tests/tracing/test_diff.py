@@ -554,6 +554,28 @@ def test_running_statistics_hand_a_difference_on(tmp_path, other, is_rounding):
     assert ("That is rounding" in str(command.diff(first, second))) == is_rounding
 
 
+@pytest.mark.parametrize("is_training", [True, False])
+def test_another_momentum_counts_where_it_changes_the_statistics(diff, is_training):
+    def program(momentum):
+        functional.batch_norm(X, torch.zeros(64), torch.ones(64), training=is_training, momentum=momentum)
+
+    report = diff(lambda: program(0.1), lambda: program(0.01))
+    assert causes(report) == [("native_batch_norm", "inputs")] * is_training
+
+
+def test_another_layout_is_not_called_nondeterminism(tmp_path):
+    def by_layout(op, a, b):
+        return op(a, b) if a.is_contiguous() else op(a.flip(1), b.flip(0))
+
+    x, w = X.to("sim"), W.to("sim")
+    first, second = (
+        trace(tmp_path / name, lambda own=own: own @ w, {"mm": by_layout})
+        for name, own in (("A", x), ("B", x.T.contiguous().T))
+    )
+    report = command.diff(first, second)
+    assert causes(report) == [("mm", "summation-order")] and "other strides" in str(report)
+
+
 def test_equal_batches_are_not_said_to_mix_their_rows(diff):
     text = str(diff(trained, lambda: trained(forgets=True)))
     assert "the runs part at" in text and "rows of a batch" not in text

@@ -200,6 +200,12 @@ def _settings(a: Entry, b: Entry) -> list[Difference]:
     return reaching(found, op_name(a.signature))
 
 
+def _have_other_layouts(a: Entry, b: Entry) -> bool:
+    """Where a call draws nothing, the hash of its inputs' layouts takes the generator's place."""
+    are_comparable = a.trace.has_marks and b.trace.has_marks and a.signature.inputs == b.signature.inputs
+    return are_comparable and bool(a.record["generator"] != b.record["generator"])
+
+
 def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
     name, role, probes = op_name(a.signature), a.signature.role, [a.probe, b.probe]
     (rounding, flushing), settings, guess = _of_the_state(a, b), _settings(a, b), _guess(a)
@@ -225,7 +231,12 @@ def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
     else:
         kind = "matmul" if role is Role.FUSED else kind_of(name)
         clues += list(evidence.of_repeats(probes, kind, a.dtype)) or evidence.of_sums(probes, kind, a.dtype)
-        if not settings and found.verdict is not Verdict.UNCHECKED:
+        if _have_other_layouts(a, b):
+            found = replace(found, measured=["its inputs have the same values, at other strides or offsets"])
+            if not settings and not clues:
+                guess = Clue(Reason.ORDER, f"the kernel depends on the layout, so {guess.text}")
+                found = replace(found, advice="give its inputs the same memory format in both runs")
+        elif not settings and found.verdict is not Verdict.UNCHECKED:
             guess = Clue(Reason.NONDETERMINISM, "no setting differs, so the order of its additions varies by itself")
     if Verdict.UNCHECKED in (a.verdict, b.verdict) and not _is_small(found.size, [a, b]):
         return replace(found, settings=list(map(str, settings)))  # nothing links it to what the probes show

@@ -61,6 +61,12 @@ def _differ_only_in_dtype(first: Signature, second: Signature) -> bool:
     return any(a[0] != b[0] and a[1] == b[1] for a, b in zip(first.outputs[:1], second.outputs[:1], strict=False))
 
 
+def _updates_statistics(signature: Signature) -> bool:
+    """Such a call has results that the trace lacks. A batch norm returns a mean only if it has taken one."""
+    is_a_norm = "batch_norm" in signature.op and "backward" not in signature.op
+    return is_a_norm and any(math.prod(shape) for _, shape in signature.outputs[1:2])
+
+
 def _differ(first: Array, second: Array, plan: Array) -> Array:
     parts = [
         np.take_along_axis(own["parts"], np.maximum(plan[..., side, None], 0), -1)[..., 0]
@@ -101,6 +107,7 @@ def compare(first: Trace, second: Trace) -> Comparison:
         )
         size[piece] = np.where(plan[:, INPUTS, 0] >= 0, of_the_row, of_all)
     outputs[has_other_dtype & (size == 0)] = False
+    outputs[:, -1] |= options & np.array([all(map(_updates_statistics, pair)) for pair in pairs], bool)[which]
     differ = np.asarray(outputs.any(1))
     parts = plans.reshape(-1, INPUTS + OUTPUTS, 2)[:, INPUTS, 0][which]
     return Comparison(
