@@ -47,6 +47,7 @@ def test_a_case_is_run_again_with_a_repro_on_each_device(qualify):
 
 def test_a_programs_own_calls_are_replayed(qualify):
     program = "import torch\nx = torch.rand(3, 5, requires_grad=True)\nx.tanh()[torch.tensor([2, 0])].sum().backward()"
+    program += "\nx[0] @ x[1]"  # dot has an argument that is named `tensor`
     assert run(qualify.folder, "--out=own", write(qualify.folder, program)).returncode == 0
     code, text, report = qualify("--device sim --minutes 0.2 --from own --only nothing", "scaled")
     assert code == 1 and {op for op, _ in kinds(report)} == {"tanh"} and "float32[3, 5]" in text

@@ -98,7 +98,7 @@ def read_calls(file: Path) -> list[dict[str, Any]]:
     """A last line that a crash has cut is passed over."""
 
     def checked(entry: dict[str, Any]) -> dict[str, Any]:
-        if "tensor" in entry:
+        if "tensor" in entry and not isinstance(entry["tensor"], dict):  # dot has an argument of that name
             from_json(_Tensor, entry)
         return entry
 
