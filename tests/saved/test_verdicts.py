@@ -294,6 +294,16 @@ def test_partial_products_that_are_added_in_16_bits_are_no_bug(compare, dtype, s
     assert compare("run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B")[0] != 1
 
 
+def test_a_cause_that_only_fits_is_marked_as_a_guess(compare):
+    x = np.random.default_rng(0).random(20_000, np.float32)
+    sums = np.cumsum(np.insert(x, 0, 0))
+    np.savez("run.npz", x=x, mean=(sums[16:] - sums[:-16]) / 16, tanh=2 * scipy.special.expit(2 * x) - 1)
+    Path("average.py").write_text("import numpy as np\nof = lambda x: np.convolve(x, np.ones(16, 'f') / 16, 'valid')")
+    for name, how in ("mean", ("--reference", "average.py:of")), ("tanh", ("--op", "tanh")):
+        text = compare(f"run.npz:{name}", *how, "--input", "run.npz:x")[1]
+        assert text.count("because") == text.count("probably because") > 0
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

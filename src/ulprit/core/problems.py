@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,6 +35,11 @@ def imprecise(cause: Cause, description: str, suspect: Measure, storage: Format,
     is_unstable = cause in (Cause.FORMULA, Cause.OVERFLOW, Cause.LONG_SUM)
     kind = Kind.UNSTABLE_ALGORITHM if is_unstable else Kind.REDUCED_PRECISION
     return Problem(Verdict.IMPRECISE, kind, summary, suspect.example(), [], cause, lost, measure=suspect)
+
+
+def as_a_guess(problem: Problem) -> Problem:
+    """For a shortcut that fits the errors, but has not reproduced them."""
+    return replace(problem, summary=problem.summary.replace(" because ", ", probably because ", 1))
 
 
 def misfit(measure: Measure) -> str:

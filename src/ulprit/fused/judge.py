@@ -12,7 +12,7 @@ from ulprit.core.call import Output
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError
 from ulprit.core.error_shape import is_total_loss, lost_elements
 from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
-from ulprit.core.problems import imprecise, wrong_result
+from ulprit.core.problems import as_a_guess, imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band, could_be_zeros, misfits_only_at_poles
@@ -26,12 +26,11 @@ from ulprit.fused.other_formulas import (
     may_come_from_cancellation,
     may_come_from_unseen_steps,
 )
-from ulprit.fused.shortcuts import candidates
+from ulprit.fused.shortcuts import candidates, is_reproduced
 from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
-REPRODUCED = (Cause.FLUSH, Cause.OPERANDS)  # the other shortcuts are only fitted in size and shape
-BEFORE_AMPLIFIED = (*REPRODUCED, Cause.FORMULA, Cause.LONG_SUM)
+BEFORE_AMPLIFIED = (Cause.FLUSH, Cause.OPERANDS, Cause.FORMULA, Cause.LONG_SUM)
 SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
 OF_THE_REFERENCE = {
     "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
@@ -184,11 +183,12 @@ class _Case:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             elif is_shown:
                 problem = _imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)
+                problem = problem if is_reproduced(shortcut, fit) else as_a_guess(problem)
                 return Outcome(Judgement.of(problem), shortcuts=[shortcut.description])
             else:
                 doubts.append(shortcut.description)
         if is_amplified:
-            return Outcome(Judgement.of(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful)))
+            return Outcome(Judgement.of(as_a_guess(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful))))
         if is_erratic:
             doubts.append("it amplified rounding far more than its reference")
         else:
@@ -212,10 +212,7 @@ class _Case:
 
 def _imprecise(cause: Cause, description: str, suspect: Measure, model: Model) -> Problem:
     lost = None if model.operands is None else FLOAT32.bits - model.operands.bits
-    problem = imprecise(cause, description, suspect, format_of(suspect.got.dtype) or FLOAT32, lost)
-    if cause in REPRODUCED:
-        return problem
-    return replace(problem, summary=problem.summary.replace(" because ", ", probably because ", 1))
+    return imprecise(cause, description, suspect, format_of(suspect.got.dtype) or FLOAT32, lost)
 
 
 def _largest(values: Array) -> float:

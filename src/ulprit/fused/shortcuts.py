@@ -163,12 +163,20 @@ def _piles_up(fit: Fit) -> bool | None:
     return None if everywhere else False
 
 
+def is_reproduced(shortcut: Shortcut, fit: Fit) -> bool:
+    """The other shortcuts are only fitted in size and shape, and a cut may share only a part of the errors."""
+    return shortcut.cause is Cause.FLUSH or (shortcut.cause is Cause.OPERANDS and _is_the_same_cut(fit))
+
+
+def _is_the_same_cut(fit: Fit) -> bool:
+    return any(fit.is_nearly(fit.band.run(Cut(fit.band.model, truncates))) for truncates in (False, True))
+
+
 def _shows_a_cut(fit: Fit) -> bool | None:
     """The same cut in the reference gives the same errors, at least where the factors are the reference's own."""
-    for truncates in (False, True):
-        cut = partial(Cut, fit.band.model, truncates)
-        if fit.is_nearly(fit.band.run(cut())) or (fit.is_like(cut) and fit.guess() is None):
-            return True
+    cuts = (partial(Cut, fit.band.model, truncates) for truncates in (False, True))
+    if _is_the_same_cut(fit) or (any(map(fit.is_like, cuts)) and fit.guess() is None):
+        return True
     return None if fit.code.may_cut and not is_total_loss(fit.measure) and fit.guess() is None else False
 
 

@@ -15,7 +15,7 @@ from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.comparison import Measure
 from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, NARROW_DTYPES, TF32, Array, Format, is_float, widen
 from ulprit.core.judge import Judge
-from ulprit.core.problems import imprecise
+from ulprit.core.problems import as_a_guess, imprecise
 from ulprit.core.survey import SAMPLED_WORK, Limits, Survey
 from ulprit.errors import UsageError
 from ulprit.fused.noise import Model, Noise
@@ -26,6 +26,7 @@ from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
 MOST_CORES = 8
 SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
+ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA)  # a file cannot show how a function was computed
 BY_NUMPY = (
     "it is right as NumPy defines the op, and a .mat file is held to MATLAB's defaults. Save it as .npy if need be"
 )
@@ -84,6 +85,8 @@ def _judged(reading: Reading) -> Judgement:
         return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
     if any(each.cause is Cause.ACCUMULATOR for each in judgement.problems):
         judgement = _in_its_own_format(reading, limits, judgement)
+    if all(each.cause in ONLY_FITTED for each in judgement.problems):
+        judgement = replace(judgement, problems=tuple(map(as_a_guess, judgement.problems)))
     measure = next((each.measure for each in judgement.problems if each.measure), None)
     if measure is None or call.storage != FLOAT32 or not (rule.witness and rule.witness.matrix_unit):
         return judgement
