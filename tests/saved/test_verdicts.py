@@ -304,6 +304,17 @@ def test_a_cause_that_only_fits_is_marked_as_a_guess(compare):
         assert text.count("because") == text.count("probably because") > 0
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_rounding_of_one_large_row_is_no_lost_term(compare, dtype):
+    draws = torch.manual_seed(0)
+    a, b = (torch.randn(shape, generator=draws).to(dtype).float() for shape in ((64, 512), (512, 48)))
+    a[3] *= 64
+    results = {"sound": a @ b, "lost": a[:, 1:] @ b[1:]}
+    np.savez("run.npz", A=a, B=b, **{name: each.to(dtype).float() for name, each in results.items()})
+    inputs = "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B"
+    assert list(compare("run.npz:sound", "run.npz:lost", *inputs)[2]["subjects"].values()) == ["imprecise", "bug"]
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

@@ -170,12 +170,18 @@ def may_have_stalled(measure: Measure, least: float) -> bool:
 
 
 def is_one_product(measure: Measure) -> bool:
-    """Whether the errors of a matrix, less their rows' and columns' means, are nearly of rank one."""
+    """Whether the errors of a matrix, less their rows' and columns' means, are nearly of rank one.
+
+    They count relative to their rows' and columns' sizes, or the rounding of one large row would be of rank one too.
+    """
     if measure.got.ndim != 2 or min(measure.got.shape) < ENOUGH_ELEMENTS:
         return False
     rows, columns = (np.argsort(measure.wrong.sum(axis))[-256:] for axis in (1, 0))
     block = np.ix_(rows, columns)
     errors = np.nan_to_num(widen(measure.got[block]) - measure.expected[block], posinf=0, neginf=0)
+    sizes = np.nan_to_num(np.abs(measure.expected[block]), posinf=0)
+    scales = np.outer(*(sizes.mean(axis) / (sizes.max() or 1) for axis in (1, 0)))
+    errors = errors / np.where(scales > 0, scales, 1)
     errors = errors - errors.mean(0)
     energies = np.linalg.svd(errors - errors.mean(1, keepdims=True), compute_uv=False) ** 2
     return bool(energies[0] > 0.9 * energies.sum())

@@ -26,7 +26,7 @@ from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
 MOST_CORES = 8
 SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
-ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA)  # a file cannot show how a function was computed
+ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA, Cause.ACCUMULATOR)  # a file cannot show how it was computed
 BY_NUMPY = (
     "it is right as NumPy defines the op, and a .mat file is held to MATLAB's defaults. Save it as .npy if need be"
 )
