@@ -235,7 +235,7 @@ def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
             found = replace(found, measured=["its inputs have the same values, at other strides or offsets"])
             if not settings and not clues:
                 guess = Clue(Reason.ORDER, f"the kernel depends on the layout, so {guess.text}")
-                found = replace(found, advice="give its inputs the same memory format in both runs")
+                found = replace(found, advice="give its inputs the same strides and alignment in both runs")
         elif not settings and found.verdict is not Verdict.UNCHECKED:
             guess = Clue(Reason.NONDETERMINISM, "no setting differs, so the order of its additions varies by itself")
     if Verdict.UNCHECKED in (a.verdict, b.verdict) and not _is_small(found.size, [a, b]):

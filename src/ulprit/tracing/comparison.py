@@ -63,7 +63,7 @@ def _differ_only_in_dtype(first: Signature, second: Signature) -> bool:
 
 def _updates_statistics(signature: Signature) -> bool:
     """Such a call has results that the trace lacks. A batch norm returns a mean only if it has taken one."""
-    is_a_norm = "batch_norm" in signature.op and "backward" not in signature.op
+    is_a_norm = "batch_norm" in signature.op and "backward" not in signature.op and len(signature.inputs) >= 3
     return is_a_norm and any(math.prod(shape) for _, shape in signature.outputs[1:2])
 
 
