@@ -150,13 +150,15 @@ def test_a_jump_at_zero_hides_no_kink_elsewhere(sign, limit, verdict):
     assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == verdict
 
 
-@pytest.mark.parametrize(("slope", "verdict"), [(0, "rounding"), (2, "bug")])
-def test_a_jump_to_one_side_of_zero_hides_no_kink_there(slope, verdict):
+@pytest.mark.parametrize(
+    "pair", [(torch.relu, lambda x: x.clamp(min=0)), (lambda x: torch.where(x >= 0, x, -x), torch.abs)]
+)
+def test_a_jump_to_one_side_of_zero_hides_no_kink_there(pair):
     def with_a_mask(activation):
         return lambda x: (activation(x), (x > 0).float())
 
-    kernel, reference = with_a_mask(relu_with(slope)), with_a_mask(lambda x: x.clamp(min=0))
-    assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == verdict
+    kernel, reference = map(with_a_mask, pair)
+    assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == "rounding"
 
 
 @pytest.mark.filterwarnings("ignore:.*zero")

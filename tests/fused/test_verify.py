@@ -382,6 +382,15 @@ def test_other_sizes_fill_every_tile_of_a_symmetric_matrix():
     assert report.verdict == "rounding" and not report.coverage.unchecked
 
 
+@pytest.mark.parametrize("beside", [0, 0.5])
+def test_other_sizes_keep_a_matrix_of_two_values_definite(beside):
+    def log_determinant(a):
+        return 2 * torch.linalg.cholesky(a).diagonal().log().sum()
+
+    report = verified(log_determinant, torch.logdet, (2 * torch.eye(8) + beside,), sizes=True)
+    assert report.verdict == "rounding" and not report.coverage.unchecked
+
+
 def test_other_sizes_keep_a_symmetric_mask_a_mask():
     args = torch.randn(8, 8, generator=torch.manual_seed(0)), torch.ones(8, 8).tril(2).triu(-2)
     assert verified(lambda x, mask: x.where(mask > 0, 0), torch.mul, args, sizes=True).verdict in ("exact", "rounding")

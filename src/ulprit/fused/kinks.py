@@ -104,7 +104,7 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
             chosen[at] = with_zeros
     runs = [gradient_jumps(sign * each, chosen) for each in range(1, PAIRS + 1) for sign in (1, -1)]
     for at in (at for at, with_zeros in chosen.items() if not with_zeros):  # zeros may still move to one side
-        runs += [gradient_jumps(run, {at: True}) for run in (1, -1)] * PAIRS  # and that side is not rare
+        runs += [gradient_jumps(run, {at: True}) for run in (1, -1)]
     return [_Sides(own, [each[at] for each in runs if each]) for at, own in enumerate(true[-count:])]
 
 

@@ -124,8 +124,9 @@ def resized(given: Array, length: int, new_length: int, draws: Draws, valid: tup
         # Copies along the diagonal, and halved ones beside them, keep it symmetric, and definite if it was.
         places = np.ix_(*(np.arange(new) % old for new, old in zip(shape, given.shape, strict=True)))
         blocks = np.arange(shape[-1]) // given.shape[-1]
-        is_a_mask = np.unique(widen(given)).size == 2
-        halves = given if is_a_mask else np.asarray(widen(given) / 2, given.dtype)
+        halves = np.asarray(widen(given) / 2, given.dtype)
+        if np.unique(widen(given)).size == 2:  # a mask or a multiple of the identity, and it has to stay one
+            halves = np.where(np.eye(given.shape[-1], dtype=bool), given[..., :1, -1:], given)
         beside = halves if valid is None else np.where(widen(halves) == np.clip(widen(halves), *valid), halves, given)
         return np.where(blocks[:, None] == blocks, given[places], beside[places])
     return np.asarray(draws.choice(given.ravel(), shape))
