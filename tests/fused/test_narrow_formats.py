@@ -182,3 +182,18 @@ def test_a_declared_range_is_tried_to_its_ends():
         return ulprit.verify(kernel, lambda x: F.rms_norm(x, (512,), eps=1e-6), (x,), ranges=ranges, quiet=True).verdict
 
     assert (verdict(torch.float32), verdict(torch.float16)) == ("rounding", "bug")
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("lost", ["bias", "key"])
+def test_what_one_row_has_lost_is_no_narrow_step(lost, seed):
+    torch.manual_seed(seed)
+    if lost == "bias":
+        layer, x = torch.nn.Linear(1024, 256).bfloat16().requires_grad_(False), torch.randn(1, 1024).bfloat16()
+        reference, args, result = F.linear, (x, layer.weight, layer.bias), x @ layer.weight.T
+    else:
+        q, k, v = args = tuple(torch.randn(1, 8, length, 64).bfloat16() for length in (1, 512, 512))
+        reference = F.scaled_dot_product_attention
+        result = reference(q.float(), k[..., :-1, :].float(), v[..., :-1, :].float()).bfloat16()
+    with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
+        ulprit.assert_correct(result, reference, args)

@@ -187,13 +187,18 @@ def is_one_product(measure: Measure) -> bool:
     return bool(energies[0] > 0.9 * energies.sum())
 
 
+def has_rows_and_columns(errors: Array) -> bool:
+    """Enough of both for a lost term to show. In one row its errors are as unrelated as roundings."""
+    return errors.ndim >= 2 and min(errors.shape[-2:]) >= ENOUGH_ELEMENTS
+
+
 def is_of_few_terms(errors: Array) -> bool:
     """Whether errors, in matrices along their last two axes, have a lower rank than chance gives, as lost terms' have.
 
     The effective rank is (Σσ²)²/Σσ⁴. Unrelated errors in m·n elements have 1/(1/m + 1/n), to within 2/(m + n) of it,
     and r lost terms of a product have 1/(1/m + 1/n + 1/r). So up to about min(m, n) lost terms show.
     """
-    if errors.ndim < 2 or min(errors.shape[-2:]) < ENOUGH_ELEMENTS:
+    if not has_rows_and_columns(errors):
         return False
     blocks = errors.reshape(-1, *errors.shape[-2:])[-ENOUGH_ELEMENTS:, -256:, -256:]
     blocks = blocks - blocks.mean(1, keepdims=True)

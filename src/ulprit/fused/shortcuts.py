@@ -14,6 +14,7 @@ from ulprit.core.error_shape import (
     ENOUGH_ELEMENTS,
     has_bfloat16_bits,
     has_offsets,
+    has_rows_and_columns,
     is_held_by,
     is_noise,
     is_of_few_terms,
@@ -141,9 +142,16 @@ def _shows_a_narrow_step(is_loose: bool, fit: Fit) -> bool | None:
         persists = fit.code.persists(fit.measure.name, 8 * BFLOAT16.u)
         if persists is not False:
             return None if persists is None and fit.code.may_cut else False
-    elif is_loose and (persists := fit.code.persists(fit.measure.name, 8 * BFLOAT16.u)) is not False:
-        return None if persists is None else False
+    elif is_loose or _has_too_few_rows(fit):
+        persists = fit.code.persists(fit.measure.name, 8 * BFLOAT16.u)
+        if persists is not False:
+            return None if persists is None else False
     return None if is_total_loss(fit.misfit) or is_systematic(fit.measure) or fit.leans() else True
+
+
+def _has_too_few_rows(fit: Fit) -> bool:
+    """For hand-written code, which may have lost a term."""
+    return fit.code.floor is not None and not has_rows_and_columns(fit.measure.got)
 
 
 def _may_stall(fit: Fit) -> bool | None:
@@ -213,7 +221,7 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
             return not persists
         # A softmax's or a norm's radius adds up worst cases, so its band says little about the size.
         is_open = fit.is_a_trend or has_lost_terms or _has_hidden_steps(fit.band) or fit.leans()
-        return True if is_noise(fit.measure) and not is_open else None
+        return True if is_noise(fit.measure) and not (is_open or _has_too_few_rows(fit)) else None
     if narrow == FLOAT16 and has_bfloat16_bits(fit.measure):
         return False
     is_shown = _without_a_likeness(fit, narrow)
