@@ -331,6 +331,7 @@ def test_rows_at_other_levels_count_only_where_the_reference_ignores_the_level()
     for reference in (torch.cosh, cosh):
         report = verified(torch.cosh, reference, (x,))
         assert report.verdict == "rounding" and "levels" not in str(report)
+    assert "levels" not in str(verified(lambda x: (-x).exp(), lambda x: (-x).exp(), (x,)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

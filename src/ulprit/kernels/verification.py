@@ -345,7 +345,7 @@ class Verification:
                 if len(kept) == len(new):
                     continue
             if new:
-                arguments = {at: replace(each, values=changed[at]) for at, each in self._given.items()}
+                arguments = {at: replace(self._given[at], values=each) for at, each in new.items()}
                 yield kind, self._with(arguments, is_made_up=True)
         draws, spread = np.random.default_rng(0), {}
         for at, valid in self._contract.ranges.items():
@@ -411,6 +411,7 @@ class Verification:
         return sizes
 
     def _other_sizes(self, lengths: Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Trial]]:
+        ranges = self._contract.ranges
         has_indices = any(each.values.dtype.kind in "iu" for each in self._given.values())
         for length, others in lengths.items():
             if has_indices or any(type(each) is int and each == length for each in self._args):
@@ -418,7 +419,6 @@ class Verification:
                 self._record(f"other lengths than {length}", self._given, Outcome(skipped))
                 continue
             for other in others:
-                ranges = self._contract.ranges
                 resized = {at: _resized(each, length, other, ranges.get(at)) for at, each in self._given.items()}
                 yield f"length {other} in place of {length}", self._with(resized)
 

@@ -220,20 +220,21 @@ def traced(
                 if is_partial and call.is_initial:  # a padding row does not hide where a weight has come from
                     written = replace(_writers[storage], fingerprint=None)
                 _writers[storage] = written
-        _note_updates(writer, number, schema, arguments, inputs, outputs)
+        if schema is not None and schema.written:
+            _note_updates(writer, number, schema, arguments, inputs, outputs)
     return result
 
 
 def _note_updates(
     writer: Writer,
     call: int,
-    schema: Schema | None,
+    schema: Schema,
     arguments: dict[str, Any],
     inputs: list[Seen],
     outputs: list[torch.Tensor],
 ) -> None:
     """What a call has changed beside its traced results, like running statistics, is no new data to later ones."""
-    written = {id(each) for name in (schema.written if schema else ()) for each in tensors_in(arguments.get(name))}
+    written = {id(each) for name in schema.written for each in tensors_in(arguments.get(name))}
     written -= set(map(id, outputs))
     for tensor, before in zip(tensors_in(arguments), inputs, strict=True):
         storage = _storage(tensor) if id(tensor) in written else None

@@ -34,6 +34,10 @@ def _by_line(trace: Trace, signature: Signature) -> Hashable:
     return op_name(signature), where.code, module
 
 
+def _by_shape(trace: Trace, signature: Signature) -> Hashable:
+    return _by_line(trace, signature), str((signature.inputs, signature.outputs[:1]))
+
+
 def _with_extras_apart(by_line: list[Array], by_shape: list[Array]) -> list[Array]:
     """Where a line runs an op more often on one side, as in a backward pass, shapes may tell which calls are extra."""
     lines, apart = 1 + max(int(each.max(initial=0)) for each in by_line), []
@@ -51,8 +55,8 @@ def align(first: Trace, second: Trace) -> tuple[Array, Array]:
     kept = [np.flatnonzero(each.matters) for each in traces]
     strict, loose = _tokens(traces, kept, _by_line), _tokens(traces, kept, lambda _, each: op_name(each))
     is_one_program = max(np.isin(a, b).sum() / max(a.size, 1) for a, b in (strict, strict[::-1])) > 0.5
-    by_shape = _tokens(traces, kept, lambda trace, each: (_by_line(trace, each), str((each.inputs, each.outputs[:1]))))
-    a, b = (each.tolist() for each in (_with_extras_apart(strict, by_shape) if is_one_program else loose))
+    tokens = _with_extras_apart(strict, _tokens(traces, kept, _by_shape)) if is_one_program else loose
+    a, b = (each.tolist() for each in tokens)
     names = [each.tolist() for each in loose]
     found, i, j = np.zeros((2, min(len(a), len(b))), np.int64), 0, 0
     count = 0
