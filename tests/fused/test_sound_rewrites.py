@@ -305,3 +305,13 @@ def test_signs_are_free_one_by_one(library):
 def test_a_transform_may_leave_noise_on_whole_numbers():
     args = normal(300).double().numpy(), normal(31).double().numpy()
     assert ulprit.verify(scipy.signal.fftconvolve, np.convolve, args, quiet=True).verdict != "bug"
+
+
+@pytest.mark.parametrize("error", [1e-3, 1])
+def test_noise_on_whole_numbers_hides_no_wrong_element(error):
+    x, taps = np.eye(300)[150], normal(31).sign().double().numpy()
+    result = scipy.signal.fftconvolve(x, taps)
+    with pytest.raises(AssertionError, match=r"^unchecked"):
+        ulprit.assert_correct(result, np.convolve, (x, taps))
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(result + error * (np.arange(result.size) == 200), np.convolve, (x, taps))

@@ -294,6 +294,18 @@ def test_partial_products_that_are_added_in_16_bits_are_no_bug(compare, dtype, s
     assert compare("run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B")[0] != 1
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_noise_of_partial_products_hides_no_lost_part(compare, dtype):
+    draws = torch.manual_seed(0)
+    a, b = (torch.randn(shape, generator=draws).to(dtype) for shape in ((64, 512), (512, 48)))
+    parts = list(map(torch.matmul, a.chunk(16, 1), b.chunk(16)))
+    results = {"part": sum(parts[1:]), "tile": sum(parts), "term": sum(parts) - a[:, :1] @ b[:1]}
+    results["tile"][-4:, -4:] -= parts[0][-4:, -4:]
+    np.savez("run.npz", A=a.float(), B=b.float(), **{name: each.float() for name, each in results.items()})
+    inputs = "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B"
+    assert set(compare(*(f"run.npz:{name}" for name in results), *inputs)[2]["subjects"].values()) == {"bug"}
+
+
 def test_a_cause_that_only_fits_is_marked_as_a_guess(compare):
     x = np.random.default_rng(0).random(20_000, np.float32)
     sums = np.cumsum(np.insert(x, 0, 0))
