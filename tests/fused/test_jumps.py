@@ -161,6 +161,19 @@ def test_a_jump_to_one_side_of_zero_hides_no_kink_there(pair):
     assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == "rounding"
 
 
+def test_a_jump_to_one_side_of_zero_hides_no_mistake_far_from_it():
+    def reference(x):
+        return x.clamp(min=0), (x > 0).float()
+
+    def kernel(x):
+        return torch.where(x < 6, x, x.detach()).relu(), (x > 0).float()
+
+    assert (
+        ulprit.verify(kernel, reference, (X * (torch.arange(X.shape[-1]) % 5 > 0),), gradients=True, quiet=True).verdict
+        == "bug"
+    )
+
+
 @pytest.mark.filterwarnings("ignore:.*zero")
 @pytest.mark.parametrize(("slope", "verdict"), [(0.5, "rounding"), (2, "bug")])
 def test_a_result_of_zeros_has_its_kinks_too(slope, verdict):

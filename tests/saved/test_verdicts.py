@@ -327,6 +327,18 @@ def test_the_rounding_of_one_large_row_is_no_lost_term(compare, dtype):
     assert list(compare("run.npz:sound", "run.npz:lost", *inputs)[2]["subjects"].values()) == ["imprecise", "bug"]
 
 
+def test_the_rounding_of_one_column_that_cancels_is_no_lost_term(compare):
+    draws = torch.manual_seed(0)
+    a, b = (torch.randn(shape, generator=draws) for shape in ((64, 1024), (1024, 48)))
+    b[:, 0] = 1
+    a, b = (a - a.mean(1, keepdim=True)).half(), b.half()
+    sound = sum(map(torch.matmul, a.chunk(4, 1), b.chunk(4)))
+    np.savez("run.npz", A=a, B=b, sound=sound, lost=a[:, 1:] @ b[1:])
+    inputs = "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B"
+    verdicts = compare("run.npz:sound", "run.npz:lost", *inputs)[2]["subjects"].values()
+    assert [each == "bug" for each in verdicts] == [False, True]
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

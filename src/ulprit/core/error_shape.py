@@ -172,7 +172,8 @@ def may_have_stalled(measure: Measure, least: float) -> bool:
 def is_one_product(measure: Measure) -> bool:
     """Whether the errors of a matrix, less their rows' and columns' means, are nearly of rank one.
 
-    They count relative to their rows' and columns' sizes, or the rounding of one large row would be of rank one too.
+    That has to hold as they are, and relative to their rows' and columns' sizes. The rounding of one large row is of
+    rank one in the first way, and that of one row which cancels in the second.
     """
     if measure.got.ndim != 2 or min(measure.got.shape) < ENOUGH_ELEMENTS:
         return False
@@ -181,7 +182,10 @@ def is_one_product(measure: Measure) -> bool:
     errors = np.nan_to_num(widen(measure.got[block]) - measure.expected[block], posinf=0, neginf=0)
     sizes = np.nan_to_num(np.abs(measure.expected[block]), posinf=0)
     scales = np.outer(*(sizes.mean(axis) / (sizes.max() or 1) for axis in (1, 0)))
-    errors = errors / np.where(scales > 0, scales, 1)
+    return _is_of_rank_one(errors) and _is_of_rank_one(errors / np.where(scales > 0, scales, 1))
+
+
+def _is_of_rank_one(errors: Array) -> bool:
     errors = errors - errors.mean(0)
     energies = np.linalg.svd(errors - errors.mean(1, keepdims=True), compute_uv=False) ** 2
     return bool(energies[0] > 0.9 * energies.sum())

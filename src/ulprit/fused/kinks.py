@@ -61,7 +61,7 @@ class _Sides:
 
     @property
     def is_open_ended(self) -> bool:
-        times = np.count_nonzero(self._jumps, 0)
+        times = np.count_nonzero(self._jumps[: 2 * PAIRS], 0)  # later runs move all zeros at once
         return bool(np.any((times > 0) & (times < 2 * PAIRS / 4)))
 
     def nearest(self, jump: Array, u: float) -> Array:
