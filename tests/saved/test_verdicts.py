@@ -339,6 +339,23 @@ def test_the_rounding_of_one_column_that_cancels_is_no_lost_term(compare):
     assert [each == "bug" for each in verdicts] == [False, True]
 
 
+@pytest.mark.parametrize("op", ["sin", "cos"])
+def test_a_narrow_step_has_to_show_in_a_saved_function(compare, op):
+    x, function = np.linspace(0, 6, 500), getattr(np, op)
+    np.savez("run.npz", x=x, mistyped=function(x * 3.14195 / np.pi), single=function(x.astype("f")).astype("d"))
+    mistyped, single = compare("run.npz:mistyped", "run.npz:single", "--op", op, "--input", "run.npz:x")[2][
+        "subjects"
+    ].values()
+    assert mistyped in ("bug", "unchecked") and single == "imprecise"
+
+
+def test_a_pass_by_a_reference_says_what_it_could_miss(compare):
+    x = np.random.default_rng(0).standard_normal((2000, 6), np.float32)
+    np.savez("run.npz", x=x, y=x / x.std(0))
+    Path("scale.py").write_text("of = lambda x: x / x.std(0)")
+    assert "could miss an error of" in compare("run.npz:y", "--reference", "scale.py:of", "--input", "run.npz:x")[1]
+
+
 def test_no_cause_is_named_for_errors_that_only_have_its_size(compare):
     a, b = factors(np.float32, "standard_normal", 64)
     scipy.io.savemat("run.mat", {"A": a, "B": b, "C": (a @ b).round(3), "S": np.sin(a + np.float32(1e-4))})

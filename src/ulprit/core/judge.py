@@ -186,6 +186,9 @@ class _Case:
             return self._bug(suspect, "its inputs are small integers, where no rounding occurs")
         if cause is Cause.APPROXIMATION and may_be_smooth(suspect):  # as under a mistyped constant
             return self._undecided(suspect, explanation)
+        is_narrower = explanation is not None and explanation.arithmetic.steps.bits < self.call.storage.bits
+        if cause is Cause.INTERMEDIATES and is_narrower and not self._has_only_narrow_bits(explanation):
+            return self._undecided(suspect, explanation)
         if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR):
             return None
         if not is_a_plain_sum and self._compare(replace(self.sound, steps=self.call.storage)).fits:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ulprit.core.problems import as_a_guess, imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band, could_be_zeros, misfits_only_at_poles
+from ulprit.fused.constants import rounded_constants
 from ulprit.fused.directions import Derivatives
 from ulprit.fused.fit import Code, Fit
 from ulprit.fused.noise import Evaluation, Model
@@ -26,7 +28,7 @@ from ulprit.fused.other_formulas import (
     may_come_from_cancellation,
     may_come_from_unseen_steps,
 )
-from ulprit.fused.shortcuts import candidates, is_reproduced
+from ulprit.fused.shortcuts import Shortcut, candidates, is_reproduced
 from ulprit.fused.trends import Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
@@ -161,7 +163,10 @@ class _Case:
         of_the_reference = [text for text, may_be in OF_THE_REFERENCE.items() if is_finite and all(map(may_be, fits))]
         is_erratic = is_finite and found is None and all(map(self.code.follows_the_last_bits, misfits))
         is_amplified = is_erratic and all(is_normwise_rounding(each, self.lawful.notes.longest_sum) for each in misfits)
-        shortcuts = candidates(self.lawful, self.code, narrowest([suspect.got]), suspect) if is_finite else ()
+        shortcuts: Iterable[Shortcut] = ()
+        if is_finite:
+            of_constants = rounded_constants(lawful, self.outputs, suspect)
+            shortcuts = chain(of_constants, candidates(self.lawful, self.code, narrowest([suspect.got]), suspect))
         for shortcut in (each for each in shortcuts if not is_amplified or each.cause in BEFORE_AMPLIFIED):
             band = Band(self.evaluate, shortcut.model)
             explained = band.settle(self.outputs, with_jumps=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -17,6 +18,9 @@ from ulprit.core.formats import FLOAT32, FLOAT64, Array, Format
 # A radius is a band of four deviations. With 16-bit steps it adds up worst cases, which come to six or more.
 DEVIATIONS, NARROW_DEVIATIONS = 4, 6
 HIDDEN_ROUNDINGS = 8  # assumed inside a step that has no rule
+USES_APART = 3  # equal constants may have other origins, as a learning rate and 1 − β have. Later uses count as one
+
+Use: TypeAlias = tuple[float, int]  # a constant, and how often it has been used before
 
 
 class Sharing(Enum):
@@ -43,6 +47,7 @@ class Model:
     sums: Sums = Sums.TYPICAL
     flushes: bool = False
     shortcuts: frozenset[str] = frozenset()
+    scalars: tuple[tuple[Use, float], ...] = ()  # constants of the reference, and what stands in their place
     notes: Notes = field(default_factory=Notes, compare=False)
     exact: dict[int, Array] = field(default_factory=dict, compare=False)
 
@@ -54,16 +59,17 @@ class Noise:
     Every reference language calls these methods, so a subclass (`ulprit.fused.runs`) is an experiment on all of them.
     """
 
-    changes_inputs = False  # whether the last three methods do anything, which spares the usual runs their cost
+    changes_inputs = False  # whether the last four methods do anything, which spares the usual runs their cost
 
     def __init__(self, model: Model, run: int, gain: float = 1.0, last_step: int = -1) -> None:
         self.model, self.is_true, self.gain = model, run == 0, math.copysign(gain, run)
-        self.changes_inputs |= model.rounds_inputs
+        self.changes_inputs |= model.rounds_inputs or bool(model.scalars)
         self.nominal: Format | None = None
         self.name = ""
         self.steps, self.elements, self._last_step = 0, 0, last_step
         self.edges = 0  # operands of steps that jump, so far
         self.is_blind = False  # values have left the steps that can be seen
+        self.scalars, self.uses, self._counts = dict(model.scalars), list[Use](), Counter[float]()
         self._draws = np.random.default_rng(abs(run))
         self._hidden_lengths: set[int] = set()  # of the axes that went into a step without a rule
 
@@ -230,6 +236,12 @@ class Noise:
     def entering(self, value: Array) -> Array:
         """Into a step with steps of its own, which may scale it first, as a softmax does its scores."""
         return value
+
+    def scalar(self, value: float) -> float:
+        """A number in the reference's code, as the code under test has it."""
+        self.uses.append(use := (value, min(self._counts[value], USES_APART)))
+        self._counts[value] += 1
+        return self.scalars.get(use, value)
 
     def constant(self, value: float) -> float:
         """A scalar argument of a step."""

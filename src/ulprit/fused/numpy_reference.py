@@ -114,7 +114,10 @@ class Jittered(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         noise, name, operands = self._noise, ufunc.__name__, list(inputs)
-        args = steps.wide(_plain(map_arrays(noise.given, steps.wide(operands)) if noise.changes_inputs else operands))
+        if noise.changes_inputs:
+            operands = [noise.scalar(float(each)) if isinstance(each, float) else each for each in operands]
+            operands = map_arrays(noise.given, steps.wide(operands))
+        args = steps.wide(_plain(operands))
         function = partial(getattr(ufunc, method), **_plain(options))
         if method == "at":
             function(*_plain(inputs))

@@ -116,7 +116,10 @@ def _run(closed: Any, args: Sequence[Any], run: _Run) -> list[Any]:
     def read(atom: Any) -> Any:
         if not hooks.is_literal(atom):
             return values[atom]
-        return _typed(atom.val if is_key(atom.aval) else np.asarray(atom.val, atom.aval.dtype), atom.aval)
+        value = _typed(atom.val if is_key(atom.aval) else np.asarray(atom.val, atom.aval.dtype), atom.aval)
+        if run.noise.changes_inputs and value.dtype == np.float64 and not value.ndim:
+            return np.asarray(run.noise.scalar(float(value)))
+        return value
 
     for at, equation in enumerate(jaxpr.eqns):
         results = _step(equation, [read(each) for each in equation.invars], run)

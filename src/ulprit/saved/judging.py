@@ -165,5 +165,6 @@ def by_a_reference(function: Callable[..., Any], given: Given, subject: str) -> 
         raise UsageError(f"the shapes do not match: the reference gives {shapes}, and {subject} is {own}.")
     outcome = judged(named([each for each in results if each is not None]), flat, given.inputs)
     measures = [each.measure for each in outcome.judgement.problems if each.verdict is Verdict.BUG and each.measure]
-    weakness = "though zeros would pass too" * outcome.is_weak
+    weakness = f"it could miss an error of {outcome.missable:.1g} of the largest value" if outcome.missable else ""
+    weakness = "though zeros would pass too" if outcome.is_weak else weakness
     return Judged(outcome.judgement, weakness, [line for each in measures for line in _parts(each)])

@@ -265,8 +265,11 @@ def _varied(
     has_steps = schema.rule is None or _sharing(step) is Sharing.ROWS or "attention" in schema.base
     if args and has_steps and not schema.written:
         args = [changed(noise.entering, 0), *args[1:]]
-    args = [noise.constant(each) if type(each) is float else each for each in args]
-    return args, {name: noise.constant(each) if type(each) is float else each for name, each in kwargs.items()}
+
+    def varied(argument: Any) -> Any:
+        return noise.constant(noise.scalar(argument)) if type(argument) is float else argument
+
+    return list(map(varied, args)), {name: varied(each) for name, each in kwargs.items()}
 
 
 def _equated(args: list[Any], noise: Noise) -> list[Any]:

@@ -1,0 +1,59 @@
+"""A kernel that has its constants in float32 is no bug, and that excuses no mistake."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import ulprit
+
+DRAWS = np.random.default_rng(0)
+STATE = [DRAWS.standard_normal(512, np.float32) * size for size in (0.02, 0.01, 0.003)]
+STATE.append(DRAWS.random(512, np.float32) * 1e-6)
+MAGNIFIED = r"probably because its constants are rounded to float32, and 1 − 0\.9+ magnifies"
+
+
+def adam(p, g, m, v, decay=0.999, step=10, lr=1e-3, eps=1e-8):
+    m, v = 0.9 * m + (1 - 0.9) * g, decay * v + (1 - decay) * g * g
+    return p - lr * (m / (1 - 0.9**step)) / ((v / (1 - decay**step)) ** 0.5 + eps), m, v
+
+
+@pytest.mark.parametrize("library", [np, torch, jnp])
+@pytest.mark.parametrize(("decay", "step"), [(0.999, 1), (0.999, 1000), (0.99, 10), (0.9999, 10)])
+def test_a_float32_decay_is_imprecise(library, decay, step):
+    result = adam(*STATE, np.float32(decay), step)
+    with pytest.warns(match=MAGNIFIED):
+        ulprit.assert_correct(result, partial(adam, decay=decay, step=step), list(map(library.asarray, STATE)))
+
+
+@pytest.mark.parametrize("mistake", [{"step": 11}, {"lr": 1.004e-3}, {"eps": 1e-6}, {"decay": np.float32(0.9990002)}])
+def test_it_hides_no_mistake(mistake):
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(adam(*STATE, **{"decay": np.float32(0.999), **mistake}), adam, STATE)
+
+
+def test_the_reference_may_show_only_the_complement():
+    decay, args = torch.tensor(0.9999), (torch.zeros(512), torch.from_numpy(STATE[0]))
+    report = ulprit.verify(
+        lambda mean, x: mean * decay + (1 - decay) * x, lambda mean, x: mean.lerp(x, 1 - 0.9999), args, quiet=True
+    )
+    assert report.verdict == "imprecise" and "1 − 0.9999" in report.findings[0].summary
+
+
+def test_a_small_literal_is_no_complement():
+    x = STATE[0]
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(x * (1 - np.float32(0.9999)), lambda x: x * 1e-4, (x,))
+
+
+def test_a_float32_constant_in_float64_code_is_imprecise_and_a_shorter_one_is_a_bug():
+    def gelu(x, factor=(2 / np.pi) ** 0.5):
+        return x / 2 * (1 + np.tanh(factor * (x + 0.044715 * x**3)))
+
+    x = np.random.default_rng(0).standard_normal(512)
+    with pytest.warns(match="its constants are rounded to float32"):
+        ulprit.assert_correct(gelu(x, float(np.float32((2 / np.pi) ** 0.5))), gelu, (x,))
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(gelu(x, 0.797885), gelu, (x,))
