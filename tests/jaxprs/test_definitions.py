@@ -101,6 +101,18 @@ def test_nan_has_its_place_in_xlas_orders(function):
     assert verdicts(function, ODD)[0] in ("exact", "rounding")
 
 
+MASKED = {
+    "loss": lambda x: (jax.nn.log_softmax(jnp.where(x > 0, x, -jnp.inf)) * (x > 0)).sum(keepdims=True),
+    "elements": lambda x: jnp.log(x) * (x > 0),
+    "beside a NaN that stays": lambda x: (jnp.log(x) * (x > 0), jnp.log(x) * jnp.ceil(jnp.maximum(x, 0) / 9)),
+}
+
+
+@pytest.mark.parametrize("function", MASKED.values(), ids=MASKED)
+def test_a_mask_that_xla_turns_into_a_selection_is_no_bug_and_hides_none(function):
+    assert verdicts(function, np.float32([1, 2, -1, 0.5, 0, -3])) == ["unchecked", "bug"]
+
+
 @pytest.mark.parametrize(("turns", "verdict"), [(100, "rounding"), (200, "unchecked")])
 def test_only_a_long_scan_is_cut_short(monkeypatch, turns, verdict):
     def decayed(x):

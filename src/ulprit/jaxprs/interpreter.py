@@ -44,6 +44,7 @@ class _Run:
     noise: Noise
     notes: Notes
     flush: float | None  # the zero by which subnormal numbers are multiplied
+    selects: bool  # a product with a mask is 0 where the mask is, whatever the other factor
 
 
 def is_key(value: Any) -> bool:
@@ -79,10 +80,15 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def evaluate(
-    closed: Any, args: Sequence[Any], noise: Noise, notes: Notes | None = None, flush: float | None = None
+    closed: Any,
+    args: Sequence[Any],
+    noise: Noise,
+    notes: Notes | None = None,
+    flush: float | None = None,
+    selects: bool = False,
 ) -> list[Array | None]:
     """An `Evaluation`, once it is given its jaxpr and arguments."""
-    run = _Run(noise, notes or Notes(), 0.0 if flush is None and noise.model.flushes else flush)
+    run = _Run(noise, notes or Notes(), 0.0 if flush is None and noise.model.flushes else flush, selects)
     args = [noise.given(widen(each)) if noise.changes_inputs and is_float(each) else each for each in args]
     try:
         return [None if is_key(each) else np.asarray(each) for each in _run(closed, args, run)]
@@ -152,6 +158,8 @@ def _step(equation: Any, args: list[Any], run: _Run) -> Any:
         args = list(map(run.noise.at_an_edge, args))
     elif name in ("eq", "ne") and formats:
         args = list(run.noise.equated(*args))
+    elif name == "mul" and formats and run.selects:
+        args = [_masked(*args), _masked(*args[::-1])]
     source = np.dtype(bool) if not avals else np.dtype(np.uint64) if is_key(avals[-1]) else avals[-1].dtype
     own = format_of(source)
     facts = {"source_dtype": source, "source_bits": own.bits if own else 8 * source.itemsize}
@@ -166,6 +174,10 @@ def _step(equation: Any, args: list[Any], run: _Run) -> Any:
     flushed = partial(_flushed, run.flush)
     results = DEFINITIONS[name](run.noise, p, *map(flushed, args, avals[len(equation.outvars) :]))
     return list(map(flushed, results, avals)) if equation.primitive.multiple_results else flushed(results, avals[0])
+
+
+def _masked(factor: Array, mask: Array) -> Array:
+    return np.where(mask == 0, 0, factor) if np.isin(mask, (0, 1)).all() else factor
 
 
 def _format_of(aval: Any) -> Format | None:

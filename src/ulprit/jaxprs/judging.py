@@ -1,4 +1,4 @@
-"""The verdict on one run of a jaxpr, with what only XLA needs: flushed subnormals, and primitives taken on trust."""
+"""The verdict on one run of a jaxpr, with what only XLA needs: flushing, masks, and primitives taken on trust."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ def judged(jaxpr: Any, inputs: Sequence[Any], results: Sequence[Any]) -> Outcome
         outcome = _judged(outputs, plain)
         if outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
             outcome = _with_flushing(outputs, plain, outcome)
+        if outcome.judgement.verdict is Verdict.BUG:
+            outcome = _with_selections(outputs, plain, outcome)
         notes.require_time()  # a band that lacks some of its runs is too narrow
     except NoJudgement as refusal:
         return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
@@ -74,6 +76,36 @@ def _with_flushing(outputs: Sequence[Output], plain: Callable[..., list[Array | 
         return rest
     reason = "it misfits only where the result depends on which of its steps flush subnormal numbers to zero"
     return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
+
+
+def _with_selections(outputs: Sequence[Output], plain: Callable[..., list[Array | None]], found: Outcome) -> Outcome:
+    """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
+    problem = found.judgement.problems[0]
+    if problem.measure is None or not np.isnan(widen(problem.measure.expected)[problem.measure.wrong]).any():
+        return found
+
+    def selected(noise: Noise) -> list[Array | None]:
+        triples = zip(plain(noise, selects=True), outputs, as_written, strict=True)
+        return [
+            own
+            if own is None or got.value is None or true is None
+            else _put(_both_nan(true, got.value), got.value, own)
+            for own, got, true in triples
+        ]
+
+    with np.errstate(all="ignore"):
+        as_written = plain(Noise(Model(), 0))
+    if _judged(outputs, selected).judgement.verdict is Verdict.BUG:
+        return found
+    reason = (
+        "without jit it has a NaN from 0·∞ or 0·NaN, and here it has none, as where XLA turns a product with a mask "
+        "into a selection. Write that product as jnp.where"
+    )
+    return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+
+
+def _both_nan(first: Array, second: Array) -> Array:
+    return np.asarray(np.isnan(widen(first)) & np.isnan(widen(second)))
 
 
 def _differ(first: Array | None, second: Array | None) -> Array | bool:
