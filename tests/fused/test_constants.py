@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ulprit
+from ulprit.pytorch.taping.tape import Tape
 
 DRAWS = np.random.default_rng(0)
 STATE = [DRAWS.standard_normal(512, np.float32) * size for size in (0.02, 0.01, 0.003)]
@@ -15,8 +16,9 @@ STATE.append(DRAWS.random(512, np.float32) * 1e-6)
 MAGNIFIED = r"probably because its constants are rounded to float32, and 1 − 0\.9+ magnifies"
 
 
-def adam(p, g, m, v, decay=0.999, step=10, lr=1e-3, eps=1e-8):
+def adam(p, g, m, v, decay=0.999, step=10, lr=1e-3, eps=1e-8, weight_decay=0.01):
     m, v = 0.9 * m + (1 - 0.9) * g, decay * v + (1 - decay) * g * g
+    p = p * (1 - lr * weight_decay)
     return p - lr * (m / (1 - 0.9**step)) / ((v / (1 - decay**step)) ** 0.5 + eps), m, v
 
 
@@ -28,10 +30,33 @@ def test_a_float32_decay_is_imprecise(library, decay, step):
         ulprit.assert_correct(result, partial(adam, decay=decay, step=step), list(map(library.asarray, STATE)))
 
 
-@pytest.mark.parametrize("mistake", [{"step": 11}, {"lr": 1.004e-3}, {"eps": 1e-6}, {"decay": np.float32(0.9990002)}])
+@pytest.mark.parametrize(
+    "mistake", [{"step": 11}, {"lr": 1.004e-3}, {"eps": 1e-6}, {"weight_decay": 0}, {"decay": np.float32(0.9990002)}]
+)
 def test_it_hides_no_mistake(mistake):
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(adam(*STATE, **{"decay": np.float32(0.999), **mistake}), adam, STATE)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_pytorchs_optimiser_is_a_reference_whose_steps_are_seen(foreach):
+    def reference(p, g, weight_decay=0.01):
+        p = p.clone()
+        p.grad = g
+        torch.optim.AdamW([p], weight_decay=weight_decay, foreach=foreach).step()
+        return p
+
+    p, g = torch.from_numpy(STATE[0] * 50), torch.from_numpy(STATE[1])
+    ulprit.assert_correct(adam(p, g, 0, 0, step=1)[0], reference, (p, g), strict=True)
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(reference(p, g, weight_decay=0), reference, (p, g))
+
+
+def test_a_whole_number_from_an_array_is_no_count():
+    with (tape := Tape()).recording():
+        x = torch.ones(4)
+        candidates = torch.tensor(1.0) + 1, x.sum() + 1, x[0]
+    assert list(map(tape.is_of_scalars, candidates)) == [True, False, False]
 
 
 def test_the_reference_may_show_only_the_complement():

@@ -294,16 +294,27 @@ def test_partial_products_that_are_added_in_16_bits_are_no_bug(compare, dtype, s
     assert compare("run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B")[0] != 1
 
 
+@pytest.mark.parametrize("spread", [0, 1])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_noise_of_partial_products_hides_no_lost_part(compare, dtype):
+def test_the_noise_of_partial_products_hides_no_lost_part(compare, dtype, spread):
     draws = torch.manual_seed(0)
-    a, b = (torch.randn(shape, generator=draws).to(dtype) for shape in ((64, 512), (512, 48)))
+    a, b, rows = (torch.randn(shape, generator=draws).to(dtype) for shape in ((64, 512), (512, 48), (64, 1)))
+    a *= (spread * rows).exp()
     parts = list(map(torch.matmul, a.chunk(16, 1), b.chunk(16)))
     results = {"part": sum(parts[1:]), "tile": sum(parts), "term": sum(parts) - a[:, :1] @ b[:1]}
     results["tile"][-4:, -4:] -= parts[0][-4:, -4:]
     np.savez("run.npz", A=a.float(), B=b.float(), **{name: each.float() for name, each in results.items()})
     inputs = "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B"
     assert set(compare(*(f"run.npz:{name}" for name in results), *inputs)[2]["subjects"].values()) == {"bug"}
+
+
+@pytest.mark.parametrize("rows", [torch.logspace(-1, 1, 64), 1 + 9 * torch.eye(64)[0], torch.arange(64) < 10])
+def test_partial_products_of_uneven_rows_are_no_bug(compare, rows):
+    draws = torch.manual_seed(0)
+    a, b = (torch.randn(shape, generator=draws) for shape in ((64, 1024), (1024, 48)))
+    a, b = (a * rows[:, None]).half(), b.half()
+    np.savez("run.npz", A=a, B=b, C=sum(map(torch.matmul, a.chunk(4, 1), b.chunk(4))))
+    assert compare("run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B")[0] != 1
 
 
 def test_a_cause_that_only_fits_is_marked_as_a_guess(compare):

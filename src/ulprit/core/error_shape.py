@@ -34,8 +34,25 @@ def stands_out(measure: Measure, among: Measure | None = None) -> bool:
 
 
 def is_white(measure: Measure) -> bool:
-    """Whether the errors are even in size, and unrelated to the values, which they are not under a wrong factor."""
-    errors, values = (np.ravel(each) for each in (widen(measure.got) - measure.expected, measure.expected))
+    """Whether the errors are even in size, and unrelated to the values, which they are not under a wrong factor.
+
+    A matrix's may also be so relative to the sizes of its rows and columns.
+    """
+    errors, values = widen(measure.got) - measure.expected, measure.expected
+    scales = _scales(values) if np.ndim(values) == 2 and min(values.shape) >= ENOUGH_ELEMENTS else 1
+    return _is_white(errors, values) or _is_white(errors / scales, values / scales)
+
+
+def _scales(matrix: Array) -> Array:
+    """Each element's row's mean size times its column's, as the rounding of a product's terms has."""
+    sizes = np.nan_to_num(np.abs(matrix), posinf=0)
+    scales = np.outer(*(sizes.mean(axis) / (sizes.max() or 1) for axis in (1, 0)))
+    return np.where(scales > 0, scales, 1)
+
+
+def _is_white(errors: Array, values: Array) -> bool:
+    is_no_padding = (errors != 0) | (values != 0)
+    errors, values = errors[is_no_padding], values[is_no_padding]
     if errors.size < ENOUGH_ELEMENTS or not np.abs(errors).max() <= EVEN_SPREAD * np.quantile(np.abs(errors), 0.75):
         return False
     return bool(abs(np.vdot(errors, values)) < SMOOTH * np.linalg.norm(errors) * np.linalg.norm(values))
@@ -180,9 +197,7 @@ def is_one_product(measure: Measure) -> bool:
     rows, columns = (np.argsort(measure.wrong.sum(axis))[-256:] for axis in (1, 0))
     block = np.ix_(rows, columns)
     errors = np.nan_to_num(widen(measure.got[block]) - measure.expected[block], posinf=0, neginf=0)
-    sizes = np.nan_to_num(np.abs(measure.expected[block]), posinf=0)
-    scales = np.outer(*(sizes.mean(axis) / (sizes.max() or 1) for axis in (1, 0)))
-    return _is_of_rank_one(errors) and _is_of_rank_one(errors / np.where(scales > 0, scales, 1))
+    return _is_of_rank_one(errors) and _is_of_rank_one(errors / _scales(measure.expected[block]))
 
 
 def _is_of_rank_one(errors: Array) -> bool:

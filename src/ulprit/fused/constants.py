@@ -29,7 +29,8 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
 
     A constant is off by u of itself, which only a float64 result shows. 1 − β is off by u, whatever its size. So what
     is made of it, like Adam's 1 − βᵗ, is off by u/(1 − β) of itself. Which constants are made of it cannot be seen, so
-    each may be, up to √u. It does not hold for over 32 constants, nor where the reference has only 1 − βᵗ.
+    each may be, up to √u. At a distance d ≈ βᵗ from 1 it is only d·|ln d| times that, which spares a weight decay's
+    1 − lr·wd. It does not hold for over 32 constants, nor where the reference has only 1 − βᵗ.
     """
     own = format_of(suspect.got.dtype)
     if band.model.floor is None or own not in (FLOAT32, FLOAT64):
@@ -44,13 +45,19 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
         if not complements and own == FLOAT32:
             return []
         least = min((abs(value) for value, _ in complements), default=1.0)
-        limits = {each: U if each in complements else min(U / least, math.sqrt(U)) * abs(each[0]) for each in uses}
+        limits = {each: U if each in complements else _limit(abs(each[0]), least) for each in uses}
         description = "its constants are rounded to float32"
         if complements:
             description += f", and 1 − {1 - least:.7g} magnifies that {1 / least:,.0f} times"
         model = replace(band.model, scalars=_fitted(band, outputs, limits))
         return [Shortcut(Cause.INTERMEDIATES, description, model, lambda _: True)]
     return []
+
+
+def _limit(size: float, complement: float) -> float:
+    distance = abs(1 - size)
+    exposed = min(size, distance * max(1, -math.log(distance)))
+    return max(U * size, min(U / complement, math.sqrt(U)) * exposed)
 
 
 def _is_short(value: float) -> bool:

@@ -81,8 +81,10 @@ def _with_flushing(outputs: Sequence[Output], plain: Callable[..., list[Array | 
 def _with_selections(outputs: Sequence[Output], plain: Callable[..., list[Array | None]], found: Outcome) -> Outcome:
     """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
     problem = found.judgement.problems[0]
-    if problem.measure is None or not np.isnan(widen(problem.measure.expected)[problem.measure.wrong]).any():
-        return found
+    with np.errstate(all="ignore"):
+        as_written, as_selected = (plain(Noise(Model(), 0), selects=each) for each in (False, True))
+        if problem.measure is None or not any(map(np.any, map(_differ, as_written, as_selected))):
+            return found
 
     def selected(noise: Noise) -> list[Array | None]:
         triples = zip(plain(noise, selects=True), outputs, as_written, strict=True)
@@ -93,12 +95,10 @@ def _with_selections(outputs: Sequence[Output], plain: Callable[..., list[Array 
             for own, got, true in triples
         ]
 
-    with np.errstate(all="ignore"):
-        as_written = plain(Noise(Model(), 0))
-    if _judged(outputs, selected).judgement.verdict is Verdict.BUG:
-        return found
+    if (rest := _judged(outputs, selected)).judgement.verdict is Verdict.BUG:
+        return rest
     reason = (
-        "without jit it has a NaN from 0·∞ or 0·NaN, and here it has none, as where XLA turns a product with a mask "
+        "without jit a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a mask "
         "into a selection. Write that product as jnp.where"
     )
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))

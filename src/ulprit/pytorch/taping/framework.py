@@ -31,11 +31,21 @@ def _warning_of_lost_state() -> Iterator[None]:
 
 
 class _StayingInPyTorch(TorchFunctionMode):
-    """What a reference computes from NumPy's or Python's copy of a tensor would be missing from the tape."""
+    """What a reference computes from NumPy's or Python's copy of a tensor would be missing from the tape.
+
+    A count may leave, like an optimiser's step, since nothing in it is rounded.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def _is_a_count(self, tensor: torch.Tensor) -> bool:
+        return self._tape.is_of_scalars(tensor) and float(tensor.item()).is_integer()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = getattr(func, "__name__", "") in ("numpy", "__array__", "__dlpack__", "tolist", "item", "__float__")
-        if leaves and args[0].is_floating_point():
+        if leaves and args[0].is_floating_point() and not self._is_a_count(args[0]):
             raise TypeError("the reference takes values out of PyTorch")
         return func(*args, **(kwargs or {}))
 
@@ -121,7 +131,7 @@ class PyTorch(Framework):
 
     def state(self, function: Flat, args: Sequence[Any]) -> Stated:
         tape = Tape()
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), tape.recording(), _StayingInPyTorch():
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), tape.recording(), _StayingInPyTorch(tape):
             results = function(*args)
         if not all(map(self.owns, results)):
             raise TypeError("the reference returns something else than tensors")

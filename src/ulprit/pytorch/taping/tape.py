@@ -55,6 +55,7 @@ class Tape:
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._borrowed = borrowed
         self._copied: set[int] = set()
+        self._of_arrays: set[int] = set()  # storages that were computed from more than scalars
         self._mode = hooks.Mode(self._record)
 
     @contextmanager
@@ -103,7 +104,13 @@ class Tape:
             drawn = {name: each.clone() for name, each in named.items()} if draws else {}
             placed_args, placed_kwargs = map_tensors(self.place, [args, kwargs])
             self.steps.append(Step(op, placed_args, placed_kwargs, placed, outputs, drawn))
+            if not all(map(self.is_of_scalars, tensors)):
+                self._of_arrays.update(each.storage for each in outputs.values())
         return result
+
+    def is_of_scalars(self, tensor: torch.Tensor) -> bool:
+        """Whether it is one number, and no array has had a part in it."""
+        return storage_length(tensor) == 1 and self._numbers.get(tensor.untyped_storage()) not in self._of_arrays
 
     def _before(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
         for tensor in tensors:
