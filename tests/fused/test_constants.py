@@ -67,6 +67,12 @@ def test_the_reference_may_show_only_the_complement():
     assert report.verdict == "imprecise" and "1 − 0.9999" in report.findings[0].summary
 
 
+def test_a_lost_decay_is_no_rounded_one():
+    mean, x = STATE[:2]
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(mean + (1 - 0.9999) * x, lambda mean, x: 0.9999 * mean + (1 - 0.9999) * x, (mean, x))
+
+
 def test_a_small_literal_is_no_complement():
     x = STATE[0]
     with pytest.raises(AssertionError, match=r"^bug"):
