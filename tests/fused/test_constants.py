@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ulprit
+from ulprit.kernels.assertion import complaint
 from ulprit.pytorch.taping.tape import Tape
 
 DRAWS = np.random.default_rng(0)
@@ -52,11 +53,36 @@ def test_pytorchs_optimiser_is_a_reference_whose_steps_are_seen(foreach):
         ulprit.assert_correct(reference(p, g, weight_decay=0), reference, (p, g))
 
 
-def test_a_whole_number_from_an_array_is_no_count():
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize("steps", [1, 12])
+def test_a_float32_decay_is_no_bug_beside_pytorchs_optimiser_either(options, steps):
+    def reference(p, g):
+        p = p.clone()
+        p.grad, optimiser = g, torch.optim.AdamW([p], **options)
+        for _ in range(steps):
+            optimiser.step()
+        return p, optimiser.state[p]["exp_avg"], optimiser.state[p]["exp_avg_sq"]
+
+    def verdict(**mistake):
+        state = STATE[0], 0, 0
+        for step in range(1, steps + 1):
+            state = adam(state[0], STATE[1], *state[1:], np.float32(0.999), step, **mistake)
+        return complaint(state, reference, list(map(torch.from_numpy, STATE[:2])))[0]
+
+    assert verdict() != "bug" and verdict(lr=1.01e-3) == "bug"
+
+
+def test_in_float64_a_decay_excuses_nothing():
+    state = [each.astype(float) for each in STATE]
+    with pytest.raises(AssertionError, match=r"^bug"):
+        ulprit.assert_correct(adam(*state, step=8001), partial(adam, step=8000), state)
+
+
+def test_a_whole_number_that_was_computed_is_no_count():
     with (tape := Tape()).recording():
         x = torch.ones(4)
-        candidates = torch.tensor(1.0) + 1, x.sum() + 1, x[0]
-    assert list(map(tape.is_of_scalars, candidates)) == [True, False, False]
+        candidates = torch.tensor(1.0) + 1, x.sum() + 1, x[0], torch.tensor(4.59375, dtype=torch.bfloat16).exp()
+    assert list(map(tape.may_be_a_count, candidates)) == [True, False, False, False]
 
 
 def test_the_reference_may_show_only_the_complement():

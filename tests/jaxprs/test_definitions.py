@@ -104,6 +104,7 @@ def test_nan_has_its_place_in_xlas_orders(function):
 MASKED = {
     "loss": lambda x: (jax.nn.log_softmax(jnp.where(x > 0, x, -jnp.inf)) * (x > 0)).sum(keepdims=True),
     "elements": lambda x: jnp.log(x) * (x > 0),
+    "einsum": lambda x: jnp.einsum("ij,ij->i", jnp.log(x).reshape(2, 3), x.reshape(2, 3) > 0),
     "guarded step": lambda x: jnp.where(jnp.isfinite((jnp.log(x) * (x > 0)).sum()), x * 0.9, x),
     "beside a NaN that stays": lambda x: (jnp.log(x) * (x > 0), jnp.log(x) * jnp.ceil(jnp.maximum(x, 0) / 9)),
 }

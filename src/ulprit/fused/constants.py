@@ -15,7 +15,9 @@ from ulprit.core.formats import BFLOAT16, FLOAT32, FLOAT64, Array, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import Band
 from ulprit.fused.directions import Errors, errors_of
+from ulprit.fused.fit import Fit, is_wide
 from ulprit.fused.noise import Use
+from ulprit.fused.other_formulas import is_within
 from ulprit.fused.runs import Quiet
 from ulprit.fused.shortcuts import Shortcut
 from ulprit.verdicts import Cause
@@ -27,7 +29,7 @@ U = FLOAT32.u
 def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -> list[Shortcut]:
     """The reference with the constants that fit the errors best, of those that float32 may give.
 
-    A constant is off by u of itself, which only a float64 result shows. 1 − β is off by u, whatever its size. So what
+    A constant is off by u of itself, which only a float64 result shows. In float32, 1 − β is off by u itself. So what
     is made of it, like Adam's 1 − βᵗ, is off by u/(1 − β) of itself. Which constants are made of it cannot be seen, so
     each may be, up to √u. At a distance d ≈ βᵗ from 1 it is only d·|ln d| times that, which spares a weight decay's
     1 − lr·wd. It does not hold for over 32 constants, nor where the reference has only 1 − βᵗ.
@@ -36,12 +38,12 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
     if band.model.floor is None or own not in (FLOAT32, FLOAT64):
         return []
     with suppress(NoJudgement):  # another constant can take a step out of its domain
-        band.run(census := Quiet(band.model))
-        uses = sorted({each for each in census.uses if math.isfinite(each[0]) and not _is_short(each[0])})
+        uses = _uses(band)
         outputs = errors_of(band, band.settle(results).measures) if 0 < len(uses) <= MOST_USES else []
         if not outputs:
             return []
-        complements = [each for each in uses if _is_a_complement(each, uses) and _pattern(band, outputs, each, U).any()]
+        complements = [each for each in uses if own == FLOAT32 and _is_a_complement(each, uses)]
+        complements = [each for each in complements if _pattern(band, outputs, each, U).any()]
         if not complements and own == FLOAT32:
             return []
         least = min((abs(value) for value, _ in complements), default=1.0)
@@ -52,6 +54,19 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
         model = replace(band.model, scalars=_fitted(band, outputs, limits))
         return [Shortcut(Cause.INTERMEDIATES, description, model, lambda _: True)]
     return []
+
+
+def may_come_from_many_constants(fit: Fit) -> bool:
+    """Where there are too many to fit, as after several steps of an optimiser, only the errors' size is known."""
+    if fit.code.floor is None or not is_wide(fit.misfit) or len(uses := _uses(fit.band)) <= MOST_USES:
+        return False
+    least = min((abs(each[0]) for each in uses if _is_a_complement(each, uses)), default=None)
+    return least is not None and is_within(fit.misfit, min(U / least, math.sqrt(U)))
+
+
+def _uses(band: Band) -> list[Use]:
+    band.run(census := Quiet(band.model))
+    return sorted({each for each in census.uses if math.isfinite(each[0]) and not _is_short(each[0])})
 
 
 def _limit(size: float, complement: float) -> float:
@@ -67,9 +82,8 @@ def _is_short(value: float) -> bool:
 def _is_a_complement(use: Use, uses: list[Use]) -> bool:
     """Whether it is 1 − β: that β is a constant too, or it has no bits below those of a float64 near 1."""
     size = abs(use[0])
-    has_its_decay = any(abs(value + size - 1) <= U for value, _ in uses)
     has_cancelled = 1 - (1 - size) == size and not FLOAT32.holds(np.asarray(size))
-    return 4 * U < size < 1 / 4 and (has_its_decay or has_cancelled)
+    return 4 * U < size < 1 / 4 and (has_cancelled or any(abs(value + size - 1) <= U for value, _ in uses))
 
 
 def _fitted(band: Band, outputs: list[Errors], limits: dict[Use, float]) -> tuple[tuple[Use, float], ...]:

@@ -17,7 +17,7 @@ from ulprit.core.problems import as_a_guess, imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band, could_be_zeros, misfits_only_at_poles
-from ulprit.fused.constants import rounded_constants
+from ulprit.fused.constants import may_come_from_many_constants, rounded_constants
 from ulprit.fused.directions import Derivatives
 from ulprit.fused.fit import Code, Fit
 from ulprit.fused.noise import Evaluation, Model
@@ -38,6 +38,7 @@ OF_THE_REFERENCE = {
     "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
     "it and its reference rounded their sines, or a table that looks like sines, differently": may_come_from_a_table,
     "it used an equal formula in which larger terms cancel": may_come_from_cancellation,
+    "it took a decay's 1 − β from a β in float32": may_come_from_many_constants,
 }
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 

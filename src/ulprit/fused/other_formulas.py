@@ -58,7 +58,7 @@ def is_normwise_rounding(suspect: Measure, terms: int) -> bool:
     """
     own = format_of(suspect.got.dtype)
     assert own is not None
-    return _is_within(suspect, min(max([terms, *suspect.got.shape]) * own.u, math.sqrt(own.u)))
+    return is_within(suspect, min(max([terms, *suspect.got.shape]) * own.u, math.sqrt(own.u)))
 
 
 def may_come_from_a_table(fit: Fit) -> bool:
@@ -71,16 +71,16 @@ def may_come_from_a_table(fit: Fit) -> bool:
     misfit, own = fit.misfit, format_of(fit.misfit.got.dtype)
     if own is None or not is_wide(misfit) or fit.code.floor is None or fit.is_a_trend:
         return False
-    if not _is_within(misfit, own.u ** (1 / 3)) or is_systematic(misfit):
+    if not is_within(misfit, own.u ** (1 / 3)) or is_systematic(misfit):
         return False
     fit.band.run(census := _Census(fit.band.model, fit.code.inputs))
-    return _is_within(misfit, 2 * math.pi * census.length * own.u) and fit.guess() is None
+    return is_within(misfit, 2 * math.pi * census.length * own.u) and fit.guess() is None
 
 
 def may_come_from_unseen_steps(fit: Fit) -> bool:
     """A step without a rule has only an estimate of its rounding, so a third of the digits must be lost to accuse."""
     own = format_of(fit.misfit.got.dtype)
-    if own is None or not is_wide(fit.misfit) or fit.code.floor is None or not _is_within(fit.misfit, own.u ** (2 / 3)):
+    if own is None or not is_wide(fit.misfit) or fit.code.floor is None or not is_within(fit.misfit, own.u ** (2 / 3)):
         return False
     fit.band.run(census := _Census(fit.band.model, fit.code.inputs))
     return census.has_unseen_steps
@@ -110,8 +110,8 @@ def may_come_from_cancellation(fit: Fit) -> bool:
 
 def keeps_half_its_digits(suspect: Measure) -> bool:
     own = format_of(suspect.got.dtype)
-    return own is not None and is_wide(suspect) and _is_within(suspect, math.sqrt(own.u))
+    return own is not None and is_wide(suspect) and is_within(suspect, math.sqrt(own.u))
 
 
-def _is_within(measure: Measure, share: float) -> bool:
+def is_within(measure: Measure, share: float) -> bool:
     return bool(np.max(finite(measure.error)) <= share * np.max(np.abs(finite(measure.expected))))

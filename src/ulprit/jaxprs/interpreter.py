@@ -15,6 +15,7 @@ from ulprit.containment import clock
 from ulprit.core.formats import FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.noise import Noise
+from ulprit.fused.runs import finite
 from ulprit.jaxprs import hooks, threefry
 from ulprit.jaxprs.primitives import DEFINITIONS, MOVES, pooled
 from ulprit.verdicts import Kind
@@ -160,6 +161,8 @@ def _step(equation: Any, args: list[Any], run: _Run) -> Any:
         args = list(run.noise.equated(*args))
     elif name == "mul" and formats and run.selects:
         args = [_masked(*args), _masked(*args[::-1])]
+    elif name == "dot_general" and formats and run.selects:  # a small one becomes such products
+        args = [finite(own) if np.isin(other, (0, 1)).all() else own for own, other in (args, args[::-1])]
     source = np.dtype(bool) if not avals else np.dtype(np.uint64) if is_key(avals[-1]) else avals[-1].dtype
     own = format_of(source)
     facts = {"source_dtype": source, "source_bits": own.bits if own else 8 * source.itemsize}

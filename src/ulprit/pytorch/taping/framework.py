@@ -41,7 +41,7 @@ class _StayingInPyTorch(TorchFunctionMode):
         self._tape = tape
 
     def _is_a_count(self, tensor: torch.Tensor) -> bool:
-        return self._tape.is_of_scalars(tensor) and float(tensor.item()).is_integer()
+        return self._tape.may_be_a_count(tensor) and float(tensor.item()).is_integer()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = getattr(func, "__name__", "") in ("numpy", "__array__", "__dlpack__", "tolist", "item", "__float__")

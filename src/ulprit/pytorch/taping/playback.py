@@ -267,6 +267,8 @@ def _varied(
         args = [changed(noise.entering, 0), *args[1:]]
 
     def varied(argument: Any) -> Any:
+        if isinstance(argument, list):  # a foreach op's scalars
+            return [noise.scalar(each) if type(each) is float else each for each in argument]
         return noise.constant(noise.scalar(argument)) if type(argument) is float else argument
 
     return list(map(varied, args)), {name: varied(each) for name, each in kwargs.items()}

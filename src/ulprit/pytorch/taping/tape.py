@@ -18,6 +18,8 @@ from ulprit.pytorch.schema import describe_op
 from ulprit.pytorch.tensors import Layout, map_tensors, require_plain, storage_length, tensors_in
 from ulprit.verdicts import Kind
 
+COUNTING = frozenset({"add", "sub", "clone", "_foreach_add", "_foreach_sub"})
+
 
 class WritesBorrowedError(Exception):
     """The function is about to write a tensor of the program's."""
@@ -55,7 +57,7 @@ class Tape:
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._borrowed = borrowed
         self._copied: set[int] = set()
-        self._of_arrays: set[int] = set()  # storages that were computed from more than scalars
+        self._computed: set[int] = set()  # storages that come from more than counting
         self._mode = hooks.Mode(self._record)
 
     @contextmanager
@@ -104,13 +106,13 @@ class Tape:
             drawn = {name: each.clone() for name, each in named.items()} if draws else {}
             placed_args, placed_kwargs = map_tensors(self.place, [args, kwargs])
             self.steps.append(Step(op, placed_args, placed_kwargs, placed, outputs, drawn))
-            if not all(map(self.is_of_scalars, tensors)):
-                self._of_arrays.update(each.storage for each in outputs.values())
+            if tensors and not (schema.base in COUNTING and all(map(self.may_be_a_count, tensors))):
+                self._computed.update(each.storage for each in outputs.values())
         return result
 
-    def is_of_scalars(self, tensor: torch.Tensor) -> bool:
-        """Whether it is one number, and no array has had a part in it."""
-        return storage_length(tensor) == 1 and self._numbers.get(tensor.untyped_storage()) not in self._of_arrays
+    def may_be_a_count(self, tensor: torch.Tensor) -> bool:
+        """Whether it is one number, that was given, or added up from such numbers."""
+        return storage_length(tensor) == 1 and self._numbers.get(tensor.untyped_storage()) not in self._computed
 
     def _before(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
         for tensor in tensors:
