@@ -315,3 +315,23 @@ def test_noise_on_whole_numbers_hides_no_wrong_element(error):
         ulprit.assert_correct(result, np.convolve, (x, taps))
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(result + error * (np.arange(result.size) == 200), np.convolve, (x, taps))
+
+
+def welford(x):
+    mean, scatter = torch.zeros(len(x)), torch.zeros(len(x))
+    for count, column in enumerate(x.T, 1):
+        step = column - mean
+        mean += step / count
+        scatter += step * (column - mean)
+    return scatter / (x.shape[1] - 1)
+
+
+@pytest.mark.parametrize("rows", [4, 16, 64])
+@pytest.mark.parametrize(("length", "mean", "deviation"), [(100, 1013, 0.5), (50, 5000, 1), (365, 288, 10)])
+def test_a_running_variance_hides_no_wrong_divisor(rows, length, mean, deviation):
+    x = normal(rows, length) * deviation + mean
+    for data in (x, x.sort().values):
+        ulprit.assert_correct(welford(data), lambda x: x.var(-1), (data,), strict=True)
+    for wrong in (x.var(-1, correction=0), x.var(-1) * 1.5):
+        with pytest.raises(AssertionError):
+            ulprit.assert_correct(wrong, lambda x: x.var(-1), (x,))

@@ -20,6 +20,9 @@ def test_sum_over_a_half_filled_buffer(dtype):
     [
         lambda x: torch.cat([x, x]).T.contiguous(),
         lambda x: x.bfloat16(),
+        lambda x: x.half(),
+        lambda x: x.half().T.contiguous().float(),
+        lambda x: half_filled(torch.float16).double(),
         lambda x: torch.zeros(2, 4).copy_(x),
         lambda x: x.index_fill_(1, torch.tensor([0]), 2.0),
     ],
@@ -116,6 +119,22 @@ def test_a_look_at_a_result_that_is_kept_does_not_clear_it(look, verdict):
     kept = []
     report = checked(lambda: [kept.append(half_filled() * 2), look(*kept)])
     assert [each.verdict for each in report.findings if each.op == "aten.mul.Tensor"] == [verdict]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("is_loaded", [True, False])
+@pytest.mark.parametrize("norm", [torch.nn.utils.weight_norm, torch.nn.utils.parametrizations.weight_norm])
+def test_a_norm_of_weights_that_are_yet_to_be_loaded(norm, is_loaded):
+    weights = norm(torch.nn.Linear(4, 4, bias=False)).state_dict()
+
+    def program():
+        model = norm(torch.nn.utils.skip_init(torch.nn.Linear, 4, 4, bias=False))
+        model.load_state_dict(weights if is_loaded else {}, strict=False)
+        return model(torch.ones(4)).tolist()
+
+    report = checked(program)
+    assert not any(each.verdict == "imprecise" for each in report.findings)
+    assert (report.verdict == "bug") != is_loaded
 
 
 def test_what_cannot_be_followed_is_unchecked():

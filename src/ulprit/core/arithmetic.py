@@ -50,6 +50,7 @@ class Arithmetic:
     inner_operands: Format | None = None  # the same, for only those factors that the op computes itself
     sums: Sums = Sums.TYPICAL
     flushes: bool = False  # subnormal numbers may become zero
+    has_running_means: bool = True  # a variance may be taken in one sweep, around a mean that drifts
     overflows: bool = False  # an intermediate result beyond the format's range may spoil the result
     shortcuts: frozenset[str] = frozenset()  # those of the rule's own that are taken
     precise: bool = False  # evaluate functions with mpmath, to confirm a few suspect elements

@@ -82,6 +82,17 @@ def is_one_factor(measure: Measure) -> bool:
     return bool(np.quantile(np.abs(relative - usual), 0.9) < SMOOTH * abs(usual))
 
 
+def has_one_exact_factor(measure: Measure) -> bool:
+    """Whether several different values are all off by the same share, to within a sixteenth of it."""
+    got, expected = (widen(each.flat[:: 1 + each.size // 1024]) for each in (measure.got, measure.expected))
+    usable = np.isfinite(got) & np.isfinite(expected) & (expected != 0)
+    if np.unique(expected[usable]).size < ENOUGH_ELEMENTS / 4:
+        return False
+    shares = got[usable] / expected[usable] - 1
+    usual = np.median(shares.real)
+    return bool(np.quantile(np.abs(shares - usual), 0.9) < SMOOTH**2 * abs(usual))
+
+
 def is_noise(measure: Measure) -> bool:
     """Whether the errors look like many roundings: even, rough, and without the heavy tails of one lost product."""
     signed = _signed_ratios(measure)

@@ -46,6 +46,7 @@ class Model:
     has_narrow_sums: bool = False
     sums: Sums = Sums.TYPICAL
     flushes: bool = False
+    has_running_means: bool = True
     shortcuts: frozenset[str] = frozenset()
     scalars: tuple[tuple[Use, float], ...] = ()  # constants of the reference, and what stands in their place
     notes: Notes = field(default_factory=Notes, compare=False)
@@ -93,6 +94,7 @@ class Noise:
             inner_operands=model.operands,
             sums=Sums.WITNESS if on_integers else model.sums,
             flushes=model.flushes,
+            has_running_means=model.has_running_means,
             shortcuts=model.shortcuts,
             has_exact_inputs=True,
             notes=model.notes,

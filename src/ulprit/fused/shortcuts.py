@@ -14,6 +14,7 @@ from ulprit.core.error_shape import (
     ENOUGH_ELEMENTS,
     has_bfloat16_bits,
     has_offsets,
+    has_one_exact_factor,
     has_rows_and_columns,
     is_held_by,
     is_noise,
@@ -121,7 +122,8 @@ def _is_no_factor(fit: Fit) -> bool | None:
         return None
     if is_one_factor(fit.measure):
         return False
-    if piles_up(fit.measure) and fit.code.persists(fit.measure.name, LARGEST_NUDGE):  # values too alike for that test
+    is_alike = piles_up(fit.measure) or has_one_exact_factor(fit.measure)  # in values too alike for that test
+    if is_alike and fit.code.persists(fit.measure.name, LARGEST_NUDGE) is not False:
         return None
     return True if fit.guess() is None else None
 

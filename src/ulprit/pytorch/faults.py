@@ -19,7 +19,9 @@ from ulprit.pytorch.recorder import Event, Recorder
 from ulprit.pytorch.tensors import tensors_in
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding
-from ulprit.verdicts import Judgement, Problem
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+
+ON_MARKERS = "it reads memory that was never written, and loses precision on the tiny marker that ulprit has put there"
 
 
 class Faults:
@@ -71,6 +73,8 @@ class Faults:
     def follow_unwritten(
         self, checker: Checker, observation: Observation, event: Event, result: Any, recorders: list[Recorder]
     ) -> None:
+        if event.judgement.verdict is Verdict.IMPRECISE and checker.unwritten.holds_markers(observation.arguments):
+            event.judgement = Judgement.unchecked(Kind.INCONCLUSIVE, ON_MARKERS)
         if (suspect := checker.unwritten.follow(observation, result)) is not None:
             suspect.findings = self._in_waiting(suspect.problem, observation, event, recorders)
             if suspect.is_confirmed:

@@ -15,7 +15,7 @@ from ulprit.containment import clock
 from ulprit.containment.failures import OUT_OF_MEMORY, is_out_of_memory
 from ulprit.pytorch import devices
 from ulprit.pytorch.checker import Checker, host_limits
-from ulprit.pytorch.faults import Faults
+from ulprit.pytorch.faults import ON_MARKERS, Faults
 from ulprit.pytorch.guard import guarded
 from ulprit.pytorch.hooks import Op
 from ulprit.pytorch.host_state import HostState
@@ -278,7 +278,8 @@ class Pipeline:
         if observation is not None and event.is_at_fault and self._heals:
             result = self.faults.healed(observation, result, event)
         with _looking(event):
-            if event.judgement.verdict is Verdict.UNCHECKED:
+            is_followed = any(each.summary == ON_MARKERS for each in event.judgement.problems)
+            if event.judgement.verdict is Verdict.UNCHECKED and not is_followed:
                 self.checker.unwritten.forget(event.arguments)
             if event.device.type == "cpu":
                 event.device = devices.device_of(tensors_in(result))

@@ -7,6 +7,7 @@ on it if the op's rule gives another value for other contents, and so on for the
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 from ulprit.core.arithmetic import Arithmetic
 from ulprit.core.ball import Ball, distance
 from ulprit.core.call import Call, Output
+from ulprit.core.comparison import bits_of
 from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.rule import NoJudgement, Property
 from ulprit.pytorch.observation import Observation
@@ -42,6 +44,7 @@ class _Inputs:
     which: int  # of the other contents
     other: dict[str, Any] = field(default_factory=dict)  # by name, the arguments as they might have been
     unwritten: list[str] = field(default_factory=list)
+    markers: list[Array] = field(default_factory=list)  # what those hold
     suspects: list[Suspect] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
 
@@ -68,10 +71,7 @@ class UnwrittenMemory:
         if torch.are_deterministic_algorithms_enabled() or Layout.of(tensor).may_overlap_itself:
             return  # deterministic mode promises NaN
         tensor.fill_(MARKERS[tensor.dtype])
-        self._mark_unwritten(tensor, np.True_)
-
-    def _mark_unwritten(self, tensor: torch.Tensor, flags: Array | np.bool_) -> None:
-        self._unwritten.mark(tensor, flags, np.asarray(MARKERS[tensor.dtype], numpy_dtype(tensor.dtype)))
+        self._unwritten.mark(tensor, np.True_, np.asarray(MARKERS[tensor.dtype], numpy_dtype(tensor.dtype)))
 
     @property
     def has_suspects(self) -> bool:
@@ -80,6 +80,10 @@ class UnwrittenMemory:
     def reaches(self, arguments: Any) -> bool:
         tensors = tensors_in(arguments) if self._unwritten or self._dependent else ()
         return any(self._unwritten.of(each) or self._dependent.of(each) for each in tensors)
+
+    def holds_markers(self, arguments: Any) -> bool:
+        shadows = ((self._unwritten.of(each), each) for each in tensors_in(arguments))
+        return any(shadow is not None and shadow.flags_of(each).any() for shadow, each in shadows)
 
     def forget(self, arguments: Any) -> None:
         """For an op that was not observed, and may have written or discarded anything."""
@@ -118,7 +122,7 @@ class UnwrittenMemory:
         found = [self._without_copies(each, tensors.get(each.name), observation, inputs) for each in found]
         computed = sum(int(np.count_nonzero(each.depends)) for each in found)
         # A new module's parameters are placeholders until its weights are loaded.
-        if not computed or not (inputs.suspects or (schema.base not in COPIES and not is_building_a_module())):
+        if not computed or not (inputs.suspects or (schema.base not in COPIES and not _is_preparing_a_module())):
             return None
         suspect = inputs.suspects[0] if inputs.suspects else Suspect(_problem(inputs.unwritten, computed))
         for each in (each for each in found if each.depends.any()):
@@ -146,6 +150,7 @@ class UnwrittenMemory:
         if (other := self._unwritten.other_contents(seen, values, inputs.which)) is not None:
             values, inputs.other[name] = other, None
             inputs.unwritten += [name] * (name not in inputs.unwritten)
+            inputs.markers += [each.held for each in [self._unwritten.of(seen.tensor)] if each]
         if (shadow := self._dependent.of(seen.tensor)) is not None:
             inputs.outcomes.append(outcome := self._outcomes[shadow])
             if outcome.suspect.is_confirmed:
@@ -164,10 +169,19 @@ class UnwrittenMemory:
             return found
         assert schema.rule is not None
         may_keep = schema.base in COPIES or ("self" in inputs.unwritten and not schema.rule.elementwise)
-        passed_on = found.depends & (may_keep | ~found.is_rounded) & (widen(found.got) == MARKERS[tensor.dtype])
-        if passed_on.any():
-            self._mark_unwritten(tensor, passed_on)
+        copies, passed_on = found.depends & (may_keep | ~found.is_rounded), np.zeros(found.depends.shape, bool)
+        # float16 has a marker of its own, and makes −0 of the others'.
+        for marker in (each.astype(found.got.dtype) for each in inputs.markers):
+            if (flags := copies & (bits_of(found.got) == bits_of(marker))).any():
+                self._unwritten.mark(tensor, flags, marker)
+                passed_on |= flags
         return replace(found, depends=found.depends & ~passed_on)
+
+
+def _is_preparing_a_module() -> bool:
+    """Building it, or applying an initialisation, a weight norm or a pruning mask to it."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "apply")
+    return is_building_a_module() or any(isinstance(each.f_locals.get("module"), torch.nn.Module) for each in frames)
 
 
 def _problem(names: list[str], elements: int) -> Problem:

@@ -53,7 +53,8 @@ def moments(x: Source, axes: Axes) -> Moments:
     drift = min(BAND_WIDTH * math.sqrt(count), 2 * count) * current.accumulator.u * mean.magnitude
     if current.sums is Sums.WORST:
         drift = mean.radii
-    scatter = scatter.widened(count * np.square(mean.radius) + 2 * np.sqrt(count * scatter.value) * drift)
+    of_the_drift = 2 * np.sqrt(count * scatter.value) * drift if current.has_running_means else 0
+    scatter = scatter.widened(count * np.square(mean.radius) + of_the_drift)
     # Where the mean is below the deviation, less than a bit cancels.
     if np.any(count * np.square(np.abs(mean.value)) > scatter.value) and takes_one_pass():
         scatter = scatter.widened((total_of(squared_size, [x], axes) - count * squared_size(mean)).radius)
