@@ -335,3 +335,14 @@ def test_a_running_variance_hides_no_wrong_divisor(rows, length, mean, deviation
     for wrong in (x.var(-1, correction=0), x.var(-1) * 1.5):
         with pytest.raises(AssertionError):
             ulprit.assert_correct(wrong, lambda x: x.var(-1), (x,))
+
+
+def test_a_running_variance_hides_none_in_a_moving_average():
+    x, old = normal(16, 100) / 2 + 1013, normal(16).abs()
+
+    def reference(x, old):
+        return 0.9 * old + 0.1 * x.var(-1)
+
+    ulprit.assert_correct(0.9 * old + 0.1 * welford(x), reference, (x, old), strict=True)
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(0.9 * old + 0.1 * x.var(-1, correction=0), reference, (x, old))

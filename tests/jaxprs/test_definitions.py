@@ -105,6 +105,9 @@ MASKED = {
     "loss": lambda x: (jax.nn.log_softmax(jnp.where(x > 0, x, -jnp.inf)) * (x > 0)).sum(keepdims=True),
     "elements": lambda x: jnp.log(x) * (x > 0),
     "einsum": lambda x: jnp.einsum("ij,ij->i", jnp.log(x).reshape(2, 3), x.reshape(2, 3) > 0),
+    "einsum that keeps an infinity": lambda x: jnp.einsum("ij,ij->i", jnp.log(x).reshape(3, 2), x.reshape(3, 2) >= 0)[
+        ::-1
+    ],
     "guarded step": lambda x: jnp.where(jnp.isfinite((jnp.log(x) * (x > 0)).sum()), x * 0.9, x),
     "beside a NaN that stays": lambda x: (jnp.log(x) * (x > 0), jnp.log(x) * jnp.ceil(jnp.maximum(x, 0) / 9)),
 }

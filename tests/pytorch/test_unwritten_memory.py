@@ -137,6 +137,23 @@ def test_a_norm_of_weights_that_are_yet_to_be_loaded(norm, is_loaded):
     assert (report.verdict == "bug") != is_loaded
 
 
+def test_scaling_a_weight_does_not_initialise_it():
+    def program():
+        model = torch.nn.utils.skip_init(torch.nn.Linear, 4, 4, bias=False)
+        return model.apply(lambda module: module.weight.data.mul_(0.5))(torch.ones(4)).tolist()
+
+    assert checked(program).verdict == "bug"
+
+
+def test_a_buffer_that_was_filled_unseen_loses_its_own_precision():
+    def program():
+        buffer = torch.empty(4)
+        buffer.numpy()[:] = 1e-30
+        return buffer.norm()
+
+    assert checked(program).verdict == "imprecise"
+
+
 def test_what_cannot_be_followed_is_unchecked():
     report = checked(lambda: half_filled().exp().view(torch.int32))
     assert [(each.verdict, each.op) for each in report.findings] == [("unchecked", "aten.exp.default")]

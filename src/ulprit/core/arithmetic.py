@@ -37,6 +37,7 @@ class Notes:
     longest_sum: int = 0
     shortcuts: dict[str, Cause] = field(default_factory=dict)
     loose: set[str] = field(default_factory=set)  # those whose bounds have room for common mistakes
+    has_a_far_mean: bool = False  # beyond its data's deviation, in a variance
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ulprit.core.formats import BFLOAT16, FLOAT32, FLOAT64, Array, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import Band
 from ulprit.fused.directions import Errors, errors_of
-from ulprit.fused.fit import Fit, is_wide
+from ulprit.fused.fit import Fit
 from ulprit.fused.noise import Use
 from ulprit.fused.other_formulas import is_within
 from ulprit.fused.runs import Quiet
@@ -58,7 +58,11 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
 
 def may_come_from_many_constants(fit: Fit) -> bool:
     """Where there are too many to fit, as after several steps of an optimiser, only the errors' size is known."""
-    if fit.code.floor is None or not is_wide(fit.misfit) or len(uses := _uses(fit.band)) <= MOST_USES:
+    if (
+        fit.code.floor is None
+        or format_of(fit.misfit.got.dtype) != FLOAT32
+        or len(uses := _uses(fit.band)) <= MOST_USES
+    ):
         return False
     least = min((abs(each[0]) for each in uses if _is_a_complement(each, uses)), default=None)
     return least is not None and is_within(fit.misfit, min(U / least, math.sqrt(U)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ulprit.core.call import Output
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError
-from ulprit.core.error_shape import has_one_exact_factor, is_total_loss, lost_elements
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, has_one_exact_factor, is_total_loss, lost_elements, misfits_one_way
 from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.problems import as_a_guess, imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
@@ -110,13 +110,12 @@ class _Case:
                 "rounding only if steps that the reference keeps wider, like positions or angles, are in 16 bits"
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
-        if (scaled := self._scaled_within_a_drift(comparison)) is not None:
-            factor = np.nanmedian(np.real(widen(scaled.got) / scaled.expected))
+        if (leaning := self._within_a_drift(comparison)) is not None:
             reason = (
-                f"all of {scaled.name} is off by a factor of {factor:.5g}, as under a wrong divisor. Rounding allows "
-                "that much only for a running variance of data far from zero, so try data around zero"
+                f"the errors of {leaning.name} have one direction, as under a wrong divisor. Rounding allows that much "
+                "only for a running variance of data far from zero, so try data around zero"
             )
-            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, scaled.example(), measure=scaled)
+            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, leaning.example(), measure=leaning)
             return Outcome(Judgement.of(doubt), is_suspect=True)
         judgement = Judgement(
             Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
@@ -133,16 +132,21 @@ class _Case:
         as_stated = Band(self.evaluate, Model(FLOAT32)).settle(self.outputs)
         return next((each for each in as_stated.measures if each.name in names and is_total_loss(each)), None)
 
-    def _scaled_within_a_drift(self, comparison: Comparison) -> Measure | None:
-        """An output that is off by one factor, and fits only by a running mean's drift, which differs between rows."""
-        chosen = (each for each in comparison.measures if self.code.floor is not None and is_wide(each))
-        if not (names := {each.name for each in chosen if has_one_exact_factor(each)}):
+    def _within_a_drift(self, comparison: Comparison) -> Measure | None:
+        """An output that fits only by a running mean's drift, which differs between rows, and yet has one direction."""
+        names = {each.name for each in comparison.measures if is_wide(each) and not each.matches}
+        if self.code.floor is None or not self.lawful.notes.has_a_far_mean or not names:
             return None
         band = Band(self.evaluate, replace(self.lawful, has_running_means=False))
-        own = Comparison([each for each in band.settle(self.outputs).measures if each.name in names])
-        if not own.fits:
-            return own.worst
-        return None if (found := trend(band, own, Derivatives())) is None else found.measure
+        for measure in (each for each in band.settle(self.outputs).measures if each.name in names):
+            fit = Fit(band, measure, Derivatives(), self.code, False, measure)
+            if measure.wrong.any():
+                is_one_way = measure.wrong_count >= ENOUGH_ELEMENTS and misfits_one_way(measure)
+                if is_one_way or has_one_exact_factor(measure) or fit.guess() is not None:
+                    return measure
+            elif (found := trend(band, Comparison([measure]), fit.derivatives)) is not None:
+                return found.measure
+        return None
 
     def _undefined(self, band: Band, measure: Measure) -> Array:
         """Where a kernel may be more careful than its reference. A compiler's code has to do what the user wrote."""

@@ -89,9 +89,7 @@ def _with_selections(outputs: Sequence[Output], plain: Callable[..., list[Array 
     def selected(noise: Noise) -> list[Array | None]:
         triples = zip(plain(noise, selects=True), outputs, as_written, strict=True)
         return [
-            own
-            if own is None or got.value is None or true is None
-            else _put(_both_nan(true, got.value), got.value, own)
+            own if own is None or got.value is None or true is None else _put(_kept(true, got.value), got.value, own)
             for own, got, true in triples
         ]
 
@@ -104,8 +102,9 @@ def _with_selections(outputs: Sequence[Output], plain: Callable[..., list[Array 
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
 
-def _both_nan(first: Array, second: Array) -> Array:
-    return np.asarray(np.isnan(widen(first)) & np.isnan(widen(second)))
+def _kept(true: Array, got: Array) -> Array:
+    """Where the result is as little finite as it is without jit."""
+    return np.asarray(~np.isfinite(widen(true)) & ~np.isfinite(widen(got)))
 
 
 def _differ(first: Array | None, second: Array | None) -> Array | bool:

@@ -12,6 +12,7 @@ import numpy as np
 from ulprit.core.call import Output
 from ulprit.core.error_shape import ENOUGH_ELEMENTS
 from ulprit.core.formats import BFLOAT16, NARROW_DTYPES, Array, DType, Format, is_float, widen
+from ulprit.core.problems import as_a_guess
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.fit import Code
 from ulprit.fused.judge import Outcome, narrowest
@@ -98,4 +99,6 @@ def _imprecise(outcome: Outcome, narrow: Format, given: Format, what: str) -> Ou
     lost, example = given.bits - narrow.bits, outcome.judgement.problems[0].example
     summary = f"loses {lost} or more of {given.name}'s {given.bits} bits because its {what} rounded to {narrow.name}"
     problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, [], Cause.INTERMEDIATES, lost)
+    if outcome.judgement.problems[0].cause is Cause.FORMULA:  # cancellation leaves few bits too
+        problem = as_a_guess(problem)
     return Outcome(Judgement.of(problem), shortcuts=[narrow_steps(narrow)])

@@ -21,7 +21,9 @@ from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-ON_MARKERS = "it reads memory that was never written, and loses precision on the tiny marker that ulprit has put there"
+ON_MARKERS = (
+    "it reads memory that was never written, so the precision that it loses may be that of ulprit's tiny marker"
+)
 
 
 class Faults:
@@ -73,7 +75,7 @@ class Faults:
     def follow_unwritten(
         self, checker: Checker, observation: Observation, event: Event, result: Any, recorders: list[Recorder]
     ) -> None:
-        if event.judgement.verdict is Verdict.IMPRECISE and checker.unwritten.holds_markers(observation.arguments):
+        if event.judgement.verdict is Verdict.IMPRECISE and checker.unwritten.is_read_by(observation):
             event.judgement = Judgement.unchecked(Kind.INCONCLUSIVE, ON_MARKERS)
         if (suspect := checker.unwritten.follow(observation, result)) is not None:
             suspect.findings = self._in_waiting(suspect.problem, observation, event, recorders)

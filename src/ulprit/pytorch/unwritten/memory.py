@@ -81,9 +81,8 @@ class UnwrittenMemory:
         tensors = tensors_in(arguments) if self._unwritten or self._dependent else ()
         return any(self._unwritten.of(each) or self._dependent.of(each) for each in tensors)
 
-    def holds_markers(self, arguments: Any) -> bool:
-        shadows = ((self._unwritten.of(each), each) for each in tensors_in(arguments))
-        return any(shadow is not None and shadow.flags_of(each).any() for shadow, each in shadows)
+    def is_read_by(self, observation: Observation) -> bool:
+        return bool(self._unwritten and self._read(observation, 0).unwritten)
 
     def forget(self, arguments: Any) -> None:
         """For an op that was not observed, and may have written or discarded anything."""
@@ -179,9 +178,11 @@ class UnwrittenMemory:
 
 
 def _is_preparing_a_module() -> bool:
-    """Building it, or applying an initialisation, a weight norm or a pruning mask to it."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "apply")
-    return is_building_a_module() or any(isinstance(each.f_locals.get("module"), torch.nn.Module) for each in frames)
+    """Building it, or giving it a weight norm or a pruning mask, whose hook computes the weight anew in each call."""
+    owners = (
+        each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(None) if each.f_code.co_name == "apply"
+    )
+    return is_building_a_module() or any(each.startswith("torch.nn.utils.") for each in owners)
 
 
 def _problem(names: list[str], elements: int) -> Problem:

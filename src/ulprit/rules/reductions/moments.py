@@ -56,7 +56,9 @@ def moments(x: Source, axes: Axes) -> Moments:
     of_the_drift = 2 * np.sqrt(count * scatter.value) * drift if current.has_running_means else 0
     scatter = scatter.widened(count * np.square(mean.radius) + of_the_drift)
     # Where the mean is below the deviation, less than a bit cancels.
-    if np.any(count * np.square(np.abs(mean.value)) > scatter.value) and takes_one_pass():
+    is_far = bool(np.any(count * np.square(np.abs(mean.value)) > scatter.value))
+    current.notes.has_a_far_mean |= is_far
+    if is_far and takes_one_pass():
         scatter = scatter.widened((total_of(squared_size, [x], axes) - count * squared_size(mean)).radius)
     # Infinite data gives NaN, so an infinite scatter means that the reference overflowed.
     return Moments(count, mean, scatter.unbounded(np.isinf(scatter.value) | np.isinf(mean.radius)))
