@@ -197,3 +197,18 @@ def test_what_one_row_has_lost_is_no_narrow_step(lost, seed):
         result = reference(q.float(), k[..., :-1, :].float(), v[..., :-1, :].float()).bfloat16()
     with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
         ulprit.assert_correct(result, reference, args)
+
+
+def test_one_number_reproduces_no_cut():
+    def loss(x, weights):
+        return (x @ weights).logsumexp(-1).mean()
+
+    args = torch.randn(2, 64, 64, generator=torch.manual_seed(0)) / 4
+    with pytest.warns(match="probably because the factors"):
+        ulprit.assert_correct(loss(*args.bfloat16().float()), loss, tuple(args))
+
+
+def test_the_few_bits_that_cancellation_leaves_prove_no_cast():
+    x = torch.randn(64, 256, generator=torch.manual_seed(0)) + 100
+    with pytest.warns(match="probably because"):
+        ulprit.assert_correct((x * x).mean(-1) - x.mean(-1) ** 2, lambda x: x.var(-1, correction=0), (x,))

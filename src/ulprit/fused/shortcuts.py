@@ -174,8 +174,12 @@ def _piles_up(fit: Fit) -> bool | None:
 
 
 def is_reproduced(shortcut: Shortcut, fit: Fit) -> bool:
-    """The other shortcuts are only fitted in size and shape, and a cut may share only a part of the errors."""
-    return shortcut.cause is Cause.FLUSH or (shortcut.cause is Cause.OPERANDS and _is_the_same_cut(fit))
+    """The other shortcuts are only fitted in size and shape, and a cut may share only a part of the errors.
+
+    A few elements, like a loss, may agree with a cut by chance.
+    """
+    is_a_cut = shortcut.cause is Cause.OPERANDS and fit.measure.got.size >= ENOUGH_ELEMENTS
+    return shortcut.cause is Cause.FLUSH or (is_a_cut and _is_the_same_cut(fit))
 
 
 def _is_the_same_cut(fit: Fit) -> bool:
