@@ -78,6 +78,17 @@ def test_in_float64_a_decay_excuses_nothing():
         ulprit.assert_correct(adam(*state, step=8001), partial(adam, step=8000), state)
 
 
+def test_many_float32_constants_in_float64_code_are_no_bug():
+    def decayed(x, number=float, first=1):
+        for step in range(first, first + 40):
+            x = x * number(0.9 + step / 1000) + number(step / 700)
+        return x
+
+    x = STATE[0].astype(float)
+    assert complaint(decayed(x, lambda value: float(np.float32(value))), decayed, [x])[0] == "unchecked"
+    assert complaint(decayed(x, first=2), decayed, [x])[0] == "bug"
+
+
 def test_a_whole_number_that_was_computed_is_no_count():
     with (tape := Tape()).recording():
         x = torch.ones(4)

@@ -212,3 +212,14 @@ def test_the_few_bits_that_cancellation_leaves_prove_no_cast():
     x = torch.randn(64, 256, generator=torch.manual_seed(0)) + 100
     with pytest.warns(match="probably because"):
         ulprit.assert_correct((x * x).mean(-1) - x.mean(-1) ** 2, lambda x: x.var(-1, correction=0), (x,))
+
+
+def test_a_cast_is_a_fact_only_where_it_gives_the_same_bits():
+    def variance(x):
+        return (x - x.mean(-1, keepdim=True)).square().mean(-1)
+
+    x = normal(64, 256) + 100
+    with pytest.warns(match="probably because"):
+        ulprit.assert_correct((x * x).mean(-1) - x.mean(-1) ** 2, variance, (x,))
+    with pytest.warns(match="bits because its result is rounded to float16"):
+        ulprit.assert_correct(variance(x).half().float(), variance, (x,))

@@ -337,6 +337,14 @@ def test_a_running_variance_hides_no_wrong_divisor(rows, length, mean, deviation
             ulprit.assert_correct(wrong, lambda x: x.var(-1), (x,))
 
 
+@pytest.mark.parametrize("shape", [(100,), (1, 100), (3, 100)])
+def test_a_running_variance_hides_none_in_a_few_values(shape):
+    x = normal(*shape) / 2 + 1013
+    ulprit.assert_correct(x.var(-1), lambda x: x.var(-1), (x,), strict=True)
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(x.var(-1, correction=0), lambda x: x.var(-1), (x,))
+
+
 def test_a_running_variance_hides_none_in_a_moving_average():
     x, old = normal(16, 100) / 2 + 1013, normal(16).abs()
 

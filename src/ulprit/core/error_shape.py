@@ -8,6 +8,7 @@ from ulprit.core.comparison import Measure
 from ulprit.core.formats import BFLOAT16, Array, Format, format_of, widen
 
 ENOUGH_ELEMENTS = 16  # fewer have no shape to speak of
+ENOUGH_FOR_A_FACTOR = 4
 # Among a billion normal errors the largest is about 5 times the upper quartile; the rest is room for
 # allowances that fit some elements more tightly than others.
 EVEN_SPREAD = 25
@@ -86,7 +87,7 @@ def has_one_exact_factor(measure: Measure) -> bool:
     """Whether several different values are all off by the same share, to within a sixteenth of it."""
     got, expected = (widen(each.flat[:: 1 + each.size // 1024]) for each in (measure.got, measure.expected))
     usable = np.isfinite(got) & np.isfinite(expected) & (expected != 0)
-    if np.unique(expected[usable]).size < ENOUGH_ELEMENTS / 4:
+    if np.unique(expected[usable]).size < ENOUGH_FOR_A_FACTOR:
         return False
     shares = got[usable] / expected[usable] - 1
     usual = np.median(shares.real)

@@ -58,12 +58,11 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
 
 def may_come_from_many_constants(fit: Fit) -> bool:
     """Where there are too many to fit, as after several steps of an optimiser, only the errors' size is known."""
-    if (
-        fit.code.floor is None
-        or format_of(fit.misfit.got.dtype) != FLOAT32
-        or len(uses := _uses(fit.band)) <= MOST_USES
-    ):
+    own = format_of(fit.misfit.got.dtype)
+    if fit.code.floor is None or own not in (FLOAT32, FLOAT64) or len(uses := _uses(fit.band)) <= MOST_USES:
         return False
+    if own == FLOAT64:  # each is off by u of itself, and their errors are unrelated
+        return is_within(fit.misfit, U * math.sqrt(len(uses)))
     least = min((abs(each[0]) for each in uses if _is_a_complement(each, uses)), default=None)
     return least is not None and is_within(fit.misfit, min(U / least, math.sqrt(U)))
 

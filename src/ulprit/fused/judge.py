@@ -11,7 +11,14 @@ import numpy as np
 
 from ulprit.core.call import Output
 from ulprit.core.comparison import Comparison, Measure, WrongShapeError
-from ulprit.core.error_shape import ENOUGH_ELEMENTS, has_one_exact_factor, is_total_loss, lost_elements, misfits_one_way
+from ulprit.core.error_shape import (
+    ENOUGH_ELEMENTS,
+    ENOUGH_FOR_A_FACTOR,
+    has_one_exact_factor,
+    is_total_loss,
+    lost_elements,
+    misfits_one_way,
+)
 from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.problems import as_a_guess, imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
@@ -38,7 +45,7 @@ OF_THE_REFERENCE = {
     "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
     "it and its reference rounded their sines, or a table that looks like sines, differently": may_come_from_a_table,
     "it used an equal formula in which larger terms cancel": may_come_from_cancellation,
-    "it took a decay's 1 − β from a β in float32": may_come_from_many_constants,
+    "it had its constants in float32, like the β of a decay's 1 − β": may_come_from_many_constants,
 }
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
@@ -141,7 +148,8 @@ class _Case:
         for measure in (each for each in band.settle(self.outputs).measures if each.name in names):
             fit = Fit(band, measure, Derivatives(), self.code, False, measure)
             if measure.wrong.any():
-                is_one_way = measure.wrong_count >= ENOUGH_ELEMENTS and misfits_one_way(measure)
+                are_too_few = np.unique(measure.expected).size < ENOUGH_FOR_A_FACTOR  # to rule one out
+                is_one_way = (are_too_few or measure.wrong_count >= ENOUGH_ELEMENTS) and misfits_one_way(measure)
                 if is_one_way or has_one_exact_factor(measure) or fit.guess() is not None:
                     return measure
             elif (found := trend(band, Comparison([measure]), fit.derivatives)) is not None:

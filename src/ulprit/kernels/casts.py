@@ -22,6 +22,8 @@ from ulprit.kernels.frameworks import framework_of, to_host
 from ulprit.kernels.wide_results import in_doubt
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
+REPRODUCED = 0.9  # of the inexact elements: the rounding of wider steps takes a few across a tie
+
 Judge = Callable[[Sequence[Output], Sequence[Any], Code], Outcome]
 
 
@@ -45,11 +47,12 @@ def as_a_cast(
     dtype, code = NARROW_DTYPES[narrow], replace(code, floor=narrow, nudge=None)
     cast = [Output(each.name, _cast(each.value, dtype)) for each in outputs]
     if narrow != own and not judge(cast, args, code).judgement.problems:
-        return outcome if outcome.has_a_direction else _imprecise(outcome, narrow, given, "result is")
+        is_reproduced = bool(np.mean((_cast(true, dtype) == got)[got != true]) >= REPRODUCED)
+        return outcome if outcome.has_a_direction else _imprecise(outcome, narrow, given, "result is", is_reproduced)
     other = judge(cast, _rounded(args, dtype), code)
     if not other.judgement.problems:
         if narrow.holds(got).all():
-            return _imprecise(outcome, narrow, given, "inputs and result are")
+            return _imprecise(outcome, narrow, given, "inputs and result are", other.judgement.verdict is Verdict.EXACT)
         other = in_doubt(outcome)  # a wider result beside the narrow ones shows no cast
     is_open = outcome.judgement.verdict is Verdict.BUG and other.judgement.verdict is Verdict.UNCHECKED
     return replace(other, is_suspect=True) if is_open else outcome
@@ -95,10 +98,9 @@ def _rounded(value: Any, dtype: DType) -> Any:
         return framework.new(_cast(values, dtype).astype(values.dtype), value)
 
 
-def _imprecise(outcome: Outcome, narrow: Format, given: Format, what: str) -> Outcome:
+def _imprecise(outcome: Outcome, narrow: Format, given: Format, what: str, is_reproduced: bool) -> Outcome:
+    """Cancellation leaves few bits too, so those alone make the cast a guess."""
     lost, example = given.bits - narrow.bits, outcome.judgement.problems[0].example
     summary = f"loses {lost} or more of {given.name}'s {given.bits} bits because its {what} rounded to {narrow.name}"
     problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, [], Cause.INTERMEDIATES, lost)
-    if outcome.judgement.problems[0].cause is Cause.FORMULA:  # cancellation leaves few bits too
-        problem = as_a_guess(problem)
-    return Outcome(Judgement.of(problem), shortcuts=[narrow_steps(narrow)])
+    return Outcome(Judgement.of(problem if is_reproduced else as_a_guess(problem)), shortcuts=[narrow_steps(narrow)])

@@ -211,7 +211,7 @@ def describe_depth(report: Report) -> str:
     by_op = {each.op for each in report.screens if each.method is not Method.EAGER}
     error, op = max(((error, op) for op, error in report.missable.items() if op not in by_op), default=(0, ""))
     size = f"of up to {error:.1g} of the result's largest value" if error < 1 else "larger than one result's values"
-    fused = f"In {op}, an error {size} could have gone unseen."
+    fused = f"In {op}, on the given inputs, an error {size} could have gone unseen."
     return " ".join(filter(None, [_describe_screens(report), fused if error else ""]))
 
 
