@@ -223,3 +223,16 @@ def test_a_cast_is_a_fact_only_where_it_gives_the_same_bits():
         ulprit.assert_correct((x * x).mean(-1) - x.mean(-1) ** 2, variance, (x,))
     with pytest.warns(match="bits because its result is rounded to float16"):
         ulprit.assert_correct(variance(x).half().float(), variance, (x,))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "x"),
+    [
+        (lambda x: 1 - x.cos(), lambda x: 2 * (x / 2).sin() ** 2, normal(512) / 256),
+        (lambda x: 1 - (-x).exp(), lambda x: -(-x).expm1(), normal(512).abs() / 2**15),
+        (lambda x: 1 - x.tanh(), lambda x: 2 * (-2 * x).sigmoid(), torch.linspace(5, 7, 512)),
+    ],
+)
+def test_the_grid_of_a_difference_from_one_is_no_proof_of_float16(kernel, reference, x):
+    summaries = [each.summary for each in ulprit.verify(kernel, reference, (x,), quiet=True).findings]
+    assert summaries and not any("bits because its result" in each for each in summaries)

@@ -47,12 +47,12 @@ def as_a_cast(
     dtype, code = NARROW_DTYPES[narrow], replace(code, floor=narrow, nudge=None)
     cast = [Output(each.name, _cast(each.value, dtype)) for each in outputs]
     if narrow != own and not judge(cast, args, code).judgement.problems:
-        is_reproduced = bool(np.mean((_cast(true, dtype) == got)[got != true]) >= REPRODUCED)
+        is_reproduced = _is_reproduced(narrow, got, true)
         return outcome if outcome.has_a_direction else _imprecise(outcome, narrow, given, "result is", is_reproduced)
     other = judge(cast, _rounded(args, dtype), code)
     if not other.judgement.problems:
         if narrow.holds(got).all():
-            return _imprecise(outcome, narrow, given, "inputs and result are", other.judgement.verdict is Verdict.EXACT)
+            return _imprecise(outcome, narrow, given, "inputs and result are", is_reproduced=False)
         other = in_doubt(outcome)  # a wider result beside the narrow ones shows no cast
     is_open = outcome.judgement.verdict is Verdict.BUG and other.judgement.verdict is Verdict.UNCHECKED
     return replace(other, is_suspect=True) if is_open else outcome
@@ -78,6 +78,15 @@ def _has_only_its_bits(narrow: Format, got: Array, true: Array, code: Code) -> b
     return fractions.size >= ENOUGH_ELEMENTS or narrow_steps(narrow) in code.shortcuts
 
 
+def _is_reproduced(narrow: Format, got: Array, true: Array) -> bool:
+    """Cancellation rounds to one grid, which may be the format's for most values. A cast's grid follows the value."""
+    differs = np.isfinite(got) & np.isfinite(true) & (got != true)
+    is_same = _cast(true[differs], NARROW_DTYPES[narrow]) == got[differs]
+    _, grids, counts = np.unique(narrow.ulp(true[differs]), return_inverse=True, return_counts=True)
+    elsewhere = is_same[grids != counts.argmax()] if counts.size else is_same
+    return bool(elsewhere.size >= ENOUGH_ELEMENTS and min(is_same.mean(), elsewhere.mean()) >= REPRODUCED)
+
+
 def _cast(values: Any, dtype: DType) -> Any:
     with np.errstate(over="ignore"):
         return values.astype(dtype) if _is_real(values) else values
@@ -99,7 +108,6 @@ def _rounded(value: Any, dtype: DType) -> Any:
 
 
 def _imprecise(outcome: Outcome, narrow: Format, given: Format, what: str, is_reproduced: bool) -> Outcome:
-    """Cancellation leaves few bits too, so those alone make the cast a guess."""
     lost, example = given.bits - narrow.bits, outcome.judgement.problems[0].example
     summary = f"loses {lost} or more of {given.name}'s {given.bits} bits because its {what} rounded to {narrow.name}"
     problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, [], Cause.INTERMEDIATES, lost)
