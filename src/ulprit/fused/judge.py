@@ -19,12 +19,13 @@ from ulprit.core.error_shape import (
     lost_elements,
     misfits_one_way,
 )
-from ulprit.core.formats import BFLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
+from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.core.problems import as_a_guess, imprecise, wrong_result
 from ulprit.core.rule import NoJudgement
 from ulprit.core.shortcuts import is_negligible
 from ulprit.fused.band import Band, could_be_zeros, misfits_only_at_poles
 from ulprit.fused.constants import may_come_from_many_constants, rounded_constants
+from ulprit.fused.curves import other_activation
 from ulprit.fused.directions import Derivatives
 from ulprit.fused.fit import Code, Fit, is_wide
 from ulprit.fused.noise import Evaluation, Model
@@ -36,10 +37,11 @@ from ulprit.fused.other_formulas import (
     may_come_from_unseen_steps,
 )
 from ulprit.fused.shortcuts import Shortcut, candidates, is_reproduced
-from ulprit.fused.trends import Trend, trend
+from ulprit.fused.trends import LEAST_DEVIATIONS, Trend, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 BEFORE_AMPLIFIED = (Cause.FLUSH, Cause.OPERANDS, Cause.FORMULA, Cause.LONG_SUM)
+BEYOND_ROUNDING = "it errs by more than rounding, and"
 SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
 OF_THE_REFERENCE = {
     "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
@@ -111,6 +113,9 @@ class _Case:
                 f"on these inputs rounding alone could change {blind.name}, or a part of it, by as much as its size"
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
+        for measure in comparison.measures if self.code.floor in (FLOAT16, BFLOAT16) else ():
+            if (curve := other_activation(band, measure, LEAST_DEVIATIONS)) is not None:
+                return _suspected(measure, f"each error of {measure.name} could be rounding, but {curve}")
         if (lost := self._lost_to_the_floor(band, comparison)) is not None:
             reason = (
                 f"elements of {lost.name} err by up to {_largest(lost.error):.2g}, as much as their size. That is "
@@ -122,8 +127,7 @@ class _Case:
                 f"the errors of {leaning.name} have one direction, as under a wrong divisor. Rounding allows that much "
                 "only for a running variance of data far from zero, so try data around zero"
             )
-            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, leaning.example(), measure=leaning)
-            return Outcome(Judgement.of(doubt), is_suspect=True)
+            return _suspected(leaning, reason)
         judgement = Judgement(
             Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
         )
@@ -219,32 +223,53 @@ class _Case:
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             elif is_shown:
-                problem = _imprecise(shortcut.cause, shortcut.description, suspect, shortcut.model)
-                problem = problem if is_reproduced(shortcut, fit) else as_a_guess(problem)
-                return Outcome(Judgement.of(problem), shortcuts=[shortcut.description])
+                return self._excused(shortcut, fit)
             else:
                 doubts.append(shortcut.description)
         if is_amplified:
             return Outcome(Judgement.of(as_a_guess(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful))))
+        curve = self._curve_of(suspect) if is_finite and not is_erratic and found is None and guess is None else None
         if is_erratic:
             doubts.append("it amplified rounding far more than its reference")
         else:
             doubts = of_the_reference + doubts
         if doubts:
-            reason = f"it errs by more than rounding, and as much as if {doubts[0]}. A mistake could look the same"
-            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example(), measure=suspect)
-            return Outcome(Judgement.of(doubt), is_suspect=True, shortcuts=doubts)
+            likeness = curve or f"as much as if {doubts[0]}. A mistake could look the same"
+            return _suspected(suspect, f"{BEYOND_ROUNDING} {likeness}", doubts)
         problem = wrong_result(
             suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"
         )
         if found is not None:
             evidence = "each error alone could be rounding. The allowance shown is one element's share of the limit"
             problem = replace(problem, kind=Kind.WRONG_RESULT, summary=found.summary, evidence=[evidence])
-        elif guess is not None:
-            problem = replace(problem, evidence=[*problem.evidence, guess])
+        elif guess or curve:
+            problem = replace(problem, evidence=[*problem.evidence, guess or f"a guess: {curve}"])
         elif is_finite and self.code.floor is not None and keeps_half_its_digits(suspect):
             problem = replace(problem, evidence=[*problem.evidence, SMALL])
         return Outcome(Judgement.of(problem), has_a_direction=guess is not None)
+
+    def _curve_of(self, suspect: Measure) -> str | None:
+        if self.code.floor is None:
+            return None
+        band = Band(self.evaluate, self.lawful)  # an evaluation keeps one band at a time
+        band.settle(self.outputs, with_jumps=False)
+        return other_activation(band, suspect)
+
+    def _excused(self, shortcut: Shortcut, fit: Fit) -> Outcome:
+        """A shortcut that is really taken may have a mistake behind it."""
+        problem = _imprecise(shortcut.cause, shortcut.description, fit.misfit, shortcut.model)
+        shortcuts = [shortcut.description]
+        if is_reproduced(shortcut, fit):
+            return Outcome(Judgement.of(problem), shortcuts=shortcuts)
+        has_room = self.code.floor is not None and not shortcut.model.scalars  # fitted constants keep the lawful band
+        if has_room and (curve := other_activation(fit.band, fit.measure)) is not None:
+            return _suspected(fit.misfit, f"{BEYOND_ROUNDING} {curve}", shortcuts)
+        return Outcome(Judgement.of(as_a_guess(problem)), shortcuts=shortcuts)
+
+
+def _suspected(suspect: Measure, reason: str, shortcuts: Sequence[str] = ()) -> Outcome:
+    doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example(), measure=suspect)
+    return Outcome(Judgement.of(doubt), is_suspect=True, shortcuts=shortcuts)
 
 
 def _imprecise(cause: Cause, description: str, suspect: Measure, model: Model) -> Problem:

@@ -19,6 +19,10 @@ from ulprit.core.formats import FLOAT32, FLOAT64, Array, Format
 DEVIATIONS, NARROW_DEVIATIONS = 4, 6
 HIDDEN_ROUNDINGS = 8  # assumed inside a step that has no rule
 USES_APART = 3  # equal constants may have other origins, as a learning rate and 1 − β have. Later uses count as one
+# Steps, as each reference language names them, that are easily taken for one another, or left out.
+ACTIVATIONS = frozenset(
+    {"gelu", "silu", "mish", "softplus", "elu", "hardswish", "sigmoid", "expit", "tanh", "erf", "erfc", "ndtr"}
+)
 
 Use: TypeAlias = tuple[float, int]  # a constant, and how often it has been used before
 
@@ -60,7 +64,7 @@ class Noise:
     Every reference language calls these methods, so a subclass (`ulprit.fused.runs`) is an experiment on all of them.
     """
 
-    changes_inputs = False  # whether the last four methods do anything, which spares the usual runs their cost
+    changes_inputs = False  # whether the last five methods do anything, which spares the usual runs their cost
 
     def __init__(self, model: Model, run: int, gain: float = 1.0, last_step: int = -1) -> None:
         self.model, self.is_true, self.gain = model, run == 0, math.copysign(gain, run)
@@ -238,6 +242,9 @@ class Noise:
     def entering(self, value: Array) -> Array:
         """Into a step with steps of its own, which may scale it first, as a softmax does its scores."""
         return value
+
+    def activating(self, argument: Array) -> None:
+        """Before a step among `ACTIVATIONS`, for a run that changes inputs."""
 
     def scalar(self, value: float) -> float:
         """A number in the reference's code, as the code under test has it."""

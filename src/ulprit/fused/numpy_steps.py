@@ -13,7 +13,7 @@ from ulprit.core.call import Call, Output, arrays_in, map_arrays
 from ulprit.core.formats import Array, are_small_integers, is_float, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.core.sums import accumulation_error
-from ulprit.fused.noise import Noise, Sharing
+from ulprit.fused.noise import ACTIVATIONS, Noise, Sharing
 from ulprit.rules import RULES
 
 # Ufuncs of NumPy and SciPy whose rule has another name.
@@ -90,6 +90,8 @@ def elementwise(noise: Noise, name: str, function: Callable[..., Any], args: Seq
     value = np.asarray(value)
     if name in EXACT_UFUNCS and not any(map(np.iscomplexobj, args)):
         return value
+    if name in ACTIVATIONS and value.dtype == np.float64:
+        noise.activating(np.asarray(args[0]))
     name, operands = ("multiply", [*args, *args]) if name == "square" else (name, args)
     rule = RULES.get(RULE_NAMES.get(name, name))
     if rule is not None and rule.elementwise:

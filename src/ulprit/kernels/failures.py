@@ -51,15 +51,19 @@ def of_the_kernel(error: Exception, took_them: bool = False) -> Judgement:
 
 
 class Unfinished(Report):
-    """Of a kernel that the trials which were judged cannot clear, because of those that were not."""
+    """Of a kernel that the trials which were judged cannot clear, because of those that were not.
 
-    def __init__(self, ledger: Ledger, kernel: str, reasons: Sequence[str]) -> None:
+    A shortcut that only other inputs show is no answer where the given ones are in doubt.
+    """
+
+    def __init__(self, ledger: Ledger, kernel: str, reasons: Sequence[str], is_given_in_doubt: bool) -> None:
+        self._answers = (Verdict.BUG,) if is_given_in_doubt else (Verdict.BUG, Verdict.IMPRECISE)
         super().__init__([ledger], KnownFindings())
-        if self.verdict is Verdict.UNCHECKED and not self.own_failures:
+        if super().verdict not in (Verdict.BUG, Verdict.IMPRECISE) and not self.own_failures:
             passed = plural(self.coverage.checked, "trial")
             ledger.facts["answer"] = f"no verdict on {kernel}: {passed} passed, and {len(reasons)} not: {reasons[0]}."
 
     @property
     def verdict(self) -> Verdict:
         reached = super().verdict
-        return reached if reached in (Verdict.BUG, Verdict.IMPRECISE) else Verdict.UNCHECKED
+        return reached if reached in self._answers else Verdict.UNCHECKED

@@ -146,7 +146,7 @@ class Verification:
         self._ledger.sections.append(Section("Trials", self._notes, self._table))
         self._ledger.note_environment({"devices": {self._origin[1]: {}}, **describe_host()})
         if self._unfinished:
-            return Unfinished(self._ledger, self._origin[0], self._unfinished)
+            return Unfinished(self._ledger, self._origin[0], self._unfinished, outcome.is_suspect)
         return Report([self._ledger], KnownFindings())
 
     def _record(self, label: str, arguments: Arguments, outcome: Outcome) -> None:

@@ -95,7 +95,8 @@ def _judged(reading: Reading) -> Judgement:
         if _is_plausible(measure, cut):
             trial = replace(call, args=(*(_cut(each, cut, truncates) for each in call.args[:2]), *call.args[2:]))
             if not any(Survey(trial, rule, each).under(Arithmetic.sound(FLOAT32)).misfits for each in (sample, limits)):
-                description = f"its factors are cut to {cut.name}, {cut.bits} significant bits of 24"
+                name = f"{cut.name} or float16" if cut == TF32 else cut.name  # those have the same significand
+                description = f"its factors are cut to {name}, {cut.bits} significant bits of 24"
                 return Judgement.of(imprecise(Cause.OPERANDS, description, measure, FLOAT32, FLOAT32.bits - cut.bits))
     return judgement
 

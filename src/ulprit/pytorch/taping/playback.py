@@ -15,7 +15,7 @@ import torch
 from ulprit.core.ball import Ball, Radius, distance
 from ulprit.core.formats import FLOAT32, Array, Format, are_small_integers, format_of, is_float, widen
 from ulprit.core.rule import NoJudgement, Property
-from ulprit.fused.noise import Model, Noise, Sharing
+from ulprit.fused.noise import ACTIVATIONS, Model, Noise, Sharing
 from ulprit.pytorch import hooks
 from ulprit.pytorch.fallback import in_float64, wide_type
 from ulprit.pytorch.host_state import STANDARD
@@ -123,6 +123,8 @@ class Playback:
             if not any(formats.values()):
                 args = [noise.threshold(each) if type(each) is float else each for each in args]
             args, kwargs = _varied(step, args, kwargs, known, noise)
+            if noise.changes_inputs and noise.name in ACTIVATIONS and args[0].dtype == torch.float64:
+                noise.activating(read(args[0], keep=False))
             disturbed = self._disturbed(step, args, known, noise)
             outputs = self._outputs(step, disturbed, kwargs, known, noise)
             if noise.name in _VALUES_AND_PLACES and disturbed[0] is not args[0]:
