@@ -198,3 +198,16 @@ def test_another_activation_is_not_taken_for_a_narrow_accumulator():
     hidden = x @ w
     with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
         ulprit.assert_correct(hidden * torch.sigmoid(1.702 * hidden) @ v, lambda x, w, v: F.gelu(x @ w) @ v, (x, w, v))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_scale_beyond_any_bias_is_no_pass_though_chance_could_add_the_rest(seed):
+    def reference(q, k, v):
+        return (q @ k.mT / 32**0.5).masked_fill(torch.ones(32, 32).triu(1) > 0, -torch.inf).softmax(-1) @ v
+
+    args = tuple(torch.randn(3, 2, 32, 32, generator=torch.Generator().manual_seed(seed)).bfloat16())
+    ulprit.assert_correct(reference(*args), reference, args, strict=True)
+    with pytest.raises(AssertionError, match="as if"):
+        ulprit.assert_correct(
+            F.scaled_dot_product_attention(*args, is_causal=True, scale=1.03 / 32**0.5), reference, args
+        )

@@ -37,11 +37,10 @@ from ulprit.fused.other_formulas import (
     may_come_from_unseen_steps,
 )
 from ulprit.fused.shortcuts import Shortcut, candidates, is_reproduced
-from ulprit.fused.trends import LEAST_DEVIATIONS, Trend, trend
+from ulprit.fused.trends import LEAST_DEVIATIONS, Trend, leaning, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 BEFORE_AMPLIFIED = (Cause.FLUSH, Cause.OPERANDS, Cause.FORMULA, Cause.LONG_SUM)
-BEYOND_ROUNDING = "it errs by more than rounding, and"
 SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
 OF_THE_REFERENCE = {
     "a step of its reference that cannot be seen were computed in another way": may_come_from_unseen_steps,
@@ -114,20 +113,24 @@ class _Case:
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
         for measure in comparison.measures if self.code.floor in (FLOAT16, BFLOAT16) else ():
-            if (curve := other_activation(band, measure, LEAST_DEVIATIONS)) is not None:
-                return _suspected(measure, f"each error of {measure.name} could be rounding, but {curve}")
+            change = leaning(band, measure, self.derivatives)
+            likeness = (
+                f"together they are as if {change}" if change else other_activation(band, measure, LEAST_DEVIATIONS)
+            )
+            if likeness is not None:
+                return _suspected(measure, f"each error of {measure.name} could be rounding, but {likeness}")
         if (lost := self._lost_to_the_floor(band, comparison)) is not None:
             reason = (
                 f"elements of {lost.name} err by up to {_largest(lost.error):.2g}, as much as their size. That is "
                 "rounding only if steps that the reference keeps wider, like positions or angles, are in 16 bits"
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
-        if (leaning := self._within_a_drift(comparison)) is not None:
+        if (drifting := self._within_a_drift(comparison)) is not None:
             reason = (
-                f"the errors of {leaning.name} have one direction, as under a wrong divisor. Rounding allows that much "
-                "only for a running variance of data far from zero, so try data around zero"
+                f"the errors of {drifting.name} have one direction, as under a wrong divisor. Rounding allows that "
+                "much only for a running variance of data far from zero, so try data around zero"
             )
-            return _suspected(leaning, reason)
+            return _suspected(drifting, reason)
         judgement = Judgement(
             Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
         )
@@ -234,8 +237,7 @@ class _Case:
         else:
             doubts = of_the_reference + doubts
         if doubts:
-            likeness = curve or f"as much as if {doubts[0]}. A mistake could look the same"
-            return _suspected(suspect, f"{BEYOND_ROUNDING} {likeness}", doubts)
+            return _in_doubt(suspect, doubts, curve)
         problem = wrong_result(
             suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"
         )
@@ -249,7 +251,7 @@ class _Case:
         return Outcome(Judgement.of(problem), has_a_direction=guess is not None)
 
     def _curve_of(self, suspect: Measure) -> str | None:
-        if self.code.floor is None:
+        if self.code.floor is None or suspect.wrong_count < suspect.got.size / 16:
             return None
         band = Band(self.evaluate, self.lawful)  # an evaluation keeps one band at a time
         band.settle(self.outputs, with_jumps=False)
@@ -263,8 +265,13 @@ class _Case:
             return Outcome(Judgement.of(problem), shortcuts=shortcuts)
         has_room = self.code.floor is not None and not shortcut.model.scalars  # fitted constants keep the lawful band
         if has_room and (curve := other_activation(fit.band, fit.measure)) is not None:
-            return _suspected(fit.misfit, f"{BEYOND_ROUNDING} {curve}", shortcuts)
+            return _in_doubt(fit.misfit, shortcuts, curve)
         return Outcome(Judgement.of(as_a_guess(problem)), shortcuts=shortcuts)
+
+
+def _in_doubt(suspect: Measure, shortcuts: Sequence[str], curve: str | None) -> Outcome:
+    reason = f"it errs by more than rounding, and as much as if {shortcuts[0]}. A mistake could look the same"
+    return _suspected(suspect, f"{reason}: {curve}" if curve else reason, shortcuts)
 
 
 def _suspected(suspect: Measure, reason: str, shortcuts: Sequence[str] = ()) -> Outcome:

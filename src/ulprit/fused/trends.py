@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from ulprit.core.formats import Array, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import FALSE_ALARMS, MOST_RUNS, Band
 from ulprit.fused.directions import MOST_PROBES, Derivatives, Direction, Errors, dot, errors_of, itself
+from ulprit.fused.fit import ONE_DIRECTION
 from ulprit.fused.runs import Biased, Scattered, finite
 
 # An error below this many deviations in each element may be what a rounding swallows, however many elements have it.
@@ -50,7 +52,7 @@ class _Test:
         self._pattern = pattern / (self._weight if self._weight > NO_EFFECT else np.inf)
         self.found = abs(dot(self._pattern, errors.scores[index]))
         # Storing may round every element the same way.
-        self.bias = dot(np.abs(self._pattern), errors.ulp[index] / errors.deviation[index]) / 2
+        self.bias = self.storing = dot(np.abs(self._pattern), errors.ulp[index] / errors.deviation[index]) / 2
         self.jumps, self.scatter = 0.0, list[float]()
 
     def of(self, results: Sequence[Array]) -> float:
@@ -69,14 +71,18 @@ class _Test:
             LEAST_DEVIATIONS, self.bias + quantile * math.sqrt(np.mean(np.square(self.scatter))) + 2 * self.jumps
         )
 
+    @property
+    def change(self) -> str:
+        scores = self.errors.scores[self.index]
+        return self._site.changed_by(dot(self._pattern, scores) / dot(self._pattern, self._pattern) / self._weight)
+
     def trend(self, directions: int) -> Trend:
         errors, measure, limit = self.errors, self.errors.measure, self.limit(directions)
         allowance = np.array(measure.allowance)
         allowance[self.index] = np.minimum(allowance, limit * errors.deviation)[self.index]
-        fitted = dot(self._pattern, errors.scores[self.index]) / dot(self._pattern, self._pattern) / self._weight
         place = ", ".join(":" if isinstance(each, slice) else str(each) for each in self.index)
         subject = measure.name + ("" if self.index == (...,) else f"[{place}]")
-        summary = f"{subject} errs as if {self._site.changed_by(fitted)}, which is more than rounding can add up to"
+        summary = f"{subject} errs as if {self.change}, which is more than rounding can add up to"
         return Trend(replace(measure, allowance=allowance), summary)
 
 
@@ -178,3 +184,19 @@ def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend
         beyond, key=lambda each: (each.index == (...,), round(each.found / each.limit(directions), 2)), default=None
     )
     return None if worst is None else worst.trend(directions)
+
+
+def leaning(band: Band, measure: Measure, derivatives: Derivatives) -> str | None:
+    """The one changed number that accounts for nearly all of the error, by more than lawful bias and storing do.
+
+    Chance may add the rest, so it accuses nobody. But chance would also show beside that one direction.
+    """
+    errors = next(iter(errors_of(band, [measure])), None)
+    if errors is None or errors.size <= LEAST_DEVIATIONS or np.unique(errors.true).size < ENOUGH_ELEMENTS:
+        return None
+    own = [itself(errors), *(each for each in derivatives.of(band, [errors]) if each.position == errors.position)]
+    alike = [each for each in own if abs(errors.likeness(errors.in_deviations(each.change))) > ONE_DIRECTION]
+    with suppress(NoJudgement):
+        tests = _beyond_bias(band, [_Test(errors, each, (...,)) for each in alike], 1)
+        return next((each.change for each in tests if each.found > each.bias + each.storing), None)
+    return None
