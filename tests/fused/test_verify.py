@@ -1,5 +1,6 @@
 import copy
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -414,3 +415,18 @@ def test_a_sign_that_was_not_tried_is_not_claimed(sign, untried):
     for reach in (0.5, 1, 100):
         report = verified(lambda x: largest(x, 0), largest, args, ranges={0: (-reach, reach)})
         assert report.verdict == "bug" and "were given or tried" not in str(report)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax, lambda x, axis: x.logsumexp(axis) - x[:, 0]])
+def test_a_long_row_that_is_padded_with_zeros(function, rows):
+    def kernel(x, padding):
+        result = function(F.pad(x.float(), (0, 6), value=padding), -1)
+        return (result[:, : x.shape[1]] if result.ndim == 2 else result).to(x.dtype)
+
+    x = torch.randn(rows, 10_000, generator=torch.manual_seed(0)).bfloat16()
+    verdicts = [
+        ulprit.verify(partial(kernel, padding=each), lambda x: function(x, -1), (x,), quiet=True).verdict
+        for each in (-torch.inf, 0)
+    ]
+    assert verdicts[0] in ("exact", "rounding") and verdicts[1] == "bug"

@@ -1,4 +1,4 @@
-"""Rows far below zero, which show a softmax that subtracts another maximum than the row's own."""
+"""Rows far below zero, which show a softmax that subtracts another maximum than the row's own, or pads with 0."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from ulprit.core.ball import Radius
 from ulprit.core.call import Output
 from ulprit.core.formats import Array, is_float, widen
 from ulprit.fused.noise import Model, Sharing
-from ulprit.fused.runs import Quiet
+from ulprit.fused.runs import Quiet, finite
 from ulprit.kernels.inputs import is_symmetric, only_sign
 
 LOWEST = -112  # its exponential vanishes in float32, and bfloat16 still holds halves there
-MASKS_FROM = 1000
+MASKS_FROM, NEARLY_ALL = 1000, 3 / 4
 _EXPONENTIAL, _OF_A_NORM = re.compile("softmax|^exp2?$|logsumexp"), re.compile("norm|sqrt|pow|^var|^std")
 
 
@@ -56,9 +56,15 @@ class Softmaxes(Quiet):
 
 
 def spoil(lowered: Sequence[Output], plain: Sequence[Output]) -> bool:
-    """Whether lowering has made more results NaN or infinite."""
+    """Whether lowering has made more results NaN or infinite, or has changed the first by nearly its own size.
+
+    Smaller changes may be a sound kernel's, which rounds a scaled score or a logsumexp near −100 to bfloat16.
+    """
 
     def count(outputs: Sequence[Output]) -> int:
         return sum(int(np.sum(~np.isfinite(widen(each.value)))) for each in outputs if each.value is not None)
 
-    return count(lowered) > count(plain)
+    moved, usual = (widen(np.asarray(each[0].value)) for each in (lowered, plain))
+    with np.errstate(invalid="ignore"):
+        change, size = (np.abs(finite(each)).max(initial=0) for each in (moved - usual, usual))
+    return count(lowered) > count(plain) or bool(change > NEARLY_ALL * size)

@@ -363,7 +363,7 @@ class Verification:
             )
 
     def _other_levels(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
-        """They count only where the level alone makes a NaN or an infinity."""
+        """They count only where the level alone spoils the result."""
         reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
         for at, each in self._given.items():
             low, high = self._contract.ranges.get(at, (-np.inf, np.inf))
