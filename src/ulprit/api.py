@@ -200,8 +200,9 @@ def verify(
     lowest and highest valid value by position. `sizes` maps the length of an axis to others to try, and True picks
     them. `out` and `quiet` are as for `check`. A finding raises nothing.
     """
+    from ulprit.kernels.declared import Contract
     from ulprit.kernels.frameworks import keeping_state
-    from ulprit.kernels.verification import Contract, Verification
+    from ulprit.kernels.verification import Verification
 
     with _claimed(out) as folder, keeping_state(kernel, reference):
         contract = Contract(outputs, inplace, ranges or {})

@@ -211,3 +211,9 @@ def test_a_scale_beyond_any_bias_is_no_pass_though_chance_could_add_the_rest(see
         ulprit.assert_correct(
             F.scaled_dot_product_attention(*args, is_causal=True, scale=1.03 / 32**0.5), reference, args
         )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_one_row_may_share_one_rounding(seed):
+    x = torch.randn(1, 64, generator=torch.Generator().manual_seed(seed)).bfloat16()
+    ulprit.assert_correct((x - x.logsumexp(-1, keepdim=True)).exp(), lambda x: x.softmax(-1), (x,), strict=True)

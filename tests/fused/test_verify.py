@@ -430,3 +430,22 @@ def test_a_long_row_that_is_padded_with_zeros(function, rows):
         for each in (-torch.inf, 0)
     ]
     assert verdicts[0] in ("exact", "rounding") and verdicts[1] == "bug"
+
+
+@pytest.mark.parametrize("mask", [-1e4, -torch.inf])
+def test_a_mask_hides_no_padding_with_zeros(mask):
+    x = torch.randn(4, 10_000, generator=torch.manual_seed(0)).bfloat16()
+    x[:, -100:] = mask
+    report = verified(lambda x: F.pad(x, (0, 6)).log_softmax(-1)[:, :-6], lambda x: x.log_softmax(-1), (x,))
+    assert report.verdict in ("bug", "unchecked") and "levels" in str(report)
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_keys_that_are_padded_with_zeros(padding):
+    def attention(q, k, v, padding=0):
+        k, v = (F.pad(each, (0, 0, 0, padding)) for each in (k, v))
+        return ((q.float() @ k.float().T / 8).softmax(-1) @ v.float()).to(q.dtype)
+
+    k, v = torch.randn(2, 1022, 64, generator=torch.manual_seed(0)).bfloat16()
+    report = verified(partial(attention, padding=padding), attention, (v[:4].clone(), k, v))
+    assert report.verdict == ("bug" if padding else "rounding")

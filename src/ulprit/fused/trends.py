@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ulprit.core.comparison import Comparison, Measure
-from ulprit.core.error_shape import ENOUGH_ELEMENTS
+from ulprit.core.error_shape import ENOUGH_ELEMENTS, ENOUGH_FOR_A_FACTOR
 from ulprit.core.formats import Array, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import FALSE_ALARMS, MOST_RUNS, Band
@@ -189,10 +189,13 @@ def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend
 def leaning(band: Band, measure: Measure, derivatives: Derivatives) -> str | None:
     """The one changed number that accounts for nearly all of the error, by more than lawful bias and storing do.
 
-    Chance may add the rest, so it accuses nobody. But chance would also show beside that one direction.
+    Chance may add the rest, so it accuses nobody. But chance would also show beside that one direction, unless there
+    are only a few rows, each of which may share one rounding.
     """
     errors = next(iter(errors_of(band, [measure])), None)
     if errors is None or errors.size <= LEAST_DEVIATIONS or np.unique(errors.true).size < ENOUGH_ELEMENTS:
+        return None
+    if math.prod(errors.true.shape[:-1]) < ENOUGH_FOR_A_FACTOR:
         return None
     own = [itself(errors), *(each for each in derivatives.of(band, [errors]) if each.position == errors.position)]
     alike = [each for each in own if abs(errors.likeness(errors.in_deviations(each.change))) > ONE_DIRECTION]

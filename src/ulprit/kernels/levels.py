@@ -66,5 +66,6 @@ def spoil(lowered: Sequence[Output], plain: Sequence[Output]) -> bool:
 
     moved, usual = (widen(np.asarray(each[0].value)) for each in (lowered, plain))
     with np.errstate(invalid="ignore"):
-        change, size = (np.abs(finite(each)).max(initial=0) for each in (moved - usual, usual))
+        is_no_mask = np.abs(usual) < MASKS_FROM
+        change, size = (np.abs(finite(each)).max(initial=0, where=is_no_mask) for each in (moved - usual, usual))
     return count(lowered) > count(plain) or bool(change > NEARLY_ALL * size)

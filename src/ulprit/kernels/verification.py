@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +36,7 @@ from ulprit.kernels.assertion import (
     named,
     require_function,
 )
+from ulprit.kernels.declared import Contract, Leaves
 from ulprit.kernels.failures import KernelError, Unfinished, in_brief, is_device_fault, of_the_kernel
 from ulprit.kernels.frameworks import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
 from ulprit.kernels.upstream import Upstream
@@ -62,37 +63,26 @@ class Trial:
     is_made_up: bool = False  # its values are unlike the given ones
 
 
-class Contract:
-    """What the caller has declared, by the arguments' positions."""
-
-    def __init__(self, outputs: Iterable[int], inplace: Iterable[int], ranges: Mapping[int, tuple[float, float]]):
-        self.outputs, self.inplace = ([each] if isinstance(each, int) else list(each) for each in (outputs, inplace))
-        self.ranges, self.written = ranges, sorted({*self.outputs, *self.inplace}, key=str)
-
-    def validate(self, arrays: Arguments) -> None:
-        for position in (*self.written, *self.ranges):
-            if position not in arrays:
-                raise UsageError(f"{position!r} is not the position of an array in args: those are {list(arrays)}")
-        for position, bounds in self.ranges.items():
-            if np.shape(bounds) != (2,) or not bounds[0] <= bounds[1]:
-                raise UsageError(f"the range of argument {position} must be (lowest, highest), not {bounds!r}")
-        self.written.sort()
-
-
 class Verification:
     def __init__(
         self, kernel: Callable[..., Any], reference: Callable[..., Any], args: Any, contract: Contract, gradients: bool
     ) -> None:
         require_function("kernel", kernel)
         require_function("reference", reference)
-        self._kernel, self._reference, self._contract, self._gradients = kernel, reference, contract, gradients
-        self._args = as_arguments(args)
+        self._leaves = leaves = Leaves(as_arguments(args))
+        self._kernel: Callable[..., Any] = lambda *own: kernel(*leaves.nested(own))
+        self._reference = reference
+        self._args, self._buffers, self._gradients = leaves.values, contract.outputs, gradients
         self._given: Arguments = {}
         for at, each in enumerate(self._args):
             if (own := framework_of(each)) is not None:
                 strides = own.strides(each) if own.has_strides else None
-                self._given[at] = Argument(f"args[{at}]", to_host(each), own, each, strides)
-        contract.validate(self._given)
+                self._given[at] = Argument(leaves.names[at], to_host(each), own, each, strides)
+        self._contract = contract.of_leaves(leaves, self._given)
+        trained = {each.name: getattr(each.like, "requires_grad", False) for each in self._given.values()}
+        self._constants = {
+            f"{GRADIENT} {name}" for name, is_trained in trained.items() if not is_trained and any(trained.values())
+        }
         self._as_given = Trial(self._given, Upstream() if gradients else None)
         if gradients and contract.written:
             raise UsageError("gradients need a kernel that returns its results and writes no argument")
@@ -105,6 +95,7 @@ class Verification:
             [others[name] for name in alike],
         )
         self._other_leaves, self._frozen = 0, sorted(others.keys() - own_weights.keys())
+        self._may_be_a_softmax = True  # until the reference's steps are seen
         self._shortcuts: Sequence[str] = ()  # those of the given inputs' outcome
         name, device = getattr(kernel, "__name__", type(kernel).__name__), self._framework.device(first and first.like)
         self._origin = name, device, calling_line(Path.cwd())
@@ -134,6 +125,7 @@ class Verification:
             reason = "the gradients of complex arguments are not judged. Pass their real and imaginary parts"
             self._unfinished.append(reason)
             self._record("complex gradients", self._given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
+        self._note_zero_gradients(outputs, outcome)
         self._repeat(outputs)
         upstreams = self._other_upstreams(outputs, layouts)
         values = chain(self._other_values(), self._other_levels(outputs))
@@ -160,6 +152,16 @@ class Verification:
         self._table.append([label, f"{judgement.verdict}{why}", _missable(outcome.missable)])
         shapes = described([each.values for each in arguments.values()])
         record(self._ledger, self._origin, judgement, looked_at, inputs=shapes, triggers=[label] * (label != GIVEN))
+
+    def _note_zero_gradients(self, outputs: list[Output], outcome: Outcome) -> None:
+        zeros = [each.name for each in outputs if each.name.startswith(f"{GRADIENT} args") and _is_zero(each)]
+        if constants := [each for each in zeros if each in self._constants]:
+            self._notes.append(f"Not judged, since it is neither required nor given: {', '.join(constants)}.")
+        elif zeros and outcome.judgement.verdict == "bug":
+            self._notes.append(
+                f"It gives only zeros as {', '.join(zeros)}. If that is a constant, bind it in a closure, "
+                "or in PyTorch set requires_grad on the other arguments alone."
+            )
 
     def _first_trial(self) -> tuple[list[Output], Outcome]:
         """What the kernel or the reference raises on the caller's own inputs is the caller's to see."""
@@ -268,8 +270,9 @@ class Verification:
         contract = self._contract
 
         def reference(*own: Any) -> list[Any]:
-            without_buffers = [each for at, each in enumerate(own) if at not in contract.outputs]
-            results = flattened(self._reference(*(own if _needs(self._reference, len(own)) else without_buffers)))
+            args = self._leaves.nested(own)
+            without_buffers = [each for at, each in enumerate(args) if at not in self._buffers]
+            results = flattened(self._reference(*(args if _needs(self._reference, len(args)) else without_buffers)))
             missing = count - len(results)
             return results + [own[at] for at in contract.written[-missing:] if missing > 0]
 
@@ -278,6 +281,9 @@ class Verification:
     def _judged(self, trial: Trial, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
         if trial.upstream is not None and trial.upstream.is_positive:
             outputs = _without_summed_gradients(outputs)
+        outputs = [
+            Output(each.name, None) if each.name in self._constants and _is_zero(each) else each for each in outputs
+        ]
         nudge = partial(self._nudged, trial, outputs, before)
         reference = self._flat_reference(len(outputs))
         judge = partial(judged, nudge=nudge, weights=self._reference_weights, shortcuts=self._shortcuts)
@@ -347,6 +353,8 @@ class Verification:
             if new:
                 arguments = {at: replace(self._given[at], values=each) for at, each in new.items()}
                 yield kind, self._with(arguments, is_made_up=True)
+        if opposed := self._of_opposite_signs():
+            yield "arguments of opposite signs", self._with(opposed, is_made_up=True)
         draws, spread = np.random.default_rng(0), {}
         for at, valid in self._contract.ranges.items():
             if (values := inputs.across(self._given[at].values, valid, draws)) is not None:
@@ -354,12 +362,24 @@ class Verification:
         if spread:
             yield "values across their ranges", self._with(spread, is_made_up=True)
 
+    def _of_opposite_signs(self) -> Arguments:
+        """Their products lie far below zero, where keys that are padded with zeros outweigh all others."""
+        draws, opposed = np.random.default_rng(0), dict[int, Argument]()
+        for at, each in self._given.items():
+            if at not in self._contract.outputs and each.values.ndim > 1:
+                kind = "negative values" if opposed else "positive values"
+                values = inputs.hostile(each.values, kind, draws, self._contract.ranges.get(at))
+                if values is not each.values and inputs.only_sign(values) == inputs.SIGNS[kind]:
+                    opposed[at] = replace(each, values=values)
+        return opposed if len(opposed) > 1 else {}
+
     def _note_untried(self, kind: str, positions: list[int]) -> None:
         if positions := [at for at in positions if at not in self._contract.outputs]:
             names = ", ".join(self._given[at].name for at in positions)
+            ranges = {self._leaves.positions[at]: (-100, 100) for at in positions}
             self._notes.append(
                 f"No {kind} were given or tried in {names}, so a mistake that needs them goes unseen. "
-                f"If they are valid, give some, or ranges={dict.fromkeys(positions, (-100, 100))}."
+                f"If they are valid, give some, or ranges={ranges}."
             )
 
     def _other_levels(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
@@ -376,7 +396,7 @@ class Verification:
 
     def _ignores_the_level(self, reference: Flat, both: list[Trial]) -> bool:
         """Whether it is a softmax, or a function of one, along the rows that differ between the trials."""
-        if any(self._refusal_of_the_reference(each.arguments) for each in both):
+        if not self._may_be_a_softmax or any(self._refusal_of_the_reference(each.arguments) for each in both):
             return False
         with suppress(NoJudgement):
             lowered, plain = (stated(reference, self._new_args(each.arguments)) for each in both)
@@ -384,7 +404,9 @@ class Verification:
             plain.evaluate(softmaxes := levels.Softmaxes())
             if softmaxes.are_found:
                 other = np.array(lowered.evaluate(Noise(Model(), 0))[0])
-                return other.shape == true.shape and np.allclose(other, true, atol=0)
+                is_no_mask = np.abs(true) < levels.MASKS_FROM
+                return other.shape == true.shape and np.allclose(other[is_no_mask], true[is_no_mask], atol=0)
+            self._may_be_a_softmax = False
         return False
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
@@ -430,6 +452,10 @@ def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
         if signals.is_from_a_handler(error):
             raise
         raise KernelError(error) from error
+
+
+def _is_zero(output: Output) -> bool:
+    return output.value is not None and not output.value.any()
 
 
 def _without_summed_gradients(outputs: list[Output]) -> list[Output]:
