@@ -83,3 +83,39 @@ def test_a_constant_needs_no_gradient(trained, slope, verdict, note):
     args = [normal(4, 16, seed=at).requires_grad_(at in trained) for at in range(2)]
     report = verified(kernel, torch.mul, args, gradients=True)
     assert report.verdict.replace("exact", "rounding") == verdict and note in str(report)
+
+
+def test_a_parameter_makes_no_constant_of_the_input():
+    args = normal(4, 16), torch.nn.Parameter(normal(4, 16, seed=1))
+    assert verified(lambda x, w: x.detach() * w, torch.mul, args, gradients=True).verdict == "bug"
+
+
+def test_a_dict_is_matched_by_its_keys_and_keeps_their_order():
+    def doubling(state):
+        assert list(state) == ["weight", "bias"]
+        torch._foreach_mul_(list(state.values()), 2)
+
+    state = {"weight": normal(8), "bias": normal(8, seed=1)}
+    report = verified(doubling, lambda state: {name: 2 * each for name, each in state.items()}, (state,), inplace=[0])
+    assert report.verdict == "exact"
+
+
+def test_a_replaced_entry_is_refused():
+    def replacing(state):
+        state["m"] = state["m"] * 2
+
+    def writing(state):
+        state["m"].mul_(2)
+
+    for kernel, reference in ((replacing, writing), (writing, replacing)):
+        with pytest.raises(UsageError, match="was replaced"):
+            verified(kernel, reference, ({"m": normal(8)},), inplace=[0])
+
+
+def test_a_state_dict_may_update_its_statistics():
+    def forward(state, x):
+        return torch.func.functional_call(norm, state, x)
+
+    norm = torch.nn.BatchNorm1d(8)
+    assert verified(forward, forward, (norm.state_dict(), normal(16, 8))).verdict == "rounding"
+    assert not norm.running_mean.any()

@@ -217,3 +217,13 @@ def test_a_scale_beyond_any_bias_is_no_pass_though_chance_could_add_the_rest(see
 def test_one_row_may_share_one_rounding(seed):
     x = torch.randn(1, 64, generator=torch.Generator().manual_seed(seed)).bfloat16()
     ulprit.assert_correct((x - x.logsumexp(-1, keepdim=True)).exp(), lambda x: x.softmax(-1), (x,), strict=True)
+
+
+def test_one_query_shows_a_wrong_scale():
+    def reference(q, k, v):
+        return (q @ k.mT / 128**0.5).softmax(-1) @ v
+
+    k, v = torch.randn(2, 1, 256, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    q = v[:, :1].flip(-1)
+    with pytest.raises(AssertionError, match="as if"):
+        ulprit.assert_correct(F.scaled_dot_product_attention(q, k, v, scale=1.04 / 128**0.5), reference, (q, k, v))

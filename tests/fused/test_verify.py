@@ -449,3 +449,11 @@ def test_keys_that_are_padded_with_zeros(padding):
     k, v = torch.randn(2, 1022, 64, generator=torch.manual_seed(0)).bfloat16()
     report = verified(partial(attention, padding=padding), attention, (v[:4].clone(), k, v))
     assert report.verdict == ("bug" if padding else "rounding")
+
+
+def test_a_large_loss_is_no_mask():
+    def loss(x, labels, padding=0):
+        return F.cross_entropy(F.pad(x.float(), (0, padding)), labels, reduction="sum").to(x.dtype)
+
+    x = torch.randn(256, 2042, generator=torch.manual_seed(0)).bfloat16()
+    assert verified(partial(loss, padding=6), loss, (x, torch.arange(256))).verdict == "bug"

@@ -189,16 +189,16 @@ def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend
 def leaning(band: Band, measure: Measure, derivatives: Derivatives) -> str | None:
     """The one changed number that accounts for nearly all of the error, by more than lawful bias and storing do.
 
-    Chance may add the rest, so it accuses nobody. But chance would also show beside that one direction, unless there
-    are only a few rows, each of which may share one rounding.
+    Chance may add the rest, so it accuses nobody. But chance would also show beside that one direction, unless it is
+    a factor of only a few rows, each of which may share one rounding.
     """
     errors = next(iter(errors_of(band, [measure])), None)
     if errors is None or errors.size <= LEAST_DEVIATIONS or np.unique(errors.true).size < ENOUGH_ELEMENTS:
         return None
-    if math.prod(errors.true.shape[:-1]) < ENOUGH_FOR_A_FACTOR:
-        return None
     own = [itself(errors), *(each for each in derivatives.of(band, [errors]) if each.position == errors.position)]
     alike = [each for each in own if abs(errors.likeness(errors.in_deviations(each.change))) > ONE_DIRECTION]
+    if math.prod(errors.true.shape[:-1]) < ENOUGH_FOR_A_FACTOR and any(each is own[0] for each in alike):
+        return None
     with suppress(NoJudgement):
         tests = _beyond_bias(band, [_Test(errors, each, (...,)) for each in alike], 1)
         return next((each.change for each in tests if each.found > each.bias + each.storing), None)

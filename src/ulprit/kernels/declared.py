@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,33 @@ import numpy as np
 from ulprit.errors import UsageError
 from ulprit.kernels.frameworks import flattened, framework_of
 
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
 
 class Leaves:
     """Tuples, lists and dicts that hold arrays are opened. `positions` has each leaf's among the caller's arguments."""
 
-    def __init__(self, args: Sequence[Any]) -> None:
-        self._args = args
+    def __init__(self, args: Sequence[Any], written: Sequence[int]) -> None:
+        self._args, self._written = args, written
         found = [(at, *pair) for at, each in enumerate(args) for pair in _opened(f"args[{at}]", each)]
         self.positions: list[int] = [at for at, _, _ in found]
         self.names: list[str] = [name for _, name, _ in found]
         self.values: list[Any] = [value for _, _, value in found]
 
-    def nested(self, values: Iterable[Any]) -> list[Any]:
-        """The arguments, with other leaves."""
+    def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """On the arguments, with other leaves."""
         rest = iter(values)
-        return [_rebuilt(each, rest) for each in self._args]
+        args = [_rebuilt(each, rest) for each in self._args]
+        before = [list(map(id, flattened(args[at]))) for at in self._written]
+        result = function(*args)
+        if before != [list(map(id, flattened(args[at]))) for at in self._written]:
+            raise UsageError("an entry of a container in inplace or outputs was replaced. Write into it, or return it")
+        return result
+
+
+def is_a_statistic(name: str) -> bool:
+    """Of a norm in a state dict. As in a module, what is written to it is not judged."""
+    return name.removesuffix("']").endswith(STATISTICS)
 
 
 def _holds_arrays(value: Any) -> bool:
@@ -35,15 +47,15 @@ def _opened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if not _holds_arrays(value):
         yield name, value
         return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _opened(f"{name}[{key!r}]", item)
+    for key in sorted(value, key=str) if isinstance(value, dict) else range(len(value)):  # as results are ordered
+        yield from _opened(f"{name}[{key!r}]", value[key])
 
 
 def _rebuilt(like: Any, leaves: Iterator[Any]) -> Any:
     if not _holds_arrays(like):
         return next(leaves)
     if isinstance(like, dict):
-        return {key: _rebuilt(item, leaves) for key, item in like.items()}
+        return dict.fromkeys(like) | {key: _rebuilt(like[key], leaves) for key in sorted(like, key=str)}
     items = [_rebuilt(item, leaves) for item in like]
     return items if isinstance(like, list) else getattr(like, "_make", tuple)(items)
 

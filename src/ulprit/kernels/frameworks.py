@@ -84,6 +84,10 @@ class Framework:
         """A module's trainable ones, by name."""
         return {}
 
+    def constants_among(self, arrays: dict[str, Any]) -> list[str]:
+        """Those that the caller has shown to need no gradient."""
+        return []
+
     def has_state(self, value: object) -> bool:
         return False
 

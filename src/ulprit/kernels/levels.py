@@ -16,6 +16,7 @@ from ulprit.fused.runs import Quiet, finite
 from ulprit.kernels.inputs import is_symmetric, only_sign
 
 LOWEST = -112  # its exponential vanishes in float32, and bfloat16 still holds halves there
+MOST_ARGUMENTS = 8  # each takes several runs of the reference
 MASKS_FROM, NEARLY_ALL = 1000, 3 / 4
 _EXPONENTIAL, _OF_A_NORM = re.compile("softmax|^exp2?$|logsumexp"), re.compile("norm|sqrt|pow|^var|^std")
 
@@ -55,7 +56,12 @@ class Softmaxes(Quiet):
         return any(map(_EXPONENTIAL.search, self._names)) and not any(map(_OF_A_NORM.search, self._names))
 
 
-def spoil(lowered: Sequence[Output], plain: Sequence[Output]) -> bool:
+def unmasked(result: Array, argument: Array) -> Array:
+    """With zeros in the places of the argument's mask, whose size a log_softmax keeps."""
+    return np.where(np.abs(widen(argument)) < MASKS_FROM, result, 0) if result.shape == argument.shape else result
+
+
+def spoil(lowered: Sequence[Output], plain: Sequence[Output], argument: Array) -> bool:
     """Whether lowering has made more results NaN or infinite, or has changed the first by nearly its own size.
 
     Smaller changes may be a sound kernel's, which rounds a scaled score or a logsumexp near −100 to bfloat16.
@@ -64,8 +70,7 @@ def spoil(lowered: Sequence[Output], plain: Sequence[Output]) -> bool:
     def count(outputs: Sequence[Output]) -> int:
         return sum(int(np.sum(~np.isfinite(widen(each.value)))) for each in outputs if each.value is not None)
 
-    moved, usual = (widen(np.asarray(each[0].value)) for each in (lowered, plain))
+    moved, usual = (unmasked(widen(np.asarray(each[0].value)), argument) for each in (lowered, plain))
     with np.errstate(invalid="ignore"):
-        is_no_mask = np.abs(usual) < MASKS_FROM
-        change, size = (np.abs(finite(each)).max(initial=0, where=is_no_mask) for each in (moved - usual, usual))
+        change, size = (np.abs(finite(each)).max(initial=0) for each in (moved - usual, usual))
     return count(lowered) > count(plain) or bool(change > NEARLY_ALL * size)

@@ -36,7 +36,7 @@ from ulprit.kernels.assertion import (
     named,
     require_function,
 )
-from ulprit.kernels.declared import Contract, Leaves
+from ulprit.kernels.declared import Contract, Leaves, is_a_statistic
 from ulprit.kernels.failures import KernelError, Unfinished, in_brief, is_device_fault, of_the_kernel
 from ulprit.kernels.frameworks import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
 from ulprit.kernels.upstream import Upstream
@@ -69,8 +69,8 @@ class Verification:
     ) -> None:
         require_function("kernel", kernel)
         require_function("reference", reference)
-        self._leaves = leaves = Leaves(as_arguments(args))
-        self._kernel: Callable[..., Any] = lambda *own: kernel(*leaves.nested(own))
+        self._leaves = leaves = Leaves(as_arguments(args), contract.outputs + contract.inplace)
+        self._kernel: Callable[..., Any] = lambda *own: leaves.call(kernel, own)
         self._reference = reference
         self._args, self._buffers, self._gradients = leaves.values, contract.outputs, gradients
         self._given: Arguments = {}
@@ -79,15 +79,13 @@ class Verification:
                 strides = own.strides(each) if own.has_strides else None
                 self._given[at] = Argument(leaves.names[at], to_host(each), own, each, strides)
         self._contract = contract.of_leaves(leaves, self._given)
-        trained = {each.name: getattr(each.like, "requires_grad", False) for each in self._given.values()}
-        self._constants = {
-            f"{GRADIENT} {name}" for name, is_trained in trained.items() if not is_trained and any(trained.values())
-        }
         self._as_given = Trial(self._given, Upstream() if gradients else None)
         if gradients and contract.written:
             raise UsageError("gradients need a kernel that returns its results and writes no argument")
         first = next(iter(self._given.values()), None)
         self._framework = first.framework if first else next(filter(None, map(framework_of, flattened(args))), NUMPY)
+        constants = self._framework.constants_among({each.name: each.like for each in self._given.values()})
+        self._constants = {f"{GRADIENT} {name}" for name in constants}
         own_weights, others = (self._framework.weights(each) if gradients else {} for each in (kernel, reference))
         alike = [name for name, each in own_weights.items() if name in others and _are_equal(each, others[name])]
         self._weights, self._reference_weights = (
@@ -135,6 +133,8 @@ class Verification:
                     self._record(label, trial.arguments, self._other_trial(trial))
             except Exception as error:
                 self._record("further inputs", self._given, Outcome(failure_of(error)))
+        if self._table[1][1] != "bug" and any(row[1] == "bug" for row in self._table):
+            self._notes.append("If a trial's inputs are not valid, give ranges, or bind that argument in a closure.")
         self._ledger.sections.append(Section("Trials", self._notes, self._table))
         self._ledger.note_environment({"devices": {self._origin[1]: {}}, **describe_host()})
         if self._unfinished:
@@ -247,7 +247,8 @@ class Verification:
         outputs += [Output(each.argument.name, to_host(each.array), each.before) for each in written]
         if not outputs:
             raise UsageError("the kernel returned no array. Give the positions of those that it fills as outputs=[...]")
-        problems = [each for one in (*by_identity.values(), *above) for each in one.broken_contracts(one in written)]
+        may_change = [*written, *(each for each in placed.values() if is_a_statistic(each.argument.name))]
+        problems = [each for one in (*by_identity.values(), *above) for each in one.broken_contracts(one in may_change)]
         with self._framework.unwatched():
             before = {at: each.argument.framework.new(each.before, each.argument.like) for at, each in placed.items()}
         return (
@@ -269,10 +270,12 @@ class Verification:
         """For a kernel with so many outputs."""
         contract = self._contract
 
-        def reference(*own: Any) -> list[Any]:
-            args = self._leaves.nested(own)
+        def as_it_takes_them(*args: Any) -> Any:
             without_buffers = [each for at, each in enumerate(args) if at not in self._buffers]
-            results = flattened(self._reference(*(args if _needs(self._reference, len(args)) else without_buffers)))
+            return self._reference(*(args if _needs(self._reference, len(args)) else without_buffers))
+
+        def reference(*own: Any) -> list[Any]:
+            results = flattened(self._leaves.call(as_it_takes_them, own))
             missing = count - len(results)
             return results + [own[at] for at in contract.written[-missing:] if missing > 0]
 
@@ -366,7 +369,7 @@ class Verification:
         """Their products lie far below zero, where keys that are padded with zeros outweigh all others."""
         draws, opposed = np.random.default_rng(0), dict[int, Argument]()
         for at, each in self._given.items():
-            if at not in self._contract.outputs and each.values.ndim > 1:
+            if at not in self._contract.outputs:
                 kind = "negative values" if opposed else "positive values"
                 values = inputs.hostile(each.values, kind, draws, self._contract.ranges.get(at))
                 if values is not each.values and inputs.only_sign(values) == inputs.SIGNS[kind]:
@@ -385,16 +388,19 @@ class Verification:
     def _other_levels(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
         """They count only where the level alone spoils the result."""
         reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
-        for at, each in self._given.items():
+        outermost_first = sorted(self._given.items(), key=lambda pair: pair[1].name.count("["))
+        for at, each in outermost_first[: levels.MOST_ARGUMENTS]:
             low, high = self._contract.ranges.get(at, (-np.inf, np.inf))
             rows = levels.variants(each.values, np.random.default_rng(0))
             if rows and low <= levels.LOWEST - 2 and high >= 2 and at not in self._contract.outputs:
                 both = [Trial({**self._given, at: replace(each, values=one)}, None, True) for one in rows]
                 with suppress(KernelError):  # it may refuse them
-                    if self._ignores_the_level(reference, both) and levels.spoil(*(self._launched(t)[0] for t in both)):
-                        yield f"rows of {each.name} at different levels", both[0]
+                    if self._ignores_the_level(reference, both, each.values):
+                        lowered, plain = (self._launched(trial)[0] for trial in both)
+                        if levels.spoil(lowered, plain, each.values):
+                            yield f"rows of {each.name} at different levels", both[0]
 
-    def _ignores_the_level(self, reference: Flat, both: list[Trial]) -> bool:
+    def _ignores_the_level(self, reference: Flat, both: list[Trial], argument: Array) -> bool:
         """Whether it is a softmax, or a function of one, along the rows that differ between the trials."""
         if not self._may_be_a_softmax or any(self._refusal_of_the_reference(each.arguments) for each in both):
             return False
@@ -404,8 +410,8 @@ class Verification:
             plain.evaluate(softmaxes := levels.Softmaxes())
             if softmaxes.are_found:
                 other = np.array(lowered.evaluate(Noise(Model(), 0))[0])
-                is_no_mask = np.abs(true) < levels.MASKS_FROM
-                return other.shape == true.shape and np.allclose(other[is_no_mask], true[is_no_mask], atol=0)
+                other, true = (levels.unmasked(each, argument) for each in (other, true))
+                return other.shape == true.shape and np.allclose(other, true, atol=0)
             self._may_be_a_softmax = False
         return False
 

@@ -106,6 +106,12 @@ class PyTorch(Framework):
         named = (pair for pair in module.named_parameters() if id(pair[1]) not in sparse)  # a tape has no such layout
         return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad and _is_real(each)}
 
+    def constants_among(self, arrays: dict[str, Any]) -> list[str]:
+        """A parameter requires a gradient unasked, which says nothing of the others."""
+        trained = {name: each for name, each in arrays.items() if self.owns(each) and each.requires_grad}
+        is_chosen = any(not isinstance(each, torch.nn.Parameter) for each in trained.values())
+        return [name for name in arrays if is_chosen and name not in trained]
+
     def has_state(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
 

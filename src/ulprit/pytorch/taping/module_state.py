@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from ulprit.kernels.declared import STATISTICS
 from ulprit.pytorch.tensors import is_dense
-
-STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class ModuleState:
