@@ -179,3 +179,17 @@ def test_a_jump_to_one_side_of_zero_hides_no_mistake_far_from_it():
 def test_a_result_of_zeros_has_its_kinks_too(slope, verdict):
     x = -100 * X[:, :3].round().abs()
     assert ulprit.verify(relu_with(slope), torch.relu, (x,), gradients=True, quiet=True).verdict == verdict
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("experts", [8, 64])
+def test_a_tie_may_have_more_winners_than_there_are_runs(experts, count):
+    def routed(x, values, places):
+        return torch.zeros_like(x).scatter(1, places, values.softmax(-1))
+
+    def reference(x):
+        return routed(x, *(each[:, :2] for each in x.sort(descending=True)))
+
+    x = torch.randn(64, experts, generator=torch.manual_seed(0))
+    report = ulprit.verify(lambda x: routed(x, *x.topk(count)), reference, (x,), quiet=True)
+    assert report.verdict == ("rounding" if count == 2 else "bug")

@@ -103,6 +103,9 @@ class _Case:
                 "its reference depends on the signs of a factorisation's vectors, which are free. Fix those in both"
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
+        if not comparison.fits and all(band.depends_on_ties(each) for each in comparison.measures if each.wrong.any()):
+            reason = "it differs only in rows where equal values compete for a place, and any of them may win"
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
         if not comparison.fits:
             return self._outside_the_band(band, comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:

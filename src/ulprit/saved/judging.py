@@ -127,9 +127,11 @@ def _is_plausible(measure: Measure, cut: Format) -> bool:
 
 
 def _cut(array: Array, cut: Format, truncates: bool) -> Array:
-    bits, dropped = np.asarray(array, np.float32).view(np.uint32), np.uint32(FLOAT32.bits - cut.bits)
+    if array.dtype != np.float32:
+        return array
+    bits, dropped = array.view(np.uint32), np.uint32(FLOAT32.bits - cut.bits)
     half = 0 if truncates else (np.uint32(1) << dropped >> np.uint32(1)) - 1 + (bits >> dropped & np.uint32(1))
-    return np.asarray((bits + half) >> dropped << dropped).view(np.float32) if array.dtype == np.float32 else array
+    return np.asarray((bits + half) >> dropped << dropped).view(np.float32)
 
 
 def _parts(measure: Measure) -> list[str]:
