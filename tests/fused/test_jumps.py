@@ -193,3 +193,17 @@ def test_a_tie_may_have_more_winners_than_there_are_runs(experts, count):
     x = torch.randn(64, experts, generator=torch.manual_seed(0))
     report = ulprit.verify(lambda x: routed(x, *x.topk(count)), reference, (x,), quiet=True)
     assert report.verdict == ("rounding" if count == 2 else "bug")
+    mixed = [lambda x, w: routed(x, *x.topk(count)) @ w, lambda x, w: reference(x) @ w]
+    report = ulprit.verify(*mixed, (x, x.T.clone()), gradients=True, quiet=True)
+    assert (report.verdict == "bug") == (count == 3)
+
+
+def test_tied_values_cannot_all_win():
+    def reference(x):
+        return torch.zeros_like(x).scatter(1, *reversed(x.topk(1)))
+
+    x = torch.randn(64, 64, generator=torch.manual_seed(0))
+    assert ulprit.verify(lambda x: (x == x.amax(-1, True)) * x, reference, (x,), quiet=True).verdict in (
+        "bug",
+        "unchecked",
+    )

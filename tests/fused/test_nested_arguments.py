@@ -96,8 +96,23 @@ def test_a_dict_is_matched_by_its_keys_and_keeps_their_order():
         torch._foreach_mul_(list(state.values()), 2)
 
     state = {"weight": normal(8), "bias": normal(8, seed=1)}
-    report = verified(doubling, lambda state: {name: 2 * each for name, each in state.items()}, (state,), inplace=[0])
-    assert report.verdict == "exact"
+    for reference in (
+        lambda state: {name: 2 * state[name] for name in ("bias", "weight")},
+        lambda state: [2 * each for each in state.values()],
+    ):
+        assert verified(doubling, reference, (state,), inplace=[0]).verdict == "exact"
+
+
+def test_a_count_may_be_replaced_and_so_may_what_is_returned():
+    def writing(state):
+        state["step"] += 1
+        state["m"].mul_(2)
+
+    def replacing(state):
+        state["m"] = state["m"] * 2
+        return state["m"]
+
+    assert verified(writing, replacing, ({"step": 1000, "m": normal(8)},), inplace=[0]).verdict == "exact"
 
 
 def test_a_replaced_entry_is_refused():

@@ -451,6 +451,14 @@ def test_keys_that_are_padded_with_zeros(padding):
     assert report.verdict == ("bug" if padding else "rounding")
 
 
+def test_a_mask_in_another_argument_hides_none_either():
+    def masked(x, mask, padding=0):
+        return F.pad(x.masked_fill(mask, -1e9), (0, padding)).log_softmax(-1)[:, : x.shape[1]]
+
+    x = torch.randn(4, 10_000, generator=torch.manual_seed(0)).bfloat16()
+    assert "levels" in str(verified(partial(masked, padding=6), masked, (x, torch.arange(10_000) > 9900)))
+
+
 def test_a_large_loss_is_no_mask():
     def loss(x, labels, padding=0):
         return F.cross_entropy(F.pad(x.float(), (0, padding)), labels, reduction="sum").to(x.dtype)

@@ -148,19 +148,10 @@ class Band:
                     return flipped.has_flipped
         return False
 
-    def depends_on_ties(self, measure: Measure) -> bool:
-        """Whether each misfit lies in a row that another winner of a tie changes by half as much, or more.
-
-        Many equal values have more winners than there are runs.
-        """
-        if not (self._edges.true and is_float(measure.got)) or np.isnan(widen(measure.got)[measure.wrong]).any():
-            return False
-        try:
-            first, last = (self._gaps(self.run(Ranked(self.model, way)))[self.position_of(measure)] for way in (1, -1))
-        except NoJudgement:
-            return False
-        reach = 2 * np.atleast_1d(np.maximum(first, last)).max(-1, keepdims=True)
-        return not np.any(measure.wrong & (measure.error > reach))
+    @property
+    def has_edges(self) -> bool:
+        """Whether any value, rounded or not, enters a comparison or a pick."""
+        return bool(self._edges.true)
 
     def tamed(self) -> list[Array]:
         """Results of tamed arithmetic, with the true masks, picks and turns of loops."""

@@ -37,6 +37,7 @@ from ulprit.fused.other_formulas import (
     may_come_from_unseen_steps,
 )
 from ulprit.fused.shortcuts import Shortcut, candidates, is_reproduced
+from ulprit.fused.ties import is_rearranged, may_have_other_winners
 from ulprit.fused.trends import LEAST_DEVIATIONS, Trend, leaning, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
@@ -103,9 +104,10 @@ class _Case:
                 "its reference depends on the signs of a factorisation's vectors, which are free. Fix those in both"
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
-        if not comparison.fits and all(band.depends_on_ties(each) for each in comparison.measures if each.wrong.any()):
-            reason = "it differs only in rows where equal values compete for a place, and any of them may win"
-            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+        if not comparison.fits and may_have_other_winners(band, comparison):
+            is_suspect = not any(map(is_rearranged, comparison.measures))
+            reason = "it differs as much as another winner among equal values would. Break ties alike in both"
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=is_suspect)
         if not comparison.fits:
             return self._outside_the_band(band, comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:

@@ -27,11 +27,27 @@ class Leaves:
         """On the arguments, with other leaves."""
         rest = iter(values)
         args = [_rebuilt(each, rest) for each in self._args]
-        before = [list(map(id, flattened(args[at]))) for at in self._written]
+        written = [args[at] for at in self._written]
         result = function(*args)
-        if before != [list(map(id, flattened(args[at]))) for at in self._written]:
+        known = set(map(id, [*values, *flattened(result)]))
+        if any(hasattr(each, "shape") and id(each) not in known for each in flattened(written)):
             raise UsageError("an entry of a container in inplace or outputs was replaced. Write into it, or return it")
-        return result
+        return _in_the_order_of(list(_dicts_in(written)), result)
+
+
+def _dicts_in(value: Any) -> Iterator[dict[Any, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        yield from _dicts_in(item)
+
+
+def _in_the_order_of(written: list[dict[Any, Any]], result: Any) -> Any:
+    """A returned dict is judged in the order of its sorted keys, and a written one in its own."""
+    if isinstance(result, dict):
+        keys = next((list(each) for each in written if each.keys() == result.keys()), sorted(result, key=str))
+        result = [result[key] for key in keys]
+    return [_in_the_order_of(written, item) for item in result] if isinstance(result, list | tuple) else result
 
 
 def is_a_statistic(name: str) -> bool:
@@ -47,15 +63,15 @@ def _opened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if not _holds_arrays(value):
         yield name, value
         return
-    for key in sorted(value, key=str) if isinstance(value, dict) else range(len(value)):  # as results are ordered
-        yield from _opened(f"{name}[{key!r}]", value[key])
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _opened(f"{name}[{key!r}]", item)
 
 
 def _rebuilt(like: Any, leaves: Iterator[Any]) -> Any:
     if not _holds_arrays(like):
         return next(leaves)
     if isinstance(like, dict):
-        return dict.fromkeys(like) | {key: _rebuilt(like[key], leaves) for key in sorted(like, key=str)}
+        return {key: _rebuilt(item, leaves) for key, item in like.items()}
     items = [_rebuilt(item, leaves) for item in like]
     return items if isinstance(like, list) else getattr(like, "_make", tuple)(items)
 

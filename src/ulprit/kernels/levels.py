@@ -56,12 +56,13 @@ class Softmaxes(Quiet):
         return any(map(_EXPONENTIAL.search, self._names)) and not any(map(_OF_A_NORM.search, self._names))
 
 
-def unmasked(result: Array, argument: Array) -> Array:
-    """With zeros in the places of the argument's mask, whose size a log_softmax keeps."""
-    return np.where(np.abs(widen(argument)) < MASKS_FROM, result, 0) if result.shape == argument.shape else result
+def unmasked(*results: Array) -> list[Array]:
+    """With zeros where the last has a mask's size, as a log_softmax keeps it. A large loss is no mask."""
+    is_mask = np.abs(results[-1]) >= MASKS_FROM
+    return [each if is_mask.all() else np.where(is_mask, 0, each) for each in results]
 
 
-def spoil(lowered: Sequence[Output], plain: Sequence[Output], argument: Array) -> bool:
+def spoil(lowered: Sequence[Output], plain: Sequence[Output]) -> bool:
     """Whether lowering has made more results NaN or infinite, or has changed the first by nearly its own size.
 
     Smaller changes may be a sound kernel's, which rounds a scaled score or a logsumexp near −100 to bfloat16.
@@ -70,7 +71,7 @@ def spoil(lowered: Sequence[Output], plain: Sequence[Output], argument: Array) -
     def count(outputs: Sequence[Output]) -> int:
         return sum(int(np.sum(~np.isfinite(widen(each.value)))) for each in outputs if each.value is not None)
 
-    moved, usual = (unmasked(widen(np.asarray(each[0].value)), argument) for each in (lowered, plain))
+    moved, usual = unmasked(*(widen(np.asarray(each[0].value)) for each in (lowered, plain)))
     with np.errstate(invalid="ignore"):
         change, size = (np.abs(finite(each)).max(initial=0) for each in (moved - usual, usual))
     return count(lowered) > count(plain) or bool(change > NEARLY_ALL * size)

@@ -368,7 +368,7 @@ class Verification:
     def _of_opposite_signs(self) -> Arguments:
         """Their products lie far below zero, where keys that are padded with zeros outweigh all others."""
         draws, opposed = np.random.default_rng(0), dict[int, Argument]()
-        for at, each in self._given.items():
+        for at, each in sorted(self._given.items(), key=lambda pair: pair[1].values.ndim < 2):  # a gain is no factor
             if at not in self._contract.outputs:
                 kind = "negative values" if opposed else "positive values"
                 values = inputs.hostile(each.values, kind, draws, self._contract.ranges.get(at))
@@ -388,19 +388,20 @@ class Verification:
     def _other_levels(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
         """They count only where the level alone spoils the result."""
         reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
-        outermost_first = sorted(self._given.items(), key=lambda pair: pair[1].name.count("["))
-        for at, each in outermost_first[: levels.MOST_ARGUMENTS]:
+        tried = 0
+        for at, each in sorted(self._given.items(), key=lambda pair: pair[1].name.count("[")):  # outermost first
             low, high = self._contract.ranges.get(at, (-np.inf, np.inf))
             rows = levels.variants(each.values, np.random.default_rng(0))
             if rows and low <= levels.LOWEST - 2 and high >= 2 and at not in self._contract.outputs:
+                tried += 1
                 both = [Trial({**self._given, at: replace(each, values=one)}, None, True) for one in rows]
                 with suppress(KernelError):  # it may refuse them
-                    if self._ignores_the_level(reference, both, each.values):
-                        lowered, plain = (self._launched(trial)[0] for trial in both)
-                        if levels.spoil(lowered, plain, each.values):
-                            yield f"rows of {each.name} at different levels", both[0]
+                    if self._ignores_the_level(reference, both) and levels.spoil(*(self._launched(t)[0] for t in both)):
+                        yield f"rows of {each.name} at different levels", both[0]
+            if tried == levels.MOST_ARGUMENTS:
+                break
 
-    def _ignores_the_level(self, reference: Flat, both: list[Trial], argument: Array) -> bool:
+    def _ignores_the_level(self, reference: Flat, both: list[Trial]) -> bool:
         """Whether it is a softmax, or a function of one, along the rows that differ between the trials."""
         if not self._may_be_a_softmax or any(self._refusal_of_the_reference(each.arguments) for each in both):
             return False
@@ -410,8 +411,10 @@ class Verification:
             plain.evaluate(softmaxes := levels.Softmaxes())
             if softmaxes.are_found:
                 other = np.array(lowered.evaluate(Noise(Model(), 0))[0])
-                other, true = (levels.unmasked(each, argument) for each in (other, true))
-                return other.shape == true.shape and np.allclose(other, true, atol=0)
+                if other.shape != true.shape:
+                    return False
+                other, true = levels.unmasked(other, true)
+                return np.allclose(other, true, atol=0)
             self._may_be_a_softmax = False
         return False
 
