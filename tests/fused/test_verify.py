@@ -465,3 +465,14 @@ def test_a_large_loss_is_no_mask():
 
     x = torch.randn(256, 2042, generator=torch.manual_seed(0)).bfloat16()
     assert verified(partial(loss, padding=6), loss, (x, torch.arange(256))).verdict == "bug"
+
+
+def test_a_row_of_zeros_finds_a_lost_epsilon_only_where_the_reference_has_one():
+    def bare(x):
+        return x / x.norm(dim=-1, keepdim=True)
+
+    x = torch.randn(8, 8, generator=torch.manual_seed(0))
+    assert verified(bare, F.normalize, (x,)).findings[0].triggers == ["a row of zeros"]
+    for function in (bare, F.normalize, torch.linalg.inv, torch.linalg.slogdet):
+        report = verified(function, function, (x,))
+        assert report.verdict != "bug" and "a row of zeros" not in str(report)

@@ -95,6 +95,16 @@ def hostile(given: Array, kind: str, draws: Draws, valid: tuple[float, float] | 
     return np.asarray(np.where(is_structure, old, np.clip(new, -own.largest, own.largest)), given.dtype)
 
 
+def with_a_row_of_zeros(given: Array, valid: tuple[float, float] | None) -> Array | None:
+    """None where zero may be outside the domain, or a row of them would break a symmetry."""
+    has_zero = not only_sign(given) if valid is None else valid[0] <= 0 <= valid[1]
+    if not (is_float(given) and given.ndim > 1 and given.size and has_zero) or is_symmetric(widen(given)):
+        return None
+    values = given.copy()
+    values[(-1,) * (given.ndim - 1)] = 0
+    return values
+
+
 def across(given: Array, valid: tuple[float, float], draws: Draws) -> Array | None:
     """For a declared range that reaches beyond the large values. One that is far wider only stands for a sign."""
     own, reach = format_of(given.dtype), max(map(abs, valid))

@@ -126,7 +126,7 @@ class Verification:
         self._note_zero_gradients(outputs, outcome)
         self._repeat(outputs)
         upstreams = self._other_upstreams(outputs, layouts)
-        values = chain(self._other_values(), self._other_levels(outputs))
+        values = chain(self._other_values(), self._other_levels(outputs), self._rows_of_zeros(outputs))
         for others in (values, self._other_layouts(layouts), upstreams, self._other_sizes(lengths)):
             try:
                 for label, trial in others:
@@ -418,6 +418,23 @@ class Verification:
             self._may_be_a_softmax = False
         return False
 
+    def _rows_of_zeros(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
+        """As padding gives them. They count only where the reference stays finite and the kernel does not."""
+        changed = {
+            at: replace(each, values=values)
+            for at, each in self._given.items()
+            if at not in self._contract.outputs
+            and (values := inputs.with_a_row_of_zeros(each.values, self._contract.ranges.get(at))) is not None
+        }
+        trial = Trial({**self._given, **changed}, None, True)
+        with suppress(KernelError, NoJudgement):  # it may refuse them
+            if changed and not all(_is_finite(each.value) for each in self._launched(trial)[0]):
+                reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
+                if not self._refusal_of_the_reference(trial.arguments):
+                    true = stated(reference, self._new_args(trial.arguments)).evaluate(Noise(Model(), 0))
+                    if all(map(_is_finite, true)):
+                        yield "a row of zeros", trial
+
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
         shapes = [np.asarray(each.value).shape for each in outputs if not each.name.startswith(GRADIENT)]
         shapes = [each for each in shapes if self._gradients and np.prod(each) > 1]
@@ -461,6 +478,10 @@ def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
         if signals.is_from_a_handler(error):
             raise
         raise KernelError(error) from error
+
+
+def _is_finite(values: Array | None) -> bool:
+    return values is None or bool(np.isfinite(widen(values)).all())
 
 
 def _is_zero(output: Output) -> bool:
