@@ -207,3 +207,15 @@ def test_tied_values_cannot_all_win():
         "bug",
         "unchecked",
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_tie_may_show_only_a_little_and_in_a_later_result(dtype):
+    def layer(x, values, places):
+        return values, 1 + x.abs() + 0.01 * torch.zeros_like(x).scatter(1, places, values.softmax(-1))
+
+    def reference(x):
+        return layer(x, *(each[:, :2] for each in x.sort(descending=True)))
+
+    x = torch.randn(64, 64, generator=torch.manual_seed(0)).to(dtype)
+    assert ulprit.verify(lambda x: layer(x, *x.topk(2)), reference, (x,), quiet=True).verdict != "bug"

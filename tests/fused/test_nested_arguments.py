@@ -103,21 +103,22 @@ def test_a_dict_is_matched_by_its_keys_and_keeps_their_order():
         assert verified(doubling, reference, (state,), inplace=[0]).verdict == "exact"
 
 
-def test_a_count_may_be_replaced_and_so_may_what_is_returned():
+def test_a_count_may_be_replaced_and_need_not_be_returned():
     def writing(state):
         state["step"] += 1
-        state["m"].mul_(2)
+        torch._foreach_mul_([state["v"], state["m"]], 2)
 
-    def replacing(state):
-        state["m"] = state["m"] * 2
-        return state["m"]
+    def reference(state):
+        return {name: 2 * state[name] for name in "mv"}
 
-    assert verified(writing, replacing, ({"step": 1000, "m": normal(8)},), inplace=[0]).verdict == "exact"
+    state = {"step": 1000, "v": normal(8), "m": normal(8, seed=1)}
+    assert verified(writing, reference, (state,), inplace=[0]).verdict == "exact"
 
 
 def test_a_replaced_entry_is_refused():
     def replacing(state):
         state["m"] = state["m"] * 2
+        return state["m"]
 
     def writing(state):
         state["m"].mul_(2)

@@ -12,6 +12,8 @@ import numpy as np
 
 from ulprit.core.formats import FLOAT32, Array, DType, Format, format_of
 
+GRADIENT = "the gradient of"  # begins the name of such an output of a kernel
+
 
 class Unread:
     """Stands for an array that is still in a device's memory. Slicing it fetches just that part."""

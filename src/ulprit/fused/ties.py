@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ulprit.core.ball import distance
+from ulprit.core.call import GRADIENT
 from ulprit.core.comparison import Comparison, Measure
 from ulprit.core.error_shape import usual_size
 from ulprit.core.formats import Array, format_of, widen
@@ -14,9 +15,11 @@ from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import Band
 from ulprit.fused.runs import Ranked
 
+BY_THE_RANKING = 2.0**-28  # `Ranked` itself moves values by less, in up to 2²⁴ elements
+
 
 def may_have_other_winners(band: Band, comparison: Comparison) -> bool:
-    """Whether ties change the first output, and each output's misfits are at most twice as many and as large.
+    """Whether ties change a result that is no gradient, and all misfits are at most twice as many and as large.
 
     The changes are those of letting the first and the last of equal values win. A tie that only moves a gradient, as
     a maximum's does, is a kink, where the shares have to add up.
@@ -30,22 +33,20 @@ def may_have_other_winners(band: Band, comparison: Comparison) -> bool:
 
     def changes(measure: Measure) -> Array:
         gaps = np.maximum(*(distance(each[band.position_of(measure)], measure.expected) for each in runs))
-        return np.asarray(gaps[gaps > _precision(measure) * usual_size(measure)])
+        own = format_of(measure.got.dtype)
+        least = np.maximum(own.ulp(measure.expected), BY_THE_RANKING * usual_size(measure)) if own else 0
+        return np.asarray(gaps[gaps > least])
 
     def is_within(measure: Measure) -> bool:
         own, errors = changes(measure), measure.error[measure.wrong]
         return bool(errors.size <= 2 * own.size and errors.max(initial=0) <= 2 * own.max(initial=0))
 
-    return bool(changes(comparison.measures[0]).size) and all(map(is_within, comparison.measures))
+    results = (each for each in comparison.measures if not each.name.startswith(GRADIENT))
+    return any(changes(each).size for each in results) and all(map(is_within, comparison.measures))
 
 
 def is_rearranged(measure: Measure) -> bool:
     """Whether it misfits, but has the true values in other places. Then no tie has two winners, nor none."""
-    got, true, share = np.sort(widen(measure.got), None), np.sort(measure.expected, None), _precision(measure)
+    got, true, own = np.sort(widen(measure.got), None), np.sort(measure.expected, None), format_of(measure.got.dtype)
+    share = math.sqrt(own.u) if own else 0.0
     return bool(measure.wrong.any() and np.allclose(got, true, share, share * usual_size(measure)))
-
-
-def _precision(measure: Measure) -> float:
-    """Half of its digits."""
-    own = format_of(measure.got.dtype)
-    return math.sqrt(own.u) if own else 0.0

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ulprit.containment.failures import describe_failure, failure_of
-from ulprit.core.call import Output
+from ulprit.core.call import GRADIENT, Output
 from ulprit.core.formats import Array, format_of
 from ulprit.core.rule import NoJudgement
 from ulprit.diagnosis.first_look import looked_at
@@ -28,7 +28,6 @@ from ulprit.report.source_lines import calling_line
 from ulprit.report.text import printable
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
-GRADIENT = "the gradient of"
 WEAK = "these inputs are too weak to tell the reference from zeros: an all-zero result would pass too"
 
 

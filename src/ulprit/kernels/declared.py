@@ -28,11 +28,14 @@ class Leaves:
         rest = iter(values)
         args = [_rebuilt(each, rest) for each in self._args]
         written = [args[at] for at in self._written]
-        result = function(*args)
-        known = set(map(id, [*values, *flattened(result)]))
-        if any(hasattr(each, "shape") and id(each) not in known for each in flattened(written)):
-            raise UsageError("an entry of a container in inplace or outputs was replaced. Write into it, or return it")
+        before, result = _arrays_in(written), function(*args)
+        if list(map(id, before)) != list(map(id, _arrays_in(written))):
+            raise UsageError("an array in a container of inplace or outputs was replaced: write into it, as by copy_")
         return _in_the_order_of(list(_dicts_in(written)), result)
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    return [each for each in flattened(value) if hasattr(each, "shape")]
 
 
 def _dicts_in(value: Any) -> Iterator[dict[Any, Any]]:
@@ -45,8 +48,8 @@ def _dicts_in(value: Any) -> Iterator[dict[Any, Any]]:
 def _in_the_order_of(written: list[dict[Any, Any]], result: Any) -> Any:
     """A returned dict is judged in the order of its sorted keys, and a written one in its own."""
     if isinstance(result, dict):
-        keys = next((list(each) for each in written if each.keys() == result.keys()), sorted(result, key=str))
-        result = [result[key] for key in keys]
+        keys = next((list(each) for each in written if result.keys() <= each.keys()), sorted(result, key=str))
+        result = [result[key] for key in keys if key in result]
     return [_in_the_order_of(written, item) for item in result] if isinstance(result, list | tuple) else result
 
 

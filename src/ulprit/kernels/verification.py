@@ -16,7 +16,7 @@ import numpy as np
 
 from ulprit.containment import signals
 from ulprit.containment.failures import failure_of
-from ulprit.core.call import Output
+from ulprit.core.call import GRADIENT, Output
 from ulprit.core.comparison import same_bits
 from ulprit.core.error_shape import ENOUGH_ELEMENTS, is_the_same_error
 from ulprit.core.formats import Array, is_float, widen
@@ -28,7 +28,6 @@ from ulprit.fused.noise import Model, Noise
 from ulprit.kernels import inputs, levels
 from ulprit.kernels.arguments import Argument, Placed, filler
 from ulprit.kernels.assertion import (
-    GRADIENT,
     WEAK,
     as_arguments,
     described,
@@ -428,11 +427,12 @@ class Verification:
         }
         trial = Trial({**self._given, **changed}, None, True)
         with suppress(KernelError, NoJudgement):  # it may refuse them
-            if changed and not all(_is_finite(each.value) for each in self._launched(trial)[0]):
+            results = [each.value for each in self._launched(trial)[0]] if changed else []
+            if not all(_is_finite(each).all() for each in results):
                 reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
                 if not self._refusal_of_the_reference(trial.arguments):
                     true = stated(reference, self._new_args(trial.arguments)).evaluate(Noise(Model(), 0))
-                    if all(map(_is_finite, true)):
+                    if any(np.any(_is_finite(one) > _is_finite(got)) for one, got in zip(true, results, strict=False)):
                         yield "a row of zeros", trial
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
@@ -480,8 +480,8 @@ def _calling_the_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
         raise KernelError(error) from error
 
 
-def _is_finite(values: Array | None) -> bool:
-    return values is None or bool(np.isfinite(widen(values)).all())
+def _is_finite(values: Array | None) -> Array:
+    return np.asarray(values is None or np.isfinite(widen(values)))
 
 
 def _is_zero(output: Output) -> bool:
