@@ -219,3 +219,16 @@ def test_a_tie_may_show_only_a_little_and_in_a_later_result(dtype):
 
     x = torch.randn(64, 64, generator=torch.manual_seed(0)).to(dtype)
     assert ulprit.verify(lambda x: layer(x, *x.topk(2)), reference, (x,), quiet=True).verdict != "bug"
+
+
+@pytest.mark.parametrize("reduced", [torch.clone, lambda mask: mask.sum(-1)])
+def test_elements_that_may_each_jump_do_not_all_at_once(reduced):
+    def kept(logits, share=0.9, dtype=torch.float32):
+        return reduced(logits.to(dtype).softmax(-1).cumsum(-1) <= share)
+
+    logits = (2 * torch.randn(32, 1000, generator=torch.manual_seed(0))).sort(descending=True).values.bfloat16()
+    for dtype in (torch.float32, torch.bfloat16):
+        ulprit.assert_correct(kept(logits, dtype=dtype), kept, (logits,), strict=True)
+    for share in (0.85, 0.95):
+        with pytest.raises(AssertionError):
+            ulprit.assert_correct(kept(logits, share), kept, (logits,))

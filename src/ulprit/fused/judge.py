@@ -38,7 +38,7 @@ from ulprit.fused.other_formulas import (
 )
 from ulprit.fused.shortcuts import Shortcut, candidates, is_reproduced
 from ulprit.fused.ties import is_rearranged, may_have_other_winners
-from ulprit.fused.trends import LEAST_DEVIATIONS, Trend, leaning, trend
+from ulprit.fused.trends import LEAST_DEVIATIONS, Trend, jumps_together, leaning, trend
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 BEFORE_AMPLIFIED = (Cause.FLUSH, Cause.OPERANDS, Cause.FORMULA, Cause.LONG_SUM)
@@ -118,6 +118,11 @@ class _Case:
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
         for measure in comparison.measures if self.code.floor in (FLOAT16, BFLOAT16) else ():
+            if jumps_together(band, measure):
+                reason = (
+                    f"rounding could change each element of {measure.name} that much, but hardly all of them at once"
+                )
+                return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
             change = leaning(band, measure, self.derivatives)
             likeness = (
                 f"together they are as if {change}" if change else other_activation(band, measure, LEAST_DEVIATIONS)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy.special import stdtrit
 
+from ulprit.core.ball import distance
 from ulprit.core.comparison import Comparison, Measure
 from ulprit.core.error_shape import ENOUGH_ELEMENTS, ENOUGH_FOR_A_FACTOR
 from ulprit.core.formats import Array, format_of
@@ -18,7 +19,7 @@ from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import FALSE_ALARMS, MOST_RUNS, Band
 from ulprit.fused.directions import MOST_PROBES, Derivatives, Direction, Errors, dot, errors_of, itself
 from ulprit.fused.fit import ONE_DIRECTION
-from ulprit.fused.runs import Biased, Scattered, finite
+from ulprit.fused.runs import REALLY_ROUNDED, Biased, Ranked, Scattered, finite
 
 # An error below this many deviations in each element may be what a rounding swallows, however many elements have it.
 LEAST_DEVIATIONS = 0.75
@@ -203,3 +204,19 @@ def leaning(band: Band, measure: Measure, derivatives: Derivatives) -> str | Non
         tests = _beyond_bias(band, [_Test(errors, each, (...,)) for each in alike], 1)
         return next((each.change for each in tests if each.found > each.bias + each.storing), None)
     return None
+
+
+def jumps_together(band: Band, measure: Measure) -> bool:
+    """Whether an integer result is in all over twice as far from the truth as any lawful run's.
+
+    Each element may jump to the end of its band, but rounding takes few that far. The runs truncate, round, jitter,
+    or let others win ties. It needs enough changed elements for their sum to be steady.
+    """
+    if format_of(measure.got.dtype) is not None or np.count_nonzero(measure.error) < ENOUGH_ELEMENTS:
+        return False
+    model, position, total = band.model, band.position_of(measure), np.sum(measure.error)
+    runs = (kind(model, run) for run in range(1, REALLY_ROUNDED + 1) for kind in (Biased, Scattered))
+    with suppress(NoJudgement):
+        results = (band.run(each)[position] for each in (*runs, Ranked(model, 1), Ranked(model, -1)))
+        return all(total > 2 * np.sum(distance(each, measure.expected)) for each in results)
+    return False
