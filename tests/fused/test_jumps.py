@@ -221,7 +221,10 @@ def test_a_tie_may_show_only_a_little_and_in_a_later_result(dtype):
     assert ulprit.verify(lambda x: layer(x, *x.topk(2)), reference, (x,), quiet=True).verdict != "bug"
 
 
-@pytest.mark.parametrize("reduced", [torch.clone, lambda mask: mask.sum(-1)])
+@pytest.mark.parametrize(
+    "reduced",
+    [torch.clone, lambda mask: mask.sum(-1), lambda mask: mask.bfloat16()],
+)
 def test_elements_that_may_each_jump_do_not_all_at_once(reduced):
     def kept(logits, share=0.9, dtype=torch.float32):
         return reduced(logits.to(dtype).softmax(-1).cumsum(-1) <= share)

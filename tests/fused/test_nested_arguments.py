@@ -115,6 +115,17 @@ def test_a_count_may_be_replaced_and_need_not_be_returned():
     assert verified(writing, reference, (state,), inplace=[0]).verdict == "exact"
 
 
+def test_a_returned_dict_follows_the_written_one_with_its_own_keys():
+    def writing(weights, momenta):
+        torch._foreach_mul_([*weights.values(), *momenta.values()], 2)
+
+    def reference(*both):
+        return [{name: 2 * values for name, values in each.items()} for each in both]
+
+    args = [{name: normal(8, seed=ord(name)) for name in names} for names in ("wbf", "bw")]
+    assert verified(writing, reference, args, inplace=[0, 1]).verdict == "exact"
+
+
 def test_a_replaced_entry_is_refused():
     def replacing(state):
         state["m"] = state["m"] * 2

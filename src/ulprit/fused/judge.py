@@ -120,7 +120,7 @@ class _Case:
         for measure in comparison.measures if self.code.floor in (FLOAT16, BFLOAT16) else ():
             if jumps_together(band, measure):
                 reason = (
-                    f"rounding could change each element of {measure.name} that much, but hardly all of them at once"
+                    f"more of {measure.name} jumps than in any rounded run of the reference, as under another limit"
                 )
                 return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
             change = leaning(band, measure, self.derivatives)

@@ -19,7 +19,7 @@ BY_THE_RANKING = 2.0**-28  # `Ranked` itself moves values by less, in up to 2Â²â
 
 
 def may_have_other_winners(band: Band, comparison: Comparison) -> bool:
-    """Whether ties change a result that is no gradient, and all misfits are at most twice as many and as large.
+    """Whether ties change an inexact result that is no gradient, and misfits are at most twice as many and large.
 
     The changes are those of letting the first and the last of equal values win. A tie that only moves a gradient, as
     a maximum's does, is a kink, where the shares have to add up.
@@ -41,7 +41,7 @@ def may_have_other_winners(band: Band, comparison: Comparison) -> bool:
         own, errors = changes(measure), measure.error[measure.wrong]
         return bool(errors.size <= 2 * own.size and errors.max(initial=0) <= 2 * own.max(initial=0))
 
-    results = (each for each in comparison.measures if not each.name.startswith(GRADIENT))
+    results = (each for each in comparison.measures if not each.name.startswith(GRADIENT) and each.error.any())
     return any(changes(each).size for each in results) and all(map(is_within, comparison.measures))
 
 

@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 from ulprit.core.ball import distance
 from ulprit.core.comparison import Comparison, Measure
 from ulprit.core.error_shape import ENOUGH_ELEMENTS, ENOUGH_FOR_A_FACTOR
-from ulprit.core.formats import Array, format_of
+from ulprit.core.formats import Array, format_of, widen
 from ulprit.core.rule import NoJudgement
 from ulprit.fused.band import FALSE_ALARMS, MOST_RUNS, Band
 from ulprit.fused.directions import MOST_PROBES, Derivatives, Direction, Errors, dot, errors_of, itself
@@ -31,6 +31,7 @@ BIASED_RUNS, SCATTERED_RUNS, FEWEST_RUNS = 20, 96, 8
 LINES = 3  # rows, and as many columns: those that look worst are tested
 NO_EFFECT = 2.0**-40  # deviations: a probe that moves the elements less gives no direction
 ROUGH = 2 / 3  # by the band's first few runs, a statistic may seem only this share of what it is
+MASKING = 64  # a float that changes by this factor has been masked or kept
 
 Index: TypeAlias = tuple[Any, ...]
 
@@ -207,16 +208,23 @@ def leaning(band: Band, measure: Measure, derivatives: Derivatives) -> str | Non
 
 
 def jumps_together(band: Band, measure: Measure) -> bool:
-    """Whether an integer result is in all over twice as far from the truth as any lawful run's.
+    """Whether a result's jumps are in all over twice those of any lawful run.
 
     Each element may jump to the end of its band, but rounding takes few that far. The runs truncate, round, jitter,
-    or let others win ties. It needs enough changed elements for their sum to be steady.
+    or let others win ties. An integer's jump is its distance, and a float's counts once where it is masked or kept.
+    It needs enough of them for their sum to be steady, and does not hold where one rounding moves them all.
     """
-    if format_of(measure.got.dtype) is not None or np.count_nonzero(measure.error) < ENOUGH_ELEMENTS:
+    is_integer, model, true = format_of(measure.got.dtype) is None, band.model, measure.expected
+
+    def jumps(values: Array) -> Array:
+        own, other = np.abs(values), np.abs(true)
+        return distance(values, true) if is_integer else np.maximum(own, other) > MASKING * np.minimum(own, other)
+
+    found = jumps(widen(measure.got))
+    if not (is_integer or band.may_jump) or np.count_nonzero(found) < ENOUGH_ELEMENTS:
         return False
-    model, position, total = band.model, band.position_of(measure), np.sum(measure.error)
     runs = (kind(model, run) for run in range(1, REALLY_ROUNDED + 1) for kind in (Biased, Scattered))
     with suppress(NoJudgement):
-        results = (band.run(each)[position] for each in (*runs, Ranked(model, 1), Ranked(model, -1)))
-        return all(total > 2 * np.sum(distance(each, measure.expected)) for each in results)
+        results = (band.run(each)[band.position_of(measure)] for each in (*runs, Ranked(model, 1), Ranked(model, -1)))
+        return all(np.sum(found) > 2 * np.sum(jumps(each)) for each in results)
     return False

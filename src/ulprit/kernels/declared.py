@@ -48,7 +48,8 @@ def _dicts_in(value: Any) -> Iterator[dict[Any, Any]]:
 def _in_the_order_of(written: list[dict[Any, Any]], result: Any) -> Any:
     """A returned dict is judged in the order of its sorted keys, and a written one in its own."""
     if isinstance(result, dict):
-        keys = next((list(each) for each in written if result.keys() <= each.keys()), sorted(result, key=str))
+        alike = (list(each) for each in written if result.keys() <= each.keys())
+        keys = min(alike, key=len, default=sorted(result, key=str))
         result = [result[key] for key in keys if key in result]
     return [_in_the_order_of(written, item) for item in result] if isinstance(result, list | tuple) else result
 

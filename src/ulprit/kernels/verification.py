@@ -432,7 +432,10 @@ class Verification:
                 reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
                 if not self._refusal_of_the_reference(trial.arguments):
                     true = stated(reference, self._new_args(trial.arguments)).evaluate(Noise(Model(), 0))
-                    if any(np.any(_is_finite(one) > _is_finite(got)) for one, got in zip(true, results, strict=False)):
+                    has_nan = any(each is not None and np.isnan(each).any() for each in true)  # a kernel may spread it
+                    if not has_nan and any(
+                        np.any(_is_finite(one) > _is_finite(got)) for one, got in zip(true, results, strict=False)
+                    ):
                         yield "a row of zeros", trial
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
