@@ -169,7 +169,7 @@ def _piles_up(fit: Fit) -> bool | None:
     may_show = (everywhere or misfits_one_way(fit.misfit)) and not fit.is_a_trend and is_wide(fit.measure)
     errors = fit.code.errors(fit.measure.name, LARGEST_NUDGE) if may_show else None
     if errors is not None and not is_the_same_error(*errors):
-        return True
+        return None if _is_picked(fit) else True
     return None if everywhere else False
 
 
