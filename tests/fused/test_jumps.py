@@ -235,3 +235,13 @@ def test_elements_that_may_each_jump_do_not_all_at_once(reduced):
     for share in (0.85, 0.95):
         with pytest.raises(AssertionError):
             ulprit.assert_correct(kept(logits, share), kept, (logits,))
+
+
+@pytest.mark.parametrize("width", [64, 1024])
+def test_shares_among_many_tied_maxima_have_to_add_up_and_no_more(width):
+    def to_each(x):
+        return x.amax(-1).detach() + ((x - x.detach()) * (x == x.amax(-1, True))).sum(-1)
+
+    x = torch.randn(64, width, generator=torch.manual_seed(0))
+    for kernel, verdicts in ((lambda x: x.amax(-1), ("exact", "rounding")), (to_each, ("bug",))):
+        assert ulprit.verify(kernel, lambda x: x.max(-1)[0], (x,), gradients=True, quiet=True).verdict in verdicts

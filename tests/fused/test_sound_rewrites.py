@@ -358,5 +358,5 @@ def test_a_running_variance_hides_none_in_a_moving_average():
 
 def test_a_wrong_rank_is_no_long_sum():
     x = normal(16, 4096).numpy()
-    report = ulprit.verify(lambda x: np.sort(x, 1)[:, 2048], lambda x: np.median(x, 1), (x,), quiet=True)
+    report = ulprit.verify(lambda x: np.sort(abs(x), 1)[:, 2048], lambda x: np.median(abs(x), 1), (x,), quiet=True)
     assert report.verdict in ("bug", "unchecked") and all(each.verdict != "imprecise" for each in report.findings)

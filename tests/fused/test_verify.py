@@ -476,3 +476,12 @@ def test_a_row_of_zeros_finds_a_lost_epsilon_only_where_the_reference_has_one():
     for function in (bare, F.normalize, torch.linalg.inv, torch.linalg.slogdet):
         report = verified(function, function, (x,))
         assert report.verdict != "bug" and "a row of zeros" not in str(report)
+
+
+def test_a_nan_in_another_true_result_hides_no_lost_epsilon():
+    def normalised(x, epsilon=1e-8):
+        norm = x.norm(dim=-1, keepdim=True)
+        return x / (norm + epsilon), x.amax(-1, True) / norm
+
+    x = torch.randn(8, 64, generator=torch.manual_seed(0))
+    assert "a row of zeros" in str(verified(partial(normalised, epsilon=0), normalised, (x,)))

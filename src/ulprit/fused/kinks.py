@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -76,11 +76,21 @@ class _Sides:
         reach = 2 * np.where(is_rare, largest.max(initial=0), np.where(has_many, largest, 0))
         valid = np.clip(jump, np.minimum(low, -reach) - rounding, np.maximum(high, reach) + rounding)
         valid = np.where(largest > 0, valid, 0)
-        for axes in [*((axis,) for axis in range(jump.ndim)), tuple(range(jump.ndim))]:
-            size = np.abs(jumps).sum(tuple(1 + each for each in axes), keepdims=True).max(0)
-            is_shared_out = np.abs(jumps.sum(tuple(1 + each for each in axes), keepdims=True)).max(0) <= JUMP * size
+        for axes, size, is_shared_out in self._lines():
             valid = np.where(is_shared_out & (np.abs(valid.sum(axes, keepdims=True)) > math.sqrt(u) * size), 0, valid)
         return valid
+
+    def adds_up(self, jump: Array, u: float) -> bool:
+        """Whether a result's jump sums to zero along each axis where all sides do. Single lines may do so by chance."""
+        sums = [(np.abs(jump.sum(axes, keepdims=True)), size) for axes, size, lines in self._lines() if lines.all()]
+        return bool(sums) and all(np.all(own <= math.sqrt(u) * size.max()) for own, size in sums)
+
+    def _lines(self) -> Iterator[tuple[tuple[int, ...], Array, Array]]:
+        """For each axis, and for the whole: the size of the sides' jumps along it, and where they sum to zero."""
+        for axes in [*((axis,) for axis in range(self.true.ndim)), tuple(range(self.true.ndim))]:
+            along = tuple(1 + each for each in axes)
+            size = np.abs(self._jumps).sum(along, keepdims=True).max(0)
+            yield axes, size, np.abs(self._jumps.sum(along, keepdims=True)).max(0) <= JUMP * size
 
 
 def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
@@ -125,17 +135,19 @@ def with_subgradients(
     outcome = judge(outputs)
     if not outcome.judgement.problems or any(each.kind is Kind.WRONG_METADATA for each in outcome.judgement.problems):
         return outcome
-    mended, open_ended, is_mended = list(outputs[:-count]), set(), False
+    mended, open_ended, is_mended, adds_up = list(outputs[:-count]), set(), False, False
     for output, sides in zip(outputs[-count:], _kinks(evaluate, count), strict=True):
         if (got := output.value) is None:
             mended.append(output)
             continue
-        lawful = sides.nearest(finite(np.real(widen(got) - sides.true)), (format_of(got.dtype) or FLOAT32).u)
+        jump, u = finite(np.real(widen(got) - sides.true)), (format_of(got.dtype) or FLOAT32).u
+        lawful = sides.nearest(jump, u)
         mended.append(replace(output, value=np.where(lawful != 0, (widen(got) - lawful).astype(got.dtype), got)))
         is_mended = is_mended or bool(lawful.any())
         if sides.is_open_ended:
             open_ended.add(output.name)
-    if not is_mended:
+            adds_up = adds_up or sides.adds_up(jump, u)  # over sides that no run has shown
+    if not (is_mended or adds_up):
         return outcome
     outcome = judge(mended)
     if not outcome.judgement.problems:

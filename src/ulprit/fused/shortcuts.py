@@ -261,6 +261,6 @@ def _is_drawn_anew(fit: Fit, narrow: Format) -> bool | None:
 
 
 def _is_picked(fit: Fit) -> bool:
-    """Whether it only holds values of an input. The errors of a wrong pick, like a median's, are drawn anew too."""
+    """Whether it only holds an input's sizes. The errors of a wrong pick, like a median's, are drawn anew too."""
     got = fit.measure.got
-    return any(np.isin(got, each).all() for each in fit.code.inputs if each.dtype == got.dtype)
+    return any(np.isin(np.abs(got), np.abs(each)).all() for each in fit.code.inputs if each.dtype == got.dtype)

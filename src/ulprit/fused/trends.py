@@ -214,14 +214,17 @@ def jumps_together(band: Band, measure: Measure) -> bool:
     or let others win ties. An integer's jump is its distance, and a float's counts once where it is masked or kept.
     It needs enough of them for their sum to be steady, and does not hold where one rounding moves them all.
     """
-    is_integer, model, true = format_of(measure.got.dtype) is None, band.model, measure.expected
+    own_format, model, true = format_of(measure.got.dtype), band.model, measure.expected
+    usual = np.median(np.abs(true[true != 0])) if own_format and np.any(true) else 0.0  # a tail may vanish far below it
 
     def jumps(values: Array) -> Array:
         own, other = np.abs(values), np.abs(true)
-        return distance(values, true) if is_integer else np.maximum(own, other) > MASKING * np.minimum(own, other)
+        if own_format is None:
+            return distance(values, true)
+        return np.asarray(np.maximum(own, other) > MASKING * np.minimum(own, other) + own_format.u * usual)
 
     found = jumps(widen(measure.got))
-    if not (is_integer or band.may_jump) or np.count_nonzero(found) < ENOUGH_ELEMENTS:
+    if not (own_format is None or band.may_jump) or np.count_nonzero(found) < ENOUGH_ELEMENTS:
         return False
     runs = (kind(model, run) for run in range(1, REALLY_ROUNDED + 1) for kind in (Biased, Scattered))
     with suppress(NoJudgement):

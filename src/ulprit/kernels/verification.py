@@ -432,10 +432,13 @@ class Verification:
                 reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
                 if not self._refusal_of_the_reference(trial.arguments):
                     true = stated(reference, self._new_args(trial.arguments)).evaluate(Noise(Model(), 0))
-                    has_nan = any(each is not None and np.isnan(each).any() for each in true)  # a kernel may spread it
-                    if not has_nan and any(
-                        np.any(_is_finite(one) > _is_finite(got)) for one, got in zip(true, results, strict=False)
-                    ):
+                    # A kernel may spread the reference's own NaN.
+                    pairs = (
+                        each
+                        for each in zip(true, results, strict=False)
+                        if each[0] is not None and not np.isnan(each[0]).any()
+                    )
+                    if any(np.any(_is_finite(one) > _is_finite(got)) for one, got in pairs):
                         yield "a row of zeros", trial
 
     def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
