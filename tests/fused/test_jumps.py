@@ -245,3 +245,12 @@ def test_shares_among_many_tied_maxima_have_to_add_up_and_no_more(width):
     x = torch.randn(64, width, generator=torch.manual_seed(0))
     for kernel, verdicts in ((lambda x: x.amax(-1), ("exact", "rounding")), (to_each, ("bug",))):
         assert ulprit.verify(kernel, lambda x: x.max(-1)[0], (x,), gradients=True, quiet=True).verdict in verdicts
+
+
+def test_a_tail_that_vanishes_is_not_masked():
+    def reference(x, w, softplus=torch.nn.functional.softplus):
+        scores = x.float() @ w.float()
+        return torch.where(scores > 20, scores, softplus(scores)).bfloat16()
+
+    args = tuple(torch.randn(2, 96, 96, generator=torch.manual_seed(0)).bfloat16())
+    ulprit.assert_correct(reference(*args, lambda scores: (1 + scores.exp()).log()), reference, args, strict=True)

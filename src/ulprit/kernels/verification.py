@@ -432,7 +432,7 @@ class Verification:
                 reference = self._flat_reference(sum(not each.name.startswith(GRADIENT) for each in outputs))
                 if not self._refusal_of_the_reference(trial.arguments):
                     true = stated(reference, self._new_args(trial.arguments)).evaluate(Noise(Model(), 0))
-                    # A kernel may spread the reference's own NaN.
+                    # A kernel may spread the reference's own NaN within a result.
                     pairs = (
                         each
                         for each in zip(true, results, strict=False)
