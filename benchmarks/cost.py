@@ -25,9 +25,9 @@ from pages import DOCS, rows_of, table, write_section
 from scoreboard import yardsticks
 
 import ulprit
-from ulprit.saved.judging import by_its_op
-from ulprit.saved.operations import Given
-from ulprit.saved.spelling import Library
+from ulprit.commands.compare.judging import by_its_op
+from ulprit.commands.compare.operations import Given
+from ulprit.commands.compare.spelling import Library
 
 PAGE = DOCS / "cost.md"
 LEAST_SECONDS = 6

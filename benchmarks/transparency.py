@@ -18,7 +18,7 @@ from pages import DOCS, rows_of, table, write_section
 from scoreboard.real_faults import is_known
 from unchanged import modes, outcomes, programs, samples, suites
 
-from ulprit.pytorch.screening import planner
+from ulprit.frontends.torch.screening import planner
 
 PAGE = DOCS / "coverage.md"
 FIRST_SEED = 100_000  # the checker was developed on lower seeds

@@ -7,8 +7,8 @@ import torch
 import ulprit
 from scoreboard.simulated import FAULTS, VARIATIONS
 from ulprit import simulator
-from ulprit.pytorch.screening import planner
-from ulprit.pytorch.watcher import watcher
+from ulprit.frontends.torch.screening import planner
+from ulprit.frontends.torch.watcher import watcher
 
 
 def _report(case, depth, opening, before=0, once=False):

@@ -11,8 +11,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ulprit
-from ulprit.tracing.format import RECORD
-from ulprit.tracing.writer import tracing
+from ulprit.session.trace.format import RECORD
+from ulprit.session.trace.writer import tracing
 
 CALLS = 10**6
 MEASURED = """

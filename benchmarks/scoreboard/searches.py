@@ -23,11 +23,11 @@ import torch
 
 from scoreboard.simulated import FAULTS, VARIATIONS
 from ulprit import simulator
-from ulprit.pytorch.qualifying.recipes import RECIPES
-from ulprit.pytorch.qualifying.tester import CaseJournal, Tester
+from ulprit.commands.qualify.cases import Case, Orders, Task
+from ulprit.commands.qualify.command import SEARCHING
+from ulprit.commands.qualify.worker.recipes import RECIPES
+from ulprit.commands.qualify.worker.tester import CaseJournal, Tester
 from ulprit.report.ledger import Tally
-from ulprit.search.cases import Case, Orders, Task
-from ulprit.search.command import SEARCHING
 
 CRASH = "crash"
 SLOWEST = 20  # seconds for one case; some simulated kernels are loops in Python
@@ -43,7 +43,7 @@ def default_search():
         started, events = time.time(), Path(folder, "events")
         settings = 0, started + 120 * SEARCHING, ["scoreboard.planted"], [], None, [], False, 1, folder, str(events)
         Path(folder, "orders").write_text(json.dumps(asdict(Orders(Task.DEVICE, [simulator.NAME], *settings))))
-        command = [sys.executable, "-m", "ulprit.pytorch.qualifying.worker", Path(folder, "orders")]
+        command = [sys.executable, "-m", "ulprit.commands.qualify.worker.main", Path(folder, "orders")]
         subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
         told = map(json.loads, events.read_text().splitlines())
         return [(each["outcome"]["case"], each["time"] - started) for each in told if "outcome" in each]

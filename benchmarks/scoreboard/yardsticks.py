@@ -3,8 +3,8 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ulprit.pytorch import hooks
-from ulprit.pytorch.schema import describe_op
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.schema import describe_op
 
 TOLERANCES = {"assert_close defaults": {}, "rtol = atol = 1e-2": {"rtol": 1e-2, "atol": 1e-2}}
 

@@ -12,29 +12,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ulprit import blind_spots
 from ulprit.containment import signals
 from ulprit.containment.failures import describe_failure
-from ulprit.errors import UsageError
+from ulprit.diagnosis.fresh_run import try_repros
+from ulprit.frontends.installed import require_a_framework, require_pytorch
 from ulprit.report.folder import Folder
-from ulprit.report.fresh_run import try_repros
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.live import Announcer
 from ulprit.report.model import Report
 from ulprit.report.publish import publish_into
 from ulprit.report.text import printable, say
+from ulprit.session import blind_spots
 from ulprit.settings import DIAGNOSIS_SECONDS, Effort, Response, Selection
-
-
-def require_pytorch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise UsageError(f"PyTorch is not installed for {sys.executable}. Install ulprit where your program runs.")
-
-
-def require_a_framework() -> None:
-    if importlib.util.find_spec("jax") is None:
-        require_pytorch()
 
 
 @contextmanager
@@ -54,8 +44,8 @@ def _watching(ledger: Ledger, selection: Selection, effort: Effort, response: Re
 
         if importlib.util.find_spec("torch") is not None:
             with blind_spots.on_failure_of("torch"):
-                watch("ulprit.pytorch.session")
-        sessions.callback(blind_spots.once_imported("jax", lambda: watch("ulprit.jaxprs.watcher")))
+                watch("ulprit.frontends.torch.session")
+        sessions.callback(blind_spots.once_imported("jax", lambda: watch("ulprit.frontends.jax.watcher")))
         yield
 
 
@@ -136,7 +126,7 @@ def register_reference(op: Any, reference: Callable[..., Any]) -> None:
     It runs on float64 copies on the CPU, and the allowance is derived from the ops that it uses.
     """
     require_pytorch()
-    from ulprit.pytorch import fallback
+    from ulprit.frontends.torch.graphs import fallback
 
     fallback.register(op, reference)
 
@@ -148,8 +138,8 @@ def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[An
     from its steps. A result that cannot be judged fails too. An imprecise one warns, or fails if `strict`.
     """
     __tracebackhide__ = True
-    from ulprit.kernels.assertion import complaint
-    from ulprit.kernels.frameworks import keeping_state
+    from ulprit.commands.verify.assertion import complaint
+    from ulprit.frontends.arrays import keeping_state
 
     with keeping_state(reference):
         verdict, text = complaint(actual, reference, args)
@@ -172,7 +162,7 @@ def batch_dependence(
     The batch is the first axis of the first array, and of all others that have its length there. The report's
     `first_divergence` names the first op responsible, or is None. `out` and `quiet` are as for `check`.
     """
-    from ulprit.tracing import batches
+    from ulprit.commands.diff import batches
 
     with _claimed(out) as folder:
         report = batches.batch_dependence(function, args, row, lambda: check(quiet=True))
@@ -200,9 +190,9 @@ def verify(
     lowest and highest valid value by position. `sizes` maps the length of an axis to others to try, and True picks
     them. `out` and `quiet` are as for `check`. A finding raises nothing.
     """
-    from ulprit.kernels.declared import Contract
-    from ulprit.kernels.frameworks import keeping_state
-    from ulprit.kernels.verification import Verification
+    from ulprit.commands.verify.declared import Contract
+    from ulprit.commands.verify.verification import Verification
+    from ulprit.frontends.arrays import keeping_state
 
     with _claimed(out) as folder, keeping_state(kernel, reference):
         contract = Contract(outputs, inplace, ranges or {})

@@ -6,8 +6,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from ulprit.commands.run.supervisor import Job, supervise
 from ulprit.errors import UsageError
-from ulprit.launch.supervisor import Job, supervise
 from ulprit.report.conclusion import conclude
 from ulprit.report.folder import BusyError, Folder
 from ulprit.report.gate import ExitCode, Gate
@@ -111,7 +111,7 @@ def compare(
 
     Without --op or --reference it describes how the results differ.
     """
-    from ulprit.saved import command
+    from ulprit.commands.compare import command
 
     with Folder(out, inputs=command.files_named([*results, *(inputs or [])], reference)) as folder:
         _conclude(command.compare(results, op, reference, inputs or [], axis, folder), folder, strict)
@@ -120,7 +120,7 @@ def compare(
 @app.command()
 def matlab() -> None:
     """Print the folder that has ulprit_compare.m, for addpath in MATLAB or Octave."""
-    print(Path(__file__).parent / "saved" / "matlab")
+    print(Path(__file__).parent / "commands" / "compare" / "matlab")
 
 
 @app.command()
@@ -132,7 +132,7 @@ def probe(
     plugins: Plugins = None,
 ) -> None:
     """Measure how a device does arithmetic: rounding, precision, summation order, errors of functions."""
-    from ulprit.probing import command
+    from ulprit.commands.probe import command
 
     with Folder(out) as folder:
         ledger = command.probe(device, plugins or [])
@@ -151,7 +151,7 @@ def diff(
 
     Exit codes: 0 no bug; 1 a bug; 2 wrong usage, or the runs could not be compared to their end.
     """
-    from ulprit.tracing import command
+    from ulprit.commands.diff import command
 
     if out.resolve() in ((each.parent if each.is_file() else each).resolve() for each in (first, second)):
         raise UsageError(f"the report would replace the one in {out}. Choose another folder with --out.")
@@ -165,7 +165,7 @@ def repeat(
     program: Program, module: Module = False, out: Out = DEFAULT_OUT, strict: Strict = False, plugins: Plugins = None
 ) -> None:
     """Does my program repeat? Runs it twice, and names the first op whose bits differ."""
-    from ulprit.tracing import command
+    from ulprit.commands.diff import command
 
     job = Job(program, module, Selection(), Effort(), Response(plugins=plugins or []), is_traced=True)
     job.validate()
@@ -207,7 +207,7 @@ def qualify(
 
     Exit codes: 0 no bug; 1 a bug; 2 wrong usage or nothing checked; 3 it was interrupted or a unit was lost.
     """
-    from ulprit.search import command
+    from ulprit.commands.qualify import command
 
     request = command.Request(devices or [], minutes, seed, plugins or [], only or [], cases or [], calls_from, earlier)
     raise typer.Exit(command.qualify(request, out, KnownFindings.read(ignore), Gate(strict)))
@@ -226,7 +226,7 @@ def report(
     min_coverage: MinCoverage = 0,
 ) -> None:
     """Show a saved report again, or merge several. The exit codes are those of run."""
-    from ulprit.search import command, results
+    from ulprit.commands.qualify import command, results
 
     gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
     files = {file.resolve(): file for file in map(report_file, folders)}

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ulprit.core.comparison import Measure
+    from ulprit.numerics.comparison import Measure
 
 
 class Word(str, Enum):

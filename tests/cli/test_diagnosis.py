@@ -79,7 +79,7 @@ def test_device_with_a_driver_gets_its_threshold_too(tmp_path, is_exclusive):
     write(tmp_path, WITH_A_DRIVER.format(is_exclusive=is_exclusive), "card.py")
     program = """
         import torch, card
-        from ulprit.pytorch.experiments import diagnostician
+        from ulprit.frontends.torch.experiments import diagnostician
 
         diagnostician.holds_a_driver = lambda: True
         torch.randn(50).to("sim").atan()

@@ -92,8 +92,8 @@ def test_a_failure_anywhere_in_the_check_of_an_op():
 
 
 def test_a_failure_anywhere_in_a_screen(monkeypatch):
-    monkeypatch.setattr("ulprit.pytorch.screening.planner.OPENING_ELEMENTS", 0)
-    monkeypatch.setattr("ulprit.pytorch.screening.planner.AUDIT_SHARE", 1e-9)
+    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.OPENING_ELEMENTS", 0)
+    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.AUDIT_SHARE", 1e-9)
     x, w = torch.randn(200, 300).to("sim"), torch.randn(300, 130).to("sim")
 
     def program():
@@ -112,7 +112,7 @@ def test_a_failure_anywhere_in_the_check_of_a_compiled_graph():
 
 def test_a_failure_anywhere_in_the_check_of_jax(monkeypatch):
     jnp = pytest.importorskip("jax.numpy")
-    from ulprit.jaxprs.primitives import DEFINITIONS
+    from ulprit.frontends.jax.primitives import DEFINITIONS
 
     monkeypatch.setitem(DEFINITIONS, "sin", DEFINITIONS["cos"])  # so that JAX looks wrong
     x = jnp.arange(8.0)
@@ -122,7 +122,7 @@ def test_a_failure_anywhere_in_the_check_of_jax(monkeypatch):
 def test_a_pass_beside_a_failure_is_no_verdict(monkeypatch):
     with ulprit.check(quiet=True) as report:
         x = torch.ones(3)
-        monkeypatch.setattr("ulprit.core.judge.Judge.__call__", lambda *args: 1 / 0)
+        monkeypatch.setattr("ulprit.judging.bounds.case.Judge.__call__", lambda *args: 1 / 0)
         x + 1
     assert (report.verdict, report.coverage.checked, Gate().exit_code(report)) == ("unchecked", 1, 2)
     assert str(report).startswith("ulprit: no verdict: ulprit itself failed at aten.add.Tensor")

@@ -11,8 +11,8 @@ from checking import checked
 
 import ulprit
 from ulprit import simulator
-from ulprit.core.judge import Judge
-from ulprit.pytorch.experiments import diagnostician
+from ulprit.frontends.torch.experiments import diagnostician
+from ulprit.judging.bounds.case import Judge
 from ulprit.simulator import faults
 
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from ulprit.core import functions
-from ulprit.core.arithmetic import Arithmetic, Sums
-from ulprit.core.ball import Ball, ball, maximum, where
-from ulprit.core.comparison import measure
-from ulprit.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, format_of
-from ulprit.core.sums import matmul, total
+from ulprit.numerics import functions
+from ulprit.numerics.arithmetic import Arithmetic, Sums
+from ulprit.numerics.ball import Ball, ball, maximum, where
+from ulprit.numerics.comparison import measure
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, format_of
+from ulprit.numerics.sums import matmul, total
 
 SOUND = Arithmetic.sound(FLOAT32)
 MODERATE = st.floats(2.0**-20, 2.0**20, width=32) | st.floats(-(2.0**20), -(2.0**-20), width=32) | st.just(0.0)

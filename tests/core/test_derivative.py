@@ -5,7 +5,7 @@ import pytest
 import torch
 from checking import accusations, checked
 
-from ulprit.core.derivative import Differentiable, wrong_derivative
+from ulprit.judging.derivative import Differentiable, wrong_derivative
 
 
 def problem(function, slope, x):

@@ -9,9 +9,9 @@ import torch
 from checking import checked
 
 import ulprit
-from ulprit.core import error_free
-from ulprit.saved.judging import by_its_op
-from ulprit.saved.operations import Given
+from ulprit.commands.compare.judging import by_its_op
+from ulprit.commands.compare.operations import Given
+from ulprit.numerics import error_free
 
 DRAWS = np.random.default_rng(0)
 A, B = DRAWS.standard_normal((2, 8, 200)) * np.exp2(DRAWS.integers(-20, 20, (2, 8, 200)))

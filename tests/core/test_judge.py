@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from ulprit.core.call import Call, Output
-from ulprit.core.functions import MP, Function
-from ulprit.core.judge import Judge
-from ulprit.core.rule import Rule
+from ulprit.judging.bounds.case import Judge
+from ulprit.numerics.functions import MP, Function
 from ulprit.rules import RULES
+from ulprit.rules.call import Call, Output
+from ulprit.rules.rule import Rule
 
 
 def judged(op, kernel, *args, rule=None):

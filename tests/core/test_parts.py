@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from checking import assert_caught, assert_sound
 
-from ulprit.core import survey
+from ulprit.judging.bounds import blockwise
 from ulprit.simulator import faults
 
 PROGRAMS = {
@@ -21,7 +21,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("op", PROGRAMS)
 def test_parts_pass_a_sound_call_and_find_the_one_wrong_element(op, monkeypatch):
-    monkeypatch.setattr(survey, "LARGEST_WHOLE", 2**10)
+    monkeypatch.setattr(blockwise, "LARGEST_WHOLE", 2**10)
     x = torch.randn(12, 10, 60, 60).to("sim")
     assert_sound(PROGRAMS[op], x)
     example = assert_caught({op: faults.wrong_tail(1, 1.5)}, PROGRAMS[op], x).example

@@ -11,8 +11,8 @@ from diagnosing import diagnosed, exit_code, only_if
 from scoreboard import reported
 from scoreboard.repros import planted_cases
 
-from ulprit.pytorch.experiments import diagnostician
-from ulprit.pytorch.experiments.source import literal
+from ulprit.frontends.torch.experiments import diagnostician
+from ulprit.frontends.torch.experiments.source import literal
 from ulprit.simulator import faults
 
 HALVED = faults.scaled(0.5)

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ulprit.core.comparison import Measure
-from ulprit.diagnosis.lab import rate_of
+from ulprit.diagnosis.experiments import rate_of
 from ulprit.diagnosis.location import describe_location
 from ulprit.diagnosis.picture import draw
 from ulprit.diagnosis.signature import describe_values
+from ulprit.numerics.comparison import Measure
 from ulprit.report import charts
 
 TRUTH = np.random.default_rng(0).standard_normal((64, 96))

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ulprit.diagnosis.experiments import Lab, Misfit, Outcome, Subject
 from ulprit.diagnosis.investigation import investigate
-from ulprit.diagnosis.lab import Lab, Misfit, Outcome, Subject
 from ulprit.diagnosis.trial import Operand, Trial
 from ulprit.diagnosis.values import own_contents
 

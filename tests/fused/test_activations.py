@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import ulprit
-from ulprit.kernels.assertion import complaint
+from ulprit.commands.verify.assertion import complaint
 
 pytestmark = pytest.mark.filterwarnings("ignore:imprecise")
 REFERENCES = {

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from checking import accusations, checked
 
 import ulprit
-from ulprit.pytorch.compiled import graph
-from ulprit.pytorch.screening import planner
+from ulprit.frontends.torch.compiled import graph
+from ulprit.frontends.torch.screening import planner
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ulprit
-from ulprit.kernels.assertion import complaint
-from ulprit.pytorch.taping.tape import Tape
+from ulprit.commands.verify.assertion import complaint
+from ulprit.frontends.torch.graphs.tape import Tape
 
 DRAWS = np.random.default_rng(0)
 STATE = [DRAWS.standard_normal(512, np.float32) * size for size in (0.02, 0.01, 0.003)]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ulprit
-from ulprit.fused import band, judge
-from ulprit.kernels import arguments, assertion, inputs, verification
+from ulprit.commands.verify import arguments, assertion, inputs, verification
+from ulprit.judging.jitter import band, case
 
 
 def twice(x):
@@ -85,11 +85,11 @@ JUDGING = [
     (assertion, "stated"),
     (band.Band, "__init__"),
     (band.Band, "settle"),
-    (judge, "trend"),
-    (judge, "_missable"),
+    (case, "trend"),
+    (case, "_missable"),
     (assertion, "narrowest"),
 ]
-ACCUSING = [(judge, "candidates"), (judge, "wrong_result"), (band.Band, "jumping")]
+ACCUSING = [(case, "candidates"), (case, "wrong_result"), (band.Band, "jumping")]
 LAUNCHING = [
     (arguments.Placed, "__init__"),
     (arguments.Placed, "broken_contracts"),

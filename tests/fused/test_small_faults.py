@@ -9,9 +9,9 @@ from scoreboard.kernels import catalogue
 from scoreboard.stepwise import stepwise_case
 
 import ulprit
-from ulprit.core.call import Output
-from ulprit.fused import band
-from ulprit.kernels.assertion import judged
+from ulprit.commands.verify.assertion import judged
+from ulprit.judging.jitter import band
+from ulprit.rules.call import Output
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SMALLEST = [(torch.float32, 1.004), (torch.float16, 1.01), (torch.bfloat16, 1.04)]

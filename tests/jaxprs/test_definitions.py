@@ -7,7 +7,7 @@ from checking import checked
 jax = pytest.importorskip("jax")
 jnp, lax, random = jax.numpy, jax.lax, jax.random
 
-from ulprit.jaxprs.judging import judged  # noqa: E402
+from ulprit.frontends.jax.judging import judged
 
 WHOLE = np.array([0, 1, -1, 7, -8, 2**31 - 1, -(2**31), 12345, 32, 31, 3], np.int32)
 TINY = np.array([1e-40, -1e-40, 0, 3e-41, -0.0, 1.2e-38, 1, -2], np.float32)
@@ -123,6 +123,6 @@ def test_only_a_long_scan_is_cut_short(monkeypatch, turns, verdict):
     def decayed(x):
         return jax.lax.scan(lambda carry, _: (carry * 0.99, None), x, length=turns)[0]
 
-    monkeypatch.setattr("ulprit.jaxprs.interpreter.SCAN_SECONDS", 0.0)
+    monkeypatch.setattr("ulprit.frontends.jax.interpreter.SCAN_SECONDS", 0.0)
     x = np.float32([1, 2, 3])
     assert judged(jax.make_jaxpr(decayed)(x), [x], [decayed(x)]).judgement.verdict == verdict

@@ -6,7 +6,7 @@ import torch
 import ulprit
 from ulprit import simulator
 from ulprit.errors import UsageError
-from ulprit.pytorch.screening import budget
+from ulprit.session import budget
 from ulprit.simulator import faults
 
 

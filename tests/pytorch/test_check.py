@@ -11,9 +11,9 @@ from torch import nn
 
 import ulprit
 from ulprit import simulator
-from ulprit.core.judge import Judge
-from ulprit.pytorch import observation
-from ulprit.pytorch.schema import describe_op
+from ulprit.frontends.torch.calls import observation
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.judging.bounds.case import Judge
 from ulprit.simulator import faults
 
 
@@ -145,7 +145,7 @@ def test_op_without_a_rule(monkeypatch, op, function, reference):
 
     monkeypatch.setattr(observation, "describe_op", without_rule)
     if reference == "replay":
-        monkeypatch.setattr("ulprit.pytorch.hooks.decomposition_of", lambda op: None)
+        monkeypatch.setattr("ulprit.frontends.torch.runtime.hooks.decomposition_of", lambda op: None)
     x = torch.randn(16, 16).to(simulator.NAME)
     sound = checked(function, x)
     assert (sound.findings, sound.coverage.references) == ([], {reference: 1})

@@ -12,10 +12,10 @@ import pytest
 import torch
 from checking import accusations, assert_caught, assert_sound, checked, checked_with
 
-from ulprit.core.rule import NoJudgement
-from ulprit.pytorch import hooks
-from ulprit.pytorch.host_state import STANDARD
-from ulprit.pytorch.observation import Observation
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.simulator import faults, variations
 
 
@@ -201,7 +201,7 @@ def test_containers_memory_limit_counts_too(monkeypatch, tmp_path):
     for name, text in {"memory.max": 2**30, "memory.current": 2**30, "memory.stat": f"inactive_file {2**28}"}.items():
         (tmp_path / name).write_text(f"{text}\n")
     files = [(tmp_path, "memory.max", "memory.current", "inactive_file")]
-    monkeypatch.setattr("ulprit.pytorch.memory_budget.CGROUPS", files)
+    monkeypatch.setattr("ulprit.session.memory.CGROUPS", files)
     [finding] = checked(torch.ones(1).expand(2**27).sum).findings
     assert finding.kind == "check-failed" and "memory" in finding.summary
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from checking import accusations, checked
 
-from ulprit.pytorch.host_state import STANDARD
-from ulprit.pytorch.metadata import ResultTypes
-from ulprit.pytorch.observation import Observation
+from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.contracts.metadata import ResultTypes
+from ulprit.frontends.torch.runtime.host_state import STANDARD
 
 aten = torch.ops.aten
 HALF, SINGLE, WHOLE = torch.ones(2, 2).bfloat16(), torch.ones(2, 2), torch.ones(2, 2, dtype=torch.int32)

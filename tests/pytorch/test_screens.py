@@ -6,7 +6,7 @@ from checking import accusations
 
 import ulprit
 from ulprit import simulator
-from ulprit.pytorch.screening import backlog, planner, screen
+from ulprit.frontends.torch.screening import backlog, planner, screen
 from ulprit.simulator import faults, variations
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from unchanged import modes, outcomes, programs
 
 import ulprit
-from ulprit.pytorch.screening import planner
+from ulprit.frontends.torch.screening import planner
 from ulprit.simulator import faults
 
 pytestmark = pytest.mark.filterwarnings("ignore")

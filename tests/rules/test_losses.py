@@ -7,9 +7,9 @@ from checking import accusations, assert_caught, checked
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ulprit.core.call import Call, Output
-from ulprit.core.judge import Judge
+from ulprit.judging.bounds.case import Judge
 from ulprit.rules import RULES
+from ulprit.rules.call import Call, Output
 from ulprit.simulator import faults
 
 REDUCTIONS = ["none", "mean", "sum"]

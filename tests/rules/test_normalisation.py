@@ -8,9 +8,9 @@ from checking import accusations, assert_caught, assert_sound, checked
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ulprit.core.call import Call, Output
-from ulprit.core.judge import Judge
+from ulprit.judging.bounds.case import Judge
 from ulprit.rules import RULES
+from ulprit.rules.call import Call, Output
 from ulprit.simulator import faults
 
 aten = torch.ops.aten

@@ -57,7 +57,7 @@ def test_zero_factors_leave_their_arguments_unread():
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("weight_shape", [(5, 40), (40,)])
 def test_linear_and_matmul_as_a_vendors_own_kernels(dtype, weight_shape, monkeypatch):
-    monkeypatch.setattr("ulprit.pytorch.watcher._is_composite", lambda op, device: False)
+    monkeypatch.setattr("ulprit.frontends.torch.watcher._is_composite", lambda op, device: False)
     x, weight = random(3, 2, 40, dtype=dtype).transpose(0, 1), random(*weight_shape, dtype=dtype)
     bias = random(5, dtype=dtype) if weight.ndim == 2 else None
     with torch.inference_mode():

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from ulprit.core.call import Call, Output
-from ulprit.core.judge import Judge
+from ulprit.judging.bounds.case import Judge
 from ulprit.rules import RULES
+from ulprit.rules.call import Call, Output
 from ulprit.rules.random.statistics import follows
 from ulprit.simulator import NAME, faults
 

@@ -8,11 +8,11 @@ from checking import accusations, assert_caught, assert_sound, checked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ulprit.core.arithmetic import Arithmetic
-from ulprit.core.call import Call, Output
-from ulprit.core.comparison import compare
-from ulprit.core.formats import FLOAT64
+from ulprit.judging.bounds.expectations import compare
+from ulprit.numerics.arithmetic import Arithmetic
+from ulprit.numerics.formats import FLOAT64
 from ulprit.rules import RULES
+from ulprit.rules.call import Call, Output
 from ulprit.rules.spatial import convolution_kernels
 from ulprit.simulator import faults
 

@@ -8,8 +8,8 @@ import pytest
 import scipy.io
 from numpy import inf, nan, pi
 
-from ulprit.saved.judging import by_its_op
-from ulprit.saved.operations import Given, operation_named
+from ulprit.commands.compare.judging import by_its_op
+from ulprit.commands.compare.operations import Given, operation_named
 
 BIG = 2**53 + 1
 

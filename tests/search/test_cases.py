@@ -6,12 +6,12 @@ import torch
 from scoreboard import real_faults
 
 from ulprit import simulator
-from ulprit.pytorch.qualifying import tester
-from ulprit.pytorch.qualifying.between import recipes_between
-from ulprit.pytorch.qualifying.large import LADDERS
-from ulprit.pytorch.qualifying.recipes import RECIPES
-from ulprit.pytorch.qualifying.schedule import Schedule, rounds
-from ulprit.search.cases import Case, Stream
+from ulprit.commands.qualify.cases import Case, Stream
+from ulprit.commands.qualify.worker import tester
+from ulprit.commands.qualify.worker.between import recipes_between
+from ulprit.commands.qualify.worker.large import LADDERS
+from ulprit.commands.qualify.worker.recipes import RECIPES
+from ulprit.commands.qualify.worker.schedule import Schedule, rounds
 from ulprit.settings import op_matches
 from ulprit.simulator import faults, variations
 

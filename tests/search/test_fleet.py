@@ -6,14 +6,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ulprit.commands.qualify import results
+from ulprit.commands.qualify.units import Search, Status, Unit, search_of
 from ulprit.report.findings import Finding, Where
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger, Tally
 from ulprit.report.model import Ending
 from ulprit.report.publish import publish
 from ulprit.report.storage import load
-from ulprit.search import results
-from ulprit.search.units import Search, Status, Unit, search_of
 from ulprit.verdicts import Kind, Verdict
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")

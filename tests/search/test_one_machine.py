@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import pytest
 from commands import ULPRIT, run, write
 
-from ulprit.search.cases import Outcome
-from ulprit.search.coverage import covered
-from ulprit.search.units import Unit
+from ulprit.commands.qualify.cases import Outcome
+from ulprit.commands.qualify.coverage import covered
+from ulprit.commands.qualify.units import Unit
 
 
 def kinds(report):

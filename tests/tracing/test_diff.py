@@ -13,13 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ulprit
 from ulprit import simulator
+from ulprit.commands.diff import command
 from ulprit.errors import UsageError
 from ulprit.report.gate import Gate
 from ulprit.report.publish import publish
+from ulprit.session.trace.fingerprints import Fingerprinter
+from ulprit.session.trace.writer import Writer
 from ulprit.simulator import faults, variations
-from ulprit.tracing import command
-from ulprit.tracing.fingerprints import Fingerprinter
-from ulprit.tracing.writer import Writer
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 X, W = torch.from_numpy(np.random.default_rng(0).standard_normal((2, 64, 64), np.float32))
@@ -503,8 +503,8 @@ def test_the_order_of_other_threads_is_no_difference(diff):
 
 
 def test_a_screened_call_is_not_called_rounding(diff, monkeypatch):
-    monkeypatch.setattr("ulprit.pytorch.screening.planner.OPENING_ELEMENTS", 0)
-    monkeypatch.setattr("ulprit.pytorch.screening.planner.AUDIT_SHARE", 1e-9)
+    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.OPENING_ELEMENTS", 0)
+    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.AUDIT_SHARE", 1e-9)
 
     def program(kernels):
         (x := X.to("sim")).exp()

@@ -9,9 +9,9 @@ import torch
 from scoreboard.differences import ulprit
 
 from ulprit import simulator
-from ulprit.probing import functions, rounding, sums
-from ulprit.probing.invariance import invariance
-from ulprit.pytorch.probed import Probed
+from ulprit.commands.probe import functions, rounding, sums
+from ulprit.commands.probe.invariance import invariance
+from ulprit.frontends.torch.probed import Probed
 from ulprit.simulator import variations
 
 SAMPLE = Path(__file__).parents[1] / "samples/probe-format-1"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ulprit.diagnosis.lab import CHECKED_ELEMENTS
+from ulprit.diagnosis.experiments import CHECKED_ELEMENTS
 from ulprit.diagnosis.trial import Operand, Trial
 
 MOST_SLOTS_TO_SPLIT = 7  # all subsets of that many are tried

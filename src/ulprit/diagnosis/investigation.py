@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ulprit.diagnosis import values
-from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab, Misfit
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Lab, Misfit
 from ulprit.diagnosis.shrink import Shrinker
 from ulprit.diagnosis.signature import lost_terms
 from ulprit.diagnosis.trial import Trial

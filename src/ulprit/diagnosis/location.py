@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
-from ulprit.core.comparison import Measure, bits_of
-from ulprit.core.formats import Array
+from ulprit.numerics.bits import bits_of
+from ulprit.numerics.comparison import Measure
+from ulprit.numerics.formats import Array
 
 # Within a faulty region, some elements come out right by chance or err by less than their allowance.
 MOSTLY = 0.5

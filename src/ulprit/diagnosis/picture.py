@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.comparison import Measure
-from ulprit.core.formats import Array, widen
+from ulprit.numerics.comparison import Measure
+from ulprit.numerics.formats import Array, widen
 from ulprit.report.diagnosis import MAP_LEVELS, ErrorMap, Picture
 
 MOST_CELLS = 64, 96

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from ulprit.diagnosis import values
 from ulprit.diagnosis.dimensions import Dimension, find_dimensions
-from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Lab
 from ulprit.diagnosis.sizes import TRIVIAL, Scan
 from ulprit.diagnosis.trial import Operand, Trial
 

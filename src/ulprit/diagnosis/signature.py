@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulprit.core.ball import distance
-from ulprit.core.comparison import Measure, bits_of
-from ulprit.core.formats import Array, format_of, widen
 from ulprit.diagnosis import values
-from ulprit.diagnosis.lab import Lab
+from ulprit.diagnosis.experiments import Lab
 from ulprit.diagnosis.trial import Trial
+from ulprit.numerics.ball import distance
+from ulprit.numerics.bits import bits_of
+from ulprit.numerics.comparison import Measure
+from ulprit.numerics.formats import Array, format_of, widen
 from ulprit.report.text import plural
 
 SAMPLED = 2048  # wrong elements

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ulprit.diagnosis.dimensions import Dimension
-from ulprit.diagnosis.lab import CHEAP_ELEMENTS, CLEAR, Lab, Outcome
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, CLEAR, Lab, Outcome
 from ulprit.diagnosis.trial import Trial
 from ulprit.diagnosis.values import NORMAL
 from ulprit.report.diagnosis import SizePoint, SizeScan

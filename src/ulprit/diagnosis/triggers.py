@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ulprit.core.formats import widen
 from ulprit.diagnosis import values
-from ulprit.diagnosis.lab import CHEAP_ELEMENTS, Lab
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Lab
 from ulprit.diagnosis.trial import HOST, Operand, Trial, row_major
+from ulprit.numerics.formats import widen
 
 REAL_TYPES = ("float16", "bfloat16", "float32", "float64")
 COMPLEX_TYPES = ("complex64", "complex128")

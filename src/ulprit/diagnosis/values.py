@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from ulprit.core.formats import Array, is_float, widen
 from ulprit.diagnosis.trial import Operand, Shape, Trial
+from ulprit.numerics.formats import Array, is_float, widen
 
 ONES = "np.ones({shape})"
 ZEROS = "np.zeros({shape})"

@@ -3,8 +3,8 @@
 import importlib
 import pkgutil
 
-from ulprit.core.rule import RULES
 from ulprit.rules import splits
+from ulprit.rules.rule import RULES
 
 __all__ = ["RULES"]
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import fft
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, floating
-from ulprit.core.formats import Array, widen
-from ulprit.core.rule import Expected, Outputs, Property, rule
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import COMPLEX_PRODUCT_STEPS, Ball, floating
+from ulprit.numerics.formats import Array, widen
 from ulprit.rules.linalg.audit import shaped
 from ulprit.rules.linalg.bounds import chain_error, roundoff, underflow_level
 from ulprit.rules.linalg.matrices import norm, peak
+from ulprit.rules.rule import Expected, Outputs, Property, rule
 
 # Libraries have butterflies for primes up to the first. Up to the second they may add the terms one by one.
 SMALL_RADIX, LARGEST_RADIX = 7, 150

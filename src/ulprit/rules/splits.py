@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.core.call import Call, is_array
-from ulprit.core.parts import Split, letters
-from ulprit.core.rule import RULES
-from ulprit.core.sums import axes_of
+from ulprit.numerics.sums import axes_of
+from ulprit.rules.call import Call, is_array
+from ulprit.rules.parts import Split, letters
 from ulprit.rules.products.suspects import suspect_lines
+from ulprit.rules.rule import RULES
 
 Splitter: TypeAlias = Callable[[Call], Sequence[Split]]
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ulprit.core.arithmetic import Sums
-from ulprit.core.ball import Ball
-from ulprit.core.comparison import BLOCK_ELEMENTS
-from ulprit.core.formats import BFLOAT16, Array, widen
-from ulprit.core.rule import NoJudgement
-from ulprit.core.sums import BAND_WIDTH, accumulation_error
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import Sums
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.bits import BLOCK_ELEMENTS
+from ulprit.numerics.formats import BFLOAT16, Array, widen
+from ulprit.numerics.sums import BAND_WIDTH, accumulation_error
 from ulprit.rules.attention.weights import CUBIC_EXP_ERROR, EXP_ULPS, Kernel, WeightedSum, Weights, current_kernel
 from ulprit.verdicts import Kind
 

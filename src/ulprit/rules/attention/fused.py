@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.ball import Ball, distance
-from ulprit.core.formats import Array, widen
-from ulprit.core.rule import Expected, NoJudgement, Outputs, Witness, rule
-from ulprit.core.sums import total
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, distance
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.sums import total
 from ulprit.rules.attention.definition import Attention, Band, causal_band
+from ulprit.rules.rule import Expected, Outputs, Witness, rule
 
 # With zero queries every key that is seen has the same weight, so none can go missing unnoticed.
 FORWARD = Witness(factors=(1, 2), zeros=(0,), matrix_unit=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.ball import Ball, concatenate
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, NoJudgement, Outputs, Witness, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, concatenate
+from ulprit.numerics.formats import Array
 from ulprit.rules.attention.definition import Attention, Band
 from ulprit.rules.attention.fused import (
     FORWARD,
@@ -21,6 +21,7 @@ from ulprit.rules.attention.fused import (
     given,
     refuse_dropout,
 )
+from ulprit.rules.rule import Expected, Outputs, Witness, rule
 
 NO_MASK, CAUSAL_FROM_THE_START, CAUSAL_FROM_THE_END = range(3)
 

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ulprit.core.ball import Ball, concatenate
-from ulprit.core.call import map_arrays
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import rsqrt
-from ulprit.core.rule import NoJudgement, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, concatenate
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import rsqrt
 from ulprit.rules.attention.weights import EXP_ULPS
+from ulprit.rules.call import map_arrays
 from ulprit.rules.products.activated import may_approximate_gelu
 from ulprit.rules.recurrent.jitter import Run, estimate
+from ulprit.rules.rule import rule
 
 PADDING_MASK = 1  # the mask type whose rows belong to the sequences of the batch
 BLOCK_ELEMENTS = 2**20

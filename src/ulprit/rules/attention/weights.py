@@ -14,10 +14,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, Sums, arithmetic, shortcut
-from ulprit.core.ball import Ball
-from ulprit.core.formats import BFLOAT16, FLOAT32, Array
-from ulprit.core.sums import BAND_WIDTH, FEW_TERMS, accumulation_error, order_decides
+from ulprit.numerics.arithmetic import Arithmetic, Sums, arithmetic, shortcut
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import BFLOAT16, FLOAT32, Array
+from ulprit.numerics.sums import BAND_WIDTH, FEW_TERMS, accumulation_error, order_decides
 from ulprit.verdicts import Cause
 
 Index: TypeAlias = "tuple[Array | slice, ...] | slice"

@@ -10,11 +10,11 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, concatenate, floating, maximum, minimum, where
-from ulprit.core.formats import Array
-from ulprit.core.functions import exp, expm1, log, tanh
-from ulprit.core.rule import NoJudgement, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, concatenate, floating, maximum, minimum, where
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import exp, expm1, log, tanh
 from ulprit.rules.elementwise.answers import beyond, binary, exactly, intermediate, pointwise, unary
 from ulprit.rules.elementwise.formulas import (
     GELU_CUBIC,
@@ -25,6 +25,7 @@ from ulprit.rules.elementwise.formulas import (
     sigmoid,
     softplus,
 )
+from ulprit.rules.rule import rule
 
 
 def _piecewise(x: Ball, condition: Ball, if_true: Ball, if_false: Ball) -> Ball:

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, distance
-from ulprit.core.formats import FLOAT32, FLOAT64, Array, DType, format_of, is_float, widen
-from ulprit.core.rule import Definition, rule
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, distance
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, DType, format_of, is_float, widen
+from ulprit.rules.rule import Definition, rule
 
 Value: TypeAlias = "Array | complex"  # a tensor in its own dtype, or a Python number
 

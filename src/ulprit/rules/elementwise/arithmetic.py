@@ -6,11 +6,10 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, ball, floating, maximum, rounded, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import atan2, cos, rsqrt, sin, sqrt, unbounded_at_complex_infinity
-from ulprit.core.rule import Property
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, ball, floating, maximum, rounded, where
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import atan2, cos, rsqrt, sin, sqrt, unbounded_at_complex_infinity
 from ulprit.rules.elementwise.answers import (
     Value,
     beyond,
@@ -24,6 +23,7 @@ from ulprit.rules.elementwise.answers import (
     wrapped,
 )
 from ulprit.rules.elementwise.formulas import power
+from ulprit.rules.rule import Property
 
 
 def _product(a: Ball, b: Ball) -> Ball:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
-from ulprit.core.ball import DIVISION_ULPS, Ball, ball, distance, overflowed, where
-from ulprit.core.formats import Array, is_float, widen
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic, shortcut
+from ulprit.numerics.ball import DIVISION_ULPS, Ball, ball, distance, overflowed, where
+from ulprit.numerics.formats import Array, is_float, widen
 from ulprit.rules.elementwise.answers import Value, exactly, flushed, nearest, pointwise, readings, stepped, unary
 from ulprit.rules.elementwise.arithmetic import divide
 

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from ulprit.core import functions
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, floating, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import MP, Function, beside_complex_one, exp, exp2, log, log1p, sin
+from ulprit.numerics import functions
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, floating, where
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import MP, Function, beside_complex_one, exp, exp2, log, log1p, sin
 from ulprit.rules.elementwise.answers import binary, pointwise, unary
 
 for _op in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erfc"):

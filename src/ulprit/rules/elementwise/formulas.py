@@ -7,10 +7,10 @@ import math
 import numpy as np
 from scipy import special
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, Operand, Radius, ball, floating, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import MP, Function, erf, exp, tanh, unbounded_at_complex_infinity
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, Operand, Radius, ball, floating, where
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import MP, Function, erf, exp, tanh, unbounded_at_complex_infinity
 from ulprit.rules.elementwise.answers import beyond
 
 GELU_CUBIC = 0.044715

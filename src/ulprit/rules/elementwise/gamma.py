@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, floating, stack
-from ulprit.core.formats import FLOAT32, Array
-from ulprit.core.functions import MP, Function, library_error
-from ulprit.core.sums import total
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, floating, stack
+from ulprit.numerics.formats import FLOAT32, Array
+from ulprit.numerics.functions import MP, Function, library_error
+from ulprit.numerics.sums import total
 from ulprit.rules.elementwise.answers import beyond, pointwise, unary
 from ulprit.rules.elementwise.special import SPECIAL_ULPS
 from ulprit.verdicts import Cause

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, ball, maximum, minimum, where
-from ulprit.core.formats import Array, format_of, is_float, widen
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, ball, maximum, minimum, where
+from ulprit.numerics.formats import Array, format_of, is_float, widen
 from ulprit.rules.elementwise.answers import (
     Value,
     common_type,

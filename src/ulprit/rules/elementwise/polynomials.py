@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, floating, rounded
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import library_error
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, floating, rounded
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import library_error
 from ulprit.rules.elementwise.answers import pointwise, stepped
 
 HIGHEST_DEGREE = 2000  # each degree is one pass over the elements

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulprit.core.ball import Ball, ball, floating, maximum, minimum, where
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, rule
-from ulprit.core.sums import total
+from ulprit.numerics.ball import Ball, ball, floating, maximum, minimum, where
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import total
 from ulprit.rules.elementwise.answers import stepped
+from ulprit.rules.rule import Expected, rule
 
 
 @dataclass(frozen=True)

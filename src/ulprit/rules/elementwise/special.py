@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball
-from ulprit.core.formats import Array
-from ulprit.core.functions import MP, Function
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import MP, Function
 from ulprit.rules.elementwise.answers import unary
 
 SPECIAL_ULPS = 16

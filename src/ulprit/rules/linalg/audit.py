@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, distance
-from ulprit.core.comparison import WrongShapeError
-from ulprit.core.formats import Array, is_float, widen
-from ulprit.core.rule import NoJudgement, Property
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, distance
+from ulprit.numerics.comparison import WrongShapeError
+from ulprit.numerics.formats import Array, is_float, widen
 from ulprit.rules.linalg.matrices import MATRIX, adjoint, identity_like, is_finite, norm, peak
+from ulprit.rules.rule import Property
 from ulprit.verdicts import Kind
 
 SINGULAR = "the matrix is singular to working precision or the result overflows, so nothing is promised"

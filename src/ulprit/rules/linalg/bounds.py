@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import REFERENCE_U, Arithmetic, Sums, arithmetic
-from ulprit.core.formats import FLOAT32, FLOAT64, Array
-from ulprit.core.sums import BAND_WIDTH
+from ulprit.numerics.arithmetic import REFERENCE_U, Arithmetic, Sums, arithmetic
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array
+from ulprit.numerics.sums import BAND_WIDTH
 from ulprit.rules.linalg.matrices import divisor, peak, singular_values
 
 # Besides its sum, an element goes through a division or a square root, of up to 3 ULP.

@@ -7,14 +7,14 @@ import math
 import numpy as np
 from scipy import linalg
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
-from ulprit.core.ball import Ball
-from ulprit.core.formats import Array, widen
-from ulprit.core.rule import Expected, Outputs, rule
-from ulprit.core.sums import contract
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic, shortcut
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.sums import contract
 from ulprit.rules.linalg.audit import Audit
 from ulprit.rules.linalg.bounds import drift, roundoff, scatter, spread, underflow_level
 from ulprit.rules.linalg.matrices import peak
+from ulprit.rules.rule import Expected, Outputs, rule
 from ulprit.verdicts import Cause
 
 # Kernels halve A until its 1-norm is between these two, and then evaluate a polynomial or a Padé quotient.

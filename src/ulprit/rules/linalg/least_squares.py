@@ -10,14 +10,15 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.formats import Array, widen
-from ulprit.core.rule import NoJudgement, Outputs, Property, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.formats import Array, widen
 from ulprit.rules.linalg.audit import Audit, Test, holds, shaped, small_columns
 from ulprit.rules.linalg.bounds import QR_SWEEPS, chain_error, iteration_error, reflection_error, underflow_level
 from ulprit.rules.linalg.lu import is_vector_case
 from ulprit.rules.linalg.matrices import MATRIX, adjoint, divisor, is_finite, mirrored, norm, peak, transposed
 from ulprit.rules.linalg.spectra import perturbation
+from ulprit.rules.rule import Outputs, Property, rule
 
 # Pivoted QR only estimates singular values, usually within this factor times √n.
 RANK_ESTIMATE = 10

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import linalg
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, rounded
-from ulprit.core.formats import Array
-from ulprit.core.functions import log
-from ulprit.core.rule import Expected, NoJudgement, Outputs, Property, rule
-from ulprit.core.sums import total
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import COMPLEX_PRODUCT_STEPS, Ball, rounded
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import log
+from ulprit.numerics.sums import total
 from ulprit.rules.linalg.audit import Audit, Test, holds, is_triangular, shaped
 from ulprit.rules.linalg.bounds import may_break_down, scatter, spread
 from ulprit.rules.linalg.matrices import (
@@ -33,6 +33,7 @@ from ulprit.rules.linalg.matrices import (
 )
 from ulprit.rules.linalg.residuals import factorises, residual_tests, solves
 from ulprit.rules.linalg.substitution import excuse_breakdown
+from ulprit.rules.rule import Expected, Outputs, Property, rule
 from ulprit.verdicts import Kind
 
 

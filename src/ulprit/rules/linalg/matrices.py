@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.formats import FLOAT64, Array
+from ulprit.numerics.formats import FLOAT64, Array
 
 MATRIX = (-2, -1)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.formats import Array
-from ulprit.core.rule import Outputs, Property, rule
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.formats import Array
 from ulprit.rules.linalg.audit import Audit, Test, holds, is_orthonormal, is_triangular, shaped, small_columns
 from ulprit.rules.linalg.bounds import reflection_error, underflow_level
 from ulprit.rules.linalg.matrices import adjoint, diagonal, divisor, norm, peak, triangle
+from ulprit.rules.rule import Outputs, Property, rule
 
 REFLECTORS_AT_ONCE = 32
 

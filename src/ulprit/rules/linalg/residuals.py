@@ -8,10 +8,10 @@ from functools import reduce
 import numpy as np
 from scipy import linalg
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.error_shape import EVEN_SPREAD
-from ulprit.core.formats import FLOAT16, FLOAT32, TF32, Array
-from ulprit.core.sums import BAND_WIDTH
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.error_shape import EVEN_SPREAD
+from ulprit.numerics.formats import FLOAT16, FLOAT32, TF32, Array
+from ulprit.numerics.sums import BAND_WIDTH
 from ulprit.rules.linalg.audit import Test
 from ulprit.rules.linalg.bounds import chain_error, drift, scatter, spread
 from ulprit.rules.linalg.matrices import MATRIX, diagonal, divisor, each_matrix, identity_like, is_finite, norm, peak

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg
 
-from ulprit.core.formats import Array
-from ulprit.core.rule import NoJudgement, Outputs, Property, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.formats import Array
 from ulprit.rules.linalg.audit import Audit, Test, holds, is_orthonormal, shaped, small_columns
 from ulprit.rules.linalg.bounds import QR_SWEEPS, iteration_error, underflow_level
 from ulprit.rules.linalg.matrices import (
@@ -20,6 +20,7 @@ from ulprit.rules.linalg.matrices import (
     singular_values,
     transposed,
 )
+from ulprit.rules.rule import Outputs, Property, rule
 
 PROBED_EIGENVALUES = 8  # each probe is an SVD
 

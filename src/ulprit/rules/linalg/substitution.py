@@ -7,12 +7,12 @@ from functools import reduce
 
 import numpy as np
 
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, Outputs, Property, rule
+from ulprit.numerics.formats import Array
 from ulprit.rules.linalg.audit import Audit, shaped
 from ulprit.rules.linalg.bounds import may_break_down
 from ulprit.rules.linalg.matrices import adjoint, diagonal, identity_like, is_finite, peak, transposed, triangle
 from ulprit.rules.linalg.residuals import solves
+from ulprit.rules.rule import Expected, Outputs, Property, rule
 
 
 def excuse_breakdown(audit: Audit, factors: Sequence[Array], x: Array, b: Array) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, Outputs, Property, rule
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import Array
 from ulprit.rules.linalg.audit import Audit, Test, holds, is_triangular, shaped
 from ulprit.rules.linalg.bounds import chain_error, may_break_down, spread, underflow_level
 from ulprit.rules.linalg.matrices import adjoint, diagonal, is_finite, mirrored, peak, transposed
 from ulprit.rules.linalg.residuals import factorises, triangular_inverse
 from ulprit.rules.linalg.substitution import audit_solve, cholesky_audit
+from ulprit.rules.rule import Expected, Outputs, Property, rule
 
 
 def _definiteness(a: Array, order: int) -> float:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, ball, maximum, where
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, NoJudgement, Outputs, Witness, rule
-from ulprit.core.sums import Axes, accumulate
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, ball, maximum, where
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import Axes, accumulate
 from ulprit.rules.losses.reduction import MEAN, NONE, reduced
 from ulprit.rules.reductions.blocks import Formula, itself, squeezed, total_of
+from ulprit.rules.rule import Expected, Outputs, Witness, rule
 from ulprit.verdicts import Kind
 
 

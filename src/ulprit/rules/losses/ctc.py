@@ -16,11 +16,12 @@ from typing import TypeAlias
 import numpy as np
 from scipy.special import logsumexp
 
-from ulprit.core.ball import Ball, rounded, stack, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import exp, log
-from ulprit.core.rule import Expected, NoJudgement, rule
-from ulprit.core.sums import accumulate, accumulation_error
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, rounded, stack, where
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import exp, log
+from ulprit.numerics.sums import accumulate, accumulation_error
+from ulprit.rules.rule import Expected, rule
 from ulprit.verdicts import Kind
 
 Lengths: TypeAlias = "Sequence[int] | Array"

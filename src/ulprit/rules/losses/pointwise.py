@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, floating, maximum, minimum, where
-from ulprit.core.formats import Array
-from ulprit.core.functions import log, log1p
-from ulprit.core.rule import Witness, rule
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, floating, maximum, minimum, where
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import log, log1p
 from ulprit.rules.elementwise.formulas import sigmoid, softplus
 from ulprit.rules.losses.reduction import gradient, reduced
 from ulprit.rules.reductions.moments import squared_size
+from ulprit.rules.rule import Witness, rule
 from ulprit.verdicts import Cause
 
 DIFFERENCES = Witness(factors=(0,), zeros=(1,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulprit.core.ball import Ball
+from ulprit.numerics.ball import Ball
 from ulprit.rules.reductions.blocks import Formula, Source, blockwise, count_of, squeezed, total_of
 
 NONE, MEAN, SUM = range(3)  # the values of `reduction`

@@ -7,9 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.comparison import WrongShapeError, same_bits
-from ulprit.core.formats import FLOAT32, Array, DType, Format, format_of, is_float, widen
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.bits import same_bits
+from ulprit.numerics.comparison import WrongShapeError
+from ulprit.numerics.formats import FLOAT32, Array, DType, Format, format_of, is_float, widen
 from ulprit.verdicts import Cause
 
 Scalar: TypeAlias = "Array | complex"

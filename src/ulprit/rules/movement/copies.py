@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulprit.core.ball import Ball, floating
-from ulprit.core.formats import Array
-from ulprit.core.rule import Outputs, rule
+from ulprit.numerics.ball import Ball, floating
+from ulprit.numerics.formats import Array
 from ulprit.rules.elementwise.answers import readings
 from ulprit.rules.movement.conversion import Scalar, constant, converted, filled, same
+from ulprit.rules.rule import Outputs, rule
 
 
 @rule("clone", "_lazy_clone", "_pin_memory", "alias_copy", "detach_copy", "lift", "lift_fresh_copy")

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.ball import Ball, ball, where
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, NoJudgement, Outputs, Witness, rule
-from ulprit.core.sums import contract
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, ball, where
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import contract
 from ulprit.rules.movement.conversion import native, require_shape, same
 from ulprit.rules.movement.groups import Groups, Targets, Updated
 from ulprit.rules.reductions.norms import renorm
+from ulprit.rules.rule import Expected, Outputs, Witness, rule
 from ulprit.verdicts import Kind
 
 FIRST_IS_SUMMED = Witness(factors=(0,))

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.core.formats import Array
-from ulprit.core.rule import Outputs, rule
+from ulprit.numerics.formats import Array
 from ulprit.rules.movement.conversion import Scalar, filled
+from ulprit.rules.rule import Outputs, rule
 
 Indices: TypeAlias = "Sequence[Array | None]"
 

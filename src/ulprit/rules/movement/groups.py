@@ -10,13 +10,14 @@ from typing import TypeAlias
 import numpy as np
 from scipy import sparse
 
-from ulprit.core.arithmetic import Sums, arithmetic
-from ulprit.core.ball import COMPLEX_PRODUCT_STEPS, Ball, ball, rounded
-from ulprit.core.comparison import measure, same_bits
-from ulprit.core.formats import Array, format_of
-from ulprit.core.rule import Property
-from ulprit.core.sums import accumulate
+from ulprit.numerics.arithmetic import Sums, arithmetic
+from ulprit.numerics.ball import COMPLEX_PRODUCT_STEPS, Ball, ball, rounded
+from ulprit.numerics.bits import same_bits
+from ulprit.numerics.comparison import measure
+from ulprit.numerics.formats import Array, format_of
+from ulprit.numerics.sums import accumulate
 from ulprit.rules.movement.conversion import require_shape, same
+from ulprit.rules.rule import Property
 
 Updated: TypeAlias = "Ball | Array | tuple[Array, Property]"
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from ulprit.core.formats import Array, DType, widen
-from ulprit.core.rule import Outputs, rule
+from ulprit.numerics.formats import Array, DType, widen
 from ulprit.rules.movement.conversion import Scalar, converted, filled, require_shape
+from ulprit.rules.rule import Outputs, rule
 
 
 def moves(move: Callable[..., Any], *ops: str) -> None:

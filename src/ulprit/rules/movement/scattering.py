@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulprit.core.ball import Ball, ball, concatenate
-from ulprit.core.formats import Array, is_float
-from ulprit.core.rule import Outputs, Witness, rule
+from ulprit.numerics.ball import Ball, ball, concatenate
+from ulprit.numerics.formats import Array, is_float
 from ulprit.rules.movement.conversion import Scalar, filled, native, nearest
 from ulprit.rules.movement.gathering import Indices, along, clamped, is_mask
 from ulprit.rules.movement.groups import Groups, Targets, Updated
 from ulprit.rules.movement.rearranging import unfolded
+from ulprit.rules.rule import Outputs, Witness, rule
 
 SOURCE_THIRD = Witness(factors=(2,), addends=(0,))
 SOURCE_FOURTH = Witness(factors=(3,), addends=(0,))

@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from ulprit.core.ball import Ball, ball, concatenate, where
-from ulprit.core.formats import Array
-from ulprit.core.rule import NoJudgement, Witness, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, ball, concatenate, where
+from ulprit.numerics.formats import Array
 from ulprit.rules.movement.conversion import same
 from ulprit.rules.movement.groups import Groups
+from ulprit.rules.rule import Witness, rule
 from ulprit.verdicts import Kind
 
 EMPTY = {"sum": 0.0, "mean": math.nan, "prod": 1.0, "max": -math.inf, "min": math.inf}

@@ -8,13 +8,14 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, Operand, ball, floating, maximum
-from ulprit.core.formats import Array, is_float
-from ulprit.core.functions import Function, cos, sqrt
-from ulprit.core.rule import NoJudgement, Outputs, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, Operand, ball, floating, maximum
+from ulprit.numerics.formats import Array, is_float
+from ulprit.numerics.functions import Function, cos, sqrt
 from ulprit.rules.movement.conversion import nearest, require_shape
 from ulprit.rules.reductions.norms import POW_ULPS
+from ulprit.rules.rule import Outputs, rule
 from ulprit.verdicts import Kind
 
 _bessel_i0 = Function(special.i0, 16)  # an exponential times a series; CUDA documents 6

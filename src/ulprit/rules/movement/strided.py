@@ -7,10 +7,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.core.formats import Array
-from ulprit.core.rule import NoJudgement, Outputs, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.formats import Array
 from ulprit.rules.movement.conversion import nearest, require_shape
 from ulprit.rules.movement.groups import Targets
+from ulprit.rules.rule import Outputs, rule
 from ulprit.verdicts import Kind
 
 Layout: TypeAlias = "tuple[Sequence[int], int]"  # strides and offset, in elements

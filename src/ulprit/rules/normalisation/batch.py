@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, ball, distance, floating, where
-from ulprit.core.formats import BFLOAT16, Array, widen
-from ulprit.core.rule import Expected, Outputs, Witness, rule
-from ulprit.core.sums import total
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, ball, distance, floating, where
+from ulprit.numerics.formats import BFLOAT16, Array, widen
+from ulprit.numerics.sums import total
 from ulprit.rules.normalisation.standardise import (
     ONE,
     Backward,
@@ -27,6 +26,7 @@ from ulprit.rules.normalisation.standardise import (
 )
 from ulprit.rules.reductions.blocks import blockwise
 from ulprit.rules.reductions.moments import Moments, moments
+from ulprit.rules.rule import Expected, Outputs, Witness, rule
 
 ACROSS = (0, 2)
 SAMPLED_CHANNELS = 4

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic
-from ulprit.core.ball import Ball, ball, floating
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, Outputs, Witness, rule
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic
+from ulprit.numerics.ball import Ball, ball, floating
+from ulprit.numerics.formats import Array
 from ulprit.rules.normalisation.standardise import (
     ZERO,
     Backward,
@@ -23,6 +22,7 @@ from ulprit.rules.normalisation.standardise import (
 from ulprit.rules.reductions.blocks import Source, mean_of, total_of
 from ulprit.rules.reductions.moments import moments, squared_size
 from ulprit.rules.reductions.norms import norm_of, other_axes
+from ulprit.rules.rule import Expected, Outputs, Witness, rule
 
 
 def _rows(shape: Sequence[int], normalized_shape: Sequence[int]) -> tuple[int, int]:

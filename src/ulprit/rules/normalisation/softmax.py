@@ -11,14 +11,14 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, floating, overflowed, rounded, where
-from ulprit.core.formats import Array
-from ulprit.core.functions import exp, log
-from ulprit.core.rule import Outputs, Witness, rule
-from ulprit.core.sums import Axes, accumulation_error, axes_of, total
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, floating, overflowed, rounded, where
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import exp, log
+from ulprit.numerics.sums import Axes, accumulation_error, axes_of, total
 from ulprit.rules.reductions.blocks import Source, blockwise, squeezed, total_of
 from ulprit.rules.reductions.totals import positions
+from ulprit.rules.rule import Outputs, Witness, rule
 
 
 def _peak(x: Ball, axes: Axes) -> Array:

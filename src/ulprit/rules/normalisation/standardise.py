@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import DIVISION_ULPS, Ball, ball, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import Function, sqrt
-from ulprit.core.rule import Expected, Outputs
-from ulprit.core.sums import Axes, axes_of, finite_sizes
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import DIVISION_ULPS, Ball, ball, where
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import Function, sqrt
+from ulprit.numerics.sums import Axes, axes_of, finite_sizes
 from ulprit.rules.reductions.blocks import Source, blockwise, count_of, itself, total_of
 from ulprit.rules.reductions.moments import takes_one_pass
+from ulprit.rules.rule import Expected, Outputs
 
 ZERO, ONE = Ball(np.zeros(())), Ball(np.ones(()))
 

@@ -13,12 +13,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic
-from ulprit.core.ball import Ball, ball, maximum
-from ulprit.core.formats import Array
-from ulprit.core.functions import sqrt
-from ulprit.core.rule import Expected, rule
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic
+from ulprit.numerics.ball import Ball, ball, maximum
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import sqrt
 from ulprit.rules.elementwise.formulas import power
+from ulprit.rules.rule import Expected, rule
 
 Setting: TypeAlias = "float | Array"  # a number, or a tensor with one element
 Step: TypeAlias = Callable[..., list[Expected]]

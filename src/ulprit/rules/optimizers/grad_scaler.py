@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.ball import Ball, ball
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, rule
+from ulprit.numerics.ball import Ball, ball
+from ulprit.numerics.formats import Array
+from ulprit.rules.rule import Expected, rule
 
 
 @rule("_amp_foreach_non_finite_check_and_unscale")  # not tensor by tensor, because they share one flag

@@ -1,1 +1,1 @@
-"""Matrix and vector products. `ulprit.core.sums.contract` gives the bound."""
+"""Matrix and vector products. `ulprit.numerics.sums.contract` gives the bound."""

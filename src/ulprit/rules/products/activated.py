@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ulprit.core.arithmetic import Sums, arithmetic, shortcut
-from ulprit.core.ball import Ball, maximum
-from ulprit.core.rule import rule
+from ulprit.numerics.arithmetic import Sums, arithmetic, shortcut
+from ulprit.numerics.ball import Ball, maximum
 from ulprit.rules.elementwise.formulas import gelu
 from ulprit.rules.products.dense import PRODUCT_WITH_ADDEND, product_with_addend
+from ulprit.rules.rule import rule
 from ulprit.verdicts import Cause
 
 

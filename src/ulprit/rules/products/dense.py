@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.arithmetic import Sums, arithmetic
-from ulprit.core.ball import Ball, ball, stack
-from ulprit.core.formats import Array
-from ulprit.core.rule import Outputs, Witness, rule
-from ulprit.core.sums import BAND_WIDTH, FEW_TERMS, accumulation_error, contract, finite_sizes, matmul, total
+from ulprit.numerics.arithmetic import Sums, arithmetic
+from ulprit.numerics.ball import Ball, ball, stack
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import BAND_WIDTH, FEW_TERMS, accumulation_error, contract, finite_sizes, matmul, total
+from ulprit.rules.rule import Outputs, Witness, rule
 
 PRODUCT = Witness(factors=(0, 1), matrix_unit=True)
 PRODUCT_WITH_ADDEND = Witness(factors=(1, 2), addends=(0,), matrix_unit=True)

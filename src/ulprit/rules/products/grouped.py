@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.ball import Ball, concatenate, stack
-from ulprit.core.formats import Array
-from ulprit.core.rule import NoJudgement, rule
-from ulprit.core.sums import matmul
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, concatenate, stack
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import matmul
 from ulprit.rules.products.dense import PRODUCT
 from ulprit.rules.products.quantised import float8_product, refuse_result_scale
+from ulprit.rules.rule import rule
 
 ALL = slice(None)
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.arithmetic import Sums, arithmetic, shortcut
-from ulprit.core.ball import Ball, ball, distance, floating, stack
-from ulprit.core.formats import FLOAT32, Array, format_of, widen
-from ulprit.core.rule import NoJudgement, Outputs, Witness, rule
-from ulprit.core.sums import BAND_WIDTH, matmul, total
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import Sums, arithmetic, shortcut
+from ulprit.numerics.ball import Ball, ball, distance, floating, stack
+from ulprit.numerics.formats import FLOAT32, Array, format_of, widen
+from ulprit.numerics.sums import BAND_WIDTH, matmul, total
 from ulprit.rules.products.dense import scaled_sum
+from ulprit.rules.rule import Outputs, Witness, rule
 from ulprit.verdicts import Cause
 
 FLOAT8_ALIGNMENT = 2.0**-13  # what Ada's and Hopper's tensor cores keep of a term, relative to the running sum

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.call import Call
-from ulprit.core.formats import Array, is_float
-from ulprit.core.parts import Cuts
+from ulprit.numerics.formats import Array, is_float
+from ulprit.rules.call import Call
+from ulprit.rules.parts import Cuts
 
 VECTORS = 2
 SUSPECTS = 2  # rows, and as many columns

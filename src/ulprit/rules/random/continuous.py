@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import special
 
-from ulprit.core.ball import Ball
-from ulprit.core.formats import FLOAT64, Array, format_of, widen
-from ulprit.core.rule import Expected, Outputs, Property, rule
-from ulprit.core.sums import total
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import FLOAT64, Array, format_of, widen
+from ulprit.numerics.sums import total
 from ulprit.rules.movement.conversion import require_shape
 from ulprit.rules.movement.copies import shape_given
 from ulprit.rules.random.statistics import Parameter, blur, follows, within
+from ulprit.rules.rule import Expected, Outputs, Property, rule
 
 # Tails are cut where one draw in 10²³ lies beyond, so that no tensor that fits in memory has a sound draw there.
 TAIL = 53.0  # the exponent of that probability

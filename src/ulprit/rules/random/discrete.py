@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ulprit.core.formats import FLOAT32, FLOAT64, Array, format_of, widen
-from ulprit.core.rule import Expected, NoJudgement, Outputs, Property, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, format_of, widen
 from ulprit.rules.movement.conversion import native, nearest, require_shape
 from ulprit.rules.random.continuous import TAIL
 from ulprit.rules.random.statistics import FEWEST_DRAWS, Parameter, blur, follows, share, within
+from ulprit.rules.rule import Expected, Outputs, Property, rule
 from ulprit.verdicts import Kind
 
 # Below this range PyTorch takes the remainder of a 32-bit word, and above it that of a 64-bit one.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.ball import Ball, ball, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.rule import Expected, Outputs, rule
+from ulprit.numerics.ball import Ball, ball, where
+from ulprit.numerics.formats import Array, widen
 from ulprit.rules.movement.conversion import require_shape
 from ulprit.rules.random.discrete import coin_flips
 from ulprit.rules.random.statistics import blur, follows, within
+from ulprit.rules.rule import Expected, Outputs, rule
 
 
 @rule("native_dropout_backward", "_masked_scale", elementwise=True)

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.core.ball import Ball
-from ulprit.core.formats import FLOAT32, FLOAT64, Array, format_of
-from ulprit.core.rule import Property
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, format_of
 from ulprit.rules.movement.conversion import native, nearest
+from ulprit.rules.rule import Property
 
 Parameter: TypeAlias = "Array | float"
 

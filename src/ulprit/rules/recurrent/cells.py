@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.ball import Ball, concatenate
-from ulprit.core.functions import tanh
-from ulprit.core.rule import rule
-from ulprit.core.sums import total
+from ulprit.numerics.ball import Ball, concatenate
+from ulprit.numerics.functions import tanh
+from ulprit.numerics.sums import total
 from ulprit.rules.elementwise.formulas import sigmoid
+from ulprit.rules.rule import rule
 
 
 def _gates(x: Ball, count: int, bias: Ball | None = None) -> list[Ball]:

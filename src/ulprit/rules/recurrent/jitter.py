@@ -15,11 +15,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, Sums, arithmetic, shortcut
-from ulprit.core.ball import Ball
-from ulprit.core.formats import BFLOAT16, FLOAT32, TF32, Array
-from ulprit.core.rule import NoJudgement
-from ulprit.core.sums import BAND_WIDTH
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import Arithmetic, Sums, arithmetic, shortcut
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import BFLOAT16, FLOAT32, TF32, Array
+from ulprit.numerics.sums import BAND_WIDTH
 from ulprit.verdicts import Cause, Kind
 
 FIRST_RUNS, CAREFUL_RUNS = 3, 8

@@ -9,7 +9,7 @@ from enum import IntEnum
 import numpy as np
 from scipy.special import expit
 
-from ulprit.core.formats import Array
+from ulprit.numerics.formats import Array
 from ulprit.rules.recurrent.jitter import Run
 
 

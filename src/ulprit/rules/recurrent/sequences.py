@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball
-from ulprit.core.formats import Array, widen
-from ulprit.core.rule import NoJudgement, Outputs, rule
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import Array, widen
 from ulprit.rules.recurrent.jitter import estimate
 from ulprit.rules.recurrent.network import Cell, Network
+from ulprit.rules.rule import Outputs, rule
 
 
 @dataclass(frozen=True)

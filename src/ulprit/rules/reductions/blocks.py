@@ -12,11 +12,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import OVERFLOWN, Ball, ball, distance, rounded
-from ulprit.core.comparison import BLOCK_ELEMENTS
-from ulprit.core.formats import Array
-from ulprit.core.sums import Axes, accumulation_error, axes_of, count_along, total
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import OVERFLOWN, Ball, ball, distance, rounded
+from ulprit.numerics.bits import BLOCK_ELEMENTS
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import Axes, accumulation_error, axes_of, count_along, total
 
 Source: TypeAlias = "Ball | Array"
 Formula: TypeAlias = "Callable[..., Ball]"
@@ -93,7 +93,7 @@ def count_of(operands: Sequence[Source], axes: Axes) -> int:
 
 
 def total_of(term: Formula, operands: Sequence[Source], axes: Axes = None, in_place: bool = False) -> Ball:
-    """The sum of `term(*operands)`, with the bound of `ulprit.core.sums.total`.
+    """The sum of `term(*operands)`, with the bound of `ulprit.numerics.sums.total`.
 
     There is no bound where finite terms overflow float64, since another order may not.
     """

@@ -7,14 +7,14 @@ import math
 import numpy as np
 from scipy.spatial.distance import cdist as pairwise
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
-from ulprit.core.ball import Ball, rounded, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import sqrt
-from ulprit.core.rule import Outputs, Witness, rule
-from ulprit.core.sums import accumulation_error
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic, shortcut
+from ulprit.numerics.ball import Ball, rounded, where
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import sqrt
+from ulprit.numerics.sums import accumulation_error
 from ulprit.rules.reductions.blocks import total_of
 from ulprit.rules.reductions.norms import norm_of, size_to_the
+from ulprit.rules.rule import Outputs, Witness, rule
 
 NEVER_BY_PRODUCT = 2  # the compute_mode "donot_use_mm_for_euclid_dist"
 DISTANCES = Witness(factors=(0, 1), matrix_unit=True)

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.formats import Array, is_float, widen
-from ulprit.core.rule import NoJudgement, Outputs, rule
-from ulprit.core.sums import Axes, axes_of
+from ulprit.errors import NoJudgement
+from ulprit.numerics.formats import Array, is_float, widen
+from ulprit.numerics.sums import Axes, axes_of
 from ulprit.rules.reductions.totals import positions
+from ulprit.rules.rule import Outputs, rule
 
 
 def _ordered(x: Array) -> Array:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulprit.core.arithmetic import Sums, arithmetic, shortcut
-from ulprit.core.ball import Ball, floating
-from ulprit.core.formats import Array
-from ulprit.core.functions import sqrt
-from ulprit.core.rule import rule
-from ulprit.core.sums import BAND_WIDTH, Axes
+from ulprit.numerics.arithmetic import Sums, arithmetic, shortcut
+from ulprit.numerics.ball import Ball, floating
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import sqrt
+from ulprit.numerics.sums import BAND_WIDTH, Axes
 from ulprit.rules.reductions.blocks import Source, count_of, mean_of, squeezed, total_of
+from ulprit.rules.rule import rule
 
 
 def squared_size(x: Ball) -> Ball:

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
-from ulprit.core.ball import Ball, ball, floating, where
-from ulprit.core.formats import Array
-from ulprit.core.functions import Function, sqrt
-from ulprit.core.rule import Witness, rule
-from ulprit.core.sums import Axes
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic, shortcut
+from ulprit.numerics.ball import Ball, ball, floating, where
+from ulprit.numerics.formats import Array
+from ulprit.numerics.functions import Function, sqrt
+from ulprit.numerics.sums import Axes
 from ulprit.rules.reductions.blocks import Formula, Source, extreme_size_of, squeezed, total_of
 from ulprit.rules.reductions.moments import squared_size
 from ulprit.rules.reductions.totals import SUM
+from ulprit.rules.rule import Witness, rule
 from ulprit.verdicts import Cause
 
 POW_ULPS = 16  # OpenCL and Metal

@@ -6,12 +6,13 @@ import math
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic, shortcut
-from ulprit.core.ball import Ball, ball, floating, rounded, where
-from ulprit.core.formats import Array, is_float, widen
-from ulprit.core.rule import NoJudgement, Outputs, Witness, rule
-from ulprit.core.sums import Axes, accumulate, accumulation_error, axes_of
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic, shortcut
+from ulprit.numerics.ball import Ball, ball, floating, rounded, where
+from ulprit.numerics.formats import Array, is_float, widen
+from ulprit.numerics.sums import Axes, accumulate, accumulation_error, axes_of
 from ulprit.rules.reductions.blocks import Formula, blockwise, itself, mean_of, squeezed, total_of
+from ulprit.rules.rule import Outputs, Witness, rule
 from ulprit.verdicts import Cause, Kind
 
 SUM = Witness(factors=(0,))

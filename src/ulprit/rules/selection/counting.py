@@ -8,14 +8,15 @@ from functools import reduce
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, ball, floating
-from ulprit.core.formats import FLOAT32, FLOAT64, Array, format_of, widen
-from ulprit.core.rule import Expected, NoJudgement, Outputs, Property, Witness, rule
-from ulprit.core.sums import total
+from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, ball, floating
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, format_of, widen
+from ulprit.numerics.sums import total
 from ulprit.rules.movement.conversion import require_shape
 from ulprit.rules.movement.groups import Groups
 from ulprit.rules.movement.sequences import evenly_spaced
+from ulprit.rules.rule import Expected, Outputs, Property, Witness, rule
 from ulprit.verdicts import Kind
 
 BIN_ROUNDINGS = 4

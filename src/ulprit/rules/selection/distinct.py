@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from ulprit.core.formats import Array
-from ulprit.core.rule import Expected, Outputs, rule
+from ulprit.numerics.formats import Array
 from ulprit.rules.movement.conversion import native, nearest, require_shape, same
+from ulprit.rules.rule import Expected, Outputs, rule
 
 
 def _as_rows(x: Array, dim: int | None) -> Array:

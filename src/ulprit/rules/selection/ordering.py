@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.formats import Array, is_float
-from ulprit.core.rule import Outputs, rule
+from ulprit.numerics.formats import Array, is_float
 from ulprit.rules.movement.conversion import native, nearest, require_shape, same
+from ulprit.rules.rule import Outputs, rule
 
 Pair = tuple[Array, Array]
 

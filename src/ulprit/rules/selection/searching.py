@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.core.ball import Ball
-from ulprit.core.formats import Array
-from ulprit.core.rule import Outputs, rule
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import Array
 from ulprit.rules.elementwise.answers import readings
 from ulprit.rules.movement.conversion import Scalar, native, require_shape
+from ulprit.rules.rule import Outputs, rule
 
 
 @rule("nonzero")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.ball import Ball
-from ulprit.core.formats import Array
-from ulprit.core.rule import rule
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import Array
+from ulprit.rules.rule import rule
 from ulprit.rules.spatial.taps import Taps, outer_product, plain_sum
 from ulprit.rules.spatial.windows import SUMMED, Sizes, Windows, per_axis
 

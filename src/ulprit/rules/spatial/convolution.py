@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, ball, maximum
-from ulprit.core.formats import Array, is_float, widen
-from ulprit.core.rule import Outputs, Witness, rule
-from ulprit.core.sums import accumulate, accumulation_error, finite_sizes
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, ball, maximum
+from ulprit.numerics.formats import Array, is_float, widen
+from ulprit.numerics.sums import accumulate, accumulation_error, finite_sizes
+from ulprit.rules.rule import Outputs, Witness, rule
 from ulprit.rules.spatial.convolution_bounds import Convolution
 from ulprit.rules.spatial.convolution_kernels import to_features, to_image, to_weight
 from ulprit.rules.spatial.windows import Sizes, Windows, per_axis

@@ -10,11 +10,11 @@ from typing import TypeAlias
 import numpy as np
 from scipy.ndimage import maximum_filter
 
-from ulprit.core.arithmetic import REFERENCE_U, arithmetic, shortcut
-from ulprit.core.ball import Ball
-from ulprit.core.error_shape import EVEN_SPREAD
-from ulprit.core.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array, widen
-from ulprit.core.sums import BAND_WIDTH, contract
+from ulprit.numerics.arithmetic import REFERENCE_U, arithmetic, shortcut
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.error_shape import EVEN_SPREAD
+from ulprit.numerics.formats import BFLOAT16, FLOAT32, FLOAT64, TF32, Array, widen
+from ulprit.numerics.sums import BAND_WIDTH, contract
 from ulprit.rules.spatial.windows import Windows
 from ulprit.verdicts import Cause
 

@@ -11,7 +11,7 @@ from math import prod
 
 import numpy as np
 
-from ulprit.core.formats import Array
+from ulprit.numerics.formats import Array
 from ulprit.rules.spatial.windows import Windows
 
 # Unfolding multiplies an image's size by the kernel's, so it is done for about this many elements at a time.

@@ -10,10 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from ulprit.core.arithmetic import arithmetic
-from ulprit.core.ball import Ball, distance, where
-from ulprit.core.formats import Array, widen
-from ulprit.core.functions import sin
+from ulprit.numerics.arithmetic import arithmetic
+from ulprit.numerics.ball import Ball, distance, where
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.functions import sin
 
 
 @dataclass(frozen=True)

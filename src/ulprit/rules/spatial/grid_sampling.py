@@ -10,11 +10,11 @@ from math import prod
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic, shortcut
-from ulprit.core.ball import Ball, floating, maximum, minimum, stack
-from ulprit.core.formats import FLOAT32, TF32, Array, widen
-from ulprit.core.rule import Outputs, rule
-from ulprit.core.sums import accumulate, matmul
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic, shortcut
+from ulprit.numerics.ball import Ball, floating, maximum, minimum, stack
+from ulprit.numerics.formats import FLOAT32, TF32, Array, widen
+from ulprit.numerics.sums import accumulate, matmul
+from ulprit.rules.rule import Outputs, rule
 from ulprit.rules.spatial import filters
 from ulprit.rules.spatial.padding import reflected, replicated
 from ulprit.rules.spatial.taps import Taps, weighted_sum

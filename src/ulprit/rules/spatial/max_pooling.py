@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.core.ball import Ball, ball, distance, floating
-from ulprit.core.formats import Array, widen
-from ulprit.core.rule import NoJudgement, Outputs, rule
-from ulprit.core.sums import accumulate
+from ulprit.errors import NoJudgement
+from ulprit.numerics.ball import Ball, ball, distance, floating
+from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.sums import accumulate
+from ulprit.rules.rule import Outputs, rule
 from ulprit.rules.spatial.average_pooling import adaptive_ranges
 from ulprit.rules.spatial.windows import SUMMED, Sizes, Windows, per_axis
 from ulprit.verdicts import Kind

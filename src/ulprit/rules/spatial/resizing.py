@@ -14,11 +14,11 @@ from functools import partial
 
 import numpy as np
 
-from ulprit.core.arithmetic import Arithmetic, arithmetic
-from ulprit.core.ball import DIVISION_ULPS, Ball, distance, floating, where
-from ulprit.core.formats import FLOAT32, Array, Format, widen
-from ulprit.core.rule import Outputs, rule
-from ulprit.core.sums import total
+from ulprit.numerics.arithmetic import Arithmetic, arithmetic
+from ulprit.numerics.ball import DIVISION_ULPS, Ball, distance, floating, where
+from ulprit.numerics.formats import FLOAT32, Array, Format, widen
+from ulprit.numerics.sums import total
+from ulprit.rules.rule import Outputs, rule
 from ulprit.rules.spatial import filters
 from ulprit.rules.spatial.filters import Filter
 from ulprit.rules.spatial.padding import replicated

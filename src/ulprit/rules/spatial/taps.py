@@ -9,9 +9,9 @@ from functools import reduce
 import numpy as np
 from scipy import sparse
 
-from ulprit.core.ball import Ball, rounded
-from ulprit.core.formats import Array
-from ulprit.core.sums import accumulate, accumulation_error
+from ulprit.numerics.ball import Ball, rounded
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import accumulate, accumulation_error
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ulprit.core.ball import Ball
-from ulprit.core.formats import Array
-from ulprit.core.rule import Witness, rule
-from ulprit.core.sums import accumulate
+from ulprit.numerics.ball import Ball
+from ulprit.numerics.formats import Array
+from ulprit.numerics.sums import accumulate
+from ulprit.rules.rule import Witness, rule
 
 Sizes: TypeAlias = "Sequence[int]"
 

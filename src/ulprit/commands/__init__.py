@@ -1,0 +1,1 @@
+"""One folder for each command, under its name."""

@@ -1,0 +1,173 @@
+"""One saved result against its op or its reference."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ulprit.commands.compare.operations import Given, Reading, fitted, readings
+from ulprit.commands.verify.assertion import described, judged, named
+from ulprit.errors import UsageError
+from ulprit.frontends.arrays import flattened, stated
+from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Limits, Survey
+from ulprit.judging.bounds.case import Judge
+from ulprit.judging.jitter.noise import Model, Noise
+from ulprit.judging.problems import as_a_guess, imprecise
+from ulprit.numerics.arithmetic import Arithmetic
+from ulprit.numerics.comparison import Measure
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, NARROW_DTYPES, TF32, Array, Format, is_float, widen
+from ulprit.verdicts import Cause, Judgement, Kind, Verdict
+
+MOST_CORES = 8
+SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
+ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA, Cause.ACCUMULATOR)  # a file cannot show how it was computed
+BY_NUMPY = (
+    "it is right as NumPy defines the op, and a .mat file is held to MATLAB's defaults. Save it as .npy if need be"
+)
+BY_MATLAB = "it is right as MATLAB defines the op, and only a .mat file is held to that"
+
+
+@dataclass(frozen=True)
+class Judged:
+    judgement: Judgement
+    convention: str = ""
+    evidence: list[str] = field(default_factory=list)
+    has_a_witness: bool = False
+
+
+def by_its_op(op: str, given: Given, subject: str) -> Judged:
+    """Of several readings the one that fits best counts, and is named."""
+    found = []
+    for reading in readings(op, given):
+        found.append((_judged(reading), reading))
+        if not found[-1][0].problems:
+            break
+    if not found:
+        inputs, results = (" and ".join(described(each)) for each in (given.inputs, given.results))
+        raise UsageError(f"the shapes do not match: {op} of {inputs} cannot give {subject}, which is {results}.")
+    judgement, reading = min(found, key=lambda pair: _badness(pair[0]))
+    measures = [each.measure for each in judgement.problems if each.verdict is Verdict.BUG and each.measure]
+    evidence = [line for each in measures for line in _parts(each)]
+    if measures and _fits_the_other_language(op, given, reading):
+        evidence.append(BY_NUMPY if given.is_from_matlab else BY_MATLAB)
+    return Judged(judgement, reading.convention, evidence, reading.rule.witness is not None)
+
+
+def _fits_the_other_language(op: str, given: Given, own: Reading) -> bool:
+    others = readings(op, replace(given, is_from_matlab=not given.is_from_matlab))
+    differing = (each for each in others if each.rule is not own.rule and not (each.rule.witness and own.rule.witness))
+    with suppress(TypeError):  # the other language does not define the op for these types
+        return any(not _judged(each).problems for each in differing)
+    return False
+
+
+def _badness(judgement: Judgement) -> tuple[int, int]:
+    return judgement.verdict is Verdict.BUG, sum(
+        each.example.wrong if each.example else 0 for each in judgement.problems
+    )
+
+
+@np.errstate(all="ignore")
+def _judged(reading: Reading) -> Judgement:
+    """A sample finds most faults, which spares a large result a second pass for its error map."""
+    call, rule, limits = reading.call, reading.rule, Limits(cores=min(os.cpu_count() or 1, MOST_CORES))
+    sample = replace(limits, work=8 * SAMPLED_WORK)
+    judgement = Judge()(call, rule, sample)
+    if judgement.is_sample and not judgement.problems:
+        judgement = Judge()(call, rule, limits)
+    if judgement.verdict is Verdict.BUG and (reason := reading.doubt()) is not None:
+        return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+    if any(each.cause is Cause.ACCUMULATOR for each in judgement.problems):
+        judgement = _in_its_own_format(reading, limits, judgement)
+    if all(each.cause in ONLY_FITTED for each in judgement.problems):
+        judgement = replace(judgement, problems=tuple(map(as_a_guess, judgement.problems)))
+    measure = next((each.measure for each in judgement.problems if each.measure), None)
+    if measure is None or call.storage != FLOAT32 or not (rule.witness and rule.witness.matrix_unit):
+        return judgement
+    for cut, truncates in ((cut, truncates) for cut in (TF32, BFLOAT16) for truncates in (False, True)):
+        # Only the very same roundings leave a difference that float32 explains.
+        if _is_plausible(measure, cut):
+            trial = replace(call, args=(*(_cut(each, cut, truncates) for each in call.args[:2]), *call.args[2:]))
+            if not any(Survey(trial, rule, each).under(Arithmetic.sound(FLOAT32)).misfits for each in (sample, limits)):
+                name = f"{cut.name} or float16" if cut == TF32 else cut.name  # those have the same significand
+                description = f"its factors are cut to {name}, {cut.bits} significant bits of 24"
+                return Judgement.of(imprecise(Cause.OPERANDS, description, measure, FLOAT32, FLOAT32.bits - cut.bits))
+    return judgement
+
+
+def _in_its_own_format(reading: Reading, limits: Limits, excused: Judgement) -> Judgement:
+    """A result that was widened for saving has a narrow format's bits, whatever its sums were made in.
+
+    So its errors have to show a narrow accumulator as they would if it had been saved as it was.
+    """
+    call = reading.call
+    results = [widen(np.asarray(each.value)) for each in call.outputs if is_float(each.value)]
+    formats = (BFLOAT16, FLOAT16) if call.storage.bits >= FLOAT32.bits else ()
+    narrow = next((each for each in formats if all(each.holds(own).all() for own in results)), None)
+    if narrow is None:
+        return excused
+    cast = call.with_arrays(lambda each: each.astype(NARROW_DTYPES[narrow]) if each.dtype.kind == "f" else each)
+    if Judge()(cast, reading.rule, limits).verdict not in (Verdict.BUG, Verdict.UNCHECKED):
+        return excused
+    reason = f"it has only {narrow.name}'s bits, and errs by more than one rounding, as narrow sums or a mistake may"
+    return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+
+
+def _is_plausible(measure: Measure, cut: Format) -> bool:
+    """Cut factors spoil the whole result."""
+    if measure.frame is not None and measure.frame.is_counted and measure.frame.wrong < math.prod(measure.shape) / 1000:
+        return False
+    return bool(np.median(measure.error) > cut.u / 2**10 * np.median(np.abs(measure.expected)))
+
+
+def _cut(array: Array, cut: Format, truncates: bool) -> Array:
+    if array.dtype != np.float32:
+        return array
+    bits, dropped = array.view(np.uint32), np.uint32(FLOAT32.bits - cut.bits)
+    half = 0 if truncates else (np.uint32(1) << dropped >> np.uint32(1)) - 1 + (bits >> dropped & np.uint32(1))
+    return np.asarray((bits + half) >> dropped << dropped).view(np.float32)
+
+
+def _parts(measure: Measure) -> list[str]:
+    """Whether the wrong elements keep to one of a few equal parts, and stretch over most of it."""
+    ratios = measure.ratio if measure.frame is None else measure.frame.ratios
+    if ratios is None or ratios.ndim != 2 or measure.is_property:
+        return []
+    for axis, noun in ((1, "columns"), (0, "rows")):
+        struck, size = np.flatnonzero(np.max(ratios, 1 - axis) > 1), ratios.shape[axis]
+        for count in SPLITS:
+            length = -(-size // count)
+            part = int(struck[0]) // length
+            if size > 2 * count and struck[-1] // length == part and struck[-1] - struck[0] >= 0.8 * length - 1:
+                which = ("the first half", "the second half")[part] if count == 2 else f"part {part + 1} of {count}"
+                span = f"{part * length} to {min(size, (part + 1) * length) - 1}"
+                return [
+                    f"only {which} of the {noun} is wrong ({span}). If the work was split, suspect that part's device"
+                ]
+    return []
+
+
+def by_a_reference(function: Callable[..., Any], given: Given, subject: str) -> Judged:
+    def flat(*args: Any) -> list[Any]:
+        return flattened(function(*args))
+
+    try:
+        expected = stated(flat, given.inputs).evaluate(Noise(Model(), 0))
+    except Exception as error:
+        raise UsageError(f"the reference fails on these inputs: {type(error).__name__}: {error}") from None
+    results = [fitted(own, np.shape(true)) for own, true in zip(given.results, expected, strict=False)]  # type: ignore[arg-type]
+    if len(expected) != len(given.results) or any(each is None for each in results):
+        shapes = " and ".join(str(list(np.shape(each))) for each in expected)  # type: ignore[arg-type]
+        own = " and ".join(described(given.results))
+        raise UsageError(f"the shapes do not match: the reference gives {shapes}, and {subject} is {own}.")
+    outcome = judged(named([each for each in results if each is not None]), flat, given.inputs)
+    measures = [each.measure for each in outcome.judgement.problems if each.verdict is Verdict.BUG and each.measure]
+    weakness = f"it could miss an error of {outcome.missable:.1g} of the largest value" if outcome.missable else ""
+    weakness = "though zeros would pass too" if outcome.is_weak else weakness
+    return Judged(outcome.judgement, weakness, [line for each in measures for line in _parts(each)])

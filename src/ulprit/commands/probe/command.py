@@ -1,0 +1,38 @@
+"""From the command line of `ulprit probe` to its report."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from ulprit.commands.probe import wording
+from ulprit.commands.probe.measure import measure
+from ulprit.containment.import_hook import import_plugins
+from ulprit.errors import UsageError
+from ulprit.frontends.device import Device, LackingError
+from ulprit.frontends.installed import require_a_framework
+from ulprit.report.ledger import Ledger
+
+
+def _opened(name: str | None, plugins: Sequence[str]) -> Device:
+    """JAX's devices are "jax", "jax:gpu" or "jax:gpu:1"."""
+    require_a_framework()
+    is_jax = (name or "").partition(":")[0] == "jax" or find_spec("torch") is None
+    if is_jax and find_spec("jax") is None:
+        raise UsageError("JAX is not installed.")
+    adapter = importlib.import_module("ulprit.frontends.jax.probed" if is_jax else "ulprit.frontends.torch.probed")
+    import_plugins(plugins)
+    device: Device = adapter.Probed(name)
+    return device
+
+
+def probe(name: str | None, plugins: Sequence[str]) -> Ledger:
+    device, ledger = _opened(name, plugins), Ledger()
+    try:
+        found, curves = measure(device)
+    except LackingError as error:
+        raise UsageError(f"{error}.") from None
+    ledger.note_environment(device.environment())
+    ledger.sections, ledger.facts = wording.sections(found, curves), {"answer": wording.headline(found), "probe": found}
+    return ledger

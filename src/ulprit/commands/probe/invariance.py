@@ -1,0 +1,54 @@
+"""Whether results repeat, and whether a row's result depends on what should not matter."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ulprit.frontends.device import Device, LackingError, digest, noise
+from ulprit.numerics.formats import Array, DType
+
+REPEATS = 4
+# Only the first array has a batch.
+SHAPES: dict[str, list[list[tuple[int, ...]]]] = {
+    "matmul": [[(32, 768), (768, 256)], [(4, 16384), (16384, 16)]],
+    "convolution": [[(8, 32, 14, 14), (32, 32, 3, 3)], [(8, 3, 20, 20), (8, 3, 3, 3)]],
+    "sum": [[(32, 1000)], [(2, 2**17)]],
+    "cumsum": [[(8, 4096)]],
+    "softmax": [[(32, 1000)]],
+    "layer_norm": [[(32, 768)]],
+    "index_add": [[(256, 64)]],
+    "scatter_add": [[(256, 64)]],
+    "convolution_backward": [[(16, 8, 16, 16), (8, 8, 3, 3)]],
+}
+WITHOUT_ROWS = ("index_add", "scatter_add", "convolution_backward")
+
+
+def invariance(device: Device, dtype: DType) -> dict[str, Any]:
+    """For each op: the digest of its results, and what changes them, from "run" to "batch_size"."""
+    found: dict[str, Any] = {}
+    for op, calls in SHAPES.items():
+        with suppress(LackingError):
+            chosen = calls[:1] if device.compiles and dtype != np.float32 else calls  # to save time
+            trials = [_trial(device, op, [noise(dtype, *shape) for shape in shapes]) for shapes in chosen]
+            found[op] = {
+                "changes_with": sorted({each for _, changes in trials for each in changes}),
+                "digest": digest(np.concatenate([result.ravel() for result, _ in trials])),
+            }
+    return found
+
+
+def _trial(device: Device, op: str, arrays: list[Array]) -> tuple[Array, list[str]]:
+    result = device.compute(op, *arrays)
+
+    def differs(other: Array) -> bool:
+        return other.tobytes() != result[: len(other)].tobytes()
+
+    if any(differs(device.compute(op, *arrays)) for _ in range(REPEATS - 1)):
+        return result, ["run"]
+    changes = [each for each in device.variations if differs(device.compute(op, *arrays, variation=each))]
+    if op not in WITHOUT_ROWS and differs(device.compute(op, arrays[0][:1], *arrays[1:])):
+        changes.append("batch_size")
+    return result, changes

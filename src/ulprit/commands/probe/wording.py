@@ -1,0 +1,119 @@
+"""A probe in plain words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ulprit.commands.probe.functions import FUNCTIONS
+from ulprit.commands.probe.measure import Curves, Probe
+from ulprit.report.sections import Plot, Section
+
+MODES = {"nearest": "to nearest", "toward-zero": "toward zero", None: "unknown"}
+CHANGES = {"run": "another run", "batch_size": "batch size", "layout": "layout", "thread_count": "thread count"}
+Row = tuple[str, dict[str, str]]  # a question, and its answer for each dtype
+
+
+def _mode(mode: str | None) -> str:
+    return MODES.get(mode) or str(mode)
+
+
+def _rounding(facts: dict[str, Any]) -> str:
+    is_mixed = facts["rounding_mode"] == "mixed"
+    return f"mixed: {facts['share_not_to_nearest']:.0%} not to nearest" if is_mixed else _mode(facts["rounding_mode"])
+
+
+def _flushing(facts: dict[str, Any]) -> str:
+    return {0: "kept", 1: "flushed"}.get(facts["share_flushed"], f"flushed in {facts['share_flushed']:.0%}")
+
+
+def _accumulator(facts: dict[str, Any]) -> str:
+    bits, mode = facts["accumulator_bits"], facts["accumulator_rounding"]
+    return f"{bits} bits, {_mode(mode)}" if mode else f"{bits} bits or more"
+
+
+def _yes(answer: bool | None) -> str:
+    return "-" if answer is None else "yes" if answer else "no"
+
+
+def _rows(probe: Probe, *questions: tuple[str, str, Callable[[Any], str]]) -> list[Row]:
+    return [(text, {dtype: say(each) for dtype, each in probe[part].items()}) for text, part, say in questions]
+
+
+def arithmetic(probe: Probe) -> list[Row]:
+    rows = _rows(
+        probe,
+        ("rounding", "elementwise", _rounding),
+        ("subnormals", "elementwise", _flushing),
+        ("a·b + c rounds once", "elementwise", lambda each: ("no", "in some ops", "yes")[len(each["fma"])]),
+    )
+    for op in ("matmul", "convolution"):
+        rows += _rows(
+            probe,
+            (f"{op} operands", op, lambda each: f"{each['operand_bits']} bits"),
+            (f"{op} accumulator", op, _accumulator),
+            (f"{op} uses FMA", op, lambda each: _yes(each["fma"])),
+        )
+    return rows + _rows(probe, ("sum accumulator", "sum", _accumulator))
+
+
+def orders(probe: Probe) -> list[Row]:
+    return _rows(probe, *((op, op, lambda each: each["order"] or "unknown") for op in ("sum", "matmul", "convolution")))
+
+
+def dependences(probe: Probe) -> list[Row]:
+    def ops_that_change(change: str) -> Callable[[Any], str]:
+        return lambda ops: ", ".join(op for op, each in ops.items() if change in each["changes_with"]) or "none seen"
+
+    return _rows(probe, *((words, "ops", ops_that_change(change)) for change, words in CHANGES.items()))
+
+
+def by_dtype(rows: list[Row]) -> list[list[str]]:
+    """For long answers: dtypes that agree share a line."""
+    return [
+        [question, ", ".join(dtype for dtype in answers if answers[dtype] == answer), answer]
+        for question, answers in rows
+        for answer in dict.fromkeys(answers.values())
+    ]
+
+
+def headline(probe: Probe) -> str:
+    single, ops = probe["elementwise"]["float32"], [each for table in probe["ops"].values() for each in table.values()]
+    rounds = "differently from element to element" if probe["rounding_mode"] == "mixed" else _rounding(single)
+    text = f"the device {probe['device']} rounds {rounds}, and subnormals are {_flushing(single)}."
+    if (bits := probe["matmul"].get("float32", {}).get("operand_bits", 24)) < 24:
+        text += f" Its float32 products keep {bits} of 24 bits."
+    changes = [words for change, words in CHANGES.items() if any(change in each["changes_with"] for each in ops)]
+    return text + (f" Some results change with {', '.join(changes)}." if changes else " Its results repeat.")
+
+
+def _plot(name: str, curve: list[tuple[float, float]]) -> Plot:
+    function, top = FUNCTIONS[name], max(1, math.ceil(max(error for _, error in curve)))
+    across = [(each, f"{each:g}") for each in (function.low, (function.low + function.high) / 2, function.high)]
+    up = [(each, f"{each:g}") for each in (0, top / 2, top)]
+    return Plot(name, "in float32. A correctly rounded result stays within 0.5.", "argument", "ULP", curve, across, up)
+
+
+def sections(probe: Probe, curves: Curves) -> list[Section]:
+    dtypes, measured = list(probe["elementwise"]), probe["functions"]
+    table = [[question, *(each.get(dtype, "lacking") for dtype in dtypes)] for question, each in arithmetic(probe)]
+    errors = [["", *dtypes, "CUDA", "OpenCL"]]
+    for name, function in FUNCTIONS.items():
+        found = [measured[dtype].get(name) for dtype in dtypes]
+        cells = ["lacking" if each is None else f"{each['ulp']:.3g} at {each['argument']:.4g}" for each in found]
+        errors.append([name, *cells, function.cuda, function.opencl])
+    documented = "The last two columns are documented for float32. CUDA counts from the rounded result, so add 0.5."
+    in_threads = ["A share means that only some threads do it: a library may have changed their state."]
+    single = probe["elementwise"]["float32"]
+    is_shared = single["rounding_mode"] == "mixed" or 0 < single["share_flushed"] < 1
+    return [
+        Section("Arithmetic", in_threads * is_shared, [["", *dtypes], *table]),
+        Section("Order of the additions", [], [["in", "for", "order"], *by_dtype(orders(probe))]),
+        Section(
+            "What changes a row's bits",
+            ["Kernels are chosen by shape, so other shapes may show more."],
+            [["change", "for", "ops"], *by_dtype(dependences(probe))],
+        ),
+        Section("Worst error seen, in ULP", [documented], errors, [_plot(*each) for each in curves.items()]),
+    ]

@@ -1,0 +1,94 @@
+"""One call over and over, bit for bit. A flipped low bit lies inside any allowance, and only a repeat shows it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ulprit.containment import clock
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.tensors import read, tensors_in
+from ulprit.judging.problems import wrong_result
+from ulprit.numerics.arithmetic import Arithmetic
+from ulprit.numerics.comparison import Measure, measure
+from ulprit.numerics.formats import FLOAT32, Array
+from ulprit.verdicts import Problem
+
+FEWEST_REPEATS, SECONDS, VOTERS = 60, 0.15, 5
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class Soaked:
+    op: str
+    runs: int = 0
+    failures: int = 0
+    problem: Problem | None = None
+
+
+def last_call(program: Callable[[], object]) -> tuple[Any, Any, Any]:
+    calls = []
+
+    def note(op: Any, types: object, args: Any, kwargs: Any) -> Any:
+        if describe_op(op).computes:
+            calls.append((op, args, kwargs))
+        return op(*args, **kwargs)
+
+    with hooks.unobserved(), hooks.observed_only_by(hooks.Mode(note)):
+        program()
+    return calls[-1]
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def soak(op: Any, args: Any, kwargs: Any) -> Soaked:
+    """The comparison stays on the device, and the host confirms a mismatch. Overwritten inputs are put back."""
+    soaked, inputs = Soaked(str(op)), list(tensors_in([args, kwargs]))
+
+    def run(restores: bool) -> torch.Tensor:
+        for tensor, original in zip(inputs, originals, strict=True) if restores else ():
+            tensor.copy_(original)
+        return next(tensors_in(op(*args, **kwargs)))
+
+    with hooks.unobserved():
+        originals = [each.to("cpu", copy=True) for each in inputs]
+        voters = [read(run(restores=True)) for _ in range(VOTERS)]
+        [(bits, votes)] = Counter(each.tobytes() for each in voters).most_common(1)
+        if votes <= VOTERS // 2:
+            return soaked  # it never repeats, as a Winograd kernel with atomics may, and the judge has had its say
+        usual = next(each for each in voters if each.tobytes() == bits)
+        odd = [each for each in voters if each.tobytes() != bits]
+        soaked.runs, deadline, on_device = VOTERS, clock.monotonic() + SECONDS, None
+        while soaked.runs < FEWEST_REPEATS or clock.monotonic() < deadline:
+            result, soaked.runs = run(restores=bool(odd) or on_device is None), soaked.runs + 1
+            if on_device is not None and torch.equal(_bits(result), on_device):
+                continue
+            if (values := read(result)).tobytes() == bits:
+                on_device = _bits(result).clone()
+            else:
+                soaked.failures, odd = soaked.failures + 1, odd[:1] or [values]
+    soaked.failures += VOTERS - votes
+    soaked.problem = _problem(odd[0], usual, soaked) if odd else None
+    return soaked
+
+
+def exactly(got: Array, expected: Array) -> Measure:
+    with Arithmetic.sound(FLOAT32).applied():
+        return measure("the result", got, expected)
+
+
+def _problem(odd: Array, usual: Array, soaked: Soaked) -> Problem | None:
+    found = exactly(odd, usual)
+    is_rounding = "conv" in soaked.op and found.error.max() < 2**-6 and found.wrong.mean() > 2**-6
+    if is_rounding or not found.wrong.any():  # transformed tiles are no integers, so their atomics may vary
+        soaked.failures = 0
+        return None
+    problem = wrong_result(found, "these inputs leave no room for another order of rounding, and the other runs agree")
+    return replace(problem, summary=f"{problem.summary}, in {soaked.failures:,} of {soaked.runs:,} identical calls")

@@ -1,0 +1,207 @@
+"""Runs single cases under the check."""
+
+from __future__ import annotations
+
+import platform
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from ulprit.commands.qualify.cases import PLACE, Case, Outcome, Stream
+from ulprit.commands.qualify.worker.draw import OPENING, Draw, Theme
+from ulprit.commands.qualify.worker.large import LADDERS
+from ulprit.commands.qualify.worker.recipes.recipe import Recipe
+from ulprit.commands.qualify.worker.soak import last_call, soak
+from ulprit.containment import clock
+from ulprit.containment.failures import is_out_of_memory
+from ulprit.diagnosis.first_look import looked_at
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.tensors import read, tensors_in
+from ulprit.frontends.torch.session import Session
+from ulprit.report.environment import rank
+from ulprit.report.findings import Finding, Where
+from ulprit.report.journal import Journal
+from ulprit.report.ledger import Tally
+from ulprit.report.recording import record
+from ulprit.settings import Depth, Effort, Response, Selection
+from ulprit.verdicts import Judgement, Verdict
+
+RETRY_SECONDS = 2.0  # to meet an intermittent fault again
+
+
+class CaseJournal(Journal):
+    """A generated call has no line of source, so its case stands there."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.case = self.hint = ""
+        self.accused: dict[Hashable, Finding] = {}
+        self.reopened: set[Hashable] = set()  # findings that their next call describes anew
+
+    def count(self, key: Hashable, describe: Callable[[], Tally | Finding]) -> None:
+        if key in self.reopened:
+            self.reopened.remove(key)
+            self.entries[key] = entry = self._placed(describe())
+            if isinstance(entry, Finding) and entry.diagnosis is not None:
+                self.amend(key, entry)
+        super().count(key, lambda: self._placed(describe()))
+        if isinstance(entry := self.entries[key], Finding) and entry.verdict is not Verdict.UNCHECKED:
+            self.accused[key] = entry
+
+    def _placed(self, entry: Tally | Finding) -> Tally | Finding:
+        if isinstance(entry, Tally):
+            return entry._replace(file=PLACE, line=0) if entry.op else entry
+        placed = replace(entry, where=Where(PLACE, 0, self.case), library=None, backward_of=None)
+        return self._hinted(replace(placed, rank=rank(), host=None if rank() is None else platform.node()))
+
+    def _hinted(self, finding: Finding) -> Finding:
+        """A search has no --diagnose."""
+        if (diagnosis := finding.diagnosis) is None:
+            return finding
+        notes = [self.hint if "--diagnose" in each else each for each in diagnosis.notes]
+        return replace(finding, diagnosis=replace(diagnosis, notes=notes))
+
+    def amend(self, key: Hashable, finding: Finding) -> None:
+        super().amend(key, self._hinted(finding))
+
+    def note_closeness(self, table: str, name: str, ratio: float) -> bool:
+        return table == "ops" and super().note_closeness(table, name, ratio)
+
+
+class Tester:
+    def __init__(
+        self, journal: CaseJournal, device: torch.device, recipes: Mapping[str, Recipe], seed: int, plugins: list[str]
+    ) -> None:
+        self.journal, self._device, self._recipes, self._seed, self._plugins = journal, device, recipes, seed, plugins
+        self.avoided: set[str] = set()  # ops that have crashed or hung
+        self._session, self._depth = ExitStack(), Depth.FULL
+        self._open(Depth.FULL)
+
+    def _open(self, depth: Depth, seconds: float = 0) -> None:
+        self.close()
+        response, self._depth = Response(seconds, plugins=self._plugins), depth
+        self._session.enter_context(Session(self.journal, Selection(), Effort(depth), response, Path.cwd()))
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _draw(self, case: Case) -> Draw:
+        """An op's dtypes begin at different themes, so that the op soon meets them all."""
+        turn = case.round
+        if case.stream is Stream.OPS and turn < len(OPENING):
+            dtypes = self._recipes[case.recipe].dtypes
+            turn = (turn + dtypes.index(case.dtype) * -(-len(OPENING) // len(dtypes))) % len(OPENING)
+        draw = Draw(str(case), self._seed, getattr(torch, case.dtype), self._device, turn)
+        if case.stream is Stream.LARGE:
+            return draw
+        recipe, theme = self._recipes[case.recipe], draw.theme
+        if case.stream is Stream.SOAK:
+            is_sum = recipe.repeats == "on integers"  # short ones, which even a 16-bit accumulator keeps exact
+            lengths = "short" if is_sum else draw.in_turn("medium", "medium", "long")
+            draw.theme = Theme(lengths, "contiguous", "signs" if is_sum else "normal", aliases=case.round % 2 == 0)
+            draw.widening = 4 ** (1 + case.round % 3) if is_sum else 1
+        elif recipe.needs_finite_values and theme.values == "special":
+            draw.theme = replace(theme, values="normal")
+        is_in_turn = recipe.repeats is None or recipe.is_common or theme.values in ("normal", "tied")
+        draw.wants_gradients = recipe.gradients and is_in_turn and not draw.is_huge and case.stream is not Stream.SOAK
+        return draw
+
+    def _call(self, case: Case) -> list[torch.Tensor]:
+        draw = self._draw(case)
+        seed = torch.default_generator.manual_seed if self._device.type == "cpu" else torch.manual_seed
+        seed(int(draw.random.integers(2**31)))
+        if case.stream is Stream.LARGE:
+            LADDERS[case.recipe].call(draw, LADDERS[case.recipe].sizes[case.round])
+            return []
+        results = list(tensors_in([self._recipes[case.recipe].call(draw)]))
+        if draw.wants_gradients:
+            draw.differentiate(results)
+        return results
+
+    def _refusing(self, op: Any, types: object, args: Any, kwargs: Any) -> Any:
+        if str(op) in self.avoided:
+            raise RuntimeError(f"{op} has crashed or hung before")
+        return op(*args, **kwargs)
+
+    def run(self, case: Case) -> Outcome:
+        depth = Depth.AUTO if case.stream in (Stream.LARGE, Stream.OWN) else Depth.FULL
+        if depth is not self._depth:
+            self._open(depth)
+        journal, theme = self.journal, self._draw(case).theme
+        has_a_theme = case.stream in (Stream.OPS, Stream.SOAK)
+        journal.case, journal.accused = f"case {case}" + f" ({theme})" * has_a_theme, {}
+        journal.hint = f"for the full experiments and a repro, add --case {case} to the same command"
+        aspects = [f"sizes:{theme.lengths}", f"layouts:{theme.layout}", f"values:{theme.values}"]
+        outcome = Outcome(str(case), (aspects + ["layouts:aliased"] * theme.aliases) * (case.stream is Stream.OPS))
+        try:
+            with warnings.catch_warnings(), ExitStack() as guard:
+                warnings.simplefilter("ignore")
+                guard.enter_context(hooks.Mode(self._refusing).pushed()) if self.avoided else None
+                results = self._call(case)
+                self._afterwards(case, results, outcome)
+        except Exception as error:
+            message = str(error).partition("\n")[0][:200]
+            is_lacking = isinstance(error, NotImplementedError) or "not implemented" in message
+            outcome.refusal = "lacking" if is_lacking else "memory" if is_out_of_memory(error) else message or "failed"
+        outcome.faults = sorted({each.op for each in journal.accused.values()})
+        return outcome
+
+    def _afterwards(self, case: Case, results: list[torch.Tensor], outcome: Outcome) -> None:
+        if case.stream is Stream.LARGE:
+            outcome.elements = LADDERS[case.recipe].elements(case.round)
+            return
+        if self._recipes[case.recipe].repeats == "always" or (case.stream is Stream.SOAK and "conv" not in case.recipe):
+            with hooks.unobserved():
+                outcome.digest = xxhash.xxh32_hexdigest(b"".join(read(each).tobytes() for each in results))
+        if case.stream is Stream.SOAK:
+            op, args, kwargs = last_call(partial(self._call, case))
+            self.journal.note_running(str(op))
+            try:
+                soaked = soak(op, args, kwargs)
+            finally:
+                self.journal.note_running("")
+            outcome.soaked = soaked.op, soaked.failures, soaked.runs
+            if soaked.problem is not None and not self._meets_a_bug(case):
+                self.record(soaked.op, Judgement.of(soaked.problem))
+
+    def record(self, op: str, judgement: Judgement) -> None:
+        record(self.journal, (op, str(self._device), Where(PLACE, 0)), judgement, looked_at, "rule")
+
+    def _meets_a_bug(self, case: Case) -> bool:
+        """Under the check, which tells more than a repeat can. Once for each op is enough."""
+        earlier = [each for each in self.journal.entries.values() if isinstance(each, Finding)]
+        if any(each.where.code.startswith(f"case {case.stream}/{case.recipe}/") for each in earlier):
+            return False
+        deadline = clock.monotonic() + RETRY_SECONDS
+        while not self._bugs() and clock.monotonic() < deadline:
+            self._call(case)
+        return bool(self._bugs())
+
+    def _bugs(self) -> list[Hashable]:
+        return [key for key, each in self.journal.accused.items() if each.verdict is Verdict.BUG]
+
+    def diagnose(self, case: Case, seconds: float, is_asked_for: bool) -> None:
+        """Runs the latest case again with experiments, if it is the first to show a bug."""
+        journal = self.journal
+        accused = {key: journal.entries[key] for key in (journal.accused if is_asked_for else self._bugs())}
+        new = {
+            key: each for key, each in accused.items() if isinstance(each, Finding) and each.where.code == journal.case
+        }
+        new = {key: each for key, each in new.items() if "identical calls" not in each.summary}
+        if not new:
+            return
+        self._open(depth := self._depth, seconds)
+        deadline, journal.reopened = clock.monotonic() + RETRY_SECONDS, set(new)
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            while len(journal.reopened) == len(new) and clock.monotonic() < deadline:
+                self._call(case)
+        journal.reopened = set()
+        self._open(depth)

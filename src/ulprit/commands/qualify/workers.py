@@ -1,0 +1,171 @@
+"""One worker process, seen from outside. When a case crashes or hangs it, that is a finding and a new one goes on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ulprit.commands.qualify.cases import PLACE, Orders, Outcome, Task
+from ulprit.commands.qualify.units import Status, Unit
+from ulprit.commands.run.supervisor import Journals
+from ulprit.containment import clock
+from ulprit.errors import UsageError
+from ulprit.processes.children import end_with_parent
+from ulprit.report.diagnosis import Diagnosis
+from ulprit.report.environment import rank
+from ulprit.report.findings import Where
+from ulprit.report.journal import GrowingFile
+from ulprit.report.ledger import Ledger
+from ulprit.report.recording import record
+from ulprit.report.records import from_json
+from ulprit.settings import RUN_VARIABLE
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+
+START_SECONDS = 120.0  # some plug-ins take half of that
+LARGE_PATIENCE = 6  # times as long, for a large case or for experiments
+
+
+class Worker:
+    """`patience` is the time after which a small case counts as hung."""
+
+    def __init__(self, orders: Orders, folder: Path, patience: float) -> None:
+        folder.mkdir()
+        self._orders = replace(orders, journals=str(folder), events=str(folder / "events"))
+        self._folder, self._patience, self._journals, self._own = folder, patience, Journals(folder), Ledger()
+        own = rank()
+        names = " and ".join(each or "the default device" for each in orders.devices)
+        self.unit = Unit(names, own, None if own is None else platform.node(), orders.task)
+        self._avoided: list[str] = []
+        self._events, self._failure, self.unusable = GrowingFile(folder / "events"), "", ""
+        (folder / "events").touch()
+        self._start()
+
+    def _start(self) -> None:
+        first = [each for each in self._orders.first if each not in self.unit.retried]
+        orders = replace(self._orders, first=first, done=self.unit.rounds, avoided=self._avoided)
+        (file := self._folder / "orders").write_text(json.dumps(asdict(orders)))
+        environment = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
+        with (self._folder / "errors").open("wb") as errors:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "ulprit.commands.qualify.worker.main", file],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=errors,
+                stderr=errors,
+                start_new_session=True,  # Ctrl-C is for the supervisor
+                preexec_fn=end_with_parent,
+            )
+        self._case: str | None = None
+        self._is_ready, self._started, self._limit = False, clock.monotonic(), clock.monotonic() + START_SECONDS
+
+    @property
+    def ledgers(self) -> list[Ledger]:
+        return [*self._journals.read(self._process.pid), *self._journals.losses(), self._own]
+
+    def _note(self, event: dict[str, Any]) -> None:
+        unit, patience = self.unit, self._patience * LARGE_PATIENCE
+        if "environment" in event:
+            self._environment = event["environment"]
+        elif "device" in event:
+            unit.device, unit.series, unit.own_calls, self._is_ready = (
+                event["device"],
+                event["series"],
+                event["own"],
+                True,
+            )
+            self._orders = replace(self._orders, deadline=event["deadline"], least_seconds=0)
+            self._patience = max(self._patience, clock.monotonic() - self._started)  # on a host that is busy
+            facts = self._environment["devices"].get(unit.device, {})
+            alike = [
+                facts,
+                *(self._environment.get(each) for each in ("libraries", "threads", "switches", "variables")),
+            ]
+            unit.kind = str(facts.get("name", unit.device.partition(":")[0]))
+            unit.likeness = hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:8]
+        elif "starts" in event:
+            self._case, patience = event["starts"], patience if event["is_large"] else self._patience
+        elif "outcome" in event:
+            self._add(from_json(Outcome, event["outcome"]))
+        unit.status = Status.FINISHED if "is_finished" in event else unit.status
+        self._failure, self.unusable = event.get("failure", ""), event.get("unusable", self.unusable)
+        self._limit = clock.monotonic() + (patience if self._is_ready else START_SECONDS)
+
+    def _add(self, outcome: Outcome) -> None:
+        is_in_turn = outcome.case not in self._orders.first or outcome.case in self.unit.retried
+        self.unit.add(outcome, is_in_turn)
+        self._case = None
+
+    def _catch_up(self) -> None:
+        for event in self._events.new_records():
+            self._note(event)
+
+    def poll(self) -> None:
+        if self.unit.status is not Status.RUNNING:
+            return
+        code = self._process.poll()
+        self._catch_up()
+        if self.unusable and self.unit.rank is None:
+            raise UsageError(self.unusable)
+        if self.unusable:
+            self.unit.status, self.unit.reason = Status.FAILED, self.unusable.rstrip(".")
+        elif self.unit.status is Status.RUNNING and (code is not None or clock.monotonic() > self._limit):
+            self._after_its_end(code)
+
+    def stop(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):  # a hung driver may not let it go
+            self._process.wait(2)
+        self._catch_up()
+
+    def _after_its_end(self, code: int | None) -> None:
+        how, case = self._ending(code), self._case
+        self.stop()
+        if not self._is_ready or self.unit.task is Task.COLLECTIVES:
+            last_words = (self._folder / "errors").read_text(errors="replace").strip().rpartition("\n")[2][:200]
+            self.unit.status = Status.FAILED
+            self.unit.reason = f"its worker {how}{' as it started' * (not self._is_ready)}"
+            self.unit.reason += f": {last_words}" * bool(last_words)
+            return
+        if case is not None and self._case == case:
+            self._blame(case, how, code)
+        has_more = case is not None and bool(set(self._orders.first) - set(self.unit.retried))
+        if has_more if self._orders.stops_after_first else time.time() < self._orders.deadline:
+            self._start()
+        else:
+            self.unit.status = Status.FINISHED
+
+    def _ending(self, code: int | None) -> str:
+        if code is None:
+            return "hung"
+        if self._failure:
+            return f"left the device unusable ({self._failure})"
+        names = {-int(each): each.name for each in signal.Signals}
+        return f"was ended by {names[code]}" if code in names else f"exited with {code}"
+
+    def _blame(self, case: str, how: str, code: int | None) -> None:
+        """Outside the op itself the checker may be at fault, unless the device works while the host goes on."""
+        running = next((each.running for each in self._journals.read(0) if each.pid == self._process.pid), "")
+        op = running if running.startswith("aten.") else f"{PLACE}.{case.split('/')[1]}"
+        is_from_outside = code in (-signal.SIGKILL, -signal.SIGTERM)
+        is_a_bug = not is_from_outside and bool(running or self._failure or self.unit.device != "cpu")
+        summary = "it hangs: the search gave up waiting for it" if code is None else f"it crashes: the process {how}"
+        problem = Problem(Verdict.BUG, Kind.HANG if code is None else Kind.CRASH, summary)
+        if not is_a_bug:
+            reason = f"the search's process {how}{', as when memory runs out' * is_from_outside}"
+            problem = Problem(Verdict.UNCHECKED, Kind.CHECK_FAILED, reason)
+        hint = Diagnosis(notes=[f"to see it again, add --case {case} to the same command"])
+        origin, place = (op, self.unit.device, Where(PLACE, 0, f"case {case}")), {"rank": self.unit.rank}
+        record(self._own, origin, Judgement.of(problem), lambda _: hint, "rule", host=self.unit.host, **place)  # type: ignore[arg-type]
+        self._avoided += [op] * is_a_bug
+        self._add(Outcome(case, faults=[op] * is_a_bug, refusal=f"the process {how}"))

@@ -1,0 +1,172 @@
+"""Runs the program as a child process, and turns its journals into the report however it ends."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from ulprit.commands.run.inside import Instructions
+from ulprit.commands.run.progress import Progress
+from ulprit.containment import clock
+from ulprit.diagnosis.fresh_run import try_repros
+from ulprit.errors import UsageError
+from ulprit.frontends.installed import require_a_framework
+from ulprit.processes.children import end_with_parent
+from ulprit.processes.ranks import Ranks
+from ulprit.processes.signals import Relay
+from ulprit.report.conclusion import conclude
+from ulprit.report.diagnosis import Diagnosis
+from ulprit.report.environment import rank
+from ulprit.report.findings import Where
+from ulprit.report.folder import Folder
+from ulprit.report.gate import ExitCode, Gate
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.journal import INTACT, JournalReader, note_loss
+from ulprit.report.ledger import Ledger
+from ulprit.report.live import Announcer
+from ulprit.report.model import Ending, Report
+from ulprit.report.recording import record
+from ulprit.report.storage import CALLS_FILE, TRACE_FILES
+from ulprit.settings import Effort, Response, Selection
+from ulprit.verdicts import Judgement
+
+POLL_SECONDS = 0.5
+BUSIEST = 0.05  # the share of a core that keeping the report current may take
+
+
+@dataclass(frozen=True)
+class Job:
+    program: list[str]  # a script or a module, then its arguments
+    is_module: bool
+    selection: Selection
+    effort: Effort
+    response: Response
+    is_traced: bool = False
+
+    def validate(self) -> None:
+        target = self.program[0]
+        if self.is_traced and self.effort.budget is not None:
+            raise UsageError("--trace has to read every call, so it cannot keep to a --budget.")
+        if self.is_module:
+            _require_module(target)
+        elif target != "-" and not Path(target).exists():
+            hint = " Leave out the interpreter: ulprit run SCRIPT." if target in ("python", "python3") else ""
+            raise UsageError(f"cannot run {target}: no such file.{hint}")
+        for plugin in self.response.plugins:
+            _require_module(plugin, beside=None if self.is_module else Path(target).parent)
+        require_a_framework()
+
+    def claim(self, out: Path) -> Folder:
+        return Folder(out, [CALLS_FILE, *TRACE_FILES * self.is_traced], map(Path, filter(os.path.exists, self.program)))
+
+    def start(self, journals: Path, folder: Folder) -> subprocess.Popen[bytes]:
+        folder.remove([*TRACE_FILES, CALLS_FILE])
+        settings, own = (self.selection, self.effort, self.response), (str(folder.path), os.getpid(), rank())
+        instructions = Instructions(str(journals), str(Path.cwd()), *settings, *own, self.is_traced)
+        search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
+        command = [sys.executable, *(["-m"] if self.is_module else []), *self.program]
+        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=end_with_parent)
+
+
+def _require_module(name: str, beside: Path | None = None) -> None:
+    """Looks for the module without importing any package, since that would run the user's code here."""
+    first, *rest = name.split(".")
+    spec = (
+        (PathFinder.find_spec(first, [str(Path.cwd()), str(Path.cwd() / (beside or ""))]) or find_spec(first))
+        if first
+        else None
+    )
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or []))
+    if spec is None:
+        raise UsageError(f"there is no module named {name}.")
+
+
+class Journals:
+    """The journals of all of the program's processes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._readers: dict[Path, JournalReader] = {}
+        (folder / INTACT).touch()
+
+    def read(self, main_pid: int) -> list[JournalReader]:
+        with suppress(OSError):
+            os.utime(self._folder / INTACT)  # or it would be cleared away during a long job
+        for path in self._folder.glob("*.entries"):
+            self._readers.setdefault(path, JournalReader(path))
+        for reader in self._readers.values():
+            try:
+                reader.catch_up()
+            except (OSError, ValueError):
+                note_loss(self._folder)
+        return sorted(self._readers.values(), key=lambda reader: (reader.pid != main_pid, reader.pid))
+
+    def losses(self) -> list[Ledger]:
+        if (self._folder / INTACT).exists():
+            return []
+        ledger, place = Ledger(), Where(str(self._folder.parent), 0)
+        reason = "records were lost: this folder was full or was cleared. Set TMPDIR to another one"
+        record(ledger, ("keeping records", "", place), Judgement.failed(reason), lambda _: Diagnosis())
+        return [ledger]
+
+
+def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate, speaker: str | None = None) -> ExitCode:
+    job.validate()
+    ranks = Ranks.current()
+    with ExitStack() as stack:
+        merged = stack.enter_context(Folder(out)) if ranks is not None and ranks.own == 0 else None
+        folder = stack.enter_context(job.claim(out if ranks is None else ranks.folder(out, ranks.own)))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True)))
+        journals = Journals(scratch)
+        child = job.start(scratch, folder)
+        relay = stack.enter_context(closing(Relay(child)))
+        _follow(child, lambda: Report([*journals.read(child.pid), *journals.losses()], known, Ending()), folder, job)
+        readers = journals.read(child.pid)
+        report = Report([*readers, *journals.losses()], known, _ending(child, readers))
+
+        def keep_going() -> bool:
+            with suppress(OSError):  # the other ranks wait for as long as this one seems to run
+                folder.save(report if ranks is None else Report(report.ledgers, known, Ending()))
+            return not relay.asked_to_stop
+
+        try_repros(report, Path.cwd(), keep_going)
+        code = conclude(report, folder, gate, speaker if ranks is None else f"rank {ranks.own}")
+        if ranks is None:
+            return code
+        reports = ranks.gather(folder.path.parent, in_a_hurry=lambda: relay.asked_to_stop or child.returncode != 0)
+        if merged is None:
+            return code
+        remark = f"Merged: {len(reports)} of {ranks.size} ranks."
+        return conclude(Report.merge(list(reports.values()), known), merged, gate, remark=remark)
+
+
+def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder: Folder, job: Job) -> None:
+    announcer, progress = Announcer(at_once=job.effort.budget is not None), Progress()
+    while child.returncode is None:
+        started = clock.process_time()
+        with suppress(Exception):  # it would end the program too. What lasts is said once, at the end
+            report = so_far()
+            announcer.update(report.findings)
+            progress.update(report)
+            folder.save(report)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(max(POLL_SECONDS, (clock.process_time() - started) / BUSIEST))
+
+
+def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:
+    if child.returncode >= 0:
+        return Ending(exit_code=child.returncode)
+    names = {int(each): each.name for each in signal.Signals}
+    during = next((ledger.running for ledger in ledgers if ledger.pid == child.pid), None)
+    return Ending(signal=names.get(-child.returncode, f"signal {-child.returncode}"), during=during or None)

@@ -1,0 +1,152 @@
+"""One result against its reference, and what a failing test says about it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ulprit.commands.verify.casts import as_a_cast
+from ulprit.commands.verify.wide_results import in_their_own_format
+from ulprit.containment.failures import describe_failure, failure_of
+from ulprit.diagnosis.first_look import looked_at
+from ulprit.errors import NoJudgement, UsageError
+from ulprit.frontends.arrays import Flat, Stated, flattened, framework_of, stated, to_host
+from ulprit.frontends.upstream import Upstream
+from ulprit.judging.jitter.case import Outcome, judge_function, narrowest
+from ulprit.judging.jitter.fit import Code, Nudge
+from ulprit.judging.jitter.kinks import with_subgradients
+from ulprit.numerics.formats import Array, format_of
+from ulprit.report import details
+from ulprit.report.findings import Finding
+from ulprit.report.ledger import Ledger
+from ulprit.report.recording import record
+from ulprit.report.source_lines import calling_line
+from ulprit.report.text import printable
+from ulprit.rules.call import GRADIENT, Output
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+WEAK = "these inputs are too weak to tell the reference from zeros: an all-zero result would pass too"
+
+
+def require_function(name: str, function: object) -> None:
+    if not callable(function):
+        raise UsageError(f"{name} must be a function that computes from args, not a {type(function).__name__}")
+
+
+def as_arguments(args: Any) -> list[Any]:
+    if isinstance(args, list | tuple):
+        return list(args)
+    if framework_of(args) is None:
+        raise UsageError(f"args must be the tuple of the reference's inputs, not a {type(args).__name__}")
+    return [args]
+
+
+def named(results: Sequence[Array]) -> list[Output]:
+    if any(each.dtype.kind in "OUS" for each in results):
+        raise UsageError("only arrays and numbers can be judged, alone or in tuples, lists and dicts")
+    return [Output("the result" if len(results) == 1 else f"result {at}", each) for at, each in enumerate(results)]
+
+
+def described(arrays: Sequence[Array]) -> list[str]:
+    return [f"{each.dtype.name}{list(each.shape)}" for each in arrays]
+
+
+def inputs_of(args: Sequence[Any]) -> list[Array]:
+    return [to_host(each) for each in flattened(args) if framework_of(each)]
+
+
+def judged(
+    outputs: Sequence[Output],
+    function: Flat,
+    args: Sequence[Any],
+    upstream: Upstream | None = None,
+    may_cut: bool = False,
+    nudge: Nudge | None = None,
+    weights: Sequence[Any] = (),
+    shortcuts: Sequence[str] = (),
+    strict_from: float = 0,
+) -> Outcome:
+    """Raises only what the reference raises on these arguments, and `UsageError`."""
+    raised: list[Exception] = []
+
+    def noting(*own: Any) -> list[Any]:
+        try:
+            return function(*own)
+        except Exception as error:
+            raised.append(error)
+            raise
+
+    def judged_on(results: Sequence[Output], others: Sequence[Any], code: Code) -> Outcome:
+        return _judged(stated(function, others, upstream, weights), results, code)
+
+    reference = None
+    try:
+        reference = stated(noting, args, upstream, weights)
+        inputs = inputs_of(args)
+        floor = narrowest([*inputs, *(each.value for each in outputs)])
+        code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
+        outcome = in_their_own_format(outputs, code, partial(_judged, reference), strict_from)
+        if outcome.judgement.problems:
+            return as_a_cast(outcome, outputs, reference.evaluate, args, code, judged_on)
+        return _with_its_dtypes(outcome, outputs, reference, code)
+    except UsageError:
+        raise
+    except Exception as error:
+        if reference is None and error in raised and not isinstance(error, NoJudgement):
+            raise
+        return Outcome(failure_of(error))
+
+
+def is_off_the_cpu(value: Any) -> bool:
+    devices = (own.device(each) for each in flattened(value) if (own := framework_of(each)))
+    return any("cpu" not in each.lower() for each in devices)
+
+
+def _judged(reference: Stated, outputs: Sequence[Output], code: Code) -> Outcome:
+    judge = partial(judge_function, evaluate=reference.evaluate, code=code)
+    gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
+    return with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
+
+
+def _with_its_dtypes(passed: Outcome, outputs: Sequence[Output], reference: Stated, code: Code) -> Outcome:
+    for output, dtype in zip(outputs, reference.dtypes, strict=False):
+        own, given, expected = narrowest([output.value]), narrowest(code.inputs), format_of(dtype)
+        if own and given and expected and own.bits < min(given.bits, expected.bits):
+            summary = f"{output.name} is {own.name}, where the reference and its inputs are more precise"
+            problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, cause=Cause.INTERMEDIATES)
+            return Outcome(Judgement.of(problem))
+    return passed
+
+
+def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
+    require_function("reference", reference)
+    args = as_arguments(args)
+    try:
+        outputs, may_cut = named([to_host(each) for each in flattened(actual)]), is_off_the_cpu(actual)
+    except UsageError:
+        raise
+    except Exception as error:
+        outcome = Outcome(failure_of(error))
+    else:
+        if not outputs:
+            raise UsageError("actual holds no array")
+        outcome = judged(outputs, lambda *own: flattened(reference(*own)), args, may_cut=may_cut)
+    try:
+        lines = _in_full(outcome.judgement, args)
+    except Exception as error:  # the verdict stands without its details
+        problems = outcome.judgement.problems
+        lines = [f"{each.verdict} ({each.kind}): {each.summary}" for each in problems]
+        lines += [f"  there are no details: {describe_failure(error)}"] * bool(problems)
+    return outcome.judgement.verdict, "\n".join(map(printable, [WEAK] * outcome.is_weak + lines))
+
+
+def _in_full(judgement: Judgement, args: Sequence[Any]) -> list[str]:
+    ledger, lines = Ledger(), []
+    record(ledger, ("", "", calling_line(Path.cwd())), judgement, looked_at, inputs=described(inputs_of(args)))
+    for finding in ledger.entries.values():
+        if isinstance(finding, Finding):
+            lines.append(f"{finding.verdict} ({finding.kind}): {finding.summary}")
+            lines += [f"  {label:<10} {text}" for label, text in details.of_the_call(finding) if label != "calls"]
+    return lines

@@ -1,1 +1,0 @@
-"""The numerical core: error bounds, comparison and the judge. It imports no framework."""

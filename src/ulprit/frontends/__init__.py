@@ -1,0 +1,1 @@
+"""One folder for each framework. Each sees its work, translates it, and can run it again."""

@@ -1,0 +1,62 @@
+"""JAX's executables into the trace."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ulprit.frontends.jax.interpreter import is_key
+from ulprit.frontends.jax.probed import Probed
+from ulprit.numerics.formats import Array
+from ulprit.report.source_lines import calling_line
+from ulprit.session.trace.format import OUTSIDE, Role
+from ulprit.session.trace.writer import Traced, Writer
+from ulprit.verdicts import Judgement
+
+_writers: dict[int, int] = {}  # by the identity of arrays that are alive
+_code: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_DECISIONS = ("argmax", "argmin", "top_k")
+
+
+def _values(value: Any) -> Array:
+    return np.array(jax.random.key_data(value) if is_key(value) else value)
+
+
+def _code_of(jaxpr: Any, writer: Writer) -> str:
+    """Two functions of one name may compute different things. Objects print with their addresses."""
+    if jaxpr not in _code:
+        constants = [writer.see(_values(each)).fingerprint[0] for each in jaxpr.consts]
+        _code[jaxpr] = re.sub(r"0x[0-9a-f]+", "", str(jaxpr)) + str(constants)
+    return _code[jaxpr]
+
+
+class Tracing:
+    """Made before the call, since its inputs may be donated."""
+
+    def __init__(self, op: str, jaxpr: Any, args: Sequence[Any]) -> None:
+        assert Writer.current is not None
+        self._op, self._writer, self._jaxpr = op, Writer.current, jaxpr
+        self._inputs = [self._writer.see(_values(each), _writers.get(id(each), OUTSIDE)) for each in args]
+
+    def finish(self, results: Sequence[Any], judgement: Judgement) -> None:
+        is_fused = len(self._jaxpr.eqns) > 1
+        device = next((each for array in results for each in array.devices()), jax.devices()[0])
+        name, writer = f"{device.platform}:{device.id}", self._writer
+        writer.note_device(name, partial(Probed, name))
+        is_summing = any(word in self._op for word in ("dot", "matmul", "sum", "mean", "conv"))
+        role = Role.FUSED if is_fused and not is_summing else Role.OTHER if is_summing else Role.ELEMENTWISE
+        role = Role.DECISION if self._op.endswith(_DECISIONS) else role
+        outputs = list(map(_values, results))[:: -1 if role is Role.DECISION else 1]
+        state = {"jax_default_matmul_precision": jax.config.jax_default_matmul_precision}  # type: ignore[attr-defined]
+        where = calling_line(writer.root)
+        code = _code_of(self._jaxpr, writer)
+        number, _ = writer.add(Traced(self._op, name, where, None, role, self._inputs, outputs, judgement, state, code))
+        for each in results:
+            _writers[id(each)] = number
+            weakref.finalize(each, _writers.pop, id(each), None)

@@ -1,0 +1,1 @@
+"""References that are written in NumPy."""

@@ -1,0 +1,1 @@
+"""One eager call: its arguments as they were, its results, and its record."""

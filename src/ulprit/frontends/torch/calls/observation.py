@@ -1,0 +1,244 @@
+"""One op seen before and after it ran: the Call for the judge, and any broken memory contract."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.containment.quiet import Silenced
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.calls.snapshots import Snapshot, Surroundings, rebuild
+from ulprit.frontends.torch.runtime import devices, hooks, switches
+from ulprit.frontends.torch.runtime.hooks import Op
+from ulprit.frontends.torch.runtime.host_state import HostState
+from ulprit.frontends.torch.runtime.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
+from ulprit.frontends.torch.runtime.tensors import Layout, map_tensors, numpy_dtype, read, read_when_needed, tensors_in
+from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
+from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
+from ulprit.judging import contract
+from ulprit.numerics.bits import same_bits
+from ulprit.numerics.formats import Array
+from ulprit.rules.call import Call, Output, is_array
+from ulprit.verdicts import Kind, Problem
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """One result or written argument: a tensor, a number, None, or a list of those."""
+
+    name: str
+    value: Any
+    before: Any = None
+
+
+class Observation:
+    """Make it before the op runs, and call `finish` afterwards. Both read tensors, so run them unobserved."""
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], host: HostState) -> None:
+        self.op, self.schema, self._host = op, describe_op(op), host
+        self.passed = len(args), list(kwargs)
+        self.arguments = self.schema.bind(args, kwargs)
+        taken: dict[int, Snapshot] = {}
+
+        def snapshot(tensor: torch.Tensor) -> Snapshot:
+            if id(tensor) not in taken:
+                taken[id(tensor)] = Snapshot.take(tensor)
+            return taken[id(tensor)]
+
+        self.before = map_tensors(snapshot, self.arguments)
+        self._written = [each for name in self.schema.written for each in _snapshots_in(self.before[name])]
+        self.surroundings = [
+            surroundings
+            for name in self.schema.written
+            for each in _snapshots_in(self.before[name])
+            if (surroundings := Surroundings.take(name, each, self._written)) is not None
+        ]
+        self._slots: list[_Slot] = []
+
+    def finish(self, result: Any) -> None:
+        if self.arguments.get("non_blocking"):
+            devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
+        hooks.materialise(tensors_in(result))  # together, as one op has made them
+        self._slots = [
+            _Slot(
+                name,
+                map_tensors(read_when_needed, value),
+                self.before[name] if name in self.schema.written else None,
+            )
+            for name, value in self.schema.outputs(self.arguments, result)
+        ]
+
+    def read_only_inputs(self) -> Iterator[tuple[str, Snapshot]]:
+        seen = set(map(id, self._written))
+        for name, value in self.before.items():
+            for each in _snapshots_in(value):
+                if id(each) not in seen and not any(each.overlaps(written) for written in self._written):
+                    seen.add(id(each))
+                    yield name, each
+
+    def inputs(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, each.tensor) for name, each in self.read_only_inputs())
+
+    @property
+    def has_resized_an_argument(self) -> bool:
+        return any(Layout.of(each.tensor) != each.layout for each in self._written)
+
+    def broken_contracts(self) -> Iterator[Problem]:
+        for name, each in self.read_only_inputs():
+            if self._is_about_to_be_replaced(name, each):
+                continue
+            now = read(each.tensor, keep=False)
+            if now.shape == each.values.shape and not same_bits(now, each.values):
+                yield from filter(None, [contract.mutated_input(name, each.values, now)])
+        yield from filter(None, (surroundings.stray_write() for surroundings in self.surroundings))
+
+    def _is_about_to_be_replaced(self, name: str, argument: Snapshot) -> bool:
+        """A lazy device runs `copy_` as `copy`, and puts the result in place of `self`."""
+        is_lazy = argument.tensor.device.type in LAZY_DEVICES
+        return is_lazy and name in self.schema.unread and not hooks.is_called_by_name()
+
+    def sharing(self) -> list[str]:
+        """Sentences on which arguments share memory, which is often what sets a fault off."""
+        named = [(name, each) for name, value in self.before.items() if isinstance(value, Snapshot) for each in [value]]
+        return [
+            f"{first} and {second} share memory"
+            for position, (first, one) in enumerate(named)
+            for second, other in named[position + 1 :]
+            if one.overlaps(other)
+        ]
+
+    @property
+    def writes_over_itself(self) -> bool:
+        return any(each.layout.may_overlap_itself for each in self._written)
+
+    def calls(self) -> list[Call]:
+        """One call, or one for each tensor of a foreach or fused op."""
+        inputs = {name: _plain(value) for name, value in self.before.items() if name not in self.schema.buffers}
+        if self.schema.base in ADDRESSES_STORAGE:
+            inputs["self_layout"] = self.before["self"].layout.strides, self.before["self"].layout.offset
+        if not self.schema.each_tensor:
+            call = self._call(inputs, [output for slot in self._slots for output in _outputs(slot)])
+            return [replace(call, signature=self._signature(), rerun=self.rerun if self.is_repeatable else None)]
+        if isinstance(inputs.get("scalars"), np.ndarray):
+            inputs["scalars"] = inputs["scalars"].tolist()
+        return [
+            self._call(
+                {name: _item(value, position) for name, value in inputs.items()},
+                [
+                    output
+                    for slot in self._slots
+                    for output in _outputs(
+                        _Slot(
+                            f"{slot.name}[{position}]",
+                            _item(slot.value, position),
+                            _item(slot.before, position),
+                        )
+                    )
+                ],
+            )
+            for position in range(len(next(value for value in inputs.values() if isinstance(value, list))))
+        ]
+
+    def _call(self, inputs: dict[str, Any], outputs: list[Output]) -> Call:
+        args = tuple(inputs.pop(name) for name in self.schema.positional)
+        on_host = all(tensor.device.type == "cpu" for tensor in tensors_in(self.arguments))
+        return Call(
+            self.schema.name,
+            args,
+            tuple(outputs),
+            inputs,
+            rounding_mode=self._host.rounding if on_host else None,
+        )
+
+    def _signature(self) -> Hashable:
+        if self.schema.rule is None or self.schema.rule.witness is None:
+            return None
+        return self.op, _shape_of(list(self.before.values())), switches.kernel_selection()
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running it again has no effect that the program could notice."""
+        draws = self.schema.is_random and self.arguments.get("dropout_p", 1) != 0
+        return self.schema.namespace == "aten" and not draws
+
+    def rerun(self, args: Sequence[Any], *, same_memory: bool = True) -> Call:
+        return self.repeated(dict(zip(self.schema.positional, args, strict=True)), same_memory).calls()[0]
+
+    def repeated(self, values: dict[str, Any], same_memory: bool = True) -> Observation:
+        """The op run once more on private tensors, with other values for some arguments."""
+        try:
+            args, kwargs = self.as_passed(rebuild(self.before, values, same_memory))
+            again = Observation(self.op, args, kwargs, self._host)
+            if self._has_opaque_buffer and again._dtypes != self._dtypes:
+                raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
+            with self._host.restored(), Silenced():
+                result = call_with_own_warnings(self.op, args, kwargs)
+        except RuntimeError as error:
+            reason = f"it could not be run again for a closer look: {str(error).partition(chr(10))[0]}"
+            raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
+        again.finish(result)
+        return again
+
+    @property
+    def _has_opaque_buffer(self) -> bool:
+        buffers = tensors_in([self.arguments.get(name) for name in OPAQUE_BUFFERS])
+        return any(each.numel() and not each.is_floating_point() for each in buffers)
+
+    @property
+    def _dtypes(self) -> list[torch.dtype]:
+        return [each.dtype for each in tensors_in(self.arguments)]
+
+    def as_passed(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Arguments by name, put back into the positions in which the program passed its own."""
+        count, keywords = self.passed
+        return [arguments[name] for name in self.schema.positional[:count]], {
+            name: arguments[name] for name in keywords
+        }
+
+
+def _snapshots_in(value: Any) -> list[Snapshot]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Snapshot)]
+
+
+def _plain(value: Any) -> Any:
+    """An argument as rules take it."""
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, Snapshot):
+        return value.values
+    return numpy_dtype(value) if isinstance(value, torch.dtype) else value
+
+
+def _item(value: Any, position: int) -> Any:
+    return (value[position] if value else None) if isinstance(value, list) else value
+
+
+def _outputs(slot: _Slot) -> Iterator[Output]:
+    if isinstance(slot.value, list):
+        for position, item in enumerate(slot.value):
+            yield from _outputs(_Slot(f"{slot.name}[{position}]", item, _item(slot.before, position)))
+        return
+    value: Array | None = slot.value if slot.value is None or is_array(slot.value) else np.asarray(slot.value)
+    before = _plain(slot.before)
+    yield Output(
+        slot.name, value, before if before is not None and value is not None and before.shape == value.shape else None
+    )
+
+
+def _shape_of(value: Any) -> object:
+    """What of an argument can steer a kernel's choice of path, leaving out what changes with every step."""
+    if isinstance(value, list):
+        return tuple(map(_shape_of, value))
+    if isinstance(value, Snapshot):
+        return (
+            value.tensor.device,
+            value.values.dtype,
+            value.layout.shape,
+            value.layout.strides,
+            value.layout.offset % 16,
+        )
+    return type(value) if isinstance(value, float | complex) or not isinstance(value, Hashable) else value

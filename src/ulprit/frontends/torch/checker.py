@@ -1,0 +1,187 @@
+"""The check of one op: look before, let it run, look after, and ask the judge."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.containment import clock
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.calls.recorder import Event
+from ulprit.frontends.torch.contracts.derivatives import Derivatives
+from ulprit.frontends.torch.contracts.metadata import ResultTypes
+from ulprit.frontends.torch.contracts.other_writers import OtherWriters
+from ulprit.frontends.torch.contracts.ownership import Owners
+from ulprit.frontends.torch.contracts.transfers import unreliable_transfers
+from ulprit.frontends.torch.contracts.unwritten.memory import UnwrittenMemory
+from ulprit.frontends.torch.graphs.fallback import stand_in_rule
+from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime.hooks import Op
+from ulprit.frontends.torch.runtime.host_state import HostState
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.sites import Site
+from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
+from ulprit.judging.bounds.blockwise import Limits
+from ulprit.judging.bounds.case import NO_LIMITS, Judge
+from ulprit.numerics.ball import distance
+from ulprit.numerics.bits import same_bits
+from ulprit.numerics.formats import BFLOAT16, Array, widen
+from ulprit.rules.rule import Reference
+from ulprit.session.memory import refuse, require_room
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+MOST_CORES = 8
+OF_MEMORY = {Kind.MUTATED_INPUT, Kind.STRAY_WRITE, Kind.ALIASED_OUTPUT}
+# Relative errors. Cancellation before a square root, as in a distance, costs half of the digits.
+HALF_OF_16_BITS, NO_DIGIT_LEFT = BFLOAT16.u**0.5, 0.5
+# For a fault to show again on private copies. One that strikes every fourth call fails to, once in a hundred times.
+RETRIES, RETRY_SECONDS = 16, 1.0
+
+
+def host_limits(work: int | None, seed: int, is_frugal: bool) -> Limits:
+    return Limits(work, refuse if is_frugal else require_room, min(torch.get_num_threads(), MOST_CORES), seed)
+
+
+class Checker:
+    def __init__(self) -> None:
+        self._judge, self._types, self.owners = Judge(), ResultTypes(), Owners()
+        self.derivatives, self.unwritten = Derivatives(), UnwrittenMemory()
+        self.other_writers, self._has_side_streams = OtherWriters(), False
+
+    def forget_kernels(self) -> None:
+        self._judge, self.derivatives, self.unwritten = Judge(), Derivatives(), UnwrittenMemory()
+
+    def needs_the_host(self, arguments: dict[str, Any], device: torch.device, site: Site) -> bool:
+        """Whether something is to be asked of this call that a screen cannot ask."""
+        if site.in_gradient_transform or hooks.is_in_forward_mode() or devices.is_capturing(device):
+            return True
+        return self.unwritten.reaches(arguments) or self.other_writers.are_expected(arguments)
+
+    def begin(
+        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, host: HostState
+    ) -> Observation:
+        if describe_op(op).is_collective:
+            self.other_writers.note_collective([args, kwargs])
+            raise NoJudgement("collectives finish later, and depend on other processes' data", Kind.NOT_OBSERVABLE)
+        if devices.is_capturing(device):
+            raise NoJudgement(
+                "captured into a device graph; neither capture nor replay can be read", Kind.NOT_OBSERVABLE
+            )
+        self._has_side_streams = self._has_side_streams or devices.is_on_side_stream(device)
+        require_room(sum(each.numel() * each.element_size() for each in filter(is_dense, tensors_in([args, kwargs]))))
+        return Observation(op, args, kwargs, host)
+
+    def conclude(
+        self, observation: Observation, result: Any, limits: Limits, event: Event
+    ) -> tuple[Judgement, Reference | None]:
+        """For an observation that is finished."""
+        judgement, reference = self._judged(observation, limits)
+        wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
+        first, last = ([] if each is None else [Judgement.of(each)] for each in (wrong_type, event.memory_problem))
+        judgement = Judgement.combine([*first, judgement, *last])
+        if event.is_autocast and any(each.is_a_fault for each in judgement.problems):
+            judgement = self._apart_from_autocast(observation, judgement, limits)
+        if judgement.verdict is not Verdict.BUG:
+            return judgement, reference
+        if (doubt := unreliable_transfers(observation, result)) is not None:
+            return doubt, None
+        if observation.writes_over_itself:
+            return Judgement.unchecked(
+                Kind.INCONCLUSIVE, "writing to a tensor whose elements overlap is unspecified"
+            ), None
+        if self._others_may_write(event, judgement) and not self._recurs(observation, limits):
+            reason = "it looks wrong, but another thread, process or stream may have written its memory meanwhile"
+            return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
+        sharing = observation.sharing()
+        accusations = [each for each in judgement.problems if each.verdict is not Verdict.UNCHECKED]
+        problems = tuple(replace(each, evidence=[*each.evidence, *sharing]) for each in accusations)
+        return replace(judgement, problems=problems), reference
+
+    def _judged(self, observation: Observation, limits: Limits) -> tuple[Judgement, Reference | None]:
+        contracts = [Judgement.of(problem) for problem in observation.broken_contracts()]
+        judgement, reference = judge_values(observation, self._judge, limits)
+        return Judgement.combine([*contracts, judgement]), reference
+
+    def _apart_from_autocast(self, observation: Observation, judgement: Judgement, limits: Limits) -> Judgement:
+        """Autocast has no rule for this op, so it narrows the ops inside its kernel. Repeats run without it."""
+        kinds = {each.kind for each in judgement.problems}
+        if kinds & OF_MEMORY:
+            return judgement
+        if observation.is_repeatable:
+            plain = observation.repeated({})
+            keeps_its_dtype = Kind.WRONG_METADATA in kinds and _dtypes(plain) == _dtypes(observation)
+            if keeps_its_dtype or self._judged(plain, limits)[0].problems or not _recurs_under_autocast(observation):
+                return judgement
+            pairs = list(zip(_results(observation), _results(plain), strict=True))
+        else:
+            pairs = [(each.measure.got, each.measure.expected) for each in judgement.problems if each.measure]
+        error = max((_relative_error(*pair) for pair in pairs), default=0.0)
+        if not error < NO_DIGIT_LEFT:
+            return judgement
+        if error > HALF_OF_16_BITS or not observation.is_repeatable:
+            reason = "it is off under autocast, which may have narrowed the ops inside it"
+            return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+        summary = "autocast narrows the ops inside its kernel; with autocast off, the same call is right"
+        example = next((each.example for each in judgement.problems if each.example), None)
+        problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, cause=Cause.INTERMEDIATES)
+        return Judgement.of(problem)
+
+    def _others_may_write(self, event: Event, judgement: Judgement) -> bool:
+        kinds = {each.kind for each in judgement.problems}
+        if kinds & {Kind.WRONG_METADATA, Kind.ALIASED_OUTPUT}:  # which no write can bring about
+            return False
+        return (self._has_side_streams and Kind.STRAY_WRITE in kinds) or self.other_writers.are_possible(
+            event.arguments
+        )
+
+    def _recurs(self, observation: Observation, limits: Limits) -> bool:
+        """Whether the op also goes wrong on private copies, which nobody else can touch."""
+        if not observation.is_repeatable:
+            return False
+        deadline = clock.monotonic() + RETRY_SECONDS
+        for _ in range(RETRIES):
+            if self._judged(observation.repeated({}), limits)[0].verdict is Verdict.BUG:
+                return True
+            if clock.monotonic() > deadline:
+                break
+        return False
+
+
+def _results(observation: Observation) -> list[Array]:
+    return [np.asarray(each.value) for call in observation.calls() for each in call.outputs if each.value is not None]
+
+
+def _dtypes(observation: Observation) -> list[object]:
+    return [each.dtype for each in _results(observation)]
+
+
+def _recurs_under_autocast(observation: Observation) -> bool:
+    """Whether it gives the program's result again, as a fault that comes and goes would not."""
+    with hooks.autocasting_as_at_entry():
+        again = observation.repeated({})
+    return all(map(same_bits, _results(observation), _results(again)))
+
+
+def _relative_error(got: Array, expected: Array) -> float:
+    """Over the largest value."""
+    if got.shape != expected.shape:
+        return math.inf
+    size = np.max(np.abs(widen(expected)), where=np.isfinite(expected), initial=0.0)
+    error = float(np.max(distance(widen(got), widen(expected)), initial=0.0))
+    return error and error / size
+
+
+def judge_values(
+    observation: Observation, judge: Judge, limits: Limits = NO_LIMITS
+) -> tuple[Judgement, Reference | None]:
+    try:
+        rule = observation.schema.rule or stand_in_rule(observation)
+    except NoJudgement as refusal:
+        return Judgement.unchecked(refusal.kind, str(refusal)), None
+    return Judgement.combine(judge(call, rule, limits) for call in observation.calls()), rule.reference

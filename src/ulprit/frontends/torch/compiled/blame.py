@@ -1,0 +1,191 @@
+"""Experiments on a graph that compiles wrongly: which stage is at fault, and how few ops still show it."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from ulprit.containment import clock
+from ulprit.diagnosis.first_look import looked_at
+from ulprit.frontends.torch.arrays import gradients_of
+from ulprit.frontends.torch.calls.recorder import Recorder
+from ulprit.frontends.torch.compiled import compiler, runs
+from ulprit.frontends.torch.compiled.runs import Run
+from ulprit.frontends.torch.compiled.script import script_for, synthetic, values_file
+from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.upstream import Upstream
+from ulprit.report.diagnosis import Repro
+from ulprit.report.findings import Finding, GraphOp
+from ulprit.report.source_lines import owner_of, where
+from ulprit.verdicts import Problem
+
+EARLIER_FACTORS = (0.5, 0.75)  # Dynamo treats a number as variable once it has seen two values
+
+
+@dataclass(frozen=True)
+class Way:
+    """Of compiling. With `history`, the graph is first called with other numbers."""
+
+    stage: str
+    backend: Any
+    evidence: str
+    without_rewrites: bool = False
+    history: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    graph: GraphModule
+    args: list[Any]
+    backward: bool
+    is_dynamic: bool
+
+    @property
+    def ops(self) -> list[Node]:
+        return [node for node in self.graph.graph.nodes if node.op.startswith("call_")]
+
+    def fault(self, way: Way) -> Problem | None:
+        with suppress(Exception), torch.set_grad_enabled(self.backward or torch.is_grad_enabled()):
+            tape, eager, own = Tape(), Run.on_copies(self.args), Run.on_copies(self.args)
+            with torch.random.fork_rng(), tape.recording():
+                expected = self._gradients(eager.call(self.graph.forward))
+            with compiler.own_compilation(way.without_rewrites, with_eager_draws=bool(tape.draws)):
+                dynamic = self.is_dynamic or None
+                function = torch.compile(compiler.copy_of(self.graph).forward, backend=way.backend, dynamic=dynamic)
+                for factor in way.history:
+                    Run.on_copies([each * factor if type(each) is float else each for each in self.args]).call(function)
+                found = self._gradients(own.call(function))
+            pairs = runs.forward_pairs(runs.names_of(self.graph), own.args, own.results, eager, tape)
+            pairs |= {f"gradient {at}": pair for at, pair in enumerate(zip(found, expected, strict=True))}
+            with hooks.unobserved():
+                problems = runs.broken_contracts(runs.names_of(self.graph), own.args, eager, tape, pairs).problems
+                problems = problems or runs.on_the_host(pairs, tape).judgement.problems
+            return next((each for each in problems if each.is_a_fault), None)
+        return None
+
+    def _gradients(self, run: Run) -> list[torch.Tensor]:
+        return gradients_of(run.results, list(run.leaves.values()), Upstream()) if self.backward and run.leaves else []
+
+    def part(self, kept: Sequence[Node], values: dict[Node, Any]) -> Case:
+        """What the other ops would have computed comes in as arguments."""
+        graph, copies, args = Graph(), dict[Node, Node](), list[Any]()
+        for source in dict.fromkeys(each for node in kept for each in node.all_input_nodes if each not in kept):
+            copies[source] = graph.placeholder(f"x{len(args)}")
+            args.append(values[source])
+        for number, node in enumerate(kept):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].name = f"y{number}"  # the names that Dynamo gives are the user's own
+        ends = [node for node in kept if not node.users or any(user not in kept for user in node.users)]
+        graph.output(tuple(copies[node] for node in ends if isinstance(values[node], torch.Tensor)))
+        return replace(self, graph=GraphModule(self.graph, graph), args=args)
+
+    def values(self) -> dict[Node, Any]:
+        """Of every node in an eager run, each as it was when it was made."""
+        found: dict[Node, Any] = {}
+
+        class Noting(Interpreter):
+            def run_node(self, n: Node) -> Any:
+                value: Any = super().run_node(n)
+                is_tensor = isinstance(value, torch.Tensor)
+                found[n] = value.detach().clone().requires_grad_(value.requires_grad) if is_tensor else value
+                return value
+
+        with torch.set_grad_enabled(self.backward or torch.is_grad_enabled()):
+            Run.on_copies(self.args).call(Noting(self.graph).run)
+        return found
+
+
+def _ways(backend: Any) -> list[Way]:
+    stale = Way(
+        "capture", backend, "earlier calls with other numbers: compiled afresh it is right", history=EARLIER_FACTORS
+    )
+    if (name := compiler.backend_name(backend)) != "inductor":
+        return [Way(f"the backend {name}", backend, "that backend"), stale]
+    return [
+        Way("decomposition", compiler.aot_eager, "a decomposition that tracing applies: 'aot_eager' shows it too"),
+        Way("capture", "aot_eager", "only tracing: backend='aot_eager' shows it too"),
+        Way("decomposition", "aot_eager_decomp_partition", "Inductor's decompositions: 'aot_eager' is right"),
+        Way("code generation", backend, "generated code: the decomposed graph is right, and so are its rewrites", True),
+        Way("rewrite", backend, "Inductor's pattern and in-place rewrites: it is right without them"),
+        stale,
+    ]
+
+
+def _fewest(ops: list[Node], fails: Callable[[list[Node]], bool], deadline: float) -> tuple[list[Node], bool]:
+    """Drops ever shorter stretches of ops. Also says whether it got to the end."""
+    length = len(ops)
+    while length > 1 and len(ops) > 1:
+        length, start = -(-length // 2), 0
+        while start < len(ops):
+            rest = ops[:start] + ops[start + length :]
+            if clock.monotonic() > deadline:
+                return ops, False
+            ops, start = (rest, start) if rest and fails(rest) else (ops, start + length)
+    return ops, True
+
+
+def blamed(finding: Finding, problem: Problem, given: tuple[Any, ...], recorder: Recorder) -> Finding:
+    graph, backend, args, backward = given
+    diagnosis, seconds, started = looked_at(problem), recorder.response.seconds, clock.monotonic()
+    if not seconds:
+        return replace(finding, diagnosis=replace(diagnosis, notes=["no experiments: --diagnose is 0"]))
+    whole = Case(graph, args, backward, any(type(each) is int for each in args))
+    values, deadline = whole.values(), started + seconds
+    ops = [node for node in whole.ops if node.target != "item" or node.args[0].op != "placeholder"]  # type: ignore[union-attr]
+    plain = whole.part(ops, values)
+    shown = ((way, plain.fault(way)) for way in _ways(backend) if clock.monotonic() < deadline)
+    way, fault = next((pair for pair in shown if pair[1] is not None), (None, None))
+    if way is None or fault is None:
+        why = "--diagnose ran out" if clock.monotonic() > deadline else "the graph is right when it is compiled alone"
+        return replace(finding, diagnosis=replace(diagnosis, notes=[f"the stage is unknown: {why}"]))
+    faults = {tuple(ops): fault}
+
+    def fails(kept: list[Node]) -> bool:
+        found = whole.part(kept, values).fault(way)
+        faults.update({tuple(kept): found} if found else {})
+        return found is not None
+
+    ops, is_fewest = _fewest(ops, fails, deadline)
+    notes = [] if is_fewest else ["fewer ops may show it: --diagnose ran out"]
+    repro = _repro(whole.part(ops, values), way, faults[tuple(ops)], recorder)
+    diagnosis = replace(diagnosis, notes=notes, repro=repro, seconds=clock.monotonic() - started)
+    listed = [_described(node, recorder) for node in ops]
+    triggers = [
+        way.evidence,
+        f"{'the op' if len(ops) == 1 else 'the ops'} {', '.join(dict.fromkeys(each.op for each in listed))}",
+    ]
+    return replace(finding, diagnosis=diagnosis, stage=way.stage, graph=listed, triggers=triggers)
+
+
+def _repro(case: Case, way: Way, fault: Problem, recorder: Recorder) -> Repro | None:
+    makers, args = synthetic(case.args)
+    found = replace(case, args=args).fault(way) if makers else None
+    name = way.backend if isinstance(way.backend, str) else compiler.backend_name(way.backend)
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        return None
+    error = example.error if (example := (found or fault).example) else None
+    options = f"backend={name!r}" + ", dynamic=True" * case.is_dynamic
+    script = script_for(
+        case.graph, case.args, makers if found else {}, options, way.history, case.backward, error or 0.0
+    )
+    if script is None or found:
+        return None if script is None else Repro(script, [])
+    attachment = f"graph-{time.monotonic_ns()}"
+    recorder.ledger.attach(attachment, values_file(case.args))
+    return Repro(script, [], attachment)
+
+
+def _described(node: Node, recorder: Recorder) -> GraphOp:
+    lines = [
+        (file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    ]
+    line = min(reversed(lines), key=lambda each: owner_of(each[0]).value, default=None)
+    return GraphOp(getattr(node.target, "__name__", str(node.target)), line and where(line, recorder.root))

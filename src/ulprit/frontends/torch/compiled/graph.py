@@ -1,0 +1,306 @@
+"""One compiled graph under the check: every call of it, and the backward pass of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ulprit.containment import clock, signals
+from ulprit.containment.failures import failure_of
+from ulprit.containment.quiet import Silenced
+from ulprit.containment.stack import Headroom
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.calls.execution import Execution
+from ulprit.frontends.torch.calls.recorder import SKIPPED, Event
+from ulprit.frontends.torch.compiled import compiler, runs
+from ulprit.frontends.torch.compiled.blame import blamed
+from ulprit.frontends.torch.compiled.runs import Pairs, Run
+from ulprit.frontends.torch.graphs.tape import Tape, WritesBorrowedError
+from ulprit.frontends.torch.pipeline import Pipeline
+from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime.guard import guarded
+from ulprit.frontends.torch.runtime.sites import Site, calling_site
+from ulprit.frontends.torch.runtime.tensors import tensors_in
+from ulprit.frontends.torch.screening.profiles import HEADROOM
+from ulprit.frontends.torch.screening.random_state import RandomState
+from ulprit.frontends.torch.screening.readings import differs, fetch, gap
+from ulprit.frontends.torch.traced import traced
+from ulprit.report.findings import Finding
+from ulprit.report.ledger import Method
+from ulprit.rules.rule import Reference
+from ulprit.settings import Depth
+from ulprit.verdicts import Judgement, Kind, Verdict
+
+OP = "torch.compile"
+FIRST_ELEMENTS = 2**24  # of a tape; the first call of a larger graph is screened too
+USUAL_GAP = 8  # ULPs of the largest element, between a compiled and an eager run
+
+
+@dataclass
+class _Call:
+    """`twin` stands in for compiled code whose random numbers cannot be had."""
+
+    tape: Tape
+    eager: Run
+    draws_before: RandomState
+    draws_after: RandomState
+    edges: dict[int, Any]
+    twin: Run | None = None
+
+
+def checked(
+    pipeline: Pipeline, is_watching: Callable[[], bool], graph: GraphModule | None, compiled: Any, backend: Any
+) -> Callable[..., Any]:
+    if graph is not None:
+        return CheckedGraph(pipeline, is_watching, graph, compiled, backend)
+
+    def unchecked(*args: Any) -> Any:
+        failure = Judgement.unchecked(Kind.CHECK_FAILED, "its graph could not be copied")
+        for recorder in pipeline.recorders if is_watching() else ():
+            recorder.record(Event(OP, devices.HOST, calling_site(), {}, judgement=failure))
+        return compiled(*args)
+
+    return unchecked
+
+
+class CheckedGraph:
+    def __init__(
+        self, pipeline: Pipeline, is_watching: Callable[[], bool], graph: GraphModule, compiled: Any, backend: Any
+    ) -> None:
+        self._pipeline, self._is_watching = pipeline, is_watching
+        self._graph, self._compiled, self._backend = graph, compiled, backend
+        self._borrows, self._twin = True, None
+        self._limits: dict[Hashable, float] = {}  # for the screen, by output, as the host has cleared them
+        self._seen: set[Hashable] = set()
+        self._standing: dict[bool, Judgement] = {}  # forward and backward, for calls that raise no suspicion
+
+    def __call__(self, *args: Any) -> Any:
+        if not self._is_watching():
+            return self._compiled(*args)
+        execution = Execution(partial(self._compiled, *args), may_wait=True)
+        with Headroom():
+            check = partial(self._watched, execution, args)
+            return execution.under(check, partial(Event, OP, devices.HOST, Site(), {}), self._pipeline.recorders)
+
+    def _watched(self, execution: Execution, args: Sequence[Any]) -> Any:
+        event = execution.event = Event(OP, devices.device_of(tensors_in(args)), calling_site(), self._named(args))
+        self._pipeline.checker.other_writers.note_unlocked_work()
+        self._pipeline.checker.unwritten.forget(args)
+        return traced(
+            partial(self._checked, execution, args, event), None, event, self._pipeline.settle, self._graph.code
+        )
+
+    def _named(self, args: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(runs.names_of(self._graph), args, strict=True))
+
+    def _checked(self, execution: Execution, args: Sequence[Any], event: Event) -> Any:
+        call, budget = None, self._pipeline.budget
+        if not any(each.wants(OP) for each in self._pipeline.recorders) or (budget and budget.is_spent()):
+            event.judgement = SKIPPED
+        else:
+            with self._checking(event):
+                call = self._run_eagerly(args, event)
+        is_screened = call is not None and not self._is_for_the_host(call.tape, args, backward=False)
+        with hooks.without_modes() if is_screened else nullcontext():  # or its library calls are checked one by one too
+            results = execution()
+        if call is not None:
+            with self._checking(event):
+                self._judge_forward(call, args, list(results), event)
+                self._await_backward(call, list(results), event)
+        self._record(event, call, backward=False)
+        return results
+
+    @contextmanager
+    def _checking(self, event: Event) -> Iterator[None]:
+        started = clock.monotonic()
+        with signals.Held(), Silenced():
+            try:
+                with hooks.without_modes():
+                    yield
+            except Exception as error:
+                event.fail(failure_of(error))
+        if self._pipeline.budget is not None:
+            self._pipeline.budget.charge(clock.monotonic() - started)
+
+    def _run_eagerly(self, args: Sequence[Any], event: Event) -> _Call:
+        if devices.is_capturing(event.device) or compiler.is_under_a_transform():
+            raise NoJudgement("it runs inside a device graph or a torch.func transform", Kind.NOT_OBSERVABLE)
+        before, own = RandomState(event.arguments), [*self._graph.parameters(), *self._graph.buffers()]
+        borrowed = [*own, *(each for each in args if self._borrows and isinstance(each, torch.nn.Parameter))]
+        tape, eager = Tape(set(map(hooks.storage_key, borrowed))), Run.on_copies(args, self._borrows)
+        try:
+            with before.replayed():
+                with tape.recording():
+                    eager.call(self._graph.forward)
+                after = RandomState(event.arguments)
+        except WritesBorrowedError:
+            if not self._borrows:
+                raise NoJudgement("it writes a tensor that is not among its arguments", Kind.NOT_OBSERVABLE) from None
+            self._borrows = False
+            return self._run_eagerly(args, event)
+        edges = {at: torch.autograd.graph.get_gradient_edge(args[at]) for at in eager.leaves if torch.is_grad_enabled()}
+        return _Call(tape, eager, before, after, edges)
+
+    def _judge_forward(self, call: _Call, args: Sequence[Any], results: list[Any], event: Event) -> None:
+        if call.tape.draws and not call.draws_after.equals(RandomState(event.arguments)):
+            call.twin = self._run_the_twin(call)
+            args, results = call.twin.args, call.twin.results
+        names = runs.names_of(self._graph)
+        pairs = runs.forward_pairs(names, args, results, call.eager, call.tape)
+        with guarded(event.host, event.fail):
+            event.judgement = contracts = runs.broken_contracts(names, args, call.eager, call.tape, pairs)
+            self._judge(pairs, call.tape, args, event, backward=False)
+            event.judgement = Judgement.combine([contracts, event.judgement])
+
+    def _run_the_twin(self, call: _Call) -> Run:
+        """Inductor has a generator of its own. So the graph is compiled once more, to draw as eager code does."""
+        twin, seen = Run.on_copies(self._arguments(call), self._borrows), list[Any]()
+
+        def noting(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+            result = op(*args, **kwargs)
+            if hooks.is_operator(op) and torch.Tag.nondeterministic_seeded in op.tags and not hooks.is_tracing():
+                seen.extend(each.clone() for each in list(tensors_in(result))[-1:])
+            return result
+
+        with call.draws_before.replayed(), compiler.own_compilation(with_eager_draws=True):
+            self._twin = self._twin or torch.compile(compiler.copy_of(self._graph).forward, backend=self._backend)  # type: ignore[assignment]
+            with hooks.Mode(noting).pushed():
+                twin.call(self._twin)  # type: ignore[arg-type]
+        for drawn in call.tape.draws:
+            if not any(each.shape == drawn.shape and not differs(each.to(drawn.dtype), drawn) for each in seen):
+                raise NoJudgement("its random numbers cannot be drawn again", Kind.NOT_OBSERVABLE)
+        return twin
+
+    def _arguments(self, call: _Call) -> list[Any]:
+        """As they were before the call."""
+        args = []
+        for at, each in enumerate(call.eager.args):
+            if isinstance(each, torch.Tensor) and call.tape.is_written(each):
+                each = call.tape.as_it_was(each).detach().requires_grad_(at in call.eager.leaves)
+                each = each if call.eager.args[at].is_leaf else each.clone()
+            args.append(each)
+        return args
+
+    def _is_for_the_host(self, tape: Tape, args: Sequence[Any], backward: bool) -> bool:
+        is_new = _signature(args, backward) not in self._seen or self._pipeline.planner.is_opening
+        return self._pipeline.depth is Depth.FULL or (is_new and tape.elements <= FIRST_ELEMENTS)
+
+    def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: Event, backward: bool) -> None:
+        gaps = dict(zip(pairs, fetch([gap(*pair) for pair in pairs.values()]), strict=True))
+        limits = {name: self._limits.get(name, _usual_gap(pair[1])) for name, pair in pairs.items()}
+        event.reference, standing = Reference.FUNCTION, self._standing.get(backward, Judgement(Verdict.ROUNDING))
+        is_quiet = standing.verdict is not Verdict.BUG and all(gaps[name] <= limits[name] for name in pairs)
+        if is_quiet and not self._is_for_the_host(tape, args, backward):
+            event.judgement, event.method, event.missable = standing, Method.EAGER, max(limits.values(), default=0.0)
+            return
+        self._pipeline.planner.count_opening(tape.elements)
+        self._seen.add(_signature(args, backward))
+        outcome = runs.on_the_host(pairs, tape)
+        event.judgement, event.method, event.missable = outcome.judgement, Method.FULL, outcome.missable
+        problems = tuple(replace(each, measure=None) for each in outcome.judgement.problems)
+        self._standing[backward] = Judgement.of(*problems) if problems else Judgement(Verdict.ROUNDING)
+        if outcome.judgement.verdict is not Verdict.BUG:
+            finite = [name for name in pairs if gaps[name] < float("inf") and pairs[name][1].is_floating_point()]
+            self._limits.update({name: max(limits[name], HEADROOM * gaps[name]) for name in finite})
+
+    def _await_backward(self, call: _Call, results: list[Any], forward: Event) -> None:
+        """A backend that leaves autograd alone has no such node, and its backward ops are checked one by one."""
+        slots: dict[Any, dict[int, tuple[int, bool]]] = {}
+        for at, result in enumerate(results):
+            for is_base in (True, False) if isinstance(result, torch.Tensor) else ():
+                tensor = compiler.base_of(result) if is_base else result
+                if tensor is not None and compiler.is_compiled_backward(tensor.grad_fn):
+                    slots.setdefault(tensor.grad_fn, {})[tensor.output_nr] = at, is_base
+        for node in slots.keys() - {edge.node for edge in call.edges.values()}:
+            positions = {(edge.node, edge.output_nr): at for at, edge in call.edges.items()}
+            inputs = [positions.get(each) for each in node.next_functions]
+            event = Event(OP, forward.device, replace(forward.site, backward_of=node.name()), {})
+            backward = _Backward(self, call, slots[node], inputs, event)
+            node.register_prehook(backward.before)
+            node.register_hook(backward.after)
+
+    def _record(self, event: Event, call: _Call | None, backward: bool) -> None:
+        for recorder in self._pipeline.recorders:
+            recorder.record(event)
+        event.is_recorded = True
+        for recorder in self._pipeline.recorders:
+            for problem in event.judgement.problems:
+                key = event.key(problem, recorder.root)
+                finding = recorder.ledger.entries.get(key)
+                if call and problem.is_a_fault and isinstance(finding, Finding) and finding.diagnosis is None:
+                    with self._checking(replace(event)), RandomState(event.arguments).replayed():
+                        case = self._graph, self._backend, self._arguments(call), backward
+                        with suppress(signals.Interrupted), signals.interruptible():
+                            recorder.ledger.amend(key, blamed(finding, problem, case, recorder))
+
+
+class _Backward:
+    """Hooks on the compiled backward node. They hold no output of it, which would keep it alive for good."""
+
+    def __init__(
+        self,
+        graph: CheckedGraph,
+        call: _Call,
+        slots: dict[int, tuple[int, bool]],
+        inputs: list[int | None],
+        event: Event,
+    ) -> None:
+        self._graph, self._call, self._slots, self._inputs, self._event = graph, call, slots, inputs, event
+        self._expected: dict[int, torch.Tensor] | None = None
+        self._twins: dict[int, torch.Tensor] | None = None
+
+    def _gradients(self, run: Run, above: Sequence[torch.Tensor | None]) -> dict[int, torch.Tensor]:
+        roots, given = [], {slot: each for slot, each in enumerate(above) if each is not None}
+        for slot, gradient in given.items():
+            at, is_base = self._slots.get(slot, (None, False))
+            root = None if at is None else compiler.base_of(run.results[at]) if is_base else run.results[at]
+            if root is None or root.shape != gradient.shape:
+                raise NoJudgement("a gradient reaches it through an input that it has written", Kind.NOT_OBSERVABLE)
+            roots.append(root)
+        leaves, keep = list(run.leaves.values()), compiler.keeps_its_graph()
+        found = torch.autograd.grad(roots, leaves, [each.clone() for each in given.values()], keep, allow_unused=True)
+        return {at: each for at, each in zip(run.leaves, found, strict=True) if each is not None}
+
+    def before(self, above: Sequence[torch.Tensor | None]) -> None:
+        call, self._expected, self._event = (
+            self._call,
+            None,
+            replace(self._event, judgement=Judgement(Verdict.UNCHECKED)),
+        )
+        if self._graph._is_watching():
+            with self._graph._checking(self._event), RandomState({"device": self._event.device}).replayed():
+                if call.twin is not None:
+                    with compiler.own_compilation(with_eager_draws=True):
+                        self._twins = self._gradients(call.twin, above)
+                with call.tape.recording():
+                    self._expected = self._gradients(call.eager, above)
+
+    def after(self, below: Sequence[torch.Tensor | None], above: object) -> None:
+        graph, call, event, expected = self._graph, self._call, self._event, self._expected
+        if not graph._is_watching():
+            return
+        with graph._checking(event), guarded(event.host, event.fail):
+            if expected is not None:
+                pairs = zip(self._inputs, below, strict=True)
+                own = {at: each for at, each in pairs if at is not None and each is not None}
+                found, event.arguments = own if self._twins is None else self._twins, graph._named(call.eager.args)
+                names = [f"the gradient of {name}" for name in event.arguments]
+                gradients = {names[at]: (found[at], expected[at]) for at in found if at in expected}
+                graph._judge(gradients, call.tape, call.eager.args, event, backward=True)
+        with graph._checking(event):
+            graph._record(event, call, backward=True)
+        self._expected = self._twins = None
+
+
+def _signature(args: Sequence[Any], backward: bool) -> Hashable:
+    return backward, *(each.shape for each in tensors_in(args))
+
+
+def _usual_gap(tensor: torch.Tensor) -> float:
+    return USUAL_GAP * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0

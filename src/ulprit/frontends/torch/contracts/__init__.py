@@ -1,0 +1,1 @@
+"""What an op promises beside its values: memory, dtypes and derivatives."""

@@ -1,0 +1,74 @@
+"""An op has computed with unwritten memory. That is a bug only if the program keeps what came of it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ulprit.frontends.torch.calls.recorder import Recorder
+from ulprit.frontends.torch.contracts.unwritten.shadows import Shadow
+from ulprit.report.findings import Finding
+from ulprit.verdicts import Kind, Problem, Verdict
+
+
+@dataclass(eq=False)
+class Suspect:
+    problem: Problem
+    findings: list[tuple[Recorder, Finding]] = field(default_factory=list)
+    is_confirmed: bool = False
+
+    def confirm(self, only: Recorder | None = None) -> None:
+        self.is_confirmed = only is None
+        due = [each for each in self.findings if only in (None, each[0])]
+        self.findings = [each for each in self.findings if only not in (None, each[0])]
+        for recorder, finding in due:
+            recorder.record_finding(finding)
+
+    def leave_open(self, why: str, only: Recorder | None = None) -> None:
+        summary = f"{self.problem.summary}. Whether that matters is not known: {why}"
+        for recorder, finding in (each for each in self.findings if only in (None, each[0])):
+            doubt = replace(finding, verdict=Verdict.UNCHECKED, kind=Kind.INCONCLUSIVE, summary=summary, diagnosis=None)
+            recorder.record_finding(replace(doubt, evidence=[], triggers=[]))
+
+
+@dataclass
+class Outcome:
+    """A storage with elements that depend on unwritten memory.
+
+    It is one of the program's results until an op reads it, or a view takes only its other elements.
+    """
+
+    suspect: Suspect
+    shadow: Shadow
+    is_final: bool = True
+
+    def conclude(self, only: Recorder | None = None) -> None:
+        if self.is_final and self.shadow.flags.any():
+            self.suspect.confirm(only)
+
+
+class Outcomes:
+    def __init__(self) -> None:
+        self._outcomes: dict[Shadow, Outcome] = {}
+
+    def __getitem__(self, shadow: Shadow) -> Outcome:
+        return self._outcomes[shadow]
+
+    def add(self, tensor: torch.Tensor, shadow: Shadow, suspect: Suspect) -> None:
+        if shadow not in self._outcomes:
+            weakref.finalize(tensor.untyped_storage(), self._end, shadow).atexit = False
+        self._outcomes[shadow] = Outcome(suspect, shadow)
+
+    def _end(self, shadow: Shadow) -> None:
+        self._outcomes.pop(shadow).conclude()
+
+    def conclude(self, recorder: Recorder) -> None:
+        """At the end of its check, for the storages that still live."""
+        outcomes = [each for each in list(self._outcomes.values()) if each.shadow.flags.any()]
+        for outcome in outcomes:
+            outcome.conclude(recorder)
+        for suspect in {each.suspect for each in outcomes}:
+            suspect.leave_open("later ops have left those elements out, but the program still has them", recorder)
+            suspect.findings = [each for each in suspect.findings if each[0] is not recorder]

@@ -1,0 +1,1 @@
+"""What the check asks of PyTorch: hooks, schemas, tensors, devices and switches."""

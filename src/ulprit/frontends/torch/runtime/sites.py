@@ -1,0 +1,93 @@
+"""Where in the user's program an op comes from."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+import weakref
+from dataclasses import dataclass, replace
+from types import FrameType
+
+import torch
+
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.report.source_lines import Owner, owner_of
+
+REMEMBERED_NODES = 200_000  # more than one training step records
+
+
+@dataclass(frozen=True)
+class Site:
+    """Cheap to make for every op. It holds no frame and keeps no module alive."""
+
+    line: tuple[str, int] = ("<unknown>", 0)
+    library_line: tuple[str, int] | None = None
+    modules: tuple[weakref.ref[torch.nn.Module], ...] = ()  # the innermost first
+    backward_of: str | None = None
+    in_gradient_transform: bool = False
+
+    def module_path(self) -> str | None:
+        """Like "GPT2Model.h.3.attn (GPT2Attention)", from the outermost running module that contains it."""
+        running = [module for reference in self.modules if (module := reference()) is not None]
+        for root in reversed(running):
+            if running[0] not in _PATHS.get(root, ()):
+                _PATHS[root] = weakref.WeakKeyDictionary({module: name for name, module in root.named_modules()})
+            if (name := _PATHS[root].get(running[0])) is not None:
+                return f"{type(root).__name__}.{name} ({type(running[0]).__name__})" if name else type(root).__name__
+        return None
+
+
+_PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[torch.nn.Module, str]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def calling_site() -> Site:
+    """The innermost line of the user's own code, or of a library when the program is an installed one."""
+    user, library, modules, transformed = None, None, [], False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == hooks.MODULE_CALL and isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+            modules.append(weakref.ref(module))
+        elif code.co_name in hooks.GRADIENT_TRANSFORMS:
+            transformed = True
+        elif user is None:
+            owner = owner_of(code.co_filename)
+            if owner is Owner.USER:
+                user = code.co_filename, frame.f_lineno or 0
+            elif owner is Owner.LIBRARY and library is None:
+                library = code.co_filename, frame.f_lineno or 0
+        frame = frame.f_back
+    return Site(user or library or Site.line, library if user else None, tuple(modules), None, transformed)
+
+
+def is_building_a_module() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
+    return any(isinstance(frame.f_locals.get("self"), torch.nn.Module) for frame in frames)
+
+
+class Sites:
+    """Locates ops, and gives a backward op the line of its forward op."""
+
+    def __init__(self) -> None:
+        # Each thread numbers its autograd nodes from zero, and backward may run in yet another thread.
+        self._forward: dict[int, dict[int, Site]] = {}
+
+    def locate(self, builds_graph: bool) -> Site:
+        site, node = calling_site(), hooks.running_node()
+        # A module that runs during backward is a checkpoint being recomputed, and has a line of its own.
+        if node is not None and not (site.modules and torch.is_grad_enabled()):
+            name, number = node
+            site = replace(self._forward_site(number) or site, backward_of=name.rpartition("::")[2])
+        if builds_graph:
+            threads = self._forward.setdefault(hooks.latest_node_number(), {})
+            threads.setdefault(threading.get_ident(), site)
+            if len(self._forward) > REMEMBERED_NODES:
+                self._forward = dict(list(self._forward.items())[REMEMBERED_NODES // 2 :])
+        return site
+
+    def _forward_site(self, number: int) -> Site | None:
+        threads = self._forward.get(number, {})
+        return threads.get(threading.get_ident()) or next(reversed(threads.values()), None)

@@ -1,0 +1,42 @@
+"""Which calls go to the host, which are screened, and which are left out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from ulprit.containment import clock
+from ulprit.frontends.torch.runtime.hooks import Op
+from ulprit.frontends.torch.screening.profiles import Profile
+from ulprit.frontends.torch.screening.signatures import signature_of
+
+REMEMBERED_SIGNATURES = 20_000
+# A run's first calls all go to the host, so that a small program or test is judged in full.
+OPENING_ELEMENTS = 2**26
+LEAST_CHARGE = 2**14  # for a call, whatever its size
+AUDIT_SHARE = 0.04  # of the time, for judging calls that raised no suspicion
+
+
+class Planner:
+    def __init__(self) -> None:
+        self._profiles: dict[Hashable, Profile] = {}
+        self._opening = OPENING_ELEMENTS
+
+    def profile(self, op: Op, arguments: dict[str, Any]) -> Profile:
+        signature = signature_of(op, arguments) or op
+        if (profile := self._profiles.get(signature)) is None:
+            if len(self._profiles) >= REMEMBERED_SIGNATURES:
+                self._profiles = dict(list(self._profiles.items())[REMEMBERED_SIGNATURES // 2 :])
+            profile = self._profiles[signature] = Profile(is_readable=signature is not op)
+        return profile
+
+    @property
+    def is_opening(self) -> bool:
+        return self._opening > 0
+
+    def count_opening(self, elements: int) -> None:
+        self._opening -= max(LEAST_CHARGE, elements)
+
+    def schedule_audit(self, profile: Profile, seconds: float) -> None:
+        """After a check on the host that took so long. Each signature gets an equal part of the time for audits."""
+        profile.next_audit = clock.monotonic() + seconds * len(self._profiles) / AUDIT_SHARE

@@ -1,0 +1,99 @@
+"""Numbers that a screen takes from tensors. On an accelerator they stay there until many are fetched at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import TypeAlias
+
+import torch
+
+from ulprit.numerics.bits import same_bytes
+
+Reading: TypeAlias = "float | torch.Tensor"
+
+PIECE = 2**24  # elements; no temporary is larger
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.element_size()])
+
+
+def pieces(*tensors: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
+    """Tensors of one shape, cut alike."""
+    first = tensors[0]
+    if first.numel() <= PIECE:
+        yield tensors
+        return
+    axis = max((axis for axis in range(first.ndim) if first.shape[axis] > 1), key=first.stride)
+    step = max(1, PIECE * first.shape[axis] // first.numel())
+    for cut in zip(*(each.split(step, axis) for each in tensors), strict=True):
+        yield from pieces(*cut)
+
+
+def largest(readings: Sequence[torch.Tensor]) -> torch.Tensor:
+    return readings[0] if len(readings) == 1 else torch.stack(list(readings)).amax()
+
+
+def differs(first: torch.Tensor, second: torch.Tensor) -> Reading:
+    """One if any bit does."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return 1.0
+    if not first.numel():
+        return 0.0
+    if first.is_cpu and second.is_cpu and first.is_contiguous() and second.is_contiguous():
+        return float(not same_bytes(first.data_ptr(), second.data_ptr(), first.nbytes))
+    if first.is_cpu:
+        return float(not torch.equal(_bits(first), _bits(second)))
+    return largest([(one != other).any().float() for one, other in pieces(_bits(first), _bits(second))])
+
+
+def gap(first: torch.Tensor, second: torch.Tensor) -> Reading:
+    """The largest difference, over the largest element of `second`."""
+    if first.shape != second.shape or not first.is_floating_point() or not first.numel():
+        return differs(first, second)
+    gaps = [
+        (one - other).masked_fill_(_bits(one) == _bits(other), 0).abs_().amax() for one, other in pieces(first, second)
+    ]
+    sizes = [each.nan_to_num(0, 0, 0).abs_().amax() for (each,) in pieces(second)]
+    return largest(gaps).float() / largest(sizes).float().clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """Wrapping sums of its bits along its last axis, for results that are too large to have twice."""
+    bits = _bits(tensor)
+    return bits.sum(-1, dtype=bits.dtype)
+
+
+def extremes(tensor: torch.Tensor) -> list[Reading]:
+    low, high = torch.aminmax(tensor)
+    return [low.item(), high.item()] if tensor.is_cpu else [low, high]
+
+
+def fetch(readings: Sequence[Reading]) -> list[float]:
+    """Their sizes, with one wait for each device. NaN counts as infinite."""
+    values = [each.item() if isinstance(each, torch.Tensor) and each.is_cpu else each for each in readings]
+    waiting: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
+    for position, each in enumerate(values):
+        if isinstance(each, torch.Tensor):
+            waiting.setdefault((each.device, each.dtype), {})[position] = each
+    for tensors in waiting.values():
+        for position, number in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
+            values[position] = number
+    return [math.inf if math.isnan(each) else abs(float(each)) for each in values]
+
+
+@cache
+def can_compare(device: torch.device) -> bool:
+    """A device whose own comparisons are wrong or missing would pass everything, so its calls all go to the host."""
+    try:
+        ones, other = torch.ones(2, 1025), torch.ones(2, 1025)
+        other[-1, -1] = 1.5
+        ones, other = ones.to(device), other.to(device)
+        answers = fetch([differs(ones, ones.clone()), differs(ones, other), gap(other, ones), *extremes(other)])
+    except RuntimeError:
+        return False
+    return answers == [0, 1, 0.5, 1, 1.5]

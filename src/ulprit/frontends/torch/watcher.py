@@ -1,0 +1,167 @@
+"""Receives every dispatched op, and sends those that compute down the pipeline. One per process."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ulprit.frontends.torch.calls.execution import Execution
+from ulprit.frontends.torch.calls.recorder import Event, Recorder
+from ulprit.frontends.torch.compiled import compiler
+from ulprit.frontends.torch.compiled.graph import checked
+from ulprit.frontends.torch.pipeline import Pipeline
+from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime.guard import guarded
+from ulprit.frontends.torch.runtime.schema import Schema, describe_op
+from ulprit.frontends.torch.runtime.sites import Site, Sites, calling_site
+from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
+from ulprit.frontends.torch.traced import note_view, traced
+from ulprit.session.blind_spots import once_imported
+from ulprit.verdicts import Judgement, Kind
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self.mode, self.pipeline, self._sites = hooks.Mode(self._dispatch), Pipeline(), Sites()
+        # While an op is checked, no other thread's op may change the memory that is being compared.
+        self._lock = threading.RLock()
+        self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
+        self.pipeline.checker.other_writers.watched_threads = self._threads
+        compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
+        once_imported("triton", self._watch_triton)
+        hooks.watch_device_plugins()
+        self._watch_new_processes()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    @property
+    def recorders(self) -> list[Recorder]:
+        return self.pipeline.recorders
+
+    def serve(self, recorders: list[Recorder]) -> None:
+        with self._lock:
+            self.pipeline.serve(recorders)
+
+    def settle(self) -> None:
+        with self._lock:
+            self.pipeline.settle()
+
+    def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorders = self.pipeline.recorders
+        if not recorders or hooks.is_tracing():
+            return op(*args, **kwargs)
+        execution = Execution(partial(op, *args, **kwargs), may_wait=op.namespace != "aten")
+        check = partial(self._watched, execution, op, types, args, kwargs)
+        return execution.under(check, lambda: Event(str(op), devices.HOST, Site(), {}), recorders)
+
+    def _watched(
+        self, execution: Execution, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        pipeline = self.pipeline
+        if pipeline.faults.suspects:
+            pipeline.faults.follow_suspects()
+        if not hooks.is_operator(op):
+            self.notice(f"higher_order.{op.name()}", "ops inside a higher-order operator cannot be seen")
+            return execution()
+        if types and hooks.handles_dispatch(types):
+            return NotImplemented  # the subclass calls plain ops, and those come back here
+        schema, budget = describe_op(op), pipeline.budget
+        if budget is not None and budget.is_spent() and not schema.is_collective:
+            return self._left_out(execution, schema, args)
+        tensors = list(tensors_in([args, kwargs]))
+        device = devices.device_of(tensors, kwargs.get("device"))
+        if _is_composite(op, device.type) and all(map(is_dense, tensors)):
+            execution.function = partial(self._taken_apart, op, args, kwargs)
+            return execution()
+        builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
+            if builds_graph and pipeline.budget is None:
+                self._sites.locate(builds_graph)
+            result = execution()
+            note_view(schema, args)
+            pipeline.computed_nothing(op, schema, args, kwargs, result)
+            return result
+        if not schema.is_collective and pipeline.leaves_out(op, args, kwargs):
+            return self._left_out(execution, schema, args)
+        site = self._sites.locate(builds_graph)
+        event = execution.event = Event(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
+        # A custom op may wait for another thread's ops, and a collective for another process.
+        if schema.namespace != "aten":
+            pipeline.checker.other_writers.note_unlocked_work()
+        with self._lock if schema.namespace == "aten" else nullcontext():
+            return traced(partial(pipeline.run, execution, op, args, kwargs, event), schema, event, pipeline.settle)
+
+    def _taken_apart(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Under inference_mode, composite ops arrive whole."""
+        with self.mode.pushed():
+            return hooks.call_composite(op, args, kwargs)
+
+    def _left_out(self, execution: Execution, schema: Schema, args: tuple[Any, ...]) -> Any:
+        """Under a budget nearly every call comes this way, so it does as little as it can."""
+        device = getattr(args[0], "device", devices.HOST) if args else devices.HOST
+        for recorder in self.recorders:
+            recorder.count_left_out(schema.name, device) if schema.computes else recorder.count_unneeded()
+        return execution()
+
+    def notice(self, what: str, reason: str, recorders: list[Recorder] | None = None) -> None:
+        """Count work that escapes the check as one unchecked call."""
+        event = Event(
+            what, devices.HOST, calling_site(), {}, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, reason)
+        )
+        with guarded(event.host):
+            for recorder in self.recorders if recorders is None else recorders:
+                recorder.record(event)
+
+    def notice_earlier_threads(self, recorder: Recorder) -> None:
+        """Daemon threads are left out, since nearly all of those only serve progress bars and the like."""
+        others = set(threading.enumerate()) - {threading.current_thread(), *self._threads}
+        if not recorder.follows_processes:
+            others.discard(threading.main_thread())  # a block in a worker thread speaks for that thread
+        if any(not thread.daemon for thread in others):
+            self.notice("threading.Thread", "threads that started before the check are not watched", [recorder])
+
+    def is_watching(self) -> bool:
+        return bool(self.recorders) and self.mode.is_active() and not hooks.is_tracing()
+
+    def _watch_triton(self) -> None:
+        """Its launches bypass the dispatcher. Those that Inductor generates do not come this way."""
+        interface: Any = sys.modules["triton"].runtime.jit.KernelInterface
+        launcher = interface.__getitem__
+
+        def noticing(kernel: Any, grid: Any) -> Any:
+            if self.is_watching():
+                function = getattr(kernel, "base_fn", kernel.fn)
+                reason = "a Triton kernel has no definition to be held to: give it one with ulprit.verify"
+                self.notice(f"triton.{getattr(function, '__name__', 'kernel')}", reason)
+            return launcher(kernel, grid)
+
+        interface.__getitem__ = noticing
+
+    def _watch_new_processes(self) -> None:
+        start = multiprocessing.process.BaseProcess.start
+
+        def noticing(process: multiprocessing.process.BaseProcess) -> None:
+            blind = [recorder for recorder in self.recorders if not recorder.follows_processes]
+            self.notice("multiprocessing.Process", "other processes are checked only under `ulprit run`", blind)
+            start(process)
+
+        multiprocessing.process.BaseProcess.start = noticing  # type: ignore[method-assign, assignment]
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self.pipeline.continue_in_child()
+
+
+@cache
+def watcher() -> Watcher:
+    return Watcher()
+
+
+_is_composite = cache(hooks.is_composite)

@@ -1,0 +1,1 @@
+"""One op against the error bounds of its rule."""

@@ -1,0 +1,361 @@
+"""The one place where measurements become verdicts. docs/how-it-judges.md explains the zones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import cast
+
+import numpy as np
+
+from ulprit.errors import NoJudgement
+from ulprit.judging.bounds import orders, shortcuts
+from ulprit.judging.bounds.blockwise import Findings, Limits, Survey
+from ulprit.judging.bounds.expectations import compare, elementwise_shape, select
+from ulprit.judging.bounds.witness import Answers, Examiner
+from ulprit.judging.problems import NARROW, imprecise, misfit, wrong_result
+from ulprit.numerics.arithmetic import Arithmetic, Sums
+from ulprit.numerics.ball import distance
+from ulprit.numerics.comparison import Comparison, Measure, WrongShapeError
+from ulprit.numerics.error_shape import (
+    ENOUGH_ELEMENTS,
+    is_noise,
+    is_one_product,
+    is_total_loss,
+    is_white,
+    may_be_smooth,
+    piles_up,
+    stands_out,
+)
+from ulprit.numerics.formats import FLOAT32, are_small_integers, is_float, widen
+from ulprit.rules.call import Call, arrays_in, map_arrays
+from ulprit.rules.parts import Part
+from ulprit.rules.rule import Reference, Rule
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+REMEMBERED_SIGNATURES = 20_000
+CONFIRMED_ELEMENTS = 64  # mpmath takes up to a millisecond for each
+# A lawful run-to-run variation is about as large as the error of any one run.
+JUMP = 8
+# The witness takes the memory of another call, so it is not run unprompted for a result far larger than the inputs.
+LARGEST_WITNESS = 2**28  # bytes
+NO_LIMITS = Limits()
+OF_SUMS = (Cause.ACCUMULATOR, Cause.LONG_SUM, Cause.OVERFLOW)  # shortcuts whose bounds have room for lost updates
+
+
+class Judge:
+    """Judges calls, and remembers what each signature's kernel has answered."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, Answers] = {}
+
+    def __call__(self, call: Call, rule: Rule, limits: Limits = NO_LIMITS) -> Judgement:
+        try:
+            with np.errstate(all="ignore"):
+                return _Case(call, rule, limits, self._answers).decide()
+        except NoJudgement as refusal:
+            return Judgement.unchecked(refusal.kind, str(refusal))
+        except WrongShapeError as error:
+            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, str(error)))
+        finally:
+            if len(self._answers) > REMEMBERED_SIGNATURES:
+                self._answers.clear()
+
+
+class _Case:
+    """`call` is what is being looked at closely: the whole call, or one `part` of a large one."""
+
+    def __init__(self, whole: Call, rule: Rule, limits: Limits, remembered: dict[Hashable, Answers]) -> None:
+        self.whole, self.rule, self.limits, self.remembered = whole, rule, limits, remembered
+        self.sound, self.survey = Arithmetic.sound(whole.storage), Survey(whole, rule, limits)
+        self.call, self.part = whole, cast("Part | None", None)
+        self.explained_by = self.sound
+        self.passing: Part | None = None  # the one that fits least well
+
+    def decide(self) -> Judgement:
+        found = self.survey.under(self.sound)
+        if found.misfits:
+            judgement = self._misfits(found)
+        elif found.is_vacuous:
+            return Judgement.unchecked(Kind.INCONCLUSIVE, "its result is unspecified or unbounded for these inputs")
+        else:
+            judgement = replace(self._inside_the_band(found), closeness=found.closeness)
+        if self.survey.is_sample:
+            verdict = Verdict.ROUNDING if judgement.verdict is Verdict.EXACT else judgement.verdict
+            return replace(judgement, verdict=verdict, is_sample=True)
+        return judgement
+
+    def _look_at(self, part: Part | None, found: Findings) -> Comparison:
+        self.call, self.part = self.survey.focus(part), part
+        return found.comparison or self._compare(self.sound)
+
+    def _misfits(self, found: Findings) -> Judgement:
+        """The worst part is examined first. What explains it has to explain the others, or they are examined too."""
+        judgements, misfits, self.passing = [], found.misfits, found.closest
+        while misfits:
+            typical = self._look_at(misfits[0][1], found)
+            # A band can depend on the data around it, so a part that misfits alone may fit as part of the whole.
+            closest = partial(getattr, typical, "worst")
+            judgements.append(self._lawful(closest) if typical.fits else self._outside_the_band(typical))
+            if judgements[-1].verdict in (Verdict.BUG, Verdict.UNCHECKED) or not self.survey.is_large:
+                return judgements[-1]
+            misfits = self.survey.under(self.explained_by, (part for _, part in misfits[1:] if part)).misfits
+        return Judgement.combine(judgements)
+
+    def _inside_the_band(self, found: Findings) -> Judgement:
+        """The user's data can hide a fault or a shortcut, so the kernel is examined even now."""
+        first_of_its_kind = self.whole.signature not in self.remembered
+        if first_of_its_kind and self.survey.is_large and not _is_cheap_to_repeat(self.whole):
+            self.answers = Answers()
+        fault = self.answers.fault
+        if fault is not None and first_of_its_kind:
+            summary = f"wrong on small integers, where no rounding occurs: {misfit(fault)}"
+            evidence = "the values shown are from that test; on the program's data the error hides in the rounding"
+            problem = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, fault.example(), [evidence])
+            return Judgement.of(replace(problem, measure=fault, is_on_witness=True))
+        if found.is_exact:
+            return Judgement(Verdict.EXACT)
+        return self._lawful(lambda: self._look_at(found.closest, found).worst)
+
+    def _lawful(self, worst: Callable[[], Measure]) -> Judgement:
+        """Rounding, unless the device is known to round worse than the dtype asks for."""
+        cut, mode = self.answers.operands, self.whole.rounding_mode
+        if cut is not None:
+            return self._imprecise(shortcuts.cut_operands(cut, self.sound), worst())
+        if mode is not None:
+            summary = f"every rounding error has one sign, because the rounding mode was left at {mode}"
+            example = self.survey.framed(worst(), self.part, in_full=False).example()
+            problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example)
+            return Judgement.of(replace(problem, cause=Cause.ROUNDING_MODE, bits_lost=1))
+        return Judgement(Verdict.ROUNDING)
+
+    def _without_an_error_model(self, suspect: Measure) -> Judgement:
+        """A reference that is no rule only estimates the allowance, so it takes a gross error to accuse."""
+        stepwise = replace(self.sound, steps=self.call.storage)
+        if (comparison := self._compare(stepwise)).fits:
+            return Judgement(Verdict.ROUNDING, closeness=comparison.closeness)
+        loosest = self._compare(replace(stepwise, sums=Sums.WORST))
+        if not loosest.fits:
+            return self._bug(loosest.worst, f"compared with its {self.rule.reference} reference in float64")
+        reason = "it is further from its float64 reference than rounding usually is, and it has no rule to decide"
+        return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example()))
+
+    def _outside_the_band(self, typical: Comparison) -> Judgement:
+        suspect = typical.worst
+        if self.rule.reference is not Reference.RULE:
+            return self._without_an_error_model(suspect)
+        if self._reference_is_to_blame(suspect):
+            return Judgement(Verdict.ROUNDING)
+        proof = self._witness_proof() or self._repeat_proof(typical)
+        if proof:
+            return self._bug(suspect, proof)
+
+        lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self.answers.operands)
+        loosest = self._compare(lawful)
+        if not loosest.fits and (saturation := shortcuts.saturation(lawful, loosest)) is not None:
+            self.explained_by = lawful
+            return self._imprecise(saturation, loosest.worst)
+        explanation = None if loosest.fits else self._explanation(lawful, loosest)
+        decided = self._without_the_device(suspect, explanation) if self.call.is_saved else None
+        # A proof by shape covers all wrong elements, where the worst case may leave only a few of them.
+        if not loosest.fits and explanation is None and not (decided and decided.verdict is Verdict.BUG):
+            return self._bug(loosest.worst, "no rounding, summation order or known shortcut gives this result")
+        if decided is not None:
+            return decided
+        if explanation is not None and (proof := self._disproof(explanation, loosest.worst)) is not None:
+            return self._bug(loosest.worst, proof)
+        if self._persists_in_float32(typical):
+            return self._bug(suspect, "the same error appears when the call is repeated in float32")
+
+        self.explained_by = lawful if explanation is None else explanation.arithmetic
+        if explanation and not (explanation.cause is Cause.FLUSH and shortcuts.is_negligible(loosest, lawful.storage)):
+            return self._imprecise(shortcuts.as_far_as_shown(self.call, self.rule, explanation), suspect)
+        return replace(self._lawful(lambda: suspect), closeness=min(1.0, loosest.closeness))
+
+    def _without_the_device(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement | None:
+        """For a result that cannot be run again. None where its explanation stands.
+
+        A worst case of summation has room for a lost term, so fitting it shows nothing. Nor do errors that all have the
+        same share, which a wrong divisor gives too.
+        """
+        cause = None if explanation is None else explanation.cause
+        if suspect.is_property:
+            is_shown = cause not in (Cause.LONG_SUM, *NARROW) or self._has_only_narrow_bits(explanation)
+            return None if is_shown else self._undecided(suspect, explanation)
+        is_a_plain_sum = self.rule.witness is not None
+        if is_a_plain_sum and cause is not Cause.FORMULA and self._adds_small_integers():
+            return self._bug(suspect, "its inputs are small integers, where no rounding occurs")
+        if cause is Cause.APPROXIMATION and may_be_smooth(suspect):  # as under a mistyped constant
+            return self._undecided(suspect, explanation)
+        is_narrower = explanation is not None and explanation.arithmetic.steps.bits < self.call.storage.bits
+        if cause is Cause.INTERMEDIATES and is_narrower and not self._has_only_narrow_bits(explanation):
+            return self._undecided(suspect, explanation)
+        if cause not in (None, Cause.LONG_SUM, Cause.ACCUMULATOR):
+            return None
+        if not is_a_plain_sum and self._compare(replace(self.sound, steps=self.call.storage)).fits:
+            return None
+        if (summands := self.whole.summands) is not None:
+            framed = self.survey.framed(suspect, self.part, in_full=False)
+            assumed = self.sound if explanation is None else explanation.arithmetic
+            if orders.is_reproduced(framed, summands, assumed.accumulator):
+                return None
+            if (place := orders.lost_term(framed, summands)) is not None:
+                return self._bug(suspect, f"the wrong elements are right without term {place:,} of their sums")
+        if is_a_plain_sum and not piles_up(suspect):
+            rest = self.passing and compare(self.survey.focus(self.passing), self.rule, self.sound).worst
+            # Allowances follow each element's size, so even noise stands out against them where a sum cancels.
+            if (stands_out(suspect) and not is_white(suspect)) or (rest and stands_out(suspect, rest)):
+                return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
+            if is_one_product(suspect):
+                return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")
+        if cause is Cause.ACCUMULATOR and explanation is not None:
+            is_its_own = explanation.arithmetic.accumulator == self.call.storage
+            if is_noise(suspect) if is_its_own else self._has_only_narrow_bits(explanation):
+                return None
+        return self._undecided(suspect, explanation)
+
+    def _adds_small_integers(self) -> bool:
+        factors = [each for each in self.call.args[:2] if is_float(each)]
+        is_roomy = self.call.storage.bits >= FLOAT32.bits and self.sound.notes.longest_sum < 2**22
+        return is_roomy and are_small_integers(factors)
+
+    def _has_only_narrow_bits(self, explanation: shortcuts.Shortcut | None) -> bool:
+        narrow = self.call.storage if explanation is None else explanation.arithmetic.steps
+        results = [widen(np.asarray(each.value)) for each in self.call.outputs if is_float(each.value)]
+        return narrow.bits < self.call.storage.bits and all(narrow.holds(each).all() for each in results)
+
+    def _undecided(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement:
+        reason = "its error is larger than rounding usually is, and within what it can be. The file cannot tell which"
+        if explanation is not None and explanation.cause is not Cause.LONG_SUM:
+            reason = "it errs by more than rounding, as much as a shortcut or a mistake may. The file cannot tell which"
+        if suspect.is_property:
+            reason = f"{misfit(suspect)} by more than a stable algorithm's rounding. The file cannot tell why"
+        example = self.survey.framed(suspect, self.part, in_full=False).example()
+        return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example, measure=suspect))
+
+    def _compare(self, assumed: Arithmetic) -> Comparison:
+        return compare(self.call, self.rule, assumed)
+
+    @cached_property
+    def examiner(self) -> Examiner | None:
+        witness, rerun, terms = self.rule.witness, self.whole.rerun, self.sound.notes.longest_sum
+        if witness is None or rerun is None or terms == 0:
+            return None
+        factors = [self.whole.args[position] for position in witness.factors if position < len(self.whole.args)]
+        if not any(is_float(factor) and factor.size for factor in factors):
+            return None
+        return Examiner(self.whole, self.rule, witness, rerun, terms, self.limits)
+
+    @cached_property
+    def answers(self) -> Answers:
+        signature = self.whole.signature
+        if signature in self.remembered or self.examiner is None:
+            return self.remembered.get(signature) or Answers()
+        answers = self.examiner.examine()
+        if signature is not None:
+            self.remembered[signature] = answers
+        return answers
+
+    def _reference_is_to_blame(self, suspect: Measure) -> bool:
+        """Whether the worst elements fit after all, once functions are evaluated with mpmath."""
+        shape = elementwise_shape(self.call, self.rule)
+        if shape != suspect.got.shape:
+            return False
+        part = self.call
+        if shape:
+            wrong = np.flatnonzero(suspect.wrong)
+            ranked = wrong[np.argsort(suspect.ratio.ravel()[wrong])]
+            chosen = ranked[np.unique(np.linspace(0, ranked.size - 1, CONFIRMED_ELEMENTS).astype(int))]
+            part = select(self.call, shape, np.unravel_index(chosen, shape))
+        return compare(part, self.rule, replace(self.sound, precise=True)).fits
+
+    def _witness_proof(self) -> str | None:
+        fault = self.answers.fault
+        if fault is None:
+            return None
+        return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
+
+    def _repeat_proof(self, typical: Comparison) -> str | None:
+        """Atomics make many elements vary a little. A few that jump, while the rest repeat, are a fault."""
+        suspect = typical.worst
+        if self.call.rerun is None or suspect.got.size < ENOUGH_ELEMENTS or suspect.is_property:
+            return None
+        position = [output.name for output in self.call.outputs].index(suspect.name)
+        again = self.call.rerun(self.call.args).outputs[position].value
+        if again is None or again.shape != suspect.got.shape or not is_float(again):
+            return None
+        jump = distance(widen(again), widen(suspect.got))
+        if not jump.any() or np.count_nonzero(jump) > jump.size / 2:
+            return None
+        repeated = replace(suspect, error=distance(widen(again), widen(suspect.expected)))
+        usual = max(1.0, JUMP * float(np.max(repeated.ratio, where=np.isfinite(repeated.ratio), initial=0.0)))
+        jumped = np.count_nonzero((jump > 0) & (suspect.ratio > usual))
+        if not jumped:
+            return None
+        return f"it is intermittent: on a repeat {jumped:,} of the wrong elements changed, and most others not at all"
+
+    def _explanation(self, lawful: Arithmetic, loosest: Comparison) -> shortcuts.Shortcut | None:
+        for shortcut in shortcuts.candidates(self.call, self.rule, lawful, loosest, self.examiner):
+            comparison = self._compare(shortcut.arithmetic)
+            suspect = next(measure for measure in comparison.measures if measure.name == loosest.worst.name)
+            if comparison.fits and shortcut.shown_by(suspect):
+                return shortcut
+        return None
+
+    def _disproof(self, explanation: shortcuts.Shortcut, suspect: Measure) -> str | None:
+        """Why a shortcut whose bound fits is no excuse."""
+        if explanation.cause in NARROW and not suspect.is_property and is_total_loss(suspect) and not self._stalls:
+            return f"nearly all bits are lost, which no narrow format excuses. A guess: {explanation.description}"
+        if explanation.cause in OF_SUMS and not shortcuts.recurs(self.call, suspect):
+            return f"it is intermittent: in {shortcuts.RECURRENCES} repeats the wrong elements erred far less"
+        return None
+
+    @property
+    def _stalls(self) -> bool:
+        """Whether the kernel is measured to add in its own 16-bit dtype, where a long sum stops growing."""
+        return self.call.storage.bits < FLOAT32.bits and self.examiner is not None and self.examiner.has_narrow_sums
+
+    def _persists_in_float32(self, typical: Comparison) -> bool:
+        """An error that 16-bit intermediates could explain has to vanish when the data is float32."""
+        suspect = typical.worst
+        if self.call.storage.bits >= FLOAT32.bits or self.call.rerun is None or suspect.is_property:
+            return False
+        widened = map_arrays(lambda array: array.astype(np.float32) if is_float(array) else array, self.call.args)
+        try:
+            wide = self.call.rerun(widened)
+        except NoJudgement:  # the kernel exists only for narrow types
+            return False
+        if wide.storage != FLOAT32:
+            return False
+        examiner = self.examiner and replace(self.examiner, call=wide, rerun=self.call.rerun)
+        lenient = replace(
+            Arithmetic.sound(FLOAT32),
+            sums=Sums.WORST,
+            flushes=True,
+            overflows=True,
+            operands=examiner.operand_format() if examiner else None,
+            shortcuts=frozenset(self.sound.notes.shortcuts),
+        )
+        for measure in compare(wide, self.rule, lenient).measures:
+            if measure.name == suspect.name:
+                agree = distance(widen(measure.got), widen(suspect.got)) <= suspect.error / 2
+                return bool(np.any(measure.wrong & suspect.wrong & agree))
+        return False
+
+    def _bug(self, suspect: Measure, proof: str) -> Judgement:
+        return Judgement.of(wrong_result(self.survey.framed(suspect, self.part, in_full=True), proof))
+
+    def _imprecise(self, shortcut: shortcuts.Shortcut, suspect: Measure) -> Judgement:
+        storage, suspect = self.call.storage, self.survey.framed(suspect, self.part, in_full=False)
+        cut = self.answers.operands if shortcut.cause is Cause.OPERANDS else None
+        lost = None if cut is None else storage.bits - cut.bits
+        return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost))
+
+
+def _is_cheap_to_repeat(call: Call) -> bool:
+    inputs, outputs = (
+        sum(array.size * array.dtype.itemsize for array in arrays_in(each))
+        for each in (call.args, [output.value for output in call.outputs])
+    )
+    return outputs <= max(inputs, LARGEST_WITNESS)

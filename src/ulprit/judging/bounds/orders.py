@@ -1,0 +1,77 @@
+"""A saved sum cannot be run again, but its terms can be added anew, in the plain orders that programs take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+
+import ml_dtypes
+import numpy as np
+
+from ulprit.numerics.comparison import Measure
+from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of, widen
+from ulprit.rules.call import Summands, Terms
+
+LANES = (2, 4, 8, 16, 32, 64)  # of vector registers, or threads
+LAST_STEPS = 4  # ULP: the partial sums may be combined in any order, and a mean divided in either way
+_REAL = {FLOAT64: np.float64, FLOAT32: np.float32, FLOAT16: np.float16, BFLOAT16: ml_dtypes.bfloat16}
+_COMPLEX = {FLOAT64: np.complex128, FLOAT32: np.complex64}
+
+
+def _in_sequence(terms: Array) -> Array:
+    return np.asarray(np.add.accumulate(terms, 0, terms.dtype)[-1])
+
+
+def _totals(terms: Array) -> Iterator[Array]:
+    """Forward and backward, in interleaved lanes, and in consecutive parts."""
+    yield from (_in_sequence(terms), _in_sequence(terms[::-1]))
+    for count in LANES:
+        padded = np.append(terms, np.zeros(-terms.size % count, terms.dtype))
+        for columns in (padded.reshape(-1, count), padded.reshape(count, -1).T):
+            yield np.sum(widen(_in_sequence(columns)))
+
+
+def _sample(suspect: Measure) -> list[tuple[np.intp, ...]]:
+    """Wrong elements, from the worst to the least."""
+    wrong = np.flatnonzero(suspect.wrong)
+    ranked = wrong[np.argsort(-suspect.ratio.ravel()[wrong])]
+    chosen = ranked[np.unique(np.linspace(0, ranked.size - 1, ENOUGH_ELEMENTS).astype(int))]
+    return [np.unravel_index(each, suspect.got.shape) for each in chosen]
+
+
+def is_reproduced(suspect: Measure, summands: Summands, accumulator: Format) -> bool:
+    """Whether a plain order gives each of up to 16 wrong elements, to 4 ULP and to a quarter of its error.
+
+    Adders round to nearest here. One that truncates, or a blocking of another kind, is not recognised.
+    """
+    own = format_of(suspect.got.dtype)
+    dtype = (_COMPLEX if np.iscomplexobj(suspect.got) else _REAL).get(accumulator)
+    if own is None or dtype is None:
+        return False
+
+    def is_given_by(index: tuple[np.intp, ...], terms: Terms) -> bool:
+        got = widen(np.asarray(suspect.got[index]))
+        near = min(LAST_STEPS * float(own.ulp(np.abs(got))), suspect.error[index] / 4)
+        return any(abs(terms.finish(widen(each)) - got) <= near for each in _totals(terms.values.astype(dtype)))
+
+    return all(is_given_by(index, summands(suspect.place(index))) for index in _sample(suspect))
+
+
+def lost_term(suspect: Measure, summands: Summands) -> int | None:
+    """The one place whose term, left out, brings each of 16 wrong elements into the band.
+
+    Roundings that pile up err alike in all elements, so the errors have to differ by more than the band is wide.
+    """
+    sample, places = _sample(suspect), []
+    if len(sample) < ENOUGH_ELEMENTS:
+        return None
+    errors = np.array([widen(np.asarray(suspect.got[index])) - suspect.expected[index] for index in sample])
+    if not np.std(errors) > np.max([suspect.allowance[index] for index in sample]):
+        return None
+    for index in sample:
+        terms = summands(suspect.place(index))
+        without = np.abs(terms.finish(terms.values.sum() - terms.values) - widen(np.asarray(suspect.got[index])))
+        places.append(np.flatnonzero(without <= suspect.allowance[index]))
+    common = reduce(np.intersect1d, places)
+    return int(common[0]) if common.size == 1 else None

@@ -1,0 +1,1 @@
+"""A graph of many ops against the spread of its jittered runs."""

@@ -1,0 +1,266 @@
+"""The named shortcuts of fused code. Their bands are wide enough to hide a fault, so each also takes evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ulprit.judging.jitter.band import Band
+from ulprit.judging.jitter.fit import Code, Fit, is_wide
+from ulprit.judging.jitter.noise import Model
+from ulprit.judging.jitter.runs import Cut, Narrowed, Probe
+from ulprit.judging.problems import NARROW
+from ulprit.numerics.arithmetic import Sums
+from ulprit.numerics.comparison import Measure
+from ulprit.numerics.error_shape import (
+    ENOUGH_ELEMENTS,
+    has_bfloat16_bits,
+    has_offsets,
+    has_one_exact_factor,
+    has_rows_and_columns,
+    is_held_by,
+    is_noise,
+    is_of_few_terms,
+    is_one_factor,
+    is_systematic,
+    is_the_same_error,
+    is_total_loss,
+    may_be_smooth,
+    may_have_stalled,
+    misfits_one_way,
+    piles_up,
+    spares_many,
+    stands_out,
+)
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
+from ulprit.verdicts import Cause
+
+LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
+MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
+LEAST_DEVIATIONS = 1 / 64  # likewise: one narrow step among four thousand gives as much
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """`shown_by` gives None where the errors allow this shortcut, but a mistake could look the same."""
+
+    cause: Cause
+    description: str
+    model: Model
+    shown_by: Callable[[Fit], bool | None]
+
+
+def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measure) -> Iterator[Shortcut]:
+    """The most specific come first. `storage` is None for integers, which only a cut of the factors may move."""
+    has_sums = lawful.notes.longest_sum > 1
+    if storage is not None:
+        flushing = replace(lawful, flushes=True)
+        yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", flushing, _shows_a_flush)
+        for description, cause in dict(lawful.notes.shortcuts).items():
+            is_narrow = cause in NARROW
+            model = replace(lawful, shortcuts=frozenset([description]))
+            of_a_formula = _shows_an_approximation if cause is Cause.APPROXIMATION else _is_no_factor
+            of_a_step = partial(_shows_a_narrow_step, description in lawful.notes.loose)
+            yield Shortcut(cause, description, model, of_a_step if is_narrow else of_a_formula)
+    for cut in (TF32, BFLOAT16) if has_sums and storage in (FLOAT32, None) else ():
+        description = f"the factors of its products are cut to {cut.bits} significant bits of 24, as in {cut.name}"
+        yield Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), _shows_a_cut)
+    if storage is not None:
+        for each in _of_precision(lawful, storage):
+            if not is_total_loss(suspect):
+                yield each
+            elif each.description in code.shortcuts:
+                yield replace(each, shown_by=lambda _: False)
+    if (
+        storage is not None
+        and code.may_add_narrowly
+        and storage.bits < FLOAT32.bits
+        and lawful.notes.longest_sum * storage.u > 1
+    ):
+        model = replace(lawful, has_narrow_sums=True, sums=Sums.WORST)
+        yield Shortcut(Cause.ACCUMULATOR, f"a long sum in {storage.name} has stopped growing", model, _may_stall)
+
+
+def narrow_steps(narrow: Format) -> str:
+    return f"some of its inputs or steps are rounded to {narrow.name}"
+
+
+def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
+    if has_sums := lawful.notes.longest_sum > 1:
+        description = f"up to {lawful.notes.longest_sum:,} terms are added so that the rounding errors pile up"
+        yield Shortcut(Cause.LONG_SUM, description, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
+    narrower = [each for each in (FLOAT32, FLOAT16, BFLOAT16) if each.bits < storage.bits >= FLOAT32.bits]
+    for narrow in narrower:
+        model = replace(lawful, floor=narrow, rounds_inputs=True)
+        yield Shortcut(Cause.INTERMEDIATES, narrow_steps(narrow), model, _shows_narrow_steps)
+    for narrow in narrower:
+        # Those runs have shown which of their own steps the rules know to be rounded in such a format.
+        named = {text for text, cause in lawful.notes.shortcuts.items() if cause is Cause.INTERMEDIATES}
+        model = replace(lawful, floor=narrow, shortcuts=frozenset(named - lawful.notes.loose))
+        description = f"some of its steps are rounded as coarsely as in {'float32' if narrow == FLOAT32 else '16 bits'}"
+        yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_inner_steps)
+    for narrow in (narrower[-2:] if storage.bits >= FLOAT32.bits else [storage]) if has_sums else ():
+        description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
+        if narrow == storage:  # nothing tells these two apart
+            description = f"it accumulates in {narrow.name}, or rounds a step to it that its reference does not have"
+        model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
+        yield Shortcut(Cause.ACCUMULATOR, description, model, partial(_shows_narrow_sums, narrow))
+
+
+def _shows_a_flush(fit: Fit) -> bool:
+    """float16's subnormals are large enough to cover other errors by chance."""
+    got, expected = fit.measure.got, fit.measure.expected
+    return format_of(got.dtype) != FLOAT16 or bool(np.any((got == 0) & (expected != 0)))
+
+
+def _is_no_factor(fit: Fit) -> bool | None:
+    """A few elements have no shape, and in 16 bits a formula's band has room for a wrong divisor."""
+    if fit.measure.got.size < ENOUGH_ELEMENTS and not is_wide(fit.measure):
+        return None
+    if is_one_factor(fit.measure):
+        return False
+    is_alike = piles_up(fit.measure) or has_one_exact_factor(fit.measure)  # in values too alike for that test
+    if is_alike and fit.code.persists(fit.measure.name, LARGEST_NUDGE) is not False:
+        return None
+    return True if fit.guess() is None else None
+
+
+def _shows_an_approximation(fit: Fit) -> bool | None:
+    """A table's errors are rough. Smooth ones may be a short polynomial's, or those of a mistyped constant."""
+    if is_one_factor(fit.measure):
+        return False
+    is_open = may_be_smooth(fit.misfit) or fit.guess() or fit.code.persists(fit.measure.name, LARGEST_NUDGE)
+    return None if is_open else True
+
+
+def _shows_a_narrow_step(is_loose: bool, fit: Fit) -> bool | None:
+    """One that a rule names. What follows it may gather its errors in a few elements, as a sharp softmax does."""
+    if stands_out(fit.measure) or fit.guess() is not None:
+        return False
+    if is_wide(fit.measure):  # a 16-bit band is then wide enough for most small mistakes
+        persists = fit.code.persists(fit.measure.name, 8 * BFLOAT16.u)
+        if persists is not False:
+            return None if persists is None and fit.code.may_cut else False
+    elif is_loose or _has_too_few_rows(fit):
+        persists = fit.code.persists(fit.measure.name, 8 * BFLOAT16.u)
+        if persists is not False:
+            return None if persists is None else False
+    return None if is_total_loss(fit.misfit) or is_systematic(fit.measure) or fit.leans() else True
+
+
+def _has_too_few_rows(fit: Fit) -> bool:
+    """For hand-written code, which may have lost a term."""
+    return fit.code.floor is not None and not has_rows_and_columns(fit.measure.got)
+
+
+def _may_stall(fit: Fit) -> bool | None:
+    """Its band says nothing, and lost terms shrink a sum too. A sum grows at least until it is 1/(2u) terms large."""
+    own = format_of(fit.measure.got.dtype)
+    assert own is not None
+    return None if may_have_stalled(fit.measure, 1 / (2 * own.u * fit.band.model.notes.longest_sum)) else False
+
+
+def _piles_up(fit: Fit) -> bool | None:
+    """A wrong divisor also gives every element the same share. Only roundings change when the terms move."""
+    everywhere = piles_up(fit.measure)
+    may_show = (everywhere or misfits_one_way(fit.misfit)) and not fit.is_a_trend and is_wide(fit.measure)
+    errors = fit.code.errors(fit.measure.name, LARGEST_NUDGE) if may_show else None
+    if errors is not None and not is_the_same_error(*errors):
+        return None if _is_picked(fit) else True
+    return None if everywhere else False
+
+
+def is_reproduced(shortcut: Shortcut, fit: Fit) -> bool:
+    """The other shortcuts are only fitted in size and shape, and a cut may share only a part of the errors.
+
+    A few elements, like a loss, may agree with a cut by chance.
+    """
+    is_a_cut = shortcut.cause is Cause.OPERANDS and fit.measure.got.size >= ENOUGH_ELEMENTS
+    return shortcut.cause is Cause.FLUSH or (is_a_cut and _is_the_same_cut(fit))
+
+
+def _is_the_same_cut(fit: Fit) -> bool:
+    return any(fit.is_nearly(fit.band.run(Cut(fit.band.model, truncates))) for truncates in (False, True))
+
+
+def _shows_a_cut(fit: Fit) -> bool | None:
+    """The same cut in the reference gives the same errors, at least where the factors are the reference's own."""
+    cuts = (partial(Cut, fit.band.model, truncates) for truncates in (False, True))
+    if _is_the_same_cut(fit) or (any(map(fit.is_like, cuts)) and fit.guess() is None):
+        return True
+    return None if fit.code.may_cut and not is_total_loss(fit.measure) and fit.guess() is None else False
+
+
+def _shows_narrow_steps(fit: Fit) -> bool | None:
+    narrow = fit.band.model.floor
+    assert narrow is not None
+    if stands_out(fit.measure) or fit.guess() is not None:
+        return False
+    if fit.is_like(partial(Narrowed, fit.band.model, narrow), Narrowed.SHARE):
+        return True
+    if narrow == FLOAT16 and fit.is_like(partial(Narrowed, fit.band.model, BFLOAT16), Narrowed.SHARE):
+        return False  # a norm's band is wide enough for both
+    return _without_a_likeness(fit, narrow)
+
+
+def _shows_inner_steps(fit: Fit) -> bool | None:
+    """As inside a softmax or a norm. Their errors cannot be reproduced, have heavy tails, and tell no format."""
+    if stands_out(fit.measure) or is_systematic(fit.measure) or fit.guess() is not None:
+        return False
+    is_shown = _is_drawn_anew(fit, FLOAT32 if fit.band.model.floor == FLOAT32 else BFLOAT16)
+    return is_shown if _has_hidden_steps(fit.band) else bool(is_shown)
+
+
+def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
+    """The order of the terms is unknown, so these errors cannot be reproduced."""
+    if not fit.band.fits_each(fit.measure) or (errors := fit.errors) is None or errors.size > MOST_DEVIATIONS:
+        return False
+    fit = replace(fit, measure=replace(fit.measure, allowance=errors.deviation))
+    if stands_out(fit.measure) or spares_many(fit.measure) or fit.guess() is not None:
+        return False
+    has_lost_terms = is_of_few_terms(errors.scores) or has_offsets(errors.scores)
+    if narrow == format_of(fit.measure.got.dtype):
+        if (persists := fit.code.persists(fit.measure.name, 8 * narrow.u)) is not None:
+            return not persists
+        # A softmax's or a norm's radius adds up worst cases, so its band says little about the size.
+        is_open = fit.is_a_trend or has_lost_terms or _has_hidden_steps(fit.band) or fit.leans()
+        return True if is_noise(fit.measure) and not (is_open or _has_too_few_rows(fit)) else None
+    if narrow == FLOAT16 and has_bfloat16_bits(fit.measure):
+        return False
+    is_shown = _without_a_likeness(fit, narrow)
+    if is_shown and has_lost_terms:
+        return None
+    return is_shown if narrow == FLOAT16 else bool(is_shown)  # a sum in bfloat16 is so poor that any error fits it
+
+
+def _has_hidden_steps(band: Band) -> bool:
+    census = Probe(band.model)
+    band.run(census)
+    return "input" in census.kinds
+
+
+def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:
+    """A narrow format shows in the result's own bits, or in errors that are drawn anew for slightly other inputs."""
+    if is_held_by(fit.measure, narrow):
+        return not spares_many(fit.measure, narrow)
+    return is_noise(fit.measure) and _is_drawn_anew(fit, narrow)
+
+
+def _is_drawn_anew(fit: Fit, narrow: Format) -> bool | None:
+    if fit.code.floor is None and not fit.code.may_cut:  # a compiler keeps the dtypes
+        return False
+    if (errors := fit.errors) is not None and not LEAST_DEVIATIONS <= errors.size <= MOST_DEVIATIONS:
+        return False
+    persists = fit.code.persists(fit.measure.name, 8 * narrow.u)
+    if persists is False and _is_picked(fit):
+        return None
+    return None if persists is None else not persists
+
+
+def _is_picked(fit: Fit) -> bool:
+    """Whether it only holds an input's sizes. The errors of a wrong pick, like a median's, are drawn anew too."""
+    got = fit.measure.got
+    return any(np.isin(np.abs(got), np.abs(each)).all() for each in fit.code.inputs if each.dtype == got.dtype)

@@ -1,0 +1,1 @@
+"""Formats, values with error bounds, sums, and errors measured against those bounds."""

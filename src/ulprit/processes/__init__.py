@@ -1,0 +1,1 @@
+"""Children, signals and ranks: what depends on the operating system."""

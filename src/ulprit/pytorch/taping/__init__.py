@@ -1,1 +1,0 @@
-"""A PyTorch function recorded as a list of ops, and played back in float64 for `ulprit.fused`."""

@@ -1,0 +1,1 @@
+"""A run's calls on disk, for `ulprit diff`."""
