@@ -8,7 +8,7 @@ import ulprit
 from scoreboard.simulated import FAULTS, VARIATIONS
 from ulprit import simulator
 from ulprit.frontends.torch.screening import planner
-from ulprit.frontends.torch.watcher import watcher
+from ulprit.frontends.torch.watcher import frontend
 
 
 def _report(case, depth, opening, before=0, once=False):
@@ -22,7 +22,7 @@ def _report(case, depth, opening, before=0, once=False):
             kernels = case.kernels() if is_last or case.mechanism is None else {}
             with simulator.replaced({op: _on_odd_calls(each) if once else each for op, each in kernels.items()}):
                 case.program(case.dtype)
-                watcher().settle()  # or a waiting call would be repeated with the next kernel
+                frontend().settle()  # or a waiting call would be repeated with the next kernel
     return report
 
 

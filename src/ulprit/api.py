@@ -9,13 +9,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ulprit.containment import signals
 from ulprit.containment.failures import describe_failure
 from ulprit.diagnosis.fresh_run import try_repros
-from ulprit.frontends.installed import require_a_framework, require_pytorch
+from ulprit.frontends.installed import FRAMEWORKS, part_of, require_a_framework, require_pytorch
 from ulprit.report.folder import Folder
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
@@ -29,23 +30,27 @@ from ulprit.settings import DIAGNOSIS_SECONDS, Effort, Response, Selection
 
 @contextmanager
 def _watching(ledger: Ledger, selection: Selection, effort: Effort, response: Response, root: Path) -> Iterator[None]:
-    """JAX is slow to load, so it is watched only if the program has loaded it, or does so in the block."""
-    with ExitStack() as sessions:
-        sessions.enter_context(blind_spots.listed_in(lambda: ledger, root))
+    """A framework is watched from when it is loaded. PyTorch is loaded here, since its hook is for this thread."""
+    from ulprit.session.session import Session
 
-        def watch(adapter: str) -> None:
-            session = importlib.import_module(adapter).Session(ledger, selection, effort, response, root)
-            sessions.callback(end, session)
-            session.__enter__()
+    with ExitStack() as stack:
+        stack.enter_context(blind_spots.listed_in(lambda: ledger, root))
+        session = cache(partial(Session, ledger, selection, effort, response, root))
 
-        def end(session: Any) -> None:
+        def watch(framework: str) -> None:
+            watching = ExitStack()
+            stack.callback(end, watching)
+            watching.enter_context(part_of(framework, "watcher").frontend().reporting_to(session()))
+
+        def end(watching: ExitStack) -> None:
             with blind_spots.on_failure_of("ending the check"):
-                session.__exit__()
+                watching.close()
 
         if importlib.util.find_spec("torch") is not None:
             with blind_spots.on_failure_of("torch"):
-                watch("ulprit.frontends.torch.session")
-        sessions.callback(blind_spots.once_imported("jax", lambda: watch("ulprit.frontends.jax.watcher")))
+                importlib.import_module("torch")
+        for framework in FRAMEWORKS:
+            stack.callback(blind_spots.once_imported(framework, partial(watch, framework)))
         yield
 
 
@@ -126,9 +131,9 @@ def register_reference(op: Any, reference: Callable[..., Any]) -> None:
     It runs on float64 copies on the CPU, and the allowance is derived from the ops that it uses.
     """
     require_pytorch()
-    from ulprit.frontends.torch.graphs import fallback
+    from ulprit.frontends.torch.graphs.registered import register
 
-    fallback.register(op, reference)
+    register(op, reference)
 
 
 def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[Any], *, strict: bool = False) -> None:

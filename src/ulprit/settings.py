@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -39,12 +39,6 @@ class Effort:
             raise UsageError(f"depth must be 'auto' or 'full', not {depth!r}")
         return Effort(Depth(depth), budget)
 
-    @staticmethod
-    def most_of(efforts: Sequence[Effort]) -> Effort:
-        budgets = [each.budget for each in efforts if each.budget is not None]
-        depth = Depth.FULL if any(each.depth is Depth.FULL for each in efforts) else Depth.AUTO
-        return Effort(depth, max(budgets, default=None) if len(budgets) == len(efforts) else None)
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -64,6 +58,7 @@ class Response:
     seconds: float = DIAGNOSIS_SECONDS  # for the experiments on each finding; 0 for none
     heal: bool = False
     plugins: list[str] = field(default_factory=list)
+    advice: str = "--diagnose SECONDS gives them more"  # for experiments that ran out of time
 
     def __post_init__(self) -> None:
         if not isinstance(self.seconds, int | float) or not 0 <= self.seconds <= LONGEST_DIAGNOSIS:

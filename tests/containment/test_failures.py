@@ -16,7 +16,7 @@ from ulprit.simulator import faults
 PACKAGE = str(Path(ulprit.__file__).parent)
 # The net cannot catch what fails before it is spread, and the simulated device is part of the program.
 OUTSIDE = ("/simulator/", "/transparency/", "/execution.py", "/containment/")
-ENTRANCES = ("under", "_guarded")
+ENTRANCES = ("under",)
 
 # A generator that is closed counts as called.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -112,9 +112,9 @@ def test_a_failure_anywhere_in_the_check_of_a_compiled_graph():
 
 def test_a_failure_anywhere_in_the_check_of_jax(monkeypatch):
     jnp = pytest.importorskip("jax.numpy")
-    from ulprit.frontends.jax.primitives import DEFINITIONS
+    from ulprit.frontends.jax.primitives import PRIMITIVES
 
-    monkeypatch.setitem(DEFINITIONS, "sin", DEFINITIONS["cos"])  # so that JAX looks wrong
+    monkeypatch.setitem(PRIMITIVES, "sin", PRIMITIVES["cos"])  # so that JAX looks wrong
     x = jnp.arange(8.0)
     assert_never_a_pass(lambda: np.asarray(jnp.sin(x)), least=40)
 
@@ -122,14 +122,14 @@ def test_a_failure_anywhere_in_the_check_of_jax(monkeypatch):
 def test_a_pass_beside_a_failure_is_no_verdict(monkeypatch):
     with ulprit.check(quiet=True) as report:
         x = torch.ones(3)
-        monkeypatch.setattr("ulprit.judging.bounds.case.Judge.__call__", lambda *args: 1 / 0)
+        monkeypatch.setattr("ulprit.judging.judge.Judge.of_call", lambda *args: 1 / 0)
         x + 1
     assert (report.verdict, report.coverage.checked, Gate().exit_code(report)) == ("unchecked", 1, 2)
     assert str(report).startswith("ulprit: no verdict: ulprit itself failed at aten.add.Tensor")
 
 
 @pytest.mark.parametrize(
-    "stage", ["api.try_repros", "api.publish_into", "report.summary.headline", "pytorch.session.Recorder"]
+    "stage", ["api.try_repros", "api.publish_into", "report.summary.headline", "session.session.Session"]
 )
 def test_a_failure_around_the_block_does_not_end_the_program(monkeypatch, tmp_path, capsys, stage):
     monkeypatch.setattr(f"ulprit.{stage}", lambda *args: 1 / 0)

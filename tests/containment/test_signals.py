@@ -11,15 +11,15 @@ from checking import checked
 
 import ulprit
 from ulprit import simulator
-from ulprit.frontends.torch.experiments import diagnostician
-from ulprit.judging.bounds.case import Judge
+from ulprit.diagnosis import case
+from ulprit.judging.judge import Judge
 from ulprit.simulator import faults
 
 
 @pytest.fixture
 def during_the_check(monkeypatch):
     """Installs a handler, whose signal comes while the first op is being judged."""
-    judge, earlier, sent = Judge.__call__, signal.getsignal(signal.SIGUSR1), []
+    judge, earlier, sent = Judge.of_call, signal.getsignal(signal.SIGUSR1), []
 
     def signalled(*args):
         if not sent:
@@ -27,7 +27,7 @@ def during_the_check(monkeypatch):
             signal.raise_signal(signal.SIGUSR1)
         return judge(*args)
 
-    monkeypatch.setattr(Judge, "__call__", signalled)
+    monkeypatch.setattr(Judge, "of_call", signalled)
     checked(int)
     yield functools.partial(signal.signal, signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, earlier)
@@ -75,9 +75,7 @@ def test_a_timeout_reaches_a_custom_op_that_hangs(during_the_check):
 
 
 def test_a_signal_does_not_wait_for_the_experiments(monkeypatch):
-    monkeypatch.setattr(
-        diagnostician, "investigate", lambda lab: [signal.raise_signal(signal.SIGUSR1), time.sleep(600)]
-    )
+    monkeypatch.setattr(case, "investigate", lambda experiments: [signal.raise_signal(signal.SIGUSR1), time.sleep(600)])
     x, seen = torch.ones(3).to("sim"), []
     with simulator.replaced({"exp": faults.scaled(2)}), ulprit.check(quiet=True) as report:
         earlier = signal.signal(signal.SIGUSR1, lambda *args: seen.append(True))

@@ -11,7 +11,7 @@ from diagnosing import diagnosed, exit_code, only_if
 from scoreboard import reported
 from scoreboard.repros import planted_cases
 
-from ulprit.frontends.torch.experiments import diagnostician
+from ulprit.diagnosis import case
 from ulprit.frontends.torch.experiments.source import literal
 from ulprit.simulator import faults
 
@@ -114,7 +114,7 @@ def test_sizes_are_left_alone_where_only_the_programs_process_has_the_fault():
         return HALVED(op, x) if os.getpid() == pid else op(x)
 
     finding, _ = diagnosed({"atan": faulty_here}, normal(50).atan)
-    assert sizes == {50} and diagnostician.NO_SIZES in finding.diagnosis.notes
+    assert sizes == {50} and case.NO_SIZES in finding.diagnosis.notes
     assert finding.diagnosis.rate.failures and finding.script
 
 
@@ -133,7 +133,7 @@ def test_experiments_leave_the_programs_streams_alone():
 
 
 def test_failure_inside_the_diagnosis_costs_neither_the_finding_nor_the_program(monkeypatch):
-    monkeypatch.setattr(diagnostician, "investigate", lambda lab: 1 / 0)
+    monkeypatch.setattr(case, "investigate", lambda experiments: 1 / 0)
     finding, _ = diagnosed({"atan": HALVED}, normal(5).atan)
     assert finding.verdict == "bug" and "ZeroDivisionError" in finding.diagnosis.notes[0]
 

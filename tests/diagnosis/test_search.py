@@ -1,4 +1,4 @@
-"""The search for triggers, against a simulated bench whose fault is a plain condition on the trial."""
+"""The search for triggers, against a simulated harness whose fault is a plain condition on the trial."""
 
 import math
 import random
@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ulprit.diagnosis.experiments import Lab, Misfit, Outcome, Subject
+from ulprit.diagnosis.experiments import Experiments, Misfit, Outcome, Subject
 from ulprit.diagnosis.investigation import investigate
 from ulprit.diagnosis.trial import Operand, Trial
 from ulprit.diagnosis.values import own_contents
@@ -16,7 +16,7 @@ from ulprit.diagnosis.values import own_contents
 GROSS = Misfit("the result", (0, 0), 1.0, math.inf, 0.0, 0.0, None, is_property=False)
 
 
-class ProductBench:
+class ProductHarness:
     """`chance(m, k, n, trial)` is how likely a run on the device is to fail."""
 
     def __init__(self, chance):
@@ -38,8 +38,8 @@ def investigated(chance, sizes=(300, 300, 300), budget=1e6, **facts):
     operands = tuple((name, Operand(name, shape, "float32", name, anchor=(0, 0))) for name, shape in shapes.items())
     values = {name: np.broadcast_to(np.float32(0.5), shape) for name, shape in shapes.items()}
     subject = Subject(Trial(operands, 2, "card:0"), values, 0.0, GROSS, **facts)
-    lab = Lab(ProductBench(chance), subject, budget)
-    return investigate(lab), lab
+    experiments = Experiments(ProductHarness(chance), subject, budget)
+    return investigate(experiments), experiments
 
 
 @given(st.integers(3, 300), st.sampled_from([1.0, 0.3, 0.03]))
@@ -106,8 +106,8 @@ def test_fault_that_does_not_recur_gets_a_bound_and_no_trigger():
 
 
 def test_nothing_is_claimed_without_time():
-    results, lab = investigated(lambda *_: 1, budget=0)
-    assert lab.ran_out and not (results.rate or results.triggers or results.irrelevant or results.workarounds)
+    results, experiments = investigated(lambda *_: 1, budget=0)
+    assert experiments.ran_out and not (results.rate or results.triggers or results.irrelevant or results.workarounds)
 
 
 @given(st.permutations(range(3)), st.integers(1, 3), st.lists(st.integers(1, 6), min_size=3, max_size=3))

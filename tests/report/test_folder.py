@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from commands import ULPRIT, run, write
+from running import ULPRIT, run, write
 
 import ulprit
 from ulprit.errors import UsageError

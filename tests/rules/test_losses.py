@@ -7,7 +7,7 @@ from checking import accusations, assert_caught, checked
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ulprit.judging.bounds.case import Judge
+from ulprit.judging.judge import Judge
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output
 from ulprit.simulator import faults
@@ -94,4 +94,4 @@ def test_library_ctc_is_judged_on_loss_and_gradient(loss_factor, gradient_factor
         Output("loss", losses.detach().numpy() * loss_factor),
         Output("gradient", gradient.numpy() * gradient_factor),
     )
-    assert Judge()(Call("_cudnn_ctc_loss", args, outputs), RULES["_cudnn_ctc_loss"]).verdict == verdict
+    assert Judge().of_call(Call("_cudnn_ctc_loss", args, outputs), RULES["_cudnn_ctc_loss"]).verdict == verdict

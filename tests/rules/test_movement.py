@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from ulprit.judging.bounds.case import Judge
+from ulprit.judging.judge import Judge
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output
 from ulprit.simulator import NAME, faults
@@ -137,7 +137,7 @@ def test_allclose_is_held_to_its_definition():
     x = torch.randn(9)
     assert_sound(lambda: [torch.allclose(x, x * (1 + gap)) for gap in (0, 1e-5, 1e-3, math.nan)])
     claim = Call("allclose", (x.numpy(), x.numpy() * 1.001, 1e-5, 1e-8, False), (Output("answer", np.asarray(True)),))
-    assert Judge()(claim, RULES["allclose"]).verdict == "bug"
+    assert Judge().of_call(claim, RULES["allclose"]).verdict == "bug"
 
 
 @given(st.data())

@@ -8,7 +8,7 @@ from checking import accusations, assert_caught, assert_sound, checked
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ulprit.judging.bounds.case import Judge
+from ulprit.judging.judge import Judge
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output
 from ulprit.simulator import faults
@@ -110,7 +110,7 @@ def verdict(op, args, outputs):
         return np.asarray(value.detach()) if isinstance(value, torch.Tensor) else value
 
     results = tuple(Output(f"result {at}", plain(each)) for at, each in enumerate(outputs))
-    return Judge()(Call(op, tuple(map(plain, args)), results), RULES[op]).verdict
+    return Judge().of_call(Call(op, tuple(map(plain, args)), results), RULES[op]).verdict
 
 
 def test_accelerator_ops_pass_and_fail_when_any_output_is_off():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from ulprit.judging.bounds.case import Judge
+from ulprit.judging.judge import Judge
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output
 from ulprit.rules.random.statistics import follows
@@ -101,4 +101,4 @@ def test_quantile_bound_is_that_of_dkw():
 def test_fused_dropout_takes_the_chance_to_keep(scale, verdicts):
     x, mask = torch.randn(DRAWS).numpy(), (torch.rand(DRAWS) < 0.8).byte().numpy()
     outputs = Output("result", x * mask * np.float32(scale)), Output("mask", mask)
-    assert Judge()(Call("_fused_dropout", (x, 0.8, None), outputs), RULES["_fused_dropout"]).verdict in verdicts
+    assert Judge().of_call(Call("_fused_dropout", (x, 0.8, None), outputs), RULES["_fused_dropout"]).verdict in verdicts

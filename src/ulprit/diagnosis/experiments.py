@@ -111,7 +111,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Subject:
-    """The failing call, as an adapter hands it over."""
+    """The failing call, as a frontend hands it over."""
 
     trial: Trial
     values: Mapping[str, Array]
@@ -129,11 +129,13 @@ class Subject:
     is_derivative: bool = False  # the formula is under study, and the op itself is right
     has_linked_inputs: bool = False  # they must agree with each other, like a backward op's saved results
     dislikes_ties: bool = False
+    has_strides: bool = True
+    defines_every_call: bool = False  # that has valid shapes, so no changed call is nonsense
     may_resize: bool = True  # not where a kernel that crashes on another size would end the program
 
 
-class Bench(Protocol):
-    """An adapter's way of running trials. A trial on the host must not be able to harm the program."""
+class Harness(Protocol):
+    """A way of running trials. A trial on the host must not be able to harm the program."""
 
     def has_valid_shapes(self, trial: Trial) -> bool: ...
 
@@ -148,8 +150,8 @@ def rate_of(failures: int, runs: int) -> Rate:
 
 
 @dataclass
-class Lab:
-    bench: Bench
+class Experiments:
+    harness: Harness
     subject: Subject
     budget: float
     rate: Rate | None = None  # of the trial that is being worked on
@@ -204,7 +206,7 @@ class Lab:
 
     def is_valid(self, trial: Trial) -> bool:
         """Some shape functions check little, so a small trial is also put to the host's kernel."""
-        if not self._has_time(0) or not self.bench.has_valid_shapes(trial):
+        if not self._has_time(0) or not self.harness.has_valid_shapes(trial):
             return False
         return trial.elements > CHECKED_ELEMENTS or self._is_lawful(trial)
 
@@ -212,7 +214,7 @@ class Lab:
         """A changed call may be nonsense. That could crash a device, and any kernel may get nonsense wrong."""
         if trial.content == self.subject.trial.content:
             return self._run(trial, runs)
-        if not self._has_time(trial.elements) or not self.bench.has_valid_shapes(trial):
+        if not self._has_time(trial.elements) or not self.harness.has_valid_shapes(trial):
             return Outcome()
         if trial.elements > CHECKED_ELEMENTS // 4 and all(each.name in self._summands for each in trial.operands):
             return self._run(trial, runs)  # a product takes any values, and its shapes have been checked
@@ -223,7 +225,9 @@ class Lab:
 
     def _is_lawful(self, trial: Trial) -> bool:
         """Whether some other kernel gets it right. Where none gets even the program's call right, that says nothing."""
-        if self.subject.is_derivative or any(self.control(each).is_acceptable for each in self._stand_ins(trial)):
+        if self.subject.is_derivative or self.subject.defines_every_call:
+            return True
+        if any(self.control(each).is_acceptable for each in self._stand_ins(trial)):
             return True
         if self._has_a_control or not self._has_time(0):
             return False
@@ -272,7 +276,7 @@ class Lab:
     def _run(self, trial: Trial, runs: int, failures: int = 1) -> Outcome:
         if not self._has_time(trial.elements):
             return Outcome()
-        outcome = self.bench.run(trial, runs, failures, self.deadline)
+        outcome = self.harness.run(trial, runs, failures, self.deadline)
         self.has_recurred = self.has_recurred or (outcome.failures > 0 and trial.device == self.subject.trial.device)
         if not outcome.is_complete and failures == 1:
             self._has_time(0)

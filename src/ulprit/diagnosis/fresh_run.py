@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ulprit.containment import clock
+from ulprit.processes.children import start_python
 from ulprit.report.diagnosis import FAULT_MARK, Repro
 from ulprit.report.findings import Finding
 from ulprit.report.model import Report
-from ulprit.settings import RUN_VARIABLE
 
 LONGEST_RUN = 60.0  # seconds; some plug-ins take half of that to start
 TICK = 0.2
@@ -47,13 +45,8 @@ def try_repros(report: Report, root: Path, keep_going: Callable[[], bool] = lamb
 def _tried(repro: Repro, script: Path, root: Path, keep_going: Callable[[], bool]) -> Repro:
     if not keep_going():
         return repro
-    folders = [*(str(root / folder) for folder in repro.search_path), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
-    environment.update({"PYTHONPATH": os.pathsep.join(folders)} if folders else {})
-    deadline, pipe = clock.monotonic() + LONGEST_RUN, subprocess.PIPE
-    with subprocess.Popen(
-        [sys.executable, str(script)], cwd=root, env=environment, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
-    ) as process:
+    folders, deadline = [str(root / folder) for folder in repro.search_path], clock.monotonic() + LONGEST_RUN
+    with start_python([str(script)], folders, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             while keep_going() and clock.monotonic() < deadline:
                 with suppress(subprocess.TimeoutExpired):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ulprit.diagnosis import values
-from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Lab, Misfit
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Experiments, Misfit
 from ulprit.diagnosis.shrink import Shrinker
 from ulprit.diagnosis.signature import lost_terms
 from ulprit.diagnosis.trial import Trial
@@ -31,16 +31,16 @@ class Results:
     has_recurred: bool = False
 
 
-def investigate(lab: Lab) -> Results:
-    subject = lab.subject
+def investigate(experiments: Experiments) -> Results:
+    subject = experiments.subject
     start = subject.trial
     on_signs = start.changed(lambda each: each.name in (*subject.factors, *subject.addends), fill=values.SIGNS)
     if subject.misfit is None:  # only the exact witness has shown it
         start = on_signs
     results = Results(start, subject.misfit)
-    with lab.share(0.25):
-        repeated = lab.measure_rate(start)
-    results.rate = results.smallest_rate = lab.rate
+    with experiments.share(0.25):
+        repeated = experiments.measure_rate(start)
+    results.rate = results.smallest_rate = experiments.rate
     is_large = start.elements > CHEAP_ELEMENTS
     if not repeated.failures and (repeated.runs or not is_large):
         missing = "it could not be run again" if not repeated.runs else "the call went wrong once and did not again"
@@ -48,35 +48,35 @@ def investigate(lab: Lab) -> Results:
         return results
 
     # Triggers of a cheap call come first: they matter more than a small repro.
-    shrinker, triggers = Shrinker(lab, start), Triggers(lab, start)
+    shrinker, triggers = Shrinker(experiments, start), Triggers(experiments, start)
     if not is_large:
-        with lab.share(0.4):
+        with experiments.share(0.4):
             _vary(triggers)
-    with lab.share(0.8 if is_large else 0.9):
+    with experiments.share(0.8 if is_large else 0.9):
         shrinker.shrink()
-    results.smallest, results.smallest_rate = shrinker.best, lab.rate
-    results.misfit = lab.outcome(shrinker.best).misfit or results.misfit
-    results.has_recurred = lab.has_recurred
-    if shrinker.best == start and lab.rate is None:
+    results.smallest, results.smallest_rate = shrinker.best, experiments.rate
+    results.misfit = experiments.outcome(shrinker.best).misfit or results.misfit
+    results.has_recurred = experiments.has_recurred
+    if shrinker.best == start and experiments.rate is None:
         results.notes.append("it is too large to repeat in time and no smaller call went wrong, so it is not shrunk")
         if subject.factors:  # spares a huge side file; the fresh process will tell whether it shows the fault
             results.smallest, results.misfit = on_signs, Misfit.of_one_term(subject.misfit)
-    if results.rate is None and lab.rate is not None:
-        results.rate = lab.rate
+    if results.rate is None and experiments.rate is not None:
+        results.rate = experiments.rate
         results.notes.append("the call is too large to repeat in time, so the rate is that of a smaller one")
-    if is_large and lab.rate is not None and lab.outcome(shrinker.best).failures:
-        triggers = Triggers(lab, shrinker.best)
+    if is_large and experiments.rate is not None and experiments.outcome(shrinker.best).failures:
+        triggers = Triggers(experiments, shrinker.best)
         _vary(triggers)
         results.notes += ["triggers and workarounds were tested on the shrunk call"] * (shrinker.best != start)
-    results.signature = lost_terms(lab, shrinker.best) if subject.is_wrong_result else None
+    results.signature = lost_terms(experiments, shrinker.best) if subject.is_wrong_result else None
 
-    sizes = _size_triggers(shrinker) if lab.rate else []
+    sizes = _size_triggers(shrinker) if experiments.rate else []
     if sum(scan.threshold is not None for scan in shrinker.scans) > 1:
         results.notes.append("each threshold holds with the other sizes as they are in the repro")
     results.triggers = [*triggers.found, *sizes]
     results.irrelevant, results.workarounds = triggers.irrelevant, triggers.workarounds
     results.needed_settings = triggers.needed_settings
-    results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear and lab.rate]
+    results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear and experiments.rate]
     if results.sizes and not sizes and all(scan.is_always_wrong for scan in shrinker.scans):
         results.irrelevant.append("the sizes")
     return results

@@ -9,15 +9,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from ulprit.containment import clock
 from ulprit.diagnosis import values
 from ulprit.diagnosis.dimensions import Dimension, find_dimensions
-from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Lab
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Experiments
 from ulprit.diagnosis.sizes import TRIVIAL, Scan
 from ulprit.diagnosis.trial import Operand, Trial
 
+Item = TypeVar("Item")
 SMALL = 8  # the size to which dimensions are cut in the first, coarse step
 MOST_RESTARTS = 3
 COARSE_FROM = 2**14  # elements
@@ -25,59 +28,61 @@ COARSE_FROM = 2**14  # elements
 
 @dataclass
 class Shrinker:
-    lab: Lab
+    experiments: Experiments
     best: Trial
     scans: list[Scan] = field(default_factory=list)
     merged: dict[Dimension, list[Dimension]] = field(default_factory=dict)  # one that stands for others too
     shortest_list: int | None = None  # where the number of tensors is a trigger
 
     def shrink(self) -> None:
-        subject = self.lab.subject
+        subject = self.experiments.subject
         if subject.may_resize:
             self._shorten_lists()
         # A statistical test loses its power with size, so a smaller trial would only hide the fault.
-        with self.lab.share(0.3):
+        with self.experiments.share(0.3):
             dimensions = (
-                [] if subject.is_random or not subject.may_resize else find_dimensions(self.best, self.lab.is_valid)
+                []
+                if subject.is_random or not subject.may_resize
+                else find_dimensions(self.best, self.experiments.is_valid)
             )
         originals = {each: each.size_in(self.best) for each in dimensions}
         if self.best.elements > COARSE_FROM:
-            with self.lab.share(0.4 if self.lab.rate else 0.7):
+            with self.experiments.share(0.4 if self.experiments.rate else 0.7):
                 cuts = sorted(self._coarse_cuts(dimensions), key=lambda trial: _volume(trial, dimensions))
-                if not self._first_of(cuts) and self.lab.rate is None:  # it may be intermittent
-                    self._first_of(cuts, self.lab.repeats)
+                if not self._first_of(cuts) and self.experiments.rate is None:  # it may be intermittent
+                    self._first_of(cuts, self.experiments.repeats)
         if self.best.elements > 4 * CHEAP_ELEMENTS:  # each other fill would cost as much as all smaller sizes together
-            with self.lab.share(0.4):
+            with self.experiments.share(0.4):
                 self._scan(originals, final=False)
-        if self.lab.rate is None:
-            with self.lab.share(0.5):
-                self.lab.measure_rate(self.best)
-        with self.lab.share(0.4):
+        if self.experiments.rate is None:
+            with self.experiments.share(0.5):
+                self.experiments.measure_rate(self.best)
+        with self.experiments.share(0.4):
             self._simplify_values(revealing=True)
             self._simplify_memory()
-        with self.lab.share(0.4):
+        with self.experiments.share(0.4):
             self._scan(originals, final=False)
             self._merge_sizes(dimensions)
-        with self.lab.share(0.8):  # what has stayed large is now scanned beside small others
+        with self.experiments.share(0.8):  # what has stayed large is now scanned beside small others
             self._scan(originals, final=True)
         self._simplify_values(revealing=False)
         self._simplify_memory()
 
     def _first_of(self, trials: Iterable[Trial], runs: int | None = None) -> bool:
-        found = next((trial for trial in trials if trial != self.best and self.lab.shows(trial, runs)), None)
+        found = next((trial for trial in trials if trial != self.best and self.experiments.shows(trial, runs)), None)
         if found is not None:
             self._adopt(found)
         return found is not None
 
     def _adopt(self, trial: Trial) -> None:
         """A simpler trial may fail more rarely, and later repeats have to allow for that."""
-        earlier, rate, outcome = self.best, self.lab.rate, self.lab.outcome(trial)
+        earlier, rate, outcome = self.best, self.experiments.rate, self.experiments.outcome(trial)
         self.best = trial
         if trial != earlier and (rate is None or outcome.runs * rate.low > 3):
-            with self.lab.share(0.2):
-                repeated = self.lab.measure_rate(trial)
+            with self.experiments.share(0.2):
+                repeated = self.experiments.measure_rate(trial)
                 if repeated.runs and not repeated.failures:
-                    self.best, self.lab.rate = earlier, rate
+                    self.best, self.experiments.rate = earlier, rate
 
     def _shorten_lists(self) -> None:
         while self._first_of(_shorter_lists(self.best)):
@@ -95,7 +100,7 @@ class Shrinker:
                 pass
             # All items are alike now, so it is their number that counts.
             shorter = list(_shorter_lists(self.best))
-            if shorter and all(self.lab.outcome(trial).is_right for trial in shorter):
+            if shorter and all(self.experiments.outcome(trial).is_right for trial in shorter):
                 self.shortest_list = _list_length(self.best)
 
     def _coarse_cuts(self, dimensions: list[Dimension]) -> Iterator[Trial]:
@@ -136,7 +141,7 @@ class Shrinker:
 
     def _fills(self, operand: Operand, revealing: bool) -> list[str]:
         """Those that come before its present one."""
-        subject = self.lab.subject
+        subject = self.experiments.subject
         # Whole numbers show a lost term best, and ones an error that piles up or a wrong scale.
         is_plain_best = subject.factors or subject.is_imprecise or subject.is_random
         distinct = not is_plain_best and (revealing or subject.dislikes_ties)
@@ -159,9 +164,9 @@ class Shrinker:
     def _scan(self, originals: dict[Dimension, int], final: bool) -> None:
         self.scans = []
         for position, (dimension, original) in enumerate(originals.items()):
-            with self.lab.share(1 if position == len(originals) - 1 else 0.6):
+            with self.experiments.share(1 if position == len(originals) - 1 else 0.6):
                 for _ in range(MOST_RESTARTS):
-                    scan = Scan(self.lab, dimension, self.best, original)
+                    scan = Scan(self.experiments, dimension, self.best, original)
                     self._adopt(scan.search(thorough=final))
                     # Other values that fail at a smaller size are a better start.
                     if not final or not self._first_of(scan.confirm()):
@@ -199,3 +204,16 @@ def _shorter_lists(trial: Trial) -> Iterator[Trial]:
                 for name, value in trial.arguments
             ]
             yield replace(trial, arguments=tuple(arguments))
+
+
+def fewest(ops: list[Item], fails: Callable[[list[Item]], bool], deadline: float) -> tuple[list[Item], bool]:
+    """Drops ever shorter stretches of ops. Also says whether it got to the end."""
+    length = len(ops)
+    while length > 1 and len(ops) > 1:
+        length, start = -(-length // 2), 0
+        while start < len(ops):
+            rest = ops[:start] + ops[start + length :]
+            if clock.monotonic() > deadline:
+                return ops, False
+            ops, start = (rest, start) if rest and fails(rest) else (ops, start + length)
+    return ops, True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulprit.diagnosis import values
-from ulprit.diagnosis.experiments import Lab
+from ulprit.diagnosis.experiments import Experiments
 from ulprit.diagnosis.trial import Trial
 from ulprit.numerics.ball import distance
 from ulprit.numerics.bits import bits_of
@@ -140,15 +140,17 @@ def _offset(sample: _Sample) -> str | None:
     )
 
 
-def lost_terms(lab: Lab, trial: Trial) -> str | None:
+def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
     """On factors of ±1, a sum that lacks one term is off by exactly one, and on ones it is too small."""
-    subject = lab.subject
+    subject = experiments.subject
     if not subject.factors:
         return None
 
     def difference(fill: str) -> complex | None:
         filled = trial.changed(lambda each: each.name in subject.factors, fill=fill)
-        misfit = lab.outcome(filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)).misfit
+        misfit = experiments.outcome(
+            filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)
+        ).misfit
         if misfit is None or misfit.difference is None:
             return None
         return -misfit.difference if misfit.expected.real < 0 else misfit.difference

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ulprit.diagnosis.dimensions import Dimension
-from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, CLEAR, Lab, Outcome
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, CLEAR, Experiments, Outcome
 from ulprit.diagnosis.trial import Trial
 from ulprit.diagnosis.values import NORMAL
 from ulprit.report.diagnosis import SizePoint, SizeScan
@@ -27,7 +27,7 @@ def ladder(largest: int) -> list[int]:
 
 @dataclass
 class Scan:
-    lab: Lab
+    experiments: Experiments
     dimension: Dimension
     trial: Trial
     original: int  # the size in the program's call
@@ -40,7 +40,7 @@ class Scan:
         return self.dimension.resized(self.trial, size)
 
     def _test(self, size: int) -> Outcome:
-        self.outcomes[size] = self.lab.outcome(self.at(size))
+        self.outcomes[size] = self.experiments.outcome(self.at(size))
         return self.outcomes[size]
 
     @property
@@ -64,19 +64,21 @@ class Scan:
         self._test(1)
         self._bisect()
         if thorough:
-            with self.lab.share(0.5):
+            with self.experiments.share(0.5):
                 self._on_other_values(self._below)  # for `confirm`, ahead of the survey, which is worth less
-            ran_out = self.lab.ran_out
-            with self.lab.share(0.3):
+            ran_out = self.experiments.ran_out
+            with self.experiments.share(0.3):
                 self._survey(start)
-            self.lab.ran_out = ran_out  # the survey takes whatever time there is
+            self.experiments.ran_out = ran_out  # the survey takes whatever time there is
             self._bisect()
             self._find_upper_edge()
-        smallest = next((size for size in self.wrong if self.lab.shows(self.at(size))), start)
+        smallest = next((size for size in self.wrong if self.experiments.shows(self.at(size))), start)
         ratios = [each.misfit.ratio for size, each in self.outcomes.items() if each.misfit and size < start]
-        if smallest == start and ratios and self.lab.rate is None:
-            self.lab.clarity = max(ratios) / 2  # a faint failure that can be repeated beats one too large to repeat
-            smallest = next(size for size in self.wrong if self.lab.shows(self.at(size)))
+        if smallest == start and ratios and self.experiments.rate is None:
+            self.experiments.clarity = (
+                max(ratios) / 2
+            )  # a faint failure that can be repeated beats one too large to repeat
+            smallest = next(size for size in self.wrong if self.experiments.shows(self.at(size)))
         return self.at(smallest)
 
     def _bisect(self) -> None:
@@ -84,7 +86,7 @@ class Scan:
         while True:
             high = self.wrong[0]
             low = max((size for size in self.right if size < high), default=0)
-            if self.lab.subject.is_imprecise and high - low <= high // 8:
+            if self.experiments.subject.is_imprecise and high - low <= high // 8:
                 return  # such an error has no edge to find
             untried = [size for size in ladder(high) if low < size and size not in self.outcomes]
             middle = untried[len(untried) // 2] if untried else (low + high) // 2
@@ -112,21 +114,21 @@ class Scan:
         Returns trials with other values that fail below the supposed threshold.
         """
         first, below = self.wrong[0] if self.wrong else 0, self._below
-        if self.lab.subject.is_imprecise:  # such an error has no edge, and is reported as one that grows
+        if self.experiments.subject.is_imprecise:  # such an error has no edge, and is reported as one that grows
             self.threshold = first if first > TRIVIAL and below else None
             return []
         if first > TRIVIAL and below:
             reseeded = (replace(self.at(first), seed=self.trial.seed + step) for step in range(1, 1 + OTHER_SEEDS))
-            is_lucky = sum(self.lab.outcome(trial).is_right for trial in reseeded) > OTHER_SEEDS // 2
+            is_lucky = sum(self.experiments.outcome(trial).is_right for trial in reseeded) > OTHER_SEEDS // 2
             if struck := [trial for trial, outcome in self._on_other_values(below) if outcome.failures]:
                 return struck
             others = [outcome for _, outcome in self._on_other_values(below)]
             self.is_confirmed = any(outcome.is_right for outcome in others)
             holds = not is_lucky and not any(outcome.is_wrong for outcome in others)
-            self.threshold = first if holds and (self.is_confirmed or self.lab.ran_out) else None
+            self.threshold = first if holds and (self.is_confirmed or self.experiments.ran_out) else None
         later = [size for size in self.right if first and size > first]
         # A faint error may be there at those sizes too, within a wider allowance.
-        is_clear = self.lab.clarity >= CLEAR or self.lab.subject.misfit is None
+        is_clear = self.experiments.clarity >= CLEAR or self.experiments.subject.misfit is None
         if (
             is_clear
             and self.wrong[-1:] > [TRIVIAL]
@@ -136,14 +138,14 @@ class Scan:
         return []
 
     def _on_other_values(self, size: int) -> list[tuple[Trial, Outcome]]:
-        if size < TRIVIAL or self.lab.subject.is_imprecise:
+        if size < TRIVIAL or self.experiments.subject.is_imprecise:
             return []
         trial = self.at(size)
         own, normal = trial.changed(lambda _: True, fill=None), trial.changed(lambda each: each.is_float, fill=NORMAL)
         others = [
             replace(each, seed=seed) for each in (trial, normal, own) for seed in (trial.seed + 1, trial.seed + 2)
         ]
-        return [(each, self.lab.outcome(each, math.ceil(self.lab.repeats / 2))) for each in others]
+        return [(each, self.experiments.outcome(each, math.ceil(self.experiments.repeats / 2))) for each in others]
 
     def _is_right_on_other_values(self, size: int) -> bool:
         outcomes = [outcome for _, outcome in self._on_other_values(size)]
@@ -168,7 +170,7 @@ class Scan:
         if self.threshold is not None:
             first, below, misfit = self.threshold, self._below, self.outcomes[self.threshold].misfit
             text = f"right up to {below}, wrong {'at' if self.spared else 'from'} {first}"
-            if self.lab.subject.is_imprecise or (misfit is not None and misfit.ratio < GRADUAL):
+            if self.experiments.subject.is_imprecise or (misfit is not None and misfit.ratio < GRADUAL):
                 return [f"{subject}: on the repro's values, the error passes the allowance near {first}"]
             text += "" if self.is_confirmed else " (tried on one set of values)"
             parts.append(text + " (nothing is known of the sizes between)" * (below < first - 1))

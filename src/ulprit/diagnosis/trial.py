@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
+
+import numpy as np
+
+from ulprit.numerics.formats import Array
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -210,3 +214,26 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return tuple(_mapped(change, item) for item in value) if isinstance(value, tuple) else change(value)
+
+
+def anchor_of(shape: Shape, output: Shape, worst: Shape) -> Shape:
+    """The worst element's index along the axes that an input has in common with the output."""
+
+    def along(axis: int) -> int:
+        aligned = (at for at in (axis + len(output) - len(shape), axis) if 0 <= at < len(output))
+        return next((worst[at] for at in aligned if output[at] == shape[axis]), 0)
+
+    return tuple(map(along, range(len(shape))))
+
+
+def with_limits(trial: Trial, values: Mapping[str, Array]) -> Trial:
+    """An index is taken to point into the smallest dimension of another argument that is long enough."""
+    for operand in trial.operands:
+        own = values[operand.name]
+        if not operand.is_index or not own.size or own.min() < 0:
+            continue
+        sizes = [size for each in trial.operands if not each.is_index for size in each.shape]
+        sizes += [value for _, value in trial.arguments if type(value) is int]
+        limit = min((size for size in sizes if size > np.max(own)), default=None)
+        trial = trial.with_view(operand, limit=limit)
+    return trial

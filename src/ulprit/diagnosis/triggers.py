@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ulprit.diagnosis import values
-from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Lab
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Experiments
 from ulprit.diagnosis.trial import HOST, Operand, Trial, row_major
 from ulprit.numerics.formats import widen
 
@@ -22,7 +22,7 @@ ALIGNED = 64  # elements; the widest vector loads take 128 bytes
 class Triggers:
     """`base` fails. It is the program's own call where that is cheap, since the smallest trial sits on an edge."""
 
-    lab: Lab
+    experiments: Experiments
     base: Trial
     found: list[str] = field(default_factory=list)
     irrelevant: list[str] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Triggers:
                 copied = members[0] if other.is_written else other
                 cure = f"cloning {copied.name} avoids it"
                 self._vary(self.base.unshared(copied), f"{pair} share memory", f"memory shared by {pair}", cure)
-        for operand in self._views():
+        for operand in self._views() if self.experiments.subject.has_strides else ():
             self._vary_layout(operand)
 
     def _views(self) -> Iterator[Operand]:
@@ -56,7 +56,10 @@ class Triggers:
             self._vary(self.base.with_view(operand, pattern=gaps), f"{name} is contiguous", f"the strides of {name}")
         if operand.offset:
             trigger = f"{name} starts at element {operand.offset} of its memory"
-            if operand.offset % ALIGNED and self.lab.outcome(self.base.with_view(operand, offset=ALIGNED)).is_right:
+            if (
+                operand.offset % ALIGNED
+                and self.experiments.outcome(self.base.with_view(operand, offset=ALIGNED)).is_right
+            ):
                 trigger = f"{name} is not aligned: it starts at element {operand.offset} of its memory"
             cure = f"cloning {name}{back} avoids it"
             self._vary(self.base.with_view(operand, offset=0), trigger, f"the alignment of {name}", cure)
@@ -67,12 +70,14 @@ class Triggers:
     def vary_dtype(self) -> None:
         own = self.base.dtype
         family = next((types for types in (REAL_TYPES, COMPLEX_TYPES) if own in types), ())
-        if own is None or not family or self.lab.subject.is_derivative:
+        if own is None or not family or self.experiments.subject.is_derivative:
             return
-        outcomes = {other: self.lab.outcome(self.base.retyped({own: other})) for other in family if other != own}
+        outcomes = {
+            other: self.experiments.outcome(self.base.retyped({own: other})) for other in family if other != own
+        }
         wrong = [each for each in family if each == own or outcomes[each].is_wrong]
         # A type that would round the error away has no say.
-        misfit = self.lab.outcome(self.base).misfit
+        misfit = self.experiments.outcome(self.base).misfit
         room = max(1.0, misfit.ratio / 2 if misfit else 1.0)
         right = [each for each in outcomes if outcomes[each].is_right and 2.0 ** (BITS[own] - BITS[each]) <= room]
         if right:
@@ -84,8 +89,8 @@ class Triggers:
 
     def vary_options(self) -> None:
         """Each option in turn is left out. Axes and types would make it another problem altogether."""
-        defaults = self.lab.subject.defaults
-        for name, value in self.base.arguments if not self.lab.subject.is_random else ():
+        defaults = self.experiments.subject.defaults
+        for name, value in self.base.arguments if not self.experiments.subject.is_random else ():
             is_option = isinstance(value, Operand | int | float | str) and "dim" not in name
             if is_option and name in defaults and value != defaults[name]:
                 arguments = tuple((each, defaults[name] if each == name else old) for each, old in self.base.arguments)
@@ -93,14 +98,17 @@ class Triggers:
                 self._vary(replace(self.base, arguments=arguments), f"{given} (right with {defaults[name]!r})", None)
 
     def vary_settings(self) -> None:
-        for setting in self.lab.subject.settings:
+        for setting in self.experiments.subject.settings:
             trial = replace(self.base, settings=((setting.name, setting.other),))
             if self._vary(trial, setting.as_trigger, setting.name, f"{setting.as_workaround} avoids it"):
                 self.needed_settings.append(setting.name)
 
     def vary_device(self) -> None:
         own = self.base.device
-        outcomes = {each: self.lab.outcome(replace(self.base, device=each)) for each in self.lab.subject.other_devices}
+        outcomes = {
+            each: self.experiments.outcome(replace(self.base, device=each))
+            for each in self.experiments.subject.other_devices
+        }
         wrong = [own, *(each for each, outcome in outcomes.items() if outcome.is_wrong)]
         if right := [each for each, outcome in outcomes.items() if outcome.is_right]:
             self.found.append(f"the device is {' or '.join(wrong)} (right on {', '.join(right)}): suspect the hardware")
@@ -108,13 +116,13 @@ class Triggers:
         elif len(wrong) > 1:
             self.irrelevant.append(f"which device ({', '.join(wrong)})")
         if own != HOST:
-            on_host = self.lab.outcome(self.base.on_host(), runs=min(self.lab.repeats, 20))
+            on_host = self.experiments.outcome(self.base.on_host(), runs=min(self.experiments.repeats, 20))
             self.workarounds += ["running it on the CPU avoids it"] * on_host.is_right
             self.irrelevant += ["the kind of device (the CPU is wrong too)"] * on_host.is_wrong
 
     def vary_values(self) -> None:
         """Each operand in turn gets ordinary values, of two kinds so that neither hides the fault by chance."""
-        subject = self.lab.subject
+        subject = self.experiments.subject
         numbers = [members[0] for members in self.base.memories.values() if members[0].size]
         operands = [each for each in numbers if each.is_float]
         if not operands and not subject.is_random:
@@ -125,33 +133,33 @@ class Triggers:
         together = [self.base.changed(lambda each: each.is_float, fill=fill) for fill in fills]
         # Some ops say nothing about a matrix that is not positive definite.
         together.append(self.base.changed(lambda each: each.is_float and each.is_matrix, fill=values.DOMINANT_DIAGONAL))
-        if any(trial != self.base and self.lab.outcome(trial).is_wrong for trial in together):
+        if any(trial != self.base and self.experiments.outcome(trial).is_wrong for trial in together):
             self.irrelevant.append("special floating-point values (it is wrong on ordinary ones too)")
             return
         for operand in operands:
-            if all(self.lab.outcome(self.base.with_fill(operand.memory, fill)).is_right for fill in fills):
+            if all(self.experiments.outcome(self.base.with_fill(operand.memory, fill)).is_right for fill in fills):
                 self.found.append(f"the values of {operand.name}: {self._peculiarity(operand)}")
 
     def vary_indices(self) -> None:
-        for operand in self._views() if not self.lab.subject.has_linked_inputs else ():
-            own = self.lab.subject.values[operand.name]
+        for operand in self._views() if not self.experiments.subject.has_linked_inputs else ():
+            own = self.experiments.subject.values[operand.name]
             if operand.limit is None or operand.fill or np.unique(own).size == own.size:
                 continue
             # Where there are more indices than places, they cannot all differ.
             if operand.size <= operand.limit:
                 distinct = [self.base.with_fill(operand.memory, fill) for fill in (values.COUNTDOWN, values.COUNT_UP)]
-                if all(self.lab.outcome(trial).is_right for trial in distinct):
+                if all(self.experiments.outcome(trial).is_right for trial in distinct):
                     self.found.append(f"{operand.name} holds duplicates (right where all differ)")
 
     def _vary_integers(self, operands: list[Operand]) -> None:
         names = [each.name for each in operands]
         if names:
-            largest = max(np.abs(widen(self.lab.subject.values[name])).max() for name in names)
+            largest = max(np.abs(widen(self.experiments.subject.values[name])).max() for name in names)
             trigger = f"the values of {', '.join(names)}: they reach {largest} in size (right on values from 1 to 8)"
             self._vary(self.base.changed(lambda each: each.name in names, fill=values.SMALL_INTEGERS), trigger, None)
 
     def _peculiarity(self, operand: Operand) -> str:
-        subject = self.lab.subject
+        subject = self.experiments.subject
         own = subject.values[operand.name]
         sample = widen(own.flat[:: max(1, own.size // CHEAP_ELEMENTS)]).real
         specials = [name for name, (_, is_special) in values.SPECIAL_VALUES.items() if is_special(sample).any()]
@@ -164,7 +172,7 @@ class Triggers:
         return f"they run from {sample.min():.4g} to {sample.max():.4g}{ties} ({ordinary})"
 
     def _vary(self, trial: Trial, trigger: str, aspect: str | None, workaround: str | None = None) -> bool:
-        outcome = self.lab.outcome(trial)
+        outcome = self.experiments.outcome(trial)
         if outcome.is_right:
             self.found.append(trigger)
             self.workarounds += [f"{workaround} (right in {outcome.runs:,} of {outcome.runs:,} runs)"] * bool(

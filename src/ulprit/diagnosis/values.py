@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -128,3 +129,9 @@ def _window(operand: Operand, own: Array, seed: int) -> Array:
 def _storable(values: Array) -> Array:
     is_numpy_type = values.dtype.type.__module__ == "numpy"
     return values.astype(np.float32) if is_float(values) and not is_numpy_type else values
+
+
+def seeding(trial: Trial, lines: list[str]) -> list[str]:
+    """These statements, after one that makes `rng` if they draw from it."""
+    draws = any(re.search(r"\brng\.", line) for line in lines)
+    return [f"rng = np.random.RandomState({trial.seed})"] * draws + lines

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import sys
 import warnings
@@ -17,13 +16,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ulprit.errors import NoJudgement, UsageError
+from ulprit.frontends.installed import FRAMEWORKS, part_of
 from ulprit.frontends.numpy import reference
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.noise import Evaluation, Model, Noise
 from ulprit.numerics.formats import Array
 
 Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
-ADAPTERS = {"torch": "ulprit.frontends.torch.arrays", "jax": "ulprit.frontends.jax.arrays"}
 DEEPEST, WIDEST = 5, 100  # references from a function, and items of a container, in which modules are looked for
 
 
@@ -153,7 +152,7 @@ NUMPY, DLPACK = NumPy(), Framework()
 
 def loaded() -> list[Framework]:
     """Only frameworks that the program has imported can be meant."""
-    return [importlib.import_module(module).FRAMEWORK for name, module in ADAPTERS.items() if name in sys.modules]
+    return [part_of(name, "arrays").FRAMEWORK for name in FRAMEWORKS if name in sys.modules]
 
 
 def framework_of(value: object) -> Framework | None:

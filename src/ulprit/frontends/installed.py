@@ -1,11 +1,14 @@
-"""Which frameworks are installed."""
+"""The frameworks that have a frontend. None is imported before it is needed."""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
+from typing import Any
 
 from ulprit.errors import UsageError
+
+FRAMEWORKS = ("torch", "jax")  # each has a folder here
 
 
 def require_pytorch() -> None:
@@ -16,3 +19,8 @@ def require_pytorch() -> None:
 def require_a_framework() -> None:
     if importlib.util.find_spec("jax") is None:
         require_pytorch()
+
+
+def part_of(framework: str, part: str) -> Any:
+    """A frontend's module: "watcher" for the check, "arrays" for `verify`, or "probed". This imports the framework."""
+    return importlib.import_module(f"ulprit.frontends.{framework}.{part}")

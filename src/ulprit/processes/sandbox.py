@@ -12,7 +12,7 @@ import signal
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,9 +20,8 @@ from typing import Any, NoReturn
 
 from ulprit.containment import clock
 from ulprit.containment.quiet import Silenced
-from ulprit.frontends.torch.runtime import hooks
-from ulprit.processes.children import end_with_parent
-from ulprit.settings import RUN_VARIABLE
+from ulprit.containment.threads import in_new_thread
+from ulprit.processes.children import end_with_parent, start_python
 
 GRACE_SECONDS = 1.0  # for the run that is under way at the deadline
 ORDINARY_DEVICES = frozenset({1, 4, 5, *range(136, 144)})  # Linux's major numbers of /dev/null, terminals and the like
@@ -97,7 +96,7 @@ class Fork(Sandbox):
             for stream in (1, 2):
                 os.dup2(silence, stream)
             # The forking thread's OpenMP team did not survive, and a new thread gets a team of its own.
-            hooks.in_clean_thread(lambda: _serve(connection, self._target))
+            in_new_thread(lambda: _serve(connection, self._target))
         finally:
             os._exit(0)
 
@@ -105,17 +104,15 @@ class Fork(Sandbox):
 class Fresh(Sandbox):
     """A new Python that imports the plug-ins and opens the device anew. The target has to pickle."""
 
-    def __init__(self, target: object, imports: Sequence[str]) -> None:
+    def __init__(self, target: object, imports: Sequence[str], variables: Mapping[str, str]) -> None:
         super().__init__(target)
-        self._imports = imports
+        self._imports, self._variables = imports, variables
 
     def _start(self, ours: Connection, theirs: Connection) -> Callable[[], None]:
-        environment = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
-        environment["PYTHONPATH"] = os.pathsep.join(str(entry) or "." for entry in sys.path)
-        command = [sys.executable, "-m", __name__, str(theirs.fileno()), *self._imports]
-        nowhere = subprocess.DEVNULL
-        process = subprocess.Popen(
-            command, env=environment, pass_fds=[theirs.fileno()], stdin=nowhere, stdout=nowhere, stderr=nowhere
+        arguments, nowhere = ["-m", __name__, str(theirs.fileno()), *self._imports], subprocess.DEVNULL
+        path = [str(entry) or "." for entry in sys.path]
+        process = start_python(
+            arguments, path, self._variables, pass_fds=[theirs.fileno()], stdout=nowhere, stderr=nowhere
         )
 
         def end() -> None:

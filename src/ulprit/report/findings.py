@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ulprit.report.diagnosis import Diagnosis, Repro
-from ulprit.verdicts import Cause, Example, Kind, Verdict
+from ulprit.verdicts import Cause, Example, Kind, Problem, Verdict
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,17 @@ class Finding:
     graph: list[GraphOp] = field(default_factory=list)  # the fewest ops of compiled code that still show it
     subject: str | None = None  # a saved array, as the command line spells it
     run: str | None = None  # "A" or "B", in a diff
+
+    @staticmethod
+    def of(problem: Problem, origin: tuple[str, str, Where], **details: Any) -> Finding:
+        """`origin` is the op, its device and its line."""
+        shown = {
+            "example": problem.example,
+            "evidence": problem.evidence,
+            "cause": problem.cause,
+            "bits_lost": problem.bits_lost,
+        }
+        return Finding(problem.verdict, problem.kind, *origin, problem.summary, **{**shown, **details})
 
     @property
     def is_a_doubt(self) -> bool:

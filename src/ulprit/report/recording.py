@@ -1,9 +1,8 @@
-"""Judgements into a ledger, for the adapters that have no richer record of their own."""
+"""Judgements into a ledger, for what is judged outside of a session."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from ulprit.containment.failures import describe_failure
@@ -26,13 +25,11 @@ def record(
     op, device, where = origin
 
     def finding(problem: Problem) -> Finding:
-        found = Finding(problem.verdict, problem.kind, op, device, where, problem.summary, example=problem.example)
         try:
             diagnosis = None if problem.verdict is Verdict.UNCHECKED else diagnose(problem)
         except Exception as error:
             diagnosis = Diagnosis(notes=[f"no experiments: they failed: {describe_failure(error)}"])
-        facts = {"evidence": problem.evidence, "cause": problem.cause, "bits_lost": problem.bits_lost}
-        return replace(found, diagnosis=diagnosis, **{**facts, **details})
+        return Finding.of(problem, origin, diagnosis=diagnosis, **details)
 
     for problem in judgement.problems:
         key = origin, problem.verdict, problem.kind, details.get("subject"), problem.is_a_doubt

@@ -42,6 +42,14 @@ class Output:
     before: Array | None = None
 
 
+def result_names(count: int) -> list[str]:
+    return ["the result"] if count == 1 else [f"result {at}" for at in range(count)]
+
+
+def named_outputs(results: Sequence[Array | None]) -> list[Output]:
+    return list(map(Output, result_names(len(results)), results))
+
+
 class Rerun(Protocol):
     def __call__(self, args: Sequence[Any], *, same_memory: bool = True) -> Call:
         """Run the op again on the same device, on private copies of these positional arguments.
@@ -111,7 +119,7 @@ def arrays_in(value: Any) -> Iterator[Array]:
             yield from arrays_in(item)
 
 
-def map_arrays(change: Callable[[Array], Array], value: Any) -> Any:
+def map_arrays(change: Callable[[Array], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map_arrays(change, item) for item in value)
     return change(value) if isinstance(value, np.ndarray) else value
@@ -120,3 +128,7 @@ def map_arrays(change: Callable[[Array], Array], value: Any) -> Any:
 def _formats(arrays: Iterable[Array | None]) -> list[Format]:
     dtypes: list[DType] = [array.dtype for array in arrays if array is not None]
     return [found for found in map(format_of, dtypes) if found is not None]
+
+
+def described(arrays: Sequence[Array]) -> list[str]:
+    return [f"{each.dtype.name}{list(each.shape)}" for each in arrays]

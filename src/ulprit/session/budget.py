@@ -18,9 +18,9 @@ class Budget:
     so checks spread over all signatures. A random margin keeps them from always falling on the same call of a step.
     """
 
-    def __init__(self, percent: float) -> None:
+    def __init__(self, percent: float, reserve_seconds: float = RESERVE_SECONDS) -> None:
         self.percent, self._share = percent, percent / 100
-        self._reserve = self._balance = self._share * RESERVE_SECONDS
+        self._reserve = self._balance = self._share * reserve_seconds
         self._latest, self._calls, self._most_checks = clock.monotonic(), 0, 0
         self._draws = random.Random(0)
 

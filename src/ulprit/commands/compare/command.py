@@ -16,7 +16,6 @@ from ulprit.commands.compare.differences import difference
 from ulprit.commands.compare.judging import by_a_reference, by_its_op
 from ulprit.commands.compare.operations import Given, operation_named
 from ulprit.commands.compare.spelling import Library, Spelled, parse
-from ulprit.commands.verify.assertion import described
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
 from ulprit.numerics.formats import Array, is_float
@@ -27,6 +26,7 @@ from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.sections import Section
 from ulprit.report.text import plural
+from ulprit.rules.call import described
 from ulprit.verdicts import Verdict
 
 MOST_ROWS = 20

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 
 from ulprit.commands.compare.operations import Given, Reading, fitted, readings
-from ulprit.commands.verify.assertion import described, judged, named
+from ulprit.commands.verify.assertion import judged, named
 from ulprit.errors import UsageError
 from ulprit.frontends.arrays import flattened, stated
 from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Limits, Survey
-from ulprit.judging.bounds.case import Judge
 from ulprit.judging.jitter.noise import Model, Noise
+from ulprit.judging.judge import Judge
 from ulprit.judging.problems import as_a_guess, imprecise
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, NARROW_DTYPES, TF32, Array, Format, is_float, widen
+from ulprit.rules.call import described
 from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
 MOST_CORES = 8
@@ -78,9 +79,9 @@ def _judged(reading: Reading) -> Judgement:
     """A sample finds most faults, which spares a large result a second pass for its error map."""
     call, rule, limits = reading.call, reading.rule, Limits(cores=min(os.cpu_count() or 1, MOST_CORES))
     sample = replace(limits, work=8 * SAMPLED_WORK)
-    judgement = Judge()(call, rule, sample)
+    judgement = Judge().of_call(call, rule, sample)
     if judgement.is_sample and not judgement.problems:
-        judgement = Judge()(call, rule, limits)
+        judgement = Judge().of_call(call, rule, limits)
     if judgement.verdict is Verdict.BUG and (reason := reading.doubt()) is not None:
         return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
     if any(each.cause is Cause.ACCUMULATOR for each in judgement.problems):
@@ -113,7 +114,7 @@ def _in_its_own_format(reading: Reading, limits: Limits, excused: Judgement) -> 
     if narrow is None:
         return excused
     cast = call.with_arrays(lambda each: each.astype(NARROW_DTYPES[narrow]) if each.dtype.kind == "f" else each)
-    if Judge()(cast, reading.rule, limits).verdict not in (Verdict.BUG, Verdict.UNCHECKED):
+    if Judge().of_call(cast, reading.rule, limits).verdict not in (Verdict.BUG, Verdict.UNCHECKED):
         return excused
     reason = f"it has only {narrow.name}'s bits, and errs by more than one rounding, as narrow sums or a mistake may"
     return Judgement.unchecked(Kind.INCONCLUSIVE, reason)

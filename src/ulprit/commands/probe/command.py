@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -10,9 +9,9 @@ from ulprit.commands.probe import wording
 from ulprit.commands.probe.measure import measure
 from ulprit.containment.import_hook import import_plugins
 from ulprit.errors import UsageError
-from ulprit.frontends.device import Device, LackingError
-from ulprit.frontends.installed import require_a_framework
+from ulprit.frontends.installed import part_of, require_a_framework
 from ulprit.report.ledger import Ledger
+from ulprit.session.device import Device, LackingError
 
 
 def _opened(name: str | None, plugins: Sequence[str]) -> Device:
@@ -21,9 +20,9 @@ def _opened(name: str | None, plugins: Sequence[str]) -> Device:
     is_jax = (name or "").partition(":")[0] == "jax" or find_spec("torch") is None
     if is_jax and find_spec("jax") is None:
         raise UsageError("JAX is not installed.")
-    adapter = importlib.import_module("ulprit.frontends.jax.probed" if is_jax else "ulprit.frontends.torch.probed")
+    probed = part_of("jax" if is_jax else "torch", "probed")
     import_plugins(plugins)
-    device: Device = adapter.Probed(name)
+    device: Device = probed.Probed(name)
     return device
 
 

@@ -11,8 +11,9 @@ import mpmath
 import numpy as np
 import scipy.special
 
-from ulprit.frontends.device import Device, digest, format_for, noise
+from ulprit.commands.probe.inputs import digest, format_for, noise
 from ulprit.numerics.formats import FLOAT64, Array, DType, widen
+from ulprit.session.device import Device
 
 POINTS, POINTS_IN_FLOAT64 = 2**16, 2**11  # float64 needs mpmath
 PLOTTED = 128

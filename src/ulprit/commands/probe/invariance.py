@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.frontends.device import Device, LackingError, digest, noise
+from ulprit.commands.probe.inputs import digest, noise
 from ulprit.numerics.formats import Array, DType
+from ulprit.session.device import Device, LackingError
 
 REPEATS = 4
 # Only the first array has a batch.

@@ -13,8 +13,8 @@ import numpy as np
 
 from ulprit.commands.probe import functions, rounding, sums
 from ulprit.commands.probe.invariance import invariance
-from ulprit.frontends.device import Device, LackingError
 from ulprit.numerics.formats import DType
+from ulprit.session.device import Device, LackingError
 
 Probe: TypeAlias = dict[str, Any]
 Curves: TypeAlias = dict[str, list[tuple[float, float]]]  # by function: its errors in float32

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.frontends.device import Device, format_for
+from ulprit.commands.probe.inputs import format_for
 from ulprit.numerics.formats import Array, DType, widen
+from ulprit.session.device import Device
 
 ELEMENTS = 2**20  # enough for every worker thread to get a share
 # A quarter and three quarters of an ULP, added to 1 and subtracted from −1.

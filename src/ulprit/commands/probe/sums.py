@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ulprit.commands.probe.inputs import digest, format_for, noise
 from ulprit.commands.probe.rounding import FRACTIONS, SIGNS, mode_of, square_with_a_tail
-from ulprit.frontends.device import Device, digest, format_for, noise
 from ulprit.numerics.formats import FLOAT16, Array, DType, widen
+from ulprit.session.device import Device
 
 TERMS, COLUMNS = 256, 64  # libraries leave small products to other kernels
 MOST_BITS, MOST_SPLITS = 64, 8

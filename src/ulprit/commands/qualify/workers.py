@@ -8,7 +8,6 @@ import os
 import platform
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -17,18 +16,17 @@ from typing import Any
 
 from ulprit.commands.qualify.cases import PLACE, Orders, Outcome, Task
 from ulprit.commands.qualify.units import Status, Unit
-from ulprit.commands.run.supervisor import Journals
 from ulprit.containment import clock
 from ulprit.errors import UsageError
-from ulprit.processes.children import end_with_parent
+from ulprit.processes.children import end_with_parent, signal_name, start_python
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.environment import rank
 from ulprit.report.findings import Where
 from ulprit.report.journal import GrowingFile
+from ulprit.report.journals import Journals
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.records import from_json
-from ulprit.settings import RUN_VARIABLE
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 START_SECONDS = 120.0  # some plug-ins take half of that
@@ -54,12 +52,9 @@ class Worker:
         first = [each for each in self._orders.first if each not in self.unit.retried]
         orders = replace(self._orders, first=first, done=self.unit.rounds, avoided=self._avoided)
         (file := self._folder / "orders").write_text(json.dumps(asdict(orders)))
-        environment = {name: value for name, value in os.environ.items() if name != RUN_VARIABLE}
         with (self._folder / "errors").open("wb") as errors:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "ulprit.commands.qualify.worker.main", file],
-                env=environment,
-                stdin=subprocess.DEVNULL,
+            self._process = start_python(
+                ["-m", "ulprit.commands.qualify.worker.main", str(file)],
                 stdout=errors,
                 stderr=errors,
                 start_new_session=True,  # Ctrl-C is for the supervisor
@@ -150,8 +145,7 @@ class Worker:
             return "hung"
         if self._failure:
             return f"left the device unusable ({self._failure})"
-        names = {-int(each): each.name for each in signal.Signals}
-        return f"was ended by {names[code]}" if code in names else f"exited with {code}"
+        return f"was ended by {signal_name(code)}" if code < 0 else f"exited with {code}"
 
     def _blame(self, case: str, how: str, code: int | None) -> None:
         """Outside the op itself the checker may be at fault, unless the device works while the host goes on."""

@@ -6,18 +6,24 @@ import atexit
 import json
 import multiprocessing
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ulprit.containment.import_hook import import_plugins
+from ulprit.frontends.installed import FRAMEWORKS, part_of
 from ulprit.report.environment import rank
 from ulprit.report.journal import Journal
 from ulprit.report.records import from_json
 from ulprit.report.storage import CALLS_FILE
 from ulprit.session import blind_spots
 from ulprit.settings import RUN_VARIABLE, Effort, Response, Selection
+
+if TYPE_CHECKING:
+    from ulprit.session.session import Session
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,9 @@ def prepare() -> None:
         instructions = from_json(Instructions, json.loads(os.environ[RUN_VARIABLE]))
         journal = cache(partial(Journal, Path(instructions.journals)))  # most processes never need one
         _FOR_GOOD.enter_context(blind_spots.listed_in(journal, Path(instructions.root)))
-        blind_spots.once_imported("torch", lambda: _start(instructions))
-        blind_spots.once_imported("jax", lambda: _start_jax(instructions))
+        session = cache(partial(_session, instructions))
+        for framework in FRAMEWORKS:
+            blind_spots.once_imported(framework, partial(_start, framework, instructions, session))
 
 
 def _own_folder(instructions: Instructions) -> Path | None:
@@ -61,33 +68,39 @@ def _own_folder(instructions: Instructions) -> Path | None:
 
 def _start_the_trace(instructions: Instructions) -> None:
     """Before a session starts, so that at exit it ends after them."""
+    from ulprit.commands.probe.measure import measure
     from ulprit.session.trace.writer import Writer
 
     if instructions.is_traced and Writer.current is None and (folder := _own_folder(instructions)) is not None:
         with blind_spots.on_failure_of("tracing"):
             Writer.current = Writer(folder, Path(instructions.root))
-            atexit.register(Writer.current.finish, with_probes=True)
+            atexit.register(Writer.current.finish, lambda device: measure(device, in_threads=False)[0])
 
 
-def _start_jax(instructions: Instructions) -> None:
-    from ulprit.frontends.jax.watcher import Session
+def _start(framework: str, instructions: Instructions, session: Callable[[], Session]) -> None:
+    """The check ends before the framework's own exit handlers run."""
+    from ulprit.session.guard import contained
 
-    journal, root = Journal(Path(instructions.journals)), Path(instructions.root)
-    session = Session(journal, instructions.selection, instructions.effort, instructions.response, root)
+    if framework == "torch":
+        import_plugins(instructions.response.plugins, instructions.root)
+    frontend, watching = part_of(framework, "watcher").frontend(), ExitStack()
     _start_the_trace(instructions)
-    session.__enter__()
-    atexit.register(session.__exit__)
+    watching.enter_context(frontend.reporting_to(session()))
+
+    @atexit.register
+    def end() -> None:
+        watching.close()
+        with contained():
+            session().finish_postponed()
 
 
-def _start(instructions: Instructions) -> None:
-    import_plugins(instructions.response.plugins, instructions.root)
-    from ulprit.frontends.torch.session import Session
+def _session(instructions: Instructions) -> Session:
+    from ulprit.session.session import Session
 
-    new_journal = partial(Journal, Path(instructions.journals))
-    settings = instructions.selection, instructions.effort, instructions.response
-    session = Session(new_journal(), *settings, Path(instructions.root), new_journal)
-    _start_the_trace(instructions)
-    if (folder := _own_folder(instructions)) is not None:
-        session.list_calls_in(folder / CALLS_FILE)
-    session.__enter__()
-    atexit.register(session.end_with_the_program)
+    settings, after_fork = (
+        (instructions.selection, instructions.effort, instructions.response),
+        partial(Journal, Path(instructions.journals)),
+    )
+    session = Session(after_fork(), *settings, Path(instructions.root), after_fork)
+    session.calls_file = (folder := _own_folder(instructions)) and folder / CALLS_FILE
+    return session

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -20,24 +18,20 @@ from ulprit.containment import clock
 from ulprit.diagnosis.fresh_run import try_repros
 from ulprit.errors import UsageError
 from ulprit.frontends.installed import require_a_framework
-from ulprit.processes.children import end_with_parent
+from ulprit.processes.children import end_with_parent, signal_name, start_python
 from ulprit.processes.ranks import Ranks
 from ulprit.processes.signals import Relay
 from ulprit.report.conclusion import conclude
-from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.environment import rank
-from ulprit.report.findings import Where
 from ulprit.report.folder import Folder
 from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
-from ulprit.report.journal import INTACT, JournalReader, note_loss
-from ulprit.report.ledger import Ledger
+from ulprit.report.journal import JournalReader
+from ulprit.report.journals import Journals
 from ulprit.report.live import Announcer
 from ulprit.report.model import Ending, Report
-from ulprit.report.recording import record
 from ulprit.report.storage import CALLS_FILE, TRACE_FILES
 from ulprit.settings import Effort, Response, Selection
-from ulprit.verdicts import Judgement
 
 POLL_SECONDS = 0.5
 BUSIEST = 0.05  # the share of a core that keeping the report current may take
@@ -72,10 +66,10 @@ class Job:
         folder.remove([*TRACE_FILES, CALLS_FILE])
         settings, own = (self.selection, self.effort, self.response), (str(folder.path), os.getpid(), rank())
         instructions = Instructions(str(journals), str(Path.cwd()), *settings, *own, self.is_traced)
-        search_path = [str(Path(__file__).parent / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = {**os.environ, **instructions.as_variable(), "PYTHONPATH": os.pathsep.join(search_path)}
-        command = [sys.executable, *(["-m"] if self.is_module else []), *self.program]
-        return subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=end_with_parent)
+        arguments, path = ["-m"] * self.is_module + self.program, [str(Path(__file__).parent / "startup")]
+        return start_python(
+            arguments, path, instructions.as_variable(), stdin=None, close_fds=False, preexec_fn=end_with_parent
+        )
 
 
 def _require_module(name: str, beside: Path | None = None) -> None:
@@ -90,35 +84,6 @@ def _require_module(name: str, beside: Path | None = None) -> None:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or []))
     if spec is None:
         raise UsageError(f"there is no module named {name}.")
-
-
-class Journals:
-    """The journals of all of the program's processes."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._readers: dict[Path, JournalReader] = {}
-        (folder / INTACT).touch()
-
-    def read(self, main_pid: int) -> list[JournalReader]:
-        with suppress(OSError):
-            os.utime(self._folder / INTACT)  # or it would be cleared away during a long job
-        for path in self._folder.glob("*.entries"):
-            self._readers.setdefault(path, JournalReader(path))
-        for reader in self._readers.values():
-            try:
-                reader.catch_up()
-            except (OSError, ValueError):
-                note_loss(self._folder)
-        return sorted(self._readers.values(), key=lambda reader: (reader.pid != main_pid, reader.pid))
-
-    def losses(self) -> list[Ledger]:
-        if (self._folder / INTACT).exists():
-            return []
-        ledger, place = Ledger(), Where(str(self._folder.parent), 0)
-        reason = "records were lost: this folder was full or was cleared. Set TMPDIR to another one"
-        record(ledger, ("keeping records", "", place), Judgement.failed(reason), lambda _: Diagnosis())
-        return [ledger]
 
 
 def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate, speaker: str | None = None) -> ExitCode:
@@ -167,6 +132,5 @@ def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder
 def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:
     if child.returncode >= 0:
         return Ending(exit_code=child.returncode)
-    names = {int(each): each.name for each in signal.Signals}
     during = next((ledger.running for ledger in ledgers if ledger.pid == child.pid), None)
-    return Ending(signal=names.get(-child.returncode, f"signal {-child.returncode}"), during=during or None)
+    return Ending(signal=signal_name(child.returncode), during=during or None)

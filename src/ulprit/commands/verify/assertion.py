@@ -24,7 +24,7 @@ from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.source_lines import calling_line
 from ulprit.report.text import printable
-from ulprit.rules.call import GRADIENT, Output
+from ulprit.rules.call import GRADIENT, Output, described, named_outputs
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 WEAK = "these inputs are too weak to tell the reference from zeros: an all-zero result would pass too"
@@ -46,11 +46,7 @@ def as_arguments(args: Any) -> list[Any]:
 def named(results: Sequence[Array]) -> list[Output]:
     if any(each.dtype.kind in "OUS" for each in results):
         raise UsageError("only arrays and numbers can be judged, alone or in tuples, lists and dicts")
-    return [Output("the result" if len(results) == 1 else f"result {at}", each) for at, each in enumerate(results)]
-
-
-def described(arrays: Sequence[Array]) -> list[str]:
-    return [f"{each.dtype.name}{list(each.shape)}" for each in arrays]
+    return named_outputs(results)
 
 
 def inputs_of(args: Sequence[Any]) -> list[Array]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ulprit.commands.verify import inputs, levels
 from ulprit.commands.verify.arguments import Argument, Placed, filler
-from ulprit.commands.verify.assertion import WEAK, as_arguments, described, judged, named, require_function
+from ulprit.commands.verify.assertion import WEAK, as_arguments, judged, named, require_function
 from ulprit.commands.verify.declared import Contract, Leaves, is_a_statistic
 from ulprit.commands.verify.failures import KernelError, Unfinished, in_brief, is_device_fault, of_the_kernel
 from ulprit.containment import signals
@@ -38,7 +38,7 @@ from ulprit.report.recording import record
 from ulprit.report.sections import Section
 from ulprit.report.source_lines import calling_line
 from ulprit.report.text import plural
-from ulprit.rules.call import GRADIENT, Output
+from ulprit.rules.call import GRADIENT, Output, described
 from ulprit.verdicts import Judgement, Kind
 
 REPEATS = 5

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ulprit.frontends.arrays import Flat, Framework, Stated
-from ulprit.frontends.jax.interpreter import evaluate, is_key
-from ulprit.frontends.jax.watcher import watcher
+from ulprit.frontends.jax.translation import graph_of
+from ulprit.frontends.jax.values import is_key
+from ulprit.frontends.jax.watcher import frontend
 from ulprit.frontends.upstream import Upstream
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.numerics.formats import Array
 
 
@@ -43,7 +44,7 @@ class Jax(Framework):
         return array
 
     def unwatched(self) -> AbstractContextManager[Any]:
-        return watcher().unwatched()
+        return frontend().unwatched()
 
     def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:
@@ -61,7 +62,7 @@ class Jax(Framework):
     def state(self, function: Flat, args: Sequence[Any]) -> Stated:
         partly, arrays = _of_some(function, args, self.owns)
         jaxpr = jax.make_jaxpr(partly)(*arrays)
-        return Stated(partial(evaluate, jaxpr, list(map(np.array, arrays))), [each.dtype for each in jaxpr.out_avals])
+        return Stated(Jitter(graph_of(jaxpr), list(map(np.array, arrays))), [each.dtype for each in jaxpr.out_avals])
 
 
 FRAMEWORK = Jax()

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
 from jax._src import core, pjit
 from jaxlib import _jax
 
@@ -14,15 +12,19 @@ _pjit: Any = pjit
 
 
 def watch_executables(is_watching: Callable[[], bool], run: Callable[..., Any]) -> None:
-    """`run(execute, jaxpr, name, args)` gets every eager primitive and jitted call, and returns what `execute` does.
-
-    That is a tuple, which starts with the list of outputs.
-    """
-    call, fast_path = _pjit._pjit_call_impl_python, _pjit._get_fastpath_data
+    """`run(call, jaxpr, name, args)` gets every eager primitive and jitted call. `call(*args)` gives its outputs."""
+    execute, fast_path = _pjit._pjit_call_impl_python, _pjit._get_fastpath_data
 
     def watched(*args: Any, **params: Any) -> Any:
-        execute = partial(call, *args, **params)
-        return run(execute, params["jaxpr"], params["name"], args) if is_watching() else execute()
+        if not is_watching():
+            return execute(*args, **params)
+        rest: list[Any] = []
+
+        def call(*own: Any) -> Any:
+            outputs, *rest[:] = execute(*own, **params)
+            return outputs
+
+        return run(call, params["jaxpr"], params["name"], args), *rest
 
     _pjit._pjit_call_impl_python = watched
     _pjit._get_fastpath_data = lambda *args, **kwargs: None if is_watching() else fast_path(*args, **kwargs)
@@ -42,19 +44,6 @@ def is_literal(atom: object) -> bool:
 
 def is_tracer(value: object) -> bool:
     return isinstance(value, core.Tracer)
-
-
-def as_function(closed: Any) -> Callable[..., Any]:
-    return core.jaxpr_as_fun(closed)  # type: ignore[no-any-return]
-
-
-def with_constants_as_arguments(closed: Any) -> Any:
-    """They come first."""
-    return jax.make_jaxpr(partial(_evaluated, closed.jaxpr))(closed.consts, closed.in_avals)
-
-
-def _evaluated(jaxpr: Any, constants: Any, args: Any) -> Any:
-    return core.eval_jaxpr(jaxpr, constants, *args)
 
 
 def outside_of_traces() -> Any:

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ulprit.errors import UsageError
-from ulprit.frontends.device import LackingError
 from ulprit.numerics.formats import Array
 from ulprit.report.environment import describe_host
+from ulprit.session.device import LackingError
 
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("multiply_add", "scaled_add"), lambda c, a, b: a * b + c),

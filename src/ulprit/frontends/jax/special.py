@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -12,15 +10,14 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
+from ulprit.diagnosis.computation import Source
 from ulprit.frontends.jax import hooks
-from ulprit.judging.jitter.case import Outcome, judge_function
+from ulprit.frontends.jax.listing import IMPORTS, JaxComputation, on_its_device
+from ulprit.frontends.jax.values import device_named
+from ulprit.frontends.numpy.functions import elementwise
+from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.fit import Code
-from ulprit.judging.jitter.noise import Noise
-from ulprit.judging.jitter.numpy_steps import elementwise
-from ulprit.judging.problems import imprecise
-from ulprit.numerics.formats import Array, format_of, widen
-from ulprit.rules.call import Output
-from ulprit.verdicts import Cause, Judgement, Verdict
+from ulprit.numerics.formats import Array
 
 
 def watch(is_watching: Callable[[], bool], run: Callable[..., Any]) -> None:
@@ -42,23 +39,29 @@ def watch(is_watching: Callable[[], bool], run: Callable[..., Any]) -> None:
             setattr(jax.scipy.special, name, watched(name, function))
 
 
-def judged(name: str, args: Sequence[Any], result: Any) -> Outcome:
-    """Libraries differ at poles and outside the domain. An error in the lower half of the digits is `imprecise`."""
-    got, definition = np.array(result), getattr(scipy.special, name)
-    own, inputs = format_of(got.dtype), [widen(np.asarray(each).astype(got.dtype)) for each in args]
-    assert own is not None
-    is_defined = np.isfinite(definition(*inputs))
+class SpecialFunction(JaxComputation):
+    imports = (*IMPORTS, "import jax.scipy.special")
 
-    def evaluate(noise: Noise) -> list[Array | None]:
-        noise.nominal = own
-        return [np.where(is_defined, elementwise(noise, definition.__name__, definition, inputs), widen(got))]
+    def __init__(self, function: str) -> None:
+        super().__init__(f"jax.scipy.special.{function}")
+        self._function, self.code = function, Code()
 
-    outcome = judge_function([Output("the result", got)], evaluate, Code())
-    measure = next((each.measure for each in outcome.judgement.problems if each.verdict is Verdict.BUG), None)
-    if measure is None:
-        return outcome
-    sizes = np.abs(measure.expected)
-    if np.all(~measure.wrong | (measure.error <= math.sqrt(own.u) * (sizes + np.median(sizes[is_defined])))):
-        problem = imprecise(Cause.APPROXIMATION, "the library approximates it coarsely", measure, own)
-        return replace(outcome, judgement=Judgement.of(problem))
-    return outcome
+    def graph(self, inputs: Sequence[Array]) -> Graph:
+        definition, result = getattr(scipy.special, self._function), np.broadcast(*inputs)
+        dtype = inputs[0].dtype
+        graph = Graph.of_one(elementwise(definition.__name__, definition), inputs, [(result.shape, dtype)])
+        graph.is_approximation = True
+        return graph
+
+    def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
+        with jax.enable_x64(_in_64_bits(inputs)), jax.default_device(device_named(device)):
+            return [np.array(getattr(jax.scipy.special, self._function)(*inputs))]
+
+    def source(self, inputs: Sequence[Array], device: str) -> Source:
+        return Source(
+            on_its_device(f"[{self.name}({', '.join(f'x{at}' for at in range(len(inputs)))})]", _in_64_bits(inputs))
+        )
+
+
+def _in_64_bits(inputs: Sequence[Array]) -> bool:
+    return any(each.dtype in (np.float64, np.complex128) for each in inputs)

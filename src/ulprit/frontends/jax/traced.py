@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ulprit.frontends.jax.interpreter import is_key
 from ulprit.frontends.jax.probed import Probed
+from ulprit.frontends.jax.values import device_of, is_key, name_of
 from ulprit.numerics.formats import Array
 from ulprit.report.source_lines import calling_line
 from ulprit.session.trace.format import OUTSIDE, Role
@@ -46,8 +46,7 @@ class Tracing:
 
     def finish(self, results: Sequence[Any], judgement: Judgement) -> None:
         is_fused = len(self._jaxpr.eqns) > 1
-        device = next((each for array in results for each in array.devices()), jax.devices()[0])
-        name, writer = f"{device.platform}:{device.id}", self._writer
+        name, writer = name_of(device_of(results)), self._writer
         writer.note_device(name, partial(Probed, name))
         is_summing = any(word in self._op for word in ("dot", "matmul", "sum", "mean", "conv"))
         role = Role.FUSED if is_fused and not is_summing else Role.OTHER if is_summing else Role.ELEMENTWISE

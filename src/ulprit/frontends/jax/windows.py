@@ -77,3 +77,9 @@ def scattered(
     sizes = iter(updates[axis] for axis in numbers[0])
     window = [1 if axis in (*numbers[1], *numbers[3]) else next(sizes) for axis in range(len(shape))]
     return addressed(shape, indices, numbers, window)
+
+
+def pooled(p: dict[str, Any], x: Array, fill: Any) -> tuple[Array, tuple[int, ...]]:
+    geometry = [p.get(name, (1,) * x.ndim) for name in ("base_dilation", "window_dilation")]
+    view = windows(x, fill, p["window_dimensions"], p["window_strides"], p["padding"], *geometry)
+    return view, tuple(range(x.ndim, 2 * x.ndim))

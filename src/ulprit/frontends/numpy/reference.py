@@ -1,80 +1,28 @@
-"""References that are written in NumPy. They run on arrays that pass each operation through the noise."""
+"""References that are written in NumPy.
+
+NumPy has no graph to translate, and integers and masks leave as plain arrays. So the reference is run again for each
+noise, on arrays that make a node of each operation and evaluate it at once.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ulprit.judging.jitter import numpy_steps as steps
+from ulprit.frontends.numpy import functions
+from ulprit.judging.graph import Node, Op
 from ulprit.judging.jitter.noise import Noise
+from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import Array, format_of, is_float
-from ulprit.rules.call import map_arrays
+from ulprit.rules.call import arrays_in, map_arrays
+from ulprit.rules.maps import CHAINED, MULTIPLIED, SUMMED, in_float64
 
-EXACT = frozenset(
-    [
-        "reshape",
-        "ravel",
-        "transpose",
-        "swapaxes",
-        "moveaxis",
-        "squeeze",
-        "expand_dims",
-        "broadcast_to",
-        "broadcast_arrays",
-        "concatenate",
-        "stack",
-        "hstack",
-        "vstack",
-        "split",
-        "array_split",
-        "tile",
-        "repeat",
-        "flip",
-        "roll",
-        "pad",
-        "take",
-        "take_along_axis",
-        "put_along_axis",
-        "where",
-        "select",
-        "tril",
-        "triu",
-        "diag",
-        "diagonal",
-        "copy",
-        "copyto",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "empty_like",
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "clip",
-        "sort",
-        "real",
-        "imag",
-        "nan_to_num",
-        "round",
-        "around",
-        "sliding_window_view",
-        "atleast_1d",
-        "atleast_2d",
-        "append",
-        "delete",
-        "insert",
-        "fill_diagonal",
-    ]
-)
-PICKING = frozenset({"argmax", "argmin", "argsort", "argpartition"})
-SUMS = frozenset({"sum", "cumsum", "trace"})
-BILINEAR = frozenset({"dot", "vdot", "inner", "outer", "tensordot", "kron", "convolve", "correlate"})
-AS_FUNCTIONS = SUMS | PICKING | {"mean", "var", "std", "prod", "cumprod", "dot"}
+AS_FUNCTIONS = functions.SUMS | functions.PICKING | {"mean", "var", "std", "prod", "cumprod", "dot"}
 
 
 def _leaves(change: Callable[[Any], Any], value: Any) -> Any:
@@ -89,10 +37,30 @@ def _leaves(change: Callable[[Any], Any], value: Any) -> Any:
 def _plain(value: Any) -> Any:
     def unwrapped(item: Any) -> Any:
         if isinstance(item, np.dtype) or (isinstance(item, type) and issubclass(item, np.inexact)):
-            return steps.wide(np.empty(0, item)).dtype
+            return in_float64(np.empty(0, item)).dtype
         return item.values if isinstance(item, Jittered) else item
 
     return _leaves(unwrapped, value)
+
+
+def _stepped(noise: Noise, op: Op, args: Sequence[Any]) -> Any:
+    """Several results come back in a tuple or list of the function's own kind."""
+    kernel, returned = op.kernel, list[Any]()
+
+    def noting(*own: Any, **options: Any) -> Any:
+        assert kernel is not None
+        returned.append(kernel(*own, **options))
+        return returned[-1]
+
+    results = Step(Node(replace(op, kernel=noting), args))(args, dict(op.options), noise)
+    like = returned[-1] if returned else results[0] if len(results) == 1 else ()
+    return (
+        like._make(results)
+        if hasattr(like, "_make")
+        else type(like)(results)
+        if isinstance(like, list | tuple)
+        else results[0]
+    )
 
 
 class Jittered(NDArrayOperatorsMixin):
@@ -104,7 +72,7 @@ class Jittered(NDArrayOperatorsMixin):
     def _wrapped(self, result: Any) -> Any:
         def wrapped(item: Any) -> Any:
             is_real = isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "fc"
-            return Jittered(steps.wide(np.asarray(item)), self._noise) if is_real else item
+            return Jittered(in_float64(np.asarray(item)), self._noise) if is_real else item
 
         return _leaves(wrapped, result)
 
@@ -113,11 +81,9 @@ class Jittered(NDArrayOperatorsMixin):
         return np.array(self._noise.hidden_input(self.values), _plain(dtype))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
-        noise, name, operands = self._noise, ufunc.__name__, list(inputs)
-        if noise.changes_inputs:
-            operands = [noise.scalar(float(each)) if isinstance(each, float) else each for each in operands]
-            operands = map_arrays(noise.given, steps.wide(operands))
-        args = steps.wide(_plain(operands))
+        noise, name = self._noise, ufunc.__name__
+        operands = [float(each) if isinstance(each, float) else each for each in inputs]
+        args = in_float64(_plain(map_arrays(noise.given, in_float64(operands)) if noise.changes_inputs else operands))
         function = partial(getattr(ufunc, method), **_plain(options))
         if method == "at":
             function(*_plain(inputs))
@@ -125,14 +91,20 @@ class Jittered(NDArrayOperatorsMixin):
             return None
         if out is not None and "where" in options:
             function = partial(function, out=_plain(out[0]).copy())
-        if name == "matmul":
-            result = steps.multilinear(noise, function, args)
-        elif method == "__call__" or name in steps.EXACT_UFUNCS:
-            result = steps.elementwise(noise, name, function, args)
-        elif name == "add" and method != "outer":
-            result = steps.multilinear(noise, lambda terms: function(terms, *args[1:]), args[:1])
+        is_exact = name in functions.EXACT_UFUNCS and not (name in ("absolute", "sign") and np.iscomplexobj(args[0]))
+        if is_exact or all(each.endswith("?") for each in ufunc.types if "O" not in each):
+            op = functions.exact(name, function)
+        elif name == "matmul":
+            op = Op.of_family(name, MULTIPLIED, function)
+        elif method == "__call__" and "where" not in options:
+            args = [np.asarray(each) if isinstance(each, list | tuple) else each for each in args]
+            op = functions.elementwise(name, function)
+            op, args = (functions.elementwise("multiply", np.multiply), args * 2) if name == "square" else (op, args)
+        elif name == "add" and method in ("reduce", "accumulate", "reduceat"):
+            op = Op.of_family("sum", SUMMED, function)
         else:
-            result = steps.hidden(noise, function, args)
+            op = functions.hidden(name, function)
+        result = _stepped(noise, op, args)
         if out is None:
             return self._wrapped(result)
         noise.is_blind = noise.is_blind or not isinstance(out[0], Jittered)
@@ -140,31 +112,26 @@ class Jittered(NDArrayOperatorsMixin):
         return out[0]
 
     def __array_function__(self, function: Any, types: Any, given: Any, named: Any) -> Any:
-        noise, name, args = self._noise, function.__name__, _plain(list(given))
+        name, args = function.__name__, _plain(list(given))
         if name in ("mean", "var", "std") and set(named) <= {"axis", "keepdims", "ddof", "dtype"} and len(given) <= 2:
             return _moment(name, *given, **named)
         call = partial(function, **_plain(named))
-        if name in ("round", "around"):
-            args = map_arrays(noise.at_an_edge, args)
-        if name in EXACT:
+        if name in functions.PICKING | {"round", "around"}:
+            op = functions.exact(name, call)
+        elif name in functions.EXACT_FUNCTIONS:  # some of these write an argument, or return a view of it
             return self._wrapped(call(*args))
-        if name in PICKING:
-            return call(noise.untied(args[0]), *args[1:])
-        if name in SUMS | BILINEAR or (name == "einsum" and isinstance(args[0], str)):
-            start, end = (1, len(args)) if name == "einsum" else (0, 1 + (name in BILINEAR))
-            factors = steps.wide(args[start:end])
-            return self._wrapped(steps.multilinear(noise, lambda *own: call(*args[:start], *own, *args[end:]), factors))
-        if name in ("prod", "cumprod"):
-            return self._wrapped(steps.product(noise, call(*args), steps.longest_axis(args)))
-        result = steps.hidden(noise, call, args)
-        if name in ("svd", "eigh", "eig", "qr") and hasattr(result, "_asdict"):
-            result = result._make(
-                noise.free_sign(each, field in ("Vh", "R")) if each.ndim == args[0].ndim else each
-                for field, each in result._asdict().items()
+        elif name in functions.SUMS | functions.PRODUCTS or (name == "einsum" and isinstance(args[0], str)):
+            start, end = (1, len(args)) if name == "einsum" else (0, 1 + (name in functions.PRODUCTS))
+            before, args, after = args[:start], in_float64(list(map(np.asarray, args[start:end]))), args[end:]
+            name, family = ("sum", SUMMED) if len(args) == 1 else (name, MULTIPLIED)
+            op = Op.of_family(name, family, lambda *own: call(*before, *own, *after))
+        elif name in ("prod", "cumprod"):
+            op = Op.of_family(
+                name, CHAINED, call, terms=max((size for each in arrays_in(args) for size in each.shape), default=1)
             )
-        elif name == "qr" and isinstance(result, np.ndarray):
-            result = noise.free_sign(result, are_rows=True)
-        return self._wrapped(result)
+        else:
+            op = functions.hidden(name, call)
+        return self._wrapped(_stepped(self._noise, op, args))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -181,7 +148,7 @@ class Jittered(NDArrayOperatorsMixin):
         own, noise = format_of(np.dtype(dtype)), self._noise
         if own is None:
             return noise.at_an_edge(self.values).astype(dtype)
-        values = self.values.astype(steps.wide(np.empty(0, dtype)).dtype)
+        values = self.values.astype(in_float64(np.empty(0, dtype)).dtype)
         if own.bits < noise.stored.bits:
             noise.nominal = own
             values, noise.nominal = noise.step(values, noise.arithmetic().step * np.abs(values)), None
@@ -222,15 +189,14 @@ def evaluate(function: Callable[..., Sequence[Any]], args: Sequence[Any], noise:
     """`function` returns a flat list. Where it has let values escape, it counts as one more step without a rule."""
 
     def copied(each: Array) -> Any:
-        return Jittered(noise.given(steps.wide(each).copy()), noise) if is_float(each) else each.copy()
+        return Jittered(noise.given(in_float64(each).copy()), noise) if is_float(each) else each.copy()
 
     given = map_arrays(copied, args)
-    results = [None if each is None else steps.wide(np.asarray(_plain(each))) for each in function(*given)]
+    results = [None if each is None else in_float64(np.asarray(_plain(each))) for each in function(*given)]
     return [noise.hidden_result(each) if noise.is_blind and each is not None else each for each in results]
 
 
 def evaluate_whole(function: Callable[..., Sequence[Array]], args: Sequence[Any], noise: Noise) -> list[Array | None]:
     """For a reference whose steps cannot be seen at all."""
-    return list(
-        steps.hidden(noise, lambda *own: steps.wide(list(function(*own))), map_arrays(np.copy, steps.wide(args)))
-    )
+    op = functions.hidden("", lambda *own: in_float64(list(function(*own))))
+    return list(_stepped(noise, op, map_arrays(np.copy, in_float64(args))))

@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import Flat, Framework, Stated
 from ulprit.frontends.torch.graphs.module_state import ModuleState
-from ulprit.frontends.torch.graphs.playback import Playback
 from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.graphs.translation import graph_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, to_tensor
 from ulprit.frontends.upstream import Upstream
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.numerics.formats import Array
 
 
@@ -144,8 +145,8 @@ class PyTorch(Framework):
         if tape.draws:
             raise NoJudgement("the reference draws random numbers: pass them in as an argument")
         with self.unwatched():
-            places = [tape.place(each) for each in results]
-        return Stated(Playback(tape, places), [numpy_dtype(each.dtype) for each in results])
+            graph = graph_of(tape, results)
+        return Stated(Jitter(graph), [numpy_dtype(each.dtype) for each in results])
 
 
 def _is_real(value: object) -> bool:

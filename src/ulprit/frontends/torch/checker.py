@@ -12,8 +12,8 @@ import torch
 
 from ulprit.containment import clock
 from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.calls.recorder import Event
 from ulprit.frontends.torch.contracts.derivatives import Derivatives
 from ulprit.frontends.torch.contracts.metadata import ResultTypes
 from ulprit.frontends.torch.contracts.other_writers import OtherWriters
@@ -25,10 +25,10 @@ from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.runtime.sites import Site
+from ulprit.frontends.torch.runtime.sites import OpSite
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.judging.bounds.blockwise import Limits
-from ulprit.judging.bounds.case import NO_LIMITS, Judge
+from ulprit.judging.judge import NO_LIMITS, Judge
 from ulprit.numerics.ball import distance
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import BFLOAT16, Array, widen
@@ -57,7 +57,7 @@ class Checker:
     def forget_kernels(self) -> None:
         self._judge, self.derivatives, self.unwritten = Judge(), Derivatives(), UnwrittenMemory()
 
-    def needs_the_host(self, arguments: dict[str, Any], device: torch.device, site: Site) -> bool:
+    def needs_the_host(self, arguments: dict[str, Any], device: torch.device, site: OpSite) -> bool:
         """Whether something is to be asked of this call that a screen cannot ask."""
         if site.in_gradient_transform or hooks.is_in_forward_mode() or devices.is_capturing(device):
             return True
@@ -78,7 +78,7 @@ class Checker:
         return Observation(op, args, kwargs, host)
 
     def conclude(
-        self, observation: Observation, result: Any, limits: Limits, event: Event
+        self, observation: Observation, result: Any, limits: Limits, event: OpEvent
     ) -> tuple[Judgement, Reference | None]:
         """For an observation that is finished."""
         judgement, reference = self._judged(observation, limits)
@@ -132,7 +132,7 @@ class Checker:
         problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, cause=Cause.INTERMEDIATES)
         return Judgement.of(problem)
 
-    def _others_may_write(self, event: Event, judgement: Judgement) -> bool:
+    def _others_may_write(self, event: OpEvent, judgement: Judgement) -> bool:
         kinds = {each.kind for each in judgement.problems}
         if kinds & {Kind.WRONG_METADATA, Kind.ALIASED_OUTPUT}:  # which no write can bring about
             return False
@@ -184,4 +184,4 @@ def judge_values(
         rule = observation.schema.rule or stand_in_rule(observation)
     except NoJudgement as refusal:
         return Judgement.unchecked(refusal.kind, str(refusal)), None
-    return Judgement.combine(judge(call, rule, limits) for call in observation.calls()), rule.reference
+    return Judgement.combine(judge.of_call(call, rule, limits) for call in observation.calls()), rule.reference

@@ -18,7 +18,7 @@ from ulprit.frontends.torch.contracts.ownership import EARLIER_RESULT
 from ulprit.frontends.torch.graphs.fallback import in_float64, stand_in_rule
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.tensors import Layout, is_addressable, read, read_run, to_tensor
-from ulprit.judging.bounds.case import Judge
+from ulprit.judging.judge import Judge
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.ball import Ball
 from ulprit.numerics.bits import same_bits

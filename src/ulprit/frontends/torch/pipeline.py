@@ -12,10 +12,12 @@ import torch
 
 from ulprit.containment import clock
 from ulprit.containment.failures import OUT_OF_MEMORY, is_out_of_memory
+from ulprit.frontends.torch.calls.call_list import CallList
+from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.calls.recorder import SKIPPED, Event, Recorder
 from ulprit.frontends.torch.checker import Checker, host_limits
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
+from ulprit.frontends.torch.experiments.case import fault_of
 from ulprit.frontends.torch.faults import ON_MARKERS, Faults
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.guard import guarded
@@ -31,7 +33,9 @@ from ulprit.frontends.torch.screening.screen import Screen, first_readings
 from ulprit.report.ledger import Method
 from ulprit.session import blind_spots
 from ulprit.session.budget import Budget
-from ulprit.settings import Depth, Effort
+from ulprit.session.event import SKIPPED
+from ulprit.session.session import Sessions
+from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Verdict
 
 # Beyond these a call is sampled, in units of an elementwise op's time for one element.
@@ -41,27 +45,25 @@ Readings = dict[tuple[str, int], float]
 
 class Pipeline:
     def __init__(self) -> None:
-        self.recorders: list[Recorder] = []
+        self.sessions = Sessions()
+        self._calls: CallList | None = None
         self.checker, self.faults = Checker(), Faults()
         self.planner, self._folds, self._backlog = Planner(), Folds(), Backlog()
         self.budget: Budget | None = None
         self.depth, self._heals, self._op_seconds = Depth.AUTO, False, 0.0
 
-    def serve(self, recorders: list[Recorder]) -> None:
-        """Of nested checks, the most thorough sets the effort."""
+    def serve(self, sessions: Sessions) -> None:
         self.settle()
-        if not self.recorders:  # between two checks the program may have replaced any kernel
+        if not self.sessions:  # between two checks the program may have replaced any kernel
             self.checker.forget_kernels()
             self.faults, self.planner, self._folds = Faults(), Planner(), Folds()
-        effort = Effort.most_of([each.effort for each in recorders])
-        if effort.budget != (self.budget and self.budget.percent):
-            self.budget = None if effort.budget is None else Budget(effort.budget)
-        self.recorders, self.depth = recorders, effort.depth
-        self._heals = any(each.response.heal for each in recorders)
+        self.sessions, self.depth, self.budget, self._heals = sessions, sessions.depth, sessions.budget, sessions.heals
+        file = next((each.calls_file for each in sessions if each.calls_file), None)
+        self._calls = None if file is None else self._calls or CallList(file)
 
-    def continue_in_child(self) -> None:
+    def continue_in_child(self, sessions: Sessions) -> None:
         self._backlog.take()  # the parent settles it
-        self.recorders = [recorder for recorder in self.recorders if recorder.continue_in_child()]
+        self.sessions, self._calls = sessions, None
 
     def computed_nothing(
         self, op: Op, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any], result: Any
@@ -72,8 +74,7 @@ class Pipeline:
         elif self.checker.unwritten.has_suspects:
             with guarded(HostState.current(), partial(blind_spots.note, schema.name)):
                 self.checker.unwritten.viewed(result)
-        for recorder in self.recorders:
-            recorder.count_unneeded()
+        self.sessions.count_unneeded()
 
     def _allocated(self, op: Op, arguments: dict[str, Any], tensor: torch.Tensor) -> None:
         """Following unwritten memory takes the host, so beyond the opening only the first of each signature is."""
@@ -91,7 +92,7 @@ class Pipeline:
             return False
         return not budget.affords(self.planner.profile(op, describe_op(op).bind(args, kwargs)).checks)
 
-    def run(self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: Event) -> Any:
+    def run(self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent) -> Any:
         """`call` is the program's own."""
         if (budget := self.budget) is None or devices.is_capturing(event.device):
             return self._routed(call, op, args, kwargs, event)
@@ -102,18 +103,17 @@ class Pipeline:
         return result
 
     def _routed(
-        self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: Event
+        self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent
     ) -> Any:
         screens: list[Screen] = []
-        profile, is_wanted = None, any(recorder.wants(event.op) for recorder in self.recorders)
+        profile, is_wanted = None, self.sessions.want(event.op)
         with _looking(event):
             self._before_writes(op, event)
             if is_wanted and (self.depth is Depth.AUTO or self.budget is not None):
                 profile = self.planner.profile(op, event.arguments)
                 profile.checks += 1
-            for recorder in self.recorders if is_wanted and (profile is None or profile.checks == 1) else ():
-                if recorder.calls is not None:
-                    recorder.calls.note(op, event.arguments, event.device)
+            if self._calls is not None and is_wanted and (profile is None or profile.checks == 1):
+                self._calls.note(op, event.arguments, event.device)
             if profile is not None and self._is_screened(profile, event):
                 at_once = self._heals or self.budget is not None
                 waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))
@@ -129,7 +129,7 @@ class Pipeline:
                 held.append(self.checker.begin(op, args, kwargs, event.device, event.host))
         return self._on_the_host(held, call, event, profile)
 
-    def _before_writes(self, op: Op, event: Event) -> None:
+    def _before_writes(self, op: Op, event: OpEvent) -> None:
         schema = describe_op(op)
         if self._folds and (schema.written or schema.is_collective):
             written = event.arguments if schema.is_collective else [event.arguments[name] for name in schema.written]
@@ -141,15 +141,14 @@ class Pipeline:
         if self._backlog.is_due:
             self.settle()
 
-    def _is_screened(self, profile: Profile, event: Event) -> bool:
+    def _is_screened(self, profile: Profile, event: OpEvent) -> bool:
         if profile.method is None or self.depth is Depth.FULL or clock.monotonic() > profile.next_audit:
             return False
         return not self.checker.needs_the_host(event.arguments, event.device, event.site)
 
-    def _executed(self, call: Callable[[], Any], event: Event, held: list[Any]) -> Any:
+    def _executed(self, call: Callable[[], Any], event: OpEvent, held: list[Any]) -> Any:
         """The program's own op. If the copies that are `held` for its check leave it no room, they have to go."""
-        for recorder in self.recorders:
-            recorder.ledger.note_running(event.op)
+        self.sessions.note_running(event.op)
         started = clock.monotonic()
         try:
             try:
@@ -165,11 +164,10 @@ class Pipeline:
             if self.budget is not None and not devices.is_capturing(event.device):
                 devices.wait_for(tensors_in(event.arguments))
             self._op_seconds = clock.monotonic() - started
-            for recorder in self.recorders:
-                recorder.ledger.note_running("")
+            self.sessions.note_running("")
 
     def _on_the_host(
-        self, held: list[Observation], call: Callable[[], Any], event: Event, profile: Profile | None
+        self, held: list[Observation], call: Callable[[], Any], event: OpEvent, profile: Profile | None
     ) -> Any:
         started = clock.monotonic()
         result = self._executed(call, event, held)
@@ -187,23 +185,23 @@ class Pipeline:
             else:
                 self._judge_and_learn(observation, result, event, profile)
             event.seconds = clock.monotonic() - started
-            self.faults.follow_unwritten(self.checker, observation, event, result, self.recorders)
+            self.faults.follow_unwritten(self.checker, observation, event, result, self.sessions)
             if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
-                self.faults.test_derivatives(self.checker, observation, event, result, records_graph, self.recorders)
+                self.faults.test_derivatives(self.checker, observation, event, result, records_graph, self.sessions)
         return self._closed(observation, result, event)
 
-    def _judge(self, observation: Observation, result: Any, event: Event, work: int | None, seed: int = 0) -> None:
+    def _judge(self, observation: Observation, result: Any, event: OpEvent, work: int | None, seed: int = 0) -> None:
         limits = host_limits(work, seed, is_frugal=self.depth is Depth.AUTO)
         event.judgement, event.reference = self.checker.conclude(observation, result, limits, event)
         event.method = Method.SAMPLE if event.judgement.is_sample else Method.FULL
 
-    def _judge_and_learn(self, observation: Observation, result: Any, event: Event, profile: Profile) -> None:
+    def _judge_and_learn(self, observation: Observation, result: Any, event: OpEvent, profile: Profile) -> None:
         started, is_first = clock.monotonic(), profile.checks == 1
         self.planner.count_opening(sum(each.numel() for each in tensors_in([event.arguments, result])))
         work = FIRST_WORK if (is_first or profile.is_faulty) and self.budget is None else AUDIT_WORK
         self._judge(observation, result, event, work, profile.checks)
         if self.planner.is_opening and self.budget is None and not event.judgement.is_sample:
-            profile.is_faulty = profile.is_faulty or event.is_at_fault
+            profile.is_faulty = profile.is_faulty or bool(event.faults)
             return
         profile.adopt(observation, result, event.judgement, event.reference)
         readings = first_readings(profile, event.arguments, result, observation.schema)
@@ -212,12 +210,14 @@ class Pipeline:
         self._learn(profile, readings, observation, result, event)
         self.planner.schedule_audit(profile, clock.monotonic() - started)
 
-    def _learn(self, profile: Profile, readings: Readings, observation: Observation, result: Any, event: Event) -> None:
-        if event.judgement.verdict is not Verdict.UNCHECKED and not event.is_at_fault:
+    def _learn(
+        self, profile: Profile, readings: Readings, observation: Observation, result: Any, event: OpEvent
+    ) -> None:
+        if event.judgement.verdict is not Verdict.UNCHECKED and not event.faults:
             profile.clear(readings)
         profile.adopt(observation, result, event.judgement, event.reference)
 
-    def _past_a_screen(self, held: list[Screen], call: Callable[[], Any], event: Event) -> Any:
+    def _past_a_screen(self, held: list[Screen], call: Callable[[], Any], event: OpEvent) -> Any:
         result = self._executed(call, event, held)
         for screen in held:
             with _looking(event):
@@ -246,7 +246,7 @@ class Pipeline:
                     continue
             self._closed(None, None, event)
 
-    def _decided(self, screen: Screen, readings: Readings, result: Any, event: Event) -> Any:
+    def _decided(self, screen: Screen, readings: Readings, result: Any, event: OpEvent) -> Any:
         """A reading only raises suspicion. The host decides, on the whole call unless just its values are new."""
         profile = screen.profile
         raised = {name for name, reading in readings.items() if reading > profile.limit(name)}
@@ -273,9 +273,9 @@ class Pipeline:
             screen.write_back()
         return healed if Kind.ALIASED_OUTPUT in event.healed else result
 
-    def _closed(self, observation: Observation | None, result: Any, event: Event) -> Any:
+    def _closed(self, observation: Observation | None, result: Any, event: OpEvent) -> Any:
         """Records the call. Returns its result, healed if that is asked for."""
-        if observation is not None and event.is_at_fault and self._heals:
+        if observation is not None and event.faults and self._heals:
             result = self.faults.healed(observation, result, event)
         with _looking(event):
             is_followed = any(each.summary == ON_MARKERS for each in event.judgement.problems)
@@ -283,17 +283,17 @@ class Pipeline:
                 self.checker.unwritten.forget(event.arguments)
             if event.device.type == "cpu":
                 event.device = devices.device_of(tensors_in(result))
-            for recorder in self.recorders:
-                recorder.record(event)
-            event.is_recorded = True
-        for recorder in () if event.is_recorded else self.recorders:
-            recorder.record(event)
-        event.is_recorded = True
-        if observation is not None and event.is_at_fault:  # only now, so that the finding outlives a crash in here
-            self.faults.diagnose(observation, event, self.recorders)
+            self.sessions.record(event)
+        if not event.is_recorded:
+            self.sessions.record(event)
+        if observation is not None and event.faults:  # only now, so that the finding outlives a crash in here
+            with guarded(event.host):
+                self.sessions.diagnose(
+                    event, partial(fault_of, observation, device=event.device, seconds=event.seconds)
+                )
         return result
 
 
-def _looking(event: Event) -> AbstractContextManager[None]:
+def _looking(event: OpEvent) -> AbstractContextManager[None]:
     """A failure in here leaves the call unchecked, unless a fault has been found already."""
     return guarded(event.host, event.fail)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ulprit.frontends.device import LackingError
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.numerics.formats import Array
+from ulprit.session.device import LackingError
 
 
 def _targets(x: torch.Tensor) -> torch.Tensor:

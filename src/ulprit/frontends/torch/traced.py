@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.calls.recorder import Event
+from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.probed import Probed
 from ulprit.frontends.torch.runtime import devices, switches
 from ulprit.frontends.torch.runtime.guard import guarded
@@ -131,7 +131,7 @@ def _pass_on_reorderings(arguments: dict[str, Any], copy: torch.Tensor | None) -
         _unread.setdefault(storage, []).extend(replace(each, before=()) for each in waiting)
 
 
-def _generator_state(event: Event) -> bytes:
+def _generator_state(event: OpEvent) -> bytes:
     generator = event.arguments.get("generator")
     module = torch if event.device.type == "cpu" else getattr(torch, event.device.type, None)
     if generator is None and not hasattr(module, "get_rng_state"):
@@ -145,7 +145,7 @@ def _views(arguments: dict[str, Any]) -> bytes:
     return repr([(each.storage_offset(), each.stride()) for each in tensors_in(arguments) if is_dense(each)]).encode()
 
 
-def _outputs(schema: Schema | None, event: Event, result: Any) -> list[torch.Tensor]:
+def _outputs(schema: Schema | None, event: OpEvent, result: Any) -> list[torch.Tensor]:
     if schema is None:
         return list(tensors_in(result))
     outputs = list(schema.output_tensors(event.arguments, result).values())
@@ -174,7 +174,7 @@ def _paused(writer: Writer, is_wanted: bool) -> Iterator[None]:
 
 
 def traced(
-    run: Callable[[], Any], schema: Schema | None, event: Event, settle: Callable[[], None], code: str = ""
+    run: Callable[[], Any], schema: Schema | None, event: OpEvent, settle: Callable[[], None], code: str = ""
 ) -> Any:
     """A compiled graph has `code` and no `schema`. Calls that cannot be read when they return are left out."""
     writer = Writer.current

@@ -3,63 +3,90 @@
 from __future__ import annotations
 
 import multiprocessing.process
-import os
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from ulprit.frontends.torch.calls.execution import Execution
-from ulprit.frontends.torch.calls.recorder import Event, Recorder
+from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.compiled import compiler
 from ulprit.frontends.torch.compiled.graph import checked
 from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
+from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
-from ulprit.frontends.torch.runtime.sites import Site, Sites, calling_site
+from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.traced import note_view, traced
+from ulprit.session import blind_spots
 from ulprit.session.blind_spots import once_imported
+from ulprit.session.execution import Execution
+from ulprit.session.frontend import Frontend
+from ulprit.session.session import Session, Sessions
 from ulprit.verdicts import Judgement, Kind
 
 
-class Watcher:
+class Watcher(Frontend):
+    """An eager op is too small for `observe`: the pipeline screens most calls on their own device."""
+
     def __init__(self) -> None:
+        super().__init__()
         self.mode, self.pipeline, self._sites = hooks.Mode(self._dispatch), Pipeline(), Sites()
         # While an op is checked, no other thread's op may change the memory that is being compared.
         self._lock = threading.RLock()
-        self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.recorders))
+        self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.sessions))
         self.pipeline.checker.other_writers.watched_threads = self._threads
         compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
         once_imported("triton", self._watch_triton)
         hooks.watch_device_plugins()
         self._watch_new_processes()
-        os.register_at_fork(after_in_child=self._after_fork)
 
-    @property
-    def recorders(self) -> list[Recorder]:
-        return self.pipeline.recorders
+    @contextmanager
+    def reporting_to(self, session: Session) -> Iterator[None]:
+        checker = self.pipeline.checker
+        with nullcontext() if self.mode.is_active() else self.mode.pushed(), super().reporting_to(session):
+            session.ledger.before_reading = self.settle
+            checker.other_writers.note_threads()
+            self.notice_earlier_threads(session)
+            try:
+                yield
+            finally:
+                with guarded(HostState.current(), partial(blind_spots.note, "following unwritten memory")):
+                    checker.unwritten.conclude(session)
+        with suppress(Exception):  # a device that has crashed cannot describe itself, and the earlier facts stand
+            used = [each for each in session.devices if isinstance(each, torch.device)]
+            session.note_environment(describe_environment(dict.fromkeys([devices.HOST, *used])))
 
-    def serve(self, recorders: list[Recorder]) -> None:
+    def _serve(self, sessions: Sessions) -> None:
         with self._lock:
-            self.pipeline.serve(recorders)
+            self.pipeline.serve(sessions)
+            self.sessions = sessions
+
+    def _continue_in_child(self) -> None:
+        super()._continue_in_child()
+        self._lock = threading.RLock()
+        self.pipeline.continue_in_child(self.sessions)
+
+    def unwatched(self) -> AbstractContextManager[Any]:
+        return hooks.unobserved()
 
     def settle(self) -> None:
         with self._lock:
             self.pipeline.settle()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorders = self.pipeline.recorders
-        if not recorders or hooks.is_tracing():
+        sessions = self.pipeline.sessions
+        if not sessions or hooks.is_tracing():
             return op(*args, **kwargs)
         execution = Execution(partial(op, *args, **kwargs), may_wait=op.namespace != "aten")
         check = partial(self._watched, execution, op, types, args, kwargs)
-        return execution.under(check, lambda: Event(str(op), devices.HOST, Site(), {}), recorders)
+        return execution.under(check, lambda: OpEvent(str(op), devices.HOST, OpSite(), {}), sessions)
 
     def _watched(
         self, execution: Execution, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -91,7 +118,7 @@ class Watcher:
         if not schema.is_collective and pipeline.leaves_out(op, args, kwargs):
             return self._left_out(execution, schema, args)
         site = self._sites.locate(builds_graph)
-        event = execution.event = Event(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
+        event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()
@@ -106,29 +133,28 @@ class Watcher:
     def _left_out(self, execution: Execution, schema: Schema, args: tuple[Any, ...]) -> Any:
         """Under a budget nearly every call comes this way, so it does as little as it can."""
         device = getattr(args[0], "device", devices.HOST) if args else devices.HOST
-        for recorder in self.recorders:
-            recorder.count_left_out(schema.name, device) if schema.computes else recorder.count_unneeded()
+        self.sessions.count_left_out(schema.name, device) if schema.computes else self.sessions.count_unneeded()
         return execution()
 
-    def notice(self, what: str, reason: str, recorders: list[Recorder] | None = None) -> None:
+    def notice(self, what: str, reason: str, sessions: Sequence[Session] | None = None) -> None:
         """Count work that escapes the check as one unchecked call."""
-        event = Event(
+        event = OpEvent(
             what, devices.HOST, calling_site(), {}, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, reason)
         )
         with guarded(event.host):
-            for recorder in self.recorders if recorders is None else recorders:
-                recorder.record(event)
+            for session in self.sessions if sessions is None else sessions:
+                session.record(event)
 
-    def notice_earlier_threads(self, recorder: Recorder) -> None:
+    def notice_earlier_threads(self, session: Session) -> None:
         """Daemon threads are left out, since nearly all of those only serve progress bars and the like."""
         others = set(threading.enumerate()) - {threading.current_thread(), *self._threads}
-        if not recorder.follows_processes:
+        if not session.follows_processes:
             others.discard(threading.main_thread())  # a block in a worker thread speaks for that thread
         if any(not thread.daemon for thread in others):
-            self.notice("threading.Thread", "threads that started before the check are not watched", [recorder])
+            self.notice("threading.Thread", "threads that started before the check are not watched", [session])
 
     def is_watching(self) -> bool:
-        return bool(self.recorders) and self.mode.is_active() and not hooks.is_tracing()
+        return bool(self.sessions) and self.mode.is_active() and not hooks.is_tracing()
 
     def _watch_triton(self) -> None:
         """Its launches bypass the dispatcher. Those that Inductor generates do not come this way."""
@@ -148,19 +174,15 @@ class Watcher:
         start = multiprocessing.process.BaseProcess.start
 
         def noticing(process: multiprocessing.process.BaseProcess) -> None:
-            blind = [recorder for recorder in self.recorders if not recorder.follows_processes]
+            blind = [session for session in self.sessions if not session.follows_processes]
             self.notice("multiprocessing.Process", "other processes are checked only under `ulprit run`", blind)
             start(process)
 
         multiprocessing.process.BaseProcess.start = noticing  # type: ignore[method-assign, assignment]
 
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self.pipeline.continue_in_child()
-
 
 @cache
-def watcher() -> Watcher:
+def frontend() -> Watcher:
     return Watcher()
 
 

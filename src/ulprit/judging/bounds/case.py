@@ -1,4 +1,4 @@
-"""The one place where measurements become verdicts. docs/how-it-judges.md explains the zones."""
+"""The verdict on one op, from the bounds of its rule. docs/how-it-judges.md explains the zones."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ulprit.judging.bounds.witness import Answers, Examiner
 from ulprit.judging.problems import NARROW, imprecise, misfit, wrong_result
 from ulprit.numerics.arithmetic import Arithmetic, Sums
 from ulprit.numerics.ball import distance
-from ulprit.numerics.comparison import Comparison, Measure, WrongShapeError
+from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import (
     ENOUGH_ELEMENTS,
     is_noise,
@@ -34,36 +34,15 @@ from ulprit.rules.parts import Part
 from ulprit.rules.rule import Reference, Rule
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
-REMEMBERED_SIGNATURES = 20_000
 CONFIRMED_ELEMENTS = 64  # mpmath takes up to a millisecond for each
 # A lawful run-to-run variation is about as large as the error of any one run.
 JUMP = 8
 # The witness takes the memory of another call, so it is not run unprompted for a result far larger than the inputs.
 LARGEST_WITNESS = 2**28  # bytes
-NO_LIMITS = Limits()
 OF_SUMS = (Cause.ACCUMULATOR, Cause.LONG_SUM, Cause.OVERFLOW)  # shortcuts whose bounds have room for lost updates
 
 
-class Judge:
-    """Judges calls, and remembers what each signature's kernel has answered."""
-
-    def __init__(self) -> None:
-        self._answers: dict[Hashable, Answers] = {}
-
-    def __call__(self, call: Call, rule: Rule, limits: Limits = NO_LIMITS) -> Judgement:
-        try:
-            with np.errstate(all="ignore"):
-                return _Case(call, rule, limits, self._answers).decide()
-        except NoJudgement as refusal:
-            return Judgement.unchecked(refusal.kind, str(refusal))
-        except WrongShapeError as error:
-            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, str(error)))
-        finally:
-            if len(self._answers) > REMEMBERED_SIGNATURES:
-                self._answers.clear()
-
-
-class _Case:
+class Case:
     """`call` is what is being looked at closely: the whole call, or one `part` of a large one."""
 
     def __init__(self, whole: Call, rule: Rule, limits: Limits, remembered: dict[Hashable, Answers]) -> None:

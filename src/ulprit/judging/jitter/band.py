@@ -293,22 +293,26 @@ class Band:
         elements = sum(each.size for each in self.values if each is not None)
         return -float(stdtrit(runs, FALSE_ALARMS / 2 / max(elements, 1)))
 
+    def expected(self, position: int, got: Array) -> Ball:
+        value = self.values[position]
+        assert value is not None
+        radius = self._quantile(MOST_RUNS) * self.deviation(position)
+        if self._jumps is not None:
+            radius = radius + 2 * self._jumps[position]
+        if self.model.flushes and (own := format_of(got.dtype)):
+            radius = radius + own.smallest_normal
+        if not (self.steps or np.any(radius)):  # only then is a float64 reference known to be the truth
+            return Ball(value)
+        return Ball(value, radius) if is_float(value) else self._integers(position, widen(got), value)
+
     def _compare(self, outputs: Sequence[Output]) -> Comparison:
         measures = []
         for position, (output, value) in enumerate(zip(outputs, self.values, strict=True)):
-            if value is None or output.value is None:
-                continue
-            deviation = self.deviation(position)
-            radius = self._quantile(MOST_RUNS) * deviation
-            if self._jumps is not None:
-                radius = radius + 2 * self._jumps[position]
-            if self.model.flushes and (own := format_of(output.value.dtype)):
-                radius = radius + own.smallest_normal
-            expected = Ball(value, radius) if is_float(value) else self._integers(position, widen(output.value), value)
-            if not (self.steps or np.any(radius)):  # only then is a float64 reference known to be the truth
-                expected = Ball(value)
-            with Arithmetic.sound(format_of(output.value.dtype) or FLOAT32).applied():
-                measures.append(measure(output.name, output.value, expected, output.before))
+            if value is not None and output.value is not None:
+                with Arithmetic.sound(format_of(output.value.dtype) or FLOAT32).applied():
+                    measures.append(
+                        measure(output.name, output.value, self.expected(position, output.value), output.before)
+                    )
         return Comparison(measures)
 
     def settle(self, outputs: Sequence[Output], with_jumps: bool = True) -> Comparison:

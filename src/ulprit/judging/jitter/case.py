@@ -1,4 +1,4 @@
-"""Verdicts on whole functions. `ulprit.judging.bounds.case` gives those on single ops."""
+"""The verdict on a graph of many ops, from the band of its jittered runs."""
 
 from __future__ import annotations
 

@@ -19,10 +19,6 @@ from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, Format
 DEVIATIONS, NARROW_DEVIATIONS = 4, 6
 HIDDEN_ROUNDINGS = 8  # assumed inside a step that has no rule
 USES_APART = 3  # equal constants may have other origins, as a learning rate and 1 − β have. Later uses count as one
-# Steps, as each reference language names them, that are easily taken for one another, or left out.
-ACTIVATIONS = frozenset(
-    {"gelu", "silu", "mish", "softplus", "elu", "hardswish", "sigmoid", "expit", "tanh", "erf", "erfc", "ndtr"}
-)
 
 Use: TypeAlias = tuple[float, int]  # a constant, and how often it has been used before
 
@@ -61,7 +57,7 @@ class Noise:
     """Run 0 is the true one, and adds nothing. Runs n and −n err in opposite directions, `gain` times as much.
 
     `nominal` is the dtype in which the reference states the current step, and `name` its op, where those are known.
-    Every reference language calls these methods, so a subclass (`ulprit.judging.jitter.runs`) is an experiment on all of them.
+    `Step` calls these methods, so a subclass, as in runs.py, is an experiment on every graph.
     """
 
     changes_inputs = False  # whether the last five methods do anything, which spares the usual runs their cost
@@ -244,7 +240,7 @@ class Noise:
         return value
 
     def activating(self, argument: Array) -> None:
-        """Before a step among `ACTIVATIONS`, for a run that changes inputs."""
+        """Before a step among the activations, for a run that changes inputs."""
 
     def scalar(self, value: float) -> float:
         """A number in the reference's code, as the code under test has it."""

@@ -1,4 +1,4 @@
-"""Runs of a reference that each ask one question. They serve every reference language, through `Noise`'s methods."""
+"""Runs of a reference that each ask one question. Each overrides some methods of `Noise`."""
 
 from __future__ import annotations
 
@@ -12,15 +12,13 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing
 from ulprit.numerics.ball import Radius
 from ulprit.numerics.formats import FLOAT32, Array, Format
+from ulprit.rules.traits import ONE_ROUNDING, SUMS
 
 NUDGE = 2.0**-16  # small enough for first order, and far above float64's own rounding
 ROUNDING_DEVIATION = 0.42  # of one rounding to nearest, in u, where significands are spread logarithmically
 TRUNCATION = 0.72  # its mean error toward zero, likewise
 REALLY_ROUNDED = 3  # that run of `Biased`
 WELL_CONDITIONED = 16  # roundings: the radius of a softmax or a norm in which nothing cancels
-# Steps, as each reference language names them, that round nothing if the format holds their result.
-ONE_ROUNDING = frozenset({"add", "sub", "subtract", "rsub", "mul", "multiply", "square"})
-WHOLE_SUMS = frozenset({"sum", "cumsum", "a sum"})
 
 
 def rounded(value: Array, to: Format, truncates: bool = False) -> Array:
@@ -298,9 +296,8 @@ class Tainted(Quiet):
         return bool(min(self.stored, FLOAT32, key=lambda each: each.bits).holds(value).all())
 
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
-        may_be_exact = self.name in ONE_ROUNDING or (self.name in WHOLE_SUMS and np.array_equal(value, np.rint(value)))
-        is_exact = (may_be_exact or self.name in ("arange", "iota")) and self._holds(value)
-        return value if is_exact else np.full(value.shape, np.nan)
+        may_be_exact = self.name in ONE_ROUNDING or (self.name in SUMS and np.array_equal(value, np.rint(value)))
+        return value if may_be_exact and self._holds(value) else np.full(value.shape, np.nan)
 
     def constant(self, value: float) -> float:
         return value if self._holds(np.asarray(value)) else math.nan

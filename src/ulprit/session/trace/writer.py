@@ -1,4 +1,4 @@
-"""Writes a trace. The adapters hand it each call."""
+"""Writes a trace. The frontends hand it each call."""
 
 from __future__ import annotations
 
@@ -14,14 +14,13 @@ from typing import Any, ClassVar
 import numpy as np
 import xxhash
 
-from ulprit.commands.probe.measure import measure
 from ulprit.containment.files import AppendedFile
-from ulprit.frontends.device import Device
 from ulprit.numerics.formats import Array, is_float
 from ulprit.report.findings import Where
 from ulprit.report.folder import is_foreign
 from ulprit.report.storage import TRACE_FILES
 from ulprit.session import blind_spots
+from ulprit.session.device import Device
 from ulprit.session.trace.fingerprints import Fingerprint, Fingerprinter, in_slots
 from ulprit.session.trace.format import (
     FORMAT,
@@ -156,7 +155,7 @@ class Writer:
         Writer.current = None
         blind_spots.note("tracing", Judgement.failed(f"the trace ends after {self._calls:,} calls: {reason}"))
 
-    def finish(self, with_probes: bool) -> None:
+    def finish(self, probe: Callable[[Device], object] | None = None) -> None:
         """The probe comes last, since it would start the worker threads before the program has set their state."""
         if Writer.current is self:
             Writer.current = None
@@ -164,9 +163,10 @@ class Writer:
                 for where, summed in self._selections.items():
                     self._line(selections=[*astuple(where), *summed])
                 self._line(is_whole=True, calls=self._calls)
-            for name, opened in self._devices.items() if with_probes else ():
+            for name, opened in self._devices.items():
                 with suppress(Exception):  # a device that has crashed
-                    self._line(probe=measure(opened(), in_threads=False)[0], device=name)
+                    if probe is not None:
+                        self._line(probe=probe(opened()), device=name)
         self._records.close()
         self._lines.close()
 
@@ -182,7 +182,7 @@ def tracing(folder: Path, batch: Batch) -> Iterator[None]:
     try:
         yield
     finally:
-        own.finish(with_probes=False)
+        own.finish()
         Writer.current = outer
 
 

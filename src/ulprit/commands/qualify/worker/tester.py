@@ -24,12 +24,13 @@ from ulprit.containment.failures import is_out_of_memory
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in
-from ulprit.frontends.torch.session import Session
+from ulprit.frontends.torch.watcher import frontend
 from ulprit.report.environment import rank
 from ulprit.report.findings import Finding, Where
 from ulprit.report.journal import Journal
 from ulprit.report.ledger import Tally
 from ulprit.report.recording import record
+from ulprit.session.session import Session
 from ulprit.settings import Depth, Effort, Response, Selection
 from ulprit.verdicts import Judgement, Verdict
 
@@ -87,7 +88,8 @@ class Tester:
     def _open(self, depth: Depth, seconds: float = 0) -> None:
         self.close()
         response, self._depth = Response(seconds, plugins=self._plugins), depth
-        self._session.enter_context(Session(self.journal, Selection(), Effort(depth), response, Path.cwd()))
+        session = Session(self.journal, Selection(), Effort(depth), response, Path.cwd())
+        self._session.enter_context(frontend().reporting_to(session))
 
     def close(self) -> None:
         self._session.close()

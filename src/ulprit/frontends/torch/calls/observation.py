@@ -127,15 +127,15 @@ class Observation:
             inputs["scalars"] = inputs["scalars"].tolist()
         return [
             self._call(
-                {name: _item(value, position) for name, value in inputs.items()},
+                {name: item_of(value, position) for name, value in inputs.items()},
                 [
                     output
                     for slot in self._slots
                     for output in _outputs(
                         _Slot(
                             f"{slot.name}[{position}]",
-                            _item(slot.value, position),
-                            _item(slot.before, position),
+                            item_of(slot.value, position),
+                            item_of(slot.before, position),
                         )
                     )
                 ],
@@ -213,14 +213,14 @@ def _plain(value: Any) -> Any:
     return numpy_dtype(value) if isinstance(value, torch.dtype) else value
 
 
-def _item(value: Any, position: int) -> Any:
+def item_of(value: Any, position: int) -> Any:
     return (value[position] if value else None) if isinstance(value, list) else value
 
 
 def _outputs(slot: _Slot) -> Iterator[Output]:
     if isinstance(slot.value, list):
         for position, item in enumerate(slot.value):
-            yield from _outputs(_Slot(f"{slot.name}[{position}]", item, _item(slot.before, position)))
+            yield from _outputs(_Slot(f"{slot.name}[{position}]", item, item_of(slot.before, position)))
         return
     value: Array | None = slot.value if slot.value is None or is_array(slot.value) else np.asarray(slot.value)
     before = _plain(slot.before)

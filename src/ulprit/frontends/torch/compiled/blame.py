@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from ulprit.containment import clock
-from ulprit.diagnosis.first_look import looked_at
+from ulprit.diagnosis.case import Case, Explanation
+from ulprit.diagnosis.repro import Script
+from ulprit.diagnosis.shrink import fewest
 from ulprit.frontends.torch.arrays import gradients_of
-from ulprit.frontends.torch.calls.recorder import Recorder
 from ulprit.frontends.torch.compiled import compiler, runs
 from ulprit.frontends.torch.compiled.runs import Run
-from ulprit.frontends.torch.compiled.script import script_for, synthetic, values_file
+from ulprit.frontends.torch.compiled.script import Inputs, script_for
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.upstream import Upstream
-from ulprit.report.diagnosis import Repro
-from ulprit.report.findings import Finding, GraphOp
+from ulprit.report.diagnosis import Diagnosis
+from ulprit.report.findings import GraphOp
 from ulprit.report.source_lines import owner_of, where
+from ulprit.settings import Response
 from ulprit.verdicts import Problem
 
 EARLIER_FACTORS = (0.5, 0.75)  # Dynamo treats a number as variable once it has seen two values
@@ -42,7 +44,7 @@ class Way:
 
 
 @dataclass(frozen=True)
-class Case:
+class Compilation:
     graph: GraphModule
     args: list[Any]
     backward: bool
@@ -74,7 +76,7 @@ class Case:
     def _gradients(self, run: Run) -> list[torch.Tensor]:
         return gradients_of(run.results, list(run.leaves.values()), Upstream()) if self.backward and run.leaves else []
 
-    def part(self, kept: Sequence[Node], values: dict[Node, Any]) -> Case:
+    def part(self, kept: Sequence[Node], values: dict[Node, Any]) -> Compilation:
         """What the other ops would have computed comes in as arguments."""
         graph, copies, args = Graph(), dict[Node, Node](), list[Any]()
         for source in dict.fromkeys(each for node in kept for each in node.all_input_nodes if each not in kept):
@@ -119,73 +121,54 @@ def _ways(backend: Any) -> list[Way]:
     ]
 
 
-def _fewest(ops: list[Node], fails: Callable[[list[Node]], bool], deadline: float) -> tuple[list[Node], bool]:
-    """Drops ever shorter stretches of ops. Also says whether it got to the end."""
-    length = len(ops)
-    while length > 1 and len(ops) > 1:
-        length, start = -(-length // 2), 0
-        while start < len(ops):
-            rest = ops[:start] + ops[start + length :]
-            if clock.monotonic() > deadline:
-                return ops, False
-            ops, start = (rest, start) if rest and fails(rest) else (ops, start + length)
-    return ops, True
+class Blame(Case):
+    def __init__(self, graph: GraphModule, backend: Any, args: list[Any], backward: bool) -> None:
+        self._whole, self._backend = (
+            Compilation(graph, args, backward, any(type(each) is int for each in args)),
+            backend,
+        )
+
+    def explained(self, response: Response, root: Path, may_crash: bool) -> Explanation:
+        whole, started = self._whole, clock.monotonic()
+        values, deadline = whole.values(), started + response.seconds
+        ops = [node for node in whole.ops if node.target != "item" or node.args[0].op != "placeholder"]  # type: ignore[union-attr]
+        plain = whole.part(ops, values)
+        shown = ((way, plain.fault(way)) for way in _ways(self._backend) if clock.monotonic() < deadline)
+        way, fault = next((pair for pair in shown if pair[1] is not None), (None, None))
+        if way is None or fault is None:
+            why = (
+                "--diagnose ran out" if clock.monotonic() > deadline else "the graph is right when it is compiled alone"
+            )
+            return Explanation(Diagnosis(notes=[f"the stage is unknown: {why}"]))
+        faults = {tuple(ops): fault}
+
+        def fails(kept: list[Node]) -> bool:
+            found = whole.part(kept, values).fault(way)
+            faults.update({tuple(kept): found} if found else {})
+            return found is not None
+
+        ops, is_fewest = fewest(ops, fails, deadline)
+        script = _script(whole.part(ops, values), way, faults[tuple(ops)])
+        notes = [] if is_fewest else ["fewer ops may show it: --diagnose ran out"]
+        listed = [_described(node, root) for node in ops]
+        names = f"{'the op' if len(ops) == 1 else 'the ops'} {', '.join(dict.fromkeys(each.op for each in listed))}"
+        diagnosis = Diagnosis(notes=notes, seconds=clock.monotonic() - started)
+        return Explanation(diagnosis, [way.evidence, names], graph=listed, stage=way.stage).with_script(script, [])
 
 
-def blamed(finding: Finding, problem: Problem, given: tuple[Any, ...], recorder: Recorder) -> Finding:
-    graph, backend, args, backward = given
-    diagnosis, seconds, started = looked_at(problem), recorder.response.seconds, clock.monotonic()
-    if not seconds:
-        return replace(finding, diagnosis=replace(diagnosis, notes=["no experiments: --diagnose is 0"]))
-    whole = Case(graph, args, backward, any(type(each) is int for each in args))
-    values, deadline = whole.values(), started + seconds
-    ops = [node for node in whole.ops if node.target != "item" or node.args[0].op != "placeholder"]  # type: ignore[union-attr]
-    plain = whole.part(ops, values)
-    shown = ((way, plain.fault(way)) for way in _ways(backend) if clock.monotonic() < deadline)
-    way, fault = next((pair for pair in shown if pair[1] is not None), (None, None))
-    if way is None or fault is None:
-        why = "--diagnose ran out" if clock.monotonic() > deadline else "the graph is right when it is compiled alone"
-        return replace(finding, diagnosis=replace(diagnosis, notes=[f"the stage is unknown: {why}"]))
-    faults = {tuple(ops): fault}
-
-    def fails(kept: list[Node]) -> bool:
-        found = whole.part(kept, values).fault(way)
-        faults.update({tuple(kept): found} if found else {})
-        return found is not None
-
-    ops, is_fewest = _fewest(ops, fails, deadline)
-    notes = [] if is_fewest else ["fewer ops may show it: --diagnose ran out"]
-    repro = _repro(whole.part(ops, values), way, faults[tuple(ops)], recorder)
-    diagnosis = replace(diagnosis, notes=notes, repro=repro, seconds=clock.monotonic() - started)
-    listed = [_described(node, recorder) for node in ops]
-    triggers = [
-        way.evidence,
-        f"{'the op' if len(ops) == 1 else 'the ops'} {', '.join(dict.fromkeys(each.op for each in listed))}",
-    ]
-    return replace(finding, diagnosis=diagnosis, stage=way.stage, graph=listed, triggers=triggers)
-
-
-def _repro(case: Case, way: Way, fault: Problem, recorder: Recorder) -> Repro | None:
-    makers, args = synthetic(case.args)
-    found = replace(case, args=args).fault(way) if makers else None
+def _script(compilation: Compilation, way: Way, fault: Problem) -> Script | None:
     name = way.backend if isinstance(way.backend, str) else compiler.backend_name(way.backend)
-    if name not in torch.compiler.list_backends(exclude_tags=()):
+    if name not in torch.compiler.list_backends(exclude_tags=()) or (inputs := Inputs.of(compilation.args)) is None:
         return None
-    error = example.error if (example := (found or fault).example) else None
-    options = f"backend={name!r}" + ", dynamic=True" * case.is_dynamic
-    script = script_for(
-        case.graph, case.args, makers if found else {}, options, way.history, case.backward, error or 0.0
-    )
-    if script is None or found:
-        return None if script is None else Repro(script, [])
-    attachment = f"graph-{time.monotonic_ns()}"
-    recorder.ledger.attach(attachment, values_file(case.args))
-    return Repro(script, [], attachment)
+    if (found := replace(compilation, args=inputs.synthetic().made()).fault(way)) is not None:
+        inputs, fault = inputs.synthetic(), found
+    options = f"backend={name!r}" + ", dynamic=True" * compilation.is_dynamic
+    return script_for(compilation.graph, inputs, options, way.history, compilation.backward, fault)
 
 
-def _described(node: Node, recorder: Recorder) -> GraphOp:
+def _described(node: Node, root: Path) -> GraphOp:
     lines = [
         (file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     ]
     line = min(reversed(lines), key=lambda each: owner_of(each[0]).value, default=None)
-    return GraphOp(getattr(node.target, "__name__", str(node.target)), line and where(line, recorder.root))
+    return GraphOp(getattr(node.target, "__name__", str(node.target)), line and where(line, root))

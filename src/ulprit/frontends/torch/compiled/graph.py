@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,29 +11,29 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ulprit.containment import clock, signals
-from ulprit.containment.failures import failure_of
-from ulprit.containment.quiet import Silenced
+from ulprit.containment import clock
 from ulprit.containment.stack import Headroom
+from ulprit.diagnosis.diagnostician import Fault
 from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.calls.execution import Execution
-from ulprit.frontends.torch.calls.recorder import SKIPPED, Event
+from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.compiled import compiler, runs
-from ulprit.frontends.torch.compiled.blame import blamed
+from ulprit.frontends.torch.compiled.blame import Blame
 from ulprit.frontends.torch.compiled.runs import Pairs, Run
 from ulprit.frontends.torch.graphs.tape import Tape, WritesBorrowedError
 from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
-from ulprit.frontends.torch.runtime.sites import Site, calling_site
+from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.profiles import HEADROOM
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import differs, fetch, gap
 from ulprit.frontends.torch.traced import traced
-from ulprit.report.findings import Finding
 from ulprit.report.ledger import Method
 from ulprit.rules.rule import Reference
+from ulprit.session.event import SKIPPED
+from ulprit.session.execution import Execution
+from ulprit.session.guard import contained
 from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Verdict
 
@@ -62,8 +62,8 @@ def checked(
 
     def unchecked(*args: Any) -> Any:
         failure = Judgement.unchecked(Kind.CHECK_FAILED, "its graph could not be copied")
-        for recorder in pipeline.recorders if is_watching() else ():
-            recorder.record(Event(OP, devices.HOST, calling_site(), {}, judgement=failure))
+        for session in pipeline.sessions if is_watching() else ():
+            session.record(OpEvent(OP, devices.HOST, calling_site(), {}, judgement=failure))
         return compiled(*args)
 
     return unchecked
@@ -86,10 +86,10 @@ class CheckedGraph:
         execution = Execution(partial(self._compiled, *args), may_wait=True)
         with Headroom():
             check = partial(self._watched, execution, args)
-            return execution.under(check, partial(Event, OP, devices.HOST, Site(), {}), self._pipeline.recorders)
+            return execution.under(check, partial(OpEvent, OP, devices.HOST, OpSite(), {}), self._pipeline.sessions)
 
     def _watched(self, execution: Execution, args: Sequence[Any]) -> Any:
-        event = execution.event = Event(OP, devices.device_of(tensors_in(args)), calling_site(), self._named(args))
+        event = execution.event = OpEvent(OP, devices.device_of(tensors_in(args)), calling_site(), self._named(args))
         self._pipeline.checker.other_writers.note_unlocked_work()
         self._pipeline.checker.unwritten.forget(args)
         return traced(
@@ -99,9 +99,9 @@ class CheckedGraph:
     def _named(self, args: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(runs.names_of(self._graph), args, strict=True))
 
-    def _checked(self, execution: Execution, args: Sequence[Any], event: Event) -> Any:
+    def _checked(self, execution: Execution, args: Sequence[Any], event: OpEvent) -> Any:
         call, budget = None, self._pipeline.budget
-        if not any(each.wants(OP) for each in self._pipeline.recorders) or (budget and budget.is_spent()):
+        if not self._pipeline.sessions.want(OP) or (budget and budget.is_spent()):
             event.judgement = SKIPPED
         else:
             with self._checking(event):
@@ -117,18 +117,14 @@ class CheckedGraph:
         return results
 
     @contextmanager
-    def _checking(self, event: Event) -> Iterator[None]:
+    def _checking(self, event: OpEvent) -> Iterator[None]:
         started = clock.monotonic()
-        with signals.Held(), Silenced():
-            try:
-                with hooks.without_modes():
-                    yield
-            except Exception as error:
-                event.fail(failure_of(error))
+        with contained(hooks.without_modes, event.fail):
+            yield
         if self._pipeline.budget is not None:
             self._pipeline.budget.charge(clock.monotonic() - started)
 
-    def _run_eagerly(self, args: Sequence[Any], event: Event) -> _Call:
+    def _run_eagerly(self, args: Sequence[Any], event: OpEvent) -> _Call:
         if devices.is_capturing(event.device) or compiler.is_under_a_transform():
             raise NoJudgement("it runs inside a device graph or a torch.func transform", Kind.NOT_OBSERVABLE)
         before, own = RandomState(event.arguments), [*self._graph.parameters(), *self._graph.buffers()]
@@ -147,7 +143,7 @@ class CheckedGraph:
         edges = {at: torch.autograd.graph.get_gradient_edge(args[at]) for at in eager.leaves if torch.is_grad_enabled()}
         return _Call(tape, eager, before, after, edges)
 
-    def _judge_forward(self, call: _Call, args: Sequence[Any], results: list[Any], event: Event) -> None:
+    def _judge_forward(self, call: _Call, args: Sequence[Any], results: list[Any], event: OpEvent) -> None:
         if call.tape.draws and not call.draws_after.equals(RandomState(event.arguments)):
             call.twin = self._run_the_twin(call)
             args, results = call.twin.args, call.twin.results
@@ -191,7 +187,7 @@ class CheckedGraph:
         is_new = _signature(args, backward) not in self._seen or self._pipeline.planner.is_opening
         return self._pipeline.depth is Depth.FULL or (is_new and tape.elements <= FIRST_ELEMENTS)
 
-    def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: Event, backward: bool) -> None:
+    def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, backward: bool) -> None:
         gaps = dict(zip(pairs, fetch([gap(*pair) for pair in pairs.values()]), strict=True))
         limits = {name: self._limits.get(name, _usual_gap(pair[1])) for name, pair in pairs.items()}
         event.reference, standing = Reference.FUNCTION, self._standing.get(backward, Judgement(Verdict.ROUNDING))
@@ -209,7 +205,7 @@ class CheckedGraph:
             finite = [name for name in pairs if gaps[name] < float("inf") and pairs[name][1].is_floating_point()]
             self._limits.update({name: max(limits[name], HEADROOM * gaps[name]) for name in finite})
 
-    def _await_backward(self, call: _Call, results: list[Any], forward: Event) -> None:
+    def _await_backward(self, call: _Call, results: list[Any], forward: OpEvent) -> None:
         """A backend that leaves autograd alone has no such node, and its backward ops are checked one by one."""
         slots: dict[Any, dict[int, tuple[int, bool]]] = {}
         for at, result in enumerate(results):
@@ -220,24 +216,17 @@ class CheckedGraph:
         for node in slots.keys() - {edge.node for edge in call.edges.values()}:
             positions = {(edge.node, edge.output_nr): at for at, edge in call.edges.items()}
             inputs = [positions.get(each) for each in node.next_functions]
-            event = Event(OP, forward.device, replace(forward.site, backward_of=node.name()), {})
+            event = OpEvent(OP, forward.device, replace(forward.site, backward_of=node.name()), {})
             backward = _Backward(self, call, slots[node], inputs, event)
             node.register_prehook(backward.before)
             node.register_hook(backward.after)
 
-    def _record(self, event: Event, call: _Call | None, backward: bool) -> None:
-        for recorder in self._pipeline.recorders:
-            recorder.record(event)
-        event.is_recorded = True
-        for recorder in self._pipeline.recorders:
-            for problem in event.judgement.problems:
-                key = event.key(problem, recorder.root)
-                finding = recorder.ledger.entries.get(key)
-                if call and problem.is_a_fault and isinstance(finding, Finding) and finding.diagnosis is None:
-                    with self._checking(replace(event)), RandomState(event.arguments).replayed():
-                        case = self._graph, self._backend, self._arguments(call), backward
-                        with suppress(signals.Interrupted), signals.interruptible():
-                            recorder.ledger.amend(key, blamed(finding, problem, case, recorder))
+    def _record(self, event: OpEvent, call: _Call | None, backward: bool) -> None:
+        self._pipeline.sessions.record(event)
+        if call is not None and event.faults:
+            with self._checking(replace(event)), RandomState(event.arguments).replayed():
+                blame = partial(Blame, self._graph, self._backend, self._arguments(call), backward)
+                self._pipeline.sessions.diagnose(event, lambda problem: Fault((self, backward, problem.kind), blame))
 
 
 class _Backward:
@@ -249,7 +238,7 @@ class _Backward:
         call: _Call,
         slots: dict[int, tuple[int, bool]],
         inputs: list[int | None],
-        event: Event,
+        event: OpEvent,
     ) -> None:
         self._graph, self._call, self._slots, self._inputs, self._event = graph, call, slots, inputs, event
         self._expected: dict[int, torch.Tensor] | None = None

@@ -11,16 +11,17 @@ import torch
 from torch.fx import GraphModule
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.graphs.playback import BYTES_PER_ELEMENT, Playback
 from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT, graph_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import dtype_name, read, require_plain, tensors_in
 from ulprit.frontends.torch.screening.copies import copied, substituted
 from ulprit.frontends.torch.screening.readings import differs, fetch
 from ulprit.judging import contract
 from ulprit.judging.jitter.case import Outcome, judge_function
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import Code
-from ulprit.rules.call import Output
+from ulprit.rules.call import Output, result_names
 from ulprit.session.memory import require_room
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
@@ -69,8 +70,7 @@ def names_of(graph: GraphModule) -> list[str]:
 
 
 def forward_pairs(given: Sequence[str], args: Sequence[Any], results: Sequence[Any], eager: Run, tape: Tape) -> Pairs:
-    names = ["the result"] if len(results) == 1 else [f"result {at}" for at in range(len(results))]
-    pairs = dict(zip(names, zip(results, eager.results, strict=True), strict=True))
+    pairs = dict(zip(result_names(len(results)), zip(results, eager.results, strict=True), strict=True))
     pairs = {name: pair for name, pair in pairs.items() if isinstance(pair[1], torch.Tensor)}
     for name, own, copy in zip(given, args, eager.args, strict=True):
         if isinstance(copy, torch.Tensor) and tape.is_written(copy):
@@ -97,7 +97,7 @@ def broken_contracts(given: Sequence[str], args: Sequence[Any], eager: Run, tape
 
 def on_the_host(pairs: Pairs, tape: Tape) -> Outcome:
     require_room(BYTES_PER_ELEMENT * tape.elements)
-    playback = Playback(tape, [tape.place(eager) for _, eager in pairs.values()])
+    playback = Jitter(graph_of(tape, [eager for _, eager in pairs.values()]))
     outputs = [Output(name, read(own, keep=False)) for name, (own, _) in pairs.items()]
     outcome = judge_function(outputs, playback, Code(may_cut=not all(own.is_cpu for own, _ in pairs.values())))
     for problem in outcome.judgement.problems:
@@ -110,4 +110,4 @@ def on_the_host(pairs: Pairs, tape: Tape) -> Outcome:
 def _is_wrong(eager: torch.Tensor, tape: Tape) -> bool:
     """The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks."""
     outputs = [Output("eager", read(eager, keep=False))]
-    return judge_function(outputs, Playback(tape, [tape.place(eager)]), Code()).judgement.verdict == "bug"
+    return judge_function(outputs, Jitter(graph_of(tape, [eager])), Code()).judgement.verdict == "bug"

@@ -1,120 +1,117 @@
-"""A small graph as a script that needs only PyTorch, and compares its compiled run with its eager one."""
+"""A small graph as a repro, which compares its compiled run with its eager one."""
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import GraphModule
 
+from ulprit.diagnosis import repro, values
+from ulprit.diagnosis.repro import CLOSE, UNEQUAL, Check, Script
+from ulprit.diagnosis.trial import HOST, Operand, Trial
 from ulprit.frontends.torch.compiled import compiler
-from ulprit.frontends.torch.runtime.tensors import Layout, read
-from ulprit.report.diagnosis import FAULT_MARK
+from ulprit.frontends.torch.experiments import source
+from ulprit.frontends.torch.runtime.tensors import Layout, dtype_name, read
+from ulprit.numerics.formats import Array
+from ulprit.verdicts import Kind, Problem
 
-SCRIPT = '''"""torch.compile gives another result than eager PyTorch. Exits with 1 if it does."""
-import math
-import sys
-from math import inf, nan
-{imports}
-import torch
-import torch._inductor.config
-from torch import device
-{settings}
-
-{function}
-
-
-def run(function, factor=1):
-    torch.manual_seed(0)
-{inputs}
-    inputs = [{names}]
-    results = [*function(*inputs)]
-{gradients}    return [each.detach().cpu() for each in results + inputs if isinstance(each, torch.Tensor)]
+GRADIENTS = (
+    "roots = [each for each in results if each.requires_grad]",
+    'leaves = [each for each in inputs if getattr(each, "requires_grad", False)]',
+    "above = [torch.randn_like(each).sign() for each in roots]",
+    "results += torch.autograd.grad(roots, leaves, above, allow_unused=True)",
+)
+VALUES = "np.concatenate([np.ravel(each.tolist()) for each in tensors])"
+TYPES = 'np.array([f"{each.dtype} {list(each.shape)}" for each in tensors])'
 
 
-compiled = torch.compile(f, {options})
-{history}for got, expected in zip(run(compiled), run(f)):
-    if got.shape != expected.shape or got.dtype != expected.dtype:
-        sys.exit(print("{mark}: got", got.dtype, got.shape, "expected", expected.dtype, expected.shape) or 1)
-    wrong = ~torch.isclose(got.double(), expected.double(), rtol=0, atol={limit:.3g}, equal_nan=True)
-    if wrong.any():
-        print(f"{mark}: {{int(wrong.sum())}} of {{wrong.numel()}} elements differ by more than {limit:.3g}")
-        print("got     ", got[wrong][:4].tolist())
-        print("expected", expected[wrong][:4].tolist())
-        sys.exit(1)
-print("right")
-'''
-GRADIENTS = """    roots = [each for each in results if each.requires_grad]
-    leaves = [each for each in inputs if getattr(each, "requires_grad", False)]
-    results += torch.autograd.grad(roots, leaves, [torch.randn_like(each).sign() for each in roots], allow_unused=True)
-"""
+@dataclass(frozen=True)
+class Inputs:
+    """A graph's arguments as a trial, with the program's own values, and the names of those that need a gradient."""
 
+    trial: Trial
+    own: dict[str, Array]
+    trained: frozenset[str]
 
-def synthetic(args: Sequence[Any]) -> tuple[dict[int, str], list[Any]]:
-    """Source for random values of the same size, and those values. Nothing if a tensor holds indices or flags."""
-    makers, made, draws = {}, list(args), torch.Generator().manual_seed(0)
-    for at, each in enumerate(args):
-        if isinstance(each, torch.Tensor):
-            if not each.is_floating_point() or not each.numel() or not each.isfinite().all():
-                return {}, made
-            low, high = (float(f"{float(end):.2g}") for end in torch.aminmax(each.detach()))
-            makers[at] = f"torch.empty({list(each.shape)}).uniform_({low}, {high})"
-            values = torch.empty(each.shape).uniform_(low, high, generator=draws)
-            made[at] = torch.empty_like(each).detach().copy_(values).requires_grad_(each.requires_grad)
-    return makers, made
+    @staticmethod
+    def of(args: Sequence[Any]) -> Inputs | None:
+        """None if one of them is no tensor or number."""
+        if not all(isinstance(each, torch.Tensor | int | float) for each in args):
+            return None
+        named = {f"x{at}": each for at, each in enumerate(args)}
+        tensors = {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
+        device = next((str(each.device) for each in tensors.values() if not each.is_cpu), HOST)
+        for name, each in tensors.items():
+            shape, is_usual = tuple(each.shape), each.is_contiguous() or Layout.of(each).may_overlap_itself
+            pattern, place = (
+                None if is_usual else (shape, each.stride()),
+                None if str(each.device) == device else str(each.device),
+            )
+            named[name] = Operand(
+                name, shape, dtype_name(each.dtype), name, pattern, device=place, anchor=(0,) * each.ndim
+            )
+        own = {name: read(each.detach()) for name, each in tensors.items()}
+        trained = frozenset(name for name, each in tensors.items() if each.requires_grad)
+        return Inputs(Trial(tuple(named.items()), len(args), device), own, trained)
 
+    def synthetic(self) -> Inputs:
+        """With random values of the same range."""
+        trial = self.trial
+        for each in trial.operands:
+            trial = trial.with_fill(each.memory, values.candidates(each, self.own[each.name], distinct=True)[-1])
+        return replace(self, trial=trial)
 
-def values_file(args: Sequence[Any]) -> bytes:
-    """NumPy has no bfloat16."""
-    tensors = {f"x{at}": each.detach() for at, each in enumerate(args) if isinstance(each, torch.Tensor)}
-    arrays: Any = {name: read(each.float() if each.dtype == torch.bfloat16 else each) for name, each in tensors.items()}
-    np.savez_compressed(file := io.BytesIO(), **arrays)
-    return file.getvalue()
+    def made(self) -> list[Any]:
+        args, _ = source.built(self.trial, self.trial.device, values.own_contents(self.trial, self.own))
+        return [each.requires_grad_() if f"x{at}" in self.trained else each for at, each in enumerate(args)]
 
-
-def _made(at: int, value: Any, makers: dict[int, str]) -> str:
-    if not isinstance(value, torch.Tensor):
-        return f"{value!r} * factor" if type(value) is float else repr(value)
-    source = makers.get(at, f'torch.from_numpy(values["x{at}"])')
-    if value.is_contiguous() or Layout.of(value).may_overlap_itself:
-        source += f".to({str(value.device)!r}, {value.dtype})"
-    else:
-        layout = f"{list(value.shape)}, {value.stride()}, dtype={value.dtype}, device={str(value.device)!r}"
-        source = f"torch.empty_strided({layout}).copy_({source})"
-    return source + ".requires_grad_()" * value.requires_grad
+    def spelled(self) -> str:
+        """Its numbers are multiplied by `factor`."""
+        return ", ".join(
+            f"{name}.requires_grad_()"
+            if name in self.trained
+            else source.literal(each) + " * factor" * (type(each) is float)
+            for name, each in self.trial.arguments
+        )
 
 
 def script_for(
-    graph: GraphModule,
-    args: Sequence[Any],
-    makers: dict[int, str],
-    options: str,
-    history: Sequence[float],
-    backward: bool,
-    error: float,
-) -> str | None:
+    graph: GraphModule, inputs: Inputs, options: str, history: Sequence[float], backward: bool, fault: Problem
+) -> Script | None:
     """None for a graph that refers to more than PyTorch's functions."""
-    code = graph.graph.python_code("self")
+    code, trial = graph.graph.python_code("self"), inputs.trial
     function = re.sub(r";  \w+( = \w+)* = None$", "", code.src.strip(), flags=re.MULTILINE)
     function = re.sub(r"def forward\(self,? ?", "def f(", function)
     foreign = [name for name in code.globals.keys() - {"torch", "math", "inf", "nan", "device"} if name in function]
-    if foreign or "self." in function or not all(isinstance(each, torch.Tensor | int | float) for each in args):
+    if foreign or "self." in function:
         return None
-    needs_values = not makers and any(isinstance(each, torch.Tensor) for each in args)
-    loading = ['values = np.load(Path(__file__).with_suffix(".npz"))'] * needs_values
-    return SCRIPT.format(
-        imports="from pathlib import Path\n\nimport numpy as np" * needs_values,
-        settings="".join(f"\n{line}" for line in [*compiler.changed_settings(), *loading]) + "\n",
-        function=function,
-        inputs="\n".join(f"    x{at} = {_made(at, each, makers)}" for at, each in enumerate(args)),
-        names=", ".join(f"x{at}" for at in range(len(args))),
-        gradients=GRADIENTS * backward,
-        options=options,
-        history="".join(f"run(compiled, {factor})\n" for factor in history),
-        limit=error / 4,
-        mark=FAULT_MARK,
+    is_of_types, error = fault.kind is Kind.WRONG_METADATA, fault.example.error if fault.example else None
+    body = (
+        "torch.manual_seed(0)",
+        f"inputs = [{inputs.spelled()}]",
+        "results = [*function(*inputs)]",
+        *GRADIENTS * backward,
+        "tensors = [each for each in results + inputs if isinstance(each, torch.Tensor)]",
+        f"return {TYPES if is_of_types else VALUES}",
     )
+    expected = (
+        *(f'run("{trial.device}", factor={factor})' for factor in history),
+        f'expected = run("{trial.device}", f)',
+    )
+    wrong = UNEQUAL if is_of_types else CLOSE.format(f"{(error or 0.0) / 4:.3g}")
+    check = Check(body, wrong, expected, ", function=compiled, factor=1")
+    lines = [*function.splitlines(), "", f"compiled = torch.compile(f, {options})", ""]
+    lines += repro.testing(source.building(trial), check, "", trial.device)
+    imports = [
+        "import torch",
+        "import torch._inductor.config",
+        "import math",
+        "from math import inf, nan",
+        "from torch import device",
+    ]
+    title = "torch.compile gives another result than eager PyTorch"
+    return repro.script(title, imports, compiler.changed_settings(), lines, values.own_contents(trial, inputs.own))

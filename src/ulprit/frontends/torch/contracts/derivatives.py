@@ -15,13 +15,14 @@ from ulprit.containment.quiet import Silenced
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.calls.snapshots import Snapshot
-from ulprit.frontends.torch.graphs.fallback import in_float64, registered_reference
+from ulprit.frontends.torch.graphs.fallback import in_float64
+from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, read, tensors_in, to_tensor
-from ulprit.judging.bounds.case import Judge
 from ulprit.judging.derivative import FINEST_STEP, SMOOTH, Arrays, Differentiable, tamed, without_ties, wrong_derivative
+from ulprit.judging.judge import Judge
 from ulprit.numerics.formats import Array, format_of, is_float, widen
 from ulprit.verdicts import Problem, Verdict, Word
 
@@ -169,7 +170,7 @@ def _has_a_faulty_kernel(work: Callable[[], object]) -> bool:
         result = op(*args, **kwargs)
         with suppress(NoJudgement):
             observation.finish(result)
-            verdicts.update(judge(call, schema.rule).verdict for call in observation.calls())
+            verdicts.update(judge.of_call(call, schema.rule).verdict for call in observation.calls())
         return result
 
     with hooks.Mode(judged).pushed():

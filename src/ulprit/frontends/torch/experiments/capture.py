@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ulprit.diagnosis.experiments import Misfit, Subject
-from ulprit.diagnosis.trial import DeviceName, Operand, Shape, Trial, TypeName, row_major
+from ulprit.diagnosis.trial import DeviceName, Operand, Trial, TypeName, anchor_of, row_major, with_limits
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.calls.snapshots import ALIGNMENT, GUARD_ELEMENTS, LONGEST_WATCHED_RUN, Snapshot
@@ -36,7 +35,7 @@ def capture(observation: Observation, problem: Problem, device: torch.device, se
     names = [*schema.positional[: observation.passed[0]], *observation.passed[1]]
     capturing = _Capturing(observation, str(device), problem, misfit)
     arguments = tuple((name, capturing.described(name, observation.before[name])) for name in names)
-    trial = _with_limits(_rebased(Trial(arguments, observation.passed[0], str(device))), capturing.values)
+    trial = with_limits(_rebased(Trial(arguments, observation.passed[0], str(device))), capturing.values)
     is_derivative = problem.kind is Kind.WRONG_GRADIENT
     rule = schema.rule
     witness = rule and rule.witness
@@ -119,21 +118,11 @@ class _Capturing:
             device=None if str(tensor.device) == self._device else str(tensor.device),
             is_conjugate=tensor.is_conj(),
             is_written=is_written,
-            anchor=_anchor(layout.shape, *self._worst),
+            anchor=anchor_of(layout.shape, *self._worst),
         )
         self._seen.append((snapshot, operand))
         self.values[name] = snapshot.values
         return operand
-
-
-def _anchor(shape: Shape, output: Shape, worst: Shape) -> Shape:
-    """The worst element's index along the axes that an input has in common with the output."""
-
-    def along(axis: int) -> int:
-        aligned = (at for at in (axis + len(output) - len(shape), axis) if 0 <= at < len(output))
-        return next((worst[at] for at in aligned if output[at] == shape[axis]), 0)
-
-    return tuple(map(along, range(len(shape))))
 
 
 def _rebased(trial: Trial) -> Trial:
@@ -144,19 +133,6 @@ def _rebased(trial: Trial) -> Trial:
         return replace(leaf, offset=leaf.offset - start // ALIGNMENT * ALIGNMENT) if start > LARGEST_OFFSET else leaf
 
     return trial.mapped(rebase)
-
-
-def _with_limits(trial: Trial, values: dict[str, Array]) -> Trial:
-    """An index is taken to point into the smallest dimension of another argument that is long enough."""
-    for operand in trial.operands:
-        own = values[operand.name]
-        if not operand.is_index or not own.size or own.min() < 0:
-            continue
-        sizes = [size for each in trial.operands if not each.is_index for size in each.shape]
-        sizes += [value for _, value in trial.arguments if type(value) is int]
-        limit = min((size for size in sizes if size > np.max(own)), default=None)
-        trial = trial.with_view(operand, limit=limit)
-    return trial
 
 
 def _plain(default: Any) -> Any:

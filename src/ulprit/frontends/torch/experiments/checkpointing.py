@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import torch
 
+from ulprit.diagnosis.repro import CLOSE, Check
 from ulprit.diagnosis.trial import Trial
 from ulprit.diagnosis.values import NORMAL
 from ulprit.frontends.torch.experiments import source
-from ulprit.frontends.torch.experiments.checks import CLOSE, Check
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 
 

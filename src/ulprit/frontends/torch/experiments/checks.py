@@ -5,37 +5,26 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
-from ulprit.diagnosis.experiments import Misfit, Subject
-from ulprit.diagnosis.trial import HOST, Operand, Trial
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Misfit, Subject
+from ulprit.diagnosis.repro import CLOSE, UNEQUAL, Baseline, Check, value_checks
+from ulprit.diagnosis.trial import Operand, Trial
 from ulprit.frontends.torch.contracts.derivatives import DOMAINS, Direction
 from ulprit.frontends.torch.experiments.capture import has_opaque_buffer
 from ulprit.frontends.torch.experiments.runner import direction_of
-from ulprit.frontends.torch.experiments.source import literal, memory_variable, reference, variable
+from ulprit.frontends.torch.experiments.source import memory_variable, reference, variable
 from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.numerics.formats import format_of
 from ulprit.verdicts import Kind, Problem
 
-CLOSE = "~np.isclose(got, expected, rtol=0, atol={}, equal_nan=True)"
-UNEQUAL = "got != expected"
+WITH_PRECISION = ", precision=None"
 LARGEST_JACOBIAN = 4096  # input elements
 # Their vectors are defined up to a sign or a phase.
 UP_TO_SIGN = frozenset({"_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr", "geqrf"})
 STATISTICS = ("{}.mean()", "{}.std()", "{}.max()", "{}.min()", "np.float64(np.unique({}).size)")
-
-
-@dataclass(frozen=True)
-class Check:
-    """`body` follows the operands in `run(device)`, with CALL for the op. With no `expected`, it returns that too."""
-
-    body: tuple[str, ...]
-    wrong: str
-    expected: tuple[str, ...] = ()
-    with_precision: bool = False
 
 
 def _array(tensor: str) -> str:
@@ -59,7 +48,7 @@ def checks(schema: Schema, subject: Subject, problem: Problem, trial: Trial, mis
     elif problem.kind is Kind.WRONG_METADATA:
         for output in _outputs(schema, trial, None):
             body = "result = CALL", f'return np.array(f"{{{output}.dtype}} {{list({output}.shape)}}")'
-            yield Check(body, UNEQUAL, ('expected = run("cpu")',))
+            yield Check.against_the_host(body, UNEQUAL)
     elif subject.is_random:
         yield from _statistics(schema, trial)
     elif misfit.is_property:
@@ -87,18 +76,13 @@ def _outputs(schema: Schema, trial: Trial, name: str | None) -> Iterator[str]:
 
 
 def _values(schema: Schema, trial: Trial, misfit: Misfit) -> Iterator[Check]:
+    precision = _precision(trial)
+    wider = [Baseline((f'expected = run("cpu", {precision})',), WITH_PRECISION)] if precision else []
     for output in _outputs(schema, trial, misfit.output):
-        got = _array(output) if schema.returns_tensors else "np.array(result)"
-        whole = "result = CALL", f"return {got}"
-        # Two kernels may each use the whole allowance.
-        if trial.device != HOST and misfit.error > 4 * misfit.largest_allowance:
-            yield Check(whole, _wrong(misfit, 2 * misfit.largest_allowance), ('expected = run("cpu")',))
-        if misfit.error > 2 * misfit.largest_allowance and (precision := _precision(trial)):
-            expected = (f'expected = run("cpu", {precision})',)
-            yield Check(whole, _wrong(misfit, misfit.largest_allowance), expected, with_precision=True)
-        element = f"[{', '.join(map(str, misfit.index))}]" * bool(misfit.index)
-        expected = (f"expected = np.array({literal(misfit.expected)})  # by the op's definition, in float64",)
-        yield Check(("result = CALL", f"return {got}{element}"), _wrong(misfit, misfit.allowance), expected)
+        # A list of millions of elements is slow.
+        is_large = trial.elements > CHEAP_ELEMENTS and "complex" not in str(trial.dtype)
+        got = f"{output}.cpu().double().numpy()" if is_large else _array(output)
+        yield from value_checks(got if schema.returns_tensors else "np.array(result)", trial, misfit, wider)
 
 
 def _precision(trial: Trial) -> str | None:
@@ -109,15 +93,6 @@ def _precision(trial: Trial) -> str | None:
         if len(types) == 1 and trial.widened() != trial and not has_opaque_buffer(trial)
         else None
     )
-
-
-def _wrong(misfit: Misfit, allowance: float) -> str:
-    """The limit lies midway, on a log scale, between what rounding explains and what the fault gives."""
-    if isinstance(misfit.expected, int) and not allowance:
-        return UNEQUAL
-    limit = math.sqrt(allowance * min(misfit.error, 1e6 * allowance))
-    rounded = next(text for digits in range(1, 18) if allowance <= float(text := f"{limit:.{digits}g}") <= 1.2 * limit)
-    return f"{CLOSE.format(rounded)}  # {f'rounding explains {allowance:.1g}' if allowance else 'it has to be exact'}"
 
 
 def _unchanged(tensor: str, *steps: str) -> Check:
@@ -147,7 +122,13 @@ def _against_float64(schema: Schema, trial: Trial) -> Iterator[Check]:
         for output in _outputs(schema, trial, None):
             got = f"abs({_array(output)})  # signs are free" if schema.base in UP_TO_SIGN else _array(output)
             limit = f"1e-{digits} * abs(np.nan_to_num(expected)).max()" if own else 0
-            yield Check(("result = CALL", f"return {got}"), CLOSE.format(limit), expected, bool(precision))
+            yield Check(
+                ("result = CALL", f"return {got}"),
+                CLOSE.format(limit),
+                expected,
+                WITH_PRECISION * bool(precision),
+                not precision,
+            )
 
 
 def _statistics(schema: Schema, trial: Trial) -> Iterator[Check]:
@@ -157,7 +138,12 @@ def _statistics(schema: Schema, trial: Trial) -> Iterator[Check]:
     if len(schema.returns) == 2:  # dropout and its mask
         statistics.append(f"np.mean(({_array('result[0]')} != 0) == {_array('result[1]')})")
     for statistic in statistics:
-        yield Check(("result = CALL", f"return {statistic}"), CLOSE.format("10 * np.std(sound) + 1e-6"), expected)
+        yield Check(
+            ("result = CALL", f"return {statistic}"),
+            CLOSE.format("10 * np.std(sound) + 1e-6"),
+            expected,
+            trusts_the_host=True,
+        )
 
 
 def _derivatives(schema: Schema, problem: Problem, trial: Trial) -> Iterator[Check]:

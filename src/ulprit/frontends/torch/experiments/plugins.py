@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import entry_points
-from pathlib import Path
 
 import torch
 
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.report.source_lines import Owner, owner_of
 
 
 def plugin_imports(device: torch.device, op: str, asked: Sequence[str]) -> list[str]:
@@ -32,13 +29,3 @@ def plugin_imports(device: torch.device, op: str, asked: Sequence[str]) -> list[
             names.append(name)
     usable = (name for name in names if not name.startswith("__") and all(map(str.isidentifier, name.split("."))))
     return list(dict.fromkeys(usable))
-
-
-def search_path(imports: Sequence[str], root: Path) -> list[str]:
-    """The folders of those that are the user's own files, and not installed."""
-    folders = []
-    for name in imports:
-        file = getattr(sys.modules.get(name.partition(".")[0]), "__file__", None)
-        if file is not None and owner_of(file) is Owner.USER:
-            folders.append(os.path.relpath(Path(file).resolve().parents[Path(file).stem == "__init__"], root))
-    return list(dict.fromkeys(folders))

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import keyword
-import math
 import re
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+import torch
+
 from ulprit.diagnosis import values
+from ulprit.diagnosis.repro import number
 from ulprit.diagnosis.trial import DeviceName, Operand, Trial, TypeName
 from ulprit.frontends.torch.experiments.capture import Constant
+from ulprit.numerics.formats import Array
 
 _TAKEN = frozenset({"data", "device", "precision", "result", "before", "rng", "np", "torch", "function", "steps"})
 
@@ -44,8 +49,7 @@ def building(trial: Trial, with_precision: bool = False) -> list[str]:
             twin = next((other for other in members[:position] if other.is_twin_of(each)), None)
             view = f"{variable(twin.name)}  # the same tensor" if twin else made + _view(each, is_one_view)
             lines.append(f"{variable(each.name)} = {view}")
-    draws = any(re.search(r"\brng\.", line) for line in lines)
-    return [f"rng = np.random.RandomState({trial.seed})"] * draws + lines
+    return values.seeding(trial, lines)
 
 
 def _made(members: list[Operand], with_precision: bool, key: str | None = None) -> str:
@@ -108,13 +112,23 @@ def literal(value: Any) -> str:
         return value.name
     if isinstance(value, DeviceName):
         return "torch.device(device)" if value.name is None else f"torch.device({_text(value.name)})"
-    if isinstance(value, complex):
-        return f"complex({literal(value.real)}, {literal(value.imag)})"
-    if isinstance(value, float) and not math.isfinite(value):
-        return repr(value).replace("inf", "np.inf").replace("nan", "np.nan")
-    return _text(value) if isinstance(value, str) else repr(value)
+    return _text(value) if isinstance(value, str) else number(value)
 
 
 def _text(value: str) -> str:
     """A string literal, whatever the string holds."""
     return f'"{value}"' if re.fullmatch(r"[\w:\[\]. -]*", value, re.ASCII) else ascii(value)
+
+
+@lru_cache(maxsize=16)
+def _builder(trial: Trial) -> Callable[[str, Mapping[str, Array]], tuple[list[Any], dict[str, Any]]]:
+    args, keywords = arguments(trial)
+    named = ", ".join(f"{name!r}: {code}" for name, code in keywords.items())
+    body = [*building(trial), f"return [{', '.join(args)}], {{{named}}}"]
+    names: dict[str, Any] = {"np": np, "torch": torch}
+    exec("\n    ".join(["def build(device, data):", *body]), names)
+    return names["build"]  # type: ignore[no-any-return]
+
+
+def built(trial: Trial, device: str, data: Mapping[str, Array]) -> tuple[list[Any], dict[str, Any]]:
+    return _builder(trial)(device, data)

@@ -5,17 +5,25 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.graphs.fallback import registered_reference
+from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.runtime.tensors import Layout, map_tensors, require_plain, storage_length, tensors_in
+from ulprit.frontends.torch.runtime.tensors import (
+    map_tensors,
+    numpy_dtype,
+    require_plain,
+    storage_length,
+    tensors_in,
+    wide_type,
+)
+from ulprit.judging.graph import Value, View
 from ulprit.verdicts import Kind
 
 COUNTING = frozenset({"add", "sub", "clone", "_foreach_add", "_foreach_sub"})
@@ -25,37 +33,27 @@ class WritesBorrowedError(Exception):
     """The function is about to write a tensor of the program's."""
 
 
-@dataclass(frozen=True)
-class Place:
-    """A tensor, as a view into a numbered storage. Views then need no step of their own."""
-
-    storage: int
-    layout: Layout
-    dtype: torch.dtype
-    is_conj: bool
-    is_neg: bool
-
-
 @dataclass
-class Step:
+class Entry:
+    """One op of the tape, with a value in place of each tensor."""
+
     op: Op
-    args: Any
+    args: list[Any]
     kwargs: dict[str, Any]
     result: Any
-    outputs: dict[str, Place]
-    drawn: dict[str, torch.Tensor] = field(default_factory=dict)  # random numbers, which every playback reuses
+    drawn: dict[str, torch.Tensor]  # random numbers, which every evaluation reuses
 
 
 class Tape:
-    """`borrowed` are the storages that the function must not write."""
+    """`borrowed` are the storages that the function must not write. With `stays_wide`, its casts go to float64."""
 
-    def __init__(self, borrowed: Collection[int] = ()) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, borrowed: Collection[int] = (), stays_wide: bool = False) -> None:
+        self.entries: list[Entry] = []
         self.constants: dict[int, torch.Tensor] = {}  # storages from outside, as they were
         self.sizes: dict[int, tuple[int, torch.dtype]] = {}  # in bytes, with the dtype that each was first seen in
         self.draws: list[torch.Tensor] = []
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._borrowed = borrowed
+        self._borrowed, self._stays_wide = borrowed, stays_wide
         self._copied: set[int] = set()
         self._computed: set[int] = set()  # storages that come from more than counting
         self._mode = hooks.Mode(self._record)
@@ -65,7 +63,8 @@ class Tape:
         with hooks.observed_only_by(self._mode):
             yield
 
-    def place(self, tensor: torch.Tensor, is_new: bool = False) -> Place:
+    def value(self, tensor: torch.Tensor, is_new: bool = False) -> Value:
+        """A view into a numbered storage. Views then need no entry of their own."""
         require_plain(tensor)
         storage = tensor.untyped_storage()
         if (number := self._numbers.get(storage)) is None:
@@ -73,13 +72,16 @@ class Tape:
             if not is_new and not hooks.has_no_memory(tensor):
                 self.constants[number] = tensor.detach().as_strided((storage_length(tensor),), (1,), 0)
         self.sizes[number] = storage.nbytes(), self.sizes.get(number, (0, tensor.dtype))[1]
-        return Place(number, Layout.of(tensor), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+        view = View(tensor.stride(), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg())
+        return Value(number, tuple(tensor.shape), numpy_dtype(tensor.dtype), view)
 
     def _record(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not hooks.is_operator(op):
             raise NoJudgement(f"it uses the higher-order operator {op.name()}", Kind.NOT_OBSERVABLE)
         if types and hooks.handles_dispatch(types):
             return NotImplemented
+        if self._stays_wide and isinstance(kwargs.get("dtype"), torch.dtype):
+            kwargs = {**kwargs, "dtype": wide_type(kwargs["dtype"])}
         schema, tensors = describe_op(op), list(tensors_in([args, kwargs]))
         if hooks.is_composite(op, tensors[0].device.type if tensors else "cpu"):
             with self._mode.pushed():
@@ -99,15 +101,14 @@ class Tape:
         if draws and "dropout_p" in arguments:
             raise NoJudgement("its fused attention draws a dropout mask that cannot be seen", Kind.NOT_OBSERVABLE)
         self.draws += [each.clone() for each in list(tensors_in(result))[-1:]] if draws else []
-        placed = map_tensors(lambda each: self.place(each, is_new=True), result)
+        placed = map_tensors(lambda each: self.value(each, is_new=True), result)
         if schema.computes:
             named = schema.output_tensors(arguments, result)
-            outputs = {name: self.place(each) for name, each in named.items()}
             drawn = {name: each.clone() for name, each in named.items()} if draws else {}
-            placed_args, placed_kwargs = map_tensors(self.place, [args, kwargs])
-            self.steps.append(Step(op, placed_args, placed_kwargs, placed, outputs, drawn))
+            placed_args, placed_kwargs = map_tensors(self.value, [args, kwargs])
+            self.entries.append(Entry(op, placed_args, placed_kwargs, placed, drawn))
             if tensors and not (schema.base in COUNTING and all(map(self.may_be_a_count, tensors))):
-                self._computed.update(each.storage for each in outputs.values())
+                self._computed.update(self.value(each).buffer for each in named.values())
         return result
 
     def may_be_a_count(self, tensor: torch.Tensor) -> bool:
@@ -116,8 +117,8 @@ class Tape:
 
     def _before(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            self.place(tensor)
-        for number in {self.place(each).storage for each in written} & self.constants.keys() - self._copied:
+            self.value(tensor)
+        for number in {self.value(each).buffer for each in written} & self.constants.keys() - self._copied:
             self.constants[number] = self.constants[number].clone()
             self._copied.add(number)
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import _thread
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
@@ -18,8 +16,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulprit.containment import signals
-from ulprit.containment.quiet import Silenced
 from ulprit.containment.stack import Headroom
+from ulprit.containment.threads import in_new_thread
 from ulprit.frontends.torch.runtime.transparency import calls, constructors, keys, paths
 from ulprit.session.blind_spots import once_imported
 
@@ -184,22 +182,9 @@ def observed_only_by(mode: Mode) -> Iterator[None]:
 
 
 def in_clean_thread(work: Callable[[], Result]) -> Result:
-    """Run with autograd as it is by default: inside a mode it is off, and the program's hooks would apply.
-
-    The thread is not one of `threading`'s, so no mode is pushed in it and the program cannot list it.
-    """
-    outcome: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            with Silenced():
-                result = calls.call_with_own_warnings(work, (), {})
-            outcome.set_result(result)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    _thread.start_new_thread(run, ())
-    return outcome.result()
+    """Run with autograd as it is by default: inside a mode it is off, and the program's hooks would apply."""
+    result: Result = in_new_thread(lambda: calls.call_with_own_warnings(work, (), {}))
+    return result
 
 
 def is_autocasting() -> bool:

@@ -13,18 +13,16 @@ import torch
 
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.report.source_lines import Owner, owner_of
+from ulprit.session.event import Site
 
 REMEMBERED_NODES = 200_000  # more than one training step records
 
 
 @dataclass(frozen=True)
-class Site:
+class OpSite(Site):
     """Cheap to make for every op. It holds no frame and keeps no module alive."""
 
-    line: tuple[str, int] = ("<unknown>", 0)
-    library_line: tuple[str, int] | None = None
     modules: tuple[weakref.ref[torch.nn.Module], ...] = ()  # the innermost first
-    backward_of: str | None = None
     in_gradient_transform: bool = False
 
     def module_path(self) -> str | None:
@@ -43,8 +41,8 @@ _PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[tor
 )
 
 
-def calling_site() -> Site:
-    """The innermost line of the user's own code, or of a library when the program is an installed one."""
+def calling_site() -> OpSite:
+    """As `Site.here`, with the modules and transforms that are running."""
     user, library, modules, transformed = None, None, [], False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -60,7 +58,7 @@ def calling_site() -> Site:
             elif owner is Owner.LIBRARY and library is None:
                 library = code.co_filename, frame.f_lineno or 0
         frame = frame.f_back
-    return Site(user or library or Site.line, library if user else None, tuple(modules), None, transformed)
+    return OpSite(user or library or OpSite.line, library if user else None, None, tuple(modules), transformed)
 
 
 def is_building_a_module() -> bool:
@@ -73,9 +71,9 @@ class Sites:
 
     def __init__(self) -> None:
         # Each thread numbers its autograd nodes from zero, and backward may run in yet another thread.
-        self._forward: dict[int, dict[int, Site]] = {}
+        self._forward: dict[int, dict[int, OpSite]] = {}
 
-    def locate(self, builds_graph: bool) -> Site:
+    def locate(self, builds_graph: bool) -> OpSite:
         site, node = calling_site(), hooks.running_node()
         # A module that runs during backward is a checkpoint being recomputed, and has a line of its own.
         if node is not None and not (site.modules and torch.is_grad_enabled()):
@@ -88,6 +86,6 @@ class Sites:
                 self._forward = dict(list(self._forward.items())[REMEMBERED_NODES // 2 :])
         return site
 
-    def _forward_site(self, number: int) -> Site | None:
+    def _forward_site(self, number: int) -> OpSite | None:
         threads = self._forward.get(number, {})
         return threads.get(threading.get_ident()) or next(reversed(threads.values()), None)

@@ -195,3 +195,7 @@ def describe(tensor: torch.Tensor) -> str:
         return f"nested {dtype_name(tensor.dtype)}"
     unusual = tensor.layout is torch.strided and not tensor.is_contiguous()
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{f' strides {tensor.stride()}' if unusual else ''}"
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype

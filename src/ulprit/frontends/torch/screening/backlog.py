@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ulprit.containment import clock
-from ulprit.frontends.torch.calls.recorder import Event
+from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.screening.readings import fetch
 from ulprit.frontends.torch.screening.screen import Screen
@@ -18,13 +18,13 @@ LONGEST_SECONDS = 1.0
 
 class Backlog:
     def __init__(self) -> None:
-        self._waiting: list[tuple[Screen, Event]] = []
+        self._waiting: list[tuple[Screen, OpEvent]] = []
         self._bytes, self._since = 0, 0.0
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, screen: Screen, event: Event) -> None:
+    def add(self, screen: Screen, event: OpEvent) -> None:
         self._since = self._since if self._waiting else clock.monotonic()
         self._waiting.append((screen, event))
         self._bytes += screen.bytes_held
@@ -38,7 +38,7 @@ class Backlog:
     def can_be_read(self) -> bool:
         return not any(map(devices.is_capturing, {event.device for _, event in self._waiting}))
 
-    def take(self) -> list[tuple[Screen, Event]]:
+    def take(self) -> list[tuple[Screen, OpEvent]]:
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         return waiting
 

@@ -17,7 +17,6 @@ import torch
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.calls.recorder import Recorder
 from ulprit.frontends.torch.calls.snapshots import Snapshot
 from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS, Shadow, Shadows, has_memory
 from ulprit.frontends.torch.contracts.unwritten.suspects import Outcome, Outcomes, Suspect
@@ -29,6 +28,7 @@ from ulprit.numerics.bits import bits_of
 from ulprit.numerics.formats import Array, format_of, widen
 from ulprit.rules.call import Call, Output
 from ulprit.rules.rule import Property
+from ulprit.session.session import Session
 from ulprit.verdicts import Kind, Problem, Verdict
 
 # Tiny, so that a program that was lucky with fresh zero pages stays lucky. bfloat16 holds it exactly.
@@ -98,8 +98,8 @@ class UnwrittenMemory:
         if views:
             self._outcomes[views[0][0]].is_final = any(shadow.flags_of(each).any() for shadow, each in views)
 
-    def conclude(self, recorder: Recorder) -> None:
-        self._outcomes.conclude(recorder)
+    def conclude(self, session: Session) -> None:
+        self._outcomes.conclude(session)
 
     def follow(self, observation: Observation, result: Any) -> Suspect | None:
         """Keeps track of an op that has run. Returns a new suspect if it has computed with unwritten memory."""

@@ -7,30 +7,30 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ulprit.frontends.torch.calls.recorder import Recorder
 from ulprit.frontends.torch.contracts.unwritten.shadows import Shadow
 from ulprit.report.findings import Finding
+from ulprit.session.session import Session
 from ulprit.verdicts import Kind, Problem, Verdict
 
 
 @dataclass(eq=False)
 class Suspect:
     problem: Problem
-    findings: list[tuple[Recorder, Finding]] = field(default_factory=list)
+    findings: list[tuple[Session, Finding]] = field(default_factory=list)
     is_confirmed: bool = False
 
-    def confirm(self, only: Recorder | None = None) -> None:
+    def confirm(self, only: Session | None = None) -> None:
         self.is_confirmed = only is None
         due = [each for each in self.findings if only in (None, each[0])]
         self.findings = [each for each in self.findings if only not in (None, each[0])]
-        for recorder, finding in due:
-            recorder.record_finding(finding)
+        for session, finding in due:
+            session.record_finding(finding)
 
-    def leave_open(self, why: str, only: Recorder | None = None) -> None:
+    def leave_open(self, why: str, only: Session | None = None) -> None:
         summary = f"{self.problem.summary}. Whether that matters is not known: {why}"
-        for recorder, finding in (each for each in self.findings if only in (None, each[0])):
+        for session, finding in (each for each in self.findings if only in (None, each[0])):
             doubt = replace(finding, verdict=Verdict.UNCHECKED, kind=Kind.INCONCLUSIVE, summary=summary, diagnosis=None)
-            recorder.record_finding(replace(doubt, evidence=[], triggers=[]))
+            session.record_finding(replace(doubt, evidence=[], triggers=[]))
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Outcome:
     shadow: Shadow
     is_final: bool = True
 
-    def conclude(self, only: Recorder | None = None) -> None:
+    def conclude(self, only: Session | None = None) -> None:
         if self.is_final and self.shadow.flags.any():
             self.suspect.confirm(only)
 
@@ -64,11 +64,11 @@ class Outcomes:
     def _end(self, shadow: Shadow) -> None:
         self._outcomes.pop(shadow).conclude()
 
-    def conclude(self, recorder: Recorder) -> None:
+    def conclude(self, session: Session) -> None:
         """At the end of its check, for the storages that still live."""
         outcomes = [each for each in list(self._outcomes.values()) if each.shadow.flags.any()]
         for outcome in outcomes:
-            outcome.conclude(recorder)
+            outcome.conclude(session)
         for suspect in {each.suspect for each in outcomes}:
-            suspect.leave_open("later ops have left those elements out, but the program still has them", recorder)
-            suspect.findings = [each for each in suspect.findings if each[0] is not recorder]
+            suspect.leave_open("later ops have left those elements out, but the program still has them", session)
+            suspect.findings = [each for each in suspect.findings if each[0] is not session]

@@ -19,8 +19,8 @@ import torch
 from ulprit.containment.quiet import Silenced
 
 _C: Any = torch._C
-# These record a graph instead of running ops, and their tensors have no addressable memory.
 _HOOKS = __name__.rsplit(".", 2)[0]  # the package that has our own handler
+# These record a graph instead of running ops, and their tensors have no addressable memory.
 LAZY_DEVICES = frozenset({"xla", "lazy"})
 
 
@@ -79,10 +79,7 @@ def _as_at_entry(excluded: Any, keys: Any) -> Any:
 def _is_another_handler(frame: FrameType | None) -> bool:
     """Below the program's own mode or subclass those layers are off anyway, and a bug may depend on that."""
     while frame is not None:
-        if (
-            frame.f_code.co_name == "__torch_dispatch__"
-            and frame.f_globals.get("__package__") != "ulprit.frontends.torch"
-        ):
+        if frame.f_code.co_name == "__torch_dispatch__" and frame.f_globals.get("__package__") != _HOOKS:
             return True
         frame = frame.f_back
     return False

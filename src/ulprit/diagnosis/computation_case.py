@@ -1,0 +1,197 @@
+"""Experiments on any `Computation`: its fewest ops, and then trials of those on other inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulprit.containment import clock
+from ulprit.diagnosis import values
+from ulprit.diagnosis.case import Case, Explanation, TrialCase
+from ulprit.diagnosis.computation import Computation, Source
+from ulprit.diagnosis.experiments import Misfit, Subject
+from ulprit.diagnosis.repro import Author, Check, value_checks
+from ulprit.diagnosis.runner import KnownResults, Runner, Sandboxed
+from ulprit.diagnosis.shrink import fewest
+from ulprit.diagnosis.trial import HOST, Operand, Trial, anchor_of, with_limits
+from ulprit.errors import NoJudgement
+from ulprit.judging.graph import Op
+from ulprit.judging.judge import Judge, sole_node
+from ulprit.numerics.formats import Array
+from ulprit.processes.sandbox import Fork, Fresh, holds_a_driver
+from ulprit.report.findings import GraphOp
+from ulprit.report.source_lines import where
+from ulprit.rules.call import result_names
+from ulprit.settings import Response
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+
+FEWEST_SHARE = 0.4  # of the budget, a choice
+MOST_LISTED = 50  # ops, a choice: what a reader can use
+
+
+@dataclass
+class Failure(Case):
+    """`seconds` is what the call and its check took."""
+
+    computation: Computation
+    inputs: Sequence[Array]
+    device: str
+    problem: Problem
+    seconds: float
+    unwatched: Callable[[], AbstractContextManager[Any]]
+    environment: dict[str, Any]
+    _statements: list[GraphOp] | None = None
+
+    def explained(self, response: Response, root: Path, may_crash: bool) -> Explanation:
+        start, notes = clock.monotonic(), []
+        with self.unwatched():
+            if self._statements is None and not self._cut_down(root, start + FEWEST_SHARE * response.seconds):
+                notes.append(f"fewer ops may show it; {response.advice}")
+            case = _Trials(self)
+        found = case.explained(
+            replace(response, seconds=max(0.0, response.seconds - round(clock.monotonic() - start))), root, may_crash
+        )
+        self.left_sizes_out, diagnosis = case.left_sizes_out, found.diagnosis
+        diagnosis = replace(diagnosis, notes=diagnosis.notes + notes, seconds=round(clock.monotonic() - start, 2))
+        return replace(found, diagnosis=diagnosis, graph=self._statements or [])
+
+    def _cut_down(self, root: Path, deadline: float) -> bool:
+        """To the fewest ops that show the fault. Says whether it got to the end."""
+        whole, inputs, statements = self.computation, self.inputs, self.computation.statements(self.inputs)
+        kept, is_fewest = list(range(len(statements))), True
+        self.computation, self.inputs = whole.part(kept, inputs)
+
+        def fails(chosen: list[int]) -> bool:
+            started, (part, own) = clock.monotonic(), whole.part(chosen, inputs)
+            with suppress(NoJudgement):
+                for problem in (
+                    Judge().of_graph(part.ran(own, part.run(own, self.device), self.device)).judgement.problems
+                ):
+                    if problem.is_a_fault and problem.verdict is self.problem.verdict:
+                        self.computation, self.inputs, self.problem = part, own, problem
+                        self.seconds = clock.monotonic() - started
+                        return True
+            return False
+
+        if len(kept) > 1:
+            kept, is_fewest = fewest(kept, fails, deadline) if fails(kept) else (kept, True)
+        listed = [statements[at] for at in kept[:MOST_LISTED] if len(statements) > 1]
+        self._statements = [GraphOp(each.op, each.line and where(each.line, root)) for each in listed]
+        return is_fewest
+
+
+class _Trials(TrialCase):
+    def __init__(self, failure: Failure) -> None:
+        self._failure, computation = failure, failure.computation
+        super().__init__(
+            computation.name, _Runner(computation, _subject(failure), failure.problem), computation.variables
+        )
+
+    def harnesses(self, fork: Fork, fresh: Fresh, may_crash: bool, deadline: float) -> Iterator[Sandboxed]:
+        child = fork if self._failure.computation.survives_a_fork and not holds_a_driver() else fresh
+        if not may_crash and child.call(deadline, "is_ready"):
+            yield Sandboxed(self.runner, child, child)
+        fresh.close()
+        yield Sandboxed(self.runner, None, None)
+
+    def author(self, harness: Sandboxed, plugins: list[str], deadline: float) -> Author:
+        return _Author(harness, self.op, plugins, deadline, self._failure.computation)
+
+    def undisturbed(self) -> AbstractContextManager[Any]:
+        return self._failure.unwatched()
+
+    def environment(self) -> dict[str, Any]:
+        return self._failure.environment
+
+
+def _subject(failure: Failure) -> Subject:
+    problem, measure = failure.problem, failure.problem.measure
+    misfit = Misfit.without_measure() if measure is None else Misfit.of(measure)
+    arrays, worst = {f"x{at}": each for at, each in enumerate(failure.inputs)}, () if measure is None else measure.shape
+    operands = [
+        (name, Operand(name, each.shape, each.dtype.name, name, anchor=anchor_of(each.shape, worst, misfit.index)))
+        for name, each in arrays.items()
+    ]
+    graph = failure.computation.graph(failure.inputs)
+    rule = node.op.rule if (node := sole_node(graph)) is not None and isinstance(node.op, Op) else None
+    summed = (
+        [node.args[at] for at in rule.witness.factors if at < len(node.args)] if node and rule and rule.witness else []
+    )
+    device = HOST if failure.device.partition(":")[0] == HOST else failure.device
+    return Subject(
+        with_limits(Trial(tuple(operands), len(operands), device), arrays),
+        arrays,
+        failure.seconds,
+        None if problem.is_on_witness else misfit,
+        factors=[name for name, each in zip(arrays, graph.inputs, strict=True) if each in summed],
+        settings=failure.computation.settings,
+        is_wrong_result=problem.kind is Kind.WRONG_RESULT,
+        is_elementwise=bool(rule and rule.elementwise),
+        is_imprecise=problem.verdict is Verdict.IMPRECISE,
+        has_strides=False,
+        defines_every_call=True,
+    )
+
+
+def _building(trial: Trial) -> list[str]:
+    made = [(each, values.expression([each]) or f'data["{each.name}"]') for each in trial.operands]
+    lines = [f'{each.name} = np.array({code}).astype("{each.dtype}")' for each, code in made]
+    return values.seeding(trial, lines)
+
+
+def _blanks(trial: Trial) -> list[Array]:
+    return [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in trial.operands]
+
+
+class _Runner(Runner):
+    def __init__(self, computation: Computation, subject: Subject, problem: Problem) -> None:
+        super().__init__(subject, problem)
+        self._computation, self.imports = computation, computation.imports
+
+    def has_valid_shapes(self, trial: Trial) -> bool:
+        return bool(self._computation.graph(_blanks(trial)))
+
+    def applied(self, settings: Iterable[tuple[str, Any]]) -> AbstractContextManager[Any]:
+        return self._computation.applied(settings)
+
+    def prepared(self, trial: Trial) -> Callable[[], Judgement]:
+        names: dict[str, Any] = {"np": np, "data": values.own_contents(trial, self.subject.values)}
+        exec("\n".join(_building(trial)), names)
+        inputs, computation, known = [names[each.name] for each in trial.operands], self._computation, KnownResults()
+
+        def judged() -> Judgement:
+            results = computation.run([each.copy() for each in inputs], trial.device)
+            return known.judged(
+                results, lambda: Judge().of_graph(computation.ran(inputs, results, trial.device)).judgement
+            )
+
+        return judged
+
+
+@dataclass
+class _Author(Author):
+    computation: Computation
+
+    def _source(self, trial: Trial) -> Source:
+        return self.computation.source(_blanks(trial), trial.device)
+
+    def definitions(self, trial: Trial) -> list[str]:
+        return list(self._source(trial).definitions)
+
+    def building(self, trial: Trial, check: Check) -> list[str]:
+        return [*_building(trial), *self._source(trial).body]
+
+    def calls(self, trial: Trial, may_try: bool) -> Iterator[str]:
+        yield ""  # `building` has made it
+
+    def checks(self, trial: Trial, misfit: Misfit) -> Iterator[Check]:
+        names = result_names(len(self.computation.graph(_blanks(trial)).outputs))
+        if misfit.output in names:
+            got = f"np.array(result[{names.index(misfit.output)}].tolist())"
+            for check in value_checks(got, trial, misfit, self._source(trial).baselines):
+                yield replace(check, body=check.body[1:])

@@ -1,0 +1,107 @@
+"""One equation of a jaxpr on its way into a Graph, and the kinds of entry in the table of primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ulprit.frontends.jax.values import type_of
+from ulprit.judging.graph import Flow, Graph, Op, Value
+from ulprit.numerics.formats import DType, format_of
+from ulprit.rules.maps import CHAINED, EXACT, MOVED, MULTIPLIED, SUMMED
+from ulprit.rules.rule import Rule
+
+CALLS = frozenset(
+    ["jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"]
+)
+
+
+def inner_jaxpr(equation: Any) -> Any:
+    params = equation.params
+    return params.get("jaxpr") or params.get("call_jaxpr") if equation.primitive.name in CALLS else None
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        inner = inner_jaxpr(equation)
+        yield from [equation] if inner is None else equations(inner)
+
+
+@dataclass(frozen=True)
+class Equation:
+    """`args` are the graph's values, and Python floats for literals. `body` translates a jaxpr of its parameters."""
+
+    source: Any
+    graph: Graph
+    args: list[Any]
+    body: Callable[[Any], Graph]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {**self.source.params, "result_shape": self.types[0][0] if self.types else ()}
+
+    @property
+    def types(self) -> list[tuple[tuple[int, ...], DType]]:
+        return [type_of(each.aval) for each in self.source.outvars]
+
+    @property
+    def gives_floats(self) -> bool:
+        return any(format_of(dtype) for _, dtype in self.types)
+
+    def add(
+        self, op: Op | Flow, *args: Any, types: Sequence[tuple[tuple[int, ...], DType]] | None = None
+    ) -> list[Value]:
+        """With the equation's own results, unless other `types` are given."""
+        return self.graph.add(op, args, self.types if types is None else types)
+
+    def op(self, name: str, family: Rule, function: Callable[..., Any], **options: Any) -> Op:
+        """`function` takes the parameters, and then arrays. On integers every op is exact."""
+        params, family = self.params, family if self.gives_floats or family is MOVED else EXACT
+        options = {} if family is EXACT else options
+        return Op.of_family(
+            name, family, lambda *args, **way: function(params, *map(np.asarray, args), **way), **options
+        )
+
+
+Entry: TypeAlias = Callable[[Equation], list[Value]]
+
+
+def routine(name: str, kernel: Callable[..., Any] | None = None) -> Entry:
+    """An op of the vocabulary that takes the same arguments. A kernel makes it quicker, and defines it on integers."""
+
+    def translated(e: Equation) -> list[Value]:
+        if kernel is None:
+            return e.add(Op.named(name), *e.args)
+        if not e.gives_floats:
+            return exact(name, lambda p, *args: kernel(*args))(e)
+        return e.add(Op.named(name, lambda *args: kernel(*map(np.asarray, args))), *e.args)
+
+    return translated
+
+
+def exact(name: str, function: Callable[..., Any], family: Rule = EXACT, has_two_ways: bool = False) -> Entry:
+    return lambda e: e.add(replace(e.op(name, family, function), has_two_ways=has_two_ways), *e.args)
+
+
+def moving(function: Callable[..., Any]) -> Entry:
+    return exact("copy", function, MOVED)
+
+
+def summing(function: Callable[..., Any]) -> Entry:
+    return lambda e: e.add(e.op("sum", SUMMED, function), *e.args)
+
+
+def multiplying(name: str, function: Callable[..., Any], terms: int | None = None) -> Entry:
+    return lambda e: e.add(e.op(name, MULTIPLIED, function, terms=terms), *e.args)
+
+
+def chaining(name: str, function: Callable[..., Any], terms: Callable[[Equation], int]) -> Entry:
+    return lambda e: e.add(e.op(name, CHAINED, function, terms=terms(e)), *e.args)
+
+
+def hidden(name: str, function: Callable[..., Any]) -> Entry:
+    """An op without a rule."""
+    return lambda e: e.add(Op(name, None, lambda *args: function(e.params, *map(np.asarray, args))), *e.args)

@@ -1,0 +1,131 @@
+"""One executable of the program's: its jaxpr, and any part of that as source code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ulprit.diagnosis.computation import Computation, Source, Statement
+from ulprit.errors import NoJudgement
+from ulprit.frontends.jax import hooks, spelling
+from ulprit.frontends.jax.equations import inner_jaxpr
+from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
+from ulprit.frontends.jax.translation import graph_of
+from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
+from ulprit.judging.graph import Graph
+from ulprit.numerics.formats import Array
+from ulprit.report.source_lines import owner_of
+
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+
+@dataclass(frozen=True)
+class _Spelled:
+    statement: Statement
+    lines: list[str]
+    targets: list[str]
+
+    @property
+    def uses(self) -> list[str]:
+        return [name for line in self.lines for name in _VARIABLE.findall(line) if name not in self.targets]
+
+
+class _Flattened:
+    """A jaxpr without its calls, run op by op. Its variables are v0, v1, …"""
+
+    def __init__(self, closed: Any, inputs: Sequence[Array]) -> None:
+        self.values: dict[str, Any] = {}
+        self.spelled: list[_Spelled] = []  # what cannot be spelled only gives values to the others
+        self._speller = spelling.Speller()
+        self.results = self._inlined(
+            closed, [self._new(to_jax(*pair)) for pair in zip(inputs, closed.in_avals, strict=True)]
+        )
+
+    def _new(self, value: Any) -> str:
+        self.values[name := f"v{len(self.values)}"] = value
+        return name
+
+    def _inlined(self, closed: Any, args: list[Any]) -> list[Any]:
+        """Names, and literals."""
+        jaxpr = getattr(closed, "jaxpr", closed)
+        names = dict(
+            zip([*jaxpr.invars, *jaxpr.constvars], [*args, *map(self._new, getattr(closed, "consts", ()))], strict=True)
+        )
+        for equation in jaxpr.eqns:
+            given = [each if hooks.is_literal(each) else names[each] for each in equation.invars]
+            inner = inner_jaxpr(equation)
+            results = self._bound(equation, given) if inner is None else self._inlined(inner, given)
+            names.update(zip(equation.outvars, results, strict=True))
+        return [each if hooks.is_literal(each) else names[each] for each in jaxpr.outvars]
+
+    def _bound(self, equation: Any, given: list[Any]) -> list[str]:
+        primitive, args = (
+            equation.primitive,
+            (self.values[each] if isinstance(each, str) else each.val for each in given),
+        )
+        results = primitive.bind(*args, **equation.params)
+        targets = list(map(self._new, results if primitive.multiple_results else [results]))
+        with suppress(spelling.UnwritableError):
+            codes = [each if isinstance(each, str) else spelling.literal(each.val, each.aval) for each in given]
+            line = min(hooks.lines_of(equation), key=lambda each: owner_of(each[0]).value, default=None)
+            self.spelled.append(
+                _Spelled(Statement(primitive.name, line), self._speller.lines(equation, codes, targets), targets)
+            )
+        return targets
+
+
+class Executable(JaxComputation):
+    """`call` runs it on other arguments."""
+
+    def __init__(self, name: str, jaxpr: Any, args: Sequence[Any], call: Callable[..., Sequence[Any]]) -> None:
+        super().__init__(name)
+        self.jaxpr = self.signature = jaxpr
+        self._call, self._places = (
+            call,
+            [getattr(each, "sharding", None) if getattr(each, "committed", False) else None for each in args],
+        )
+        self._flattened: _Flattened | None = None
+
+    def graph(self, inputs: Sequence[Array]) -> Graph:
+        return graph_of(self.jaxpr)
+
+    def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
+        triples = zip(inputs, self.jaxpr.in_avals, self._places, strict=True)
+        return judged_among(
+            self._call(*(jax.device_put(to_jax(each.copy(), aval), place) for each, aval, place in triples))
+        )
+
+    def source(self, inputs: Sequence[Array], device: str) -> Source:
+        return self.part(range(len(self.statements(inputs))), inputs)[0].source(inputs, device)
+
+    def _flat(self, inputs: Sequence[Array]) -> _Flattened:
+        if self.jaxpr.effects:
+            raise NoJudgement("it has side effects, like a print or a callback, so it is not run again")
+        self._flattened = self._flattened or _Flattened(self.jaxpr, inputs)
+        if not self._flattened.spelled:
+            raise NoJudgement("none of its primitives can be written out")
+        return self._flattened
+
+    def statements(self, inputs: Sequence[Array]) -> Sequence[Statement]:
+        return [each.statement for each in self._flat(inputs).spelled]
+
+    def part(self, kept: Sequence[int], inputs: Sequence[Array]) -> tuple[Computation, Sequence[Array]]:
+        """Its results are the function's own, and those that it does not use itself."""
+        flat = self._flat(inputs)
+        chosen = [flat.spelled[at] for at in kept]
+        made, used = ([name for each in chosen for name in getattr(each, side)] for side in ("targets", "uses"))
+        given = sorted(set(used) - set(made), key=lambda name: int(name[1:]))
+        results = [name for name in made if name not in used or name in flat.results]
+        names = {name: f"{letter}{at}" for letter, own in (("x", given), ("y", made)) for at, name in enumerate(own)}
+        lines = [*(line for each in chosen for line in each.lines), f"return [{', '.join(results)}]"]
+        arrays = [to_numpy(flat.values[name], flat.values[name]) for name in given]
+        text = Text(
+            tuple(_VARIABLE.sub(lambda found: names[found[0]], line) for line in lines),
+            tuple((each.shape, each.dtype) for each in arrays),
+        )
+        return Listing(self.name, text, is_fused=len(chosen) > 1 or len(lines) > 2), arrays

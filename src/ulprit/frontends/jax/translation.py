@@ -1,0 +1,64 @@
+"""A jaxpr as a Graph."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from ulprit.errors import NoJudgement
+from ulprit.frontends.jax import control, hooks
+from ulprit.frontends.jax.equations import Equation, inner_jaxpr
+from ulprit.frontends.jax.primitives import PRIMITIVES
+from ulprit.frontends.jax.values import is_opaque, to_jax, to_numpy, type_of
+from ulprit.judging.graph import Graph, Op, Value
+from ulprit.numerics.formats import format_of, is_float, widen
+
+
+def graph_of(closed: Any, on_trust: set[str] | None = None) -> Graph:
+    graph = Graph(on_trust=set() if on_trust is None else on_trust, may_flush=True, may_select=True)
+    graph.inputs = [graph.new(*type_of(each.aval)) for each in getattr(closed, "jaxpr", closed).invars]
+    graph.outputs = _inlined(closed, graph.inputs, graph)
+    return graph
+
+
+def _inlined(closed: Any, args: list[Any], graph: Graph) -> list[Any]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip(jaxpr.invars, args, strict=True))
+    for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        values[variable] = graph.new(*type_of(variable.aval), to_numpy(constant, variable.aval))
+
+    def read(atom: Any) -> Any:
+        if not hooks.is_literal(atom):
+            return values[atom]
+        array = to_numpy(atom.val, atom.aval)
+        is_a_number = is_float(array) and array.dtype.kind != "c" and not array.ndim
+        return float(widen(array)) if is_a_number else graph.new(array.shape, array.dtype, array)
+
+    for equation in jaxpr.eqns:
+        given = list(map(read, equation.invars))
+        if (inner := inner_jaxpr(equation)) is not None:
+            results = _inlined(inner, given, graph)
+        else:
+            results = _translated(Equation(equation, graph, given, partial(graph_of, on_trust=graph.on_trust)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _translated(e: Equation) -> list[Value]:
+    name, avals = e.source.primitive.name, [each.aval for each in (*e.source.invars, *e.source.outvars)]
+    has_floats = any(format_of(type_of(each)[1]) for each in avals)
+    if name in control.FLOWS or (name in control.FOLDS and not has_floats and control.can_fold(e.params)):
+        return {**control.FLOWS, **control.FOLDS}[name](e)
+    if name in PRIMITIVES and not any(map(is_opaque, avals)):
+        return PRIMITIVES[name](e)
+    if e.source.effects:
+        raise NoJudgement(f"its primitive {name} has no reference")
+    if has_floats:
+        return e.add(Op(name, None), *e.args)
+
+    def bound(*args: Any) -> list[Any]:
+        results = e.source.primitive.bind(*map(to_jax, args, avals), **e.source.params)
+        return list(map(to_numpy, results if e.source.primitive.multiple_results else [results], avals[len(args) :]))
+
+    e.graph.on_trust.add(name)
+    return e.add(Op(name, None, bound), *e.args)

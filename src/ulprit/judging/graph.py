@@ -1,0 +1,140 @@
+"""What a program asked of its framework, in the vocabulary of `ulprit.rules`. Every frontend translates to this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from ulprit.numerics.formats import Array, DType, Format, format_of
+from ulprit.rules import RULES
+from ulprit.rules.rule import Rule
+
+
+@dataclass(frozen=True)
+class View:
+    """Where an array lies in a buffer that other arrays may share and write. Strides and offset count elements."""
+
+    strides: tuple[int, ...]
+    offset: int
+    is_conjugate: bool = False
+    is_negated: bool = False
+
+
+@dataclass(frozen=True)
+class Value:
+    """An array of the graph, with the dtype that the program gives it. Without a view it is all of its buffer."""
+
+    buffer: int
+    shape: tuple[int, ...]
+    dtype: DType
+    view: View | None = None
+
+    @property
+    def format(self) -> Format | None:
+        return format_of(self.dtype)
+
+
+@dataclass(frozen=True)
+class Op:
+    """`kernel` takes what the rule takes, and computes the same in float64 without a bound.
+
+    It is far quicker, and it is all there is of an op without a rule. An op that `has_two_ways` may lawfully go either
+    way where no result shows which, as where writes collide. Its function gets `way`: 0 usually, or of either sign.
+    """
+
+    name: str
+    rule: Rule | None
+    kernel: Callable[..., Any] | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    has_two_ways: bool = False
+
+    @staticmethod
+    def named(name: str, kernel: Callable[..., Any] | None = None) -> Op:
+        return Op(name, RULES.get(name), kernel)
+
+    @staticmethod
+    def of_family(name: str, family: Rule, function: Callable[..., Any], **options: Any) -> Op:
+        """For one of `ulprit.rules.maps`."""
+        return Op(name, family, lambda *args, function, **_: function(*args), {"function": function, **options})
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A loop or a branch. `drive` takes a function that evaluates a body on inputs, and then the node's arguments."""
+
+    name: str
+    drive: Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Arguments are values, plain constants, and lists of those. `outputs` are in the order of the rule's results."""
+
+    op: Op | Flow
+    args: Sequence[Any]
+    outputs: Sequence[Value | None] = ()
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(values_in([self.args, list(self.op.options.values()) if isinstance(self.op, Op) else []]))
+
+
+@dataclass(eq=False)
+class Graph:
+    """An eager op is a graph of one node. A compiled function and a reference are graphs of many."""
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)  # values, constants, and None for what is not judged
+    constants: dict[int, Array] = field(default_factory=dict)  # by buffer
+    buffers: dict[int, tuple[int, DType]] = field(default_factory=dict)  # the length and dtype of those with views
+    on_trust: set[str] = field(default_factory=set)  # ops without a rule that the framework under test evaluates
+    may_flush: bool = False  # its compiler takes subnormal numbers for zero
+    may_select: bool = False  # and turns a product with a mask into a selection
+    is_approximation: bool = False  # it is a library's function, whose accuracy nobody documents
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this
+    _count: int = 0
+
+    @staticmethod
+    def of_one(op: Op, inputs: Sequence[Array], results: Sequence[tuple[tuple[int, ...], DType]]) -> Graph:
+        """`results` are the shape and dtype of each."""
+        graph = Graph()
+        graph.inputs = [graph.new(each.shape, each.dtype) for each in inputs]
+        graph.outputs = graph.add(op, graph.inputs, results)
+        return graph
+
+    def new(self, shape: tuple[int, ...], dtype: DType, constant: Array | None = None) -> Value:
+        self._count += 1
+        if constant is not None:
+            self.constants[self._count] = constant
+        return Value(self._count, shape, dtype)
+
+    def add(self, op: Op | Flow, args: Sequence[Any], results: Sequence[tuple[tuple[int, ...], DType]]) -> list[Value]:
+        outputs = [self.new(*each) for each in results]
+        self.nodes.append(Node(op, args, outputs))
+        return outputs
+
+    def needed(self) -> list[Node]:
+        """The nodes on which its outputs depend."""
+        live, needed = {each.buffer for each in values_in(self.outputs)}, []
+        for node in reversed(self.nodes):
+            if any(each.buffer in live for each in values_in(node.outputs)):
+                needed.append(node)
+                live.update(each.buffer for each in (*node.inputs, *values_in(node.outputs)))
+        return needed[::-1]
+
+
+def values_in(argument: Any) -> Iterator[Value]:
+    if isinstance(argument, Value):
+        yield argument
+    elif isinstance(argument, list | tuple):
+        for item in argument:
+            yield from values_in(item)
+
+
+def map_values(change: Callable[[Value], Any], argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [map_values(change, item) for item in argument]
+    return change(argument) if isinstance(argument, Value) else argument

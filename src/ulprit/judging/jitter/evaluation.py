@@ -1,0 +1,179 @@
+"""A graph on given inputs, in float64, with every step jittered."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulprit.containment import clock
+from ulprit.errors import NoJudgement
+from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
+from ulprit.judging.jitter.noise import Noise
+from ulprit.judging.jitter.runs import finite
+from ulprit.judging.jitter.steps import Step
+from ulprit.numerics.formats import FLOAT32, Array, DType, format_of
+from ulprit.rules import traits
+from ulprit.rules.maps import MOVED, in_float64
+from ulprit.verdicts import Kind
+
+LOOP_SECONDS = 20.0  # a choice: what a user will wait for the loops of one call, in all of its runs together
+FREE_TURNS = 128  # a choice: a loop over a model's layers is never cut short
+
+
+@dataclass(frozen=True)
+class Liberties:
+    """What a compiler has done to every step, beyond rounding it."""
+
+    zero: float | None = None  # by which subnormal numbers are multiplied
+    selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
+
+
+class _Schedule:
+    def __init__(self, graph: Graph, is_a_body: bool) -> None:
+        self.nodes = graph.needed()
+        has_gradient = any(each.op.name == traits.SOFTMAX_BACKWARD for each in self.nodes)
+        self.steps = {each: Step(each, not is_a_body, has_gradient) for each in self.nodes if isinstance(each.op, Op)}
+        last_use = {each.buffer: node for node in self.nodes for each in (*node.inputs, *values_in(node.outputs))}
+        kept = {each.buffer for each in values_in(graph.outputs)}
+        self.dying: dict[Node, list[int]] = {node: [] for node in self.nodes}
+        for buffer in last_use.keys() - kept:
+            self.dying[last_use[buffer]].append(buffer)
+        self.written = {each.buffer for node in self.nodes for each in values_in(node.outputs)}
+        self.constants = {buffer: in_float64(each) for buffer, each in graph.constants.items()}
+
+
+class Jitter:
+    """An `Evaluation` that returns the graph's outputs."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Array] = ()) -> None:
+        self.graph, self._inputs = graph, inputs
+        self._schedules = {graph: _Schedule(graph, is_a_body=False)}
+        self._loop_seconds = 0.0
+
+    def __call__(self, noise: Noise, liberties: Liberties | None = None) -> list[Array | None]:
+        liberties = liberties or Liberties()
+        if liberties.zero is None and noise.model.flushes and self.graph.may_flush:
+            liberties = Liberties(0.0, liberties.selects)
+        inputs = [noise.given(in_float64(each)) if noise.changes_inputs else each for each in self._inputs]
+        with self.graph.around():
+            return self._run(self.graph, inputs, noise, liberties)
+
+    def require_time(self) -> None:
+        if self._loop_seconds > LOOP_SECONDS:
+            raise NoJudgement(f"its loops take the reference over {LOOP_SECONDS:g} s", Kind.INCONCLUSIVE)
+
+    def _run(self, graph: Graph, inputs: Sequence[Any], noise: Noise, liberties: Liberties) -> list[Any]:
+        if (schedule := self._schedules.get(graph)) is None:
+            schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
+        memory = _Memory(graph, schedule, noise)
+        for value, array in zip(graph.inputs, inputs, strict=True):
+            memory.write(value, array)
+        for node in schedule.nodes:
+            args = map_values(memory.read, list(node.args))
+            if isinstance(node.op, Flow):
+                results = self._driven(node.op, args, noise, liberties)
+            else:
+                options = {name: map_values(memory.read, each) for name, each in node.op.options.items()}
+                results = _taking(liberties, schedule.steps[node], node, args, options, noise)
+            for output, result in zip(node.outputs, results, strict=False):
+                if output is not None and result is not None:
+                    memory.write(output, result)
+            for buffer in schedule.dying[node]:
+                memory.arrays.pop(buffer, None)
+        return [each if each is None else np.asarray(map_values(memory.read, each)) for each in graph.outputs]
+
+    def _driven(self, flow: Flow, args: list[Any], noise: Noise, liberties: Liberties) -> Sequence[Any]:
+        turns = itertools.count()
+
+        def run(body: Graph, inputs: Sequence[Any]) -> list[Any]:
+            self.require_time()
+            start = clock.process_time()
+            results = self._run(body, inputs, noise, liberties)
+            self._loop_seconds += (clock.process_time() - start) * (next(turns) >= FREE_TURNS)
+            return results
+
+        return flow.drive(run, *map(np.asarray, args))
+
+
+class _Memory:
+    def __init__(self, graph: Graph, schedule: _Schedule, noise: Noise) -> None:
+        self._graph, self._schedule, self._noise = graph, schedule, noise
+        self.arrays: dict[int, Array] = {}
+
+    def _buffer(self, number: int) -> Array:
+        if number not in self.arrays:
+            if (constant := self._schedule.constants.get(number)) is None:
+                length, dtype = self._graph.buffers[number]
+                self.arrays[number] = np.zeros(length, _wide(dtype))
+            else:
+                constant = self._noise.given(constant) if self._noise.changes_inputs else constant
+                self.arrays[number] = constant.copy() if number in self._schedule.written else constant
+        return self.arrays[number]
+
+    def _viewed(self, value: Value) -> Array:
+        assert value.view is not None
+        if value.format != format_of(self._graph.buffers[value.buffer][1]):
+            raise NoJudgement("it reads the bits of floating-point numbers", Kind.INCONCLUSIVE)
+        dtype, raw = _wide(value.dtype), self._buffer(value.buffer).view(np.uint8)
+        if 0 in value.shape:
+            return np.zeros(value.shape, dtype)
+        strides = [each * dtype.itemsize for each in value.view.strides]
+        return np.ndarray(value.shape, dtype, raw, value.view.offset * dtype.itemsize, strides)
+
+    def read(self, value: Value) -> Array:
+        return self._buffer(value.buffer) if value.view is None else _signed(value, self._viewed(value))
+
+    def write(self, value: Value, array: Any) -> None:
+        array = np.asarray(array)
+        if value.view is None:
+            self.arrays[value.buffer] = array.astype(_wide(value.dtype), copy=False)
+        elif array.size == np.prod(value.shape):  # scratch memory may have any size
+            self._viewed(value)[...] = _signed(value, array.reshape(value.shape))
+        elif value.dtype != np.uint8 and 0 not in (*array.shape, *value.shape):
+            raise NoJudgement("the shape of a result depends on rounding", Kind.INCONCLUSIVE)
+
+
+def _wide(dtype: DType) -> DType:
+    return dtype if format_of(dtype) is None else np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+
+
+def _signed(value: Value, array: Array) -> Array:
+    assert value.view is not None
+    array = np.asarray(np.conj(array)) if value.view.is_conjugate else array
+    return np.asarray(-array) if value.view.is_negated else array
+
+
+def _taking(
+    liberties: Liberties, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise
+) -> list[Any]:
+    assert isinstance(node.op, Op)
+    rule, is_float = node.op.rule, any(each.format for each in values_in(node.outputs))
+    if liberties.selects and is_float and node.op.name == "mul":
+        args = [np.where(other == 0, 0.0, own) if _is_mask(other) else own for own, other in (args, args[::-1])]
+    elif liberties.selects and is_float and node.op.name in ("mm", "matmul"):  # a small one becomes such products
+        args = [finite(own) if _is_mask(other) else own for own, other in (args, args[::-1])]
+    if liberties.zero is None or rule is MOVED:
+        return step(args, options, noise, liberties)
+    args = [_flushed(liberties.zero, *pair) for pair in zip(args, node.args, strict=True)]
+    return [
+        _flushed(liberties.zero, *pair)
+        for pair in zip(step(args, options, noise, liberties), node.outputs, strict=True)
+    ]
+
+
+def _is_mask(factor: Array) -> bool:
+    return bool(np.isin(factor, (0, 1)).all())
+
+
+def _flushed(zero: float, array: Any, value: Any) -> Any:
+    """Narrower types are computed in float32, so only what is subnormal there is flushed."""
+    if not isinstance(value, Value) or (own := value.format) is None:
+        return array
+    array, least = np.array(array), min(own.smallest_normal, FLOAT32.smallest_normal)
+    for part in (array.real, array.imag) if np.iscomplexobj(array) else (array,):
+        part[np.abs(part) < least] *= zero
+    return array

@@ -1,0 +1,106 @@
+"""What a compiler or a library may do beyond rounding: flush, turn masks into selections, approximate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ulprit.judging.jitter.case import Outcome, judge_function
+from ulprit.judging.jitter.evaluation import Jitter, Liberties
+from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.noise import Model, Noise
+from ulprit.judging.problems import imprecise, misfit
+from ulprit.numerics.ball import distance
+from ulprit.numerics.formats import Array, format_of, widen
+from ulprit.rules.call import Output
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+
+def with_flushing(outputs: Sequence[Output], plain: Jitter, code: Code, found: Outcome) -> Outcome:
+    """XLA's CPU and TPU take subnormal numbers for zero, which may flip a comparison or make a result infinite.
+
+    If flushing in every step gives the result, that is the cause. Fusion and constant folding may spare some steps, so
+    there is no verdict if only elements misfit that flushing changes. A library that tests `x > 0` on a subnormal
+    number may take it for a zero of the other sign.
+    """
+    problem = found.judgement.problems[0]
+    if problem.measure is None:
+        return found
+    with np.errstate(all="ignore"):
+        runs = [plain(Noise(Model(), 0), Liberties(zero)) for zero in (None, 0.0, -0.0)]
+        changed = [_differ(true, kept) | _differ(true, turned) for true, kept, turned in zip(*runs, strict=True)]
+    if not any(map(np.any, changed)):
+        return found
+    if judge_function(outputs, partial(plain, liberties=Liberties(0.0)), code).judgement.verdict not in (
+        Verdict.BUG,
+        Verdict.UNCHECKED,
+    ):
+        summary = f"{misfit(problem.measure)} because subnormal numbers are flushed to zero"
+        flush = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, problem.example, measure=problem.measure)
+        return Outcome(Judgement.of(replace(flush, cause=Cause.FLUSH)))
+
+    def elsewhere(noise: Noise) -> list[Array | None]:
+        triples = zip(plain(noise), outputs, changed, strict=True)
+        return [own if own is None or got.value is None else _put(mask, got.value, own) for own, got, mask in triples]
+
+    rest = judge_function(outputs, elsewhere, code)
+    if rest.judgement.verdict is Verdict.BUG:
+        return rest
+    reason = "it misfits only where the result depends on which of its steps flush subnormal numbers to zero"
+    return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
+
+
+def with_selections(outputs: Sequence[Output], plain: Jitter, code: Code, found: Outcome) -> Outcome:
+    """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
+    problem = found.judgement.problems[0]
+    with np.errstate(all="ignore"):
+        as_written, as_selected = (plain(Noise(Model(), 0), Liberties(selects=each)) for each in (False, True))
+        if problem.measure is None or not any(map(np.any, map(_differ, as_written, as_selected))):
+            return found
+
+    def selected(noise: Noise) -> list[Array | None]:
+        triples = zip(plain(noise, Liberties(selects=True)), outputs, as_written, strict=True)
+        return [
+            own if own is None or got.value is None or true is None else _put(_kept(true, got.value), got.value, own)
+            for own, got, true in triples
+        ]
+
+    if (rest := judge_function(outputs, selected, code)).judgement.verdict is Verdict.BUG:
+        return rest
+    reason = (
+        "without jit a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a mask "
+        "into a selection. Write that product as jnp.where"
+    )
+    return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+
+
+def _kept(true: Array, got: Array) -> Array:
+    """Where the result is as little finite as it is without jit."""
+    return np.asarray(~np.isfinite(widen(true)) & ~np.isfinite(widen(got)))
+
+
+def _differ(first: Array | None, second: Array | None) -> Array | bool:
+    return first is not None and second is not None and distance(widen(first), widen(second)) > 0
+
+
+def _put(mask: Array | bool, got: Array, own: Array) -> Array:
+    return np.where(mask, widen(got) if format_of(got.dtype) else got, own)
+
+
+def as_an_approximation(outputs: Sequence[Output], plain: Jitter, code: Code) -> Outcome:
+    """Libraries differ at poles and outside the domain. An error in the lower half of the digits is `imprecise`."""
+    got = np.asarray(outputs[0].value)
+    own, is_defined = format_of(got.dtype), np.isfinite(np.asarray(plain(Noise(Model(), 0))[0]))
+    outcome = judge_function(outputs, lambda noise: [_put(~is_defined, got, np.asarray(plain(noise)[0]))], code)
+    measure = next((each.measure for each in outcome.judgement.problems if each.verdict is Verdict.BUG), None)
+    if measure is None or own is None:
+        return outcome
+    sizes = np.abs(measure.expected)
+    if np.all(~measure.wrong | (measure.error <= math.sqrt(own.u) * (sizes + np.median(sizes[is_defined])))):
+        problem = imprecise(Cause.APPROXIMATION, "the library approximates it coarsely", measure, own)
+        return replace(outcome, judgement=Judgement.of(problem))
+    return outcome

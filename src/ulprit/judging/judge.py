@@ -1,0 +1,123 @@
+"""The way into judging: one op is held to the bounds of its rule, and a graph of many to its jittered runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulprit.errors import NoJudgement
+from ulprit.judging.bounds.blockwise import Limits
+from ulprit.judging.bounds.case import Case
+from ulprit.judging.bounds.witness import Answers
+from ulprit.judging.graph import Graph, Node, Op, Value, map_values
+from ulprit.judging.jitter import liberties
+from ulprit.judging.jitter.case import Outcome, judge_function
+from ulprit.judging.jitter.evaluation import Jitter
+from ulprit.judging.jitter.fit import Code
+from ulprit.numerics.comparison import WrongShapeError
+from ulprit.numerics.formats import Array
+from ulprit.rules import RULES
+from ulprit.rules.call import Call, named_outputs
+from ulprit.rules.maps import MAPS
+from ulprit.rules.rule import Reference, Rule
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+
+REMEMBERED_SIGNATURES = 20_000  # a choice: a few megabytes
+NO_LIMITS = Limits()
+
+
+@dataclass(frozen=True)
+class Ran:
+    """A graph as a device has run it. `again` runs it on other inputs, and `signature` is as for a `Call`."""
+
+    graph: Graph
+    inputs: Sequence[Array]
+    results: Sequence[Array | None]
+    code: Code
+    again: Callable[[Sequence[Array]], Sequence[Array | None]] | None = None
+    signature: Hashable = None
+
+    @property
+    def reference(self) -> Reference:
+        return Reference.FUNCTION if sole_node(self.graph) is None else Reference.RULE
+
+
+class Judge:
+    """Remembers what each signature's kernel has answered."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, Answers] = {}
+
+    def of_call(self, call: Call, rule: Rule, limits: Limits = NO_LIMITS) -> Judgement:
+        try:
+            with np.errstate(all="ignore"):
+                return Case(call, rule, limits, self._answers).decide()
+        except NoJudgement as refusal:
+            return Judgement.unchecked(refusal.kind, str(refusal))
+        except WrongShapeError as error:
+            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, str(error)))
+        finally:
+            if len(self._answers) > REMEMBERED_SIGNATURES:
+                self._answers.clear()
+
+    def of_graph(self, ran: Ran, limits: Limits = NO_LIMITS) -> Outcome:
+        graph = ran.graph
+        try:
+            with np.errstate(all="ignore"):
+                outcome = self._with_its_liberties(ran, limits)
+        except NoJudgement as refusal:
+            return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
+        if graph.on_trust and not outcome.judgement.problems:
+            trusted = " and ".join(sorted(graph.on_trust))
+            reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"
+            return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
+        return outcome
+
+    def _with_its_liberties(self, ran: Ran, limits: Limits) -> Outcome:
+        graph, outputs, jitter = ran.graph, named_outputs(ran.results), Jitter(ran.graph, ran.inputs)
+        if graph.is_approximation:
+            return liberties.as_an_approximation(outputs, jitter, ran.code)
+        if (node := sole_node(graph)) is not None and isinstance(node.op, Op) and node.op.rule is not None:
+            outcome = Outcome(self.of_call(_as_a_call(node, ran), node.op.rule, limits))
+        else:
+            outcome = judge_function(outputs, jitter, ran.code)
+        if graph.may_flush and outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
+            outcome = liberties.with_flushing(outputs, jitter, ran.code, outcome)
+        if graph.may_select and outcome.judgement.verdict is Verdict.BUG:
+            outcome = liberties.with_selections(outputs, jitter, ran.code, outcome)
+        jitter.require_time()  # a band that lacks some of its runs is too narrow
+        return outcome
+
+
+def sole_node(graph: Graph) -> Node | None:
+    """Of a graph that is one op on its inputs, with a rule that bounds every kernel of that op."""
+    if len(graph.nodes) != 1 or graph.is_approximation:
+        return None
+    [node] = graph.nodes
+    if not isinstance(op := node.op, Op) or op.rule is None or list(node.outputs) != graph.outputs:
+        return None
+    usual = RULES.get(op.name)
+    may_transform = usual is not None and usual.witness is not None and usual.witness.transforms
+    return None if op.rule in MAPS and (op.rule.witness is None or may_transform) else node
+
+
+def _as_a_call(node: Node, ran: Ran) -> Call:
+    assert isinstance(node.op, Op)
+    arrays = ran.graph.constants | {own.buffer: each for own, each in zip(ran.graph.inputs, ran.inputs, strict=True)}
+
+    def rerun(args: Sequence[Any], *, same_memory: bool = True) -> Call:
+        assert ran.again is not None
+        given = {own.buffer: each for own, each in zip(node.args, args, strict=True) if isinstance(own, Value)}
+        inputs = [given.get(each.buffer, arrays[each.buffer]) for each in ran.graph.inputs]
+        if [each.dtype for each in inputs] != [each.dtype for each in ran.inputs]:
+            raise NoJudgement("it is compiled for its own dtypes", Kind.INCONCLUSIVE)
+        return _as_a_call(node, Ran(ran.graph, inputs, ran.again(inputs), ran.code, ran.again))
+
+    # The witness has to choose each of its factors.
+    is_free = all(each in ran.graph.inputs for each in node.inputs) and float not in map(type, node.args)
+    args, outputs = map_values(lambda each: arrays[each.buffer], list(node.args)), named_outputs(ran.results)
+    options, is_repeatable = dict(node.op.options), ran.again is not None and is_free
+    return Call(node.op.name, tuple(args), tuple(outputs), options, ran.signature, rerun if is_repeatable else None)
