@@ -58,7 +58,7 @@ def screened(options):
 
     modes_and_seeds = zip(modes.MODES, count(options.seed))
     named = chain(starmap(_generated, modes_and_seeds), samples.programs(most=1))
-    with patch.multiple(planner, OPENING_ELEMENTS=0, AUDIT_SHARE=1e-9):
+    with patch.multiple(planner, WARM_UP_ELEMENTS=0, AUDIT_SHARE=1e-9):
         return tally("Screened: some of both kinds, three times over", ((name, thrice(each)) for name, each in named))
 
 

@@ -14,7 +14,7 @@ from ulprit.frontends.torch.watcher import frontend
 def _report(case, depth, opening, before=0, once=False):
     """`before` sound runs precede the faulty one. With `once`, the checker's repeats get the sound kernel."""
     with (
-        patch.multiple(planner, OPENING_ELEMENTS=opening, AUDIT_SHARE=1e-9 if before else planner.AUDIT_SHARE),
+        patch.multiple(planner, WARM_UP_ELEMENTS=opening, AUDIT_SHARE=1e-9 if before else planner.AUDIT_SHARE),
         ulprit.check(depth, quiet=True, diagnose=0) as report,
     ):
         for is_last in [False] * before + [True]:
@@ -43,7 +43,7 @@ def rows():
     accused = sum(_report(case, "auto", 0, 2).verdict not in case.verdicts for case in VARIATIONS)
     return [
         ["Faults caught by `full`", caught("full", 0)],
-        ["By `auto`", caught("auto", planner.OPENING_ELEMENTS)],
+        ["By `auto`", caught("auto", planner.WARM_UP_ELEMENTS)],
         ["By `auto` after its opening", caught("auto", 0)],
         ["By the screens alone, if the fault begins late and strikes every other call", caught("auto", 0, 2, True)],
         ["By the screens alone, if it begins late and then always strikes", caught("auto", 0, 2)],

@@ -26,6 +26,7 @@ from ulprit.report.publish import publish_into
 from ulprit.report.text import printable, say
 from ulprit.session import blind_spots
 from ulprit.settings import DIAGNOSIS_SECONDS, Effort, Response, Selection
+from ulprit.verdicts import Verdict
 
 
 @contextmanager
@@ -148,7 +149,7 @@ def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[An
 
     with keeping_state(reference):
         verdict, text = complaint(actual, reference, args)
-    if verdict in ("bug", "unchecked") or (strict and verdict == "imprecise"):
+    if verdict in (Verdict.BUG, Verdict.UNCHECKED) or (strict and verdict is Verdict.IMPRECISE):
         raise AssertionError(text)
     if text:
         warnings.warn(text, stacklevel=2)
@@ -196,11 +197,12 @@ def verify(
     them. `out` and `quiet` are as for `check`. A finding raises nothing.
     """
     from ulprit.commands.verify.declared import Contract
+    from ulprit.commands.verify.kernel import Kernel
     from ulprit.commands.verify.verification import Verification
     from ulprit.frontends.arrays import keeping_state
 
     with _claimed(out) as folder, keeping_state(kernel, reference):
         contract = Contract(outputs, inplace, ranges or {})
-        report = Verification(kernel, reference, args, contract, gradients).run(sizes, layouts)
+        report = Verification(Kernel(kernel, reference, args, contract, gradients)).run(sizes, layouts)
         _hand_over(report, folder, quiet)
     return report

@@ -231,13 +231,13 @@ def report(
     gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
     files = {file.resolve(): file for file in map(report_file, folders)}
     reports = [load(file) for file in files.values()]
-    are_searches = len(reports) > 1 and all("search" in each.facts for each in reports)
+    are_searches = len(reports) > 1 and all(each.answer.search is not None for each in reports)
     merged = results.merged(reports, known) if are_searches else Report.merge(reports, known)
     if len(files) > 1 and (out / REPORT_FILE).resolve() in files:
         raise UsageError(f"the merged report would replace the one in {out}. Choose another folder with --out.")
     remark = f"Merged: {len(files)} reports." if len(files) > 1 else None
     try:
-        folder = Folder(out, [JUNIT_FILE] * ("search" in merged.facts))
+        folder = Folder(out, [JUNIT_FILE] * (merged.answer.search is not None))
     except BusyError:
         if list(files) != [(out / REPORT_FILE).resolve()]:
             raise

@@ -58,11 +58,15 @@ class Response:
     seconds: float = DIAGNOSIS_SECONDS  # for the experiments on each finding; 0 for none
     heal: bool = False
     plugins: list[str] = field(default_factory=list)
-    advice: str = "--diagnose SECONDS gives them more"  # for experiments that ran out of time
+    advice: str = ""  # on how to get more experiments, for a command that has no --diagnose
 
     def __post_init__(self) -> None:
         if not isinstance(self.seconds, int | float) or not 0 <= self.seconds <= LONGEST_DIAGNOSIS:
             raise UsageError(f"diagnose takes seconds from 0 to {LONGEST_DIAGNOSIS}, not {self.seconds!r}.")
+
+    def lacking(self, what: str) -> str:
+        """The note on experiments that were left out for lack of time."""
+        return self.advice or f"{what}; --diagnose SECONDS gives them more"
 
 
 def op_matches(op: str, patterns: Iterable[str]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -79,6 +79,14 @@ class Cause(Word):
     INTERNAL = "internal-error"  # of a failed check, which unlike a lack of memory is no known limit
 
 
+class Circumstance(Enum):
+    """What a later stage has to know of a problem, beyond its kind."""
+
+    EARLIER_RESULT = auto()  # it shares memory with that, and not with an input
+    FORWARD_MODE = auto()  # of a derivative
+    ON_MARKERS = auto()  # the call reads memory that was never written, and that ulprit has marked
+
+
 @dataclass(frozen=True)
 class Example:
     """The worst element of one array. Values are text, since JSON has no NaN, complex or 64-bit integer."""
@@ -107,6 +115,7 @@ class Problem:
     bits_lost: int | None = None
     culprit: str | None = None  # another op than the one that was being checked
     measure: Measure | None = field(default=None, compare=False, repr=False)  # may view the program's live memory
+    circumstance: Circumstance | None = None
     is_on_witness: bool = False  # the measure is of the exact witness, and the call's own values hide the fault
 
     @property

@@ -92,7 +92,7 @@ def test_a_failure_anywhere_in_the_check_of_an_op():
 
 
 def test_a_failure_anywhere_in_a_screen(monkeypatch):
-    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.OPENING_ELEMENTS", 0)
+    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.WARM_UP_ELEMENTS", 0)
     monkeypatch.setattr("ulprit.frontends.torch.screening.planner.AUDIT_SHARE", 1e-9)
     x, w = torch.randn(200, 300).to("sim"), torch.randn(300, 130).to("sim")
 

@@ -51,12 +51,15 @@ class Failure(Case):
         start, notes = clock.monotonic(), []
         with self.unwatched():
             if self._statements is None and not self._cut_down(root, start + FEWEST_SHARE * response.seconds):
-                notes.append(f"fewer ops may show it; {response.advice}")
+                notes.append(response.lacking("fewer ops may show it"))
             case = _Trials(self)
         found = case.explained(
             replace(response, seconds=max(0.0, response.seconds - round(clock.monotonic() - start))), root, may_crash
         )
         self.left_sizes_out, diagnosis = case.left_sizes_out, found.diagnosis
+        if found.triggers:
+            taken = ", ".join(map(str, case.runner.subject.trial.operands))
+            notes.append(f"the experiments began with {taken}")
         diagnosis = replace(diagnosis, notes=diagnosis.notes + notes, seconds=round(clock.monotonic() - start, 2))
         return replace(found, diagnosis=diagnosis, graph=self._statements or [])
 

@@ -11,6 +11,7 @@ from ulprit.containment import signals
 from ulprit.containment.failures import describe_failure
 from ulprit.diagnosis.case import Case, Explanation
 from ulprit.errors import NoJudgement
+from ulprit.report.diagnosis import Diagnosis
 from ulprit.settings import Response
 
 MOST_DIAGNOSES = 20  # in one check, a choice: a device that gets more ops wrong needs no more proof
@@ -32,7 +33,7 @@ class Diagnostician:
     def explain(self, fault: Fault, response: Response, root: Path) -> Explanation:
         key = fault.key
         if not response.seconds:
-            return Explanation.none("--diagnose is 0")
+            return Explanation(Diagnosis(notes=[response.advice or "no experiments: --diagnose is 0"]))
         if key in self._known:
             return self._known[key]
         if len(self._known) >= MOST_DIAGNOSES:

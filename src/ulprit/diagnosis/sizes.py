@@ -65,11 +65,11 @@ class Scan:
         self._bisect()
         if thorough:
             with self.experiments.share(0.5):
-                self._on_other_values(self._below)  # for `confirm`, ahead of the survey, which is worth less
+                self._on_other_values(self._below)  # for `confirm`, ahead of the sweep, which is worth less
             ran_out = self.experiments.ran_out
             with self.experiments.share(0.3):
-                self._survey(start)
-            self.experiments.ran_out = ran_out  # the survey takes whatever time there is
+                self._sweep(start)
+            self.experiments.ran_out = ran_out  # the sweep takes whatever time there is
             self._bisect()
             self._find_upper_edge()
         smallest = next((size for size in self.wrong if self.experiments.shows(self.at(size))), start)
@@ -102,7 +102,7 @@ class Scan:
                 return
             self._test(middle)
 
-    def _survey(self, start: int) -> None:
+    def _sweep(self, start: int) -> None:
         largest = max(start, self.original)
         for size in sorted({*ladder(2 * largest + 1), self.original} - set(self.outcomes)):
             if self.at(size).elements <= max(CHEAP_ELEMENTS, self.trial.elements) or size == self.original:

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -19,19 +18,12 @@ from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.installed import FRAMEWORKS, part_of
 from ulprit.frontends.numpy import reference
 from ulprit.frontends.upstream import Upstream
-from ulprit.judging.jitter.noise import Evaluation, Model, Noise
+from ulprit.judging.jitter.noise import Model, Noise
+from ulprit.judging.kernel import Stated
 from ulprit.numerics.formats import Array
 
 Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
 DEEPEST, WIDEST = 5, 100  # references from a function, and items of a container, in which modules are looked for
-
-
-@dataclass(frozen=True)
-class Stated:
-    """A reference on given arguments. `dtypes` are those in which it returns its results, where that is known."""
-
-    evaluate: Evaluation
-    dtypes: Sequence[Any] = ()
 
 
 class Framework:
@@ -177,16 +169,16 @@ def flattened(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def converted(value: Any, target: Framework) -> Any:
-    """A copy of each array in it."""
+def converted(value: Any, target: Framework | None = None, change: Callable[[Array], Array] = np.asarray) -> Any:
+    """A changed copy of each array in it, by default in that array's own framework."""
     if isinstance(value, dict):
-        return {name: converted(item, target) for name, item in value.items()}
+        return {name: converted(item, target, change) for name, item in value.items()}
     if isinstance(value, list | tuple) and any(map(framework_of, flattened(value))):
-        return (list if isinstance(value, list) else tuple)(converted(item, target) for item in value)
-    if framework_of(value) is None:
+        return (list if isinstance(value, list) else tuple)(converted(item, target, change) for item in value)
+    if (own := framework_of(value)) is None:
         return value
-    with target.unwatched():
-        return target.new(to_host(value), value)
+    with (target or own).unwatched():
+        return (target or own).new(change(to_host(value)), value)
 
 
 def stated(

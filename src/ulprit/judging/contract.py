@@ -9,7 +9,7 @@ import numpy as np
 from ulprit.numerics.bits import bits_of
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array
-from ulprit.verdicts import Kind, Problem, Verdict
+from ulprit.verdicts import Circumstance, Judgement, Kind, Problem, Verdict
 
 
 def _changes(kind: Kind, summary: str, name: str, before: Array, after: Array, changed: Array) -> Problem:
@@ -40,3 +40,32 @@ def wrong_type(name: str, got: str, expected: str) -> Problem | None:
     if got == expected:
         return None
     return Problem(Verdict.BUG, Kind.WRONG_METADATA, f"{name} is {got}, where the op defines {expected}")
+
+
+def returned_input(name: str) -> Problem:
+    summary = f"it returns the memory of its input {name}, so a write to either one will change the other"
+    return Problem(Verdict.BUG, Kind.ALIASED_OUTPUT, summary)
+
+
+def returned_result() -> Problem:
+    summary = "it returns the memory of an earlier result that is still in use, and so overwrites that one"
+    return Problem(Verdict.BUG, Kind.ALIASED_OUTPUT, summary, circumstance=Circumstance.EARLIER_RESULT)
+
+
+def unwritten_read(names: list[str], elements: int) -> Problem:
+    summary = f"it computes with memory of {' and '.join(names)} that was allocated but never written"
+    evidence = (
+        f"{elements:,} elements of the result depend on it, and no later op discards them; "
+        "the fault is in the code that should have filled it"
+    )
+    return Problem(Verdict.BUG, Kind.UNINITIALIZED_READ, summary, evidence=[evidence])
+
+
+def faulty_transfer(op: str, sent: Array, received: Array) -> Judgement:
+    changed = (bits_of(sent) != bits_of(received)).astype(np.float64)
+    measure = Measure("the result", received, sent, changed, np.zeros(sent.shape))
+    summary = f"a copy of {sent.size:,} {sent.dtype} elements to the device and back does not keep their bits"
+    evidence = "ulprit made this copy itself, to test how it reads the results of the line shown"
+    fault = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, None, [evidence], culprit=op, measure=measure)
+    doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, "it looks wrong, but copies from its device are faulty")
+    return Judgement(Verdict.UNCHECKED, (fault, doubt))

@@ -20,7 +20,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ulprit.numerics.formats import FLOAT64, Array
-from ulprit.verdicts import Example, Kind, Problem, Verdict
+from ulprit.verdicts import Circumstance, Example, Kind, Problem, Verdict, Word
 
 Arrays: TypeAlias = "dict[str, Array]"
 
@@ -31,6 +31,11 @@ MODERATE = 2.0**10
 FINEST_STEP = 2.0**-28
 # Evenly spaced jumps can pass for a slope at one step size, so a mismatch has to recur at finer ones.
 CONFIRMING_STEPS = (2.0**-23, FINEST_STEP)
+
+
+class Direction(Word):
+    BACKWARD = "backward"
+    FORWARD = "forward-mode"
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,8 @@ class _Mismatch:
     allowance: float
 
 
-def wrong_derivative(function: Differentiable, mode: str) -> Problem | None:
-    """`mode` is "backward" or "forward-mode". A mismatch has to recur in new directions before it counts."""
+def wrong_derivative(function: Differentiable, mode: Direction) -> Problem | None:
+    """A mismatch has to recur in new directions before it counts."""
     random = np.random.default_rng(0)
     with np.errstate(all="ignore"):
         if _mismatch(function, list(function.point), random, STEP) is None:
@@ -66,7 +71,7 @@ def wrong_derivative(function: Differentiable, mode: str) -> Problem | None:
     return None
 
 
-def _problem(name: str, mode: str, found: _Mismatch) -> Problem:
+def _problem(name: str, mode: Direction, found: _Mismatch) -> Problem:
     error = abs(found.formula - found.slope)
     figures = (error, found.allowance, error / found.allowance) if np.isfinite(error) and found.allowance else ()
     example = Example(
@@ -74,7 +79,8 @@ def _problem(name: str, mode: str, found: _Mismatch) -> Problem:
     )
     summary = f"its {mode} derivative with respect to {name} is not the slope of the function that it computes"
     evidence = "compared with central differences in float64, away from kinks and within the op's domain"
-    return Problem(Verdict.BUG, Kind.WRONG_GRADIENT, summary, example, [evidence])
+    circumstance = Circumstance.FORWARD_MODE if mode is Direction.FORWARD else None
+    return Problem(Verdict.BUG, Kind.WRONG_GRADIENT, summary, example, [evidence], circumstance=circumstance)
 
 
 def _mismatch(function: Differentiable, names: list[str], random: np.random.Generator, step: float) -> _Mismatch | None:

@@ -11,7 +11,7 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.bounds.case import Case
-from ulprit.judging.bounds.witness import Answers
+from ulprit.judging.bounds.witness import WitnessResult
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values
 from ulprit.judging.jitter import liberties
 from ulprit.judging.jitter.case import Outcome, judge_function
@@ -49,7 +49,7 @@ class Judge:
     """Remembers what each signature's kernel has answered."""
 
     def __init__(self) -> None:
-        self._answers: dict[Hashable, Answers] = {}
+        self._answers: dict[Hashable, WitnessResult] = {}
 
     def of_call(self, call: Call, rule: Rule, limits: Limits = NO_LIMITS) -> Judgement:
         try:
@@ -58,7 +58,7 @@ class Judge:
         except NoJudgement as refusal:
             return Judgement.unchecked(refusal.kind, str(refusal))
         except WrongShapeError as error:
-            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, str(error)))
+            return Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, error.against("the op defines")))
         finally:
             if len(self._answers) > REMEMBERED_SIGNATURES:
                 self._answers.clear()

@@ -55,7 +55,7 @@ class Arithmetic:
     overflows: bool = False  # an intermediate result beyond the format's range may spoil the result
     shortcuts: frozenset[str] = frozenset()  # those of the rule's own that are taken
     precise: bool = False  # evaluate functions with mpmath, to confirm a few suspect elements
-    is_hasty: bool = False  # radii may leave out terms, and so come out too small
+    is_fast_path: bool = False  # radii may leave out terms, and so come out too small
     has_exact_inputs: bool = False  # arrays in float64 stand for values that the working format holds
     is_reference: bool = False  # radii bound the reference's own error, measured where a step can, and no device's
     notes: Notes = field(default_factory=Notes, compare=False)

@@ -299,7 +299,7 @@ def rounded(
         return measured(value, carried, operands, lost)
     error = current.step if error is None else error
     size, carries = np.abs(value), not (isinstance(carried, float) and carried == 0)
-    if current.is_hasty:
+    if current.is_fast_path:
         radius = size
         radius *= error
         if carries:

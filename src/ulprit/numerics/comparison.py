@@ -17,7 +17,11 @@ from ulprit.verdicts import Example
 
 
 class WrongShapeError(Exception):
-    """An output does not have the shape that the op's definition gives it."""
+    """An output's name and shape, and the shape that it should have."""
+
+    def against(self, source: str) -> str:
+        name, got, expected = self.args
+        return f"{name} has shape {list(got)}, where {source} {list(expected)}"
 
 
 @dataclass(frozen=True)
@@ -180,7 +184,7 @@ def measure(
 ) -> Measure:
     value = np.asarray(expected.value if isinstance(expected, Ball) else expected)
     if value.shape != got.shape:
-        raise WrongShapeError(f"{name} has shape {list(got.shape)}, where the op defines {list(value.shape)}")
+        raise WrongShapeError(name, got.shape, value.shape)
     if format_of(got.dtype) is None and format_of(value.dtype) is None:
         value = value.astype(got.dtype, copy=False)  # integer arithmetic wraps
     if (

@@ -83,7 +83,7 @@ class Function:
         if x.is_complex:
             ends = [x.value + x.reach * direction for direction in (1, -1, 1j, -1j)]
         else:
-            ends = [x.value + x.reach, *([] if arithmetic().is_hasty else [x.value - x.reach])]
+            ends = [x.value + x.reach, *([] if arithmetic().is_fast_path else [x.value - x.reach])]
             if at == 0 and self.domain != (-np.inf, np.inf):
                 inside = (x.value >= self.domain[0]) & (x.value <= self.domain[1])
                 ends = [np.where(inside, np.clip(end, *self.domain), end) for end in ends]

@@ -68,7 +68,7 @@ def accumulation_error(
     if current.sums in (Sums.TYPICAL, Sums.WITNESS):
         factor = np.minimum(np.minimum(BAND_WIDTH * u * np.sqrt(terms), worst), max(math.sqrt(u) / 2, 32 * u))
         error = factor * (np.sqrt(power_sum(2)) + np.abs(value))
-        if current.is_hasty and current.sums is Sums.TYPICAL and not current.is_narrow:
+        if current.is_fast_path and current.sums is Sums.TYPICAL and not current.is_narrow:
             return np.asarray(error)
     else:
         error = (worst if current.sums is Sums.WORST else np.minimum(worst, math.sqrt(u))) * power_sum(1)
@@ -168,7 +168,7 @@ def contract(
 
     The factors' radii add product(|a|, rb) + product(ra, |b| + rb). A matrix unit that cuts its operands
     to a narrower format may truncate them, so each then has a relative radius of 2u of that format.
-    In haste, Σt² is taken over the factors that `some_terms` leaves.
+    On the fast path, Σt² is taken over the factors that `some_terms` leaves.
     """
     a, b = ball(a), ball(b)
     if a.is_integer and b.is_integer:
@@ -196,7 +196,7 @@ def contract(
     unbounded = unbounded | order_decides(value, product, a.value, b.value)
 
     def power_sum(power: int) -> Array:
-        if power == 2 and arithmetic().is_hasty and not (a.is_complex or b.is_complex):
+        if power == 2 and arithmetic().is_fast_path and not (a.is_complex or b.is_complex):
             sums = _at_most_the_square_sum(product, *some_terms(a.value, b.value), int(np.max(terms)))
             if sums is not None:
                 return sums

@@ -1,62 +1,89 @@
-"""Under torchrun every rank has a supervisor of its own, and rank 0 merges their reports."""
+"""Under torchrun every rank has a supervisor, and they meet in the report's folder. The lowest that lives merges."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 
+from ulprit.errors import UsageError
 from ulprit.report.environment import rank
 from ulprit.report.model import Report
 from ulprit.report.storage import REPORT_FILE, load
 
-# A supervisor rewrites its report all the time, so a running rank that is silent for this long is lost.
+DONE, MERGED = ".ulprit-done", ".ulprit-merged"
+# All three are choices. A supervisor rewrites its report all the time, so a rank that is silent for long is lost.
 SILENCE_SECONDS = 10.0
-# Ranks start at about the same time. An older report is from an earlier job.
-START_SECONDS = 3.0
+START_SECONDS = 3.0  # ranks start at about the same time, so an older file is from an earlier job
 POLL_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
 class Ranks:
-    own: int
-    size: int
-    started: float = field(default_factory=time.time)
+    """`patience` is the time that a rank may take to give its first sign of life."""
+
+    def __init__(self, own: int, out: Path, patience: float) -> None:
+        self.own, self.size, self._out = own, int(os.environ["WORLD_SIZE"]), out.absolute()
+        self.folder, self._started, self._patience = out / f"rank-{own}", time.time(), patience
+        for marker in (self._file(own, DONE), out / MERGED):
+            with suppress(OSError):  # claiming the folder says what is wrong with it
+                marker.unlink()
 
     @staticmethod
-    def current() -> Ranks | None:
-        own = rank()
-        return None if own is None else Ranks(own, int(os.environ["WORLD_SIZE"]))
+    def meeting_in(out: Path, patience: float = SILENCE_SECONDS) -> Ranks | None:
+        return None if (own := rank()) is None else Ranks(own, out, patience)
 
-    @staticmethod
-    def folder(out: Path, number: int) -> Path:
-        return out / f"rank-{number}"
+    def _file(self, number: int, name: str = REPORT_FILE) -> Path:
+        return self._out / f"rank-{number}" / name
 
-    def gather(self, out: Path, in_a_hurry: Callable[[], bool]) -> dict[int, Report]:
-        """The reports of the ranks that share this folder, once their programs have ended.
+    def _written(self, file: Path) -> float | None:
+        """None for a file of an earlier job."""
+        with suppress(OSError):
+            if (written := file.stat().st_mtime) >= self._started - START_SECONDS:
+                return written
+        return None
 
-        Every rank waits, because torchrun stops all programs as soon as one rank exits with a finding.
+    def _lives(self, number: int, is_hurried: bool) -> bool:
+        if (written := self._written(self._file(number))) is None:
+            return not is_hurried and time.time() < self._started + self._patience
+        return time.time() < written + SILENCE_SECONDS
+
+    def show_life(self) -> None:
+        with suppress(OSError):
+            os.utime(self._file(self.own))
+
+    def wait(self, is_hurried: Callable[[], bool], others_end_too: bool) -> bool:
+        """Says whether this rank has to merge. No rank may exit before that is done, or torchrun would end the others.
+
+        In a hurry it waits for none that has not started. Nor for the others, unless they are sure to end too: a
+        program whose peer has failed may hang until torchrun ends it.
         """
-        deadline = None
-        while True:
-            reports, awaited = self._read(out)
-            if deadline is None and in_a_hurry():
-                deadline = time.time() + (START_SECONDS if self.own == 0 else 0)
-            if not awaited or (deadline is not None and time.time() >= deadline):
-                return reports
+        with suppress(OSError):
+            self._file(self.own, DONE).touch()
+        awaited, deadline = set(range(self.size)), float("inf")
+        while self._written(self._out / MERGED) is None:
+            self.show_life()
+            leaves = is_hurried() and not others_end_too
+            deadline = min(deadline, time.time() + START_SECONDS) if leaves else deadline
+            if not any(self._lives(each, is_hurried()) for each in range(self.own)):
+                awaited = {each for each in awaited if self._written(self._file(each, DONE)) is None} - {self.own}
+                if time.time() > deadline or not any(self._lives(each, is_hurried()) for each in awaited):
+                    return True
+            elif leaves:
+                break
             time.sleep(POLL_SECONDS)
+        return False
 
-    def _read(self, out: Path) -> tuple[dict[int, Report], bool]:
-        reports, awaited = {}, False
-        for number in range(self.size):
-            path = self.folder(out, number) / REPORT_FILE
-            written = path.stat().st_mtime if path.exists() else 0.0
-            is_current = written >= self.started - START_SECONDS
-            if is_current:
-                reports[number] = load(path)
-            ending = reports[number].program if is_current else None
-            if ending is None or ending.is_running:
-                awaited = awaited or time.time() - max(written, self.started) < SILENCE_SECONDS
-        return reports, awaited
+    def reports(self) -> tuple[list[Report], list[int]]:
+        """Also returns the ranks that have none."""
+        found: dict[int, Report] = {}
+        for number in (each for each in range(self.size) if self._written(self._file(each))):
+            self.show_life()
+            with suppress(UsageError):
+                found[number] = load(self._file(number))
+        return list(found.values()), sorted(set(range(self.size)) - found.keys())
+
+    def release(self) -> None:
+        with suppress(OSError):
+            (self._out / MERGED).touch()

@@ -92,7 +92,7 @@ def to_send(finding: Finding, folder: Path | None) -> Rows:
         if finding.repro is not None and folder is not None:
             plugins = f"PYTHONPATH={shlex.quote(os.pathsep.join(repro.search_path))} " * bool(repro.search_path)
             command = f"{plugins}python {shlex.quote(str(folder / finding.repro))}"
-        rows.append(("repro", f"{command} ({standing(repro)})"))
+        rows.append(("repro", f"{command} ({repro_status(repro)})"))
         if repro.values is not None and finding.where.line:  # a search makes its values up
             file = "a side file" if finding.repro is None else Path(finding.repro).with_suffix(".npz").name
             rows.append(("privacy", f"the repro needs your program's REAL VALUES, in {file}: look before you send it"))
@@ -100,7 +100,7 @@ def to_send(finding: Finding, folder: Path | None) -> Rows:
     return _filled(rows)
 
 
-def standing(repro: Repro) -> str:
+def repro_status(repro: Repro) -> str:
     if repro.reproduces is None:
         return "not tried in a fresh process"
     return "fails in a fresh process too" if repro.reproduces else f"does NOT reproduce alone: {repro.output}"

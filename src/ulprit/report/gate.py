@@ -32,10 +32,10 @@ class Gate:
             return ExitCode.BUG
         if report.program is not None and report.program.failed:
             return ExitCode.PROGRAM_FAILED
-        if any(not each.ignored for each in report.own_failures) or not report.facts.get("is_answered", True):
+        if any(not each.ignored for each in report.own_failures) or report.answer.is_answered is False:
             return ExitCode.UNUSABLE
-        facts, coverage = report.facts, report.coverage
-        if "divergences" in facts or ("answer" in facts and "search" not in facts and not coverage.calls):
+        answer, coverage = report.answer, report.coverage
+        if answer.divergences is not None or (answer.headline and answer.search is None and not coverage.calls):
             return ExitCode.CLEAN  # a description
         is_judged = coverage.checked or report.verdict is not Verdict.UNCHECKED
         return ExitCode.CLEAN if is_judged and not self.lacks_coverage(report) else ExitCode.UNUSABLE

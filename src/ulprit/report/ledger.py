@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ulprit.report.answer import Answer
 from ulprit.report.findings import Finding
 from ulprit.report.sections import Section
 from ulprit.verdicts import Verdict, Word
@@ -50,7 +51,7 @@ class Ledger:
         # By op, the largest error in one element that its screen would have let through.
         self.missable: dict[str, float] = {}
         self.sections: list[Section] = []
-        self.facts: dict[str, Any] = {}  # further fields of report.json, which only some commands have
+        self.answer = Answer()
         self.before_reading: Callable[[], None] = lambda: None
         self.on_finding: Callable[[Finding], None] = lambda finding: None
         self.attachments: dict[str, bytes | Path] = {}

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ulprit.report.answer import Answer
 from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger, Method, Tally
@@ -82,7 +83,7 @@ class Report:
         merged = Report([ledger for report in reports for ledger in report.ledgers], known, ending)
         for report in reports:
             for ledger in report.ledgers if len(reports) > 1 else ():
-                ledger.facts = {}  # one report's answer does not speak for several
+                ledger.answer = Answer()  # one report's answer does not speak for several
             own = report.merged_environments or [report.environment] * (len(reports) > 1)
             merged.merged_environments += [each for each in own if each not in merged.merged_environments]
         return merged
@@ -100,7 +101,7 @@ class Report:
 
     @property
     def withholds_a_pass(self) -> bool:
-        return bool(self.own_failures or self.doubts or self.facts.get("doubts"))
+        return bool(self.own_failures or self.doubts or self.answer.doubts)
 
     @property
     def doubts(self) -> list[Finding]:
@@ -191,13 +192,18 @@ class Report:
         return list({repr(each): each for each in sections}.values())
 
     @property
+    def answer(self) -> Answer:
+        return self.ledgers[0].answer if self.ledgers else Answer()
+
+    @property
     def facts(self) -> dict[str, Any]:
-        return self.ledgers[0].facts if self.ledgers else {}
+        """The fields of report.json that only some commands have."""
+        return self.answer.to_json()
 
     @property
     def first_divergence(self) -> dict[str, Any] | None:
         """Of a diff, as in report.json. None if the runs agree in every bit."""
-        return self.facts.get("first_divergence")
+        return self.answer.first_divergence
 
     def amend(self, change: Callable[[Finding], Finding]) -> None:
         for ledger in self.ledgers:

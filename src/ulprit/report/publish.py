@@ -50,7 +50,7 @@ def publish_into(report: Report, folder: Folder) -> None:
     report.amend(linked)
     for name, contents in files.items():
         folder.write(name, contents)
-    folder.remove_leftovers(keep=report.facts.get("witness"))
+    folder.remove_leftovers(keep=report.answer.witness)
     folder.save(report)
     folder.write(PAGE_FILE, render(report))
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ulprit.errors import UsageError
+from ulprit.report.answer import Answer
 from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
@@ -21,10 +22,6 @@ REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 REPRO_FILE = re.compile(r"repro/\d+_\w+\.(py|npz|md)", re.ASCII)
 LARGEST_REPORT = 2**28
-FACTS = (
-    *("answer", "subjects", "witness", "probe", "search"),
-    *("first_divergence", "divergences", "first_decision", "doubts", "is_answered"),
-)
 TRACE_FILES = ("trace.bin", "trace.jsonl")
 CALLS_FILE = "calls.jsonl"
 JUNIT_FILE = "junit.xml"
@@ -52,7 +49,7 @@ class _Saved:
     missable: dict[str, float] = field(default_factory=dict)
     merged_environments: list[dict[str, Any]] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
+    answer: Answer = field(default_factory=Answer)
 
 
 def report_file(given: Path) -> Path:
@@ -74,7 +71,7 @@ def load(path: Path) -> Report:
     ledger.note_environment(saved.environment)
     ledger.closeness.update({table: saved.closeness.get(table, {}) for table in ledger.closeness})
     ledger.missable.update(saved.missable)
-    ledger.sections, ledger.facts = saved.sections, saved.facts
+    ledger.sections, ledger.answer = saved.sections, saved.answer
     for finding in saved.findings:
         values = finding.script.values if finding.script else None
         if values and finding.repro and REPRO_FILE.fullmatch(finding.repro):
@@ -116,8 +113,10 @@ def _parsed(path: Path) -> _Saved:
             raise ValueError("it has no format number")
         if version > FORMAT:
             raise UsageError(f"{path} has format {version}, which needs a newer ulprit.")
-        saved = from_json(_Saved, {**data, "facts": {name: data[name] for name in FACTS if name in data}})
-        from_json(str, saved.facts.get("answer", ""), "answer")
+        saved = replace(
+            from_json(_Saved, {**data, "answer": {}}),
+            answer=from_json(Answer, {**data, "headline": from_json(str, data.get("answer", ""), "answer") or None}),
+        )
         from_json(dict[str, dict[str, Any]], saved.environment.get("devices", {}), "environment.devices")
         from_json(list[int], [saved.environment.get("rank") or 0], "environment.rank")
     except OSError as error:

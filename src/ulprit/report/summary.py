@@ -41,7 +41,7 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     for section in report.sections:
         lines += ["", *section.as_text()]
-    if report.coverage.calls and "subjects" not in report.facts:
+    if report.coverage.calls and report.answer.subjects is None:
         lines += ["", describe_coverage(report.coverage), *filter(None, [describe_depth(report)])]
     return "\n".join(map(printable, lines))
 
@@ -69,8 +69,8 @@ def headline(report: Report) -> str:
         for each in report.doubts
         if not each.ignored
     ]
-    if "answer" in report.facts:
-        return str(report.facts["answer"]) + f" But {failed}." * bool(failures)
+    if report.answer.headline is not None:
+        return report.answer.headline + f" But {failed}." * bool(failures)
     if groups:
         first = groups[0][0]
         others = len({group[0].op for group in groups if group[0].verdict is first.verdict}) - 1

@@ -12,8 +12,6 @@ import numpy as np
 
 from ulprit.numerics.formats import FLOAT32, Array, DType, Format, format_of
 
-GRADIENT = "the gradient of"  # begins the name of such an output of a kernel
-
 
 class Unread:
     """Stands for an array that is still in a device's memory. Slicing it fetches just that part."""
@@ -40,6 +38,7 @@ class Output:
     name: str
     value: Array | None
     before: Array | None = None
+    is_gradient: bool = False
 
 
 def result_names(count: int) -> list[str]:

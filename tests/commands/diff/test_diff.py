@@ -503,7 +503,7 @@ def test_the_order_of_other_threads_is_no_difference(diff):
 
 
 def test_a_screened_call_is_not_called_rounding(diff, monkeypatch):
-    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.OPENING_ELEMENTS", 0)
+    monkeypatch.setattr("ulprit.frontends.torch.screening.planner.WARM_UP_ELEMENTS", 0)
     monkeypatch.setattr("ulprit.frontends.torch.screening.planner.AUDIT_SHARE", 1e-9)
 
     def program(kernels):

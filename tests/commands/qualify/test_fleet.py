@@ -81,4 +81,4 @@ def test_two_units_that_disagree_are_not_accused():
 
 
 def test_a_search_of_format_1_opens():
-    assert search_of(load(Path(__file__).parents[1] / "samples/search-format-1.json")).units[0].rounds
+    assert search_of(load(Path(__file__).parents[2] / "samples/search-format-1.json")).units[0].rounds

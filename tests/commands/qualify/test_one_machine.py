@@ -87,6 +87,6 @@ def test_cases_that_raised_an_error_do_not_count_as_covered():
     unit.add(Outcome("ops/neg/int8/0", refusal="lacking"))
     (nothing,) = covered([unit])
     assert not any(line.startswith(("Cases for each", "Sizes")) for line in nothing.lines)
-    unit.add(Outcome("ops/neg/float32/5", theme=["sizes:small"]))
+    unit.add(Outcome("ops/neg/float32/5", scenario=["sizes:small"]))
     (one,) = covered([unit])
     assert one.lines[1].startswith("Cases for each pair: at least 1.") and one.lines[2] == "Sizes: small 1."

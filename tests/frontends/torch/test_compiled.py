@@ -53,7 +53,7 @@ def test_graph_breaks_dynamic_shapes_and_mutated_inputs():
 
 def test_a_late_fault_in_a_large_graph_is_screened_out(monkeypatch):
     monkeypatch.setattr(graph, "FIRST_ELEMENTS", 0)
-    monkeypatch.setattr(planner, "OPENING_ELEMENTS", 0)
+    monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
     factors = iter([1, 1, 1, 1.001])
     function = torch.compile(torch.tanh, backend=lambda own, _: lambda x: [own(x)[0] * next(factors)])
     x = torch.randn(100)

@@ -12,7 +12,7 @@ from ulprit.simulator import faults, variations
 
 @pytest.fixture(autouse=True)
 def past_the_opening(monkeypatch):
-    monkeypatch.setattr(planner, "OPENING_ELEMENTS", 0)
+    monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
     monkeypatch.setattr(planner, "AUDIT_SHARE", 1e-9)
 
 

@@ -36,7 +36,7 @@ def test_generated_programs(mode):
 
 @pytest.mark.parametrize("mode", ["backward", "autocast", "lazy"])
 def test_screened_programs(mode):
-    with mock.patch.multiple(planner, OPENING_ELEMENTS=0, AUDIT_SHARE=1e-9):
+    with mock.patch.multiple(planner, WARM_UP_ELEMENTS=0, AUDIT_SHARE=1e-9):
         comparison = assert_unchanged(lambda: [modes.MODES[mode](*programs.generated(100_032)) for _ in range(3)])
     assert comparison.report.coverage.screened
 

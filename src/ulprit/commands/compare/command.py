@@ -13,6 +13,7 @@ import numpy as np
 import scipy.io
 
 from ulprit.commands.compare.differences import difference
+from ulprit.commands.compare.files import DamagedError
 from ulprit.commands.compare.judging import by_a_reference, by_its_op
 from ulprit.commands.compare.operations import Given, operation_named
 from ulprit.commands.compare.spelling import Library, Spelled, parse
@@ -76,7 +77,7 @@ def compare(
     )
     notes += _write_a_witness(name, arrays, folder, subjects[0].is_from_matlab, ledger) if lacks_a_witness else []
     ledger.sections.append(Section("Results", notes, table))
-    ledger.facts.update(answer=_answer(verdicts), subjects=verdicts)
+    ledger.answer.headline, ledger.answer.subjects = _answer(verdicts), verdicts
     return ledger
 
 
@@ -123,7 +124,7 @@ def _write_a_witness(
     }
     scipy.io.savemat(contents, signs) if is_for_matlab else np.savez(contents, **signs)
     folder.write(file.name, contents.getvalue())
-    ledger.facts["witness"] = file.name
+    ledger.answer.witness = file.name
     return [
         f"{file} has inputs of ±1, on which no rounding occurs, so a result from them is plainly right or wrong.",
         f"Compute the same from its {' and '.join(signs)} on your device, save that, and run:",
@@ -150,7 +151,7 @@ def _describe(library: Library, subjects: list[Spelled], ledger: Ledger) -> None
         answers.append(answer)
         ledger.sections.append(section)
     ledger.sections.append(Section("No verdict", [FOR_A_VERDICT]))
-    ledger.facts["answer"] = (
+    ledger.answer.headline = (
         f"{answers[0] if len(answers) == 1 else f'{len(subjects)} results compared'}. No verdict without the inputs."
     )
 
@@ -165,9 +166,9 @@ def _whole_files(library: Library, first: Path, second: Path, title: str) -> tup
     for name in shared:
         try:
             one, two = library.array(first, name), library.array(second, name)
+        except DamagedError:
+            raise
         except UsageError as error:
-            if "truncated" in str(error):
-                raise
             lines.append(f"Left out: {error}")
             continue
         if (own := difference(one, two)) is None:

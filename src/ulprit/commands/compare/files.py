@@ -44,6 +44,10 @@ class UnreadableError(Exception):
     """With the cause, which the file's name is put before."""
 
 
+class DamagedError(UsageError):
+    """The file is at fault, and not just one of its arrays."""
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """The libraries raise all kinds of errors for a damaged file."""
@@ -57,7 +61,7 @@ def reading(path: Path) -> Iterator[None]:
         cause = (
             getattr(error, "strerror", None) or f"it is truncated or damaged ({str(error).partition(chr(10))[0]:.150})"
         )
-        raise UsageError(
+        raise (UsageError if isinstance(error, MemoryError) else DamagedError)(
             f"cannot read {path}: {'memory ran out' if isinstance(error, MemoryError) else cause}."
         ) from None
 
@@ -99,7 +103,7 @@ def _checked_npy(file: IO[bytes], length: int) -> None:
         raise UnreadableError("it holds pickled objects, which are never opened. Save a plain numeric array")
     require_size(shape, dtype.itemsize)
     if math.prod(shape) * dtype.itemsize > length - file.tell():
-        raise UnreadableError(f"it is truncated: its header claims {dtype}{list(shape)}")
+        raise EOFError(f"its header claims {dtype}{list(shape)}")
 
 
 def _npy(path: Path) -> Contents:

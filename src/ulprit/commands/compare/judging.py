@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,19 +13,13 @@ from ulprit.commands.compare.operations import Given, Reading, fitted, readings
 from ulprit.commands.verify.assertion import judged, named
 from ulprit.errors import UsageError
 from ulprit.frontends.arrays import flattened, stated
-from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Limits, Survey
 from ulprit.judging.jitter.noise import Model, Noise
-from ulprit.judging.judge import Judge
-from ulprit.judging.problems import as_a_guess, imprecise
-from ulprit.numerics.arithmetic import Arithmetic
+from ulprit.judging.saved import judge_saved
 from ulprit.numerics.comparison import Measure
-from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, NARROW_DTYPES, TF32, Array, Format, is_float, widen
 from ulprit.rules.call import described
-from ulprit.verdicts import Cause, Judgement, Kind, Verdict
+from ulprit.verdicts import Judgement, Verdict
 
-MOST_CORES = 8
 SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
-ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA, Cause.ACCUMULATOR)  # a file cannot show how it was computed
 BY_NUMPY = (
     "it is right as NumPy defines the op, and a .mat file is held to MATLAB's defaults. Save it as .npy if need be"
 )
@@ -74,67 +66,6 @@ def _badness(judgement: Judgement) -> tuple[int, int]:
     )
 
 
-@np.errstate(all="ignore")
-def _judged(reading: Reading) -> Judgement:
-    """A sample finds most faults, which spares a large result a second pass for its error map."""
-    call, rule, limits = reading.call, reading.rule, Limits(cores=min(os.cpu_count() or 1, MOST_CORES))
-    sample = replace(limits, work=8 * SAMPLED_WORK)
-    judgement = Judge().of_call(call, rule, sample)
-    if judgement.is_sample and not judgement.problems:
-        judgement = Judge().of_call(call, rule, limits)
-    if judgement.verdict is Verdict.BUG and (reason := reading.doubt()) is not None:
-        return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
-    if any(each.cause is Cause.ACCUMULATOR for each in judgement.problems):
-        judgement = _in_its_own_format(reading, limits, judgement)
-    if all(each.cause in ONLY_FITTED for each in judgement.problems):
-        judgement = replace(judgement, problems=tuple(map(as_a_guess, judgement.problems)))
-    measure = next((each.measure for each in judgement.problems if each.measure), None)
-    if measure is None or call.storage != FLOAT32 or not (rule.witness and rule.witness.matrix_unit):
-        return judgement
-    for cut, truncates in ((cut, truncates) for cut in (TF32, BFLOAT16) for truncates in (False, True)):
-        # Only the very same roundings leave a difference that float32 explains.
-        if _is_plausible(measure, cut):
-            trial = replace(call, args=(*(_cut(each, cut, truncates) for each in call.args[:2]), *call.args[2:]))
-            if not any(Survey(trial, rule, each).under(Arithmetic.sound(FLOAT32)).misfits for each in (sample, limits)):
-                name = f"{cut.name} or float16" if cut == TF32 else cut.name  # those have the same significand
-                description = f"its factors are cut to {name}, {cut.bits} significant bits of 24"
-                return Judgement.of(imprecise(Cause.OPERANDS, description, measure, FLOAT32, FLOAT32.bits - cut.bits))
-    return judgement
-
-
-def _in_its_own_format(reading: Reading, limits: Limits, excused: Judgement) -> Judgement:
-    """A result that was widened for saving has a narrow format's bits, whatever its sums were made in.
-
-    So its errors have to show a narrow accumulator as they would if it had been saved as it was.
-    """
-    call = reading.call
-    results = [widen(np.asarray(each.value)) for each in call.outputs if is_float(each.value)]
-    formats = (BFLOAT16, FLOAT16) if call.storage.bits >= FLOAT32.bits else ()
-    narrow = next((each for each in formats if all(each.holds(own).all() for own in results)), None)
-    if narrow is None:
-        return excused
-    cast = call.with_arrays(lambda each: each.astype(NARROW_DTYPES[narrow]) if each.dtype.kind == "f" else each)
-    if Judge().of_call(cast, reading.rule, limits).verdict not in (Verdict.BUG, Verdict.UNCHECKED):
-        return excused
-    reason = f"it has only {narrow.name}'s bits, and errs by more than one rounding, as narrow sums or a mistake may"
-    return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
-
-
-def _is_plausible(measure: Measure, cut: Format) -> bool:
-    """Cut factors spoil the whole result."""
-    if measure.frame is not None and measure.frame.is_counted and measure.frame.wrong < math.prod(measure.shape) / 1000:
-        return False
-    return bool(np.median(measure.error) > cut.u / 2**10 * np.median(np.abs(measure.expected)))
-
-
-def _cut(array: Array, cut: Format, truncates: bool) -> Array:
-    if array.dtype != np.float32:
-        return array
-    bits, dropped = array.view(np.uint32), np.uint32(FLOAT32.bits - cut.bits)
-    half = 0 if truncates else (np.uint32(1) << dropped >> np.uint32(1)) - 1 + (bits >> dropped & np.uint32(1))
-    return np.asarray((bits + half) >> dropped << dropped).view(np.float32)
-
-
 def _parts(measure: Measure) -> list[str]:
     """Whether the wrong elements keep to one of a few equal parts, and stretch over most of it."""
     ratios = measure.ratio if measure.frame is None else measure.frame.ratios
@@ -172,3 +103,7 @@ def by_a_reference(function: Callable[..., Any], given: Given, subject: str) -> 
     weakness = f"it could miss an error of {outcome.missable:.1g} of the largest value" if outcome.missable else ""
     weakness = "though zeros would pass too" if outcome.is_weak else weakness
     return Judged(outcome.judgement, weakness, [line for each in measures for line in _parts(each)])
+
+
+def _judged(reading: Reading) -> Judgement:
+    return judge_saved(reading.call, reading.rule, reading.doubt)

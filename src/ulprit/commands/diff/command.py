@@ -15,6 +15,7 @@ from ulprit.commands.diff.settings import SIDES
 from ulprit.commands.diff.sources import sources
 from ulprit.commands.diff.threads import set_aside_equal_calls
 from ulprit.errors import UsageError
+from ulprit.report.answer import Answer
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
@@ -43,7 +44,7 @@ BATCH = Question("the row has the same bits alone and in its batch", "the row de
 def _answer(found: list[Divergence], answer: str, sections: list[Section]) -> Ledger:
     ledger, listed = Ledger(), [asdict(each) for each in found]
     ledger.sections = sections
-    ledger.facts = {"answer": answer, "first_divergence": next(iter(listed), None), "divergences": listed}
+    ledger.answer = Answer(answer, divergences=listed)
     return ledger
 
 
@@ -79,7 +80,7 @@ def of_traces(
         if not found:
             answer = " ".join([f"the returned row {returned.agreement}.", *beyond, *left])
             ledger = _answer([], answer, [Section("Runs", notes)])
-            ledger.facts.update(doubts=[] if returned.is_equal and not left else unsettled, is_answered=True)
+            ledger.answer.doubts, ledger.answer.is_answered = [] if returned.is_equal and not left else unsettled, True
             return ledger
     unsettled += [f"The trace of {' and '.join(cut)} is cut short, and nothing is known of the rest."] * bool(cut)
     closing = [Section("Not established", unsettled)] * bool(unsettled) + [Section("Runs", notes)]
@@ -97,14 +98,14 @@ def of_traces(
             equal = "the calls that both runs make agree in every bit"
         answer = f"{equal}{', as far as both traces go' * bool(cut)} ({plural(paired + unordered, 'call')} compared)."
         ledger = _answer([], " ".join([answer, *unsettled[:1]]), closing)
-        ledger.facts.update(doubts=unsettled, is_answered=not cut)
+        ledger.answer.doubts, ledger.answer.is_answered = unsettled, not cut
         return ledger
     decision = wording.first_decision(comparison)
     sections = [*wording.sections(found), wording.growth(comparison, decision), *closing]
     ledger = _answer(found, wording.headline(found, question.if_different, unsettled), sections)
     is_more_than_rounding = any(each.verdict is not Verdict.ROUNDING for each in found)
-    ledger.facts.update(doubts=unsettled, is_answered=not cut or is_more_than_rounding)
-    ledger.facts["first_decision"] = decision and {
+    ledger.answer.doubts, ledger.answer.is_answered = unsettled, not cut or is_more_than_rounding
+    ledger.answer.first_decision = decision and {
         "call": int(comparison.calls[0][decision[0]]),
         "summary": decision[1],
     }
@@ -133,8 +134,8 @@ def diff(first: Path, second: Path, question: Question = RUNS) -> Report:
     for side, folder, trace in zip(SIDES, folders, traces, strict=True):
         if trace is not None and trace.probes:
             measured.append((list(trace.probes.values())[-1], trace.environment))
-        elif side in reports and isinstance(reports[side].facts.get("probe"), dict):
-            measured.append((reports[side].facts["probe"], reports[side].environment))
+        elif side in reports and (probe := reports[side].answer.probe) is not None:
+            measured.append((probe, reports[side].environment))
         elif (folder / "rank-0").is_dir():
             raise UsageError(f"each rank has a trace of its own. Name one, like {folder / 'rank-0'}.")
         else:

@@ -50,7 +50,7 @@ def kind_of(op: str) -> str:
     return next((kind for pattern, kind in KINDS.items() if re.search(pattern, op)), "sum")
 
 
-def facts(probes: Sequence[Probe | None], *path: str) -> list[Any]:
+def probed(probes: Sequence[Probe | None], *path: str) -> list[Any]:
     """What each has at this path, or None."""
     found: list[Any] = list(probes)
     for key in path:
@@ -59,7 +59,7 @@ def facts(probes: Sequence[Probe | None], *path: str) -> list[Any]:
 
 
 def _clue(reason: Reason, what: str, probes: Sequence[Probe | None], *path: str) -> Iterator[Clue]:
-    a, b = facts(probes, *path)
+    a, b = probed(probes, *path)
     if a is not None and b is not None and a != b:
         a, b = (("no", "yes")[each] if isinstance(each, bool) else each for each in (a, b))
         yield Clue(reason, what if path[-1] == "digest" else f"{what}: {a} in A, {b} in B")
@@ -67,26 +67,26 @@ def _clue(reason: Reason, what: str, probes: Sequence[Probe | None], *path: str)
 
 def of_the_threads(probes: Sequence[Probe | None]) -> Iterator[Clue]:
     yield from _clue(Reason.ROUNDING_MODE, "the rounding mode, over all threads", probes, "rounding_mode")
-    shares = facts(probes, "elementwise", "float32", "share_flushed")
+    shares = probed(probes, "elementwise", "float32", "share_flushed")
     if all(isinstance(each, float) for each in shares) and shares[0] != shares[1]:
         yield Clue(Reason.FLUSH, "subnormals are flushed in {:.0%} of the elements in A, {:.0%} in B".format(*shares))
 
 
 def of_repeats(probes: Sequence[Probe | None], kind: str, dtype: str) -> Iterator[Clue]:
-    changes = facts(probes, "ops", dtype, kind, "changes_with")
+    changes = probed(probes, "ops", dtype, kind, "changes_with")
     if sides := [side for side, each in zip("AB", changes, strict=True) if each == ["run"]]:
         yield Clue(Reason.NONDETERMINISM, f"{kind} gives other bits from run to run in {' and '.join(sides)}")
 
 
 def of_arithmetic(probes: Sequence[Probe | None], dtype: str) -> Iterator[Clue]:
-    fused = facts(probes, "elementwise", dtype, "fma")
+    fused = probed(probes, "elementwise", dtype, "fma")
     if all(isinstance(each, list) for each in fused) and fused[0] != fused[1]:
         a, b = (" and ".join(map(str, each)).replace("_", "-") or "no op" for each in fused)
         yield Clue(Reason.FMA, f"a·b + c is rounded once by {a} in A, and by {b} in B")
 
 
 def of_a_function(probes: Sequence[Probe | None], name: str, dtype: str) -> Iterator[Clue]:
-    errors = facts(probes, "functions", dtype, name, "ulp")
+    errors = probed(probes, "functions", dtype, name, "ulp")
     sizes = "" if None in errors else ": up to {} ULP off in A, {} in B".format(*errors)
     what = "the exponential or the division in softmax" if name == "softmax" else name
     yield from _clue(Reason.LIBRARY, f"{what} gives other bits{sizes}", probes, "functions", dtype, name, "digest")
@@ -95,7 +95,7 @@ def of_a_function(probes: Sequence[Probe | None], name: str, dtype: str) -> Iter
 def of_sums(probes: Sequence[Probe | None], kind: str, dtype: str) -> Iterator[Clue]:
     part = kind.removesuffix("_backward")
     yield from _clue(Reason.PRECISION, f"bits of {part}'s operands", probes, part, dtype, "operand_bits")
-    bits = facts(probes, part, dtype, "accumulator_bits")
+    bits = probed(probes, part, dtype, "accumulator_bits")
     width = list(_clue(Reason.PRECISION, f"bits of {part}'s accumulator", probes, part, dtype, "accumulator_bits"))
     is_narrow = any(isinstance(each, int) and each < (53 if dtype == "float64" else 24) for each in bits)
     yield from width * is_narrow

@@ -23,7 +23,7 @@ def _clues(probes: Sequence[Probe]) -> Iterator[tuple[str, str, list[Clue]]]:
     for dtype in DTYPES:
         yield "addcmul", dtype, list(evidence.of_arithmetic(probes, dtype))
         for op in SHAPES:
-            is_different = len(set(map(str, evidence.facts(probes, "ops", dtype, op, "digest")))) > 1
+            is_different = len(set(map(str, evidence.probed(probes, "ops", dtype, op, "digest")))) > 1
             repeats = list(evidence.of_repeats(probes, op, dtype)) * is_different
             yield op, dtype, repeats or list(evidence.of_sums(probes, op, dtype))
         for name in (each for each in (*FUNCTIONS, *COMPOSITES) if each not in SHAPES):

@@ -41,13 +41,13 @@ def _verdict(divergence: Divergence) -> str:
     return words.get(divergence.verdict, "")
 
 
-def headline(found: list[Divergence], opening: str, doubts: list[str]) -> str:
+def headline(found: list[Divergence], lead: str, doubts: list[str]) -> str:
     first, bug = found[0], next((each for each in found if each.verdict is Verdict.BUG), None)
     because = f"{'probably ' * bool(first.likely)}because of {CAUSES[first.cause]}"
     because += " or a rounded reciprocal" * (first.cause is Reason.FMA and bool(first.likely))
     if first is bug:
-        return f"{opening} {first.op} at {first.where}, because of {_verdict(first)}."
-    text = f"{opening} {first.op} at {first.where}, {because}."
+        return f"{lead} {first.op} at {first.where}, because of {_verdict(first)}."
+    text = f"{lead} {first.op} at {first.where}, {because}."
     if first.verdict in (Verdict.ROUNDING, Verdict.IMPRECISE):
         text += (
             f" That op's difference is {_verdict(first)}."

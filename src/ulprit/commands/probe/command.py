@@ -10,6 +10,7 @@ from ulprit.commands.probe.measure import measure
 from ulprit.containment.import_hook import import_plugins
 from ulprit.errors import UsageError
 from ulprit.frontends.installed import part_of, require_a_framework
+from ulprit.report.answer import Answer
 from ulprit.report.ledger import Ledger
 from ulprit.session.device import Device, LackingError
 
@@ -33,5 +34,5 @@ def probe(name: str | None, plugins: Sequence[str]) -> Ledger:
     except LackingError as error:
         raise UsageError(f"{error}.") from None
     ledger.note_environment(device.environment())
-    ledger.sections, ledger.facts = wording.sections(found, curves), {"answer": wording.headline(found), "probe": found}
+    ledger.sections, ledger.answer = wording.sections(found, curves), Answer(wording.headline(found), probe=found)
     return ledger

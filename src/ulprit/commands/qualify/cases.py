@@ -73,9 +73,10 @@ class Orders:
 @dataclass
 class Outcome:
     case: str
-    theme: list[str] = field(default_factory=list)
+    scenario: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # ops
     refusal: str | None = None  # "lacking", "memory", or the error's words
+    is_lacking: bool = False  # the refusal says that the device has no such op
     digest: str | None = None  # where like devices have to agree in every bit
     soaked: tuple[str, int, int] | None = None  # the op, its failures and its runs
     elements: int = 0  # of a large case

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from ulprit.commands.qualify import baseline, results
 from ulprit.commands.qualify.cases import Case, Orders, Task, read_calls
-from ulprit.commands.qualify.fleet import Fleet
 from ulprit.commands.qualify.junit import junit
 from ulprit.commands.qualify.units import Search, Status, search_of
 from ulprit.commands.qualify.workers import Worker
@@ -33,6 +32,7 @@ from ulprit.verdicts import Verdict
 
 MOST_MINUTES = 10_080
 POLL_SECONDS, SAVE_SECONDS = 0.2, 2.0
+LATE_START = 60.0  # seconds that a rank may take to give its first sign of life, a choice
 SEARCHING = 0.94  # of the time. The rest is for trying repros in a fresh process.
 LEAST_PATIENCE, MOST_PATIENCE = 10.0, 60.0  # seconds, for a case that takes milliseconds
 
@@ -128,12 +128,11 @@ def publish_search(report: Report, folder: Folder, gate: Gate, remark: str | Non
 
 
 def qualify(request: Request, out: Path, known: KnownFindings, gate: Gate) -> ExitCode:
-    ranks, earlier, end = Ranks.current(), _earlier(request), clock.monotonic() + 60 * request.minutes
+    ranks, earlier, end = Ranks.meeting_in(out, LATE_START), _earlier(request), clock.monotonic() + 60 * request.minutes
     all_orders = _orders(request, earlier, ranks is not None)
     if ranks is not None and ranks.own == 0:
         Folder(out, [JUNIT_FILE]).close()  # any rank may be the one that merges, so it cannot be held until then
-    folder, signals = Folder(out if ranks is None else ranks.folder(out, ranks.own), [JUNIT_FILE]), _Signals()
-    fleet = None if ranks is None else Fleet(ranks, folder.path.parent)
+    folder, signals = Folder(out if ranks is None else ranks.folder, [JUNIT_FILE]), _Signals()
     patience = min(max(LEAST_PATIENCE, 15 * request.minutes), MOST_PATIENCE)
     with folder, tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True) as scratch:
         with ExitStack() as stops:
@@ -149,18 +148,18 @@ def qualify(request: Request, out: Path, known: KnownFindings, gate: Gate) -> Ex
         report = results.concluded(search, [e for worker in workers for e in worker.ledgers], known, signals.received)
 
         def keep_going() -> bool:
-            if fleet is not None:
-                fleet.show_life()
+            if ranks is not None:
+                ranks.show_life()
             return not signals.received and (clock.monotonic() < end or bool(request.cases))
 
         try_repros(report, Path.cwd(), keep_going)
-        if fleet is None:
+        if ranks is None:
             return publish_search(report, folder, gate)
         publish_into(report, folder)
-    if not fleet.wait_for_the_others(lambda: signals.received is not None):
+    if not ranks.wait(lambda: signals.received is not None, others_end_too=True):
         return ExitCode.CLEAN  # the rank that merges speaks for all
-    reports, missing = fleet.reports()
+    reports, missing = ranks.reports()
     with Folder(out, [JUNIT_FILE]) as shared:
         code = publish_search(results.merged(reports, known, missing, earlier), shared, gate)
-    fleet.release()
+    ranks.release()
     return code

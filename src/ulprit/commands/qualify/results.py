@@ -13,6 +13,7 @@ from ulprit.commands.qualify.attribution import Spread, attributed, named, outvo
 from ulprit.commands.qualify.cases import Task
 from ulprit.commands.qualify.units import Search, Status, Unit, search_of
 from ulprit.errors import UsageError
+from ulprit.report.answer import Answer
 from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
@@ -27,7 +28,7 @@ MOST_ENVIRONMENTS = 8
 def so_far(search: Search, ledgers: Sequence[Ledger], known: KnownFindings, ending: Ending) -> Report:
     """The first ledger carries what is said of the search."""
     head = Ledger()
-    head.facts = {"search": asdict(search)}
+    head.answer.search = asdict(search)
     return Report([head, *ledgers], known, ending)
 
 
@@ -50,7 +51,7 @@ def concluded(search: Search, ledgers: Sequence[Ledger], known: KnownFindings, s
         sections.append(Section("Bit for bit", [f"{text}: {coverage.some(undecided)}."]))
     sections += [*baseline.since(search.changes), *coverage.roll_call(units), *coverage.soak(units)]
     report.ledgers[0].sections = [*sections, *coverage.covered(units)]
-    report.ledgers[0].facts["answer"] = _answer(report.findings, searched, found, report.coverage.checked)
+    report.ledgers[0].answer.headline = _answer(report.findings, searched, found, report.coverage.checked)
     return report
 
 
@@ -103,7 +104,7 @@ def merged(
         unit.status, unit.reason = Status.LOST, "it stopped reporting, and what it had found is kept"
     ledgers = [ledger for report in reports for ledger in report.ledgers]
     for ledger in ledgers:
-        ledger.sections, ledger.facts = [], {}
+        ledger.sections, ledger.answer = [], Answer()
     changes = None if earlier is None else baseline.changes(earlier, units)
     report = concluded(replace(searches[0], units=units, changes=changes), ledgers, known)
     unlike = {str({**each.environment, "rank": None}): each.environment for each in reports}

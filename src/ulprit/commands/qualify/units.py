@@ -36,7 +36,9 @@ class Unit:
     own_calls: int = 0
     rounds: dict[str, int] = field(default_factory=dict)  # by series
     retried: list[str] = field(default_factory=list)  # cases out of turn
-    themes: dict[str, int] = field(default_factory=dict)
+    themes: dict[str, int] = field(
+        default_factory=dict
+    )  # cases by each aspect of their scenarios, under its stored name
     faults: dict[str, list[str]] = field(default_factory=dict)  # by op: its cases
     lacking: list[str] = field(default_factory=list)  # series
     refused: dict[str, str] = field(default_factory=dict)  # by case: the error
@@ -60,14 +62,14 @@ class Unit:
             self.retried.append(outcome.case)
         for op in outcome.faults:
             self.faults[op] = [*self.faults.get(op, []), outcome.case][:MOST_CASES]
-        if outcome.refusal == "lacking" and not outcome.faults:
+        if outcome.is_lacking and not outcome.faults:
             self.lacking += [case.series] * (case.series not in self.lacking)
         elif outcome.refusal is not None and not outcome.faults:
             self.refused[outcome.case] = outcome.refusal
         if outcome.refusal is not None:
             return
         self.cases += 1
-        self.themes.update({each: self.themes.get(each, 0) + 1 for each in outcome.theme})
+        self.themes.update({each: self.themes.get(each, 0) + 1 for each in outcome.scenario})
         self.digests.update({outcome.case: outcome.digest} if outcome.digest and not outcome.faults else {})
         if case.stream is Stream.LARGE:
             self.largest[case.recipe] = max(outcome.elements, self.largest.get(case.recipe, 0))
@@ -86,6 +88,6 @@ class Search:
 
 def search_of(report: Report) -> Search | None:
     try:
-        return from_json(Search, report.facts["search"], "search") if "search" in report.facts else None
+        return None if report.answer.search is None else from_json(Search, report.answer.search, "search")
     except ValueError as error:
         raise UsageError(f"that is not a whole report of ulprit qualify: {error}.") from None

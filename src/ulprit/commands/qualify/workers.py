@@ -18,6 +18,7 @@ from ulprit.commands.qualify.cases import PLACE, Orders, Outcome, Task
 from ulprit.commands.qualify.units import Status, Unit
 from ulprit.containment import clock
 from ulprit.errors import UsageError
+from ulprit.judging.crashes import of_a_process
 from ulprit.processes.children import end_with_parent, signal_name, start_python
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.environment import rank
@@ -27,7 +28,7 @@ from ulprit.report.journals import Journals
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.records import from_json
-from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Judgement, Verdict
 
 START_SECONDS = 120.0  # some plug-ins take half of that
 LARGE_PATIENCE = 6  # times as long, for a large case or for experiments
@@ -151,13 +152,9 @@ class Worker:
         """Outside the op itself the checker may be at fault, unless the device works while the host goes on."""
         running = next((each.running for each in self._journals.read(0) if each.pid == self._process.pid), "")
         op = running if running.startswith("aten.") else f"{PLACE}.{case.split('/')[1]}"
-        is_from_outside = code in (-signal.SIGKILL, -signal.SIGTERM)
-        is_a_bug = not is_from_outside and bool(running or self._failure or self.unit.device != "cpu")
-        summary = "it hangs: the search gave up waiting for it" if code is None else f"it crashes: the process {how}"
-        problem = Problem(Verdict.BUG, Kind.HANG if code is None else Kind.CRASH, summary)
-        if not is_a_bug:
-            reason = f"the search's process {how}{', as when memory runs out' * is_from_outside}"
-            problem = Problem(Verdict.UNCHECKED, Kind.CHECK_FAILED, reason)
+        is_its_fault = bool(running or self._failure or self.unit.device != "cpu")
+        problem = of_a_process(None if code is None else how, is_its_fault, code in (-signal.SIGKILL, -signal.SIGTERM))
+        is_a_bug = problem.verdict is Verdict.BUG
         hint = Diagnosis(notes=[f"to see it again, add --case {case} to the same command"])
         origin, place = (op, self.unit.device, Where(PLACE, 0, f"case {case}")), {"rank": self.unit.rank}
         record(self._own, origin, Judgement.of(problem), lambda _: hint, "rule", host=self.unit.host, **place)  # type: ignore[arg-type]

@@ -88,10 +88,11 @@ def _require_module(name: str, beside: Path | None = None) -> None:
 
 def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate, speaker: str | None = None) -> ExitCode:
     job.validate()
-    ranks = Ranks.current()
+    ranks = Ranks.meeting_in(out)
     with ExitStack() as stack:
-        merged = stack.enter_context(Folder(out)) if ranks is not None and ranks.own == 0 else None
-        folder = stack.enter_context(job.claim(out if ranks is None else ranks.folder(out, ranks.own)))
+        if ranks is not None and ranks.own == 0:
+            Folder(out).close()  # any rank may be the one that merges, so it cannot be held until then
+        folder = stack.enter_context(job.claim(out if ranks is None else ranks.folder))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ulprit-", ignore_cleanup_errors=True)))
         journals = Journals(scratch)
         child = job.start(scratch, folder)
@@ -107,13 +108,13 @@ def supervise(job: Job, out: Path, known: KnownFindings, gate: Gate, speaker: st
 
         try_repros(report, Path.cwd(), keep_going)
         code = conclude(report, folder, gate, speaker if ranks is None else f"rank {ranks.own}")
-        if ranks is None:
+        if ranks is None or not ranks.wait(lambda: relay.asked_to_stop or child.returncode != 0, others_end_too=False):
             return code
-        reports = ranks.gather(folder.path.parent, in_a_hurry=lambda: relay.asked_to_stop or child.returncode != 0)
-        if merged is None:
-            return code
-        remark = f"Merged: {len(reports)} of {ranks.size} ranks."
-        return conclude(Report.merge(list(reports.values()), known), merged, gate, remark=remark)
+        stack.callback(ranks.release)
+        reports, merged = ranks.reports()[0], stack.enter_context(Folder(out))
+        return conclude(
+            Report.merge(reports, known), merged, gate, remark=f"Merged: {len(reports)} of {ranks.size} ranks."
+        )
 
 
 def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder: Folder, job: Job) -> None:

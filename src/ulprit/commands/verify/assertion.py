@@ -7,25 +7,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ulprit.commands.verify.casts import as_a_cast
-from ulprit.commands.verify.wide_results import in_their_own_format
 from ulprit.containment.failures import describe_failure, failure_of
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import NoJudgement, UsageError
-from ulprit.frontends.arrays import Flat, Stated, flattened, framework_of, stated, to_host
+from ulprit.frontends.arrays import Flat, converted, flattened, framework_of, stated, to_host
 from ulprit.frontends.upstream import Upstream
-from ulprit.judging.jitter.case import Outcome, judge_function, narrowest
+from ulprit.judging.jitter.case import Outcome, narrowest
+from ulprit.judging.jitter.casts import rounded_to
 from ulprit.judging.jitter.fit import Code, Nudge
-from ulprit.judging.jitter.kinks import with_subgradients
-from ulprit.numerics.formats import Array, format_of
+from ulprit.judging.kernel import Stated, judge_kernel
+from ulprit.judging.ladder import Shortcut
+from ulprit.numerics.formats import Array, DType
 from ulprit.report import details
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.source_lines import calling_line
 from ulprit.report.text import printable
-from ulprit.rules.call import GRADIENT, Output, described, named_outputs
-from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+from ulprit.rules.call import Output, described, named_outputs
+from ulprit.verdicts import Judgement, Verdict
 
 WEAK = "these inputs are too weak to tell the reference from zeros: an all-zero result would pass too"
 
@@ -61,7 +61,7 @@ def judged(
     may_cut: bool = False,
     nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
-    shortcuts: Sequence[str] = (),
+    shortcuts: Sequence[Shortcut] = (),
     strict_from: float = 0,
 ) -> Outcome:
     """Raises only what the reference raises on these arguments, and `UsageError`."""
@@ -74,8 +74,8 @@ def judged(
             raised.append(error)
             raise
 
-    def judged_on(results: Sequence[Output], others: Sequence[Any], code: Code) -> Outcome:
-        return _judged(stated(function, others, upstream, weights), results, code)
+    def restated(dtype: DType) -> Stated:
+        return stated(function, converted(list(args), change=partial(rounded_to, dtype)), upstream, weights)
 
     reference = None
     try:
@@ -83,10 +83,7 @@ def judged(
         inputs = inputs_of(args)
         floor = narrowest([*inputs, *(each.value for each in outputs)])
         code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
-        outcome = in_their_own_format(outputs, code, partial(_judged, reference), strict_from)
-        if outcome.judgement.problems:
-            return as_a_cast(outcome, outputs, reference.evaluate, args, code, judged_on)
-        return _with_its_dtypes(outcome, outputs, reference, code)
+        return judge_kernel(outputs, reference, restated, code, strict_from)
     except UsageError:
         raise
     except Exception as error:
@@ -98,22 +95,6 @@ def judged(
 def is_off_the_cpu(value: Any) -> bool:
     devices = (own.device(each) for each in flattened(value) if (own := framework_of(each)))
     return any("cpu" not in each.lower() for each in devices)
-
-
-def _judged(reference: Stated, outputs: Sequence[Output], code: Code) -> Outcome:
-    judge = partial(judge_function, evaluate=reference.evaluate, code=code)
-    gradients = sum(each.name.startswith(GRADIENT) for each in outputs)
-    return with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
-
-
-def _with_its_dtypes(passed: Outcome, outputs: Sequence[Output], reference: Stated, code: Code) -> Outcome:
-    for output, dtype in zip(outputs, reference.dtypes, strict=False):
-        own, given, expected = narrowest([output.value]), narrowest(code.inputs), format_of(dtype)
-        if own and given and expected and own.bits < min(given.bits, expected.bits):
-            summary = f"{output.name} is {own.name}, where the reference and its inputs are more precise"
-            problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, cause=Cause.INTERMEDIATES)
-            return Outcome(Judgement.of(problem))
-    return passed
 
 
 def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:

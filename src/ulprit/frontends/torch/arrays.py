@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.arrays import Flat, Framework, Stated
+from ulprit.frontends.arrays import Flat, Framework
 from ulprit.frontends.torch.graphs.module_state import ModuleState
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import graph_of
@@ -20,6 +20,7 @@ from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, to_tensor
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.evaluation import Jitter
+from ulprit.judging.kernel import Stated
 from ulprit.numerics.formats import Array
 
 

@@ -28,15 +28,16 @@ from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.sites import OpSite
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.judging.bounds.blockwise import Limits
+from ulprit.judging.bounds.workers import MOST_CORES
 from ulprit.judging.judge import NO_LIMITS, Judge
+from ulprit.judging.problems import narrowed_by_autocast
 from ulprit.numerics.ball import distance
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import BFLOAT16, Array, widen
 from ulprit.rules.rule import Reference
 from ulprit.session.memory import refuse, require_room
-from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Judgement, Kind, Verdict
 
-MOST_CORES = 8
 OF_MEMORY = {Kind.MUTATED_INPUT, Kind.STRAY_WRITE, Kind.ALIASED_OUTPUT}
 # Relative errors. Cancellation before a square root, as in a distance, costs half of the digits.
 HALF_OF_16_BITS, NO_DIGIT_LEFT = BFLOAT16.u**0.5, 0.5
@@ -127,10 +128,8 @@ class Checker:
         if error > HALF_OF_16_BITS or not observation.is_repeatable:
             reason = "it is off under autocast, which may have narrowed the ops inside it"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
-        summary = "autocast narrows the ops inside its kernel; with autocast off, the same call is right"
         example = next((each.example for each in judgement.problems if each.example), None)
-        problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, cause=Cause.INTERMEDIATES)
-        return Judgement.of(problem)
+        return Judgement.of(narrowed_by_autocast(example))
 
     def _others_may_write(self, event: OpEvent, judgement: Judgement) -> bool:
         kinds = {each.kind for each in judgement.problems}

@@ -10,15 +10,15 @@ import torch
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import Checker
-from ulprit.frontends.torch.contracts.derivatives import Direction
 from ulprit.frontends.torch.experiments.case import fault_of
 from ulprit.frontends.torch.healing import heal
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.tensors import tensors_in
+from ulprit.judging.derivative import Direction
 from ulprit.report.findings import Finding
 from ulprit.session.session import Session, Sessions
-from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Circumstance, Judgement, Kind, Problem, Verdict
 
 ON_MARKERS = (
     "it reads memory that was never written, so the precision that it loses may be that of ulprit's tiny marker"
@@ -40,7 +40,8 @@ class Faults:
         self, checker: Checker, observation: Observation, event: OpEvent, result: Any, sessions: Sessions
     ) -> None:
         if event.judgement.verdict is Verdict.IMPRECISE and checker.unwritten.is_read_by(observation):
-            event.judgement = Judgement.unchecked(Kind.INCONCLUSIVE, ON_MARKERS)
+            doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, ON_MARKERS, circumstance=Circumstance.ON_MARKERS)
+            event.judgement = Judgement.of(doubt)
         if (suspect := checker.unwritten.follow(observation, result)) is not None:
             suspect.findings = self._in_waiting(suspect.problem, observation, event, sessions)
             if suspect.is_confirmed:

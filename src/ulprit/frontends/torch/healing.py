@@ -14,7 +14,6 @@ import torch
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import judge_values
-from ulprit.frontends.torch.contracts.ownership import EARLIER_RESULT
 from ulprit.frontends.torch.graphs.fallback import in_float64, stand_in_rule
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.tensors import Layout, is_addressable, read, read_run, to_tensor
@@ -25,7 +24,7 @@ from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import Array
 from ulprit.rules.call import Call
 from ulprit.rules.rule import Property, Rule
-from ulprit.verdicts import Kind, Problem, Verdict
+from ulprit.verdicts import Circumstance, Kind, Problem, Verdict
 
 OF_MEMORY = frozenset({Kind.MUTATED_INPUT, Kind.ALIASED_OUTPUT, Kind.STRAY_WRITE})
 OF_FORMULAS = frozenset({Kind.WRONG_GRADIENT, Kind.UNINITIALIZED_READ})  # no one result is wrong
@@ -52,7 +51,10 @@ def heal(observation: Observation, result: Any, problems: Sequence[Problem]) -> 
         _write(outputs[name], values)
     holds = bool(right) and all(name in fitting and same_bits(read(outputs[name]), right[name]) for name in right)
     healed = kinds - OF_MEMORY - {Kind.WRONG_METADATA} if holds else set()
-    remaining = [*observation.broken_contracts(), *(each for each in problems if each.summary == EARLIER_RESULT)]
+    remaining = [
+        *observation.broken_contracts(),
+        *(each for each in problems if each.circumstance is Circumstance.EARLIER_RESULT),
+    ]
     return result, healed | (kinds & OF_MEMORY) - {problem.kind for problem in remaining}
 
 

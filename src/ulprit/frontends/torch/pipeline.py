@@ -18,7 +18,7 @@ from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import Checker, host_limits
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.experiments.case import fault_of
-from ulprit.frontends.torch.faults import ON_MARKERS, Faults
+from ulprit.frontends.torch.faults import Faults
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
@@ -36,7 +36,7 @@ from ulprit.session.budget import Budget
 from ulprit.session.event import SKIPPED
 from ulprit.session.session import Sessions
 from ulprit.settings import Depth
-from ulprit.verdicts import Judgement, Kind, Verdict
+from ulprit.verdicts import Circumstance, Judgement, Kind, Verdict
 
 # Beyond these a call is sampled, in units of an elementwise op's time for one element.
 FIRST_WORK, AUDIT_WORK = 2**26, 2**24
@@ -77,11 +77,11 @@ class Pipeline:
         self.sessions.count_unneeded()
 
     def _allocated(self, op: Op, arguments: dict[str, Any], tensor: torch.Tensor) -> None:
-        """Following unwritten memory takes the host, so beyond the opening only the first of each signature is."""
+        """Following unwritten memory takes the host, so beyond the warm-up only the first of each signature is."""
         if self.budget is not None or devices.is_capturing(tensor.device):
             return
         profile = self.planner.profile(op, arguments)
-        if self.depth is Depth.FULL or self.planner.is_opening or not profile.checks:
+        if self.depth is Depth.FULL or self.planner.is_warming_up or not profile.checks:
             profile.checks += 1
             self.checker.unwritten.allocated(tensor)
 
@@ -197,10 +197,10 @@ class Pipeline:
 
     def _judge_and_learn(self, observation: Observation, result: Any, event: OpEvent, profile: Profile) -> None:
         started, is_first = clock.monotonic(), profile.checks == 1
-        self.planner.count_opening(sum(each.numel() for each in tensors_in([event.arguments, result])))
+        self.planner.count_warm_up(sum(each.numel() for each in tensors_in([event.arguments, result])))
         work = FIRST_WORK if (is_first or profile.is_faulty) and self.budget is None else AUDIT_WORK
         self._judge(observation, result, event, work, profile.checks)
-        if self.planner.is_opening and self.budget is None and not event.judgement.is_sample:
+        if self.planner.is_warming_up and self.budget is None and not event.judgement.is_sample:
             profile.is_faulty = profile.is_faulty or bool(event.faults)
             return
         profile.adopt(observation, result, event.judgement, event.reference)
@@ -258,7 +258,7 @@ class Pipeline:
                 event.judgement, profile.next_audit = Judgement.unchecked(Kind.INCONCLUSIVE, reason), -math.inf
                 return self._closed(None, result, event)
         if not raised and event.memory_problem is None:
-            event.judgement, event.reference = profile.standing, profile.reference
+            event.judgement, event.reference = profile.presumed, profile.reference
             event.method, event.missable = screen.method, profile.missable
             return self._closed(None, result, event)
         started = clock.monotonic()
@@ -278,7 +278,7 @@ class Pipeline:
         if observation is not None and event.faults and self._heals:
             result = self.faults.healed(observation, result, event)
         with _looking(event):
-            is_followed = any(each.summary == ON_MARKERS for each in event.judgement.problems)
+            is_followed = any(each.circumstance is Circumstance.ON_MARKERS for each in event.judgement.problems)
             if event.judgement.verdict is Verdict.UNCHECKED and not is_followed:
                 self.checker.unwritten.forget(event.arguments)
             if event.device.type == "cpu":

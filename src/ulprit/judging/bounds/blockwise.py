@@ -13,7 +13,7 @@ import numpy as np
 
 from ulprit.judging.bounds.exactness import is_exact, is_proved_exact
 from ulprit.judging.bounds.expectations import compare
-from ulprit.judging.bounds.fast_path import glance
+from ulprit.judging.bounds.fast_path import quick_fit
 from ulprit.judging.bounds.workers import on_all_cores, single_threaded_blas
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.comparison import Comparison, Frame, Measure
@@ -41,7 +41,7 @@ class Limits:
 
 
 @dataclass
-class Findings:
+class PartResults:
     """What the parts have shown. `misfits` has each part that does not fit, with its largest error over allowance."""
 
     is_exact: bool = True
@@ -65,7 +65,7 @@ def bytes_needed(call: Call, rule: Rule, divisions: Sequence[Division]) -> int:
     return size_of(call) * (WIDE_BYTES if rule.uses_balls or rule.witness else NARROW_BYTES)
 
 
-class Survey:
+class Blockwise:
     def __init__(self, call: Call, rule: Rule, limits: Limits) -> None:
         self.call, self._rule, self._limits, self._size = call, rule, limits, size_of(call)
         self._divisions = divisions_of(call, rule) if self._size > GRAIN else []
@@ -91,7 +91,7 @@ class Survey:
                 parts += each.parts(region)
         return parts
 
-    def under(self, assumed: Arithmetic, parts: Iterable[Part] | None = None, proves: bool = True) -> Findings:
+    def under(self, assumed: Arithmetic, parts: Iterable[Part] | None = None, proves: bool = True) -> PartResults:
         """Unless it `proves` that, a result counts as exact if it matches the reference."""
         proves = proves and not self.is_sample
 
@@ -102,15 +102,15 @@ class Survey:
             with single_threaded_blas(GRAIN // 64 < self._size <= LARGEST_WHOLE and not self._rule.elementwise):
                 comparison = compare(self.call, self._rule, assumed)
             if not comparison.fits:
-                return Findings(False, False, misfits=[(math.inf, None)], comparison=comparison)
+                return PartResults(False, False, misfits=[(math.inf, None)], comparison=comparison)
             is_vacuous, closeness = comparison.is_vacuous, comparison.closeness
-            return Findings(is_so(self.call, comparison), is_vacuous, closeness, comparison=comparison)
-        found, hurry = Findings(), _Hurry()
+            return PartResults(is_so(self.call, comparison), is_vacuous, closeness, comparison=comparison)
+        found, fast_path = PartResults(), _FastPath()
 
         def look(part: Part) -> None:
             call = part.of(self.call)
-            seen = glance(call, self._rule, assumed, found.is_exact) if hurry.pays() else None
-            hurry.note(seen is not None)
+            seen = quick_fit(call, self._rule, assumed, found.is_exact) if fast_path.pays() else None
+            fast_path.note(seen is not None)
             if seen is None:
                 comparison = compare(call, self._rule, assumed)
                 if not comparison.fits:
@@ -168,7 +168,7 @@ class Survey:
 
         def look(part: Part) -> None:
             call = part.of(self.call)
-            seen = glance(call, self._rule, assumed, asks_if_exact=False)
+            seen = quick_fit(call, self._rule, assumed, asks_if_exact=False)
             ratio: Array | float = 0.0 if seen is None else seen.ratios.get(name, 0.0)
             for each in compare(call, self._rule, assumed).measures if seen is None else ():
                 if each.name == name:
@@ -181,8 +181,8 @@ class Survey:
         return replace(frame, wrong=sum(counts), is_counted=True, ratios=ratios)
 
 
-class _Hurry:
-    """A glance that settles nothing is wasted, so glances stop when most of them are."""
+class _FastPath:
+    """A quick fit that settles nothing is wasted, so they stop when most of them are."""
 
     def __init__(self) -> None:
         self._balance = 2

@@ -10,10 +10,12 @@ from typing import cast
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.bounds import orders, shortcuts
-from ulprit.judging.bounds.blockwise import Findings, Limits, Survey
+from ulprit.judging import ladder
+from ulprit.judging.bounds import evidence, orders
+from ulprit.judging.bounds.blockwise import Blockwise, Limits, PartResults
+from ulprit.judging.bounds.evidence import Candidate
 from ulprit.judging.bounds.expectations import compare, elementwise_shape, select
-from ulprit.judging.bounds.witness import Answers, Examiner
+from ulprit.judging.bounds.witness import WitnessResult, WitnessTest
 from ulprit.judging.problems import NARROW, imprecise, misfit, wrong_result
 from ulprit.numerics.arithmetic import Arithmetic, Sums
 from ulprit.numerics.ball import distance
@@ -39,37 +41,38 @@ CONFIRMED_ELEMENTS = 64  # mpmath takes up to a millisecond for each
 JUMP = 8
 # The witness takes the memory of another call, so it is not run unprompted for a result far larger than the inputs.
 LARGEST_WITNESS = 2**28  # bytes
+ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA, Cause.ACCUMULATOR)  # a file cannot show how it was computed
 OF_SUMS = (Cause.ACCUMULATOR, Cause.LONG_SUM, Cause.OVERFLOW)  # shortcuts whose bounds have room for lost updates
 
 
 class Case:
     """`call` is what is being looked at closely: the whole call, or one `part` of a large one."""
 
-    def __init__(self, whole: Call, rule: Rule, limits: Limits, remembered: dict[Hashable, Answers]) -> None:
+    def __init__(self, whole: Call, rule: Rule, limits: Limits, remembered: dict[Hashable, WitnessResult]) -> None:
         self.whole, self.rule, self.limits, self.remembered = whole, rule, limits, remembered
-        self.sound, self.survey = Arithmetic.sound(whole.storage), Survey(whole, rule, limits)
+        self.sound, self.blocks = Arithmetic.sound(whole.storage), Blockwise(whole, rule, limits)
         self.call, self.part = whole, cast("Part | None", None)
         self.explained_by = self.sound
         self.passing: Part | None = None  # the one that fits least well
 
     def decide(self) -> Judgement:
-        found = self.survey.under(self.sound)
+        found = self.blocks.under(self.sound)
         if found.misfits:
             judgement = self._misfits(found)
         elif found.is_vacuous:
             return Judgement.unchecked(Kind.INCONCLUSIVE, "its result is unspecified or unbounded for these inputs")
         else:
             judgement = replace(self._inside_the_band(found), closeness=found.closeness)
-        if self.survey.is_sample:
+        if self.blocks.is_sample:
             verdict = Verdict.ROUNDING if judgement.verdict is Verdict.EXACT else judgement.verdict
             return replace(judgement, verdict=verdict, is_sample=True)
         return judgement
 
-    def _look_at(self, part: Part | None, found: Findings) -> Comparison:
-        self.call, self.part = self.survey.focus(part), part
+    def _look_at(self, part: Part | None, found: PartResults) -> Comparison:
+        self.call, self.part = self.blocks.focus(part), part
         return found.comparison or self._compare(self.sound)
 
-    def _misfits(self, found: Findings) -> Judgement:
+    def _misfits(self, found: PartResults) -> Judgement:
         """The worst part is examined first. What explains it has to explain the others, or they are examined too."""
         judgements, misfits, self.passing = [], found.misfits, found.closest
         while misfits:
@@ -77,17 +80,17 @@ class Case:
             # A band can depend on the data around it, so a part that misfits alone may fit as part of the whole.
             closest = partial(getattr, typical, "worst")
             judgements.append(self._lawful(closest) if typical.fits else self._outside_the_band(typical))
-            if judgements[-1].verdict in (Verdict.BUG, Verdict.UNCHECKED) or not self.survey.is_large:
+            if judgements[-1].verdict in (Verdict.BUG, Verdict.UNCHECKED) or not self.blocks.is_large:
                 return judgements[-1]
-            misfits = self.survey.under(self.explained_by, (part for _, part in misfits[1:] if part)).misfits
+            misfits = self.blocks.under(self.explained_by, (part for _, part in misfits[1:] if part)).misfits
         return Judgement.combine(judgements)
 
-    def _inside_the_band(self, found: Findings) -> Judgement:
+    def _inside_the_band(self, found: PartResults) -> Judgement:
         """The user's data can hide a fault or a shortcut, so the kernel is examined even now."""
         first_of_its_kind = self.whole.signature not in self.remembered
-        if first_of_its_kind and self.survey.is_large and not _is_cheap_to_repeat(self.whole):
-            self.answers = Answers()
-        fault = self.answers.fault
+        if first_of_its_kind and self.blocks.is_large and not _is_cheap_to_repeat(self.whole):
+            self.witnessed = WitnessResult()
+        fault = self.witnessed.fault
         if fault is not None and first_of_its_kind:
             summary = f"wrong on small integers, where no rounding occurs: {misfit(fault)}"
             evidence = "the values shown are from that test; on the program's data the error hides in the rounding"
@@ -99,12 +102,12 @@ class Case:
 
     def _lawful(self, worst: Callable[[], Measure]) -> Judgement:
         """Rounding, unless the device is known to round worse than the dtype asks for."""
-        cut, mode = self.answers.operands, self.whole.rounding_mode
+        cut, mode = self.witnessed.operands, self.whole.rounding_mode
         if cut is not None:
-            return self._imprecise(shortcuts.cut_operands(cut, self.sound), worst())
+            return self._imprecise(ladder.cut(cut), worst())
         if mode is not None:
             summary = f"every rounding error has one sign, because the rounding mode was left at {mode}"
-            example = self.survey.framed(worst(), self.part, in_full=False).example()
+            example = self.blocks.framed(worst(), self.part, in_full=False).example()
             problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example)
             return Judgement.of(replace(problem, cause=Cause.ROUNDING_MODE, bits_lost=1))
         return Judgement(Verdict.ROUNDING)
@@ -130,11 +133,11 @@ class Case:
         if proof:
             return self._bug(suspect, proof)
 
-        lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self.answers.operands)
+        lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self.witnessed.operands)
         loosest = self._compare(lawful)
-        if not loosest.fits and (saturation := shortcuts.saturation(lawful, loosest)) is not None:
+        if not loosest.fits and evidence.saturates(loosest):
             self.explained_by = lawful
-            return self._imprecise(saturation, loosest.worst)
+            return self._imprecise(ladder.SATURATION, loosest.worst)
         explanation = None if loosest.fits else self._explanation(lawful, loosest)
         decided = self._without_the_device(suspect, explanation) if self.call.is_saved else None
         # A proof by shape covers all wrong elements, where the worst case may leave only a few of them.
@@ -148,17 +151,19 @@ class Case:
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
 
         self.explained_by = lawful if explanation is None else explanation.arithmetic
-        if explanation and not (explanation.cause is Cause.FLUSH and shortcuts.is_negligible(loosest, lawful.storage)):
-            return self._imprecise(shortcuts.as_far_as_shown(self.call, self.rule, explanation), suspect)
+        if explanation and not (
+            explanation.shortcut.cause is Cause.FLUSH and evidence.is_negligible(loosest, lawful.storage)
+        ):
+            return self._imprecise(evidence.as_far_as_shown(self.call, self.rule, explanation.shortcut), suspect)
         return replace(self._lawful(lambda: suspect), closeness=min(1.0, loosest.closeness))
 
-    def _without_the_device(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement | None:
+    def _without_the_device(self, suspect: Measure, explanation: Candidate | None) -> Judgement | None:
         """For a result that cannot be run again. None where its explanation stands.
 
         A worst case of summation has room for a lost term, so fitting it shows nothing. Nor do errors that all have the
         same share, which a wrong divisor gives too.
         """
-        cause = None if explanation is None else explanation.cause
+        cause = None if explanation is None else explanation.shortcut.cause
         if suspect.is_property:
             is_shown = cause not in (Cause.LONG_SUM, *NARROW) or self._has_only_narrow_bits(explanation)
             return None if is_shown else self._undecided(suspect, explanation)
@@ -175,14 +180,14 @@ class Case:
         if not is_a_plain_sum and self._compare(replace(self.sound, steps=self.call.storage)).fits:
             return None
         if (summands := self.whole.summands) is not None:
-            framed = self.survey.framed(suspect, self.part, in_full=False)
+            framed = self.blocks.framed(suspect, self.part, in_full=False)
             assumed = self.sound if explanation is None else explanation.arithmetic
             if orders.is_reproduced(framed, summands, assumed.accumulator):
                 return None
             if (place := orders.lost_term(framed, summands)) is not None:
                 return self._bug(suspect, f"the wrong elements are right without term {place:,} of their sums")
         if is_a_plain_sum and not piles_up(suspect):
-            rest = self.passing and compare(self.survey.focus(self.passing), self.rule, self.sound).worst
+            rest = self.passing and compare(self.blocks.focus(self.passing), self.rule, self.sound).worst
             # Allowances follow each element's size, so even noise stands out against them where a sum cancels.
             if (stands_out(suspect) and not is_white(suspect)) or (rest and stands_out(suspect, rest)):
                 return self._bug(suspect, "these errors stand far above all others, and rounding is spread evenly")
@@ -199,42 +204,42 @@ class Case:
         is_roomy = self.call.storage.bits >= FLOAT32.bits and self.sound.notes.longest_sum < 2**22
         return is_roomy and are_small_integers(factors)
 
-    def _has_only_narrow_bits(self, explanation: shortcuts.Shortcut | None) -> bool:
+    def _has_only_narrow_bits(self, explanation: Candidate | None) -> bool:
         narrow = self.call.storage if explanation is None else explanation.arithmetic.steps
         results = [widen(np.asarray(each.value)) for each in self.call.outputs if is_float(each.value)]
         return narrow.bits < self.call.storage.bits and all(narrow.holds(each).all() for each in results)
 
-    def _undecided(self, suspect: Measure, explanation: shortcuts.Shortcut | None) -> Judgement:
+    def _undecided(self, suspect: Measure, explanation: Candidate | None) -> Judgement:
         reason = "its error is larger than rounding usually is, and within what it can be. The file cannot tell which"
-        if explanation is not None and explanation.cause is not Cause.LONG_SUM:
+        if explanation is not None and explanation.shortcut.cause is not Cause.LONG_SUM:
             reason = "it errs by more than rounding, as much as a shortcut or a mistake may. The file cannot tell which"
         if suspect.is_property:
             reason = f"{misfit(suspect)} by more than a stable algorithm's rounding. The file cannot tell why"
-        example = self.survey.framed(suspect, self.part, in_full=False).example()
+        example = self.blocks.framed(suspect, self.part, in_full=False).example()
         return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example, measure=suspect))
 
     def _compare(self, assumed: Arithmetic) -> Comparison:
         return compare(self.call, self.rule, assumed)
 
     @cached_property
-    def examiner(self) -> Examiner | None:
+    def witness_test(self) -> WitnessTest | None:
         witness, rerun, terms = self.rule.witness, self.whole.rerun, self.sound.notes.longest_sum
         if witness is None or rerun is None or terms == 0:
             return None
         factors = [self.whole.args[position] for position in witness.factors if position < len(self.whole.args)]
         if not any(is_float(factor) and factor.size for factor in factors):
             return None
-        return Examiner(self.whole, self.rule, witness, rerun, terms, self.limits)
+        return WitnessTest(self.whole, self.rule, witness, rerun, terms, self.limits)
 
     @cached_property
-    def answers(self) -> Answers:
+    def witnessed(self) -> WitnessResult:
         signature = self.whole.signature
-        if signature in self.remembered or self.examiner is None:
-            return self.remembered.get(signature) or Answers()
-        answers = self.examiner.examine()
+        if signature in self.remembered or self.witness_test is None:
+            return self.remembered.get(signature) or WitnessResult()
+        witnessed = self.witness_test.examine()
         if signature is not None:
-            self.remembered[signature] = answers
-        return answers
+            self.remembered[signature] = witnessed
+        return witnessed
 
     def _reference_is_to_blame(self, suspect: Measure) -> bool:
         """Whether the worst elements fit after all, once functions are evaluated with mpmath."""
@@ -250,7 +255,7 @@ class Case:
         return compare(part, self.rule, replace(self.sound, precise=True)).fits
 
     def _witness_proof(self) -> str | None:
-        fault = self.answers.fault
+        fault = self.witnessed.fault
         if fault is None:
             return None
         return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
@@ -274,26 +279,37 @@ class Case:
             return None
         return f"it is intermittent: on a repeat {jumped:,} of the wrong elements changed, and most others not at all"
 
-    def _explanation(self, lawful: Arithmetic, loosest: Comparison) -> shortcuts.Shortcut | None:
-        for shortcut in shortcuts.candidates(self.call, self.rule, lawful, loosest, self.examiner):
-            comparison = self._compare(shortcut.arithmetic)
+    def _explanation(self, lawful: Arithmetic, loosest: Comparison) -> Candidate | None:
+        for candidate in evidence.candidates(self.call, self.rule, lawful, loosest, self.witness_test):
+            comparison = self._compare(candidate.arithmetic)
             suspect = next(measure for measure in comparison.measures if measure.name == loosest.worst.name)
-            if comparison.fits and shortcut.shown_by(suspect):
-                return shortcut
+            if comparison.fits and candidate.shown_by(suspect):
+                return candidate
         return None
 
-    def _disproof(self, explanation: shortcuts.Shortcut, suspect: Measure) -> str | None:
+    def _disproof(self, explanation: Candidate, suspect: Measure) -> str | None:
         """Why a shortcut whose bound fits is no excuse."""
-        if explanation.cause in NARROW and not suspect.is_property and is_total_loss(suspect) and not self._stalls:
-            return f"nearly all bits are lost, which no narrow format excuses. A guess: {explanation.description}"
-        if explanation.cause in OF_SUMS and not shortcuts.recurs(self.call, suspect):
-            return f"it is intermittent: in {shortcuts.RECURRENCES} repeats the wrong elements erred far less"
+        if (
+            explanation.shortcut.cause in NARROW
+            and not suspect.is_property
+            and is_total_loss(suspect)
+            and not self._stalls
+        ):
+            return (
+                f"nearly all bits are lost, which no narrow format excuses. A guess: {explanation.shortcut.description}"
+            )
+        if explanation.shortcut.cause in OF_SUMS and not evidence.recurs(self.call, suspect):
+            return f"it is intermittent: in {evidence.RECURRENCES} repeats the wrong elements erred far less"
         return None
 
     @property
     def _stalls(self) -> bool:
         """Whether the kernel is measured to add in its own 16-bit dtype, where a long sum stops growing."""
-        return self.call.storage.bits < FLOAT32.bits and self.examiner is not None and self.examiner.has_narrow_sums
+        return (
+            self.call.storage.bits < FLOAT32.bits
+            and self.witness_test is not None
+            and self.witness_test.has_narrow_sums
+        )
 
     def _persists_in_float32(self, typical: Comparison) -> bool:
         """An error that 16-bit intermediates could explain has to vanish when the data is float32."""
@@ -307,13 +323,13 @@ class Case:
             return False
         if wide.storage != FLOAT32:
             return False
-        examiner = self.examiner and replace(self.examiner, call=wide, rerun=self.call.rerun)
+        witness_test = self.witness_test and replace(self.witness_test, call=wide, rerun=self.call.rerun)
         lenient = replace(
             Arithmetic.sound(FLOAT32),
             sums=Sums.WORST,
             flushes=True,
             overflows=True,
-            operands=examiner.operand_format() if examiner else None,
+            operands=witness_test.operand_format() if witness_test else None,
             shortcuts=frozenset(self.sound.notes.shortcuts),
         )
         for measure in compare(wide, self.rule, lenient).measures:
@@ -323,13 +339,14 @@ class Case:
         return False
 
     def _bug(self, suspect: Measure, proof: str) -> Judgement:
-        return Judgement.of(wrong_result(self.survey.framed(suspect, self.part, in_full=True), proof))
+        return Judgement.of(wrong_result(self.blocks.framed(suspect, self.part, in_full=True), proof))
 
-    def _imprecise(self, shortcut: shortcuts.Shortcut, suspect: Measure) -> Judgement:
-        storage, suspect = self.call.storage, self.survey.framed(suspect, self.part, in_full=False)
-        cut = self.answers.operands if shortcut.cause is Cause.OPERANDS else None
+    def _imprecise(self, shortcut: ladder.Shortcut, suspect: Measure) -> Judgement:
+        storage, suspect = self.call.storage, self.blocks.framed(suspect, self.part, in_full=False)
+        cut = self.witnessed.operands if shortcut.cause is Cause.OPERANDS else None
         lost = None if cut is None else storage.bits - cut.bits
-        return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost))
+        is_a_guess = self.call.is_saved and shortcut.cause in ONLY_FITTED
+        return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost, is_a_guess))
 
 
 def _is_cheap_to_repeat(call: Call) -> bool:

@@ -21,7 +21,7 @@ from ulprit.rules.rule import Rule
 
 
 @dataclass
-class Glance:
+class QuickFit:
     """`ratios` are errors over allowances, by output. They may be too large, but none is above one."""
 
     matches: bool  # the reference's values, rounded once
@@ -30,9 +30,9 @@ class Glance:
     ratios: dict[str, Array] = field(default_factory=dict)
 
 
-def glance(call: Call, rule: Rule, assumed: Arithmetic, asks_if_exact: bool) -> Glance | None:
-    seen, has_a_bound = Glance(asks_if_exact), False
-    with replace(assumed, is_hasty=True).applied():
+def quick_fit(call: Call, rule: Rule, assumed: Arithmetic, asks_if_exact: bool) -> QuickFit | None:
+    seen, has_a_bound = QuickFit(asks_if_exact), False
+    with replace(assumed, is_fast_path=True).applied():
         for name, got, expected, _ in expectations(call, rule):
             if not got.size:
                 continue
@@ -43,7 +43,7 @@ def glance(call: Call, rule: Rule, assumed: Arithmetic, asks_if_exact: bool) -> 
     return seen if has_a_bound else None
 
 
-def _fits(name: str, got: Array, expected: Ball | Array, assumed: Arithmetic, seen: Glance) -> bool:
+def _fits(name: str, got: Array, expected: Ball | Array, assumed: Arithmetic, seen: QuickFit) -> bool:
     own = format_of(got.dtype)
     is_usual = isinstance(expected, Ball) and expected.value.dtype == np.float64 and expected.shape == got.shape
     if own is None or got.dtype.kind == "c" or not isinstance(expected, Ball) or not is_usual or not got.ndim:

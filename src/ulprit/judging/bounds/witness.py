@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Limits, Survey
+from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Blockwise, Limits
 from ulprit.numerics.arithmetic import Arithmetic, Sums
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
@@ -28,7 +28,7 @@ LEAST_SHARE = 2.0**-11
 
 
 @dataclass
-class Answers:
+class WitnessResult:
     """What one signature's kernel has shown."""
 
     fault: Measure | None = None  # the witness's mismatch
@@ -36,7 +36,7 @@ class Answers:
 
 
 @dataclass
-class Examiner:
+class WitnessTest:
     """Asks about one call. `terms` is the length of its longest sum."""
 
     call: Call
@@ -51,9 +51,9 @@ class Examiner:
         self._sound = Arithmetic.sound(self.call.storage)
         self._stepwise = replace(self._sound, steps=self.call.storage)
 
-    def examine(self) -> Answers:
+    def examine(self) -> WitnessResult:
         fault = self._exact_mismatch()
-        return Answers(fault, self.operand_format() if fault is None else None)
+        return WitnessResult(fault, self.operand_format() if fault is None else None)
 
     def _exact_mismatch(self) -> Measure | None:
         """The exact witness: on entries of ±1, every order, FMA, truncation and operand format gives the same bits.
@@ -85,36 +85,36 @@ class Examiner:
         return not (largest < 2**storage.bits and np.array_equal(expected, np.rint(expected)))
 
     def _mismatch(self, trial: Call) -> Measure | None:
-        survey = Survey(trial, self.rule, self.limits)
-        comparison, part = survey.worst(replace(self._stepwise, sums=Sums.WITNESS))
+        blocks = Blockwise(trial, self.rule, self.limits)
+        comparison, part = blocks.worst(replace(self._stepwise, sums=Sums.WITNESS))
         # A rule declares its transform shortcuts only for geometries that have such kernels.
         may_transform = self.witness.transforms and self._sound.notes.shortcuts
         if may_transform and trial.storage.bits >= FLOAT32.bits:  # 16-bit outputs round most noise away
             lone = next(filter(None, (_lone_errors(each, trial.storage) for each in comparison.measures)), None)
             if lone is not None:
-                return survey.framed(lone, part, in_full=False)
+                return blocks.framed(lone, part, in_full=False)
         if comparison.fits or (may_transform and _is_transform_noise(comparison)):
             return None
-        return survey.framed(comparison.worst, part, in_full=False)
+        return blocks.framed(comparison.worst, part, in_full=False)
 
     def operand_format(self) -> Format | None:
         """Measure the factors' precision on full significands, with so few terms that sums add no error."""
         if not self.witness.matrix_unit or self.call.storage != FLOAT32 or len(self._factors) < 2:
             return None
-        survey = self._few_terms()
-        if not survey.under(self._sound).misfits:
+        blocks = self._few_terms()
+        if not blocks.under(self._sound).misfits:
             return None
         for cut in (TF32, BFLOAT16):
-            comparison, _ = survey.worst(replace(self._sound, operands=cut))
+            comparison, _ = blocks.worst(replace(self._sound, operands=cut))
             if comparison.fits:
                 return cut if any(map(_uses_its_allowance, comparison.measures)) else None
         return None
 
-    def _few_terms(self) -> Survey:
+    def _few_terms(self) -> Blockwise:
         values = {position: self._signs(position) * self._significands(position) for position in self._factors}
         last = self._factors[-1]
         values[last] = self._thinned(values[last], 4 / max(self.terms, 1))
-        return Survey(self._filled(values, same_memory=False, addends=False), self.rule, self._for_a_precision)
+        return Blockwise(self._filled(values, same_memory=False, addends=False), self.rule, self._for_a_precision)
 
     @cached_property
     def has_narrow_sums(self) -> bool:
@@ -130,8 +130,8 @@ class Examiner:
         values = {position: self._significands(position) for position in self._factors}
         trial = self._filled(values, same_memory=False, addends=False)
         storage = min(self.call.storage, FLOAT32, key=lambda each: each.bits)
-        survey = Survey(trial, self.rule, self._for_a_precision)
-        comparison, _ = survey.worst(replace(Arithmetic.sound(storage), sums=Sums.ONE_SIDED))
+        blocks = Blockwise(trial, self.rule, self._for_a_precision)
+        comparison, _ = blocks.worst(replace(Arithmetic.sound(storage), sums=Sums.ONE_SIDED))
         if comparison.fits:
             return False
         measure = comparison.worst

@@ -13,6 +13,7 @@ import numpy as np
 import threadpoolctl
 
 Item = TypeVar("Item")
+MOST_CORES = 8
 
 
 @cache

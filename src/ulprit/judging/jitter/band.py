@@ -74,7 +74,7 @@ class Band:
         self._spreads: list[Array] = [np.zeros(()) for _ in self.values]  # root sums of squares
         self._nearest: list[Array] = [np.asarray(np.inf) for _ in self.values]  # the least of the deviations
         self._jumps: list[Array] | None = None
-        self._names: list[str] = []
+        self._outputs: Sequence[Output] = ()
         self._answers = {
             at: (each, each) for at, each in enumerate(self.values) if each is not None and not is_float(each)
         }
@@ -287,7 +287,10 @@ class Band:
 
     def position_of(self, measure: Measure) -> int:
         """Among the outputs that it was last settled with."""
-        return self._names.index(measure.name)
+        return [each.name for each in self._outputs].index(measure.name)
+
+    def is_gradient(self, measure: Measure) -> bool:
+        return self._outputs[self.position_of(measure)].is_gradient
 
     def _quantile(self, runs: int) -> float:
         elements = sum(each.size for each in self.values if each is not None)
@@ -317,7 +320,7 @@ class Band:
 
     def settle(self, outputs: Sequence[Output], with_jumps: bool = True) -> Comparison:
         """The outputs against the band, with as many runs as it takes to be sure."""
-        self._names = [each.name for each in outputs]
+        self._outputs = outputs
         with np.errstate(all="ignore"):
             self.grow(FEWEST_RUNS)
             while not (comparison := self._compare(outputs)).fits:

@@ -10,11 +10,12 @@ from itertools import chain
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.bounds.shortcuts import is_negligible
+from ulprit.judging.bounds.evidence import is_negligible
 from ulprit.judging.jitter.band import Band, could_be_zeros, misfits_only_at_poles
 from ulprit.judging.jitter.constants import may_come_from_many_constants, rounded_constants
 from ulprit.judging.jitter.curves import other_activation
 from ulprit.judging.jitter.directions import Derivatives
+from ulprit.judging.jitter.evidence import Candidate, candidates, is_reproduced
 from ulprit.judging.jitter.fit import Code, Fit, is_wide
 from ulprit.judging.jitter.noise import Evaluation, Model
 from ulprit.judging.jitter.other_formulas import (
@@ -24,10 +25,10 @@ from ulprit.judging.jitter.other_formulas import (
     may_come_from_cancellation,
     may_come_from_unseen_steps,
 )
-from ulprit.judging.jitter.shortcuts import Shortcut, candidates, is_reproduced
 from ulprit.judging.jitter.ties import is_rearranged, may_have_other_winners
 from ulprit.judging.jitter.trends import LEAST_DEVIATIONS, Trend, jumps_together, leaning, trend
-from ulprit.judging.problems import as_a_guess, imprecise, wrong_result
+from ulprit.judging.ladder import Shortcut
+from ulprit.judging.problems import imprecise, wrong_result
 from ulprit.numerics.comparison import Comparison, Measure, WrongShapeError
 from ulprit.numerics.error_shape import (
     ENOUGH_ELEMENTS,
@@ -58,7 +59,7 @@ class Outcome:
     missable: float | None = None  # the largest allowance, over the largest value of its array
     is_weak: bool = False  # zeros would have passed too
     is_suspect: bool = False  # it is unchecked, and errs by more than rounding
-    shortcuts: Sequence[str] = ()  # that it shows, or else those that it may have taken
+    shortcuts: Sequence[Shortcut] = ()  # that it shows, or else those that it may have taken
     has_a_direction: bool = False  # it is a bug, and one changed number accounts for its errors
 
 
@@ -77,8 +78,7 @@ def judge_function(outputs: Sequence[Output], evaluate: Evaluation, code: Code) 
     except NoJudgement as refusal:
         return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
     except WrongShapeError as error:
-        summary = str(error).replace("the op defines", "the reference gives")
-        return Outcome(Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, summary)))
+        return Outcome(Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, error.against("the reference gives"))))
 
 
 class _Case:
@@ -208,46 +208,48 @@ class _Case:
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
         misfits = [each for each in comparison.measures if each.wrong.any()]
         fits = [self._fit(lawful, comparison, each, found) for each in misfits]
-        # Asked now, since an evaluation keeps one band at a time.
+        # Asked now, since an evaluation is quick under one model at a time.
         of_the_reference = [text for text, may_be in OF_THE_REFERENCE.items() if is_finite and all(map(may_be, fits))]
         is_erratic = is_finite and found is None and all(map(self.code.follows_the_last_bits, misfits))
         is_amplified = is_erratic and all(is_normwise_rounding(each, self.lawful.notes.longest_sum) for each in misfits)
-        shortcuts: Iterable[Shortcut] = ()
+        tried: Iterable[Candidate] = ()
         if is_finite:
             of_constants = rounded_constants(lawful, self.outputs, suspect)
-            shortcuts = chain(of_constants, candidates(self.lawful, self.code, narrowest([suspect.got]), suspect))
-        for shortcut in (each for each in shortcuts if not is_amplified or each.cause in BEFORE_AMPLIFIED):
-            band = Band(self.evaluate, shortcut.model)
+            tried = chain(of_constants, candidates(self.lawful, self.code, narrowest([suspect.got]), suspect))
+        for candidate in (each for each in tried if not is_amplified or each.shortcut.cause in BEFORE_AMPLIFIED):
+            band, shortcut = Band(self.evaluate, candidate.model), candidate.shortcut
             explained = band.settle(self.outputs, with_jumps=False)
             fit = self._fit(band, explained, suspect, found)
             # Cut factors flip masks and picks. Looking for those is costly, so the cut has to be likely first.
-            is_known = is_in_range and shortcut.description in self.code.shortcuts
+            is_known = is_in_range and shortcut in self.code.shortcuts
             if not explained.fits and (
-                is_known or (shortcut.cause is Cause.OPERANDS and shortcut.shown_by(fit) is not False)
+                is_known or (shortcut.cause is Cause.OPERANDS and candidate.shown_by(fit) is not False)
             ):
                 explained = band.settle(self.outputs)
                 fit = self._fit(band, explained, suspect, found)
             if not explained.fits:
                 continue
             is_slight = shortcut.cause is Cause.FLUSH and own is not None and is_negligible(comparison, own)
-            is_shown = is_slight or shortcut.shown_by(fit)
+            is_shown = is_slight or candidate.shown_by(fit)
             if (is_shown is False and not is_known) or trend(band, explained, self.derivatives) is not None:
                 guess = guess or (fit.guess() if self.derivatives.are_known else None)
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
             elif is_shown:
-                return self._excused(shortcut, fit)
+                return self._excused(candidate, fit)
             else:
-                doubts.append(shortcut.description)
+                doubts.append(shortcut)
         if is_amplified:
-            return Outcome(Judgement.of(as_a_guess(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful))))
+            return Outcome(Judgement.of(_imprecise(Cause.FORMULA, AMPLIFIED, suspect, self.lawful, is_a_guess=True)))
         curve = self._curve_of(suspect) if is_finite and not is_erratic and found is None and guess is None else None
-        if is_erratic:
-            doubts.append("it amplified rounding far more than its reference")
-        else:
-            doubts = of_the_reference + doubts
-        if doubts:
-            return _in_doubt(suspect, doubts, curve)
+        reasons = [each.description for each in doubts]
+        reasons = (
+            [*reasons, "it amplified rounding far more than its reference"]
+            if is_erratic
+            else of_the_reference + reasons
+        )
+        if reasons:
+            return _in_doubt(suspect, reasons[0], curve, doubts)
         problem = wrong_result(
             suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"
         )
@@ -263,35 +265,36 @@ class _Case:
     def _curve_of(self, suspect: Measure) -> str | None:
         if self.code.floor is None or suspect.wrong_count < suspect.got.size / 16:
             return None
-        band = Band(self.evaluate, self.lawful)  # an evaluation keeps one band at a time
+        band = Band(self.evaluate, self.lawful)  # anew, for the same reason as above
         band.settle(self.outputs, with_jumps=False)
         return other_activation(band, suspect)
 
-    def _excused(self, shortcut: Shortcut, fit: Fit) -> Outcome:
+    def _excused(self, candidate: Candidate, fit: Fit) -> Outcome:
         """A shortcut that is really taken may have a mistake behind it."""
-        problem = _imprecise(shortcut.cause, shortcut.description, fit.misfit, shortcut.model)
-        shortcuts = [shortcut.description]
-        if is_reproduced(shortcut, fit):
-            return Outcome(Judgement.of(problem), shortcuts=shortcuts)
-        has_room = self.code.floor is not None and not shortcut.model.scalars  # fitted constants keep the lawful band
+        shortcut, model = candidate.shortcut, candidate.model
+        is_a_guess = not is_reproduced(shortcut, fit)
+        has_room = (
+            is_a_guess and self.code.floor is not None and not model.scalars
+        )  # fitted constants keep the lawful band
         if has_room and (curve := other_activation(fit.band, fit.measure)) is not None:
-            return _in_doubt(fit.misfit, shortcuts, curve)
-        return Outcome(Judgement.of(as_a_guess(problem)), shortcuts=shortcuts)
+            return _in_doubt(fit.misfit, shortcut.description, curve, [shortcut])
+        problem = _imprecise(shortcut.cause, shortcut.description, fit.misfit, model, is_a_guess)
+        return Outcome(Judgement.of(problem), shortcuts=[shortcut])
 
 
-def _in_doubt(suspect: Measure, shortcuts: Sequence[str], curve: str | None) -> Outcome:
-    reason = f"it errs by more than rounding, and as much as if {shortcuts[0]}. A mistake could look the same"
+def _in_doubt(suspect: Measure, likeness: str, curve: str | None, shortcuts: Sequence[Shortcut]) -> Outcome:
+    reason = f"it errs by more than rounding, and as much as if {likeness}. A mistake could look the same"
     return _suspected(suspect, f"{reason}: {curve}" if curve else reason, shortcuts)
 
 
-def _suspected(suspect: Measure, reason: str, shortcuts: Sequence[str] = ()) -> Outcome:
+def _suspected(suspect: Measure, reason: str, shortcuts: Sequence[Shortcut] = ()) -> Outcome:
     doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, suspect.example(), measure=suspect)
     return Outcome(Judgement.of(doubt), is_suspect=True, shortcuts=shortcuts)
 
 
-def _imprecise(cause: Cause, description: str, suspect: Measure, model: Model) -> Problem:
+def _imprecise(cause: Cause, description: str, suspect: Measure, model: Model, is_a_guess: bool) -> Problem:
     lost = None if model.operands is None else FLOAT32.bits - model.operands.bits
-    return imprecise(cause, description, suspect, format_of(suspect.got.dtype) or FLOAT32, lost)
+    return imprecise(cause, description, suspect, format_of(suspect.got.dtype) or FLOAT32, lost, is_a_guess)
 
 
 def _largest(values: Array) -> float:

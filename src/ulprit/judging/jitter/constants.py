@@ -12,11 +12,12 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import Errors, errors_of
+from ulprit.judging.jitter.evidence import Candidate
 from ulprit.judging.jitter.fit import Fit
 from ulprit.judging.jitter.noise import Use
 from ulprit.judging.jitter.other_formulas import is_within
 from ulprit.judging.jitter.runs import Quiet
-from ulprit.judging.jitter.shortcuts import Shortcut
+from ulprit.judging.ladder import Rung, Shortcut
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import BFLOAT16, FLOAT32, FLOAT64, Array, format_of
 from ulprit.rules.call import Output
@@ -26,7 +27,7 @@ MOST_USES, FITTED_ELEMENTS = 32, 2**14
 U = FLOAT32.u
 
 
-def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -> list[Shortcut]:
+def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -> list[Candidate]:
     """The reference with the constants that fit the errors best, of those that float32 may give.
 
     A constant is off by u of itself, which only a float64 result shows. In float32, 1 − β is off by u itself. So what
@@ -52,7 +53,7 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
         if complements:
             description += f", and 1 − {1 - least:.7g} magnifies that {1 / least:,.0f} times"
         model = replace(band.model, scalars=_fitted(band, outputs, limits))
-        return [Shortcut(Cause.INTERMEDIATES, description, model, lambda _: True)]
+        return [Candidate(Shortcut(Rung.CONSTANTS, Cause.INTERMEDIATES, description), model, lambda _: True)]
     return []
 
 

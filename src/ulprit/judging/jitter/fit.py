@@ -11,6 +11,7 @@ import numpy as np
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import Derivatives, Errors, errors_of, itself
 from ulprit.judging.jitter.noise import Noise
+from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, are_alike, are_unrelated, is_the_same_error, is_total_loss
 from ulprit.numerics.formats import FLOAT32, Array, Format, format_of, widen
@@ -34,7 +35,7 @@ class Code:
     nudge: Nudge | None = None
     may_add_narrowly: bool = False  # XLA adds in the dtype that it is given
     inputs: Sequence[Array] = ()  # which it shares with its reference
-    shortcuts: Sequence[str] = ()  # that it has shown on other inputs, or may have taken there
+    shortcuts: Sequence[Shortcut] = ()  # that it has shown on other inputs, or may have taken there
 
     def errors(self, name: str, share: float) -> tuple[Array, Array] | None:
         return None if self.nudge is None else self.nudge(name, share)

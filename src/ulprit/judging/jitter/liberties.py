@@ -13,6 +13,7 @@ from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.evaluation import Jitter, Liberties
 from ulprit.judging.jitter.fit import Code
 from ulprit.judging.jitter.noise import Model, Noise
+from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
 from ulprit.numerics.ball import distance
 from ulprit.numerics.formats import Array, format_of, widen
@@ -39,7 +40,7 @@ def with_flushing(outputs: Sequence[Output], plain: Jitter, code: Code, found: O
         Verdict.BUG,
         Verdict.UNCHECKED,
     ):
-        summary = f"{misfit(problem.measure)} because subnormal numbers are flushed to zero"
+        summary = f"{misfit(problem.measure)} because {FLUSH.description}"
         flush = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, problem.example, measure=problem.measure)
         return Outcome(Judgement.of(replace(flush, cause=Cause.FLUSH)))
 

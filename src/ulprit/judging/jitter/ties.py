@@ -13,7 +13,6 @@ from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import usual_size
 from ulprit.numerics.formats import Array, format_of, widen
-from ulprit.rules.call import GRADIENT
 
 BY_THE_RANKING = 2.0**-28  # `Ranked` itself moves values by less, in up to 2²⁴ elements
 
@@ -41,7 +40,7 @@ def may_have_other_winners(band: Band, comparison: Comparison) -> bool:
         own, errors = changes(measure), measure.error[measure.wrong]
         return bool(errors.size <= 2 * own.size and errors.max(initial=0) <= 2 * own.max(initial=0))
 
-    results = (each for each in comparison.measures if not each.name.startswith(GRADIENT) and each.error.any())
+    results = (each for each in comparison.measures if not band.is_gradient(each) and each.error.any())
     return any(changes(each).size for each in results) and all(map(is_within, comparison.measures))
 
 

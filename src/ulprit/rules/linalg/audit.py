@@ -53,7 +53,7 @@ def is_orthonormal(name: str, q: Array, error: float) -> Test:
 def shaped(name: str, output: Array, *shape: int) -> Array:
     """An output in the reference's precision, once it has the right shape."""
     if output.shape != shape:
-        raise WrongShapeError(f"{name} has shape {list(output.shape)}, where the op defines {list(shape)}")
+        raise WrongShapeError(name, output.shape, shape)
     return widen(output)
 
 

@@ -19,7 +19,7 @@ Scalar: TypeAlias = "Array | complex"
 def require_shape(got: Array, shape: Sequence[int]) -> None:
     """For rules that have to look into an output before it is compared."""
     if got.shape != tuple(shape):
-        raise WrongShapeError(f"a result has shape {list(got.shape)}, where the op defines {list(shape)}")
+        raise WrongShapeError("a result", got.shape, shape)
 
 
 def native(array: Array) -> Array:

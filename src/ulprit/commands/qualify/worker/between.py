@@ -14,11 +14,10 @@ from torch import distributed
 
 from ulprit.commands.qualify.worker.draw import Draw
 from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe
-from ulprit.commands.qualify.worker.soak import exactly
 from ulprit.frontends.torch.runtime.tensors import numpy_dtype, read, to_tensor
-from ulprit.judging.problems import wrong_result
+from ulprit.judging.problems import exactly, without_rounding
 from ulprit.numerics.formats import Array
-from ulprit.verdicts import Judgement, Kind, Verdict
+from ulprit.verdicts import Judgement, Kind
 
 COLLECTIVE_SECONDS = 30
 COLLECTIVE_LENGTHS = (1, 1025, 2**16 + 9, 2**20 + 1)
@@ -73,6 +72,4 @@ def _collective(name: str, sent: Array, device: torch.device) -> Judgement:
     distributed.all_reduce(is_sent, distributed.ReduceOp.MIN)
     if not read(is_sent).all():
         return Judgement.unchecked(Kind.INCONCLUSIVE, "a rank's input was already wrong after its upload")
-    found = exactly(got, expected)
-    proof = "its inputs are small integers, where no rounding occurs"
-    return Judgement.of(wrong_result(found, proof)) if found.wrong.any() else Judgement(Verdict.EXACT)
+    return without_rounding(exactly(got, expected), "its inputs are small integers, where no rounding occurs")

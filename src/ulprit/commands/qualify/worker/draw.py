@@ -29,7 +29,7 @@ VALUES = ("normal", "positive", "large", "small", "tied", "special", "offset")
 
 
 @dataclass(frozen=True)
-class Theme:
+class Scenario:
     lengths: str
     layout: str
     values: str
@@ -40,16 +40,16 @@ class Theme:
 
 
 # An op's first rounds, by how often real kernels fail that way. Later rounds mix them at random.
-OPENING = (
-    Theme("short", "contiguous", "normal"),
-    Theme("short", "transposed", "normal"),
-    Theme("medium", "contiguous", "positive", aliases=True),
-    Theme("short", "sliced", "special"),
-    Theme("past 2^16", "contiguous", "normal"),
-    Theme("medium", "channels-last", "large"),
-    Theme("short", "strided", "tied"),
-    Theme("medium", "channels-last", "offset"),
-    Theme("short", "broadcast", "small"),
+FIRST_SCENARIOS = (
+    Scenario("short", "contiguous", "normal"),
+    Scenario("short", "transposed", "normal"),
+    Scenario("medium", "contiguous", "positive", aliases=True),
+    Scenario("short", "sliced", "special"),
+    Scenario("past 2^16", "contiguous", "normal"),
+    Scenario("medium", "channels-last", "large"),
+    Scenario("short", "strided", "tied"),
+    Scenario("medium", "channels-last", "offset"),
+    Scenario("short", "broadcast", "small"),
 )
 
 
@@ -59,8 +59,8 @@ class Draw:
     def __init__(self, name: str, seed: int, dtype: torch.dtype, device: torch.device, round_number: int) -> None:
         self.dtype, self.device, self.round = dtype, device, round_number
         self.random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        mixed = Theme(self.one_of(*LENGTHS, "short"), self.one_of(*LAYOUTS), self.one_of(*VALUES), self.flag(0.3))
-        self.theme = OPENING[round_number] if round_number < len(OPENING) else mixed
+        mixed = Scenario(self.one_of(*LENGTHS, "short"), self.one_of(*LAYOUTS), self.one_of(*VALUES), self.flag(0.3))
+        self.scenario = FIRST_SCENARIOS[round_number] if round_number < len(FIRST_SCENARIOS) else mixed
         self.wants_gradients, self.widening = False, 1
         self._made: list[torch.Tensor] = []
         self._leaves: list[torch.Tensor] = []
@@ -73,22 +73,22 @@ class Draw:
 
     def in_turn(self, *options: Option) -> Option:
         """Each option within the first rounds. Later, chance keeps them from moving in step."""
-        return options[self.round % len(options)] if self.round < len(OPENING) else self.one_of(*options)
+        return options[self.round % len(options)] if self.round < len(FIRST_SCENARIOS) else self.one_of(*options)
 
     @property
     def is_huge(self) -> bool:
-        return self.theme.lengths == "past 2^16"
+        return self.scenario.lengths == "past 2^16"
 
     def length(self, most: int | None = None) -> int:
         """Of the axis that the op works along. The first round always leaves a tail."""
-        lengths = [each for each in LENGTHS[self.theme.lengths] if self.round or (each > 64 and each % 2)]
+        lengths = [each for each in LENGTHS[self.scenario.lengths] if self.round or (each > 64 and each % 2)]
         length = self.one_of(*lengths)
         return length if most is None or length <= most else most + self.one_of(-1, 0, 1, 2)
 
     def few(self) -> int:
         """Of any other axis."""
         return self.widening * self.one_of(
-            *{"short": (7, 8, 9, 16, 17), "medium": (4, 5, 8)}.get(self.theme.lengths, (2,))
+            *{"short": (7, 8, 9, 16, 17), "medium": (4, 5, 8)}.get(self.scenario.lengths, (2,))
         )
 
     def rows(self) -> tuple[int, int]:
@@ -99,7 +99,7 @@ class Draw:
         return (self.length(),) if self.is_huge else self.rows()
 
     def values(self, shape: Sequence[int], kind: str | None = None) -> Array:
-        kind, draws = kind or self.theme.values, self.random
+        kind, draws = kind or self.scenario.values, self.random
         if kind in ("positive", "large", "tied", "signs"):
             uniform = draws.random(shape)
             scaled = {"large": uniform * 200 - 100, "tied": np.floor(uniform * 24 - 12) / 2}
@@ -138,9 +138,9 @@ class Draw:
             return to_tensor(memory).to(self.device).as_strided(values.shape, strides, offset).detach()
 
     def tensor(self, *shape: int, values: str | Array | None = None, is_written: bool = False) -> torch.Tensor:
-        """Where the theme says so, it is the first tensor of its shape over again."""
+        """Where the scenario says so, it is the first tensor of its shape over again."""
         same = [each for each in self._made if each.shape == shape]
-        if self.theme.aliases and same and values is None and not (is_written and self.wants_gradients):
+        if self.scenario.aliases and same and values is None and not (is_written and self.wants_gradients):
             return same[0]
         array = values if isinstance(values, np.ndarray) else self.values(shape, values)
         if self.dtype.is_complex:
@@ -148,8 +148,8 @@ class Draw:
         elif not self.dtype.is_floating_point:
             array = array > np.median(np.nan_to_num(array)) if self.dtype is torch.bool else np.nan_to_num(array * 40)
             array = np.clip(array, -(2**20), 2**20).astype(np.int64)
-        is_shared = self.theme.layout == "broadcast" and (is_written or not self._made)
-        self._made.append(tensor := self.place(array, self.dtype, "contiguous" if is_shared else self.theme.layout))
+        is_shared = self.scenario.layout == "broadcast" and (is_written or not self._made)
+        self._made.append(tensor := self.place(array, self.dtype, "contiguous" if is_shared else self.scenario.layout))
         return tensor if is_written else self.differentiable(tensor)
 
     def differentiable(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping
 
 from ulprit.commands.qualify.cases import Case, Stream
-from ulprit.commands.qualify.worker.draw import OPENING
+from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe
 
@@ -22,7 +22,7 @@ def rounds(stream: Stream, recipes: Mapping[str, Recipe], done: Mapping[str, int
     cases.sort(key=lambda each: recipes[each.recipe].dtypes.index(each.dtype))  # every op's first dtype comes first
 
     def entry(position: int, number: int) -> tuple[int, int, int]:
-        is_urgent = recipes[cases[position].recipe].is_common and number < len(OPENING)
+        is_urgent = recipes[cases[position].recipe].is_common and number < len(FIRST_SCENARIOS)
         return (number + 1) * (1 if is_urgent else RARER), position, number
 
     waiting = sorted(entry(position, done.get(case.series, 0)) for position, case in enumerate(cases))

@@ -13,10 +13,8 @@ from ulprit.containment import clock
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in
-from ulprit.judging.problems import wrong_result
-from ulprit.numerics.arithmetic import Arithmetic
-from ulprit.numerics.comparison import Measure, measure
-from ulprit.numerics.formats import FLOAT32, Array
+from ulprit.judging.problems import exactly, wrong_result
+from ulprit.numerics.formats import Array
 from ulprit.verdicts import Problem
 
 FEWEST_REPEATS, SECONDS, VOTERS = 60, 0.15, 5
@@ -77,11 +75,6 @@ def soak(op: Any, args: Any, kwargs: Any) -> Soaked:
     soaked.failures += VOTERS - votes
     soaked.problem = _problem(odd[0], usual, soaked) if odd else None
     return soaked
-
-
-def exactly(got: Array, expected: Array) -> Measure:
-    with Arithmetic.sound(FLOAT32).applied():
-        return measure("the result", got, expected)
 
 
 def _problem(odd: Array, usual: Array, soaked: Soaked) -> Problem | None:

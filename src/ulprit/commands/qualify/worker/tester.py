@@ -15,9 +15,9 @@ import torch
 import xxhash
 
 from ulprit.commands.qualify.cases import PLACE, Case, Outcome, Stream
-from ulprit.commands.qualify.worker.draw import OPENING, Draw, Theme
+from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS, Draw, Scenario
 from ulprit.commands.qualify.worker.large import LADDERS
-from ulprit.commands.qualify.worker.recipes.recipe import Recipe
+from ulprit.commands.qualify.worker.recipes.recipe import Recipe, Repeats
 from ulprit.commands.qualify.worker.soak import last_call, soak
 from ulprit.containment import clock
 from ulprit.containment.failures import is_out_of_memory
@@ -42,7 +42,7 @@ class CaseJournal(Journal):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.case = self.hint = ""
+        self.case = ""
         self.accused: dict[Hashable, Finding] = {}
         self.reopened: set[Hashable] = set()  # findings that their next call describes anew
 
@@ -60,17 +60,7 @@ class CaseJournal(Journal):
         if isinstance(entry, Tally):
             return entry._replace(file=PLACE, line=0) if entry.op else entry
         placed = replace(entry, where=Where(PLACE, 0, self.case), library=None, backward_of=None)
-        return self._hinted(replace(placed, rank=rank(), host=None if rank() is None else platform.node()))
-
-    def _hinted(self, finding: Finding) -> Finding:
-        """A search has no --diagnose."""
-        if (diagnosis := finding.diagnosis) is None:
-            return finding
-        notes = [self.hint if "--diagnose" in each else each for each in diagnosis.notes]
-        return replace(finding, diagnosis=replace(diagnosis, notes=notes))
-
-    def amend(self, key: Hashable, finding: Finding) -> None:
-        super().amend(key, self._hinted(finding))
+        return replace(placed, rank=rank(), host=None if rank() is None else platform.node())
 
     def note_closeness(self, table: str, name: str, ratio: float) -> bool:
         return table == "ops" and super().note_closeness(table, name, ratio)
@@ -82,36 +72,39 @@ class Tester:
     ) -> None:
         self.journal, self._device, self._recipes, self._seed, self._plugins = journal, device, recipes, seed, plugins
         self.avoided: set[str] = set()  # ops that have crashed or hung
-        self._session, self._depth = ExitStack(), Depth.FULL
+        self._exits, self._advice = ExitStack(), ""
+        self._from_repeats: set[Hashable] = set()  # findings that no single call shows
         self._open(Depth.FULL)
 
     def _open(self, depth: Depth, seconds: float = 0) -> None:
         self.close()
-        response, self._depth = Response(seconds, plugins=self._plugins), depth
-        session = Session(self.journal, Selection(), Effort(depth), response, Path.cwd())
-        self._session.enter_context(frontend().reporting_to(session))
+        response = Response(seconds, plugins=self._plugins, advice=self._advice)
+        self._session = Session(self.journal, Selection(), Effort(depth), response, Path.cwd())
+        self._exits.enter_context(frontend().reporting_to(self._session))
 
     def close(self) -> None:
-        self._session.close()
+        self._exits.close()
 
     def _draw(self, case: Case) -> Draw:
-        """An op's dtypes begin at different themes, so that the op soon meets them all."""
+        """An op's dtypes begin at different scenarios, so that the op soon meets them all."""
         turn = case.round
-        if case.stream is Stream.OPS and turn < len(OPENING):
+        if case.stream is Stream.OPS and turn < len(FIRST_SCENARIOS):
             dtypes = self._recipes[case.recipe].dtypes
-            turn = (turn + dtypes.index(case.dtype) * -(-len(OPENING) // len(dtypes))) % len(OPENING)
+            turn = (turn + dtypes.index(case.dtype) * -(-len(FIRST_SCENARIOS) // len(dtypes))) % len(FIRST_SCENARIOS)
         draw = Draw(str(case), self._seed, getattr(torch, case.dtype), self._device, turn)
         if case.stream is Stream.LARGE:
             return draw
-        recipe, theme = self._recipes[case.recipe], draw.theme
+        recipe, scenario = self._recipes[case.recipe], draw.scenario
         if case.stream is Stream.SOAK:
-            is_sum = recipe.repeats == "on integers"  # short ones, which even a 16-bit accumulator keeps exact
+            is_sum = recipe.repeats is Repeats.ON_INTEGERS  # short ones, which even a 16-bit accumulator keeps exact
             lengths = "short" if is_sum else draw.in_turn("medium", "medium", "long")
-            draw.theme = Theme(lengths, "contiguous", "signs" if is_sum else "normal", aliases=case.round % 2 == 0)
+            draw.scenario = Scenario(
+                lengths, "contiguous", "signs" if is_sum else "normal", aliases=case.round % 2 == 0
+            )
             draw.widening = 4 ** (1 + case.round % 3) if is_sum else 1
-        elif recipe.needs_finite_values and theme.values == "special":
-            draw.theme = replace(theme, values="normal")
-        is_in_turn = recipe.repeats is None or recipe.is_common or theme.values in ("normal", "tied")
+        elif recipe.needs_finite_values and scenario.values == "special":
+            draw.scenario = replace(scenario, values="normal")
+        is_in_turn = recipe.repeats is None or recipe.is_common or scenario.values in ("normal", "tied")
         draw.wants_gradients = recipe.gradients and is_in_turn and not draw.is_huge and case.stream is not Stream.SOAK
         return draw
 
@@ -134,14 +127,15 @@ class Tester:
 
     def run(self, case: Case) -> Outcome:
         depth = Depth.AUTO if case.stream in (Stream.LARGE, Stream.OWN) else Depth.FULL
-        if depth is not self._depth:
+        if depth is not self._session.depth:
             self._open(depth)
-        journal, theme = self.journal, self._draw(case).theme
-        has_a_theme = case.stream in (Stream.OPS, Stream.SOAK)
-        journal.case, journal.accused = f"case {case}" + f" ({theme})" * has_a_theme, {}
-        journal.hint = f"for the full experiments and a repro, add --case {case} to the same command"
-        aspects = [f"sizes:{theme.lengths}", f"layouts:{theme.layout}", f"values:{theme.values}"]
-        outcome = Outcome(str(case), (aspects + ["layouts:aliased"] * theme.aliases) * (case.stream is Stream.OPS))
+        journal, scenario = self.journal, self._draw(case).scenario
+        has_a_scenario = case.stream in (Stream.OPS, Stream.SOAK)
+        journal.case, journal.accused = f"case {case}" + f" ({scenario})" * has_a_scenario, {}
+        self._advice = f"for the full experiments and a repro, add --case {case} to the same command"
+        self._session.response = replace(self._session.response, advice=self._advice)
+        aspects = [f"sizes:{scenario.lengths}", f"layouts:{scenario.layout}", f"values:{scenario.values}"]
+        outcome = Outcome(str(case), (aspects + ["layouts:aliased"] * scenario.aliases) * (case.stream is Stream.OPS))
         try:
             with warnings.catch_warnings(), ExitStack() as guard:
                 warnings.simplefilter("ignore")
@@ -150,8 +144,8 @@ class Tester:
                 self._afterwards(case, results, outcome)
         except Exception as error:
             message = str(error).partition("\n")[0][:200]
-            is_lacking = isinstance(error, NotImplementedError) or "not implemented" in message
-            outcome.refusal = "lacking" if is_lacking else "memory" if is_out_of_memory(error) else message or "failed"
+            outcome.is_lacking = isinstance(error, NotImplementedError) or "not implemented" in message
+            outcome.refusal = "memory" if is_out_of_memory(error) else message or "failed"
         outcome.faults = sorted({each.op for each in journal.accused.values()})
         return outcome
 
@@ -159,7 +153,9 @@ class Tester:
         if case.stream is Stream.LARGE:
             outcome.elements = LADDERS[case.recipe].elements(case.round)
             return
-        if self._recipes[case.recipe].repeats == "always" or (case.stream is Stream.SOAK and "conv" not in case.recipe):
+        if self._recipes[case.recipe].repeats is Repeats.ALWAYS or (
+            case.stream is Stream.SOAK and "conv" not in case.recipe
+        ):
             with hooks.unobserved():
                 outcome.digest = xxhash.xxh32_hexdigest(b"".join(read(each).tobytes() for each in results))
         if case.stream is Stream.SOAK:
@@ -171,7 +167,9 @@ class Tester:
                 self.journal.note_running("")
             outcome.soaked = soaked.op, soaked.failures, soaked.runs
             if soaked.problem is not None and not self._meets_a_bug(case):
+                earlier = set(self.journal.accused)
                 self.record(soaked.op, Judgement.of(soaked.problem))
+                self._from_repeats |= self.journal.accused.keys() - earlier
 
     def record(self, op: str, judgement: Judgement) -> None:
         record(self.journal, (op, str(self._device), Where(PLACE, 0)), judgement, looked_at, "rule")
@@ -196,10 +194,10 @@ class Tester:
         new = {
             key: each for key, each in accused.items() if isinstance(each, Finding) and each.where.code == journal.case
         }
-        new = {key: each for key, each in new.items() if "identical calls" not in each.summary}
+        new = {key: each for key, each in new.items() if key not in self._from_repeats}
         if not new:
             return
-        self._open(depth := self._depth, seconds)
+        self._open(depth := self._session.depth, seconds)
         deadline, journal.reopened = clock.monotonic() + RETRY_SECONDS, set(new)
         with suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")

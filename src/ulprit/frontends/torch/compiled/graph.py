@@ -29,6 +29,7 @@ from ulprit.frontends.torch.screening.profiles import HEADROOM
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import differs, fetch, gap
 from ulprit.frontends.torch.traced import traced
+from ulprit.judging.problems import UNSUSPICIOUS
 from ulprit.report.ledger import Method
 from ulprit.rules.rule import Reference
 from ulprit.session.event import SKIPPED
@@ -78,7 +79,7 @@ class CheckedGraph:
         self._borrows, self._twin = True, None
         self._limits: dict[Hashable, float] = {}  # for the screen, by output, as the host has cleared them
         self._seen: set[Hashable] = set()
-        self._standing: dict[bool, Judgement] = {}  # forward and backward, for calls that raise no suspicion
+        self._presumed: dict[bool, Judgement] = {}  # forward and backward, for calls that raise no suspicion
 
     def __call__(self, *args: Any) -> Any:
         if not self._is_watching():
@@ -184,23 +185,23 @@ class CheckedGraph:
         return args
 
     def _is_for_the_host(self, tape: Tape, args: Sequence[Any], backward: bool) -> bool:
-        is_new = _signature(args, backward) not in self._seen or self._pipeline.planner.is_opening
+        is_new = _signature(args, backward) not in self._seen or self._pipeline.planner.is_warming_up
         return self._pipeline.depth is Depth.FULL or (is_new and tape.elements <= FIRST_ELEMENTS)
 
     def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, backward: bool) -> None:
         gaps = dict(zip(pairs, fetch([gap(*pair) for pair in pairs.values()]), strict=True))
         limits = {name: self._limits.get(name, _usual_gap(pair[1])) for name, pair in pairs.items()}
-        event.reference, standing = Reference.FUNCTION, self._standing.get(backward, Judgement(Verdict.ROUNDING))
-        is_quiet = standing.verdict is not Verdict.BUG and all(gaps[name] <= limits[name] for name in pairs)
+        event.reference, presumed = Reference.FUNCTION, self._presumed.get(backward, UNSUSPICIOUS)
+        is_quiet = presumed.verdict is not Verdict.BUG and all(gaps[name] <= limits[name] for name in pairs)
         if is_quiet and not self._is_for_the_host(tape, args, backward):
-            event.judgement, event.method, event.missable = standing, Method.EAGER, max(limits.values(), default=0.0)
+            event.judgement, event.method, event.missable = presumed, Method.EAGER, max(limits.values(), default=0.0)
             return
-        self._pipeline.planner.count_opening(tape.elements)
+        self._pipeline.planner.count_warm_up(tape.elements)
         self._seen.add(_signature(args, backward))
-        outcome = runs.on_the_host(pairs, tape)
+        outcome = runs.on_the_host(pairs, tape, backward)
         event.judgement, event.method, event.missable = outcome.judgement, Method.FULL, outcome.missable
         problems = tuple(replace(each, measure=None) for each in outcome.judgement.problems)
-        self._standing[backward] = Judgement.of(*problems) if problems else Judgement(Verdict.ROUNDING)
+        self._presumed[backward] = Judgement.of(*problems) if problems else UNSUSPICIOUS
         if outcome.judgement.verdict is not Verdict.BUG:
             finite = [name for name in pairs if gaps[name] < float("inf") and pairs[name][1].is_floating_point()]
             self._limits.update({name: max(limits[name], HEADROOM * gaps[name]) for name in finite})

@@ -95,13 +95,13 @@ def broken_contracts(given: Sequence[str], args: Sequence[Any], eager: Run, tape
     return Judgement.combine(map(Judgement.of, filter(None, problems)))
 
 
-def on_the_host(pairs: Pairs, tape: Tape) -> Outcome:
+def on_the_host(pairs: Pairs, tape: Tape, are_gradients: bool = False) -> Outcome:
     require_room(BYTES_PER_ELEMENT * tape.elements)
     playback = Jitter(graph_of(tape, [eager for _, eager in pairs.values()]))
-    outputs = [Output(name, read(own, keep=False)) for name, (own, _) in pairs.items()]
+    outputs = [Output(name, read(own, keep=False), is_gradient=are_gradients) for name, (own, _) in pairs.items()]
     outcome = judge_function(outputs, playback, Code(may_cut=not all(own.is_cpu for own, _ in pairs.values())))
     for problem in outcome.judgement.problems:
-        if problem.verdict == "bug" and problem.example and _is_wrong(pairs[problem.example.array][1], tape):
+        if problem.verdict is Verdict.BUG and problem.example and _is_wrong(pairs[problem.example.array][1], tape):
             reason = "it is far from its float64 reference, but so is the eager run: check that without torch.compile"
             return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
     return outcome
@@ -110,4 +110,4 @@ def on_the_host(pairs: Pairs, tape: Tape) -> Outcome:
 def _is_wrong(eager: torch.Tensor, tape: Tape) -> bool:
     """The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks."""
     outputs = [Output("eager", read(eager, keep=False))]
-    return judge_function(outputs, Jitter(graph_of(tape, [eager])), Code()).judgement.verdict == "bug"
+    return judge_function(outputs, Jitter(graph_of(tape, [eager])), Code()).judgement.verdict is Verdict.BUG

@@ -21,18 +21,22 @@ from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, read, tensors_in, to_tensor
-from ulprit.judging.derivative import FINEST_STEP, SMOOTH, Arrays, Differentiable, tamed, without_ties, wrong_derivative
+from ulprit.judging.derivative import (
+    FINEST_STEP,
+    SMOOTH,
+    Arrays,
+    Differentiable,
+    Direction,
+    tamed,
+    without_ties,
+    wrong_derivative,
+)
 from ulprit.judging.judge import Judge
 from ulprit.numerics.formats import Array, format_of, is_float, widen
-from ulprit.verdicts import Problem, Verdict, Word
+from ulprit.verdicts import Problem, Verdict
 
 MOST_ELEMENTS = 2**22  # a test runs the op six times in float64 on the host
 FLOAT64_PRECISION = 2.0**-16  # some float64 kernels hold their constants and scales in float32
-
-
-class Direction(Word):
-    BACKWARD = "backward"
-    FORWARD = "forward-mode"
 
 
 def _hermitian(v: Array, arguments: dict[str, Any]) -> Array:

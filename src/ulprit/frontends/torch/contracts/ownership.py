@@ -12,13 +12,13 @@ import torch
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_addressable, is_dense
-from ulprit.verdicts import Kind, Problem, Verdict
+from ulprit.judging.contract import returned_input, returned_result
+from ulprit.verdicts import Problem
 
 Inputs = Iterable[tuple[str, torch.Tensor]]
 
 # PyTorch's own kernels hand back their input where there is nothing to do.
 MAY_RETURN_THEIR_INPUT = frozenset({"dequantize", "lift", "_lazy_clone"})
-EARLIER_RESULT = "it returns the memory of an earlier result that is still in use, and so overwrites that one"
 
 
 def address_of(tensor: torch.Tensor) -> Hashable:
@@ -51,8 +51,7 @@ def borrowed_input(observation: Observation, result: Any) -> Problem | None:
 def _input_at(address: Hashable, inputs: Inputs) -> Problem | None:
     for name, tensor in inputs:
         if address_of(tensor) == address:
-            summary = f"it returns the memory of its input {name}, so a write to either one will change the other"
-            return Problem(Verdict.BUG, Kind.ALIASED_OUTPUT, summary)
+            return returned_input(name)
     return None
 
 
@@ -72,5 +71,5 @@ class Owners:
         earlier, self._storages[address] = self._storages.get(address), storage
         # The earlier storage may have been resized since, and have given its memory back.
         if earlier is not None and earlier.nbytes() and earlier.data_ptr() == storage.data_ptr():
-            return Problem(Verdict.BUG, Kind.ALIASED_OUTPUT, EARLIER_RESULT)
+            return returned_result()
         return None

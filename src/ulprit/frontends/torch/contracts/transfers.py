@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in, to_tensor
-from ulprit.numerics.bits import bits_of, same_bits
+from ulprit.judging.contract import faulty_transfer
+from ulprit.numerics.bits import same_bits
 from ulprit.numerics.comparison import Measure
-from ulprit.numerics.formats import Array
-from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Judgement, Kind
 
 COPY = torch.ops.aten._to_copy.default
 ROUND_TRIPS = 16  # for a fault that strikes now and then
@@ -31,7 +30,7 @@ def unreliable_transfers(observation: Observation, result: object) -> Judgement 
         for _ in range(min(ROUND_TRIPS, 1 + MOST_BYTES // max(sent.nbytes, 1))):
             received = read(to_tensor(sent).to(tensor.device))
             if not same_bits(sent, received):
-                return _against_the_copies(sent, received)
+                return faulty_transfer(str(COPY), sent, received)
     return None
 
 
@@ -44,16 +43,6 @@ def unreliable_clones(observation: Observation) -> Judgement | None:
             if not same_bits(sent, read(original.clone())):
                 return Judgement.unchecked(Kind.INCONCLUSIVE, "it looks wrong, but copies within its device are faulty")
     return None
-
-
-def _against_the_copies(sent: Array, received: Array) -> Judgement:
-    changed = (bits_of(sent) != bits_of(received)).astype(np.float64)
-    measure = Measure("the result", received, sent, changed, np.zeros(sent.shape))
-    summary = f"a copy of {sent.size:,} {sent.dtype} elements to the device and back does not keep their bits"
-    evidence = "ulprit made this copy itself, to test how it reads the results of the line shown"
-    fault = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, None, [evidence], culprit=str(COPY), measure=measure)
-    doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, "it looks wrong, but copies from its device are faulty")
-    return Judgement(Verdict.UNCHECKED, (fault, doubt))
 
 
 def faulty_copy(measure: Measure, device: torch.device) -> Observation:

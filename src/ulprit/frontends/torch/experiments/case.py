@@ -16,7 +16,6 @@ from ulprit.diagnosis.case import Explanation, TrialCase
 from ulprit.diagnosis.diagnostician import Fault
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.contracts.ownership import EARLIER_RESULT
 from ulprit.frontends.torch.contracts.transfers import faulty_copy
 from ulprit.frontends.torch.experiments.capture import capture
 from ulprit.frontends.torch.experiments.harness import OpHarness
@@ -30,7 +29,7 @@ from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.processes.sandbox import Fork, Fresh, holds_a_driver
 from ulprit.settings import Response
-from ulprit.verdicts import Problem
+from ulprit.verdicts import Circumstance, Problem
 
 REPLACED = "the program itself replaces this kernel; a repro can only import one that is in a module"
 
@@ -95,7 +94,7 @@ def _require_harmless(observation: Observation, problem: Problem, device: torch.
         raise NoJudgement("a custom op may have side effects, so it is not run again")
     if device.type in LAZY_DEVICES:
         raise NoJudgement("each would be compiled anew on this device")
-    if problem.summary == EARLIER_RESULT:
+    if problem.circumstance is Circumstance.EARLIER_RESULT:
         raise NoJudgement("to see it, call the op twice and compare the results' data_ptr()")
 
 

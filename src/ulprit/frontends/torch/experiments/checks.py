@@ -12,11 +12,12 @@ import numpy as np
 from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Misfit, Subject
 from ulprit.diagnosis.repro import CLOSE, UNEQUAL, Baseline, Check, value_checks
 from ulprit.diagnosis.trial import Operand, Trial
-from ulprit.frontends.torch.contracts.derivatives import DOMAINS, Direction
+from ulprit.frontends.torch.contracts.derivatives import DOMAINS
 from ulprit.frontends.torch.experiments.capture import has_opaque_buffer
 from ulprit.frontends.torch.experiments.runner import direction_of
 from ulprit.frontends.torch.experiments.source import memory_variable, reference, variable
 from ulprit.frontends.torch.runtime.schema import Schema
+from ulprit.judging.derivative import Direction
 from ulprit.numerics.formats import format_of
 from ulprit.verdicts import Kind, Problem
 

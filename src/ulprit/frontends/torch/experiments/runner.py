@@ -15,7 +15,7 @@ from ulprit.diagnosis.trial import HOST, DeviceName, Operand, Trial, TypeName
 from ulprit.diagnosis.values import own_contents
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import judge_values
-from ulprit.frontends.torch.contracts.derivatives import Derivatives, Direction
+from ulprit.frontends.torch.contracts.derivatives import Derivatives
 from ulprit.frontends.torch.contracts.metadata import ResultTypes
 from ulprit.frontends.torch.contracts.ownership import borrowed_input
 from ulprit.frontends.torch.experiments import source
@@ -25,8 +25,9 @@ from ulprit.frontends.torch.experiments.source import built
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import STANDARD
+from ulprit.judging.derivative import Direction
 from ulprit.judging.judge import Judge
-from ulprit.verdicts import Judgement, Kind, Problem
+from ulprit.verdicts import Circumstance, Judgement, Kind, Problem
 
 
 class OpRunner(Runner):
@@ -101,7 +102,7 @@ class OpRunner(Runner):
 
 
 def direction_of(problem: Problem) -> Direction:
-    return Direction.FORWARD if Direction.FORWARD in problem.summary else Direction.BACKWARD
+    return Direction.FORWARD if problem.circumstance is Circumstance.FORWARD_MODE else Direction.BACKWARD
 
 
 def _plain(value: Any) -> Any:

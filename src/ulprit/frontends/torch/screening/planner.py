@@ -12,7 +12,7 @@ from ulprit.frontends.torch.screening.signatures import signature_of
 
 REMEMBERED_SIGNATURES = 20_000
 # A run's first calls all go to the host, so that a small program or test is judged in full.
-OPENING_ELEMENTS = 2**26
+WARM_UP_ELEMENTS = 2**26
 LEAST_CHARGE = 2**14  # for a call, whatever its size
 AUDIT_SHARE = 0.04  # of the time, for judging calls that raised no suspicion
 
@@ -20,7 +20,7 @@ AUDIT_SHARE = 0.04  # of the time, for judging calls that raised no suspicion
 class Planner:
     def __init__(self) -> None:
         self._profiles: dict[Hashable, Profile] = {}
-        self._opening = OPENING_ELEMENTS
+        self._warm_up = WARM_UP_ELEMENTS
 
     def profile(self, op: Op, arguments: dict[str, Any]) -> Profile:
         signature = signature_of(op, arguments) or op
@@ -31,11 +31,11 @@ class Planner:
         return profile
 
     @property
-    def is_opening(self) -> bool:
-        return self._opening > 0
+    def is_warming_up(self) -> bool:
+        return self._warm_up > 0
 
-    def count_opening(self, elements: int) -> None:
-        self._opening -= max(LEAST_CHARGE, elements)
+    def count_warm_up(self, elements: int) -> None:
+        self._warm_up -= max(LEAST_CHARGE, elements)
 
     def schedule_audit(self, profile: Profile, seconds: float) -> None:
         """After a check on the host that took so long. Each signature gets an equal part of the time for audits."""

@@ -15,6 +15,7 @@ from ulprit.frontends.torch.screening.checksums import Checksum
 from ulprit.frontends.torch.screening.copies import size_in_bytes
 from ulprit.frontends.torch.screening.random_state import can_replay
 from ulprit.frontends.torch.screening.readings import can_compare
+from ulprit.judging.problems import UNSUSPICIOUS
 from ulprit.report.ledger import Method
 from ulprit.rules.rule import Reference
 from ulprit.verdicts import Cause, Judgement, Kind, Verdict
@@ -23,14 +24,13 @@ CHECKSUM, INPUTS, RANGE, REPEAT = "checksum", "inputs", "range", "repeat"
 HEADROOM = 4  # over the largest reading that the host has cleared
 USELESS = 2.0**-3  # a screen that lets this much through is given up
 LARGEST_REPEAT = 2**27  # bytes of a result that may exist twice
-ROUNDING = Judgement(Verdict.ROUNDING)
 
 
 @dataclass
 class Profile:
     is_readable: bool = True
     method: Method | None = None  # None sends every call to the host
-    standing: Judgement = ROUNDING  # of the calls that raise no suspicion
+    presumed: Judgement = UNSUSPICIOUS  # of the calls that raise no suspicion
     reference: Reference | None = None
     checksum: Checksum | None = None
     # By the kind of reading and its position. A repeat has none for as long as it gives the same bits.
@@ -58,10 +58,10 @@ class Profile:
         if self.is_faulty or not self.is_readable or not _is_plain(observation, result):
             self.method = None
         elif kinds in ({Kind.NO_REFERENCE}, {Kind.TOO_LARGE}):
-            self.method, self.standing = Method.CONTRACTS, judgement
+            self.method, self.presumed = Method.CONTRACTS, judgement
         elif judgement.verdict is not Verdict.UNCHECKED:
             problems = tuple(replace(each, measure=None) for each in judgement.problems) if cuts_operands else ()
-            self.standing, self.reference = Judgement.of(*problems) if problems else ROUNDING, reference
+            self.presumed, self.reference = Judgement.of(*problems) if problems else UNSUSPICIOUS, reference
             self.result_bytes = size_in_bytes(tensors_in(result))
             self.checksum = Checksum.for_call(observation.schema, observation.arguments, result, cuts_operands)
             self.method = self._best_method(observation)

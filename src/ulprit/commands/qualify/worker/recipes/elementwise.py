@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from ulprit.commands.qualify.worker.draw import Draw
-from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, FLOATS, Recipe
+from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, FLOATS, Recipe, Repeats
 
 UNARY = "exp log sqrt rsqrt tanh sigmoid relu sin cos erf expm1 log1p sinh asin reciprocal round floor neg abs"
 BINARY = "add sub mul div pow remainder floor_divide maximum atan2 lt"
@@ -23,20 +23,20 @@ def _in_all_forms(name: str, count: int, options: Callable[[Draw], dict[str, Any
     inputs = [d.tensor(*shape) for _ in range(count)]
     results = [getattr(torch, name)(*inputs, **own)]
     with torch.no_grad():
-        if d.theme.layout == "sliced" and name not in ("relu", "lt"):
+        if d.scenario.layout == "sliced" and name not in ("relu", "lt"):
             results.append(getattr(torch, name)(*inputs, **own, out=d.target(*shape)))
-        elif d.theme.layout in ("transposed", "strided") and hasattr(torch.Tensor, f"{name}_"):
+        elif d.scenario.layout in ("transposed", "strided") and hasattr(torch.Tensor, f"{name}_"):
             results.append(getattr(d.target(*shape), f"{name}_")(*inputs[1:], **own))
     return results
 
 
 def _op(name: str, count: int, options: Callable[[Draw], dict[str, Any]] = lambda d: {}) -> Recipe:
     is_common, call = name in COMMON, partial(_in_all_forms, name, count, options)
-    return Recipe(name, call, ALL_FLOATS if is_common else FLOATS, name != "floor_divide", "always", is_common)
+    return Recipe(name, call, ALL_FLOATS if is_common else FLOATS, name != "floor_divide", Repeats.ALWAYS, is_common)
 
 
 def _activation(name: str, options: Callable[[Draw], dict[str, Any]] = lambda d: {}) -> Recipe:
-    return Recipe(name, lambda d: getattr(F, name)(d.tensor(*d.shape()), **options(d)), FLOATS, True, "always")
+    return Recipe(name, lambda d: getattr(F, name)(d.tensor(*d.shape()), **options(d)), FLOATS, True, Repeats.ALWAYS)
 
 
 def _on_integers(d: Draw) -> Any:
@@ -55,6 +55,6 @@ RECIPES = [
     _activation("gelu", lambda d: {"approximate": d.in_turn("none", "tanh", "none")}),
     *map(_activation, ["silu", "softplus", "elu", "leaky_relu", "hardswish", "logsigmoid"]),
     Recipe("ldexp", lambda d: torch.ldexp(x := d.tensor(*d.shape()), d.indices(5, *x.shape, low=-5)), gradients=True),
-    Recipe("by_scalars", lambda d: ((x := d.tensor(*d.shape())) / 41.0, x**2, x * 0.1, 1 - x), repeats="always"),
-    Recipe("integers", _on_integers, ("int32", "int64"), repeats="always"),
+    Recipe("by_scalars", lambda d: ((x := d.tensor(*d.shape())) / 41.0, x**2, x * 0.1, 1 - x), repeats=Repeats.ALWAYS),
+    Recipe("integers", _on_integers, ("int32", "int64"), repeats=Repeats.ALWAYS),
 ]

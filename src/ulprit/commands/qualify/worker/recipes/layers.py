@@ -11,13 +11,13 @@ import torch
 from torch.nn import functional as F
 
 from ulprit.commands.qualify.worker.draw import Draw
-from ulprit.commands.qualify.worker.recipes.recipe import Recipe
+from ulprit.commands.qualify.worker.recipes.recipe import Recipe, Repeats
 
 aten = torch.ops.aten
 
 
 def _image(d: Draw, axes: int = 2, channels: int = 4) -> torch.Tensor:
-    """Its plane has about as many pixels as a row of the theme has elements."""
+    """Its plane has about as many pixels as a row of the scenario has elements."""
     side = math.ceil((d.length() * (1 if d.is_huge else 4)) ** (1 / axes))
     return d.tensor(*((1, 2) if d.is_huge else (2, channels)), *[side] * axes)
 
@@ -97,8 +97,8 @@ def _sample(d: Draw) -> Any:
 
 
 RECIPES = [
-    Recipe("softmax", lambda d: d.tensor(*d.rows()).softmax(1), gradients=True, repeats="always", is_common=True),
-    Recipe("layer_norm", _layer_norm, gradients=True, repeats="always", is_common=True),
+    Recipe("softmax", lambda d: d.tensor(*d.rows()).softmax(1), gradients=True, repeats=Repeats.ALWAYS, is_common=True),
+    Recipe("layer_norm", _layer_norm, gradients=True, repeats=Repeats.ALWAYS, is_common=True),
     Recipe("causal_attention", partial(_attention, is_causal=True), gradients=True),
     Recipe("attention", partial(_attention, is_causal=False), gradients=True),
     Recipe("softmax_by_columns", lambda d: d.tensor(*d.rows()[::-1]).softmax(0), gradients=True),

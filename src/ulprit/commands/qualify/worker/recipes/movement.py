@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from ulprit.commands.qualify.worker.draw import Draw
-from ulprit.commands.qualify.worker.recipes.recipe import ANY, Recipe
+from ulprit.commands.qualify.worker.recipes.recipe import ANY, Recipe, Repeats
 from ulprit.frontends.torch.runtime.tensors import to_tensor
 
 
@@ -46,7 +46,7 @@ def _bags(d: Draw) -> Any:
 
 def _transfers(d: Draw) -> Any:
     host = to_tensor(d.values((d.few() * (1 if d.is_huge else 9), d.length()))).to(d.dtype)
-    there = (host if d.theme.layout == "contiguous" else host.T).to(d.device, copy=True)
+    there = (host if d.scenario.layout == "contiguous" else host.T).to(d.device, copy=True)
     return there, d.tensor(*d.rows()).to("cpu", copy=True)
 
 
@@ -60,29 +60,35 @@ def _cat(d: Draw) -> Any:
 
 
 RECIPES = [
-    Recipe("scatter", _scatter, ANY, repeats="always", is_common=True),
+    Recipe("scatter", _scatter, ANY, repeats=Repeats.ALWAYS, is_common=True),
     Recipe("gather", lambda d: (x := d.tensor(*d.rows())).gather(1, d.indices(x.shape[1], *x.shape)), ANY, True),
-    Recipe("copy", lambda d: d.target(*(rows := d.rows())).copy_(d.tensor(*rows)), ANY, False, "always", True),
-    Recipe("cat", _cat, repeats="always", is_common=True),
+    Recipe("copy", lambda d: d.target(*(rows := d.rows())).copy_(d.tensor(*rows)), ANY, False, Repeats.ALWAYS, True),
+    Recipe("cat", _cat, repeats=Repeats.ALWAYS, is_common=True),
     Recipe("transfer", _transfers, is_common=True),
     Recipe("cast", lambda d: d.tensor(*d.shape()).to(d.in_turn(torch.bfloat16, torch.float16, torch.float32))),
     Recipe("index_select", lambda d: (x := d.tensor(*d.rows()[::-1])).index_select(0, d.indices(len(x), 99))),
     Recipe("index", lambda d: (x := d.tensor(*d.rows()))[:, d.indices(x.shape[1], 99)], gradients=True),
     Recipe("index_add", lambda d: _by_rows(d, "index_add")),
-    Recipe("index_copy", lambda d: _by_rows(d, "index_copy"), repeats="always"),
+    Recipe("index_copy", lambda d: _by_rows(d, "index_copy"), repeats=Repeats.ALWAYS),
     Recipe("index_put", _put),
     Recipe("scatter_add", lambda d: _colliding(d, "scatter_add")),
     Recipe(
         "scatter_reduce",
         lambda d: _colliding(d, "scatter_reduce", d.in_turn("mean", "amax", "sum"), include_self=d.round % 2 == 1),
     ),
-    Recipe("masked_fill", lambda d: (x := d.target(*d.rows())).masked_fill_(d.mask(*x.shape), -100), repeats="always"),
-    Recipe("masked_select", lambda d: (x := d.tensor(*d.rows())).masked_select(d.mask(*x.shape)), repeats="always"),
-    Recipe("where", lambda d: torch.where(d.mask(*(s := d.shape())), d.tensor(*s), d.tensor(*s)), repeats="always"),
+    Recipe(
+        "masked_fill", lambda d: (x := d.target(*d.rows())).masked_fill_(d.mask(*x.shape), -100), repeats=Repeats.ALWAYS
+    ),
+    Recipe(
+        "masked_select", lambda d: (x := d.tensor(*d.rows())).masked_select(d.mask(*x.shape)), repeats=Repeats.ALWAYS
+    ),
+    Recipe(
+        "where", lambda d: torch.where(d.mask(*(s := d.shape())), d.tensor(*s), d.tensor(*s)), repeats=Repeats.ALWAYS
+    ),
     Recipe("fill", _fill, ANY),
-    Recipe("roll", lambda d: d.tensor(*d.rows()).roll(d.one_of(1, -5, 64), d.in_turn(1, 0)), repeats="always"),
-    Recipe("flip", lambda d: d.tensor(*d.rows()).flip(d.in_turn(1, 0)), repeats="always"),
-    Recipe("repeat", lambda d: d.tensor(*d.shape()).repeat(1, 2), repeats="always"),
+    Recipe("roll", lambda d: d.tensor(*d.rows()).roll(d.one_of(1, -5, 64), d.in_turn(1, 0)), repeats=Repeats.ALWAYS),
+    Recipe("flip", lambda d: d.tensor(*d.rows()).flip(d.in_turn(1, 0)), repeats=Repeats.ALWAYS),
+    Recipe("repeat", lambda d: d.tensor(*d.shape()).repeat(1, 2), repeats=Repeats.ALWAYS),
     Recipe("triu", lambda d: d.in_turn(torch.triu, torch.tril)(d.tensor(*d.rows()), d.one_of(0, 1, -2))),
     Recipe("arange", lambda d: torch.arange(3, d.length(2000), 1.5, dtype=d.dtype, device=d.device)),
     Recipe("embedding", lambda d: F.embedding(*(own := _words(d)), d.in_turn(len(own[1]) - 1, None)), gradients=True),

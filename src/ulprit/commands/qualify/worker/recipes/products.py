@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from ulprit.commands.qualify.worker.draw import Draw
-from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe
+from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe, Repeats
 
 
 def _factors(d: Draw, *batch: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -17,7 +17,7 @@ def _factors(d: Draw, *batch: int) -> tuple[torch.Tensor, torch.Tensor]:
     sizes, long = [d.few() + 1, d.few() + 1, d.few() + 1], d.one_of(0, 1, 1, 2) if d.round > 4 else 1
     sizes[long] = d.length()
     a = d.tensor(*batch, *sizes[:2])
-    return a, a.mT if d.theme.aliases and long else d.tensor(*batch, *sizes[1:])
+    return a, a.mT if d.scenario.aliases and long else d.tensor(*batch, *sizes[1:])
 
 
 def _with_an_addend(d: Draw, op: Any, *batch: int) -> Any:
@@ -59,7 +59,7 @@ def _convolution(d: Draw, axes: int, is_transposed: bool = False) -> Any:
     x = d.tensor(1 if d.is_huge else 2, channels, *sides)
     filters = (channels, 8 // groups) if is_transposed else (4 if d.is_huge else 8, channels // groups)
     op = getattr(F, f"conv{'_transpose' * is_transposed}{axes}d")
-    weight = d.tensor(*filters, *[taps] * axes, values="signs" if d.theme.values == "signs" else "normal")
+    weight = d.tensor(*filters, *[taps] * axes, values="signs" if d.scenario.values == "signs" else "normal")
     if is_plain:
         return op(x, weight, padding=1)
     bias = d.tensor(8 if is_transposed else filters[0])
@@ -67,10 +67,10 @@ def _convolution(d: Draw, axes: int, is_transposed: bool = False) -> Any:
 
 
 RECIPES = [
-    Recipe("mm", lambda d: torch.mm(*_factors(d)), ALL_FLOATS, repeats="on integers", is_common=True),
-    Recipe("bmm", lambda d: torch.bmm(*_factors(d, 2)), repeats="on integers", is_common=True),
-    Recipe("addmm", partial(_with_an_addend, op=torch.addmm), repeats="on integers", is_common=True),
-    Recipe("conv2d", partial(_convolution, axes=2), gradients=True, repeats="on integers", is_common=True),
+    Recipe("mm", lambda d: torch.mm(*_factors(d)), ALL_FLOATS, repeats=Repeats.ON_INTEGERS, is_common=True),
+    Recipe("bmm", lambda d: torch.bmm(*_factors(d, 2)), repeats=Repeats.ON_INTEGERS, is_common=True),
+    Recipe("addmm", partial(_with_an_addend, op=torch.addmm), repeats=Repeats.ON_INTEGERS, is_common=True),
+    Recipe("conv2d", partial(_convolution, axes=2), gradients=True, repeats=Repeats.ON_INTEGERS, is_common=True),
     Recipe("mm_out", _into_a_buffer),
     Recipe("baddbmm", lambda d: _with_an_addend(d, torch.baddbmm, 2)),
     Recipe("addbmm", lambda d: _with_an_addend(d, torch.addbmm, 2)),

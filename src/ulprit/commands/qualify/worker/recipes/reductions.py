@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ulprit.commands.qualify.worker.draw import Draw
-from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe
+from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe, Repeats
 
 
 def _along(name: str, d: Draw, **options: Any) -> Any:
@@ -33,7 +33,7 @@ def _distances(d: Draw) -> Any:
 
 
 RECIPES = [
-    Recipe("sum", partial(_along, "sum"), ALL_FLOATS, repeats="on integers", is_common=True),
+    Recipe("sum", partial(_along, "sum"), ALL_FLOATS, repeats=Repeats.ON_INTEGERS, is_common=True),
     Recipe("whole", _over_all),
     *(Recipe(name, partial(_along, name)) for name in ["mean", "amax", "min", "argmax", "logsumexp", "cumsum"]),
     *(Recipe(name, partial(_along, name)) for name in ["cummax", "vector_norm", "median", "nansum"]),
@@ -45,7 +45,7 @@ RECIPES = [
     Recipe("kthvalue", lambda d: _along("kthvalue", d, k=5)),
     Recipe("searchsorted", _search),
     Recipe("histc", lambda d: torch.histc(d.constant(d.length(), values=d.in_turn("tied", "normal")), 11, -6, 5)),
-    Recipe("nonzero", lambda d: d.tensor(*d.rows(), values="tied").nonzero(), repeats="always"),
+    Recipe("nonzero", lambda d: d.tensor(*d.rows(), values="tied").nonzero(), repeats=Repeats.ALWAYS),
     Recipe("unique", lambda d: d.tensor(d.length(), values="tied").unique(return_inverse=True, return_counts=True)),
     Recipe("bincount", lambda d: torch.bincount(d.indices(50, d.length())), ("int64",)),
     Recipe("cdist", _distances, ("float32",)),

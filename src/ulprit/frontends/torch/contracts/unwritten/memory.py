@@ -22,6 +22,7 @@ from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS, S
 from ulprit.frontends.torch.contracts.unwritten.suspects import Outcome, Outcomes, Suspect
 from ulprit.frontends.torch.runtime.sites import is_building_a_module
 from ulprit.frontends.torch.runtime.tensors import Layout, numpy_dtype, storage_length, tensors_in
+from ulprit.judging.contract import unwritten_read
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.ball import Ball, distance
 from ulprit.numerics.bits import bits_of
@@ -29,7 +30,6 @@ from ulprit.numerics.formats import Array, format_of, widen
 from ulprit.rules.call import Call, Output
 from ulprit.rules.rule import Property
 from ulprit.session.session import Session
-from ulprit.verdicts import Kind, Problem, Verdict
 
 # Tiny, so that a program that was lucky with fresh zero pages stays lucky. bfloat16 holds it exactly.
 MARKER = -181 * 2.0**-120
@@ -124,7 +124,7 @@ class UnwrittenMemory:
         # A new module's parameters are placeholders until its weights are loaded.
         if not computed or not (inputs.suspects or (schema.base not in COPIES and not _is_preparing_a_module())):
             return None
-        suspect = inputs.suspects[0] if inputs.suspects else Suspect(_problem(inputs.unwritten, computed))
+        suspect = inputs.suspects[0] if inputs.suspects else Suspect(unwritten_read(inputs.unwritten, computed))
         for each in (each for each in found if each.depends.any()):
             if (output := tensors.get(each.name)) is not None and has_memory(output):
                 held, *might_hold = np.atleast_1d(each.got, *each.others)
@@ -184,15 +184,6 @@ def _is_preparing_a_module() -> bool:
         each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(None) if each.f_code.co_name == "apply"
     )
     return is_building_a_module() or any(each.startswith("torch.nn.utils.") for each in owners)
-
-
-def _problem(names: list[str], elements: int) -> Problem:
-    summary = f"it computes with memory of {' and '.join(names)} that was allocated but never written"
-    evidence = (
-        f"{elements:,} elements of the result depend on it, and no later op discards them; "
-        "the fault is in the code that should have filled it"
-    )
-    return Problem(Verdict.BUG, Kind.UNINITIALIZED_READ, summary, evidence=[evidence])
 
 
 def _dependence(observation: Observation, others: list[dict[str, Any]]) -> list[_Dependence]:

@@ -1,4 +1,4 @@
-"""The named shortcuts of fused code. Their bands are wide enough to hide a fault, so each also takes evidence."""
+"""How jittered runs model each shortcut. Their bands are wide enough to hide a fault, so each takes evidence."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.fit import Code, Fit, is_wide
 from ulprit.judging.jitter.noise import Model
 from ulprit.judging.jitter.runs import Cut, Narrowed, Probe
+from ulprit.judging.ladder import Rung, Shortcut, ladder
 from ulprit.judging.problems import NARROW
 from ulprit.numerics.arithmetic import Sums
 from ulprit.numerics.comparison import Measure
@@ -35,79 +36,73 @@ from ulprit.numerics.error_shape import (
     spares_many,
     stands_out,
 )
-from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format, format_of
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
 from ulprit.verdicts import Cause
 
+OF_PRECISION = (Rung.LONG_SUM, Rung.NARROW_STEPS, Rung.INNER_STEPS, Rung.NARROW_SUMS)  # none excuses a total loss
 LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
 MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
 LEAST_DEVIATIONS = 1 / 64  # likewise: one narrow step among four thousand gives as much
 
 
 @dataclass(frozen=True)
-class Shortcut:
+class Candidate:
     """`shown_by` gives None where the errors allow this shortcut, but a mistake could look the same."""
 
-    cause: Cause
-    description: str
+    shortcut: Shortcut
     model: Model
     shown_by: Callable[[Fit], bool | None]
 
 
-def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measure) -> Iterator[Shortcut]:
-    """The most specific come first. `storage` is None for integers, which only a cut of the factors may move."""
-    has_sums = lawful.notes.longest_sum > 1
-    if storage is not None:
-        flushing = replace(lawful, flushes=True)
-        yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", flushing, _shows_a_flush)
-        for description, cause in dict(lawful.notes.shortcuts).items():
-            is_narrow = cause in NARROW
-            model = replace(lawful, shortcuts=frozenset([description]))
-            of_a_formula = _shows_an_approximation if cause is Cause.APPROXIMATION else _is_no_factor
-            of_a_step = partial(_shows_a_narrow_step, description in lawful.notes.loose)
-            yield Shortcut(cause, description, model, of_a_step if is_narrow else of_a_formula)
-    for cut in (TF32, BFLOAT16) if has_sums and storage in (FLOAT32, None) else ():
-        description = f"the factors of its products are cut to {cut.bits} significant bits of 24, as in {cut.name}"
-        yield Shortcut(Cause.OPERANDS, description, replace(lawful, operands=cut), _shows_a_cut)
-    if storage is not None:
-        for each in _of_precision(lawful, storage):
-            if not is_total_loss(suspect):
-                yield each
-            elif each.description in code.shortcuts:
-                yield replace(each, shown_by=lambda _: False)
-    if (
-        storage is not None
-        and code.may_add_narrowly
-        and storage.bits < FLOAT32.bits
-        and lawful.notes.longest_sum * storage.u > 1
-    ):
-        model = replace(lawful, has_narrow_sums=True, sums=Sums.WORST)
-        yield Shortcut(Cause.ACCUMULATOR, f"a long sum in {storage.name} has stopped growing", model, _may_stall)
+def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measure) -> Iterator[Candidate]:
+    for shortcut in ladder(storage, lawful.notes):
+        if (candidate := _modelled(shortcut, lawful, code, storage)) is None:
+            continue
+        if shortcut.rung not in OF_PRECISION or not is_total_loss(suspect):
+            yield candidate
+        elif shortcut in code.shortcuts:
+            yield replace(candidate, shown_by=lambda _: False)
 
 
-def narrow_steps(narrow: Format) -> str:
-    return f"some of its inputs or steps are rounded to {narrow.name}"
-
-
-def _of_precision(lawful: Model, storage: Format) -> Iterator[Shortcut]:
-    if has_sums := lawful.notes.longest_sum > 1:
-        description = f"up to {lawful.notes.longest_sum:,} terms are added so that the rounding errors pile up"
-        yield Shortcut(Cause.LONG_SUM, description, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
-    narrower = [each for each in (FLOAT32, FLOAT16, BFLOAT16) if each.bits < storage.bits >= FLOAT32.bits]
-    for narrow in narrower:
-        model = replace(lawful, floor=narrow, rounds_inputs=True)
-        yield Shortcut(Cause.INTERMEDIATES, narrow_steps(narrow), model, _shows_narrow_steps)
-    for narrow in narrower:
-        # Those runs have shown which of their own steps the rules know to be rounded in such a format.
-        named = {text for text, cause in lawful.notes.shortcuts.items() if cause is Cause.INTERMEDIATES}
-        model = replace(lawful, floor=narrow, shortcuts=frozenset(named - lawful.notes.loose))
-        description = f"some of its steps are rounded as coarsely as in {'float32' if narrow == FLOAT32 else '16 bits'}"
-        yield Shortcut(Cause.INTERMEDIATES, description, model, _shows_inner_steps)
-    for narrow in (narrower[-2:] if storage.bits >= FLOAT32.bits else [storage]) if has_sums else ():
-        description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
-        if narrow == storage:  # nothing tells these two apart
-            description = f"it accumulates in {narrow.name}, or rounds a step to it that its reference does not have"
-        model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
-        yield Shortcut(Cause.ACCUMULATOR, description, model, partial(_shows_narrow_sums, narrow))
+def _modelled(shortcut: Shortcut, lawful: Model, code: Code, storage: Format | None) -> Candidate | None:
+    """Every run lets its steps overflow already."""
+    narrow, notes = shortcut.format, lawful.notes
+    match shortcut.rung:
+        case Rung.FLUSH:
+            return Candidate(shortcut, replace(lawful, flushes=True), _shows_a_flush)
+        case Rung.OF_A_RULE if len(shortcut.declared) == 1:
+            of_a_formula = _shows_an_approximation if shortcut.cause is Cause.APPROXIMATION else _is_no_factor
+            of_a_step = partial(_shows_a_narrow_step, shortcut.declared <= notes.loose)
+            return Candidate(
+                shortcut,
+                replace(lawful, shortcuts=shortcut.declared),
+                of_a_step if shortcut.cause in NARROW else of_a_formula,
+            )
+        case Rung.CUT:
+            return Candidate(shortcut, replace(lawful, operands=narrow), _shows_a_cut)
+        case Rung.LONG_SUM:
+            return Candidate(shortcut, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
+        case Rung.NARROW_STEPS:
+            return Candidate(shortcut, replace(lawful, floor=narrow, rounds_inputs=True), _shows_narrow_steps)
+        case Rung.INNER_STEPS:
+            # The runs of the rungs before have shown which of their own steps the rules know to be rounded so.
+            named = frozenset(text for text, cause in notes.shortcuts.items() if cause is Cause.INTERMEDIATES)
+            description = (
+                f"some of its steps are rounded as coarsely as in {'float32' if narrow == FLOAT32 else '16 bits'}"
+            )
+            model = replace(lawful, floor=narrow, shortcuts=named - notes.loose)
+            return Candidate(replace(shortcut, description=description), model, _shows_inner_steps)
+        case Rung.NARROW_SUMS if narrow is not None and narrow != FLOAT32:
+            if narrow == storage:  # nothing tells these two apart
+                description = (
+                    f"it accumulates in {narrow.name}, or rounds a step to it that its reference does not have"
+                )
+                shortcut = replace(shortcut, description=description)
+            model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
+            return Candidate(shortcut, model, partial(_shows_narrow_sums, narrow))
+        case Rung.STALL if code.may_add_narrowly:
+            return Candidate(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
+    return None
 
 
 def _shows_a_flush(fit: Fit) -> bool:

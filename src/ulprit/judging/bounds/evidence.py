@@ -1,4 +1,4 @@
-"""The named shortcuts that make a result `imprecise` instead of a bug.
+"""How bounds model each shortcut, and what has to show.
 
 Fitting a shortcut's bound is not enough where that bound is wide: it then takes evidence as well.
 """
@@ -13,7 +13,8 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.bounds.expectations import compare
-from ulprit.judging.bounds.witness import Examiner
+from ulprit.judging.bounds.witness import WitnessTest
+from ulprit.judging.ladder import Rung, Shortcut, ladder, narrow_steps, of_the_rule
 from ulprit.judging.problems import NARROW
 from ulprit.numerics.arithmetic import Arithmetic, Sums
 from ulprit.numerics.ball import distance
@@ -49,39 +50,24 @@ RECURRENCES, FAR_SMALLER = 3, 8
 
 
 @dataclass(frozen=True)
-class Shortcut:
+class Candidate:
     """`shown_by` takes the suspect output, measured against this shortcut's own allowance."""
 
-    cause: Cause
-    description: str
+    shortcut: Shortcut
     arithmetic: Arithmetic
     shown_by: Callable[[Measure], bool] = lambda measure: True
 
 
-def cut_operands(cut: Format, lawful: Arithmetic) -> Shortcut:
-    description = f"its factors are cut to {cut.name}, {cut.bits} significant bits of {lawful.storage.bits}"
-    return Shortcut(Cause.OPERANDS, description, lawful)
-
-
-def saturation(lawful: Arithmetic, misfit: Comparison) -> Shortcut | None:
+def saturates(misfit: Comparison) -> bool:
     """IEEE 754 has an overflow end at the largest finite number where it rounds toward zero. It then goes unnoticed."""
     for measure in (each for each in misfit.measures if each.wrong.any()):
         own, got, expected = format_of(measure.got.dtype), widen(measure.got), widen(measure.expected)
         if own is None or measure.is_property or np.iscomplexobj(got):
-            return None
+            return False
         is_beyond = np.isfinite(expected) & (np.abs(expected) > own.largest)
         if np.any(measure.wrong & ~(is_beyond & (got == np.sign(expected) * own.largest))):
-            return None
-    description = "a result that overflows stops at the largest finite number, as under rounding toward zero"
-    return Shortcut(Cause.ROUNDING_MODE, description, lawful)
-
-
-def _of_the_rule(call: Call, rule: Rule, lawful: Arithmetic) -> Iterator[Shortcut]:
-    own = dict(lawful.notes.shortcuts)
-    for taken in [*([description] for description in own), *([list(own)] if len(own) > 1 else [])]:
-        assumed = replace(lawful, shortcuts=frozenset(taken))
-        shown_by = partial(_shows, call, rule, assumed, {own[description] for description in taken})
-        yield Shortcut(own[taken[0]], " and ".join(taken), assumed, shown_by)
+            return False
+    return True
 
 
 def _may_show_a_flush(call: Call, misfit: Comparison) -> bool:
@@ -95,42 +81,62 @@ def _may_show_a_flush(call: Call, misfit: Comparison) -> bool:
 
 
 def candidates(
-    call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison, examiner: Examiner | None
-) -> Iterator[Shortcut]:
-    """Shortcuts on top of the loosest lawful arithmetic, which left `misfit`. The most specific come first."""
-    if call.storage == FLOAT16 and not _may_show_a_flush(call, misfit):
+    call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison, witness: WitnessTest | None
+) -> Iterator[Candidate]:
+    """On top of the loosest lawful arithmetic, which left `misfit`."""
+    storage, modelled = call.storage, partial(_modelled, call, rule, witness)
+    if storage == FLOAT16 and not _may_show_a_flush(call, misfit):
         # float16's subnormals are large enough to cover other errors by chance.
-        yield from _of_the_rule(call, rule, lawful)
-    lawful = replace(lawful, flushes=True)
-    yield Shortcut(Cause.FLUSH, "subnormal numbers are flushed to zero", lawful)
-    yield from _of_the_rule(call, rule, lawful)
-    overflow = f"an intermediate result overflows {lawful.steps.name}, although the true result does not"
-    yield Shortcut(Cause.OVERFLOW, overflow, replace(lawful, overflows=True))
-    terms = lawful.notes.longest_sum
-    if terms > 1:
-        long_sum = f"{terms:,} terms are added in so long a sequence that the rounding errors pile up"
-        yield Shortcut(Cause.LONG_SUM, long_sum, replace(lawful, sums=Sums.WORST), _is_spread)
-    storage = call.storage
-    narrower = (FLOAT32, FLOAT16, BFLOAT16) if storage.bits >= FLOAT32.bits else (storage,)
-    for narrow in (each for each in narrower if each.bits < lawful.accumulator.bits):
-        yield from _narrow_arithmetic(call, rule, lawful, narrow, examiner)
+        yield from (each for shortcut in of_the_rule(lawful.notes) for each in modelled(shortcut, lawful))
+    lawful, climbed = replace(lawful, flushes=True), list[Shortcut]()
+    for shortcut in ladder(storage, lawful.notes):
+        climbed.append(shortcut)
+        yield from modelled(shortcut, lawful)
     if storage.bits < FLOAT32.bits and not all(np.isfinite(widen(each.got)).all() for each in misfit.measures):
-        yield from _with_an_overflow(call, rule, replace(lawful, overflows=True), overflow, examiner)
+        # 16-bit sums beside an overflow. What the overflow leaves unexplained has to show them, as it would alone.
+        overflow, overflowing = (
+            next(each for each in climbed if each.rung is Rung.OVERFLOW),
+            replace(lawful, overflows=True),
+        )
+        rest = compare(call, rule, overflowing).worst
+        for sums in (
+            each
+            for shortcut in climbed
+            if shortcut.rung is Rung.NARROW_SUMS
+            for each in modelled(shortcut, overflowing)
+        ):
+            measure = next(each for each in compare(call, rule, sums.arithmetic).measures if each.name == rest.name)
+            if not is_total_loss(rest) and sums.shown_by(measure):
+                yield Candidate(
+                    replace(overflow, description=f"{overflow.description}, and {sums.shortcut.description}"),
+                    sums.arithmetic,
+                )
 
 
-def _with_an_overflow(
-    call: Call, rule: Rule, overflowing: Arithmetic, overflow: str, examiner: Examiner | None
-) -> Iterator[Shortcut]:
-    """16-bit sums beside an overflow. What the overflow leaves unexplained has to show them, as it would alone."""
-    rest = compare(call, rule, overflowing).worst
-    for shortcut in _narrow_arithmetic(call, rule, overflowing, call.storage, examiner):
-        measures = compare(call, rule, shortcut.arithmetic).measures
-        if not is_total_loss(rest) and shortcut.shown_by(next(each for each in measures if each.name == rest.name)):
-            yield Shortcut(Cause.OVERFLOW, f"{overflow}, and {shortcut.description}", shortcut.arithmetic)
-
-
-def _is_spread(measure: Measure) -> bool:
-    return not stands_out(measure)
+def _modelled(
+    call: Call, rule: Rule, witness: WitnessTest | None, shortcut: Shortcut, lawful: Arithmetic
+) -> Iterator[Candidate]:
+    """The witness has measured a cut already."""
+    rung, narrow = shortcut.rung, shortcut.format
+    if rung in (Rung.FLUSH, Rung.OVERFLOW):
+        yield Candidate(shortcut, replace(lawful, overflows=rung is Rung.OVERFLOW))
+    elif rung is Rung.OF_A_RULE:
+        assumed, causes = (
+            replace(lawful, shortcuts=shortcut.declared),
+            {lawful.notes.shortcuts[each] for each in shortcut.declared},
+        )
+        yield Candidate(shortcut, assumed, partial(_shows, call, rule, assumed, causes))
+    elif rung is Rung.LONG_SUM:
+        yield Candidate(shortcut, replace(lawful, sums=Sums.WORST), lambda measure: not stands_out(measure))
+    elif narrow is not None and rung is (Rung.NARROW_SUMS if lawful.notes.longest_sum > 1 else Rung.INNER_STEPS):
+        assumed = replace(lawful, steps=narrow, accumulator=narrow, sums=Sums.TYPICAL)
+        can_be_measured = witness is not None and rung is Rung.NARROW_SUMS and narrow != FLOAT32
+        if not can_be_measured or call.storage == narrow:
+            yield Candidate(shortcut, assumed, partial(_looks_like_rounding, call, rule, assumed))
+        if can_be_measured:
+            yield Candidate(
+                shortcut, replace(assumed, sums=Sums.WORST), lambda _: bool(witness and witness.has_narrow_sums)
+            )
 
 
 def recurs(call: Call, suspect: Measure) -> bool:
@@ -161,33 +167,17 @@ def _shows(call: Call, rule: Rule, assumed: Arithmetic, causes: set[Cause], meas
     return not (is_a_cut and _survives_a_nudge(call, rule, measure, assumed, BFLOAT16))
 
 
-def _narrow_arithmetic(
-    call: Call, rule: Rule, lawful: Arithmetic, narrow: Format, examiner: Examiner | None
-) -> Iterator[Shortcut]:
-    storage = call.storage
-
-    def looks_like_rounding(measure: Measure) -> bool:
-        if stands_out(measure) or (narrow != storage and np.isinf(measure.error).any()):
-            return False
-        if storage in (narrow, FLOAT64) and narrow.bits >= min(storage.bits, FLOAT32.bits):
-            return storage == FLOAT64 or not is_systematic(measure)
-        if is_held_by(measure, narrow):
-            return narrow != FLOAT16 or not has_bfloat16_bits(measure)
-        if measure.got.size < ENOUGH_ELEMENTS or is_systematic(measure):
-            return False
-        return not spares_many(measure) and not _survives_a_nudge(call, rule, measure, in_narrow, narrow)
-
-    in_narrow = replace(lawful, steps=narrow, accumulator=narrow, sums=Sums.TYPICAL)
-    if lawful.notes.longest_sum > 1:
-        description = f"it accumulates in {narrow.name}, which has {narrow.bits} significant bits"
-        if examiner is None or narrow == FLOAT32 or storage == narrow:
-            yield Shortcut(Cause.ACCUMULATOR, description, in_narrow, looks_like_rounding)
-        if examiner is not None and narrow != FLOAT32:
-            worst_case = replace(in_narrow, sums=Sums.WORST)
-            yield Shortcut(Cause.ACCUMULATOR, description, worst_case, lambda _: examiner.has_narrow_sums)
-    elif narrow != storage:
-        description = f"a step, a constant or an approximation is less precise, though no worse than {narrow.name}"
-        yield Shortcut(Cause.INTERMEDIATES, description, in_narrow, looks_like_rounding)
+def _looks_like_rounding(call: Call, rule: Rule, assumed: Arithmetic, measure: Measure) -> bool:
+    storage, narrow = call.storage, assumed.steps
+    if stands_out(measure) or (narrow != storage and np.isinf(measure.error).any()):
+        return False
+    if storage in (narrow, FLOAT64) and narrow.bits >= min(storage.bits, FLOAT32.bits):
+        return storage == FLOAT64 or not is_systematic(measure)
+    if is_held_by(measure, narrow):
+        return narrow != FLOAT16 or not has_bfloat16_bits(measure)
+    if measure.got.size < ENOUGH_ELEMENTS or is_systematic(measure):
+        return False
+    return not spares_many(measure) and not _survives_a_nudge(call, rule, measure, assumed, narrow)
 
 
 def as_far_as_shown(call: Call, rule: Rule, shortcut: Shortcut) -> Shortcut:
@@ -203,7 +193,7 @@ def as_far_as_shown(call: Call, rule: Rule, shortcut: Shortcut) -> Shortcut:
             cast = call.with_arrays(lambda each, to=dtype: each.astype(to) if each.dtype.kind == "f" else each)  # type: ignore[misc]
             for own, what in ((replace(call, outputs=cast.outputs), "result is"), (cast, "inputs and result are")):
                 if compare(own, rule, Arithmetic.sound(narrow)).fits:
-                    return Shortcut(Cause.INTERMEDIATES, f"its {what} rounded to {name}", shortcut.arithmetic)
+                    return replace(narrow_steps(narrow), description=f"its {what} rounded to {name}")
             break
     return shortcut
 

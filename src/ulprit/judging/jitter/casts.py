@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.commands.verify.wide_results import in_doubt
 from ulprit.errors import NoJudgement
-from ulprit.frontends.arrays import framework_of, to_host
 from ulprit.judging.jitter.case import Outcome, narrowest
 from ulprit.judging.jitter.fit import Code
 from ulprit.judging.jitter.noise import Evaluation, Model, Noise
-from ulprit.judging.jitter.shortcuts import narrow_steps
-from ulprit.judging.problems import as_a_guess
+from ulprit.judging.jitter.wide_results import in_doubt
+from ulprit.judging.ladder import narrow_steps
+from ulprit.judging.problems import because
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import BFLOAT16, NARROW_DTYPES, Array, DType, Format, is_float, widen
 from ulprit.rules.call import Output
@@ -24,12 +23,10 @@ from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REPRODUCED = 0.9  # of the inexact elements: the rounding of wider steps takes a few across a tie
 
-Judge = Callable[[Sequence[Output], Sequence[Any], Code], Outcome]
+Judge = Callable[[Sequence[Output], Code, "DType | None"], Outcome]  # with the inputs rounded to that dtype
 
 
-def as_a_cast(
-    outcome: Outcome, outputs: Sequence[Output], evaluate: Evaluation, args: Sequence[Any], code: Code, judge: Judge
-) -> Outcome:
+def as_a_cast(outcome: Outcome, outputs: Sequence[Output], evaluate: Evaluation, code: Code, judge: Judge) -> Outcome:
     """For an outcome that is no pass. Results that have only a narrow format's bits get that format's verdict.
 
     The cast of the inputs is made here too, since no band of first order holds where a steep function follows it.
@@ -45,11 +42,11 @@ def as_a_cast(
     if narrow is None:
         return outcome
     dtype, code = NARROW_DTYPES[narrow], replace(code, floor=narrow, nudge=None)
-    cast = [Output(each.name, _cast(each.value, dtype)) for each in outputs]
-    if narrow != own and not judge(cast, args, code).judgement.problems:
+    cast = [replace(each, value=_cast(each.value, dtype)) for each in outputs]
+    if narrow != own and not judge(cast, code, None).judgement.problems:
         is_reproduced = _is_reproduced(narrow, got, true)
         return outcome if outcome.has_a_direction else _imprecise(outcome, narrow, given, "result is", is_reproduced)
-    other = judge(cast, _rounded(args, dtype), code)
+    other = judge(cast, code, dtype)
     if not other.judgement.problems:
         if narrow.holds(got).all():
             return _imprecise(outcome, narrow, given, "inputs and result are", is_reproduced=False)
@@ -96,19 +93,14 @@ def _is_real(values: Any) -> bool:
     return is_float(values) and not np.iscomplexobj(values)
 
 
-def _rounded(value: Any, dtype: DType) -> Any:
-    if isinstance(value, dict):
-        return {name: _rounded(item, dtype) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_rounded(item, dtype) for item in value)
-    if (framework := framework_of(value)) is None or not _is_real(values := to_host(value)):
-        return value
-    with framework.unwatched():
-        return framework.new(_cast(values, dtype).astype(values.dtype), value)
-
-
 def _imprecise(outcome: Outcome, narrow: Format, given: Format, what: str, is_reproduced: bool) -> Outcome:
     lost, example = given.bits - narrow.bits, outcome.judgement.problems[0].example
-    summary = f"loses {lost} or more of {given.name}'s {given.bits} bits because its {what} rounded to {narrow.name}"
+    summary = f"loses {lost} or more of {given.name}'s {given.bits} bits"
+    summary += f"{because(not is_reproduced)} its {what} rounded to {narrow.name}"
     problem = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, [], Cause.INTERMEDIATES, lost)
-    return Outcome(Judgement.of(problem if is_reproduced else as_a_guess(problem)), shortcuts=[narrow_steps(narrow)])
+    return Outcome(Judgement.of(problem), shortcuts=[narrow_steps(narrow)])
+
+
+def rounded_to(dtype: DType, values: Array) -> Array:
+    """Real values that have been in that dtype, and are back in their own."""
+    return np.asarray(_cast(values, dtype), values.dtype)

@@ -30,7 +30,7 @@ def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge, few
         return judge(outputs, code)
 
     def strictly(names: set[str]) -> Outcome:
-        chosen = [each if each.name in names else Output(each.name, None) for each in outputs]
+        chosen = [each if each.name in names else replace(each, value=None) for each in outputs]
         return judge(chosen, replace(code, floor=FLOAT32))
 
     strict = strictly(wide)
