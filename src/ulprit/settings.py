@@ -10,9 +10,9 @@ from ulprit.errors import UsageError
 from ulprit.verdicts import Word
 
 RUN_VARIABLE = "ULPRIT_RUN"  # how `ulprit run` instructs the processes that it checks
-DIAGNOSIS_SECONDS = 30.0
-LONGEST_DIAGNOSIS = 86_400
-LARGEST_BUDGET = 100_000
+DIAGNOSIS_SECONDS = 30.0  # chosen: what a user will wait for each fault
+LONGEST_DIAGNOSIS = 86_400  # chosen: a day
+LARGEST_BUDGET = 100_000  # chosen: percent; more is surely a typing error
 
 
 class Depth(Word):

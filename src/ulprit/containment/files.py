@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-# Programs expect the low numbers for their own files, and a closed standard stream leaves 0, 1 or 2 free.
+# Chosen. Programs expect the low numbers for their own files, and a closed standard stream leaves 0, 1 or 2 free.
 LOWEST_DESCRIPTOR = 200
 
 

@@ -30,8 +30,8 @@ from ulprit.rules.call import result_names
 from ulprit.settings import Response
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-FEWEST_SHARE = 0.4  # of the budget, a choice
-MOST_LISTED = 50  # ops, a choice: what a reader can use
+FEWEST_SHARE = 0.4  # chosen: of the budget
+MOST_LISTED = 50  # chosen: ops: what a reader can use
 
 
 @dataclass

@@ -14,7 +14,7 @@ from ulprit.errors import NoJudgement
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.settings import Response
 
-MOST_DIAGNOSES = 20  # in one check, a choice: a device that gets more ops wrong needs no more proof
+MOST_DIAGNOSES = 20  # chosen: in one check: a device that gets more ops wrong needs no more proof
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from ulprit.diagnosis.experiments import CHECKED_ELEMENTS
 from ulprit.diagnosis.trial import Operand, Trial
 
-MOST_SLOTS_TO_SPLIT = 7  # all subsets of that many are tried
-SMALLEST_SIZE_ARGUMENT = 4  # a smaller integer is as likely an axis, a mode or a stride
+MOST_SLOTS_TO_SPLIT = 7  # chosen: all subsets of that many are tried
+SMALLEST_SIZE_ARGUMENT = 4  # chosen: a smaller integer is as likely an axis, a mode or a stride
 
 
 class Slot(NamedTuple):

@@ -19,13 +19,13 @@ from ulprit.numerics.formats import Array, widen
 from ulprit.report.diagnosis import Rate
 
 ENOUGH_FAILURES = 20  # they give the rate to within about a half
-MOST_REPEATS = 3000
-RATE_COST = 2  # a few repeats, in units of one judged run: those that give the same bits are not judged again
-PROVISIONAL_RUNS = 2
-MISSED = 0.001  # the chance that repeats at the lowest plausible rate all pass
-CLEAR = 16  # error over allowance
-CHEAP_ELEMENTS = 2**20
-CHECKED_ELEMENTS = 2**18  # up to here, a change of shape is tried on the host before it counts as valid
+MOST_REPEATS = 3000  # they rule out a rate of 1 in 400, at the chance of `MISSED`
+RATE_COST = 2  # chosen: a few repeats, in units of one judged run: those that give the same bits are not judged again
+PROVISIONAL_RUNS = 2  # chosen: until a rate is known
+MISSED = 0.001  # chosen: the chance that repeats at the lowest plausible rate all pass
+CLEAR = 16  # chosen: error over allowance
+CHEAP_ELEMENTS = 2**20  # chosen: up to here a trial is run without a look at the time it takes
+CHECKED_ELEMENTS = 2**18  # chosen: up to here, a change of shape is tried on the host before it counts as valid
 
 
 @dataclass(frozen=True)

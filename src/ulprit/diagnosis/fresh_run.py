@@ -15,9 +15,9 @@ from ulprit.report.diagnosis import FAULT_MARK, Repro
 from ulprit.report.findings import Finding
 from ulprit.report.model import Report
 
-LONGEST_RUN = 60.0  # seconds; some plug-ins take half of that to start
-TICK = 0.2
-LONGEST_OUTPUT = 2000
+LONGEST_RUN = 60.0  # chosen: seconds; some plug-ins take half of that to start
+TICK = 0.2  # chosen: seconds between two looks at the child
+LONGEST_OUTPUT = 2000  # chosen: characters that a report keeps
 
 
 def try_repros(report: Report, root: Path, keep_going: Callable[[], bool] = lambda: True) -> None:

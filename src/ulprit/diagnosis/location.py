@@ -10,11 +10,11 @@ from ulprit.numerics.bits import bits_of
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array
 
-# Within a faulty region, some elements come out right by chance or err by less than their allowance.
+# Chosen. Within a faulty region, some elements come out right by chance or err by less than their allowance.
 MOSTLY = 0.5
-ALMOST_ALL = 0.9
-FEW = 3
-CONFINED = 0.125  # several wrong elements do not all fall into so small a part by chance
+ALMOST_ALL = 0.9  # chosen: likewise
+FEW = 3  # chosen: places that are named one by one
+CONFINED = 0.125  # chosen: several wrong elements do not all fall into so small a part by chance
 
 
 def located(measure: Measure) -> str:

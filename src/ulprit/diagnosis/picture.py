@@ -8,9 +8,9 @@ from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array, widen
 from ulprit.report.diagnosis import MAP_LEVELS, ErrorMap, Picture
 
-MOST_CELLS = 64, 96
-ZOOMED_CELLS = 15, 31
-SMALLEST_POWER, LARGEST_POWER = -30, 40  # of two, in the histogram
+MOST_CELLS = 64, 96  # chosen: rows and columns that a page can show
+ZOOMED_CELLS = 15, 31  # chosen: odd, so that the worst element is in the middle
+SMALLEST_POWER, LARGEST_POWER = -30, 40  # chosen: of two, in the histogram
 
 
 def draw(measure: Measure) -> Picture:

@@ -24,12 +24,12 @@ from ulprit.numerics.formats import Array
 from ulprit.report.diagnosis import FAULT_MARK, Rate
 from ulprit.report.environment import VARIABLES
 
-LONGEST_LINE = 120
-MOST_ATTEMPTS = 20_000
-UNSEEN_ATTEMPTS = 200  # for a fault that has not recurred
-RANDOM_RUNS = 8  # a statistic has to show the fault on each of these draws
-HOST_DRAWS = 50  # and none of these on the CPU
-MOST_VALUE_BYTES = 2**28
+LONGEST_LINE = 120  # chosen: characters
+MOST_ATTEMPTS = 20_000  # chosen: so that a script for a rare fault still ends
+UNSEEN_ATTEMPTS = 200  # chosen: for a fault that has not recurred
+RANDOM_RUNS = 8  # chosen: a statistic has to show the fault on each of these draws
+HOST_DRAWS = 50  # chosen: and none of these on the CPU
+MOST_VALUE_BYTES = 2**28  # chosen: what can still be sent to a vendor
 CLOSE = "~np.isclose(got, expected, rtol=0, atol={}, equal_nan=True)"
 UNEQUAL = "got != expected"
 

@@ -21,9 +21,9 @@ from ulprit.diagnosis.sizes import TRIVIAL, Scan
 from ulprit.diagnosis.trial import Operand, Trial
 
 Item = TypeVar("Item")
-SMALL = 8  # the size to which dimensions are cut in the first, coarse step
-MOST_RESTARTS = 3
-COARSE_FROM = 2**14  # elements
+SMALL = 8  # chosen: the size to which dimensions are cut in the first, coarse step
+MOST_RESTARTS = 3  # chosen: of a scan, on values that fail at a smaller size
+COARSE_FROM = 2**14  # chosen: elements
 
 
 @dataclass

@@ -16,11 +16,11 @@ from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array, format_of, widen
 from ulprit.report.text import plural
 
-SAMPLED = 2048  # wrong elements
-SEARCHED = 8  # of those, how many are looked for at other positions
-SEARCHED_ELEMENTS = 2**24
-MOST_FLIPS = 3  # more elements with the same bit flipped are rather a factor or a sign
-# An error hardly larger than its allowance fits any explanation.
+SAMPLED = 2048  # chosen: wrong elements
+SEARCHED = 8  # chosen: of those, how many are looked for at other positions
+SEARCHED_ELEMENTS = 2**24  # chosen: of an array that is searched for them
+MOST_FLIPS = 3  # chosen: more elements with the same bit flipped are rather a factor or a sign
+# Chosen. An error hardly larger than its allowance fits any explanation.
 CLEAR = 4
 
 

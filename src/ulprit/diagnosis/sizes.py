@@ -11,11 +11,11 @@ from ulprit.diagnosis.trial import Trial
 from ulprit.diagnosis.values import NORMAL
 from ulprit.report.diagnosis import SizePoint, SizeScan
 
-OTHER_SEEDS = 5
-CONFIRMED_SIZES = 6
-GRADUAL = 1.2  # error over allowance at a threshold that is none of the kernel's
-TRIVIAL = 2  # most faults need a second element, a second row or a second term
-NEIGHBOURS = 8  # sizes tried in place of one that the op does not take
+OTHER_SEEDS = 5  # chosen: an odd number, of which most must fail at a threshold
+CONFIRMED_SIZES = 6  # chosen: right sizes beyond a wrong one that are tried on other values
+GRADUAL = 1.2  # chosen: error over allowance at a threshold that is none of the kernel's
+TRIVIAL = 2  # chosen: most faults need a second element, a second row or a second term
+NEIGHBOURS = 8  # chosen: sizes tried in place of one that the op does not take
 
 
 def ladder(largest: int) -> list[int]:

@@ -32,8 +32,8 @@ SPECIAL_VALUES: dict[str, tuple[str, Callable[[Array], Array]]] = {
     "infinity": ("np.inf", np.isposinf),
     "-infinity": ("-np.inf", np.isneginf),
 }
-FILLER = (101, -103)  # around and between the elements, so that most stray reads and writes change something
-SAMPLED = 2**16  # elements from which a fill's range is taken
+FILLER = (101, -103)  # chosen: around and between the elements, so that most stray reads and writes change something
+SAMPLED = 2**16  # chosen: elements from which a fill's range is taken
 
 
 def candidates(operand: Operand, own: Array, distinct: bool) -> list[str]:

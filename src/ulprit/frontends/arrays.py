@@ -23,7 +23,9 @@ from ulprit.judging.kernel import Stated
 from ulprit.numerics.formats import Array
 
 Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
-DEEPEST, WIDEST = 5, 100  # references from a function, and items of a container, in which modules are looked for
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# Chosen: references from a function, and items of a container, in which modules are looked for.
+DEEPEST, WIDEST = 5, 100
 
 
 class Framework:
@@ -247,3 +249,8 @@ def keeping_state(*functions: object) -> Iterator[None]:
         for framework, module in _with_state(functions):
             stack.enter_context(framework.keeping_state(module))
         yield
+
+
+def is_a_statistic(name: str) -> bool:
+    """Of a norm in a state dict. As in a module, what is written to it is not judged."""
+    return name.removesuffix("']").endswith(STATISTICS)

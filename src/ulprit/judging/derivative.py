@@ -25,11 +25,11 @@ from ulprit.verdicts import Circumstance, Example, Kind, Problem, Verdict, Word
 Arrays: TypeAlias = "dict[str, Array]"
 
 STEP = 2.0**-18  # relative; near the cube root of u, where a central difference is at its best
-SMOOTH = 2.0**-8  # the largest e, relative to the slope, at which a slope is believed
-BAND_WIDTH = 8
-MODERATE = 2.0**10
-FINEST_STEP = 2.0**-28
-# Evenly spaced jumps can pass for a slope at one step size, so a mismatch has to recur at finer ones.
+SMOOTH = 2.0**-8  # chosen: the largest e, relative to the slope, at which a slope is believed
+BAND_WIDTH = 8  # chosen: times the slopes' own error
+MODERATE = 2.0**10  # chosen: sizes between this and its reciprocal are tested as they are
+FINEST_STEP = 2.0**-28  # chosen: it still leaves half of float64's digits
+# Chosen. Evenly spaced jumps can pass for a slope at one step size, so a mismatch has to recur at finer ones.
 CONFIRMING_STEPS = (2.0**-23, FINEST_STEP)
 
 

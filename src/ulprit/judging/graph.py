@@ -49,6 +49,7 @@ class Op:
     kernel: Callable[..., Any] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     has_two_ways: bool = False
+    is_approximation: bool = False  # a library builds it from a formula, and documents no accuracy
 
     @staticmethod
     def named(name: str, kernel: Callable[..., Any] | None = None) -> Op:
@@ -93,7 +94,6 @@ class Graph:
     on_trust: set[str] = field(default_factory=set)  # ops without a rule that the framework under test evaluates
     may_flush: bool = False  # its compiler takes subnormal numbers for zero
     may_select: bool = False  # and turns a product with a mask into a selection
-    is_approximation: bool = False  # it is a library's function, whose accuracy nobody documents
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this
     _count: int = 0
 

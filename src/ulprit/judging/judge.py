@@ -25,7 +25,7 @@ from ulprit.rules.maps import MAPS
 from ulprit.rules.rule import Reference, Rule
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-REMEMBERED_SIGNATURES = 20_000  # a choice: a few megabytes
+REMEMBERED_SIGNATURES = 20_000  # chosen: a choice: a few megabytes
 NO_LIMITS = Limits()
 
 
@@ -78,9 +78,11 @@ class Judge:
 
     def _with_its_liberties(self, ran: Ran, limits: Limits) -> Outcome:
         graph, outputs, jitter = ran.graph, named_outputs(ran.results), Jitter(ran.graph, ran.inputs)
-        if graph.is_approximation:
-            return liberties.as_an_approximation(outputs, jitter, ran.code)
-        if (node := sole_node(graph)) is not None and isinstance(node.op, Op) and node.op.rule is not None:
+        if len(outputs) == 1 and [isinstance(each.op, Op) and each.op.is_approximation for each in graph.nodes] == [
+            True
+        ]:
+            outcome = liberties.as_an_approximation(outputs, jitter, ran.code)
+        elif (node := sole_node(graph)) is not None and isinstance(node.op, Op) and node.op.rule is not None:
             outcome = Outcome(self.of_call(_as_a_call(node, ran), node.op.rule, limits))
         else:
             outcome = judge_function(outputs, jitter, ran.code)
@@ -94,10 +96,15 @@ class Judge:
 
 def sole_node(graph: Graph) -> Node | None:
     """Of a graph that is one op on its inputs, with a rule that bounds every kernel of that op."""
-    if len(graph.nodes) != 1 or graph.is_approximation:
+    if len(graph.nodes) != 1:
         return None
     [node] = graph.nodes
-    if not isinstance(op := node.op, Op) or op.rule is None or list(node.outputs) != graph.outputs:
+    if (
+        not isinstance(op := node.op, Op)
+        or op.rule is None
+        or op.is_approximation
+        or list(node.outputs) != graph.outputs
+    ):
         return None
     usual = RULES.get(op.name)
     may_transform = usual is not None and usual.witness is not None and usual.witness.transforms

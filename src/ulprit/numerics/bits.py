@@ -8,7 +8,7 @@ import numpy as np
 
 from ulprit.numerics.formats import Array
 
-BLOCK_ELEMENTS = 2**16  # the temporaries of one block stay in the processor's cache
+BLOCK_ELEMENTS = 2**16  # chosen: the temporaries of one block stay in the processor's cache
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 

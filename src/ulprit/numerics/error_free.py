@@ -12,7 +12,7 @@ from ulprit.numerics.formats import FLOAT64, Array
 
 MOST_SLICES = 8  # of each factor; they cover 53 bits and a range of about 2¹⁰⁰
 SAFE_EXPONENT = 490  # within 2 to the ± this, no product of two slices and no sum of them overflows or underflows
-_SPLITTER = 2.0**27 + 1
+_SPLITTER = 2.0**27 + 1  # Veltkamp's, which halves 53 bits
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

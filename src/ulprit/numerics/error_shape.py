@@ -7,17 +7,17 @@ import numpy as np
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import BFLOAT16, Array, Format, format_of, widen
 
-ENOUGH_ELEMENTS = 16  # fewer have no shape to speak of
-ENOUGH_FOR_A_FACTOR = 4
-# Among a billion normal errors the largest is about 5 times the upper quartile; the rest is room for
-# allowances that fit some elements more tightly than others.
+ENOUGH_ELEMENTS = 16  # chosen: fewer have no shape to speak of
+ENOUGH_FOR_A_FACTOR = 4  # chosen: different values, of which chance seldom gives all one factor
+# Chosen. Among a billion normal errors the largest is about 5 times the upper quartile; the rest is room for allowances
+# that fit some elements more tightly than others.
 EVEN_SPREAD = 25
-# Neighbours' errors differ by 1.4 times their size under rounding to nearest, and 0.7 under truncation.
+# Chosen. Neighbours' errors differ by 1.4 times their size under rounding to nearest, and 0.7 under truncation.
 SMOOTH = 0.25
-FEWEST_BITS = 2  # a result that keeps fewer says nothing of the format in which it was computed
-SPARED = 3  # times as many as by chance: room for deviations that differ more than the allowances do
+FEWEST_BITS = 2  # chosen: a result that keeps fewer says nothing of the format in which it was computed
+SPARED = 3  # chosen: times as many as by chance: room for deviations that differ more than the allowances do
 LOW_RANK = 2 / 3  # of the rank that chance gives: five deviations below it in a matrix of 16 by 16
-HEAVY_TAILS = 6  # kurtosis: normal errors have 3, and a product of two normal numbers has 9
+HEAVY_TAILS = 6  # chosen: kurtosis: normal errors have 3, and a product of two normal numbers has 9
 
 
 def stands_out(measure: Measure, among: Measure | None = None) -> bool:

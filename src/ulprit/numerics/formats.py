@@ -12,7 +12,7 @@ import numpy as np
 Array: TypeAlias = "np.ndarray[Any, Any]"
 DType: TypeAlias = "np.dtype[Any]"
 
-_EXPONENT_BITS = 0x7FF << 52
+_EXPONENT_BITS = 0x7FF << 52  # of a float64, by IEEE 754
 
 
 @dataclass(frozen=True)

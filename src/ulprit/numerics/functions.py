@@ -21,9 +21,9 @@ from ulprit.verdicts import Cause
 
 # A context of our own, because the checked program may use mpmath's global one.
 MP: Any = mpmath.mp.clone()
-MP.prec = 160
+MP.prec = 160  # bits: three times float64's
 
-# Complex functions are put together from a few real ones, whose errors add up.
+# Chosen. Complex functions are put together from a few real ones, whose errors add up.
 COMPLEX_PARTS = 3
 
 

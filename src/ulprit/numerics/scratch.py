@@ -9,8 +9,8 @@ import numpy as np
 
 from ulprit.numerics.formats import Array
 
-SMALLEST, KEPT = 2**16, 3 * 2**26  # bytes
-MOST_BUFFERS = 16
+SMALLEST, KEPT = 2**16, 3 * 2**26  # chosen: bytes
+MOST_BUFFERS = 16  # chosen: more than one call holds at a time
 ALIGNMENT = 64  # as PyTorch's own, since kernels pick their path by an address's low bits
 
 _buffers = threading.local()

@@ -28,12 +28,13 @@ Axes: TypeAlias = "int | Sequence[int] | None"
 
 # Standard deviations in the statistical band, as in AMD's convolution tests (theory gives 1.3 to 2.5).
 BAND_WIDTH = 4
-# The exact witness adds terms of size one, and must notice the loss of any one of them.
+# Chosen. The exact witness adds terms of size one, and must notice the loss of any one of them.
 WITNESS_SLACK = 0.25
-# A short sum may be rounded to 16 bits at each step like any other formula, and ops that add into their
-# output always are. Beyond this many roundings that is a narrow accumulator.
+# Chosen. A short sum may be rounded to 16 bits at each step like any other formula, and ops that add into their output
+# always are. Beyond this many roundings that is a narrow accumulator.
 FEW_TERMS = 16
-# The band grows with a sum's length and a blocked kernel's error hardly does, so beyond this a part of it will do.
+# Chosen. The band grows with a sum's length and a blocked kernel's error hardly does, so beyond this a part of it will
+# do.
 LONG_PRODUCT = 1024
 
 

@@ -14,10 +14,10 @@ from ulprit.report.model import Report
 from ulprit.report.storage import REPORT_FILE, load
 
 DONE, MERGED = ".ulprit-done", ".ulprit-merged"
-# All three are choices. A supervisor rewrites its report all the time, so a rank that is silent for long is lost.
+# Chosen. A supervisor rewrites its report all the time, so a rank that is silent for long is lost.
 SILENCE_SECONDS = 10.0
-START_SECONDS = 3.0  # ranks start at about the same time, so an older file is from an earlier job
-POLL_SECONDS = 0.2
+START_SECONDS = 3.0  # chosen: ranks start at about the same time, so an older file is from an earlier job
+POLL_SECONDS = 0.2  # chosen: far below the other two
 
 
 class Ranks:

@@ -23,7 +23,7 @@ from ulprit.containment.quiet import Silenced
 from ulprit.containment.threads import in_new_thread
 from ulprit.processes.children import end_with_parent, start_python
 
-GRACE_SECONDS = 1.0  # for the run that is under way at the deadline
+GRACE_SECONDS = 1.0  # chosen: for the run that is under way at the deadline
 ORDINARY_DEVICES = frozenset({1, 4, 5, *range(136, 144)})  # Linux's major numbers of /dev/null, terminals and the like
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from ulprit.report.diagnosis import MAP_LEVELS, ErrorMap, Picture, SizeScan
 from ulprit.report.sections import Plot
 
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 480, 62, 22, 12, 40
+WIDTH, LEFT, RIGHT, TOP, BOTTOM = 480, 62, 22, 12, 40  # chosen: pixels, with margins for the labels
 PLOT_WIDTH = WIDTH - LEFT - RIGHT
 FIRST_WRONG_LEVEL = MAP_LEVELS.index(1.0) + 1
 LEGEND = ("0", "0.01", "0.1", "1", "10", "1,000", "10⁶", "more")
-SMALLEST_MARK = 5  # so that one wrong cell is seen at once
+SMALLEST_MARK = 5  # chosen: so that one wrong cell is seen at once
 
 
 @dataclass(frozen=True)

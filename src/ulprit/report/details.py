@@ -13,7 +13,7 @@ from ulprit.report.findings import Finding
 from ulprit.verdicts import Example
 
 Rows: TypeAlias = list[tuple[str, str]]
-MOST_OPS = 8
+MOST_OPS = 8  # chosen: of a graph that a finding lists
 
 
 def sentence(text: str) -> str:

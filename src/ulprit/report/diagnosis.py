@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-FEWEST_FOR_ALWAYS = 5
+FEWEST_FOR_ALWAYS = 5  # with fewer failures, a rate of one half is still plausible
 FAULT_MARK = "WRONG"  # what a repro prints, since a crash exits with 1 too
 # A map's cell is one character: its position in this list of upper limits on error over allowance.
 MAP_LEVELS = (0.0, 0.01, 0.1, 1.0, 10.0, 1e3, 1e6, float("inf"))

@@ -27,7 +27,7 @@ _BEGINNINGS = {
     JUNIT_FILE: rb'<testsuite name="ulprit qualify"',
 }
 _WRITTEN_WHOLE = (REPORT_FILE, PAGE_FILE, JUNIT_FILE)  # so an empty one is the program's, which has it open
-_BEGINNING_BYTES = 2048
+_BEGINNING_BYTES = 2048  # chosen: enough to tell one of ulprit's own files
 _LISTED = re.compile(r"repro/\d+_\w+\.(py|npz|md)|witness(_\d+)?\.(mat|npz)", re.ASCII)
 _OTHER_FOLDER = "Choose another folder with --out."
 

@@ -14,7 +14,7 @@ from ulprit.report.records import from_json
 from ulprit.settings import op_matches
 from ulprit.verdicts import Kind
 
-LARGEST_FILE = 64 * 2**20
+LARGEST_FILE = 64 * 2**20  # chosen: bytes, far above any list of findings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ulprit.report.findings import Finding
 from ulprit.report.text import printable, say
 from ulprit.verdicts import Verdict
 
-SHORT_RUN = 30.0  # seconds in which the summary comes soon enough
+SHORT_RUN = 30.0  # chosen: seconds in which the summary comes soon enough
 
 
 class Announcer:

@@ -11,8 +11,8 @@ from ulprit.report.model import Report
 from ulprit.report.text import printable
 from ulprit.verdicts import Verdict
 
-MOST_IN_FULL = 40
-MOST_BARS = 15  # the rest are folded away
+MOST_IN_FULL = 40  # chosen: findings, so that the page stays quick to open
+MOST_BARS = 15  # chosen: the rest are folded away
 
 
 def render(report: Report) -> str:

@@ -14,9 +14,9 @@ from ulprit.report.model import SCREENED, Coverage, Ending, Report
 from ulprit.report.text import plural, printable
 from ulprit.verdicts import Kind, Verdict
 
-LOW_COVERAGE = 95  # percent; below it, the first line says so
-MOST_IN_FULL = 10
-MOST_IN_A_LIST = 8
+LOW_COVERAGE = 95  # chosen: percent; below it, the first line says so
+MOST_IN_FULL = 10  # chosen: findings, a few screens
+MOST_IN_A_LIST = 8  # chosen: lines
 
 REFERENCES = {
     "registered": "against a registered reference",

@@ -6,9 +6,9 @@ import random
 
 from ulprit.containment import clock
 
-RESERVE_SECONDS = 10.0  # of the program's time, whose share is there at the start and can be saved up
-PAY_SECONDS = 0.05
-PASSING_SECONDS = 25e-6  # what seeing a call costs, whether it is checked or not
+RESERVE_SECONDS = 10.0  # chosen: of the program's time, whose share is there at the start and can be saved up
+PAY_SECONDS = 0.05  # chosen: how often the account is brought up to date
+PASSING_SECONDS = 25e-6  # chosen: what seeing a call costs, whether it is checked or not
 
 
 class Budget:

@@ -31,8 +31,8 @@ from ulprit.session.session import Session, Sessions
 from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Problem, Verdict
 
-# Without a screen, `auto` samples work that has been judged before. Both are choices: it may add half to the
-# program's time, and the first 20 s of checking are free.
+# Chosen. Without a screen, `auto` samples work that has been judged before. It may add half to the program's time, and
+# the first 20 s of checking are free.
 REPEATS_PERCENT, REPEATS_RESERVE_SECONDS = 50, 40.0
 
 

@@ -10,7 +10,7 @@ import psutil
 from ulprit.errors import NoJudgement
 from ulprit.verdicts import Kind
 
-ALWAYS_FITS = 2**28  # bytes; below this the system is not asked
+ALWAYS_FITS = 2**28  # chosen: bytes; below this the system is not asked
 # A container's limit, its use, and the name of the cache that it can drop: for cgroups of version 2 and 1.
 CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),

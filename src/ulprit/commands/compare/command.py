@@ -13,9 +13,9 @@ import numpy as np
 import scipy.io
 
 from ulprit.commands.compare.differences import difference
-from ulprit.commands.compare.files import DamagedError
 from ulprit.commands.compare.judging import by_a_reference, by_its_op
 from ulprit.commands.compare.operations import Given, operation_named
+from ulprit.commands.compare.reading import DamagedError
 from ulprit.commands.compare.spelling import Library, Spelled, parse
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
@@ -30,7 +30,7 @@ from ulprit.report.text import plural
 from ulprit.rules.call import described
 from ulprit.verdicts import Verdict
 
-MOST_ROWS = 20
+MOST_ROWS = 20  # chosen: of a table, to fit a screen
 FOR_A_VERDICT = (
     "Results alone cannot say which is right, or whether the difference is rounding. "
     "For a verdict, add the inputs with --input, and --op or --reference."

@@ -13,8 +13,8 @@ from ulprit.judging.jitter.case import narrowest
 from ulprit.numerics.ball import distance
 from ulprit.numerics.formats import Array, widen
 
-PIECE = 2**22  # elements
-LARGEST_SHIFT = 2
+PIECE = 2**22  # chosen: elements at a time, 32 MiB in float64
+LARGEST_SHIFT = 2  # chosen: places by which a misaligned copy is looked for
 
 
 @dataclass(frozen=True)

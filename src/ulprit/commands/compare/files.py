@@ -7,26 +7,26 @@ import json
 import math
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
+from ulprit.commands.compare import workspaces
+from ulprit.commands.compare.reading import (
+    DEEPEST,
+    TEXT,
+    Contents,
+    UnreadableError,
+    reading,
+    require_size,
+)
 from ulprit.errors import UsageError
 from ulprit.numerics.formats import Array, DType
 
-Contents: TypeAlias = dict[str, Callable[[], Array]]  # by name; each array is read only when it is asked for
-
-LARGEST_ARRAY = 2**35  # bytes
-DEEPEST = 32  # levels of structs, groups or dicts
-TEXT = (
-    "decimal text usually loses the very bits in question. Save it in binary: "
-    "save('-v7', 'run.mat', 'A', 'B', 'C') in MATLAB or Octave, or numpy.save"
-)
 _SAFETENSORS = {
     "F64": "f8",
     "F32": "f4",
@@ -40,42 +40,7 @@ _SAFETENSORS = {
 }
 
 
-class UnreadableError(Exception):
-    """With the cause, which the file's name is put before."""
-
-
-class DamagedError(UsageError):
-    """The file is at fault, and not just one of its arrays."""
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """The libraries raise all kinds of errors for a damaged file."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except UnreadableError as error:
-        raise UsageError(f"cannot use {path}: {error}.") from None
-    except Exception as error:
-        cause = (
-            getattr(error, "strerror", None) or f"it is truncated or damaged ({str(error).partition(chr(10))[0]:.150})"
-        )
-        raise (UsageError if isinstance(error, MemoryError) else DamagedError)(
-            f"cannot read {path}: {'memory ran out' if isinstance(error, MemoryError) else cause}."
-        ) from None
-
-
-def require_size(shape: Sequence[int], itemsize: int) -> None:
-    if (size := math.prod(shape) * itemsize) > LARGEST_ARRAY:
-        raise UnreadableError(
-            f"it claims an array of {size / 2**30:,.0f} GiB, and the limit is {LARGEST_ARRAY // 2**30} GiB"
-        )
-
-
 def contents_of(path: Path) -> Contents:
-    from ulprit.commands.compare import workspaces
-
     readers = {".npy": _npy, ".npz": _npz, ".safetensors": _safetensors, ".mat": workspaces.mat_file}
     readers |= dict.fromkeys((".pt", ".pth", ".ckpt"), _pytorch) | dict.fromkeys(
         (".h5", ".hdf5", ".hdf"), workspaces.hdf5_file

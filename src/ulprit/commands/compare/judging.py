@@ -19,7 +19,7 @@ from ulprit.numerics.comparison import Measure
 from ulprit.rules.call import described
 from ulprit.verdicts import Judgement, Verdict
 
-SPLITS = (2, 3, 4, 8)  # devices over which a result may have been divided
+SPLITS = (2, 3, 4, 8)  # chosen: devices over which a result may have been divided
 BY_NUMPY = (
     "it is right as NumPy defines the op, and a .mat file is held to MATLAB's defaults. Save it as .npy if need be"
 )

@@ -13,7 +13,7 @@ from ulprit.numerics.sums import BAND_WIDTH
 from ulprit.rules.linalg.matrices import norm, peak
 
 ANGLE_ROUNDINGS = 4  # of 2π, and of its products with j, k and 1/n
-LEAST_SHARE = 1 / 100  # of the usual bound: one rounding of each angle gives several times as much
+LEAST_SHARE = 1 / 100  # chosen: of the usual bound: one rounding of each angle gives several times as much
 
 
 @np.errstate(all="ignore")

@@ -11,11 +11,12 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ulprit.commands.compare.files import Contents, contents_of, raw_array, reading
+from ulprit.commands.compare.files import contents_of, raw_array
+from ulprit.commands.compare.reading import Contents, reading
 from ulprit.errors import UsageError
 from ulprit.numerics.formats import Array
 
-MOST_NAMES = 20
+MOST_NAMES = 20  # chosen: in a message, to fit a few lines
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import scipy.io
 
-from ulprit.commands.compare.files import DEEPEST, TEXT, Contents, UnreadableError, require_size
+from ulprit.commands.compare.reading import DEEPEST, TEXT, Contents, UnreadableError, require_size
 from ulprit.numerics.formats import Array
 
 GATHER = "is a MATLAB object, such as a gpuArray, whose values the file does not hold. Save gather(x) instead"

@@ -12,8 +12,8 @@ from ulprit.commands.diff.reader import Trace
 from ulprit.numerics.formats import Array
 from ulprit.session.trace.format import Signature
 
-ANCHOR = 2  # calls in a row that have to match before two traces count as together again
-SMALL_GAP = 64
+ANCHOR = 2  # chosen: calls in a row that have to match before two traces count as together again
+SMALL_GAP = 64  # chosen: calls within which a match is looked for first
 
 
 def op_name(signature: Signature) -> str:

@@ -17,7 +17,7 @@ from ulprit.report.findings import Where
 from ulprit.session.trace.format import Mark, Role
 from ulprit.verdicts import Cause, Verdict
 
-MOST_OPS = 6
+MOST_OPS = 6  # chosen: named in one sentence
 ADVICE = {
     Reason.ROUNDING_MODE: "round to nearest in every thread. Find the library that calls fesetround: threads that "
     "start meanwhile keep its mode",

@@ -19,8 +19,8 @@ from ulprit.report.storage import TRACE_FILES
 from ulprit.session.trace.format import FORMAT, RECORD, SEVERAL, SHORTCUTS, VERDICTS, Batch, Mark, Signature
 from ulprit.verdicts import Cause, Verdict
 
-PIECE = 2**15  # records
-MOST_CALLS, LONGEST_LINE = 2**26, 2**20
+PIECE = 2**15  # chosen: records at a time, a few megabytes
+MOST_CALLS, LONGEST_LINE = 2**26, 2**20  # chosen: limits on a file that is not trusted, far above real traces
 _SIGNATURE_FIELDS = ("op", "device", "place", "role", "inputs", "outputs")
 
 

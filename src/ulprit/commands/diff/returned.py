@@ -17,8 +17,8 @@ from ulprit.frontends.arrays import framework_of, to_host
 from ulprit.numerics.formats import Array, widen
 from ulprit.session.trace.format import Batch
 
-SMALLEST_MASK = 1e4  # equal values from this size on would hide any difference among the others
-LARGEST_LABEL = 2**20  # above any vocabulary, and below where every float32 is whole
+SMALLEST_MASK = 1e4  # chosen: equal values from this size on would hide any difference among the others
+LARGEST_LABEL = 2**20  # chosen: above any vocabulary, and below where every float32 is whole
 
 # None stands for what has no numbers that can be read.
 Result: TypeAlias = "Array | float | str | list[Result] | dict[Any, Result] | None"

@@ -15,8 +15,8 @@ from ulprit.numerics.formats import Array
 from ulprit.session.trace.format import IN_THE_ROW, OUTSIDE, SEVERAL, VERDICTS, Role, Signature, Typed
 from ulprit.verdicts import Verdict
 
-MOST_SOURCES = 200  # of each origin
-LONGEST_STRETCH = 256  # calls of one gap that are looked at
+MOST_SOURCES = 200  # chosen: of each origin
+LONGEST_STRETCH = 256  # chosen: calls of one gap that are looked at
 ON_LISTS = re.compile(r"\._(foreach_|fused_(ada|sgd))")
 # By bits of a dtype's name: its unit roundoff, and the factor by which a few sound ops rarely enlarge a difference.
 # They only choose which places are pointed out. No verdict rests on them.

@@ -14,7 +14,7 @@ from ulprit.report.text import plural
 from ulprit.session.trace.format import IN_THE_ROW, Role
 from ulprit.verdicts import Verdict
 
-MOST_ROWS, MOST_POINTS = 10, 500
+MOST_ROWS, MOST_POINTS = 10, 500  # chosen: of a table and a chart, to fit a screen
 CAUSES = {
     Reason.ORDER: "the order of summation",
     Reason.FMA: "fused multiply-add",

@@ -15,8 +15,8 @@ from ulprit.commands.probe.inputs import digest, format_for, noise
 from ulprit.numerics.formats import FLOAT64, Array, DType, widen
 from ulprit.session.device import Device
 
-POINTS, POINTS_IN_FLOAT64 = 2**16, 2**11  # float64 needs mpmath
-PLOTTED = 128
+POINTS, POINTS_IN_FLOAT64 = 2**16, 2**11  # chosen: float64 needs mpmath
+PLOTTED = 128  # chosen: points, about one for every few pixels
 
 
 class Function(NamedTuple):

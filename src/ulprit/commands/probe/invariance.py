@@ -11,7 +11,7 @@ from ulprit.commands.probe.inputs import digest, noise
 from ulprit.numerics.formats import Array, DType
 from ulprit.session.device import Device, LackingError
 
-REPEATS = 4
+REPEATS = 4  # chosen: runs that have to agree; each takes little time
 # Only the first array has a batch.
 SHAPES: dict[str, list[list[tuple[int, ...]]]] = {
     "matmul": [[(32, 768), (768, 256)], [(4, 16384), (16384, 16)]],

@@ -10,7 +10,7 @@ from ulprit.commands.probe.inputs import format_for
 from ulprit.numerics.formats import Array, DType, widen
 from ulprit.session.device import Device
 
-ELEMENTS = 2**20  # enough for every worker thread to get a share
+ELEMENTS = 2**20  # chosen: enough for every worker thread to get a share
 # A quarter and three quarters of an ULP, added to 1 and subtracted from −1.
 SIGNS, FRACTIONS = np.array([1.0, 1.0, -1.0, -1.0]), np.array([0.25, 0.75, 0.25, 0.75])
 # By which of those four are rounded away from zero.

@@ -14,8 +14,8 @@ from ulprit.commands.probe.rounding import FRACTIONS, SIGNS, mode_of, square_wit
 from ulprit.numerics.formats import FLOAT16, Array, DType, widen
 from ulprit.session.device import Device
 
-TERMS, COLUMNS = 256, 64  # libraries leave small products to other kernels
-MOST_BITS, MOST_SPLITS = 64, 8
+TERMS, COLUMNS = 256, 64  # chosen: libraries leave small products to other kernels
+MOST_BITS, MOST_SPLITS = 64, 8  # chosen: limits of the searches, beyond any known accumulator and split
 # Where three terms go. Some orders cancel the large ones first, and would hide a narrow accumulator.
 PLACES = [*itertools.permutations((0, 1, 2)), *itertools.permutations((0, TERMS // 2, TERMS - 1))]
 # The sum of each row's terms, each multiplied by one factor.

@@ -11,7 +11,7 @@ from ulprit.commands.qualify.units import Unit
 from ulprit.report.findings import Finding, Where
 from ulprit.verdicts import Kind, Verdict
 
-MOST_NAMES = 4
+MOST_NAMES = 4  # chosen: units named in one sentence
 
 
 def named(units: Sequence[Unit]) -> str:

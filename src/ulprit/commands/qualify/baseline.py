@@ -9,7 +9,7 @@ from ulprit.commands.qualify.coverage import some
 from ulprit.commands.qualify.units import Search, Unit
 from ulprit.report.sections import Section
 
-RETRIED = 3  # cases of each earlier fault
+RETRIED = 3  # chosen: cases of each earlier fault
 MEANINGS = {
     "broken": "Broken: right in the same case before, and wrong now",
     "fixed": "Fixed: the cases that failed pass now",

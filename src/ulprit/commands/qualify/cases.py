@@ -13,7 +13,7 @@ from ulprit.report.records import from_json
 from ulprit.verdicts import Word
 
 PLACE = "qualify"  # where a generated call is said to be
-LARGEST_CALL_LIST = 2**26  # bytes
+LARGEST_CALL_LIST = 2**26  # chosen: bytes, far above what a run writes
 
 
 class Stream(Word):

@@ -30,11 +30,11 @@ from ulprit.report.storage import CALLS_FILE, JUNIT_FILE, load, report_file
 from ulprit.report.text import plural, printable, say
 from ulprit.verdicts import Verdict
 
-MOST_MINUTES = 10_080
-POLL_SECONDS, SAVE_SECONDS = 0.2, 2.0
-LATE_START = 60.0  # seconds that a rank may take to give its first sign of life, a choice
-SEARCHING = 0.94  # of the time. The rest is for trying repros in a fresh process.
-LEAST_PATIENCE, MOST_PATIENCE = 10.0, 60.0  # seconds, for a case that takes milliseconds
+MOST_MINUTES = 10_080  # chosen: a week
+POLL_SECONDS, SAVE_SECONDS = 0.2, 2.0  # chosen: both far below the silence after which a rank counts as lost
+LATE_START = 60.0  # chosen: seconds that a rank may take to give its first sign of life
+SEARCHING = 0.94  # chosen: of the time. The rest is for trying repros in a fresh process.
+LEAST_PATIENCE, MOST_PATIENCE = 10.0, 60.0  # chosen: seconds, for a case that takes milliseconds
 
 
 @dataclass(frozen=True)

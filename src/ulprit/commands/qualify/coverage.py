@@ -11,7 +11,7 @@ from ulprit.commands.qualify.units import Status, Unit
 from ulprit.report.sections import Section
 from ulprit.report.text import plural
 
-MOST_ROWS, MOST_LISTED = 12, 8
+MOST_ROWS, MOST_LISTED = 12, 8  # chosen: of a table and a list, to fit a screen
 NEVER = "Never tried: ops outside its list, sparse and quantized tensors, compiled code, several streams at once."
 
 

@@ -22,7 +22,7 @@ from ulprit.report.sections import Section
 from ulprit.report.text import plural
 from ulprit.verdicts import Verdict
 
-MOST_ENVIRONMENTS = 8
+MOST_ENVIRONMENTS = 8  # chosen: different ones that a merged report keeps
 
 
 def so_far(search: Search, ledgers: Sequence[Ledger], known: KnownFindings, ending: Ending) -> Report:

@@ -10,7 +10,7 @@ from ulprit.report.model import Report
 from ulprit.report.records import from_json
 from ulprit.verdicts import Word
 
-MOST_CASES = 200  # that are remembered for each faulty op
+MOST_CASES = 200  # chosen: that are remembered for each faulty op
 
 
 class Status(Word):

@@ -30,8 +30,8 @@ from ulprit.report.recording import record
 from ulprit.report.records import from_json
 from ulprit.verdicts import Judgement, Verdict
 
-START_SECONDS = 120.0  # some plug-ins take half of that
-LARGE_PATIENCE = 6  # times as long, for a large case or for experiments
+START_SECONDS = 120.0  # chosen: some plug-ins take half of that
+LARGE_PATIENCE = 6  # chosen: times as long, for a large case or for experiments
 
 
 class Worker:

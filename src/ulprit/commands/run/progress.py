@@ -10,8 +10,8 @@ from ulprit.report.model import Report
 from ulprit.report.text import plural, printable, say
 from ulprit.verdicts import Verdict
 
-FIRST_AFTER = 5.0  # seconds
-LONGEST_PAUSE = 120.0
+FIRST_AFTER = 5.0  # chosen: seconds
+LONGEST_PAUSE = 120.0  # chosen: seconds between two status lines
 
 
 class Progress:

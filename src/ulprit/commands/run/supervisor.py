@@ -33,8 +33,8 @@ from ulprit.report.model import Ending, Report
 from ulprit.report.storage import CALLS_FILE, TRACE_FILES
 from ulprit.settings import Effort, Response, Selection
 
-POLL_SECONDS = 0.5
-BUSIEST = 0.05  # the share of a core that keeping the report current may take
+POLL_SECONDS = 0.5  # chosen: how soon a finding is announced
+BUSIEST = 0.05  # chosen: the share of a core that keeping the report current may take
 
 
 @dataclass(frozen=True)

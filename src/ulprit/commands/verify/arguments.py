@@ -12,7 +12,7 @@ from ulprit.judging import contract
 from ulprit.numerics.formats import Array, is_float
 from ulprit.verdicts import Problem
 
-ALIGNMENT, NARROWEST_GUARD, WIDEST_GUARD = 256, 2**13, 2**20  # elements
+ALIGNMENT, NARROWEST_GUARD, WIDEST_GUARD = 256, 2**13, 2**20  # chosen: elements
 
 
 @dataclass(frozen=True)

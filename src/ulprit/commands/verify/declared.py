@@ -10,8 +10,6 @@ import numpy as np
 from ulprit.errors import UsageError
 from ulprit.frontends.arrays import flattened, framework_of
 
-STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-
 
 class Leaves:
     """Tuples, lists and dicts that hold arrays are opened. `positions` has each leaf's among the caller's arguments."""
@@ -52,11 +50,6 @@ def _in_the_order_of(written: list[dict[Any, Any]], result: Any) -> Any:
         keys = min(alike, key=len, default=sorted(result, key=str))
         result = [result[key] for key in keys if key in result]
     return [_in_the_order_of(written, item) for item in result] if isinstance(result, list | tuple) else result
-
-
-def is_a_statistic(name: str) -> bool:
-    """Of a norm in a state dict. As in a module, what is written to it is not judged."""
-    return name.removesuffix("']").endswith(STATISTICS)
 
 
 def _holds_arrays(value: Any) -> bool:

@@ -11,7 +11,7 @@ from ulprit.numerics.formats import Array, format_of, is_float, widen
 
 Shape: TypeAlias = tuple[int, ...]
 Draws: TypeAlias = np.random.Generator
-LARGE = 100
+LARGE = 100  # its exponential overflows float32, which ends at e⁸⁹
 
 
 def _one_hot(draws: Draws, shape: Shape) -> Array:

@@ -13,11 +13,11 @@ import numpy as np
 from ulprit.commands.verify import inputs
 from ulprit.commands.verify.arguments import Argument, Placed, filler
 from ulprit.commands.verify.assertion import as_arguments, named, require_function
-from ulprit.commands.verify.declared import Contract, Leaves, is_a_statistic
+from ulprit.commands.verify.declared import Contract, Leaves
 from ulprit.commands.verify.failures import KernelError
 from ulprit.containment import signals
 from ulprit.errors import NoJudgement, UsageError
-from ulprit.frontends.arrays import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
+from ulprit.frontends.arrays import NUMPY, Flat, converted, flattened, framework_of, is_a_statistic, stated, to_host
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.crashes import in_brief, is_device_fault
 from ulprit.judging.jitter.noise import Model, Noise
@@ -27,7 +27,7 @@ from ulprit.numerics.formats import Array, is_float, widen
 from ulprit.rules.call import Output
 from ulprit.verdicts import Judgement, Kind
 
-UNLIKELY = 113  # in integer buffers, where an unwritten zero might be right
+UNLIKELY = 113  # chosen: in integer buffers, where an unwritten zero might be right
 Arguments = dict[int, Argument]
 
 

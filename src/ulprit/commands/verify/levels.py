@@ -16,7 +16,8 @@ from ulprit.numerics.formats import Array, is_float, widen
 from ulprit.rules.call import Output
 
 LOWEST = -112  # its exponential vanishes in float32, and bfloat16 still holds halves there
-MOST_ARGUMENTS = 8  # each takes several runs of the reference
+MOST_ARGUMENTS = 8  # chosen: each takes several runs of the reference
+# Chosen: far above such rows and below any mask in use; a change that no rounding makes.
 MASKS_FROM, NEARLY_ALL = 1000, 3 / 4
 _EXPONENTIAL, _OF_A_NORM = re.compile("softmax|^exp2?$|logsumexp"), re.compile("norm|sqrt|pow|^var|^std")
 

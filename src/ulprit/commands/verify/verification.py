@@ -35,7 +35,7 @@ from ulprit.report.text import plural
 from ulprit.rules.call import Output, described
 from ulprit.verdicts import Judgement, Kind, Verdict
 
-REPEATS = 5
+REPEATS = 5  # chosen: runs, which show a fault that strikes about every other one
 GIVEN = "the given inputs"
 
 

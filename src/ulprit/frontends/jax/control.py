@@ -19,7 +19,7 @@ from ulprit.numerics.formats import Array
 from ulprit.rules.maps import in_float64
 from ulprit.verdicts import Kind
 
-LONGEST_LOOP = 3.0  # seconds, a choice: a jittered loop may never end
+LONGEST_LOOP = 3.0  # chosen: seconds: a jittered loop may never end
 
 Run: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]
 

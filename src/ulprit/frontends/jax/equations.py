@@ -69,17 +69,21 @@ class Equation:
 Entry: TypeAlias = Callable[[Equation], list[Value]]
 
 
-def routine(name: str, kernel: Callable[..., Any] | None = None) -> Entry:
+def routine(name: str, kernel: Callable[..., Any] | None = None, is_approximation: bool = False) -> Entry:
     """An op of the vocabulary that takes the same arguments. A kernel makes it quicker, and defines it on integers."""
 
     def translated(e: Equation) -> list[Value]:
-        if kernel is None:
-            return e.add(Op.named(name), *e.args)
-        if not e.gives_floats:
+        if kernel is not None and not e.gives_floats:
             return exact(name, lambda p, *args: kernel(*args))(e)
-        return e.add(Op.named(name, lambda *args: kernel(*map(np.asarray, args))), *e.args)
+        op = Op.named(name, kernel and (lambda *args: kernel(*map(np.asarray, args))))
+        return e.add(replace(op, is_approximation=is_approximation), *e.args)
 
     return translated
+
+
+def expanded(name: str, kernel: Callable[..., Any]) -> Entry:
+    """A routine op that XLA expands into a formula of simpler ones, where other libraries have a kernel."""
+    return routine(name, kernel, is_approximation=True)
 
 
 def exact(name: str, function: Callable[..., Any], family: Rule = EXACT, has_two_ways: bool = False) -> Entry:

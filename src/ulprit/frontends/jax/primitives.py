@@ -19,6 +19,7 @@ from ulprit.frontends.jax.equations import (
     Equation,
     chaining,
     exact,
+    expanded,
     hidden,
     moving,
     multiplying,
@@ -153,14 +154,17 @@ def _scan(scan: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _IDENTITIES = "copy", "copy_p", "stop_gradient", "name", "sharding_constraint", "layout_constraint", "reshard", "pvary"
-_CIRCULAR = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 
 PRIMITIVES: dict[str, Entry] = {
     # Arithmetic
-    **{name: routine(name, getattr(np, name)) for name in ("add", "exp", "exp2", "expm1", "log", "log1p", *_CIRCULAR)},
-    **{name: routine(name, getattr(np, name)) for name in ("sqrt", "cbrt", "floor", "ceil", "sign", "abs")},
-    **{f"a{name}": routine(f"a{name}", getattr(np, f"arc{name}")) for name in (*_CIRCULAR, "tan2")},
-    **{name: routine(name, getattr(scipy.special, name)) for name in ("erf", "erfc", "digamma")},
+    **{name: routine(name, getattr(np, name)) for name in ("add", "exp", "log", "sin", "cos", "tan", "tanh", "sqrt")},
+    **{name: routine(name, getattr(np, name)) for name in ("cbrt", "floor", "ceil", "sign", "abs")},
+    **{name: expanded(name, getattr(np, name)) for name in ("exp2", "expm1", "log1p", "sinh", "cosh")},
+    **{f"a{name}": expanded(f"a{name}", getattr(np, f"arc{name}")) for name in ("sin", "cos", "sinh", "cosh", "tanh")},
+    **{name: expanded(name, getattr(scipy.special, name)) for name in ("erfc", "digamma")},
+    "atan": routine("atan", np.arctan),
+    "atan2": routine("atan2", np.arctan2),
+    "erf": routine("erf", scipy.special.erf),
     "add_any": routine("add", np.add),
     "sub": routine("sub", np.subtract),
     "mul": routine("mul", np.multiply),
@@ -168,17 +172,17 @@ PRIMITIVES: dict[str, Entry] = {
     "pow": routine("pow", np.power),
     "div": routine("div", xla.quotient),
     "rem": routine("fmod", lambda a, b: np.fmod(a, b) if is_float(a) else np.where(b == 0, a, np.fmod(a, b))),
-    "max": routine("maximum", np.maximum),
-    "min": routine("minimum", np.minimum),
+    "max": exact("maximum", _plain(np.maximum)),
+    "min": exact("minimum", _plain(np.minimum)),
     "rsqrt": routine("rsqrt", lambda x: 1 / np.sqrt(x)),
     "logistic": routine("sigmoid", scipy.special.expit),
-    "erf_inv": routine("erfinv", scipy.special.erfinv),
-    "lgamma": routine("lgamma", scipy.special.gammaln),
-    "zeta": routine("special_zeta", scipy.special.zeta),
-    "igamma": routine("igamma", scipy.special.gammainc),
-    "igammac": routine("igammac", scipy.special.gammaincc),
-    "bessel_i0e": routine("special_i0e", scipy.special.i0e),
-    "bessel_i1e": routine("special_i1e", scipy.special.i1e),
+    "erf_inv": expanded("erfinv", scipy.special.erfinv),
+    "lgamma": expanded("lgamma", scipy.special.gammaln),
+    "zeta": expanded("special_zeta", scipy.special.zeta),
+    "igamma": expanded("igamma", scipy.special.gammainc),
+    "igammac": expanded("igammac", scipy.special.gammaincc),
+    "bessel_i0e": expanded("special_i0e", scipy.special.i0e),
+    "bessel_i1e": expanded("special_i1e", scipy.special.i1e),
     "convert_element_type": _converted,
     "iota": exact("arange", xla.iota),
     # Sums and products

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -49,9 +50,8 @@ class SpecialFunction(JaxComputation):
     def graph(self, inputs: Sequence[Array]) -> Graph:
         definition, result = getattr(scipy.special, self._function), np.broadcast(*inputs)
         dtype = inputs[0].dtype
-        graph = Graph.of_one(elementwise(definition.__name__, definition), inputs, [(result.shape, dtype)])
-        graph.is_approximation = True
-        return graph
+        op = replace(elementwise(definition.__name__, definition), is_approximation=True)
+        return Graph.of_one(op, inputs, [(result.shape, dtype)])
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
         with jax.enable_x64(_in_64_bits(inputs)), jax.default_device(device_named(device)):

@@ -16,7 +16,7 @@ from ulprit.frontends.jax.equations import inner_jaxpr
 from ulprit.frontends.jax.values import is_key
 from ulprit.numerics.formats import widen
 
-LARGEST_CONSTANT = 64  # elements that are written into a script, a choice
+LARGEST_CONSTANT = 64  # chosen: elements that are written into a script
 SIZES = frozenset({"shape", "new_sizes", "limit_indices", "slice_sizes", "sizes", "length", "fft_lengths"})
 
 

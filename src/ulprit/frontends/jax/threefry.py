@@ -14,7 +14,7 @@ import numpy as np
 
 from ulprit.numerics.formats import Array
 
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)  # from the paper, as is the next
 _PARITY = np.uint32(0x1BD11BDA)
 
 

@@ -26,7 +26,7 @@ from ulprit.session.session import Sessions
 from ulprit.session.trace.writer import Writer
 from ulprit.verdicts import Cause, Judgement, Kind, Problem
 
-LARGEST_CALL = 2**27  # elements of all intermediate results together, a choice: 1 GiB in float64
+LARGEST_CALL = 2**27  # chosen: elements of all intermediate results together: 1 GiB in float64
 
 
 class Watcher(Frontend):

@@ -38,7 +38,7 @@ from ulprit.session.session import Sessions
 from ulprit.settings import Depth
 from ulprit.verdicts import Circumstance, Judgement, Kind, Verdict
 
-# Beyond these a call is sampled, in units of an elementwise op's time for one element.
+# Chosen. Beyond these a call is sampled, in units of an elementwise op's time for one element.
 FIRST_WORK, AUDIT_WORK = 2**26, 2**24
 Readings = dict[tuple[str, int], float]
 

@@ -51,7 +51,7 @@ DEFINED_OUTPUTS = {
 
 SELECTIONS = frozenset({"select", "slice", "diagonal", "narrow", "unfold"})
 REORDERINGS = frozenset({"t", "transpose", "permute"})
-MOST_UNREAD = 16  # of one storage. Earlier ones count as never read
+MOST_UNREAD = 16  # chosen: of one storage. Earlier ones count as never read
 
 
 @dataclass(frozen=True)

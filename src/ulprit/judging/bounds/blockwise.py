@@ -22,12 +22,12 @@ from ulprit.rules.call import Call
 from ulprit.rules.parts import GRAIN, WIDE_BYTES, Division, Part, Split, elementwise_split, fetched, size_of
 from ulprit.rules.rule import Rule
 
-MEMORY = 3 * 2**27  # bytes for all parts that are being judged at one time
-LARGEST_WHOLE = 2**22  # elements up to which a call that does not fit is looked at in one piece
-LARGEST_MAP = 2**26  # elements of an output whose errors are all located
-LONGEST_MAPPING = 2**34  # in units of `Division.work`
-SAMPLED_WORK = 2**23
-NARROW_BYTES = 16  # for each element, in rules that only move or compare values
+MEMORY = 3 * 2**27  # chosen: bytes for all parts that are being judged at one time
+LARGEST_WHOLE = 2**22  # chosen: elements up to which a call that does not fit is looked at in one piece
+LARGEST_MAP = 2**26  # chosen: elements of an output whose errors are all located
+LONGEST_MAPPING = 2**34  # chosen: in units of `Division.work`
+SAMPLED_WORK = 2**23  # chosen: likewise: the size of a sample
+NARROW_BYTES = 16  # chosen: for each element, in rules that only move or compare values
 
 
 @dataclass(frozen=True)

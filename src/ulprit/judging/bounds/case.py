@@ -36,11 +36,11 @@ from ulprit.rules.parts import Part
 from ulprit.rules.rule import Reference, Rule
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
-CONFIRMED_ELEMENTS = 64  # mpmath takes up to a millisecond for each
-# A lawful run-to-run variation is about as large as the error of any one run.
+CONFIRMED_ELEMENTS = 64  # chosen: mpmath takes up to a millisecond for each
+# Chosen. A lawful run-to-run variation is about as large as the error of any one run.
 JUMP = 8
 # The witness takes the memory of another call, so it is not run unprompted for a result far larger than the inputs.
-LARGEST_WITNESS = 2**28  # bytes
+LARGEST_WITNESS = 2**28  # chosen: bytes
 ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA, Cause.ACCUMULATOR)  # a file cannot show how it was computed
 OF_SUMS = (Cause.ACCUMULATOR, Cause.LONG_SUM, Cause.OVERFLOW)  # shortcuts whose bounds have room for lost updates
 

@@ -46,7 +46,7 @@ from ulprit.rules.call import Call, arrays_in, map_arrays
 from ulprit.rules.rule import Rule
 from ulprit.verdicts import Cause
 
-RECURRENCES, FAR_SMALLER = 3, 8
+RECURRENCES, FAR_SMALLER = 3, 8  # chosen: repeats, and the factor by which a race's errors shrink in all of them
 
 
 @dataclass(frozen=True)

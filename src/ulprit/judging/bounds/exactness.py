@@ -16,8 +16,8 @@ from ulprit.rules.call import Call
 from ulprit.rules.parts import size_of
 from ulprit.rules.rule import Reference, Rule
 
-LARGEST_PROOF = 2**22  # elements of all arrays of a call, or of one of its parts
-LARGEST_IN_MPMATH = 2**13
+LARGEST_PROOF = 2**22  # chosen: elements of all arrays of a call, or of one of its parts
+LARGEST_IN_MPMATH = 2**13  # chosen: elements, each of which takes up to a millisecond
 
 
 def is_exact(call: Call, rule: Rule, comparison: Comparison) -> bool:

@@ -14,7 +14,7 @@ from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, 
 from ulprit.rules.call import Summands, Terms
 
 LANES = (2, 4, 8, 16, 32, 64)  # of vector registers, or threads
-LAST_STEPS = 4  # ULP: the partial sums may be combined in any order, and a mean divided in either way
+LAST_STEPS = 4  # chosen: ULP: the partial sums may be combined in any order, and a mean divided in either way
 _REAL = {FLOAT64: np.float64, FLOAT32: np.float32, FLOAT16: np.float16, BFLOAT16: ml_dtypes.bfloat16}
 _COMPLEX = {FLOAT64: np.complex128, FLOAT32: np.complex64}
 

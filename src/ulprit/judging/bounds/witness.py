@@ -18,10 +18,10 @@ from ulprit.rules.rule import Rule, Witness
 
 # bfloat16 holds every integer up to 256, so sums of about this many ones are exact in any accumulator.
 ALWAYS_EXACT_TERMS = 128
-SPARSE_TRIALS = 8
-# Beyond this scatter around the integers, a transformed convolution could round to the wrong one.
+SPARSE_TRIALS = 8  # chosen: each thinned out differently, so that more terms take part
+# Chosen. Beyond this scatter around the integers, a transformed convolution could round to the wrong one.
 CLEAR_SCATTER = 0.1
-# No transform leaves all but this share of its results exact, and errs by this many ULP in the others.
+# Chosen. No transform leaves all but this share of its results exact, and errs by this many ULP in the others.
 LONE_SHARE, LONE_ULPS = 1 / 64, 16
 # Of TF32's allowance, a few float32 roundings use 2⁻¹³, and three bfloat16 passes about 2⁻⁸.
 LEAST_SHARE = 2.0**-11

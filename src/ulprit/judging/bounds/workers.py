@@ -13,7 +13,7 @@ import numpy as np
 import threadpoolctl
 
 Item = TypeVar("Item")
-MOST_CORES = 8
+MOST_CORES = 8  # chosen: the program may need the others
 
 
 @cache

@@ -35,10 +35,10 @@ from ulprit.numerics.error_shape import usual_size
 from ulprit.numerics.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.rules.call import Output
 
-FALSE_ALARMS = 1e-6  # for each judged call
-FEWEST_RUNS, MOST_RUNS = 4, 32
-MIRRORED_PAIRS, GAIN = 8, 4.0
-WATCHED_RUNS, PUSHED_PAIRS, REPICKED_RUNS = 16, 8, 8
+FALSE_ALARMS = 1e-6  # chosen: for each judged call
+FEWEST_RUNS, MOST_RUNS = 4, 32  # chosen: time against width; the quantile follows their number
+MIRRORED_PAIRS, GAIN = 8, 4.0  # chosen: pairs of runs, and how many times the usual noise they have
+WATCHED_RUNS, PUSHED_PAIRS, REPICKED_RUNS = 16, 8, 8  # chosen: time against the chance to miss a jump
 _UNKNOWN = np.asarray(np.nan)
 
 

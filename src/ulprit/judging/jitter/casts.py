@@ -21,7 +21,7 @@ from ulprit.numerics.formats import BFLOAT16, NARROW_DTYPES, Array, DType, Forma
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
-REPRODUCED = 0.9  # of the inexact elements: the rounding of wider steps takes a few across a tie
+REPRODUCED = 0.9  # chosen: of the inexact elements: the rounding of wider steps takes a few across a tie
 
 Judge = Callable[[Sequence[Output], Code, "DType | None"], Outcome]  # with the inputs rounded to that dtype
 

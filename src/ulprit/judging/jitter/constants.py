@@ -23,7 +23,7 @@ from ulprit.numerics.formats import BFLOAT16, FLOAT32, FLOAT64, Array, format_of
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause
 
-MOST_USES, FITTED_ELEMENTS = 32, 2**14
+MOST_USES, FITTED_ELEMENTS = 32, 2**14  # chosen: each constant takes a run, and the fit a row for each element
 U = FLOAT32.u
 
 

@@ -16,8 +16,9 @@ from ulprit.numerics.ball import Radius
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array
 
+# Chosen: a curve with few enough knots that noise does not fit it.
 KNOTS, ELEMENTS_PER_KNOT, FITTED_ELEMENTS = 15, 8, 2**16
-MOST = 1 / 2
+MOST = 1 / 2  # chosen: of the squared error, that a curve has to account for
 
 
 class _Bent(Quiet):

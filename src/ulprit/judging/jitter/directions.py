@@ -16,8 +16,8 @@ from ulprit.judging.jitter.runs import Probe, Site, finite
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array, format_of, widen
 
-MOST_PROBES, PROBED_ELEMENTS, FEWEST_PROBES = 512, 2**28, 16  # the second counts all steps of all probes
-KEPT = 3  # for each output
+MOST_PROBES, PROBED_ELEMENTS, FEWEST_PROBES = 512, 2**28, 16  # chosen: the second counts all steps of all probes
+KEPT = 3  # chosen: for each output
 
 
 class Errors:

@@ -40,9 +40,9 @@ from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_o
 from ulprit.verdicts import Cause
 
 OF_PRECISION = (Rung.LONG_SUM, Rung.NARROW_STEPS, Rung.INNER_STEPS, Rung.NARROW_SUMS)  # none excuses a total loss
-LARGEST_NUDGE = 1 / 16  # a mistake's errors stay the same under it
-MOST_DEVIATIONS = 1.5  # root mean square, by a model that takes the worst order of addition
-LEAST_DEVIATIONS = 1 / 64  # likewise: one narrow step among four thousand gives as much
+LARGEST_NUDGE = 1 / 16  # chosen: a mistake's errors stay the same under it
+MOST_DEVIATIONS = 1.5  # chosen: root mean square, by a model that takes the worst order of addition
+LEAST_DEVIATIONS = 1 / 64  # chosen: likewise: one narrow step among four thousand gives as much
 
 
 @dataclass(frozen=True)

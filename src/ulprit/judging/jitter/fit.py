@@ -16,11 +16,11 @@ from ulprit.numerics.comparison import Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, are_alike, are_unrelated, is_the_same_error, is_total_loss
 from ulprit.numerics.formats import FLOAT32, Array, Format, format_of, widen
 
-CHANCE, UNRELATED_RUNS = 5.0, 12  # deviations of the cosine between unrelated errors, which is at least 1/√N
-LEAST_LIKENESS = 0.1  # a smaller part of the error explains nothing, however certain it is
-SAME = 0.25  # of the error: the most by which a reproduction of a few elements may differ from it
-ONE_DIRECTION = 0.9  # the cosine at which one changed number accounts for the error
-LEANING = 0.25  # and at which it accounts for a sixteenth of the squared error
+CHANCE, UNRELATED_RUNS = 5.0, 12  # chosen: deviations of the cosine between unrelated errors, which is at least 1/√N
+LEAST_LIKENESS = 0.1  # chosen: a smaller part of the error explains nothing, however certain it is
+SAME = 0.25  # chosen: of the error: the most by which a reproduction of a few elements may differ from it
+ONE_DIRECTION = 0.9  # chosen: the cosine at which one changed number accounts for the error
+LEANING = 0.25  # chosen: and at which it accounts for a sixteenth of the squared error
 
 # An output's errors, and those of a run on inputs that are moved by this share. None if that could show nothing.
 Nudge = Callable[[str, float], "tuple[Array, Array] | None"]

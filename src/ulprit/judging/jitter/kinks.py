@@ -19,9 +19,9 @@ from ulprit.numerics.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.rules.call import Output
 from ulprit.verdicts import Judgement, Kind, Verdict
 
-SHIFT = 2.0**-44  # of an input's size: above float64's rounding, and far below the gap between float32 numbers
-JUMP = 2.0**-20  # of a result's size: more than such a shift does to a smooth function
-PAIRS, MOST_INPUTS = 16, 16
+SHIFT = 2.0**-44  # chosen: of an input's size: above float64's rounding, and far below the gap between float32 numbers
+JUMP = 2.0**-20  # chosen: of a result's size: more than such a shift does to a smooth function
+PAIRS, MOST_INPUTS = 16, 16  # chosen: of runs beside the point, and inputs that are tried: each takes runs
 
 
 class Beside(Quiet):

@@ -102,6 +102,6 @@ def as_an_approximation(outputs: Sequence[Output], plain: Jitter, code: Code) ->
         return outcome
     sizes = np.abs(measure.expected)
     if np.all(~measure.wrong | (measure.error <= math.sqrt(own.u) * (sizes + np.median(sizes[is_defined])))):
-        problem = imprecise(Cause.APPROXIMATION, "the library approximates it coarsely", measure, own)
+        problem = imprecise(Cause.APPROXIMATION, "the library approximates it coarsely", measure, own, is_a_guess=True)
         return replace(outcome, judgement=Judgement.of(problem))
     return outcome

@@ -17,8 +17,9 @@ from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, Format
 
 # A radius is a band of four deviations. With 16-bit steps it adds up worst cases, which come to six or more.
 DEVIATIONS, NARROW_DEVIATIONS = 4, 6
-HIDDEN_ROUNDINGS = 8  # assumed inside a step that has no rule
-USES_APART = 3  # equal constants may have other origins, as a learning rate and 1 − β have. Later uses count as one
+HIDDEN_ROUNDINGS = 8  # chosen: assumed inside a step that has no rule
+# Chosen: equal constants may have other origins, as a learning rate and 1 − β have. Later uses count as one.
+USES_APART = 3
 
 Use: TypeAlias = tuple[float, int]  # a constant, and how often it has been used before
 

@@ -15,7 +15,7 @@ from ulprit.numerics.comparison import Measure
 from ulprit.numerics.error_shape import is_systematic
 from ulprit.numerics.formats import Array, format_of, widen
 
-MASK_OVER_MEDIAN = 2**12  # the smallest mask in use is −10⁴
+MASK_OVER_MEDIAN = 2**12  # chosen: the smallest mask in use is −10⁴
 
 
 class _Census(Quiet):

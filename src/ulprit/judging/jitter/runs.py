@@ -14,11 +14,11 @@ from ulprit.numerics.ball import Radius
 from ulprit.numerics.formats import FLOAT32, Array, Format
 from ulprit.rules.traits import ONE_ROUNDING, SUMS
 
-NUDGE = 2.0**-16  # small enough for first order, and far above float64's own rounding
+NUDGE = 2.0**-16  # chosen: small enough for first order, and far above float64's own rounding
 ROUNDING_DEVIATION = 0.42  # of one rounding to nearest, in u, where significands are spread logarithmically
 TRUNCATION = 0.72  # its mean error toward zero, likewise
 REALLY_ROUNDED = 3  # that run of `Biased`
-WELL_CONDITIONED = 16  # roundings: the radius of a softmax or a norm in which nothing cancels
+WELL_CONDITIONED = 16  # chosen: roundings: the radius of a softmax or a norm in which nothing cancels
 
 
 def rounded(value: Array, to: Format, truncates: bool = False) -> Array:

@@ -21,17 +21,20 @@ from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, ENOUGH_FOR_A_FACTOR
 from ulprit.numerics.formats import Array, format_of, widen
 
-# An error below this many deviations in each element may be what a rounding swallows, however many elements have it.
+# Chosen. An error below this many deviations in each element may be what a rounding swallows, however many elements
+# have it.
 LEAST_DEVIATIONS = 0.75
-# Derivatives take a run each, so the errors first have to be this large, in deviations. Hand-written code gets them
-# wherever they could show anything. A compiler's, of which every call is judged, only where it errs beyond the jitter.
+# Chosen. Derivatives take a run each, so the errors first have to be this large, in deviations. Hand-written code gets
+# them wherever they could show anything. A compiler's, of which every call is judged, only where it errs beyond the
+# jitter.
 PROBED_FROM, COMPILED_PROBED_FROM = LEAST_DEVIATIONS / 2, 1.25
-LEAST_EXCESS = 0.04  # of the allowance, or about half of `LEAST_DEVIATIONS`: below it a compiler's code is not tested
-BIASED_RUNS, SCATTERED_RUNS, FEWEST_RUNS = 20, 96, 8
-LINES = 3  # rows, and as many columns: those that look worst are tested
-NO_EFFECT = 2.0**-40  # deviations: a probe that moves the elements less gives no direction
-ROUGH = 2 / 3  # by the band's first few runs, a statistic may seem only this share of what it is
-MASKING = 64  # a float that changes by this factor has been masked or kept
+# Chosen: of the allowance, or about half of `LEAST_DEVIATIONS`: below it a compiler's code is not tested.
+LEAST_EXCESS = 0.04
+BIASED_RUNS, SCATTERED_RUNS, FEWEST_RUNS = 20, 96, 8  # chosen: time against the width of a direction's limit
+LINES = 3  # chosen: rows, and as many columns: those that look worst are tested
+NO_EFFECT = 2.0**-40  # chosen: deviations: a probe that moves the elements less gives no direction
+ROUGH = 2 / 3  # chosen: by the band's first few runs, a statistic may seem only this share of what it is
+MASKING = 64  # chosen: a float that changes by this factor has been masked or kept
 
 Index: TypeAlias = tuple[Any, ...]
 

@@ -13,8 +13,8 @@ from ulprit.session.trace.format import IN_THE_ROW, PARTS, SAMPLED, Batch, divis
 
 Fingerprint = tuple[int, list[int]]
 NOTHING: Fingerprint = (0, [0] * PARTS)
-PIECE = 2**22  # elements that are copied at a time
-REMEMBERED = 4096
+PIECE = 2**22  # chosen: elements that are copied at a time
+REMEMBERED = 4096  # chosen: fingerprints of arrays that come again
 
 
 def _pieces(array: Array) -> Iterator[Array]:

@@ -13,10 +13,10 @@ import numpy as np
 
 from ulprit.verdicts import Cause, Verdict, Word
 
-FORMAT = 1
-INPUTS, OUTPUTS = 5, 3  # any further ones share the last fingerprint
-PARTS = 12
-IN_THE_ROW, SAMPLED = 8, 20  # values of the first output: from the row that two batches share, and in all
+FORMAT = 1  # of a trace, which fixes the numbers below
+INPUTS, OUTPUTS = 5, 3  # chosen: any further ones share the last fingerprint
+PARTS = 12  # chosen: of an array that get a hash of their own
+IN_THE_ROW, SAMPLED = 8, 20  # chosen: values of the first output: from the row that two batches share, and in all
 # In place of the call that wrote an input.
 OUTSIDE, SEVERAL = -1, -2
 VERDICTS = (Verdict.UNCHECKED, Verdict.EXACT, Verdict.ROUNDING, Verdict.IMPRECISE, Verdict.BUG)

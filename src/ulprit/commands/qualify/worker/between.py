@@ -19,9 +19,9 @@ from ulprit.judging.problems import exactly, without_rounding
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Judgement, Kind
 
-COLLECTIVE_SECONDS = 30
-COLLECTIVE_LENGTHS = (1, 1025, 2**16 + 9, 2**20 + 1)
-MOST_GATHERED = 2**24  # elements from all ranks together
+COLLECTIVE_SECONDS = 30  # chosen: the wait for the other ranks
+COLLECTIVE_LENGTHS = (1, 1025, 2**16 + 9, 2**20 + 1)  # chosen: just past the sizes at which buffers are cut
+MOST_GATHERED = 2**24  # chosen: elements from all ranks together
 
 
 def recipes_between(devices: Sequence[torch.device]) -> dict[str, Recipe]:

@@ -14,7 +14,8 @@ from ulprit.commands.qualify.worker.draw import Draw
 from ulprit.frontends.torch.runtime import devices, hooks
 
 BLOCK = 1_000_003  # a prime, so that no index that wraps lands on the same value
-SIDES = (512, 1025, 2048, 4096, 8192, 16384, 32768, 49152)
+SIDES = (512, 1025, 2048, 4096, 8192, 16384, 32768, 49152)  # chosen: doubling, until a square has over 2³¹ elements
+# Chosen: just past powers of two, where indices of 24, 31 and 32 bits overflow.
 ELEMENTS = (2**20 + 1, 2**22 + 1, 2**24 + 1, 2**26 + 1, 2**28 + 1, 2**31 + 2**20, 2**32 + 2**20)
 COPIES = 5  # of one array: inputs, result, the check's copies and the witness
 

@@ -33,8 +33,8 @@ from ulprit.report.records import from_json
 from ulprit.settings import DIAGNOSIS_SECONDS
 from ulprit.verdicts import Judgement, Kind
 
-EXPERIMENTS_SHARE, EXPERIMENT_SECONDS = 0.12, 4.0
-DEVICE_LOST = 70  # an exit code
+EXPERIMENTS_SHARE, EXPERIMENT_SECONDS = 0.12, 4.0  # chosen: of the search, and for one fault
+DEVICE_LOST = 70  # chosen: an exit code
 
 
 def _tell(orders: Orders, **event: Any) -> None:

@@ -14,7 +14,7 @@ from ulprit.commands.verify.inputs import dense_strides
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import Layout
 
-LARGEST = 2**31  # elements of one tensor
+LARGEST = 2**31  # chosen: elements of one tensor
 
 
 def recipes_of(calls: list[dict[str, Any]]) -> dict[str, Recipe]:

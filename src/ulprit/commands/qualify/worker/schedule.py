@@ -11,9 +11,9 @@ from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe
 
 SHARES = {Stream.OWN: 0.6, Stream.OPS: 0.72, Stream.SOAK: 0.1, Stream.LARGE: 0.18}
-SLICE = 1.0  # seconds for which a stream may run ahead
-SOAK_LEAD = 2.5  # seconds, so that even a short search repeats each common op
-RARER = 6  # a common op gets this many of its first rounds for each of another's
+SLICE = 1.0  # chosen: seconds for which a stream may run ahead
+SOAK_LEAD = 2.5  # chosen: seconds, so that even a short search repeats each common op
+RARER = 6  # chosen: a common op gets this many of its first rounds for each of another's
 
 
 def rounds(stream: Stream, recipes: Mapping[str, Recipe], done: Mapping[str, int]) -> Iterator[Case]:

@@ -17,6 +17,7 @@ from ulprit.judging.problems import exactly, wrong_result
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Problem
 
+# Chosen: short, so that every op gets its turn; an odd number of runs vote.
 FEWEST_REPEATS, SECONDS, VOTERS = 60, 0.15, 5
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

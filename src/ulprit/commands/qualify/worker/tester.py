@@ -34,7 +34,7 @@ from ulprit.session.session import Session
 from ulprit.settings import Depth, Effort, Response, Selection
 from ulprit.verdicts import Judgement, Verdict
 
-RETRY_SECONDS = 2.0  # to meet an intermittent fault again
+RETRY_SECONDS = 2.0  # chosen: to meet an intermittent fault again
 
 
 class CaseJournal(Journal):

@@ -14,13 +14,13 @@ import torch
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.signatures import signature_of
 from ulprit.frontends.torch.runtime.tensors import dtype_name, read, tensors_in
-from ulprit.frontends.torch.screening.signatures import signature_of
 from ulprit.numerics.formats import widen
 from ulprit.report.folder import is_foreign
 
-MOST_CALLS, MOST_TENSORS, SAMPLED = 2000, 16, 4096
-LARGEST_READ = 2**20  # elements
+MOST_CALLS, MOST_TENSORS, SAMPLED = 2000, 16, 4096  # chosen: so that listing adds little to a run
+LARGEST_READ = 2**20  # chosen: elements
 
 
 class CallList:

@@ -17,9 +17,9 @@ from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Problem
 
-GUARD_ELEMENTS = 2**14  # how far on each side of an output stray writes are noticed
-LONGEST_WATCHED_RUN = 2**26
-ALIGNMENT = 256  # elements; kernels pick vectorised paths by an address's low bits
+GUARD_ELEMENTS = 2**14  # chosen: how far on each side of an output stray writes are noticed
+LONGEST_WATCHED_RUN = 2**26  # chosen: elements, beyond which a thin view's gaps are not watched
+ALIGNMENT = 256  # chosen: elements; kernels pick vectorised paths by an address's low bits
 
 
 @dataclass(frozen=True, eq=False)

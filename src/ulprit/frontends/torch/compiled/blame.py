@@ -29,7 +29,7 @@ from ulprit.report.source_lines import owner_of, where
 from ulprit.settings import Response
 from ulprit.verdicts import Problem
 
-EARLIER_FACTORS = (0.5, 0.75)  # Dynamo treats a number as variable once it has seen two values
+EARLIER_FACTORS = (0.5, 0.75)  # chosen: Dynamo treats a number as variable once it has seen two values
 
 
 @dataclass(frozen=True)

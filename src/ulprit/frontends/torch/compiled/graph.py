@@ -39,8 +39,8 @@ from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Verdict
 
 OP = "torch.compile"
-FIRST_ELEMENTS = 2**24  # of a tape; the first call of a larger graph is screened too
-USUAL_GAP = 8  # ULPs of the largest element, between a compiled and an eager run
+FIRST_ELEMENTS = 2**24  # chosen: of a tape; the first call of a larger graph is screened too
+USUAL_GAP = 8  # chosen: ULPs of the largest element, between a compiled and an eager run
 
 
 @dataclass

@@ -35,8 +35,8 @@ from ulprit.judging.judge import Judge
 from ulprit.numerics.formats import Array, format_of, is_float, widen
 from ulprit.verdicts import Problem, Verdict
 
-MOST_ELEMENTS = 2**22  # a test runs the op six times in float64 on the host
-FLOAT64_PRECISION = 2.0**-16  # some float64 kernels hold their constants and scales in float32
+MOST_ELEMENTS = 2**22  # chosen: a test runs the op six times in float64 on the host
+FLOAT64_PRECISION = 2.0**-16  # chosen: some float64 kernels hold their constants and scales in float32
 
 
 def _hermitian(v: Array, arguments: dict[str, Any]) -> Array:

@@ -13,8 +13,8 @@ from ulprit.numerics.comparison import Measure
 from ulprit.verdicts import Judgement, Kind
 
 COPY = torch.ops.aten._to_copy.default
-ROUND_TRIPS = 16  # for a fault that strikes now and then
-MOST_BYTES = 2**28  # of all round trips together, beyond the first
+ROUND_TRIPS = 16  # chosen: for a fault that strikes now and then
+MOST_BYTES = 2**28  # chosen: of all round trips together, beyond the first
 TRANSFERS = frozenset({"_to_copy", "copy", "_copy_from", "_copy_from_and_resize"})
 
 

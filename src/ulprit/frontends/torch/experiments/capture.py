@@ -18,7 +18,7 @@ from ulprit.frontends.torch.runtime.tensors import dtype_name, storage_length
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Kind, Problem, Verdict
 
-LARGEST_OFFSET = 2**22  # a larger one keeps only its alignment
+LARGEST_OFFSET = 2**22  # chosen: a larger one keeps only its alignment
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ulprit.numerics.formats import format_of
 from ulprit.verdicts import Kind, Problem
 
 WITH_PRECISION = ", precision=None"
-LARGEST_JACOBIAN = 4096  # input elements
+LARGEST_JACOBIAN = 4096  # chosen: input elements
 # Their vectors are defined up to a sign or a phase.
 UP_TO_SIGN = frozenset({"_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr", "geqrf"})
 STATISTICS = ("{}.mean()", "{}.std()", "{}.max()", "{}.min()", "np.float64(np.unique({}).size)")

@@ -14,7 +14,7 @@ from ulprit.frontends.torch.runtime import switches
 from ulprit.report.environment import rank
 
 THREADS = "the number of threads"
-MOST_DEVICES = 8
+MOST_DEVICES = 8  # chosen: one node's
 # Under torch.backends. Other vendors' plug-ins follow CUDA's matmul switch.
 _OWNERS = {"cpu": ("mkldnn.",), "cuda": ("cuda.", "cudnn."), "xpu": ("mkldnn.",)}
 _SAFER = {"tf32": "ieee", "bf16": "ieee", True: False}

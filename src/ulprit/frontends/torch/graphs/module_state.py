@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ulprit.commands.verify.declared import STATISTICS
+from ulprit.frontends.arrays import STATISTICS
 from ulprit.frontends.torch.runtime.tensors import is_dense
 
 

@@ -22,9 +22,7 @@ from ulprit.judging.graph import Graph, Node, Op, Value, View, map_values, value
 from ulprit.rules.call import map_arrays
 from ulprit.rules.maps import MOVED, in_float64
 
-BYTES_PER_ELEMENT = (
-    40  # of a tape: five float64 arrays, for its constants, its radii, and the band's values and spreads
-)
+BYTES_PER_ELEMENT = 40  # five float64 arrays: constants, radii, and the band's own
 
 
 def graph_of(tape: Tape, results: Sequence[torch.Tensor | None]) -> Graph:

@@ -15,7 +15,7 @@ from ulprit.frontends.torch.runtime import hooks
 from ulprit.report.source_lines import Owner, owner_of
 from ulprit.session.event import Site
 
-REMEMBERED_NODES = 200_000  # more than one training step records
+REMEMBERED_NODES = 200_000  # chosen: more than one training step records
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,11 @@ from ulprit.numerics.formats import Array, DType
 from ulprit.rules.call import Unread
 from ulprit.verdicts import Kind
 
-# A thin slice of a large tensor is copied by the device, when the flat run would be this much longer.
+# Chosen. A thin slice of a large tensor is copied by the device, when the flat run would be this much longer.
 SPARSEST_RUN = 8
-SHORT_RUN = 2**20
+SHORT_RUN = 2**20  # chosen: elements, which are cheaper to fetch than to gather
 _SEQUENCES, _COLLECTIONS, _NUMBERS = (list, tuple), (list, tuple, dict), {int, float, bool, type(None)}
-LARGEST_FETCH = 2**28  # bytes
+LARGEST_FETCH = 2**28  # chosen: bytes
 
 
 @cache

@@ -11,9 +11,9 @@ from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.screening.readings import fetch
 from ulprit.frontends.torch.screening.screen import Screen
 
-MOST_BYTES = 2**28
-MOST_CALLS = 256
-LONGEST_SECONDS = 1.0
+MOST_BYTES = 2**28  # chosen: of the device's memory that waiting calls may hold
+MOST_CALLS = 256  # chosen: that share one wait for the device
+LONGEST_SECONDS = 1.0  # chosen: by which a finding may come late
 
 
 class Backlog:

@@ -25,10 +25,10 @@ from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import Layout
 from ulprit.frontends.torch.screening.readings import PIECE, Reading
 
-NARROW_GROUP = 64
-LONG_ROW = 1024  # from here on a row is folded in two halves, since one sum can miss an error by chance
-SMALLEST = 2**22  # multiplications; a smaller call is cheaper to repeat
-KEPT_FOLDS = 2**27  # bytes
+NARROW_GROUP = 64  # chosen: elements in one checksum of 16-bit data, so that an error still shows
+LONG_ROW = 1024  # chosen: from here on a row is folded in two halves, since one sum can miss an error by chance
+SMALLEST = 2**22  # chosen: multiplications; a smaller call is cheaper to repeat
+KEPT_FOLDS = 2**27  # chosen: bytes
 _FACTORS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),

@@ -7,14 +7,14 @@ from typing import Any
 
 from ulprit.containment import clock
 from ulprit.frontends.torch.runtime.hooks import Op
+from ulprit.frontends.torch.runtime.signatures import signature_of
 from ulprit.frontends.torch.screening.profiles import Profile
-from ulprit.frontends.torch.screening.signatures import signature_of
 
-REMEMBERED_SIGNATURES = 20_000
-# A run's first calls all go to the host, so that a small program or test is judged in full.
+REMEMBERED_SIGNATURES = 20_000  # chosen: a few megabytes
+# Chosen. A run's first calls all go to the host, so that a small program or test is judged in full.
 WARM_UP_ELEMENTS = 2**26
-LEAST_CHARGE = 2**14  # for a call, whatever its size
-AUDIT_SHARE = 0.04  # of the time, for judging calls that raised no suspicion
+LEAST_CHARGE = 2**14  # chosen: for a call, whatever its size
+AUDIT_SHARE = 0.04  # chosen: of the time, for judging calls that raised no suspicion
 
 
 class Planner:

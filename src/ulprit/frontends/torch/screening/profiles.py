@@ -21,9 +21,9 @@ from ulprit.rules.rule import Reference
 from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
 CHECKSUM, INPUTS, RANGE, REPEAT = "checksum", "inputs", "range", "repeat"
-HEADROOM = 4  # over the largest reading that the host has cleared
-USELESS = 2.0**-3  # a screen that lets this much through is given up
-LARGEST_REPEAT = 2**27  # bytes of a result that may exist twice
+HEADROOM = 4  # chosen: over the largest reading that the host has cleared
+USELESS = 2.0**-3  # chosen: a screen that lets this much through is given up
+LARGEST_REPEAT = 2**27  # chosen: bytes of a result that may exist twice
 
 
 @dataclass

@@ -13,7 +13,7 @@ from ulprit.numerics.bits import same_bytes
 
 Reading: TypeAlias = "float | torch.Tensor"
 
-PIECE = 2**24  # elements; no temporary is larger
+PIECE = 2**24  # chosen: elements; no temporary is larger
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

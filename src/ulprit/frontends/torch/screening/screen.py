@@ -23,9 +23,9 @@ from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import Reading, differs, extremes, fetch, fingerprint, gap
 from ulprit.report.ledger import Method
 
-LARGE_WEIGHT = 2**16  # elements from which a weight is not copied
-LARGEST_WAITING = 2**27  # bytes of a call; a larger one takes far longer than a wait for the device
-MOST_RANGES = 4  # inputs of a call
+LARGE_WEIGHT = 2**16  # chosen: elements from which a weight is not copied
+LARGEST_WAITING = 2**27  # chosen: bytes of a call; a larger one takes far longer than a wait for the device
+MOST_RANGES = 4  # chosen: inputs of a call
 
 
 def first_readings(

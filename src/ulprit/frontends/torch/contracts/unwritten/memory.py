@@ -31,10 +31,10 @@ from ulprit.rules.call import Call, Output
 from ulprit.rules.rule import Property
 from ulprit.session.session import Session
 
-# Tiny, so that a program that was lucky with fresh zero pages stays lucky. bfloat16 holds it exactly.
+# Chosen. Tiny, so that a program that was lucky with fresh zero pages stays lucky. bfloat16 holds it exactly.
 MARKER = -181 * 2.0**-120
 MARKERS = {torch.float64: MARKER, torch.float32: MARKER, torch.bfloat16: MARKER, torch.float16: -3 * 2.0**-24}
-MOST_ELEMENTS = 2**24  # filling a larger allocation would commit memory that the program may never touch
+MOST_ELEMENTS = 2**24  # chosen: filling a larger allocation would commit memory that the program may never touch
 COPIES = frozenset({"copy", "_to_copy", "_copy_from", "_copy_from_and_resize"})
 
 
