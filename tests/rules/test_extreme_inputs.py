@@ -46,9 +46,11 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_nothing_is_accused(program):
+def test_they_are_judged_and_not_accused(program):
     report = checked(program)
-    assert not accusations(report), str(report)
+    assert not accusations(report) and not report.own_failures, str(report)
+    assert {each.kind for each in report.findings} <= {"inconclusive"}, str(report)
+    assert report.coverage.checked > report.coverage.unchecked, str(report)
 
 
 @pytest.mark.parametrize("name", sorted(set(extremes.WITH_A_SCALAR) - {"alpha"}))  # PyTorch's sub negates that wrongly

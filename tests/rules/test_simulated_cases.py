@@ -34,7 +34,8 @@ def test_variation_is_no_bug(case):
 
 
 def test_every_mechanism_and_family_has_a_fault_in_32_and_in_16_bits():
-    families = {module.name for module in pkgutil.iter_modules(rules.__path__)} - {"splits"}
+    shared = {"call", "maps", "parts", "rule", "splits", "traits"}
+    families = {module.name for module in pkgutil.iter_modules(rules.__path__)} - shared
     # The CPU has no 16-bit FFT, and only some processors have a 16-bit RNN kernel.
     lacking = {"fourier"} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {"fourier", "recurrent"}
     for width, expected in ((4, families), (2, families - lacking)):

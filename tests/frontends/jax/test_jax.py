@@ -136,3 +136,14 @@ def test_a_function_that_is_jitted_anew_is_seen_although_it_has_run():
     with ulprit.check(quiet=True) as report:
         jax.jit(square)(x)
     assert report.coverage.checked == 1
+
+
+@pytest.mark.parametrize("name", ["sinh", "cosh", "lgamma", "exp2", "erfc"])
+def test_a_function_that_xla_expands_into_a_formula_is_no_bug(name):
+    x = np.linspace(0.1, 88, 4000, dtype=np.float32)
+    assert checked(getattr(lax, name), x).verdict in ("rounding", "imprecise")
+
+
+def test_one_primitive_is_judged_by_its_rule():
+    report = checked(lambda: [jnp.exp(X), jnp.matmul(X, X), lax.reduce_sum(X, (0,)), lax.max(X + 0j, X.T + 1j)])
+    assert not report.findings and report.coverage.references["rule"] == 3

@@ -13,7 +13,7 @@ from ulprit.numerics.formats import Array
 from ulprit.session.trace.format import Signature
 
 ANCHOR = 2  # chosen: calls in a row that have to match before two traces count as together again
-SMALL_GAP = 64  # chosen: calls within which a match is looked for first
+SMALL_GAP = 64  # chosen: calls of a gap that is searched for further matches, in quadratic time
 
 
 def op_name(signature: Signature) -> str:

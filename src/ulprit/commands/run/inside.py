@@ -81,8 +81,7 @@ def _start(framework: str, instructions: Instructions, session: Callable[[], Ses
     """The check ends before the framework's own exit handlers run."""
     from ulprit.session.guard import contained
 
-    if framework == "torch":
-        import_plugins(instructions.response.plugins, instructions.root)
+    import_plugins(instructions.response.plugins, instructions.root)
     frontend, watching = part_of(framework, "watcher").frontend(), ExitStack()
     _start_the_trace(instructions)
     watching.enter_context(frontend.reporting_to(session()))

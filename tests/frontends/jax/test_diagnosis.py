@@ -1,0 +1,86 @@
+"""Faults that are planted in XLA's lowering, on a simulated plug-in, read like PyTorch's."""
+
+import numpy as np
+import pytest
+from running import report_in, run, write
+
+jax = pytest.importorskip("jax")
+jnp, lax = jax.numpy, jax.lax
+
+from ulprit.frontends.jax.executable import Executable  # noqa: E402
+from ulprit.frontends.jax.values import to_numpy  # noqa: E402
+
+PLUGIN = """
+    import jax.numpy as jnp
+    from jax import lax
+    from jax.interpreters import mlir
+
+    def product(a, b, **_):
+        terms = a[:, :, None] * b
+        return (terms[:, :-1] if a.shape[1] > 40 else terms).sum(1)
+
+    def tanh(x, **_):
+        return (2 * lax.logistic(2 * x) - 1) * (1.01 if x.shape[-1] >= 24 else 1)
+
+    for primitive, faulty in ((lax.dot_general_p, product), (lax.tanh_p, tanh)):
+        mlir.register_lowering(primitive, mlir.lower_fun(faulty, multiple_results=False), platform="cpu")
+"""
+START = (
+    "import jax, jax.numpy as jnp, numpy as np\nx = np.random.default_rng(0).standard_normal((50, 50), np.float32)\n"
+)
+
+
+def diagnosed(folder, line):
+    write(folder, PLUGIN, "card.py")
+    result = run(folder, "--import", "card", write(folder, START + line), diagnose=200)
+    [finding] = report_in(folder)["findings"]
+    assert finding["diagnosis"]["repro"]["reproduces"] and finding["diagnosis"]["picture"], result.stderr
+    assert "REAL VALUES" not in finding["diagnosis"]["repro"]["script"]
+    return finding
+
+
+@pytest.mark.slow
+def test_one_primitive_is_put_to_the_witness(tmp_path):
+    finding = diagnosed(tmp_path, "jnp.matmul(x[:6], x[:, :5])")
+    assert "wrong on small integers" in finding["evidence"][0]
+    assert finding["triggers"] == ["the size of dim 1 of x0 = dim 0 of x1: right up to 40, wrong from 41"]
+    assert finding["diagnosis"]["signature"].startswith("one term missing")
+
+
+@pytest.mark.slow
+def test_a_fault_inside_a_loop_gets_its_threshold(tmp_path):
+    loop = "jax.lax.scan(lambda h, row: (jnp.tanh(h + row), h), x[0], jnp.sin(x[:3]))[0]"
+    finding = diagnosed(tmp_path, f"jax.jit(lambda x: 2 * {loop})(x)")
+    assert [each["op"] for each in finding["graph"]] == ["scan"]
+    assert any(each.endswith("right up to 23, wrong from 24") for each in finding["triggers"])
+
+
+X = np.random.default_rng(0).standard_normal((12, 6), np.float32)
+FUNCTIONS = {
+    "moving": lambda x: jnp.pad(x.T.reshape(-1, 2)[:, 0], 1).at[jnp.array([1, 1])].add(x[0, :2]),
+    "scan": lambda x: lax.scan(lambda state, row: (jnp.tanh(state + row), state), x[0], x, reverse=True)[1],
+    "while": lambda x: lax.while_loop(lambda y: abs(y).max() > 1, lambda y: y * 0.7, x),
+    "cond": lambda x: lax.cond(x.sum() > 0, lambda y: lax.fori_loop(0, 2, lambda _, z: z * z, y), jnp.cos, x),
+    "gradient": jax.grad(lambda x: jax.nn.logsumexp(jnp.sort(x) @ x.T)),
+    "pooling": jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (2, 2), "SAME").sum()),
+    "random": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+    "solve": lambda x: jnp.linalg.cholesky(x.T @ x),
+}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_its_source_computes_what_the_function_does(function):
+    jaxpr = jax.make_jaxpr(function)(X)
+    whole, inputs = Executable("", jaxpr, [X], None), [to_numpy(X, jaxpr.in_avals[0])]
+    listing, given = whole.part(range(len(whole.statements(inputs))), inputs)
+    np.testing.assert_allclose(listing.run(given, "cpu")[-1], function(X), rtol=1e-5, atol=1e-6)
+
+
+def test_its_source_follows_other_sizes_and_dtypes():
+    def function(x):
+        return (x.reshape(-1, 2) * jnp.ones(2)).sum(-1)
+
+    whole = Executable("", jax.make_jaxpr(function)(X), [X], None)
+    listing, _ = whole.part(range(len(whole.statements([X]))), [X])
+    [result] = listing.run([X[:5].astype(np.float64)], "cpu")
+    np.testing.assert_allclose(result, X[:5].astype(np.float64).reshape(-1, 2).sum(-1), rtol=1e-15)
