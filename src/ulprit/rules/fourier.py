@@ -16,7 +16,7 @@ from ulprit.rules.linalg.bounds import chain_error, roundoff, underflow_level
 from ulprit.rules.linalg.matrices import norm, peak
 from ulprit.rules.rule import Expected, Outputs, Property, rule
 
-# Libraries have butterflies for primes up to the first. Up to the second they may add the terms one by one.
+# chosen: libraries are taken to have butterflies for primes up to the first, and to add term by term up to the second.
 SMALL_RADIX, LARGEST_RADIX = 7, 150
 STEPS_PER_PASS = COMPLEX_PRODUCT_STEPS + 1  # a product with a rounded twiddle factor
 
@@ -60,6 +60,7 @@ def _expectations(
     spoiled = ~(largest < current.storage.largest / 2)
     if current.overflows:
         spoiled |= largest / scale * 4 * count > current.storage.largest
+    # chosen: a norm averages over elements, so it gets half of one element's scatter and a quarter of its drift.
     error = (2 * math.sqrt(steps) + steps / 8) * roundoff() + current.storage.u
     distance = norm(y - true, axes)
     expectations: list[Expected] = [

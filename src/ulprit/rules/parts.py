@@ -16,8 +16,8 @@ from ulprit.rules.call import Call, Output, Unread, arrays_in, is_array
 
 Cuts: TypeAlias = "Mapping[str, slice]"
 
-GRAIN = 2**17  # elements of a part's arrays together; its temporaries then stay in the processor's cache
-WIDE_BYTES = 7 * 8  # for each element: its value, radius and error in float64, and temporaries
+GRAIN = 2**17  # chosen: elements of a part's arrays together, so that its temporaries stay in the processor's cache
+WIDE_BYTES = 7 * 8  # chosen: for each element, its value, radius and error in float64, and four temporaries
 
 
 @dataclass(frozen=True)
@@ -154,11 +154,13 @@ class Division:
     def work(self) -> int:
         """Roughly the time of judging it all, in units of an elementwise op's time for one element."""
         products = _elements(self._outputs, {}) * self.split.terms
+        # chosen: BLAS is taken to do about 128 products in that time.
         return _elements(self._cut_arrays or self._arrays, {}) + products // 128
 
     def bytes_for(self, lengths: Mapping[str, int]) -> int:
         """Of a part. A product only widens and squares its factors."""
         outputs, everything = _elements(self._outputs, lengths), _elements(self._arrays, lengths)
+        # chosen: 12 bytes for each element of a factor, one and a half float64 copies.
         return WIDE_BYTES * outputs + (everything - outputs) * (12 if self.split.terms > 1 else WIDE_BYTES)
 
     def lengths(self, grain: int, region: Cuts) -> dict[str, int]:
@@ -167,8 +169,9 @@ class Division:
         while (elements := _elements(self._cut_arrays, lengths)) > grain:
             halved = [{**lengths, label: -(-length // 2)} for label, length in lengths.items() if length > 1]
             savings = [elements - _elements(self._cut_arrays, each) for each in halved]
-            if max(savings, default=0) < elements / 16:
+            if max(savings, default=0) < elements / 16:  # chosen: a smaller saving is not worth twice the parts
                 break
+            # chosen: 0.6 favours outer axes, whose parts are contiguous.
             lengths = next(each for each, saving in zip(halved, savings, strict=True) if saving >= 0.6 * max(savings))
         return lengths
 

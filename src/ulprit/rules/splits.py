@@ -19,9 +19,10 @@ from ulprit.rules.rule import RULES
 Splitter: TypeAlias = Callable[[Call], Sequence[Split]]
 
 SPLITS: dict[str, Splitter] = {}
-TILE = 512  # rows and columns of a product's part, so that widening its factors costs little beside multiplying them
-LARGEST_TILE = 9 * 2**20
-RANDOM_GRAIN = 2**22  # more draws than a test of their distribution reads
+# chosen: every grain and count of terms in this file trades a part's memory against the overhead of more parts.
+TILE = 512  # chosen: rows and columns of a product's part, so that widening its factors costs little beside the product
+LARGEST_TILE = 9 * 2**20  # chosen: elements; caps the memory of a part with very long sums
+RANDOM_GRAIN = 2**22  # chosen: more draws than a test of their distribution reads
 
 
 def splits(ops: str) -> Callable[[Splitter], Splitter]:

@@ -20,8 +20,9 @@ from ulprit.numerics.sums import BAND_WIDTH, accumulation_error
 from ulprit.rules.attention.weights import CUBIC_EXP_ERROR, EXP_ULPS, Kernel, WeightedSum, Weights, current_kernel
 from ulprit.verdicts import Kind
 
-FEWEST_ROWS = 64  # of a block, so that its matrix products stay efficient
-LINEAR_SCATTER = 1 / BAND_WIDTH  # beyond this the exponential is not linear over the band, and errors count as drift
+FEWEST_ROWS = 64  # chosen: rows of a block, so that its matrix products stay efficient
+# chosen: beyond this the exponential is far from linear over the band, and errors count as drift.
+LINEAR_SCATTER = 1 / BAND_WIDTH
 LOST_SUM = (
     "a row that gets a gradient has only scores far below zero, as where a mask of −1e9 hides every key. Its saved "
     "log-sum-exp cannot hold the weights' sum, so the gradients may be many times too large. Compare the math backend"
@@ -161,6 +162,7 @@ class Attention:
                 scatters[place] = weights.scatter.sum(-1, keepdims=True)
                 level_scatters[place] = (weights.value * np.sqrt(scores.scatter)).sum(-1, keepdims=True)
             if kernel.is_witness:
+                # chosen: 14 decimals drop the reference's own float64 error.
                 inexact[place] = ~BFLOAT16.holds(np.round(weights.value, 14)).all(-1, keepdims=True)
             output.add(place, weights, block.shared(self.v), seen)
 
@@ -178,6 +180,7 @@ class Attention:
         radius = (weighted.radius + relative * weighted.magnitude) / (1 - np.minimum(divisor_error, 1))
         result = Ball(weighted.value).widened(radius).unbounded(np.isinf(weighted.radius) | undecided)
         level_error = -np.log1p(-np.minimum(divisor_error, 1)) + BAND_WIDTH * level_scatters
+        # The logarithm has 4 ULP in Metal.
         level = Ball(levels).widened(level_error + kernel.wide.ulps(4) * (np.abs(levels) + 2 * math.log(max(keys, 1))))
         return Forward(
             result.reshape((batches, heads, queries, self.v.shape[3])),
@@ -256,6 +259,7 @@ def _log_sum_exp(scores: Array) -> Array:
 def _natural(saved: Array, true: Array) -> Array:
     """Some ROCm kernels save their log-sum-exps in base 2."""
     converted = saved * math.log(2)
+    # chosen: 2⁻⁶ covers a few roundings to bfloat16, and is far below the 44% between the bases.
     return converted if np.all(np.abs(converted - true) <= 2.0**-6 * np.abs(true), where=np.isfinite(true)) else saved
 
 
@@ -269,7 +273,7 @@ def _exponentiated(kernel: Kernel, scores: Weights, level: Array) -> Weights:
     shifted = scores.value - level
     value, step = np.exp(shifted), kernel.wide.step
     doubt = scores.drift + (kernel.wide.ulps(EXP_ULPS) + 2 * step * np.abs(level))
-    doubt -= 2 * step * np.clip(shifted, -1e3, 0)
+    doubt -= 2 * step * np.clip(shifted, -1e3, 0)  # chosen: the weight is 0 by then, and −∞ must not enter the product
     drift = np.where(doubt < 1, value * doubt * (1 + doubt), np.exp(shifted + doubt))
     drift[np.isinf(scores.drift)] = np.inf
     return Weights(value, drift, None if scores.scatter is None else scores.scatter * np.square(value))
@@ -278,6 +282,7 @@ def _exponentiated(kernel: Kernel, scores: Weights, level: Array) -> Weights:
 def _score_gradients(kernel: Kernel, p: Weights, products: Weights, mean: Ball) -> Weights:
     centred = products.value - mean.value
     value, size = p.value * centred, np.abs(centred)
+    # Three roundings: the difference, its product with the weight, and the scale.
     drift = p.drift * size + (p.value + p.drift) * (products.drift + mean.radius) + 3 * kernel.wide.step * np.abs(value)
     drift += np.minimum(p.value, kernel.smallest_weight) * size
     if kernel.assumed.overflows:

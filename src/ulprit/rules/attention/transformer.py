@@ -20,7 +20,7 @@ from ulprit.rules.recurrent.jitter import Run, estimate
 from ulprit.rules.rule import rule
 
 PADDING_MASK = 1  # the mask type whose rows belong to the sequences of the batch
-BLOCK_ELEMENTS = 2**20
+BLOCK_ELEMENTS = 2**20  # chosen: scores or hidden values at a time; trades memory against Python's overhead
 
 
 @rule("_transform_bias_rescale_qkv")
@@ -45,6 +45,7 @@ def _attend(run: Run, inputs: Sequence[Array], heads: int, weights: Sequence[Arr
     )
     scores = run.stored(run.product(run.stored(q / math.sqrt(q.shape[-1])), k.swapaxes(-1, -2))) + bias
     p = np.exp(scores - scores.max(-1, keepdims=True))
+    # chosen: half of the bound, as the size of a usual error.
     p = run.disturbed(p, lambda: run.wide.ulps(EXP_ULPS) / 2 * p)
     p = run.stored(p / run.total(p))
     mixed = run.stored(run.product(p, v)).swapaxes(1, 2).reshape(inputs[0].shape)
@@ -62,6 +63,7 @@ def _normalised(run: Run, x: Array, weight: Array, bias: Array, eps: float) -> A
 
 def _gelu(run: Run, x: Array, is_approximate: bool) -> Array:
     gate = special.ndtr(x)
+    # The tanh form in PyTorch's documentation of GELU.
     approximate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 if is_approximate else gate
     return run.stored(x * run.activated(run.disturbed(gate, lambda: np.abs(approximate - gate))))
 

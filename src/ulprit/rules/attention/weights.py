@@ -22,12 +22,13 @@ from ulprit.verdicts import Cause
 
 Index: TypeAlias = "tuple[Array | slice, ...] | slice"
 
-EXP_ULPS = 20  # the vectorised exponential of PyTorch's CPU kernels; GPUs' exp2 has 2
-# Kernels for 16-bit data may use a cubic polynomial, whose error of 1.1e-4 is lost in the cast that follows.
+EXP_ULPS = 20  # exp_u20, the vectorised exponential of PyTorch's CPU kernels; CUDA's exp2 has 2
+# Kernels for 16-bit data may use a cubic polynomial (PyTorch's fexp_u20). This is its error of 1.1e-4, rounded up.
 CUBIC_EXP_ERROR = 2.0**-13
-# A witness's mismatch is taken as proof. With random signs, Hoeffding's inequality leaves 2·exp(−18) at this width.
+# chosen: a witness's mismatch is taken as proof, and with random signs Hoeffding's inequality leaves 2·exp(−18) here.
 WITNESS_WIDTH = 6
-SMALLEST_TILE = 32  # rows that a backward kernel handles between two additions into its output
+# chosen: the fewest rows that a backward kernel is taken to handle between additions into its output.
+SMALLEST_TILE = 32
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,7 @@ class WeightedSum:
             roundings = groups * math.ceil(terms / SMALLEST_TILE)
             roundings = roundings if kernel.is_witness else min(roundings, FEW_TERMS)
             running_sums = np.minimum(usual_size + np.abs(value), sizes)
+            # chosen: 2√r takes the r roundings as independent.
             radius += min(roundings, 2 * math.sqrt(roundings)) * kernel.assumed.storage.u * running_sums
         undefined = merged(self._undefined) > 0
         result = Ball(np.where(undefined, np.nan, value)).widened(radius + 2 * kernel.wide.step * np.abs(value))

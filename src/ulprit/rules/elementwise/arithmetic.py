@@ -113,6 +113,7 @@ def scale_by_power_of_two(x: Ball, exponent: Ball) -> Ball:
     x = floating(x)
     if x.is_complex or exponent.is_complex:
         return x * power(2 + 0j, exponent)
+    # chosen: 4096 is more than the whole span of float64's exponents.
     whole = np.clip(np.nan_to_num(np.trunc(exponent.value)), -4096, 4096).astype(np.int64)
     if exponent.is_integer:
         return rounded(np.ldexp(x.value, whole), np.ldexp(x.radius, whole), [])

@@ -29,6 +29,7 @@ binary(functions.atan2, "atan2")
 binary(functions.hypot, "hypot")
 
 
+# A fast tan is sin/cos, each off by ε = 2⁻¹¹ (WGSL), which gives ε·(1 + |y|)/|cos x| ≤ ε·(1 + |y|)².
 _tan = Function(np.tan, 6, MP.tan, fast=lambda x, y: 2.0**-11 * (1 + np.abs(y)) ** 2)
 
 
@@ -70,6 +71,7 @@ def _log_add_exp(x: Ball, y: Ball, exponential: Function, log_of_base: float) ->
     if result.is_complex:
         return functions.unbounded_at_complex_infinity(result, x, y)
     # The smaller term vanishes, however far the difference is beyond the format's range.
+    # chosen: 2⁻²⁰⁰⁰ is zero even in float64.
     vanishes = (low.value - high.value < -2000) | (np.isinf(high.value) & (high.value == low.value))
     return where(vanishes, high, result)
 

@@ -13,18 +13,19 @@ from ulprit.numerics.formats import Array, widen
 from ulprit.numerics.functions import MP, Function, erf, exp, tanh, unbounded_at_complex_infinity
 from ulprit.rules.elementwise.answers import beyond
 
-GELU_CUBIC = 0.044715
+GELU_CUBIC = 0.044715  # from PyTorch's documentation of GELU's tanh form
 
 
 def _fast_relative(x: Array, y: Array) -> Array:
     """A fast exp's relative error reaches the result in full only where exp(x) is small."""
+    # Metal and WGSL allow a fast exp 3 + 2|x| ULP.
     return np.asarray((3 + 2 * np.abs(x)) * 2.0**-23 * np.minimum(np.abs(y), np.exp(-np.abs(x))))
 
 
 def _expit(x: Array) -> Array:
     """SciPy's gives zero where the true value is subnormal."""
     value = np.asarray(special.expit(x))
-    return np.where(x < -700, np.exp(x), value) if np.any(x < -700) else value
+    return np.where(x < -700, np.exp(x), value) if np.any(x < -700) else value  # chosen: just before exp(−x) overflows
 
 
 # exp (4 ULP), an addition (1) and a division (2.5).
@@ -62,10 +63,12 @@ def softplus(x: Operand) -> Ball:
 
 def _pow_terms(x: Array, y: Array, value: Array) -> Radius:
     """A complex power is exp(y·log x), so the absolute error of that product is a relative one of the result."""
+    # A quarter of pow's 16 ULP is the logarithm's 4.
     return np.abs(y) * (1 + np.abs(np.log(x + 0j))) * np.abs(value) / 4 if np.iscomplexobj(value) else 0.0
 
 
 def _fast_pow(x: Array, y: Array, value: Array) -> Array:
+    # chosen: covers exp2(y·log2 x), where the fast log2 is off by 2⁻²¹ (WGSL) or by a few ULP.
     return np.asarray((np.abs(y) * (1 + 2 * np.abs(np.log2(np.abs(x))))) * 2.0**-21 * np.abs(value))
 
 
@@ -94,7 +97,7 @@ def power(base: Operand, exponent: Operand) -> Ball:
     return result
 
 
-_normal_cdf = Function(special.ndtr, 1, MP.ncdf)
+_normal_cdf = Function(special.ndtr, 1, MP.ncdf)  # chosen: 1 ULP for the sum; erf's error is added below
 
 
 def normal_cdf(x: Operand) -> Ball:
@@ -117,6 +120,6 @@ def gelu(argument: Operand, approximate: str = "none") -> Ball:
     return (x * gate).unbounded(np.isneginf(x.value) | beyond(x.value, lambda top: top / 2))
 
 
-def saturated(x: Ball, limit: float = 40.0) -> Ball:
+def saturated(x: Ball, limit: float = 40.0) -> Ball:  # chosen: the tanh form saturates well before 40
     """x, cut off where a gate is 0 or 1 to every digit of float64, so that its powers cannot overflow."""
     return Ball(np.clip(x.value, -limit, limit), x.radius)

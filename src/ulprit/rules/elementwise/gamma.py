@@ -27,7 +27,7 @@ def _log_gamma(x: Array) -> Array:
 def _log_gamma_terms(x: Array, y: Array) -> Array:
     """The zeros at 1 and 2, and for negative x the reflection log π − log|sin πx| − lgamma(1 − x)."""
     reflected = np.abs(special.gammaln(1 - np.minimum(x, 0)))
-    return np.asarray(1 + 2 * reflected)
+    return np.asarray(1 + 2 * reflected)  # chosen: twice lgamma(1 − x), to cover the reflection's other terms
 
 
 log_gamma = Function(_log_gamma, 6, lambda x: MP.log(abs(MP.gamma(x))), terms=_log_gamma_terms)  # CUDA's figure
@@ -51,7 +51,7 @@ def _digamma_terms(x: Array, y: Array) -> Array:
     """The recurrence subtracts from ψ(10) or so. For negative x, the reflection takes tan of a rounded π·frac(x)."""
     slope = (np.pi / np.sin(np.pi * (x - np.rint(x)))) ** 2
     reflection = np.where(x < 0, np.minimum(-x, 1) * slope / SPECIAL_ULPS, 0.0)
-    return np.asarray(np.log(np.abs(x) + 10) / 2 + reflection)
+    return np.asarray(np.log(np.abs(x) + 10) / 2 + reflection)  # chosen: half of ψ's size there, so 8 ULP of it
 
 
 digamma = Function(_digamma, SPECIAL_ULPS, MP.digamma, terms=_digamma_terms)
@@ -68,6 +68,7 @@ def _series_parts(s: Array, q: Array) -> tuple[Array, Array]:
 
 def _hurwitz(s: Array, q: Array) -> Array:
     """Where the second term is below the first one's last bit, SciPy may return NaN, and the first is the sum."""
+    # chosen: e⁻⁵⁰ is far below float64's u.
     first_term_only = (q > 0) & (s > 1) & (s * np.log1p(1 / q) > 50 + np.log1p(q))
     return np.where(first_term_only, np.power(q, -s), special.zeta(s, q))
 
@@ -92,6 +93,7 @@ def zeta(s: Ball, q: Ball) -> Ball:
     """The documentation defines it for finite arguments. For large q the sum is about q times its first term."""
     result = _hurwitz_zeta(s, q)
     if shortcut("the terms of the series underflow, although their sum does not"):
+        # chosen: about q terms count, and 10 more cover a small q.
         result = result.widened(np.minimum(result.magnitude, (q.magnitude + 10) * arithmetic().underflow))
     return result.unbounded(np.isinf(s.value) | np.isinf(q.value))
 
@@ -108,6 +110,7 @@ def polygamma(first: Array | int, second: Array | int) -> Ball:
     if n == 0:
         return digamma(x)
     factorial = Ball(np.asarray((-1) ** (n + 1) * special.gamma(n + 1)))
+    # exp's 4 ULP (Metal), and lgamma's 6 (CUDA) as an absolute error of the exponent.
     factorial = factorial.widened(factorial.magnitude * arithmetic().ulps(4 + 6 * math.lgamma(n + 1)))
     series = zeta(floating(n + 1), x)
     if n == 1:
@@ -127,11 +130,11 @@ def _incomplete_terms(a: Array, x: Array, y: Array) -> Array:
     lower = special.gammainc(a, x)
     smaller = np.where((x <= 1) & (y == lower), lower, np.minimum(lower, special.gammaincc(a, x)))
     exponent = np.abs(a * np.log(x)) + x + np.abs(special.gammaln(a))
-    return np.where(smaller > 0, smaller * exponent / 2, 0.0)
+    return np.where(smaller > 0, smaller * exponent / 2, 0.0)  # chosen: half, which gives the exponent's terms 8 ULP
 
 
 def _precise_incomplete(a: Any, start: Any, end: Any) -> Any:
-    if not all(1e-6 < each < 1e4 for each in (a, start or end)):
+    if not all(1e-6 < each < 1e4 for each in (a, start or end)):  # chosen: trades confirmed elements for time
         raise ValueError("mpmath takes too long")
     return MP.gammainc(a, start, end, regularized=True)
 

@@ -13,10 +13,10 @@ from ulprit.numerics.formats import Array, widen
 from ulprit.numerics.functions import library_error
 from ulprit.rules.elementwise.answers import pointwise, stepped
 
-HIGHEST_DEGREE = 2000  # each degree is one pass over the elements
-KEPT_VALUES = 2**22
-STEP_ULPS = 5  # two products, a difference and a division
-ANGLE_ULPS = 8  # acos (4), its product with the degree, and the sine or cosine of that
+HIGHEST_DEGREE = 2000  # chosen: trades coverage for time, since each degree is one pass over the elements
+KEPT_VALUES = 2**22  # chosen: the recurrence's values that are held at once, 32 MiB of float64
+STEP_ULPS = 5  # chosen: covers two products and a difference (0.5 each) and a division (2.5)
+ANGLE_ULPS = 8  # chosen: for acos (4), its product with the degree, and the sine or cosine of that
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ulprit.numerics.formats import Array
 from ulprit.numerics.functions import MP, Function
 from ulprit.rules.elementwise.answers import unary
 
-SPECIAL_ULPS = 16
+SPECIAL_ULPS = 16  # chosen: OpenCL's figure for erf, lent to functions that have none
 
 
 def _rounded_square(tail: int) -> Callable[[Array, Array], Array]:
@@ -40,7 +40,7 @@ def _log_normal_cdf(x: Any) -> Any:
     return MP.log1p(-MP.ncdf(-x)) if x > 0 else MP.log(MP.ncdf(x))
 
 
-unary(Function(special.erfinv, 5, MP.erfinv, (-1.0, 1.0)), "erfinv")
+unary(Function(special.erfinv, 5, MP.erfinv, (-1.0, 1.0)), "erfinv")  # CUDA's figure for float64
 unary(Function(special.ndtri, SPECIAL_ULPS, _inverse_normal, (0.0, 1.0)), "special_ndtri")
 unary(Function(special.log_ndtr, SPECIAL_ULPS, _log_normal_cdf, terms=_rounded_square(1)), "special_log_ndtr")
 unary(
@@ -62,7 +62,7 @@ def _unscaled(scaled: Callable[[Array], Array]) -> Callable[[Array], Array]:
 def _series(result: Ball) -> Ball:
     current = arithmetic()
     if current.is_narrow and shortcut("its series is summed in 16 bits"):
-        return result.widened(2 * SPECIAL_ULPS * current.steps.u * result.magnitude)
+        return result.widened(2 * SPECIAL_ULPS * current.steps.u * result.magnitude)  # chosen: the same ULP, of 16 bits
     return result
 
 
@@ -84,7 +84,7 @@ def _wave(x: Array, y: Array) -> Array:
     The phase x − π/4 is rounded at the size of x, which adds up to |x| ULP of the amplitude.
     """
     size = np.abs(x)
-    return np.where(size > 0.5, np.sqrt(2 / np.pi / size) * (1 + size / SPECIAL_ULPS), 0.0)
+    return np.where(size > 0.5, np.sqrt(2 / np.pi / size) * (1 + size / SPECIAL_ULPS), 0.0)  # chosen: from 1/2
 
 
 def _oscillating(order: int) -> None:
@@ -110,6 +110,7 @@ def _airy(x: Array) -> Array:
     """SciPy gives NaN far out, where the leading asymptotic term is as good as the rounded phase allows."""
     size = np.abs(x)
     far_left = np.sin(2 / 3 * np.minimum(size, 1e100) ** 1.5 + np.pi / 4) / np.sqrt(np.pi * np.sqrt(size))
+    # chosen: SciPy still answers at −1e5, and at 200 Ai is zero in float64.
     return np.where(x < -1e5, far_left, np.where(x > 200, 0.0, special.airy(np.clip(x, -1e5, 200))[0]))
 
 
@@ -120,8 +121,9 @@ def _airy_terms(x: Array, y: Array) -> Array:
     """
     size = np.abs(x)
     amplitude = np.where(x < 0, 1 / np.sqrt(np.pi * np.sqrt(np.maximum(size, 1))), np.abs(y))
+    # chosen: a quarter of Bi, which gives the series 4 ULP.
     series = np.where(size < 2.1, special.airy(np.minimum(size, 2.1))[2] / 4, 0.0)
-    return np.asarray(amplitude * (1 + 3 * size**1.5 / SPECIAL_ULPS) + series)
+    return np.asarray(amplitude * (1 + 3 * size**1.5 / SPECIAL_ULPS) + series)  # chosen: 3 covers the roundings of ζ
 
 
 unary(_with_limit(Function(_airy, SPECIAL_ULPS, MP.airyai, terms=_airy_terms)), "special_airy_ai")

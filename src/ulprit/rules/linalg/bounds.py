@@ -11,13 +11,13 @@ from ulprit.numerics.formats import FLOAT32, FLOAT64, Array
 from ulprit.numerics.sums import BAND_WIDTH
 from ulprit.rules.linalg.matrices import divisor, peak, singular_values
 
-# Besides its sum, an element goes through a division or a square root, of up to 3 ULP.
+# Besides its sum, an element goes through a division or a square root, of up to 3 ULP (OpenCL), which is 6u.
 LAST_STEP = 6
-# Iterations stop once what is left is below this many u of the norm (the tolerance of LAPACK's bdsqr).
+# Iterations stop once what is left is below this many u of the norm (the largest tolerance of LAPACK's bdsqr).
 DEFLATION = 100
-# Jacobi methods, which GPUs use, rotate every column against every other in each of about this many sweeps.
+# chosen: to cover GPUs' Jacobi methods, which rotate every column against every other in each sweep.
 JACOBI_SWEEPS = 10
-QR_SWEEPS = 2  # the shifted QR iteration takes about this many for each value
+QR_SWEEPS = 2  # chosen: about as many as the shifted QR iteration takes for each value
 
 
 def roundoff(is_complex: bool = False) -> float:
@@ -60,7 +60,7 @@ def chain_error(steps: int, is_complex: bool) -> float:
 
 def reflection_error(a: Array) -> float:
     """The error of Householder QR, relative to each column's norm: min(m, n) reflections, each a sum of m terms."""
-    return 2 * chain_error(a.shape[-2] + min(a.shape[-2:]), np.iscomplexobj(a))
+    return 2 * chain_error(a.shape[-2] + min(a.shape[-2:]), np.iscomplexobj(a))  # chosen: twice, as H = I − 2·v·vᵀ
 
 
 def iteration_error(a: Array, sweeps: int = JACOBI_SWEEPS) -> float:

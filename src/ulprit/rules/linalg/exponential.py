@@ -17,11 +17,11 @@ from ulprit.rules.linalg.matrices import peak
 from ulprit.rules.rule import Expected, Outputs, rule
 from ulprit.verdicts import Cause
 
-# Kernels halve A until its 1-norm is between these two, and then evaluate a polynomial or a Padé quotient.
+# chosen: the range of 1-norms to which kernels halve A for a polynomial or a Padé quotient. PyTorch goes up to 3.01.
 SMALLEST_SCALED_NORM, LARGEST_SCALED_NORM = 0.5, 3.1
-# An economised polynomial of degree 18 takes five products and about this many scaled additions.
+# chosen: to cover the scaled additions of an economised polynomial of degree 18, which takes five products.
 POLYNOMIAL_STEPS = 25
-DRAWS = 4
+DRAWS = 4  # chosen: sign patterns of the errors; more would find a worse one, at two products a squaring each
 NO_DIGIT = "the exponential is so ill-conditioned here that rounding may leave no digit"
 
 
@@ -44,6 +44,7 @@ def _scaled_and_squared(a: Array) -> tuple[Array, Array, Array]:
     errors, largest = np.zeros((DRAWS, *a.shape), a.dtype), peak(x)
     for level in range(int(most.max()), -1, -1):
         squared = level < most
+        # chosen: half of the band, since the errors of many products and levels are combined.
         fresh = np.where(squared, scatter(n, is_complex) / 2 * spread(x, x), 0.0)
         fresh += np.where(level == fewest, scatter(n + POLYNOMIAL_STEPS, is_complex) * terms, 0.0)
         errors = np.where(squared, x @ errors + errors @ x, errors) + fresh * signs.choice([-1, 1], errors.shape)

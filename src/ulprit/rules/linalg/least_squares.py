@@ -20,12 +20,12 @@ from ulprit.rules.linalg.matrices import MATRIX, adjoint, divisor, is_finite, mi
 from ulprit.rules.linalg.spectra import perturbation
 from ulprit.rules.rule import Outputs, Property, rule
 
-# Pivoted QR only estimates singular values, usually within this factor times √n.
+# chosen: pivoted QR only estimates singular values, and is taken to be within this factor times √n.
 RANK_ESTIMATE = 10
 
 
 def _default_tolerance(a: Array) -> float:
-    return 2 * arithmetic().storage.u * int(max(a.shape[-2:]))
+    return 2 * arithmetic().storage.u * int(max(a.shape[-2:]))  # PyTorch's documented default, eps·max(m, n)
 
 
 def _sensitivities(values: Array, kept: Array, change: Array) -> Array:
@@ -116,6 +116,7 @@ def lstsq(a: Array, b: Array, rcond: float | None, *, driver: str | None, got: O
     audit.add(small_columns("a residual orthogonal to A's range", within_range, 1.0))
     if rows < columns or not kept.all():
         beside = x - adjoint(vh) @ np.where(kept[..., None], vh @ x, 0.0)
+        # chosen: twice the first-order turn of the null space, as a margin.
         audit.add(small_columns("having the least norm", beside, 2 * (delta * peak(gains) + error) * size))
     if squares.size:
         squares = shaped("the residuals", squares, *audit.batch, b.shape[-1])[..., None, :]

@@ -11,7 +11,7 @@ from ulprit.rules.linalg.bounds import reflection_error, underflow_level
 from ulprit.rules.linalg.matrices import adjoint, diagonal, divisor, norm, peak, triangle
 from ulprit.rules.rule import Outputs, Property, rule
 
-REFLECTORS_AT_ONCE = 32
+REFLECTORS_AT_ONCE = 32  # chosen: for the reference's speed only; larger blocks cost more to form
 
 
 def _reproduces(product: Array, a: Array) -> Test:
@@ -28,7 +28,7 @@ def qr(a: Array, mode: str, *, got: Outputs) -> list[Property]:
     if mode == "r":
         scale = divisor(norm(a) + underflow_level())
         a, r = a / scale, r / scale
-        audit.add(Test("Rᴴ·R = Aᴴ·A", adjoint(r) @ r, adjoint(a) @ a, 2 * error))
+        audit.add(Test("Rᴴ·R = Aᴴ·A", adjoint(r) @ r, adjoint(a) @ a, 2 * error))  # each factor errs
     else:
         q = shaped("Q", got[0], *batch, rows, inner)
         audit.add(is_orthonormal("columns of Q", q, error), _reproduces(q @ r, a))
@@ -62,7 +62,7 @@ def geqrf(a: Array, *, got: Outputs) -> list[Property]:
     (a,), count = audit.inputs, min(a.shape[-2:])
     packed, tau = shaped("a", got[0], *a.shape), shaped("tau", got[1], *audit.batch, count)[..., None, :]
     vectors = _reflectors(packed, count)
-    audit.add(Test("unitary reflectors", _stretch(vectors, tau), 1.0, 2 * reflection_error(a)))
+    audit.add(Test("unitary reflectors", _stretch(vectors, tau), 1.0, 2 * reflection_error(a)))  # ‖v‖ is squared
     audit.add(_reproduces(_reflected(vectors, tau, np.triu(packed)), a))
     return audit.properties()
 
@@ -74,7 +74,7 @@ def _audit_reflection(audit: Audit, c: Array, result: Array, conjugate: bool) ->
     size = np.prod(np.maximum(_stretch(vectors, tau), 1), -1, keepdims=True) * (norm(c) + underflow_level())
     allowance = reflection_error(vectors) * size
     says_little = (peak(allowance) > peak(norm(expected)) + peak(norm(c))) & c.any((-2, -1), keepdims=True)
-    hopeless = says_little | ~(peak(size) < arithmetic().storage.largest / 4)
+    hopeless = says_little | ~(peak(size) < arithmetic().storage.largest / 4)  # chosen: room for c − 2·v·vᴴ·c
     audit.excuse(hopeless[..., 0, 0], "its reflectors are too far from unitary for a useful bound")
     audit.add(small_columns("being the product of the reflectors", result - expected, allowance))
     return audit.properties()

@@ -16,7 +16,7 @@ from ulprit.rules.linalg.audit import Test
 from ulprit.rules.linalg.bounds import chain_error, drift, scatter, spread
 from ulprit.rules.linalg.matrices import MATRIX, diagonal, divisor, each_matrix, identity_like, is_finite, norm, peak
 
-INVERTED_BLOCK = 128  # the largest diagonal block that GPU libraries invert
+INVERTED_BLOCK = 128  # chosen: to cover the largest diagonal block that GPU libraries invert
 
 
 def multiplied(factors: Sequence[Array], x: Array) -> tuple[Array, Array]:
@@ -106,4 +106,5 @@ def _operand_error(a: Array, residual: Array, x: Array) -> float:
     if (current.storage, current.steps) != (FLOAT32, FLOAT16) or not np.all(is_finite(a) & is_finite(residual)):
         return 0.0
     error = np.abs(np.linalg.pinv(a) @ residual) / divisor(norm(x))
+    # chosen: the upper quartile stands for the bulk, which a few wrong elements cannot move.
     return BAND_WIDTH * TF32.u if error.max() <= EVEN_SPREAD * np.quantile(error, 0.75) else 0.0

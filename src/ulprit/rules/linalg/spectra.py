@@ -22,7 +22,7 @@ from ulprit.rules.linalg.matrices import (
 )
 from ulprit.rules.rule import Outputs, Property, rule
 
-PROBED_EIGENVALUES = 8  # each probe is an SVD
+PROBED_EIGENVALUES = 8  # chosen: trades detection for time, since each probe is an SVD
 
 
 def perturbation(a: Array, spectrum: Array) -> Array:
@@ -92,6 +92,7 @@ def _eigenvalue_misfits(a: Array, scales: Array, changes: Array, values: Array) 
     crowded = touching.sum(1) > 1
     radii = np.where(crowded, 2 * touching.sum(1) * np.max(touching * radii, 1), radii)
     distances = np.abs(values[:, None] - true)
+    # Capped distances add up to 2n² at most, so one pair beyond its radius costs more than all of them.
     _, partners = linear_sum_assignment(np.minimum(distances, 2 * len(a)) + 4 * len(a) ** 2 * (distances > radii))
     distances = distances[np.arange(len(a)), partners]
     misfits, doubtful = distances / radii[partners], crowded[partners] * distances

@@ -26,7 +26,7 @@ def _definiteness(a: Array, order: int) -> float:
         return -np.inf
     values = np.linalg.eigvalsh(minor)
     error = chain_error(order, np.iscomplexobj(a)) * (values[-1] + underflow_level() / scale.min() ** 2)
-    return float(values[0] / (2 * error))
+    return float(values[0] / (2 * error))  # chosen: twice the error, as a margin
 
 
 def _fails_where_it_may(a: Array, info: Array) -> Test:
@@ -70,6 +70,7 @@ def cholesky_inverse(factor: Array, upper: bool) -> list[Expected]:
     value, condition = adjoint(inverse) @ inverse, spread(lower, inverse)
     size = spread(spread(adjoint(inverse), inverse) + np.abs(value), condition)
     rows = peak(lower, -1)
+    # chosen: below 1/2, higher orders at most double the first.
     is_sound = peak(condition / rows * transposed(rows)) * error < 0.5
     audit.excuse(~(is_sound & (peak(size) < arithmetic().storage.largest))[..., 0, 0])
     return [audit.output(Ball(value, error * (size + transposed(size)))), *audit.properties()]

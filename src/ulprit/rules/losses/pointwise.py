@@ -18,7 +18,7 @@ from ulprit.verdicts import Cause
 
 DIFFERENCES = Witness(factors=(0,), zeros=(1,))
 LOWEST_LOGARITHM = -100.0  # documented for binary cross entropy
-LOWEST_DENOMINATOR = 1e-12  # of its derivative, on every device
+LOWEST_DENOMINATOR = 1e-12  # what PyTorch's kernels use in its derivative, on every device
 UNWEIGHTED = np.ones(())
 
 

@@ -21,7 +21,7 @@ from ulprit.rules.rule import Property
 
 Updated: TypeAlias = "Ball | Array | tuple[Array, Property]"
 
-LARGE_TABLE = 2**16  # elements
+LARGE_TABLE = 2**16  # chosen: elements; a smaller table is cheap to widen whole
 
 
 @dataclass(frozen=True)

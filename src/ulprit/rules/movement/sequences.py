@@ -18,7 +18,7 @@ from ulprit.rules.reductions.norms import POW_ULPS
 from ulprit.rules.rule import Outputs, rule
 from ulprit.verdicts import Kind
 
-_bessel_i0 = Function(special.i0, 16)  # an exponential times a series; CUDA documents 6
+_bessel_i0 = Function(special.i0, 16)  # chosen: covers an exponential times a series; CUDA documents 6
 
 
 def _progression(start: float, step: float, count: int, got: Array) -> Ball | Array:

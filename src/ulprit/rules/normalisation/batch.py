@@ -29,7 +29,7 @@ from ulprit.rules.reductions.moments import Moments, moments
 from ulprit.rules.rule import Expected, Outputs, Witness, rule
 
 ACROSS = (0, 2)
-SAMPLED_CHANNELS = 4
+SAMPLED_CHANNELS = 4  # chosen: enough to tell a saved variance from its inverse root, without a pass over all of x
 
 
 def _planes(x: Array) -> Array:
@@ -62,6 +62,7 @@ def _is_variance(spread: Array, variance: Array, rstd: Array) -> bool:
     if spread.size != variance.size:
         return False
     from_variance, from_rstd = (distance(widen(spread).ravel(), each.ravel()) for each in (variance, rstd))
+    # chosen: 8u covers a variance that went through a few roundings to bfloat16.
     close = from_variance <= 8 * BFLOAT16.u * np.abs(np.nan_to_num(variance.ravel())) + arithmetic().storage.smallest
     return bool(close.all() and from_variance.sum() < from_rstd.sum())
 

@@ -93,6 +93,7 @@ def _moving_average(old: Array, new: Ball, beta: Ball) -> Ball:
     """As a weighted sum or as a lerp. At an infinite value the first gives infinity and the second NaN."""
     start, rate = ball(old), 1 - beta
     weighted = beta * start + rate * new
+    # A lerp rounds new − old and its product with the rate, each at up to the size of old.
     return weighted.widened(2 * arithmetic().step * start.magnitude).unbounded(
         np.isinf(start.value) | np.isinf(new.value)
     )

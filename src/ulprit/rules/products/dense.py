@@ -139,6 +139,7 @@ def trilinear(
     if value.is_integer:
         return value
     terms = math.prod(shape[axis] for axis in axes)
+    # Two truncated factors, 2u each.
     step = current.step + (0.0 if current.operands is None else 4 * current.operands.u)
     stored = BAND_WIDTH * step * (np.sqrt(power_sum(2)) + value.magnitude)
     underflow = current.underflow * terms * (1 + np.max(c.magnitude, initial=0.0, where=np.isfinite(c.value)))

@@ -18,9 +18,10 @@ from ulprit.rules.products.dense import scaled_sum
 from ulprit.rules.rule import Outputs, Witness, rule
 from ulprit.verdicts import Cause
 
-FLOAT8_ALIGNMENT = 2.0**-13  # what Ada's and Hopper's tensor cores keep of a term, relative to the running sum
-FLOAT8_BLOCK = 16  # products that are aligned and added at once
-SCALE_BLOCK = 128
+# What Ada's and Hopper's tensor cores keep of a term, relative to the running sum (MMA-Sim, arXiv 2511.10909).
+FLOAT8_ALIGNMENT = 2.0**-13
+FLOAT8_BLOCK = 16  # products that Ada adds at once; Hopper's 32 err less (arXiv 2512.07004)
+SCALE_BLOCK = 128  # of PyTorch's scaling recipes BlockWise1x128 and BlockWise128x128
 WHOLE_TENSOR, EACH_ROW = 0, 1  # scaling recipes
 SCALED_PRODUCT = Witness(factors=(0, 1), addends=(4,))
 

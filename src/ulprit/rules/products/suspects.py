@@ -8,9 +8,9 @@ from ulprit.numerics.formats import Array, is_float
 from ulprit.rules.call import Call
 from ulprit.rules.parts import Cuts
 
-VECTORS = 2
-SUSPECTS = 2  # rows, and as many columns
-PIECE = 2**19  # elements that are widened at a time
+VECTORS = 2  # chosen: errors that cancel under one vector of signs may show under the other
+SUSPECTS = 2  # chosen: rows, and as many columns; each is then judged in full, which takes time
+PIECE = 2**19  # chosen: elements that are widened at a time, 4 MiB of float64
 
 
 def suspect_lines(call: Call, has_addend: bool) -> list[Cuts]:

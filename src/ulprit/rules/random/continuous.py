@@ -16,7 +16,7 @@ from ulprit.rules.movement.copies import shape_given
 from ulprit.rules.random.statistics import Parameter, blur, follows, within
 from ulprit.rules.rule import Expected, Outputs, Property, rule
 
-# Tails are cut where one draw in 10²³ lies beyond, so that no tensor that fits in memory has a sound draw there.
+# chosen: tails are cut where one draw in 10²³ lies beyond, so no tensor that fits in memory has a sound draw there.
 TAIL = 53.0  # the exponent of that probability
 NORMAL_TAIL = math.sqrt(2 * TAIL)
 

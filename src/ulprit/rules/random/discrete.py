@@ -19,7 +19,7 @@ from ulprit.verdicts import Kind
 
 # Below this range PyTorch takes the remainder of a 32-bit word, and above it that of a 64-bit one.
 SHORT_RANGE = 2**28
-# GPU libraries draw from a normal distribution at rates of some thousands, where the CDFs differ by less than this.
+# chosen: to cover the gap between the CDFs where GPU libraries draw from a normal distribution, at rates of thousands.
 POISSON_SLACK = 2.0**-8
 
 

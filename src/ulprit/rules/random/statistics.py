@@ -15,17 +15,17 @@ from ulprit.rules.rule import Property
 
 Parameter: TypeAlias = "Array | float"
 
-FALSE_ALARM = 1e-12  # for one test of one call
+FALSE_ALARM = 1e-12  # chosen: for one test of one call; a smaller chance widens the bounds only as √log(1/α)
 _LOG_ODDS = math.log(2 / FALSE_ALARM)
 FEWEST_DRAWS = math.ceil(_LOG_ODDS / 2)  # with fewer, every sample passes
-# Draws that share their parameters only have to be sorted. Otherwise each needs its own CDF.
+# chosen: these trade power for time. Draws that share their parameters are only sorted; others each need their own CDF.
 MOST_ALIKE_DRAWS = 2**20
 MOST_UNLIKE_DRAWS = 2**16
-QUANTILES = 512
+QUANTILES = 512  # chosen: ranks that are compared; a gap in the CDF loses at most about 1/512 between two
 # A draw is scaled and shifted in its own type: a rounding each for the variate, the parameter, and both steps.
 ROUNDINGS = 4
-OPENING_LENGTH = 32
-OPENING_VARIETY = 20
+OPENING_LENGTH = 32  # chosen: long enough to hold that many different values, even of a 16-bit type
+OPENING_VARIETY = 20  # chosen: so that a chance recurrence (20⁻²⁰ at each place) is far below FALSE_ALARM
 
 
 def within(draws: Array, low: Parameter, high: Parameter, whole: bool = False) -> Array:

@@ -97,6 +97,7 @@ def total_of(term: Formula, operands: Sequence[Source], axes: Axes = None, in_pl
 
     There is no bound where finite terms overflow float64, since another order may not.
     """
+    # chosen: up to 64 blocks, the reference's terms are taken to fit in memory at once.
     if arithmetic().is_reference and math.prod(shape := shape_of(operands)) <= 64 * BLOCK_ELEMENTS:
         return total(term(*map(ball, operands)).broadcast_to(shape), axes, keepdims=True)
 

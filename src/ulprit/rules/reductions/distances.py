@@ -27,6 +27,7 @@ def _pairs(a: Array, b: Array) -> list[Array]:
 def _is_moderate(x: Array) -> bool:
     """Whether every square, and any sum of squares, stays well inside the working range."""
     work, sizes = Arithmetic.sound(arithmetic().storage).steps, np.abs(widen(x))
+    # chosen: fourth roots, so that squares use only half of the exponents' range.
     return bool(np.all((sizes == 0) | ((sizes > work.smallest_normal**0.25) & (sizes < work.largest**0.25))))
 
 
@@ -49,7 +50,7 @@ def _expansion_error(a: Array, b: Array) -> Array:
     size = np.square(first + second)
     error = np.zeros(size.shape)
     if current.operands is not None:
-        error = 4 * current.operands.u * size
+        error = 4 * current.operands.u * size  # two truncated factors, 2u each
     if shortcut("it expands |a − b|² into |a|² − 2a·b + |b|², which cancels for points that are close"):
         error = error + accumulation_error(2 * length + 2, size, lambda power: size**power) + 2 * current.step * size
         return np.where(size < current.steps.largest, error + length * current.underflow, np.inf)

@@ -50,6 +50,7 @@ def moments(x: Source, axes: Axes) -> Moments:
     count, current = count_of([x], axes), arithmetic()
     mean = mean_of(floating, [x], axes)
     scatter = total_of(lambda x, centre: squared_size(x - centre), [x, Ball(mean.value)], axes)
+    # chosen: 2n caps the band for few values, at two roundings an update.
     drift = min(BAND_WIDTH * math.sqrt(count), 2 * count) * current.accumulator.u * mean.magnitude
     if current.sums is Sums.WORST:
         drift = mean.radii

@@ -19,7 +19,7 @@ from ulprit.rules.movement.sequences import evenly_spaced
 from ulprit.rules.rule import Expected, Outputs, Property, Witness, rule
 from ulprit.verdicts import Kind
 
-BIN_ROUNDINGS = 4
+BIN_ROUNDINGS = 4  # two differences, a product and a quotient, in (x − low)·bins / (high − low)
 UNORDERED_EDGES = "edges that do not ascend leave the result unspecified"
 
 

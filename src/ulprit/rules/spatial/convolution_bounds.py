@@ -24,10 +24,10 @@ Kernel: TypeAlias = Callable[[Windows, int, Array, Array], Array]
 # a tile. It follows from the norms of their rows: 5.6 an axis for F(4, 3), and 1.3 for F(2, 3). An FFT has 1.
 LARGE_TILE_GROWTH = 32
 SMALL_TILE_GROWTH = 2
-CORNER_OVER_BULK = 4  # that worst place against the upper quartile of a large tile's places
+CORNER_OVER_BULK = 4  # chosen: to cover that worst place against the upper quartile of a large tile's places
 TILE_REACH = 3  # how far beyond an output's own window its 4 by 4 tile reads
 TRANSFORM_ROUNDINGS = 4  # both factors, their product, and the way back
-SIZE_SAMPLES = 4096  # enough for a median
+SIZE_SAMPLES = 4096  # chosen: enough for a median, and quick on any result
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ class Convolution:
         if is_a_step:
             return np.asarray(BAND_WIDTH * growth * narrow.u * scale)
         seen = np.abs(widen(got) - result.value) / scale
+        # chosen: the upper quartile stands for the bulk, which a few wrong elements cannot move.
         bulk = np.quantile(seen[np.isfinite(seen)], 0.75) if np.isfinite(seen).any() else 0.0
         return np.asarray(min(BAND_WIDTH * growth * narrow.u, EVEN_SPREAD * spread * float(bulk)) * scale)
 

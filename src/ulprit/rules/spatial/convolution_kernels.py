@@ -14,7 +14,7 @@ import numpy as np
 from ulprit.numerics.formats import Array
 from ulprit.rules.spatial.windows import Windows
 
-# Unfolding multiplies an image's size by the kernel's, so it is done for about this many elements at a time.
+# chosen: unfolding multiplies an image's size by the kernel's, so it is done for about this many elements at a time.
 BLOCK_ELEMENTS = 2**20
 
 

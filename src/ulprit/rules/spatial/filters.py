@@ -55,10 +55,10 @@ def _sinc(t: Ball) -> Ball:
 
 
 LINEAR = Filter(lambda t: 1 - t, 1, 1)
-CUBIC = Filter(partial(_cubic, -0.75), 2, 1.35)
-CUBIC_SLOPE = Filter(partial(_cubic_slope, -0.75), 2, 4.5)
-PILLOW_CUBIC = Filter(partial(_cubic, -0.5), 2, 1.39)
-LANCZOS = Filter(lambda t: _sinc(t) * _sinc(t / 3), 3, 1.46)
+CUBIC = Filter(partial(_cubic, -0.75), 2, 1.35)  # PyTorch's a; the steepest slope is (a + 3)² / 3(a + 2)
+CUBIC_SLOPE = Filter(partial(_cubic_slope, -0.75), 2, 4.5)  # steepest at 0, with 2(a + 3)
+PILLOW_CUBIC = Filter(partial(_cubic, -0.5), 2, 1.39)  # Pillow's a; 25/18 by the same formula as CUBIC
+LANCZOS = Filter(lambda t: _sinc(t) * _sinc(t / 3), 3, 1.46)  # chosen: a margin over its steepest slope, 1.375
 
 
 def stored(weights: Ball) -> Ball:

@@ -25,7 +25,7 @@ Mode = IntEnum("Mode", ["LINEAR", "NEAREST", "CUBIC"], start=0)
 Padding = IntEnum("Padding", ["ZEROS", "BORDER", "REFLECTION"], start=0)
 
 POSITION_ROUNDINGS = 3  # a shift, a product and another shift; as many again for a reflection
-OUT_OF_REACH = 3  # pixels outside the image, from where on no filter touches it
+OUT_OF_REACH = 3  # pixels outside the image, from where on no filter touches it: the cubic's support of 2, and one more
 LINSPACE_ROUNDINGS = 4  # the step, its multiple, the start, and the scale of unaligned corners
 
 
