@@ -211,7 +211,8 @@ def search():
 
 
 def faults():
-    (DOCS / "pytorch-faults.md").write_text(real_faults.page())
+    for verdict, text in real_faults.tables().items():
+        write_section(DOCS / "pytorch-faults.md", verdict, text)
 
 
 PARTS = {

@@ -51,7 +51,7 @@ def of_opinfo(options):
 
 
 def screened(options):
-    """Short programs end within the opening of `auto`, where nothing is screened."""
+    """Short programs end within the warm-up of `auto`, where nothing is screened."""
 
     def thrice(program):
         return lambda: [program() for _ in range(3)]

@@ -89,14 +89,15 @@ class RealFault:
     verdict: str
     ops: tuple[str, ...]
     repro: Callable[[], tuple[object, object]]
+    reported: int | None = None  # the number of its issue or pull request in pytorch/pytorch
 
 
 REAL_FAULTS: list[RealFault] = []
 
 
-def real_fault(verdict, *ops):
+def real_fault(verdict, *ops, reported=None):
     def register(repro):
-        REAL_FAULTS.append(RealFault(verdict, ops, repro))
+        REAL_FAULTS.append(RealFault(verdict, ops, repro, reported))
         return repro
 
     return register

@@ -44,7 +44,7 @@ def rows():
     return [
         ["Faults caught by `full`", caught("full", 0)],
         ["By `auto`", caught("auto", planner.WARM_UP_ELEMENTS)],
-        ["By `auto` after its opening", caught("auto", 0)],
+        ["By `auto` after its warm-up", caught("auto", 0)],
         ["By the screens alone, if the fault begins late and strikes every other call", caught("auto", 0, 2, True)],
         ["By the screens alone, if it begins late and then always strikes", caught("auto", 0, 2)],
         ["Lawful variations that get a wrong verdict when screened", f"{accused} of {len(VARIATIONS)}"],

@@ -2,11 +2,12 @@
 
 import importlib
 import inspect
-import textwrap
+import sys
 from functools import cache
 from pathlib import Path
 
 import torch
+from pages import table
 
 import ulprit
 from scoreboard.catalogue import REAL_FAULTS
@@ -52,28 +53,25 @@ def _is_in_16_bits(finding):
     return any("float16" in each for each in finding.inputs)
 
 
-def page():
-    lines = [
-        "# Faults in PyTorch's CPU kernels",
-        "",
-        f"What ulprit finds in PyTorch {torch.__version__}, each confirmed against the op's definition or mpmath",
-        "(model-labelled). `python benchmarks/score.py faults` runs the repros and writes this page. Each repro",
-        "returns what PyTorch gives and what is right.",
-    ]
-    for verdict, title in (("bug", "Bugs"), ("imprecise", "Lost precision")):
-        lines += ["", f"## {title}"]
-        for fault in (each for each in REAL_FAULTS if each.verdict == verdict):
-            torch.manual_seed(0)
-            got, expected = fault.repro()
-            body = textwrap.dedent(inspect.getsource(fault.repro).split('"""')[2].strip("\n"))
-            lines += ["", f"### {fault.repro.__name__.replace('_', ' ')}", "", inspect.getdoc(fault.repro)]
-            lines += [f"Ops: {', '.join(f'`{op}`' for op in fault.ops)}.", ""]
-            lines += [
-                "```python",
-                "def repro():",
-                textwrap.indent(body, "    "),
-                "",
-                f"# got {got}, right is {expected}",
-                "```",
-            ]
-    return "\n".join(lines) + "\n"
+def _row(fault):
+    name, file = fault.repro.__name__, Path(inspect.getsourcefile(fault.repro))
+    repro = f"[`{name}`](../{file.relative_to(Path(__file__).parents[2]).as_posix()})"
+    issue = f"[{fault.reported}](https://github.com/pytorch/pytorch/issues/{fault.reported})" if fault.reported else ""
+    summary = " ".join(inspect.getdoc(fault.repro).split()).replace("|", "\\|")
+    return ", ".join(f"`{op}`" for op in fault.ops), summary, issue, repro
+
+
+def tables():
+    """By verdict, of the faults that still show."""
+    shown = [each for each in REAL_FAULTS if findings_of(each)]
+    header = "Ops", "Fault", "Reported", "Repro"
+    return {
+        verdict: table(header, [_row(each) for each in shown if each.verdict == verdict])
+        for verdict in ("bug", "imprecise")
+    }
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    [chosen] = (each for each in REAL_FAULTS if each.repro.__name__ == sys.argv[1])
+    print("got {}, right is {}".format(*chosen.repro()))

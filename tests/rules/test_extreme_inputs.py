@@ -43,14 +43,15 @@ PROGRAMS = {
     "saved exponential": lambda: with_gradient(F.logsigmoid, (4 * torch.randn(4000)).half()),
     "saved spread of one": batch_norm_of_unit_variance,
 }
+UNSPECIFIED = {"overflowing product", "hinge of NaN", "gamma outside its domain"}
 
 
-@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_they_are_judged_and_not_accused(program):
-    report = checked(program)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_they_are_judged_and_not_accused(name):
+    report = checked(PROGRAMS[name])
     assert not accusations(report) and not report.own_failures, str(report)
     assert {each.kind for each in report.findings} <= {"inconclusive"}, str(report)
-    assert report.coverage.checked > report.coverage.unchecked, str(report)
+    assert report.coverage.unchecked == (name in UNSPECIFIED), str(report)
 
 
 @pytest.mark.parametrize("name", sorted(set(extremes.WITH_A_SCALAR) - {"alpha"}))  # PyTorch's sub negates that wrongly

@@ -18,9 +18,9 @@ from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.installed import FRAMEWORKS, part_of
 from ulprit.frontends.numpy import reference
 from ulprit.frontends.upstream import Upstream
-from ulprit.judging.jitter.noise import Model, Noise
 from ulprit.judging.kernel import Stated
 from ulprit.numerics.formats import Array
+from ulprit.numerics.noise import Model, Noise
 
 Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -11,9 +11,9 @@ from ulprit.judging.jitter.case import Outcome, judge_function, narrowest
 from ulprit.judging.jitter.casts import as_a_cast
 from ulprit.judging.jitter.fit import Code
 from ulprit.judging.jitter.kinks import with_subgradients
-from ulprit.judging.jitter.noise import Evaluation
 from ulprit.judging.jitter.wide_results import in_their_own_format
 from ulprit.numerics.formats import DType, format_of
+from ulprit.numerics.noise import Evaluation
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 

@@ -1,4 +1,4 @@
-"""`auto` once its opening is over: faults that begin late, on the simulated device."""
+"""`auto` once its warm-up is over: faults that begin late, on the simulated device."""
 
 import pytest
 import torch

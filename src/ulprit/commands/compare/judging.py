@@ -13,9 +13,9 @@ from ulprit.commands.compare.operations import Given, Reading, fitted, readings
 from ulprit.commands.verify.assertion import judged, named
 from ulprit.errors import UsageError
 from ulprit.frontends.arrays import flattened, stated
-from ulprit.judging.jitter.noise import Model, Noise
 from ulprit.judging.saved import judge_saved
 from ulprit.numerics.comparison import Measure
+from ulprit.numerics.noise import Model, Noise
 from ulprit.rules.call import described
 from ulprit.verdicts import Judgement, Verdict
 

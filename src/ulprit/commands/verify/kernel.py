@@ -20,10 +20,10 @@ from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import NUMPY, Flat, converted, flattened, framework_of, is_a_statistic, stated, to_host
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.crashes import in_brief, is_device_fault
-from ulprit.judging.jitter.noise import Model, Noise
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.error_shape import is_the_same_error
 from ulprit.numerics.formats import Array, is_float, widen
+from ulprit.numerics.noise import Model, Noise
 from ulprit.rules.call import Output
 from ulprit.verdicts import Judgement, Kind
 

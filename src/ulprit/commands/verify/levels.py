@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulprit.commands.verify.inputs import is_symmetric, only_sign
-from ulprit.judging.jitter.noise import Model, Sharing
-from ulprit.judging.jitter.runs import Quiet, finite
+from ulprit.judging.jitter.runs import Quiet
 from ulprit.numerics.ball import Radius
 from ulprit.numerics.formats import Array, is_float, widen
+from ulprit.numerics.noise import Model, Sharing, finite
 from ulprit.rules.call import Output
 
 LOWEST = -112  # its exponential vanishes in float32, and bfloat16 still holds halves there

@@ -16,8 +16,8 @@ from ulprit.commands.verify.kernel import Arguments, Kernel, Trial
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import Flat, stated
 from ulprit.frontends.upstream import Upstream
-from ulprit.judging.jitter.noise import Model, Noise
 from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.noise import Model, Noise
 from ulprit.rules.call import Output
 from ulprit.verdicts import Judgement, Kind
 

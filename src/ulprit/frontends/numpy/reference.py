@@ -16,9 +16,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ulprit.frontends.numpy import functions
 from ulprit.judging.graph import Node, Op
-from ulprit.judging.jitter.noise import Noise
 from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import Array, format_of, is_float
+from ulprit.numerics.noise import Noise
 from ulprit.rules.call import arrays_in, map_arrays
 from ulprit.rules.maps import CHAINED, MULTIPLIED, SUMMED, in_float64
 

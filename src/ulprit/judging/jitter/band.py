@@ -1,4 +1,4 @@
-"""The spread of a reference's jittered runs, as a radius around its true run."""
+"""A radius around a reference's true run, from its jittered ones."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.jitter.noise import Evaluation, Model, Noise
 from ulprit.judging.jitter.runs import (
     REALLY_ROUNDED,
     Biased,
@@ -26,28 +25,22 @@ from ulprit.judging.jitter.runs import (
     Tainted,
     Tamed,
     Watching,
-    finite,
 )
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.ball import Ball, distance
 from ulprit.numerics.comparison import Comparison, Measure, measure
 from ulprit.numerics.error_shape import usual_size
 from ulprit.numerics.formats import FLOAT32, Array, format_of, is_float, widen
+from ulprit.numerics.noise import Evaluation, Model, Noise, finite
+from ulprit.numerics.spread import FALSE_ALARMS, FEWEST_RUNS, MOST_RUNS, UNKNOWN, Spread
 from ulprit.rules.call import Output
 
-FALSE_ALARMS = 1e-6  # chosen: for each judged call
-FEWEST_RUNS, MOST_RUNS = 4, 32  # chosen: time against width; the quantile follows their number
 MIRRORED_PAIRS, GAIN = 8, 4.0  # chosen: pairs of runs, and how many times the usual noise they have
 WATCHED_RUNS, PUSHED_PAIRS, REPICKED_RUNS = 16, 8, 8  # chosen: time against the chance to miss a jump
-_UNKNOWN = np.asarray(np.nan)
 
 
-class Band:
-    """Radius t·s, where s is an element's root mean square deviation over the runs.
-
-    If real errors are normal and no larger than the jitter, error/s has Student's distribution with one degree of
-    freedom for each run. t is its quantile for a chance of 10⁻⁶ over all elements, at 32 runs: 7 for ten elements,
-    11 for a million. Runs are added until a result fits, or misfits even by the quantile for the runs so far.
+class Band(Spread):
+    """A `Spread` that also covers jumps. Runs are added until a result fits, or misfits by their own quantile.
 
     Comparisons, argmax and floor jump. The input of each such step gets a band of its own, and in further runs every
     element is pushed to both of its ends, so each jump within reach is taken. Twice the largest change is added to
@@ -66,12 +59,7 @@ class Band:
     """
 
     def __init__(self, evaluate: Evaluation, model: Model) -> None:
-        self._evaluate, self.model, self.runs = evaluate, model, 0
-        true_run = Noise(model, 0)
-        with np.errstate(all="ignore"):
-            self.values = [None if each is None else np.array(widen(each)) for each in evaluate(true_run)]
-        self.steps, self.elements, self._edge_count = true_run.steps, true_run.elements, true_run.edges
-        self._spreads: list[Array] = [np.zeros(()) for _ in self.values]  # root sums of squares
+        super().__init__(evaluate, model)
         self._nearest: list[Array] = [np.asarray(np.inf) for _ in self.values]  # the least of the deviations
         self._jumps: list[Array] | None = None
         self._outputs: Sequence[Output] = ()
@@ -79,7 +67,7 @@ class Band:
             at: (each, each) for at, each in enumerate(self.values) if each is not None and not is_float(each)
         }
         self._seen: dict[int, list[Array]] = {at: [] for at in self._answers}
-        if true_run.edges and self.steps:
+        if self._true_run.edges and self.steps:
             with np.errstate(all="ignore"):
                 self.model = replace(model, exact=self._exact_operands())
 
@@ -95,31 +83,17 @@ class Band:
         pairs = takewhile(lambda pair: np.array_equal(*pair), zip(tainted.clean, edges.true, strict=False))
         return {at: true for at, (_, true) in enumerate(pairs)}
 
+    def _add(self, results: list[Array]) -> list[Array]:
+        gaps = super()._add(self._noted(results))
+        self._nearest = list(map(np.minimum, self._nearest, gaps))
+        return gaps
+
     def _noted(self, results: list[Array]) -> list[Array]:
         for at, (low, high) in self._answers.items():
-            ends = (-np.inf, np.inf) if results[at] is _UNKNOWN else (results[at], results[at])
+            ends = (-np.inf, np.inf) if results[at] is UNKNOWN else (results[at], results[at])
             self._seen[at].append(results[at].copy())
             self._answers[at] = np.minimum(low, ends[0]), np.maximum(high, ends[1])
         return results
-
-    def run(self, noise: Noise) -> list[Array]:
-        """A result whose shape has changed has no bound."""
-        pairs = zip(self.values, self._evaluate(noise), strict=True)
-        return [
-            _UNKNOWN if own is None or true is None or true.shape != own.shape else widen(own) for true, own in pairs
-        ]
-
-    def _gaps(self, results: list[Array]) -> list[Array]:
-        pairs = zip(self.values, results, strict=True)
-        return [np.asarray(np.inf) if true is None or own is _UNKNOWN else distance(own, true) for true, own in pairs]
-
-    def grow(self, runs: int) -> None:
-        while self.runs < runs:
-            self.runs += 1
-            if self.steps:
-                gaps = self._gaps(self._noted(self.run(Noise(self.model, self.runs, last_step=self.steps))))
-                self._spreads = [np.hypot(spread, gap) for spread, gap in zip(self._spreads, gaps, strict=True)]
-                self._nearest = list(map(np.minimum, self._nearest, gaps))
 
     @cached_property
     def _edges(self) -> Edges:
@@ -134,7 +108,7 @@ class Band:
     @property
     def may_jump(self) -> bool:
         """Whether a rounded value enters a comparison or a pick."""
-        return bool(self.steps) and self._edge_count > len(self.model.exact)
+        return bool(self.steps) and self._true_run.edges > len(self.model.exact)
 
     def depends_on_signs(self, measure: Measure) -> bool:
         """Whether an output is finite, and other signs of a factorisation's vectors change it beyond its allowance.
@@ -143,7 +117,7 @@ class Band:
         """
         for period in (1, 2) if np.isfinite(measure.error[measure.wrong]).all() else ():
             with suppress(NoJudgement):
-                gaps = self._gaps(self.run(flipped := Flipped(self.model, period)))
+                gaps = self.gaps(self.run(flipped := Flipped(self.model, period)))
                 if not flipped.has_flipped or np.any(gaps[self.position_of(measure)] > measure.allowance):
                     return flipped.has_flipped
         return False
@@ -173,16 +147,16 @@ class Band:
                 one = [each.copy() for each in self.run(Noise(self.model, run, GAIN))]
                 other = self._noted(self.run(Noise(self.model, -run, GAIN)))
                 yield [
-                    _UNKNOWN if true is None or a.shape != b.shape else _uncancelled(a, b, true)
+                    UNKNOWN if true is None or a.shape != b.shape else _uncancelled(a, b, true)
                     for a, b, true in zip(one, other, self.values, strict=True)
                 ]
 
     def _look_for_jumps(self) -> None:
         self._jumps = [np.zeros(()) for _ in self.values]
         with suppress(NoJudgement):  # half, since jumps count twice
-            self._jumps = [gap / 2 for gap in self._gaps(self._noted(self.run(Biased(self.model, REALLY_ROUNDED))))]
+            self._jumps = [gap / 2 for gap in self.gaps(self._noted(self.run(Biased(self.model, REALLY_ROUNDED))))]
         for results in map(self._noted, self.jumping()):
-            self._jumps = [np.maximum(jump, gap) for jump, gap in zip(self._jumps, self._gaps(results), strict=True)]
+            self._jumps = [np.maximum(jump, gap) for jump, gap in zip(self._jumps, self.gaps(results), strict=True)]
 
     @cached_property
     def _indices(self) -> dict[int, tuple[float, float]]:
@@ -190,7 +164,7 @@ class Band:
         found = {}
         for run in range(1, REPICKED_RUNS + 1):
             with suppress(NoJudgement):
-                gaps = self._gaps(self.run(noise := Repicked(self.model, run)))
+                gaps = self.gaps(self.run(noise := Repicked(self.model, run)))
                 if not noise.shapes:
                     break
                 longest = max(max(shape, default=1) for shape in noise.shapes)
@@ -268,16 +242,6 @@ class Band:
             self.grow(2 * self.runs)
         return bool(np.any(strays & np.isinf(measure.allowance)))
 
-    def deviation(self, position: int) -> Array:
-        """A few runs underestimate some elements, so none counts as less than its row's median."""
-        value = self.values[position]
-        assert value is not None
-        deviation = np.broadcast_to(self._spreads[position] / np.sqrt(self.runs), value.shape)
-        if value.ndim and value.size and is_float(value):
-            row = deviation[..., :: 1 + value.shape[-1] // 64]
-            return np.asarray(np.maximum(deviation, np.median(np.where(np.isinf(row), 0, row), -1, keepdims=True)))
-        return deviation
-
     def fits_each(self, measure: Measure) -> bool:
         """Whether an output also fits where each element has only its own deviation, and not its row's."""
         self.grow(MOST_RUNS)
@@ -292,14 +256,10 @@ class Band:
     def is_gradient(self, measure: Measure) -> bool:
         return self._outputs[self.position_of(measure)].is_gradient
 
-    def _quantile(self, runs: int) -> float:
-        elements = sum(each.size for each in self.values if each is not None)
-        return -float(stdtrit(runs, FALSE_ALARMS / 2 / max(elements, 1)))
-
     def expected(self, position: int, got: Array) -> Ball:
         value = self.values[position]
         assert value is not None
-        radius = self._quantile(MOST_RUNS) * self.deviation(position)
+        radius = self.radius(position)
         if self._jumps is not None:
             radius = radius + 2 * self._jumps[position]
         if self.model.flushes and (own := format_of(got.dtype)):

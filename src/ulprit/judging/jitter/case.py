@@ -17,7 +17,6 @@ from ulprit.judging.jitter.curves import other_activation
 from ulprit.judging.jitter.directions import Derivatives
 from ulprit.judging.jitter.evidence import Candidate, candidates, is_reproduced
 from ulprit.judging.jitter.fit import Code, Fit, is_wide
-from ulprit.judging.jitter.noise import Evaluation, Model
 from ulprit.judging.jitter.other_formulas import (
     is_normwise_rounding,
     keeps_half_its_digits,
@@ -39,6 +38,7 @@ from ulprit.numerics.error_shape import (
     misfits_one_way,
 )
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
+from ulprit.numerics.noise import Evaluation, Model
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 

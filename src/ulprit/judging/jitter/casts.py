@@ -12,12 +12,12 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.case import Outcome, narrowest
 from ulprit.judging.jitter.fit import Code
-from ulprit.judging.jitter.noise import Evaluation, Model, Noise
 from ulprit.judging.jitter.wide_results import in_doubt
 from ulprit.judging.ladder import narrow_steps
 from ulprit.judging.problems import because
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import BFLOAT16, NARROW_DTYPES, Array, DType, Format, is_float, widen
+from ulprit.numerics.noise import Evaluation, Model, Noise
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 

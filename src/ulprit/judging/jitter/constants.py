@@ -14,12 +14,12 @@ from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import Errors, errors_of
 from ulprit.judging.jitter.evidence import Candidate
 from ulprit.judging.jitter.fit import Fit
-from ulprit.judging.jitter.noise import Use
 from ulprit.judging.jitter.other_formulas import is_within
 from ulprit.judging.jitter.runs import Quiet
 from ulprit.judging.ladder import Rung, Shortcut
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import BFLOAT16, FLOAT32, FLOAT64, Array, format_of
+from ulprit.numerics.noise import Use
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause
 

@@ -10,11 +10,11 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import errors_of, itself
-from ulprit.judging.jitter.noise import Model, Sharing
-from ulprit.judging.jitter.runs import NUDGE, Biased, Quiet, finite
+from ulprit.judging.jitter.runs import NUDGE, Biased, Quiet
 from ulprit.numerics.ball import Radius
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array
+from ulprit.numerics.noise import Model, Sharing, finite
 
 # Chosen: a curve with few enough knots that noise does not fit it.
 KNOTS, ELEMENTS_PER_KNOT, FITTED_ELEMENTS = 15, 8, 2**16

@@ -12,9 +12,10 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
-from ulprit.judging.jitter.runs import Probe, Site, finite
+from ulprit.judging.jitter.runs import Probe, Site
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array, format_of, widen
+from ulprit.numerics.noise import finite
 
 MOST_PROBES, PROBED_ELEMENTS, FEWEST_PROBES = 512, 2**28, 16  # chosen: the second counts all steps of all probes
 KEPT = 3  # chosen: for each output

@@ -12,10 +12,10 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
-from ulprit.judging.jitter.noise import Evaluation, Model, Noise
 from ulprit.numerics.arithmetic import Arithmetic, Sums, arithmetic
 from ulprit.numerics.ball import Ball, distance
 from ulprit.numerics.formats import FLOAT64, Array, Format, widen
+from ulprit.numerics.noise import Evaluation, Model, Noise
 from ulprit.rules.call import Output
 from ulprit.rules.rule import Reference, Rule
 from ulprit.verdicts import Kind

@@ -12,10 +12,9 @@ import numpy as np
 from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
-from ulprit.judging.jitter.noise import Noise
-from ulprit.judging.jitter.runs import finite
 from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import FLOAT32, Array, DType, format_of
+from ulprit.numerics.noise import Noise, finite
 from ulprit.rules import traits
 from ulprit.rules.maps import MOVED, in_float64
 from ulprit.verdicts import Kind

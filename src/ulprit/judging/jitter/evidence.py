@@ -10,7 +10,6 @@ import numpy as np
 
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.fit import Code, Fit, is_wide
-from ulprit.judging.jitter.noise import Model
 from ulprit.judging.jitter.runs import Cut, Narrowed, Probe
 from ulprit.judging.ladder import Rung, Shortcut, ladder
 from ulprit.judging.problems import NARROW
@@ -37,6 +36,7 @@ from ulprit.numerics.error_shape import (
     stands_out,
 )
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
+from ulprit.numerics.noise import Model
 from ulprit.verdicts import Cause
 
 OF_PRECISION = (Rung.LONG_SUM, Rung.NARROW_STEPS, Rung.INNER_STEPS, Rung.NARROW_SUMS)  # none excuses a total loss

@@ -10,11 +10,11 @@ import numpy as np
 
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import Derivatives, Errors, errors_of, itself
-from ulprit.judging.jitter.noise import Noise
 from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, are_alike, are_unrelated, is_the_same_error, is_total_loss
 from ulprit.numerics.formats import FLOAT32, Array, Format, format_of, widen
+from ulprit.numerics.noise import Noise
 
 CHANCE, UNRELATED_RUNS = 5.0, 12  # chosen: deviations of the cosine between unrelated errors, which is at least 1/√N
 LEAST_LIKENESS = 0.1  # chosen: a smaller part of the error explains nothing, however certain it is

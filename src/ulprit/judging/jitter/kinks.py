@@ -12,10 +12,10 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.case import Outcome
-from ulprit.judging.jitter.noise import Evaluation, Model, Noise
-from ulprit.judging.jitter.runs import Quiet, finite
+from ulprit.judging.jitter.runs import Quiet
 from ulprit.numerics.ball import distance
 from ulprit.numerics.formats import FLOAT32, Array, format_of, is_float, widen
+from ulprit.numerics.noise import Evaluation, Model, Noise, finite
 from ulprit.rules.call import Output
 from ulprit.verdicts import Judgement, Kind, Verdict
 

@@ -12,11 +12,11 @@ import numpy as np
 from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.evaluation import Jitter, Liberties
 from ulprit.judging.jitter.fit import Code
-from ulprit.judging.jitter.noise import Model, Noise
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
 from ulprit.numerics.ball import distance
 from ulprit.numerics.formats import Array, format_of, widen
+from ulprit.numerics.noise import Model, Noise
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
@@ -97,7 +97,7 @@ def as_an_approximation(outputs: Sequence[Output], plain: Jitter, code: Code) ->
     got = np.asarray(outputs[0].value)
     own, is_defined = format_of(got.dtype), np.isfinite(np.asarray(plain(Noise(Model(), 0))[0]))
     outcome = judge_function(outputs, lambda noise: [_put(~is_defined, got, np.asarray(plain(noise)[0]))], code)
-    measure = next((each.measure for each in outcome.judgement.problems if each.verdict is Verdict.BUG), None)
+    measure = next((each.measure for each in outcome.judgement.problems if each.verdict is not Verdict.IMPRECISE), None)
     if measure is None or own is None:
         return outcome
     sizes = np.abs(measure.expected)

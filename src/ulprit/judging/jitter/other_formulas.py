@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulprit.judging.jitter.fit import Fit, is_wide
-from ulprit.judging.jitter.noise import Model, Sharing
-from ulprit.judging.jitter.runs import Quiet, finite
+from ulprit.judging.jitter.runs import Quiet
 from ulprit.numerics.ball import Radius
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.error_shape import is_systematic
 from ulprit.numerics.formats import Array, format_of, widen
+from ulprit.numerics.noise import Model, Sharing, finite
 
 MASK_OVER_MEDIAN = 2**12  # chosen: the smallest mask in use is −10⁴
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.jitter.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing
 from ulprit.numerics.ball import Radius
 from ulprit.numerics.formats import FLOAT32, Array, Format
+from ulprit.numerics.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing, finite
 from ulprit.rules.traits import ONE_ROUNDING, SUMS
 
 NUDGE = 2.0**-16  # chosen: small enough for first order, and far above float64's own rounding
@@ -25,11 +25,6 @@ def rounded(value: Array, to: Format, truncates: bool = False) -> Array:
     """To the format's precision, whatever its range."""
     ulp = to.ulp(value)
     return np.where(np.isfinite(value), (np.trunc if truncates else np.rint)(value / ulp) * ulp, value)
-
-
-def finite(values: Radius) -> Array:
-    """With zero in place of NaN and infinity."""
-    return np.asarray(values if np.isfinite(np.sum(values)) else np.nan_to_num(values, posinf=0, neginf=0))
 
 
 class Quiet(Noise):

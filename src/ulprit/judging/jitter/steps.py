@@ -12,9 +12,9 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Node, Op, values_in
-from ulprit.judging.jitter.noise import Noise, Sharing
 from ulprit.numerics.ball import Ball, Radius, distance
 from ulprit.numerics.formats import FLOAT32, Array, Format, are_small_integers, is_float, widen
+from ulprit.numerics.noise import Noise, Sharing
 from ulprit.rules import traits
 from ulprit.rules.call import Call, Output, map_arrays
 from ulprit.rules.maps import EXACT, MAPS, MOVED, in_float64

@@ -12,14 +12,16 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.jitter.band import FALSE_ALARMS, MOST_RUNS, Band
+from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import MOST_PROBES, Derivatives, Direction, Errors, dot, errors_of, itself
 from ulprit.judging.jitter.fit import ONE_DIRECTION
-from ulprit.judging.jitter.runs import REALLY_ROUNDED, Biased, Ranked, Scattered, finite
+from ulprit.judging.jitter.runs import REALLY_ROUNDED, Biased, Ranked, Scattered
 from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, ENOUGH_FOR_A_FACTOR
 from ulprit.numerics.formats import Array, format_of, widen
+from ulprit.numerics.noise import finite
+from ulprit.numerics.spread import FALSE_ALARMS, MOST_RUNS
 
 # Chosen. An error below this many deviations in each element may be what a rounding swallows, however many elements
 # have it.

@@ -16,7 +16,7 @@ from ulprit.numerics.functions import rsqrt
 from ulprit.rules.attention.weights import EXP_ULPS
 from ulprit.rules.call import map_arrays
 from ulprit.rules.products.activated import may_approximate_gelu
-from ulprit.rules.recurrent.jitter import Run, estimate
+from ulprit.rules.recurrent.steps import Run, estimate
 from ulprit.rules.rule import rule
 
 PADDING_MASK = 1  # the mask type whose rows belong to the sequences of the batch

@@ -16,7 +16,7 @@ from ulprit.rules.elementwise.answers import binary, pointwise, unary
 for _op in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erfc"):
     unary(getattr(functions, _op), _op)
 
-_UNIT = (-1.0, 1.0)
+_UNIT = (-1.0, 1.0)  # a domain
 unary(Function(np.arcsin, 4, MP.asin, _UNIT), "asin")
 unary(Function(np.arccos, 4, MP.acos, _UNIT, terms=beside_complex_one), "acos")
 unary(Function(np.arctan, 5, MP.atan), "atan")

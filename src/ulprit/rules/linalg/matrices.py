@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.numerics.formats import FLOAT64, Array
 
-MATRIX = (-2, -1)
+MATRIX = (-2, -1)  # its axes
 
 
 def transposed(a: Array, conjugate: bool = False) -> Array:

@@ -28,7 +28,7 @@ from ulprit.rules.reductions.blocks import blockwise
 from ulprit.rules.reductions.moments import Moments, moments
 from ulprit.rules.rule import Expected, Outputs, Witness, rule
 
-ACROSS = (0, 2)
+ACROSS = (0, 2)  # the axes of the batch and the positions
 SAMPLED_CHANNELS = 4  # chosen: enough to tell a saved variance from its inverse root, without a pass over all of x
 
 

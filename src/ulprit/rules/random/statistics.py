@@ -19,8 +19,7 @@ FALSE_ALARM = 1e-12  # chosen: for one test of one call; a smaller chance widens
 _LOG_ODDS = math.log(2 / FALSE_ALARM)
 FEWEST_DRAWS = math.ceil(_LOG_ODDS / 2)  # with fewer, every sample passes
 # chosen: these trade power for time. Draws that share their parameters are only sorted; others each need their own CDF.
-MOST_ALIKE_DRAWS = 2**20
-MOST_UNLIKE_DRAWS = 2**16
+MOST_ALIKE_DRAWS, MOST_UNLIKE_DRAWS = 2**20, 2**16
 QUANTILES = 512  # chosen: ranks that are compared; a gap in the CDF loses at most about 1/512 between two
 # A draw is scaled and shifted in its own type: a rounding each for the variate, the parameter, and both steps.
 ROUNDINGS = 4

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from ulprit.numerics.formats import Array
-from ulprit.rules.recurrent.jitter import Run
+from ulprit.rules.recurrent.steps import Run
 
 
 class Cell(IntEnum):

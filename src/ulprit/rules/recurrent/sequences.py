@@ -12,8 +12,8 @@ from ulprit.errors import NoJudgement
 from ulprit.numerics.arithmetic import arithmetic
 from ulprit.numerics.ball import Ball
 from ulprit.numerics.formats import Array, widen
-from ulprit.rules.recurrent.jitter import estimate
 from ulprit.rules.recurrent.network import Cell, Network
+from ulprit.rules.recurrent.steps import estimate
 from ulprit.rules.rule import Outputs, rule
 
 

@@ -22,8 +22,7 @@ Kernel: TypeAlias = Callable[[Windows, int, Array, Array], Array]
 
 # By how much Winograd's three transforms magnify one rounding, in the root mean square, at the worst place of
 # a tile. It follows from the norms of their rows: 5.6 an axis for F(4, 3), and 1.3 for F(2, 3). An FFT has 1.
-LARGE_TILE_GROWTH = 32
-SMALL_TILE_GROWTH = 2
+LARGE_TILE_GROWTH, SMALL_TILE_GROWTH = 32, 2
 CORNER_OVER_BULK = 4  # chosen: to cover that worst place against the upper quartile of a large tile's places
 TILE_REACH = 3  # how far beyond an output's own window its 4 by 4 tile reads
 TRANSFORM_ROUNDINGS = 4  # both factors, their product, and the way back

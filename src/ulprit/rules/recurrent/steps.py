@@ -1,9 +1,8 @@
 """Allowances for ops that chain many matrix products, where a ball's radius would grow exponentially.
 
-The definition is evaluated once exactly, and a few times more with every step disturbed by its own rounding error.
-An element's allowance is six times the spread of those runs, which is floored at the spread along its last axis
-because a few runs underestimate some elements. This is an estimate and no bound: it takes roundings to be
-independent. So a second look makes more runs, and adds one in which every rounding goes toward zero.
+Their definitions are written in jittered steps, and the allowance is the `Spread` of a few runs. This is an estimate
+and no bound: it takes roundings to be independent. So a second look makes more runs, and adds one in which every
+rounding goes toward zero.
 """
 
 from __future__ import annotations
@@ -19,22 +18,24 @@ from ulprit.errors import NoJudgement
 from ulprit.numerics.arithmetic import Arithmetic, Sums, arithmetic, shortcut
 from ulprit.numerics.ball import Ball
 from ulprit.numerics.formats import BFLOAT16, FLOAT32, TF32, Array
+from ulprit.numerics.noise import Model, Noise, finite
+from ulprit.numerics.spread import FEWEST_RUNS, Spread
 from ulprit.numerics.sums import BAND_WIDTH
 from ulprit.verdicts import Cause, Kind
 
-FIRST_RUNS, CAREFUL_RUNS = 3, 8
-SPREADS = 6
 ACTIVATION_ULPS = 5  # of tanh in OpenCL and Metal, counted at 1 because a sigmoid may be built from it
 FAST_TANH_ERROR = 2.0**-11  # CUDA's intrinsic; in 16 bits it is no worse than storing the result
-MOST_LOST = 0.1  # the share of an output that may be swamped by its allowance
+CAREFUL_RUNS = 8  # chosen: for the second look
+MOST_LOST = 0.1  # chosen: the share of an output that may be swamped by its allowance
 
 
 @dataclass(frozen=True)
 class Run:
-    """One evaluation. `direction` gives each error's sign and share of its bound; the exact run has none."""
+    """One evaluation."""
 
     assumed: Arithmetic
-    direction: Callable[[Array], Array] | None = None
+    noise: Noise
+    is_truncating: bool = False
 
     @cached_property
     def wide(self) -> Arithmetic:
@@ -42,17 +43,17 @@ class Run:
         return Arithmetic.sound(self.assumed.storage)
 
     def disturbed(self, x: Array, bound: Callable[[], Array | float]) -> Array:
-        if self.direction is None:
-            return x
-        error = self.direction(x) * bound()
-        return np.asarray(x + (error if np.isfinite(np.sum(error)) else np.where(np.isfinite(error), error, 0.0)))
+        """`bound` is for rounding to nearest, which is half of a radius."""
+        if self.is_truncating:
+            return np.asarray(x - np.sign(x) * finite(bound()))
+        return self.noise.step(x, 0.0 if self.noise.is_true else 2 * finite(bound()))
 
     def stored(self, x: Array) -> Array:
         """A result that kernels write to memory in the data's format."""
         storage = self.assumed.storage
         smallest = storage.smallest_normal if self.assumed.flushes else storage.smallest
         smallest = max(smallest, self.wide.steps.smallest_normal)
-        if self.assumed.overflows and self.direction is not None:
+        if self.assumed.overflows and not self.noise.is_true:
             x = np.where(np.abs(x) > storage.largest, np.nan, x)
         return self.disturbed(x, lambda: storage.u * np.abs(x) + smallest * (x != 0))
 
@@ -88,42 +89,30 @@ class Run:
 
 
 def estimate(define: Callable[[Run], Sequence[Array]]) -> list[Ball]:
-    assumed, random = arithmetic(), np.random.default_rng(0)
-
-    def at_random(x: Array) -> Array:
-        return np.asarray(2 * random.random(x.shape, np.float32) - 1)
-
-    values = define(Run(assumed))
-    is_first_look = assumed.sums is Sums.TYPICAL
-    runs = FIRST_RUNS if is_first_look else CAREFUL_RUNS
-    squares = [np.zeros(value.shape) for value in values]
-    # In units of each row's size, so that the squares neither overflow nor vanish.
-    units = [_row_maximum(value) for value in values]
-    for _ in range(runs):
-        for square, value, unit, other in zip(squares, values, units, define(Run(assumed, at_random)), strict=True):
-            square += np.square((other - value) / unit)
-    radii = [SPREADS * unit * np.sqrt(_floored(square / runs)) for square, unit in zip(squares, units, strict=True)]
+    assumed = arithmetic()
+    spread, is_first_look = (
+        Spread(lambda noise: list(define(Run(assumed, noise))), Model()),
+        assumed.sums is Sums.TYPICAL,
+    )
+    spread.grow(FEWEST_RUNS if is_first_look else CAREFUL_RUNS)
+    values = list(map(np.asarray, spread.values))
+    radii = [spread.radius(at) for at in range(len(values))]
     if not is_first_look:
-        shrunk = define(Run(assumed, lambda x: -np.sign(x)))
-        for radius, value, unit, other in zip(radii, values, units, shrunk, strict=True):
-            radius += unit * np.sqrt(_floored(np.square((other - value) / unit)))
+        shrunk = spread.gaps(list(define(Run(assumed, Noise(Model(), 1), is_truncating=True))))
+        radii = [radius + _floored(gap) for radius, gap in zip(radii, shrunk, strict=True)]
     elif assumed.accumulator.bits >= FLOAT32.bits and any(map(_is_swamped, values, radii)):
         raise NoJudgement("it amplifies rounding errors until they are as large as its results", Kind.INCONCLUSIVE)
     return [
-        Ball(value).widened(radius).unbounded(np.isinf(value) | (np.isfinite(value) & np.isnan(radius)))
+        Ball(value).widened(radius).unbounded(np.isinf(value) | (np.isfinite(value) & ~np.isfinite(radius)))
         for value, radius in zip(values, radii, strict=True)
     ]
 
 
-def _row_maximum(value: Array) -> Array:
-    largest = np.max(np.abs(value), -1, keepdims=True, where=np.isfinite(value), initial=0.0)
-    return np.where(largest > 0, largest, 1.0)
-
-
-def _floored(squares: Array) -> Array:
-    known = np.isfinite(squares)
-    mean = np.sum(squares, -1, keepdims=True, where=known) / np.maximum(known.sum(-1, keepdims=True), 1)
-    return np.asarray(np.maximum(squares, mean))
+def _floored(gaps: Array) -> Array:
+    """One run underestimates some elements, so none counts as less than its row's root mean square."""
+    return np.asarray(
+        np.maximum(gaps, np.hypot.reduce(finite(gaps), -1, keepdims=True, initial=0) / math.sqrt(gaps.shape[-1] or 1))
+    )
 
 
 def _is_swamped(value: Array, radius: Array) -> bool:

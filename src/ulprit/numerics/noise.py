@@ -263,3 +263,8 @@ class Noise:
 
 # Evaluates a reference in float64 under some noise, and returns its outputs. None stands for one that is not judged.
 Evaluation: TypeAlias = "Callable[[Noise], list[Array | None]]"
+
+
+def finite(values: Radius) -> Array:
+    """With zero in place of NaN and infinity."""
+    return np.asarray(values if np.isfinite(np.sum(values)) else np.nan_to_num(values, posinf=0, neginf=0))
