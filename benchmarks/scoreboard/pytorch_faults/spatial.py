@@ -12,15 +12,18 @@ def antialiased_resize_to_one_column():
     return column.flatten().tolist(), row.flatten().tolist()
 
 
-@real_fault("imprecise", "_adaptive_avg_pool3d")
+@real_fault("imprecise", "_adaptive_avg_pool3d", reported=140696)
 def adaptive_average_of_a_volume_stalls():
-    """The window's sum is kept in the input's 16 bits. In bfloat16 a sum of ones stops growing at 256."""
+    """The average of a large window is too small in 16 bits, because its sum is kept in the input's type.
+
+    In bfloat16 a sum of ones stops growing at 256.
+    """
     return F.adaptive_avg_pool3d(torch.ones(1, 1, 16, 8, 8, dtype=torch.bfloat16), (1, 1, 2))[0, 0, 0, 0, 0].item(), 1.0
 
 
 @real_fault("imprecise", "grid_sampler_2d", "grid_sampler_3d", "grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def sampling_positions_in_16_bits():
-    """Pixel positions are computed in the input's 16 bits, so on a wide image the wrong pixel is read."""
+    """On a wide 16-bit image the wrong pixel is read, because positions are computed in the input's type."""
     image = (torch.arange(1024) % 2).bfloat16().view(1, 1, 1, 1024)
     grid = torch.tensor([[[[3 / 1024, 0]]]], dtype=torch.bfloat16)  # the centre of pixel 513
     return F.grid_sample(image, grid, align_corners=False).item(), 1.0
@@ -28,7 +31,7 @@ def sampling_positions_in_16_bits():
 
 @real_fault("imprecise", "replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
 def gradient_of_wide_replication_stalls():
-    """The gradients of an edge's copies are added one by one in the output's 16 bits."""
+    """With wide padding, an edge's gradient stops growing. Its copies' gradients are added one by one in 16 bits."""
     x = torch.ones(1, 1, 1, dtype=torch.bfloat16, requires_grad=True)
     F.pad(x, (0, 511), "replicate").sum().backward()
     return x.grad.item(), 512.0
