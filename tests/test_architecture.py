@@ -17,7 +17,7 @@ def files_with(pattern, folder=""):
 
 
 def test_only_judging_gives_verdicts():
-    givers = files_with(r"(Problem|Judgement)\(\s*Verdict\.(BUG|IMPRECISE|ROUNDING|EXACT)")
+    givers = files_with(r"(Problem|Judgement|Finding)\(\s*Verdict\.(BUG|IMPRECISE|ROUNDING|EXACT)")
     assert {name.partition("/")[0] for name in givers} == {"judging"}
 
 

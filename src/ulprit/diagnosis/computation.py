@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ulprit.diagnosis.experiments import Setting
 from ulprit.diagnosis.repro import Baseline
 from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.fit import Code
 from ulprit.judging.judge import Ran
 from ulprit.numerics.formats import Array
+from ulprit.rules.call import named_outputs
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Computation(ABC):
     @abstractmethod
     def source(self, inputs: Sequence[Array], device: str) -> Source: ...
 
+    def inputs_of(self, args: Sequence[Any]) -> list[Array]:
+        """Copies on the host of the program's arguments. May raise NoJudgement."""
+        return list(map(np.array, args))
+
     def applied(self, settings: Iterable[tuple[str, Any]]) -> AbstractContextManager[Any]:
         return nullcontext()
 
@@ -73,4 +80,6 @@ class Computation(ABC):
         signature = (
             None if self.signature is None else (self.signature, device, *((each.shape, each.dtype) for each in inputs))
         )
-        return Ran(self.graph(inputs), inputs, results, self.code, partial(self.run, device=device), signature)
+        return Ran(
+            self.graph(inputs), inputs, named_outputs(results), self.code, partial(self.run, device=device), signature
+        )

@@ -21,7 +21,7 @@ from ulprit.numerics.formats import Array
 from ulprit.processes.sandbox import Sandbox
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-SHAPE_SECONDS = 10.0  # chosen: a choice: the first use of a shape function loads much of its framework
+SHAPE_SECONDS = 10.0  # chosen: the first use of a shape function loads much of its framework
 # Unwritten elements are wrong ones that happen to equal what was there.
 _ALIKE = {Kind.WRONG_RESULT, Kind.UNWRITTEN_OUTPUT}
 # The ways in which frameworks refuse a call.

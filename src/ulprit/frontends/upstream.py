@@ -9,6 +9,16 @@ from typing import Any
 import numpy as np
 
 from ulprit.numerics.formats import Array
+from ulprit.verdicts import Word
+
+
+class Placement(Word):
+    """Of an array in its memory."""
+
+    TRANSPOSED = "transposed"
+    PADDED = "a slice of wider rows"
+    STEPPED = "every other element of a larger array"
+    UNALIGNED = "at an odd address"
 
 
 @dataclass(frozen=True)
@@ -16,7 +26,7 @@ class Upstream:
     """`placed` turns each into the array that a kernel's backward gets. It also takes the result's position."""
 
     is_positive: bool = False  # with both signs, a lost mean of them is too small to show in 16 bits
-    layout: str | None = None  # one of `other_layouts`
+    layout: Placement | None = None
     placed: Callable[[Any, int], Any] = lambda gradient, output: gradient
 
     def values(self, shape: Sequence[int], output: int) -> Array:

@@ -92,6 +92,7 @@ class Graph:
     constants: dict[int, Array] = field(default_factory=dict)  # by buffer
     buffers: dict[int, tuple[int, DType]] = field(default_factory=dict)  # the length and dtype of those with views
     on_trust: set[str] = field(default_factory=set)  # ops without a rule that the framework under test evaluates
+    may_decompose: bool = False  # its compiler takes even one op apart, so no kernel's bound holds for it
     may_flush: bool = False  # its compiler takes subnormal numbers for zero
     may_select: bool = False  # and turns a product with a mask into a selection
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this

@@ -1,9 +1,12 @@
-"""The way into judging: one op is held to the bounds of its rule, and a graph of many to its jittered runs."""
+"""One op is held to the bounds of its rule, and a graph of many to its jittered runs.
+
+`kernel.py` and `saved.py` add what may be excused in a hand-written kernel, and in a result from a file.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,25 +23,30 @@ from ulprit.judging.jitter.fit import Code
 from ulprit.numerics.comparison import WrongShapeError
 from ulprit.numerics.formats import Array
 from ulprit.rules import RULES
-from ulprit.rules.call import Call, named_outputs
+from ulprit.rules.call import Call, Output, named_outputs
 from ulprit.rules.maps import MAPS
 from ulprit.rules.rule import Reference, Rule
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-REMEMBERED_SIGNATURES = 20_000  # chosen: a choice: a few megabytes
+REMEMBERED_SIGNATURES = 20_000  # chosen: a few megabytes
 NO_LIMITS = Limits()
+EAGER_TOO = "it is far from its float64 reference, but so is the eager run: check that without compiling"
 
 
 @dataclass(frozen=True)
 class Ran:
-    """A graph as a device has run it. `again` runs it on other inputs, and `signature` is as for a `Call`."""
+    """A graph as a device has run it. `again` runs it on other inputs, and `signature` is as for a `Call`.
+
+    Where a compiler is under test, `uncompiled` gives the run without it, for the output of that name.
+    """
 
     graph: Graph
     inputs: Sequence[Array]
-    results: Sequence[Array | None]
+    outputs: Sequence[Output]
     code: Code
     again: Callable[[Sequence[Array]], Sequence[Array | None]] | None = None
     signature: Hashable = None
+    uncompiled: Callable[[str], Ran] | None = None
 
     @property
     def reference(self) -> Reference:
@@ -70,6 +78,11 @@ class Judge:
                 outcome = self._with_its_liberties(ran, limits)
         except NoJudgement as refusal:
             return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
+        for problem in (each for each in outcome.judgement.problems if each.verdict is Verdict.BUG):
+            # The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks.
+            other = ran.uncompiled and problem.example and ran.uncompiled(problem.example.array)
+            if other and self.of_graph(other).judgement.verdict is Verdict.BUG:
+                return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, EAGER_TOO, problem.example)))
         if graph.on_trust and not outcome.judgement.problems:
             trusted = " and ".join(sorted(graph.on_trust))
             reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"
@@ -77,15 +90,16 @@ class Judge:
         return outcome
 
     def _with_its_liberties(self, ran: Ran, limits: Limits) -> Outcome:
-        graph, outputs, jitter = ran.graph, named_outputs(ran.results), Jitter(ran.graph, ran.inputs)
-        if len(outputs) == 1 and [isinstance(each.op, Op) and each.op.is_approximation for each in graph.nodes] == [
-            True
-        ]:
+        graph, outputs, jitter = ran.graph, ran.outputs, Jitter(ran.graph, ran.inputs)
+        op = graph.nodes[0].op if len(graph.nodes) == 1 else None
+        if len(outputs) == 1 and isinstance(op, Op) and op.is_approximation:
             outcome = liberties.as_an_approximation(outputs, jitter, ran.code)
         elif (node := sole_node(graph)) is not None and isinstance(node.op, Op) and node.op.rule is not None:
             outcome = Outcome(self.of_call(_as_a_call(node, ran), node.op.rule, limits))
         else:
             outcome = judge_function(outputs, jitter, ran.code)
+        if any(each.is_on_witness for each in outcome.judgement.problems):
+            return outcome  # on ±1 nothing is subnormal or infinite
         if graph.may_flush and outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
             outcome = liberties.with_flushing(outputs, jitter, ran.code, outcome)
         if graph.may_select and outcome.judgement.verdict is Verdict.BUG:
@@ -96,7 +110,7 @@ class Judge:
 
 def sole_node(graph: Graph) -> Node | None:
     """Of a graph that is one op on its inputs, with a rule that bounds every kernel of that op."""
-    if len(graph.nodes) != 1:
+    if len(graph.nodes) != 1 or graph.may_decompose:
         return None
     [node] = graph.nodes
     if (
@@ -121,10 +135,10 @@ def _as_a_call(node: Node, ran: Ran) -> Call:
         inputs = [given.get(each.buffer, arrays[each.buffer]) for each in ran.graph.inputs]
         if [each.dtype for each in inputs] != [each.dtype for each in ran.inputs]:
             raise NoJudgement("it is compiled for its own dtypes", Kind.INCONCLUSIVE)
-        return _as_a_call(node, Ran(ran.graph, inputs, ran.again(inputs), ran.code, ran.again))
+        return _as_a_call(node, replace(ran, inputs=inputs, outputs=named_outputs(ran.again(inputs)), signature=None))
 
     # The witness has to choose each of its factors.
     is_free = all(each in ran.graph.inputs for each in node.inputs) and float not in map(type, node.args)
-    args, outputs = map_values(lambda each: arrays[each.buffer], list(node.args)), named_outputs(ran.results)
+    args, outputs = map_values(lambda each: arrays[each.buffer], list(node.args)), ran.outputs
     options, is_repeatable = dict(node.op.options), ran.again is not None and is_free
     return Call(node.op.name, tuple(args), tuple(outputs), options, ran.signature, rerun if is_repeatable else None)

@@ -11,7 +11,7 @@ from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Measure, measure
 from ulprit.numerics.error_shape import usual_size
 from ulprit.numerics.formats import FLOAT32, Array, Format, widen
-from ulprit.verdicts import Cause, Example, Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 UNSUSPICIOUS = Judgement(Verdict.ROUNDING)  # of a screened call, which the report tells from a judged one
 NARROW = frozenset({Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR})  # the causes that are a narrow format
@@ -43,11 +43,6 @@ def imprecise(
 
 def because(is_a_guess: bool) -> str:
     return ", probably because" if is_a_guess else " because"
-
-
-def narrowed_by_autocast(example: Example | None) -> Problem:
-    summary = "autocast narrows the ops inside its kernel; with autocast off, the same call is right"
-    return Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, example, cause=Cause.INTERMEDIATES)
 
 
 def exactly(got: Array, expected: Array) -> Measure:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 from ulprit.judging import ladder
 from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Blockwise, Limits
 from ulprit.judging.bounds.workers import MOST_CORES
+from ulprit.judging.jitter.runs import Rounding, rounded
 from ulprit.judging.judge import Judge
 from ulprit.judging.problems import imprecise
 from ulprit.numerics.arithmetic import Arithmetic
@@ -37,10 +39,10 @@ def judge_saved(call: Call, rule: Rule, doubt: Callable[[], str | None]) -> Judg
     measure = next((each.measure for each in judgement.problems if each.measure), None)
     if measure is None or call.storage != FLOAT32 or not (rule.witness and rule.witness.matrix_unit):
         return judgement
-    for cut, truncates in ((cut, truncates) for cut in (TF32, BFLOAT16) for truncates in (False, True)):
+    for cut, rounding in itertools.product((TF32, BFLOAT16), Rounding):
         # Only the very same roundings leave a difference that float32 explains.
         if _is_plausible(measure, cut):
-            trial = replace(call, args=(*(_cut(each, cut, truncates) for each in call.args[:2]), *call.args[2:]))
+            trial = replace(call, args=(*(_cut(each, cut, rounding) for each in call.args[:2]), *call.args[2:]))
             if not any(
                 Blockwise(trial, rule, each).under(Arithmetic.sound(FLOAT32)).misfits for each in (sample, limits)
             ):
@@ -74,9 +76,5 @@ def _is_plausible(measure: Measure, cut: Format) -> bool:
     return bool(np.median(measure.error) > cut.u / 2**10 * np.median(np.abs(measure.expected)))
 
 
-def _cut(array: Array, cut: Format, truncates: bool) -> Array:
-    if array.dtype != np.float32:
-        return array
-    bits, dropped = array.view(np.uint32), np.uint32(FLOAT32.bits - cut.bits)
-    half = 0 if truncates else (np.uint32(1) << dropped >> np.uint32(1)) - 1 + (bits >> dropped & np.uint32(1))
-    return np.asarray((bits + half) >> dropped << dropped).view(np.float32)
+def _cut(array: Array, cut: Format, rounding: Rounding) -> Array:
+    return rounded(array, cut, rounding).astype(np.float32) if array.dtype == np.float32 else array

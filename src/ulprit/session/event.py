@@ -16,7 +16,7 @@ from ulprit.report.source_lines import Owner, owner_of, shown_path, where
 from ulprit.rules.rule import Reference
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-MOST_INPUTS_SHOWN = 8  # chosen: a choice
+MOST_INPUTS_SHOWN = 8  # chosen: what fits into two lines
 SKIPPED = Judgement.unchecked(Kind.SKIPPED, "left out by --only or --skip")
 
 

@@ -65,10 +65,6 @@ class Frontend:
         """Around ulprit's own use of the framework, which its hook must not see."""
         return nullcontext()
 
-    def read_inputs(self, computation: Any, args: Sequence[Any]) -> list[Array]:
-        """Copies on the host. May raise NoJudgement."""
-        return list(map(np.array, args))
-
     def wait_for(self, results: Any) -> None:
         """What this raises is the program's own error."""
 
@@ -110,7 +106,7 @@ class Frontend:
         started, inputs = clock.monotonic(), None
         with contained(self.unwatched, event.fail):
             event.site = Site.here()
-            inputs = event.arrays = self.read_inputs(computation, args)  # now, since they may be overwritten
+            inputs = event.arrays = computation.inputs_of(args)  # now, since they may be overwritten
         budget.charge(clock.monotonic() - started)
         results = execution()
         self.wait_for(results)

@@ -14,6 +14,7 @@ from ulprit.containment.failures import failure_of
 from ulprit.diagnosis.case import Explanation
 from ulprit.diagnosis.diagnostician import Diagnostician, Fault
 from ulprit.diagnosis.first_look import looked_at
+from ulprit.report import recording
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding, Where
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
@@ -73,21 +74,15 @@ class Session:
         tally = Tally(
             event.op, str(event.device), shown_path(file, self.root), line, judgement.verdict, event.reference, method
         )
-        for problem in judgement.problems:  # first, so that no kill leaves a count without its finding
-            self.ledger.count(event.key(problem, self.root), partial(self.finding, event, problem))
-        self.ledger.count(tally, lambda: tally)
+        recording.count(self.ledger, tally, judgement, partial(event.key, root=self.root), partial(self.finding, event))
         with suppress(Exception):
             self._note_the_rest(event)
 
     def _note_the_rest(self, event: Event) -> None:
-        judgement = event.judgement
+        closeness = recording.closeness(event.judgement)
         if event.missable is not None:
             self.ledger.note_missable(event.op, event.missable)
-        if judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING) and (
-            event.missable is None or event.method is Method.FULL
-        ):
-            # Every correctly rounded result comes to a half, which would bury the ones that are really close.
-            closeness = 0.0 if judgement.verdict is Verdict.EXACT else judgement.closeness
+        if closeness is not None and (event.missable is None or event.method is Method.FULL):
             self.ledger.note_closeness("ops", event.op, closeness)
             if (module := event.site.module_path()) is not None:
                 self.ledger.note_closeness("modules", module, closeness)

@@ -14,7 +14,7 @@ from ulprit.commands.probe.invariance import invariance
 from ulprit.frontends.torch.probed import Probed
 from ulprit.simulator import variations
 
-SAMPLE = Path(__file__).parents[1] / "samples/probe-format-1"
+SAMPLE = Path(__file__).parents[2] / "samples/probe-format-1"
 SINGLE = np.dtype(np.float32)
 
 

@@ -69,7 +69,7 @@ def test_a_backward_op_that_the_device_lacks_is_no_bug(run):
         raise NotImplementedError
 
     [outcome], found = run(["ops/tanh/float32/0"], {"tanh_backward": lacking})
-    assert outcome.refusal == "lacking" and not found
+    assert outcome.is_lacking and not found
 
 
 def test_large_cases_run_and_show_an_index_that_wraps(run):

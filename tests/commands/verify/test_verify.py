@@ -82,6 +82,16 @@ def test_ranges_and_indices_are_kept():
     assert report.verdict != "bug" and "refused" not in str(report)
 
 
+@pytest.mark.parametrize(
+    ("kept", "trigger"),
+    [(lambda n: min(n, 45), "right up to 45, wrong from 46"), (lambda n: n // 8 * 8, "right at multiples of 8")],
+)
+def test_a_fault_that_depends_on_a_length_gets_its_threshold(kept, trigger):
+    x = torch.randn(3, 64)
+    [finding] = verified(lambda x: x[:, : kept(x.shape[1])].sum(1), lambda x: x.sum(1), (x,), sizes=True).findings
+    assert finding.triggers[-1].startswith(f"the size of dim 1 of args[0]: {trigger}") and finding.diagnosis.sizes
+
+
 def test_sweeps_find_a_lost_tail_and_ignored_strides(tmp_path):
     x = torch.randn(4, 64)
     tailless = verified(lambda x: x[:, : x.shape[1] // 8 * 8].sum(1), lambda x: x.sum(1), (x,), sizes=True)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ulprit.frontends.upstream import Placement
 from ulprit.numerics.formats import Array, format_of, is_float, widen
 
 Shape: TypeAlias = tuple[int, ...]
@@ -150,11 +151,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int], padding: int = 0, 
     return tuple(strides)
 
 
-def other_layouts(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], int]]:
+def other_layouts(shape: Shape) -> Iterator[tuple[Placement, tuple[int, ...], int]]:
     """With their strides and offsets."""
     usual = list(range(len(shape)))[::-1]
     if len(shape) > 1:
-        yield "transposed", dense_strides(shape, [usual[1], usual[0], *usual[2:]]), 0
-        yield "a slice of wider rows", dense_strides(shape, usual, padding=3), 0
-    yield "every other element of a larger array", dense_strides(shape, usual, step=2), 0
-    yield "at an odd address", dense_strides(shape, usual), 1
+        yield Placement.TRANSPOSED, dense_strides(shape, [usual[1], usual[0], *usual[2:]]), 0
+        yield Placement.PADDED, dense_strides(shape, usual, padding=3), 0
+    yield Placement.STEPPED, dense_strides(shape, usual, step=2), 0
+    yield Placement.UNALIGNED, dense_strides(shape, usual), 1

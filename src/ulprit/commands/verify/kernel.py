@@ -18,7 +18,7 @@ from ulprit.commands.verify.failures import KernelError
 from ulprit.containment import signals
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import NUMPY, Flat, converted, flattened, framework_of, is_a_statistic, stated, to_host
-from ulprit.frontends.upstream import Upstream
+from ulprit.frontends.upstream import Placement, Upstream
 from ulprit.judging.crashes import in_brief, is_device_fault
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.error_shape import is_the_same_error
@@ -36,6 +36,7 @@ class Trial:
     arguments: Arguments
     upstream: Upstream | None  # if gradients are judged
     is_made_up: bool = False  # its values are unlike the given ones
+    lengths: tuple[int, int] | None = None  # a given one, and the one in its place
 
 
 class Kernel:
@@ -135,13 +136,15 @@ class Kernel:
             [before.get(at, each) for at, each in enumerate(self.args)],
         )
 
-    def _placed_above(self, above: list[Placed], layout: str | None, gradient: Any, output: int) -> Any:
+    def _placed_above(self, above: list[Placed], layout: Placement | None, gradient: Any, output: int) -> Any:
         """As guarded as an argument: other branches may share a gradient, and it has whatever strides they give it."""
         values, framework = to_host(gradient), self.framework
         layouts = {label: (strides, offset) for label, strides, offset in inputs.other_layouts(values.shape)}
         usual = inputs.dense_strides(values.shape, range(values.ndim)[::-1]), 0
         name = f"the gradient from above{f' of result {output}' * bool(output)}"
-        above.append(Placed(Argument(name, values, framework, gradient, *layouts.get(layout or "", usual))))
+        above.append(
+            Placed(Argument(name, values, framework, gradient, *(layouts.get(layout, usual) if layout else usual)))
+        )
         return above[-1].array
 
     def flat_reference(self, count: int) -> Flat:

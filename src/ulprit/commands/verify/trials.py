@@ -178,7 +178,6 @@ class Trials:
         return sizes
 
     def _other_sizes(self, lengths: Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Trial | Judgement]]:
-        ranges = self._kernel.contract.ranges
         has_indices = any(each.values.dtype.kind in "iu" for each in self._kernel.given.values())
         for length, others in lengths.items():
             if has_indices or any(type(each) is int and each == length for each in self._kernel.args):
@@ -186,16 +185,20 @@ class Trials:
                 yield f"other lengths than {length}", skipped
                 continue
             for other in others:
-                resized = {at: _resized(each, length, other, ranges.get(at)) for at, each in self._kernel.given.items()}
-                yield f"length {other} in place of {length}", self._with(resized)
+                yield f"length {other} in place of {length}", self.resized(length, other)
+
+    def resized(self, length: int, other: int, seed: int = 0) -> Trial:
+        given, ranges = self._kernel.given, self._kernel.contract.ranges
+        arguments = {at: _resized(each, length, other, seed, ranges.get(at)) for at, each in given.items()}
+        return replace(self._with(arguments), lengths=(length, other))
 
 
 def _is_finite(values: Array | None) -> Array:
     return np.asarray(values is None or np.isfinite(widen(values)))
 
 
-def _resized(argument: Argument, length: int, other: int, valid: tuple[float, float] | None) -> Argument:
-    values = inputs.resized(argument.values, length, other, np.random.default_rng(other), valid)
+def _resized(argument: Argument, length: int, other: int, seed: int, valid: tuple[float, float] | None) -> Argument:
+    values = inputs.resized(argument.values, length, other, np.random.default_rng(other + (seed << 32)), valid)
     if argument.strides is None or values is argument.values:
         return replace(argument, values=values)
     order = np.argsort(argument.strides, kind="stable").tolist()

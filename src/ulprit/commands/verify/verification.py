@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,11 @@ import numpy as np
 from ulprit.commands.verify.assertion import WEAK, judged, named
 from ulprit.commands.verify.failures import KernelError, Unfinished
 from ulprit.commands.verify.kernel import Arguments, Kernel, Trial, calling_the_kernel, gradient_of
+from ulprit.commands.verify.threshold import with_its_threshold
 from ulprit.commands.verify.trials import Trials
 from ulprit.containment.failures import failure_of
 from ulprit.diagnosis.first_look import looked_at
+from ulprit.diagnosis.runner import KnownResults
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import flattened, to_host
 from ulprit.judging.crashes import is_device_fault, of_the_kernel
@@ -25,6 +27,7 @@ from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.report.environment import describe_host
+from ulprit.report.findings import Finding
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
@@ -36,7 +39,6 @@ from ulprit.rules.call import Output, described
 from ulprit.verdicts import Judgement, Kind, Verdict
 
 REPEATS = 5  # chosen: runs, which show a fault that strikes about every other one
-GIVEN = "the given inputs"
 
 
 class Verification:
@@ -51,7 +53,7 @@ class Verification:
         trials = Trials(self._kernel, self._notes)
         lengths = trials.lengths(sizes)
         outputs, outcome = self._first_trial()
-        self._record(GIVEN, self._kernel.given, outcome)
+        self._record("the given inputs", self._kernel.given, outcome, is_given=True)
         self._shortcuts = list(outcome.shortcuts)
         if outcome.missable is not None:
             self._ledger.note_missable(self._origin[0], outcome.missable)
@@ -73,15 +75,21 @@ class Verification:
             self._record("complex gradients", self._kernel.given, Outcome(Judgement.unchecked(Kind.SKIPPED, reason)))
         self._note_zero_gradients(outputs, outcome)
         self._repeat(outputs)
+        by_length = {(each, each): outcome.judgement for each in lengths}
         for group in trials.in_groups(outputs, lengths, layouts):
             try:
                 for label, trial in group:
                     if isinstance(trial, Trial):
-                        self._record(label, trial.arguments, self._other_trial(trial))
+                        self._record(label, trial.arguments, other := self._other_trial(trial))
+                        by_length |= {trial.lengths: other.judgement} if trial.lengths else {}
                     else:
                         self._record(label, self._kernel.given, Outcome(trial))
             except Exception as error:
                 self._record("further inputs", self._kernel.given, Outcome(failure_of(error)))
+        for length in lengths if sizes is True else ():  # where the caller lists them, others may be invalid
+            self._find_threshold(
+                trials, length, {pair[1]: each for pair, each in by_length.items() if pair[0] == length}
+            )
         if outcome.judgement.verdict is not Verdict.BUG and self._has_a_bug:
             self._notes.append("If a trial's inputs are not valid, give ranges, or bind that argument in a closure.")
         self._ledger.sections.append(Section("Trials", self._notes, self._table))
@@ -90,10 +98,10 @@ class Verification:
             return Unfinished(self._ledger, self._origin[0], self._unfinished, outcome.is_suspect)
         return Report([self._ledger], KnownFindings())
 
-    def _record(self, label: str, arguments: Arguments, outcome: Outcome) -> None:
+    def _record(self, label: str, arguments: Arguments, outcome: Outcome, is_given: bool = False) -> None:
         judgement = outcome.judgement
         reasons = [each for each in judgement.problems if each.verdict is Verdict.UNCHECKED]
-        matters = label == GIVEN or outcome.is_suspect
+        matters = is_given or outcome.is_suspect
         self._unfinished += [
             each.summary for each in reasons if matters or each.kind in (Kind.CHECK_FAILED, Kind.CRASH)
         ]
@@ -101,7 +109,24 @@ class Verification:
         self._has_a_bug |= judgement.verdict is Verdict.BUG
         self._table.append([label, f"{judgement.verdict}{why}", _missable(outcome.missable)])
         shapes = described([each.values for each in arguments.values()])
-        record(self._ledger, self._origin, judgement, looked_at, inputs=shapes, triggers=[label] * (label != GIVEN))
+        record(self._ledger, self._origin, judgement, looked_at, inputs=shapes, triggers=[label] * (not is_given))
+
+    def _find_threshold(self, trials: Trials, length: int, tried: dict[int, Judgement]) -> None:
+        """Not after a crash, which may have left the device unusable."""
+        bugs = {size: one for size, each in tried.items() for one in each.problems if one.verdict is Verdict.BUG}
+        is_ever_right = any(not each.problems for size, each in tried.items() if size > 1)
+        if not (bugs and is_ever_right) or any(each.kind is Kind.CRASH for each in bugs.values()):
+            return
+        wrong = min(bugs, key=lambda size: abs(size - length))
+        arrays = {each.name: each.values for each in self._kernel.given.values()}
+        for key, found in list(self._ledger.entries.items()):
+            if isinstance(found, Finding) and (found.verdict, found.kind) == (Verdict.BUG, bugs[wrong].kind):
+                prepare = partial(self._prepared, trials, length)
+                self._ledger.amend(key, with_its_threshold(found, bugs[wrong], arrays, (length, wrong), prepare))
+
+    def _prepared(self, trials: Trials, length: int, other: int, seed: int) -> Callable[[], Judgement]:
+        trial, known = trials.resized(length, other, seed), KnownResults()
+        return lambda: self._other_trial(trial, known).judgement
 
     def _note_zero_gradients(self, outputs: list[Output], outcome: Outcome) -> None:
         of_arguments = {gradient_of(each.name) for each in self._kernel.given.values()}
@@ -136,7 +161,7 @@ class Verification:
             return [], Outcome(failure_of(error))
         return outputs, self._judged(self._kernel.as_given, outputs, contracts, before)
 
-    def _other_trial(self, trial: Trial) -> Outcome:
+    def _other_trial(self, trial: Trial, known: KnownResults | None = None) -> Outcome:
         try:
             launched = self._kernel.launched(trial)
         except KernelError as error:
@@ -144,7 +169,10 @@ class Verification:
         except Exception as error:  # a device reports a kernel's fault at its next use
             return Outcome(of_the_kernel(error) if is_device_fault(error) else failure_of(error))
         try:
-            return self._judged(trial, *launched)
+            if known is None or launched[1].problems:
+                return self._judged(trial, *launched)
+            results = (each.value for each in launched[0])
+            return Outcome(known.judged(results, lambda: self._judged(trial, *launched).judgement))
         except Exception as error:
             refusal = self._kernel.refusal_of_the_reference(trial.arguments) or failure_of(error)
             return Outcome(Judgement.combine([launched[1], refusal]))

@@ -13,14 +13,16 @@ import jax
 from ulprit.diagnosis.computation import Computation, Source, Statement
 from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import hooks, spelling
-from ulprit.frontends.jax.equations import inner_jaxpr
+from ulprit.frontends.jax.equations import equations, inner_jaxpr
 from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
 from ulprit.frontends.jax.translation import graph_of
 from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
 from ulprit.judging.graph import Graph
 from ulprit.numerics.formats import Array
 from ulprit.report.source_lines import owner_of
+from ulprit.verdicts import Kind
 
+LARGEST_CALL = 2**27  # chosen: elements of all intermediate results together: 1 GiB in float64
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -90,6 +92,11 @@ class Executable(JaxComputation):
             [getattr(each, "sharding", None) if getattr(each, "committed", False) else None for each in args],
         )
         self._flattened: _Flattened | None = None
+
+    def inputs_of(self, args: Sequence[Any]) -> list[Array]:
+        if sum(getattr(each.aval, "size", 0) for e in equations(self.jaxpr) for each in e.outvars) > LARGEST_CALL:
+            raise NoJudgement(f"its intermediate results have more than {LARGEST_CALL:,} elements", Kind.TOO_LARGE)
+        return list(map(to_numpy, args, self.jaxpr.in_avals))
 
     def graph(self, inputs: Sequence[Array]) -> Graph:
         return graph_of(self.jaxpr)

@@ -47,6 +47,10 @@ class SpecialFunction(JaxComputation):
         super().__init__(f"jax.scipy.special.{function}")
         self._function, self.code = function, Code()
 
+    def inputs_of(self, args: Sequence[Any]) -> list[Array]:
+        """The result comes first. The arguments are promoted to its dtype before anything is computed."""
+        return [np.asarray(each).astype(args[0].dtype) for each in args[1:]]
+
     def graph(self, inputs: Sequence[Array]) -> Graph:
         definition, result = getattr(scipy.special, self._function), np.broadcast(*inputs)
         dtype = inputs[0].dtype

@@ -10,23 +10,18 @@ from functools import cache, partial
 from typing import Any
 
 import jax
-import numpy as np
 
-from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import hooks, special
-from ulprit.frontends.jax.equations import equations
 from ulprit.frontends.jax.executable import Executable
 from ulprit.frontends.jax.traced import Tracing
-from ulprit.frontends.jax.values import device_named, device_of, judged_among, name_of, to_numpy
+from ulprit.frontends.jax.values import device_named, device_of, judged_among, name_of
 from ulprit.numerics.formats import Array
 from ulprit.report.environment import describe_host
 from ulprit.session.frontend import Frontend
 from ulprit.session.guard import contained
 from ulprit.session.session import Sessions
 from ulprit.session.trace.writer import Writer
-from ulprit.verdicts import Cause, Judgement, Kind, Problem
-
-LARGEST_CALL = 2**27  # chosen: elements of all intermediate results together: 1 GiB in float64
+from ulprit.verdicts import Cause, Judgement, Problem
 
 
 class Watcher(Frontend):
@@ -78,18 +73,7 @@ class Watcher(Frontend):
     def _run_special(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         with self.unwatched():
             result = function(*args)
-        # Its arguments are promoted to the result's dtype before anything is computed.
         return self.observe(special.SpecialFunction(name), [result, *args], lambda: [result])[0][0]
-
-    def read_inputs(self, computation: Any, args: Sequence[Any]) -> list[Array]:
-        if not isinstance(computation, Executable):
-            return [np.asarray(each).astype(args[0].dtype) for each in args[1:]]
-        sizes = (
-            getattr(each.aval, "size", 0) for equation in equations(computation.jaxpr) for each in equation.outvars
-        )
-        if sum(sizes) > LARGEST_CALL:
-            raise NoJudgement(f"its intermediate results have more than {LARGEST_CALL:,} elements", Kind.TOO_LARGE)
-        return list(map(to_numpy, args, computation.jaxpr.in_avals))
 
     def wait_for(self, results: Any) -> None:
         jax.block_until_ready(results)

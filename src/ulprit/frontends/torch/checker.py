@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,20 +26,17 @@ from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.sites import OpSite
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
+from ulprit.judging.autocast import under_autocast
 from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.bounds.workers import MOST_CORES
 from ulprit.judging.judge import NO_LIMITS, Judge
-from ulprit.judging.problems import narrowed_by_autocast
-from ulprit.numerics.ball import distance
 from ulprit.numerics.bits import same_bits
-from ulprit.numerics.formats import BFLOAT16, Array, widen
+from ulprit.numerics.formats import Array
 from ulprit.rules.rule import Reference
 from ulprit.session.memory import refuse, require_room
 from ulprit.verdicts import Judgement, Kind, Verdict
 
 OF_MEMORY = {Kind.MUTATED_INPUT, Kind.STRAY_WRITE, Kind.ALIASED_OUTPUT}
-# Relative errors. Cancellation before a square root, as in a distance, costs half of the digits.
-HALF_OF_16_BITS, NO_DIGIT_LEFT = BFLOAT16.u**0.5, 0.5
 # For a fault to show again on private copies. One that strikes every fourth call fails to, once in a hundred times.
 RETRIES, RETRY_SECONDS = 16, 1.0
 
@@ -110,26 +106,17 @@ class Checker:
         return Judgement.combine([*contracts, judgement]), reference
 
     def _apart_from_autocast(self, observation: Observation, judgement: Judgement, limits: Limits) -> Judgement:
-        """Autocast has no rule for this op, so it narrows the ops inside its kernel. Repeats run without it."""
+        """Repeats run without it."""
         kinds = {each.kind for each in judgement.problems}
         if kinds & OF_MEMORY:
             return judgement
-        if observation.is_repeatable:
-            plain = observation.repeated({})
-            keeps_its_dtype = Kind.WRONG_METADATA in kinds and _dtypes(plain) == _dtypes(observation)
-            if keeps_its_dtype or self._judged(plain, limits)[0].problems or not _recurs_under_autocast(observation):
-                return judgement
-            pairs = list(zip(_results(observation), _results(plain), strict=True))
-        else:
-            pairs = [(each.measure.got, each.measure.expected) for each in judgement.problems if each.measure]
-        error = max((_relative_error(*pair) for pair in pairs), default=0.0)
-        if not error < NO_DIGIT_LEFT:
+        if not observation.is_repeatable:
+            return under_autocast(judgement, None)
+        plain = observation.repeated({})
+        keeps_its_dtype = Kind.WRONG_METADATA in kinds and _dtypes(plain) == _dtypes(observation)
+        if keeps_its_dtype or self._judged(plain, limits)[0].problems or not _recurs_under_autocast(observation):
             return judgement
-        if error > HALF_OF_16_BITS or not observation.is_repeatable:
-            reason = "it is off under autocast, which may have narrowed the ops inside it"
-            return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
-        example = next((each.example for each in judgement.problems if each.example), None)
-        return Judgement.of(narrowed_by_autocast(example))
+        return under_autocast(judgement, zip(_results(observation), _results(plain), strict=True))
 
     def _others_may_write(self, event: OpEvent, judgement: Judgement) -> bool:
         kinds = {each.kind for each in judgement.problems}
@@ -165,15 +152,6 @@ def _recurs_under_autocast(observation: Observation) -> bool:
     with hooks.autocasting_as_at_entry():
         again = observation.repeated({})
     return all(map(same_bits, _results(observation), _results(again)))
-
-
-def _relative_error(got: Array, expected: Array) -> float:
-    """Over the largest value."""
-    if got.shape != expected.shape:
-        return math.inf
-    size = np.max(np.abs(widen(expected)), where=np.isfinite(expected), initial=0.0)
-    error = float(np.max(distance(widen(got), widen(expected)), initial=0.0))
-    return error and error / size
 
 
 def judge_values(

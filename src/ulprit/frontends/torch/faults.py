@@ -1,4 +1,4 @@
-"""Faults that count only if the program goes on in a certain way, and healing those that count at once."""
+"""Faults that count only if the program goes on in a certain way."""
 
 from __future__ import annotations
 
@@ -11,9 +11,7 @@ from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import Checker
 from ulprit.frontends.torch.experiments.case import fault_of
-from ulprit.frontends.torch.healing import heal
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.judging.derivative import Direction
 from ulprit.report.findings import Finding
@@ -29,12 +27,6 @@ class Faults:
     def __init__(self) -> None:
         # Results of ops whose derivative formula is wrong, and what to report if it is ever used.
         self.suspects: list[tuple[list[torch.Tensor], list[tuple[Session, Finding]]]] = []
-
-    def healed(self, observation: Observation, result: Any, event: OpEvent) -> Any:
-        with guarded(event.host):
-            event.judgement = replace(event.judgement, problems=tuple(map(_detached, event.judgement.problems)))
-            result, event.healed = heal(observation, result, event.judgement.problems)
-        return result
 
     def follow_unwritten(
         self, checker: Checker, observation: Observation, event: OpEvent, result: Any, sessions: Sessions
@@ -81,9 +73,3 @@ class Faults:
             for session, finding in findings:
                 named = replace(finding, backward_of=node.name())
                 node.register_prehook(lambda _, to=session, found=named: to.record_finding(found))
-
-
-def _detached(problem: Problem) -> Problem:
-    """With a copy of the wrong values, which healing is about to overwrite."""
-    measure = problem.measure
-    return problem if measure is None else replace(problem, measure=replace(measure, got=measure.got.copy()))

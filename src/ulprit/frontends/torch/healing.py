@@ -6,15 +6,18 @@ Memory is written as it is read, in flat runs, so that the faulty kernel takes n
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import judge_values
 from ulprit.frontends.torch.graphs.fallback import in_float64, stand_in_rule
+from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.tensors import Layout, is_addressable, read, read_run, to_tensor
 from ulprit.judging.judge import Judge
@@ -30,8 +33,22 @@ OF_MEMORY = frozenset({Kind.MUTATED_INPUT, Kind.ALIASED_OUTPUT, Kind.STRAY_WRITE
 OF_FORMULAS = frozenset({Kind.WRONG_GRADIENT, Kind.UNINITIALIZED_READ})  # no one result is wrong
 
 
-def heal(observation: Observation, result: Any, problems: Sequence[Problem]) -> tuple[Any, set[Kind]]:
-    """The result to hand to the program, and the kinds of problem that are gone from it."""
+def healed(observation: Observation, result: Any, event: OpEvent) -> Any:
+    """The result to hand to the program."""
+    with guarded(event.host):
+        event.judgement = replace(event.judgement, problems=tuple(map(_detached, event.judgement.problems)))
+        result, event.healed = _heal(observation, result, event.judgement.problems)
+    return result
+
+
+def _detached(problem: Problem) -> Problem:
+    """With a copy of the wrong values, which are about to be overwritten."""
+    measure = problem.measure
+    return problem if measure is None else replace(problem, measure=replace(measure, got=measure.got.copy()))
+
+
+def _heal(observation: Observation, result: Any, problems: Sequence[Problem]) -> tuple[Any, set[Kind]]:
+    """Also returns the kinds of problem that are gone."""
     kinds = {problem.kind for problem in problems if problem.is_a_fault and problem.culprit is None} - OF_FORMULAS
     if not kinds:
         return result, set()

@@ -19,6 +19,7 @@ from ulprit.frontends.torch.checker import Checker, host_limits
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.experiments.case import fault_of
 from ulprit.frontends.torch.faults import Faults
+from ulprit.frontends.torch.healing import healed
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
@@ -276,7 +277,7 @@ class Pipeline:
     def _closed(self, observation: Observation | None, result: Any, event: OpEvent) -> Any:
         """Records the call. Returns its result, healed if that is asked for."""
         if observation is not None and event.faults and self._heals:
-            result = self.faults.healed(observation, result, event)
+            result = healed(observation, result, event)
         with _looking(event):
             is_followed = any(each.circumstance is Circumstance.ON_MARKERS for each in event.judgement.problems)
             if event.judgement.verdict is Verdict.UNCHECKED and not is_followed:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
-from ulprit.judging.jitter.runs import Probe, Site
+from ulprit.judging.jitter.runs import Probe, Site, SiteKind
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array, format_of, widen
 from ulprit.numerics.noise import finite
@@ -101,7 +101,7 @@ def _probed(band: Band) -> Iterator[tuple[Site, list[Array]]]:
     census = Probe(band.model)
     band.run(census)
     room = min(MOST_PROBES, max(FEWEST_PROBES, PROBED_ELEMENTS // max(band.elements + 2**12 * band.steps, 1)))
-    for kind in ("constant", "input", "scale", "shift"):
+    for kind in SiteKind:
         sites = [at for at, each in enumerate(census.kinds) if each == kind]
         chosen = sites[:: math.ceil(len(sites) / room)] if sites and room else []
         room -= len(chosen)

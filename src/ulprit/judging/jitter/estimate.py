@@ -20,7 +20,7 @@ from ulprit.rules.call import Output
 from ulprit.rules.rule import Reference, Rule
 from ulprit.verdicts import Kind
 
-DOUBTFUL_BANDS = 8  # chosen: a choice: a sum whose roundings all go one way can be this far outside the band
+DOUBTFUL_BANDS = 8  # chosen: a sum whose roundings all go one way can be this far outside the band
 
 
 @dataclass

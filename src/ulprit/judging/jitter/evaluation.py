@@ -19,8 +19,8 @@ from ulprit.rules import traits
 from ulprit.rules.maps import MOVED, in_float64
 from ulprit.verdicts import Kind
 
-LOOP_SECONDS = 20.0  # chosen: a choice: what a user will wait for the loops of one call, in all of its runs together
-FREE_TURNS = 128  # chosen: a choice: a loop over a model's layers is never cut short
+LOOP_SECONDS = 20.0  # chosen: what a user will wait for the loops of one call, in all of its runs together
+FREE_TURNS = 128  # chosen: a loop over a model's layers is never cut short
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.fit import Code, Fit, is_wide
-from ulprit.judging.jitter.runs import Cut, Narrowed, Probe
+from ulprit.judging.jitter.runs import Cut, Narrowed, Probe, Rounding, SiteKind
 from ulprit.judging.ladder import Rung, Shortcut, ladder
 from ulprit.judging.problems import NARROW
 from ulprit.numerics.arithmetic import Sums
@@ -178,12 +178,12 @@ def is_reproduced(shortcut: Shortcut, fit: Fit) -> bool:
 
 
 def _is_the_same_cut(fit: Fit) -> bool:
-    return any(fit.is_nearly(fit.band.run(Cut(fit.band.model, truncates))) for truncates in (False, True))
+    return any(fit.is_nearly(fit.band.run(Cut(fit.band.model, each))) for each in Rounding)
 
 
 def _shows_a_cut(fit: Fit) -> bool | None:
     """The same cut in the reference gives the same errors, at least where the factors are the reference's own."""
-    cuts = (partial(Cut, fit.band.model, truncates) for truncates in (False, True))
+    cuts = (partial(Cut, fit.band.model, each) for each in Rounding)
     if _is_the_same_cut(fit) or (any(map(fit.is_like, cuts)) and fit.guess() is None):
         return True
     return None if fit.code.may_cut and not is_total_loss(fit.measure) and fit.guess() is None else False
@@ -234,7 +234,7 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
 def _has_hidden_steps(band: Band) -> bool:
     census = Probe(band.model)
     band.run(census)
-    return "input" in census.kinds
+    return SiteKind.INPUT in census.kinds
 
 
 def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:

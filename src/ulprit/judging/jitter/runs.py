@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,15 @@ REALLY_ROUNDED = 3  # that run of `Biased`
 WELL_CONDITIONED = 16  # chosen: roundings: the radius of a softmax or a norm in which nothing cancels
 
 
-def rounded(value: Array, to: Format, truncates: bool = False) -> Array:
+class Rounding(Enum):
+    NEAREST = np.rint
+    TOWARD_ZERO = np.trunc
+
+
+def rounded(value: Array, to: Format, rounding: Rounding = Rounding.NEAREST) -> Array:
     """To the format's precision, whatever its range."""
     ulp = to.ulp(value)
-    return np.where(np.isfinite(value), (np.trunc if truncates else np.rint)(value / ulp) * ulp, value)
+    return np.where(np.isfinite(value), rounding.value(value / ulp) * ulp, value)
 
 
 class Quiet(Noise):
@@ -69,6 +75,15 @@ class Site:
         return self.words.format(f"{size} {'larger' if change > 0 else 'smaller'}")
 
 
+class SiteKind(Enum):
+    """In the order of their worth."""
+
+    CONSTANT = auto()
+    INPUT = auto()
+    SCALE = auto()
+    SHIFT = auto()
+
+
 class Probe(Quiet):
     """Changes one site a little, which gives the result's derivative in it. With no target it only counts them.
 
@@ -78,10 +93,10 @@ class Probe(Quiet):
 
     def __init__(self, model: Model, target: int = -1) -> None:
         super().__init__(model)
-        self._target, self.kinds = target, list[str]()
+        self._target, self.kinds = target, list[SiteKind]()
         self.site: Site | None = None
 
-    def _is_next(self, kind: str) -> bool:
+    def _is_next(self, kind: SiteKind) -> bool:
         self.kinds.append(kind)
         return len(self.kinds) == self._target + 1
 
@@ -90,23 +105,23 @@ class Probe(Quiet):
 
     def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
         self.steps += 1
-        if self._is_next("scale"):
+        if self._is_next(SiteKind.SCALE):
             self.site = Site(f"the result of {self._step()} were {{}}", NUDGE)
             value = np.asarray(value * (1 + NUDGE))
-        if self._is_next("shift") and np.size(value):
+        if self._is_next(SiteKind.SHIFT) and np.size(value):
             amount = NUDGE * float(np.mean(np.abs(finite(value))))
             self.site = Site(f"the result of {self._step()} were {{}}", amount, is_amount=True)
             value = np.asarray(value + amount)
         return value
 
     def entering(self, value: Array) -> Array:
-        if value.dtype.kind not in "fc" or not self._is_next("input"):
+        if value.dtype.kind not in "fc" or not self._is_next(SiteKind.INPUT):
             return value
         self.site = Site(f"the input of {self._step(1)} were {{}}", NUDGE)
         return np.asarray(value * (1 + NUDGE))
 
     def constant(self, value: float) -> float:
-        if value == 0 or not math.isfinite(value) or not self._is_next("constant"):
+        if value == 0 or not math.isfinite(value) or not self._is_next(SiteKind.CONSTANT):
             return value
         self.site = Site(f"the constant {value:g} of {self._step(1)} were {{}}", -NUDGE * value, is_amount=True)
         return value * (1 - NUDGE)  # a probability of 1 stays valid
@@ -136,7 +151,7 @@ class Biased(Quiet):
 
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
         if self._run in (2, 3):
-            return rounded(value, self.stored, truncates=self._run == 2)
+            return rounded(value, self.stored, Rounding.TOWARD_ZERO if self._run == 2 else Rounding.NEAREST)
         stored, size, radius = self.stored, np.abs(finite(value)), finite(radius)
         is_narrow, terms = stored.bits < FLOAT32.bits, self.model.notes.longest_sum
         if is_narrow:
@@ -203,15 +218,15 @@ class Scattered(Noise):
 class Cut(Quiet):
     """Every product's factors are really cut to a format."""
 
-    def __init__(self, model: Model, truncates: bool, stretch: float = 1.0) -> None:
+    def __init__(self, model: Model, rounding: Rounding, stretch: float = 1.0) -> None:
         super().__init__(model)
-        self._truncates, self._stretch = truncates, stretch
+        self._rounding_of_factors, self._stretch = rounding, stretch
 
     def operand(self, value: Array) -> Array:
         assert self.model.operands is not None
         if value.dtype != np.float64:
             return value
-        return _on_a_grid(value, self.model.operands, self._truncates, self._stretch)
+        return _on_a_grid(value, self.model.operands, self._rounding_of_factors, self._stretch)
 
 
 class Narrowed(Quiet):
@@ -232,13 +247,15 @@ class Narrowed(Quiet):
     def given(self, value: Array) -> Array:
         if value.dtype != np.float64:
             return value
-        return np.asarray(value + self.SHARE * finite(_on_a_grid(value, self._narrow, False, self._stretch) - value))
+        return np.asarray(
+            value + self.SHARE * finite(_on_a_grid(value, self._narrow, Rounding.NEAREST, self._stretch) - value)
+        )
 
 
-def _on_a_grid(value: Array, narrow: Format, truncates: bool, stretch: float) -> Array:
+def _on_a_grid(value: Array, narrow: Format, rounding: Rounding, stretch: float) -> Array:
     """A stretched grid gives errors of the same size and bias as the format's own, but other ones."""
-    own = rounded(value, narrow, truncates)
-    return own if stretch == 1 else np.where(own == value, own, rounded(value / stretch, narrow, truncates) * stretch)
+    own = rounded(value, narrow, rounding)
+    return own if stretch == 1 else np.where(own == value, own, rounded(value / stretch, narrow, rounding) * stretch)
 
 
 @dataclass

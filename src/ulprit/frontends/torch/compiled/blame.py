@@ -18,7 +18,7 @@ from ulprit.diagnosis.repro import Script
 from ulprit.diagnosis.shrink import fewest
 from ulprit.frontends.torch.arrays import gradients_of
 from ulprit.frontends.torch.compiled import compiler, runs
-from ulprit.frontends.torch.compiled.runs import Run
+from ulprit.frontends.torch.compiled.runs import Pass, Run
 from ulprit.frontends.torch.compiled.script import Inputs, script_for
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.runtime import hooks
@@ -47,7 +47,7 @@ class Way:
 class Compilation:
     graph: GraphModule
     args: list[Any]
-    backward: bool
+    which: Pass
     is_dynamic: bool
 
     @property
@@ -55,7 +55,7 @@ class Compilation:
         return [node for node in self.graph.graph.nodes if node.op.startswith("call_")]
 
     def fault(self, way: Way) -> Problem | None:
-        with suppress(Exception), torch.set_grad_enabled(self.backward or torch.is_grad_enabled()):
+        with suppress(Exception), torch.set_grad_enabled(self.which is Pass.BACKWARD or torch.is_grad_enabled()):
             tape, eager, own = Tape(), Run.on_copies(self.args), Run.on_copies(self.args)
             with torch.random.fork_rng(), tape.recording():
                 expected = self._gradients(eager.call(self.graph.forward))
@@ -74,7 +74,11 @@ class Compilation:
         return None
 
     def _gradients(self, run: Run) -> list[torch.Tensor]:
-        return gradients_of(run.results, list(run.leaves.values()), Upstream()) if self.backward and run.leaves else []
+        return (
+            gradients_of(run.results, list(run.leaves.values()), Upstream())
+            if self.which is Pass.BACKWARD and run.leaves
+            else []
+        )
 
     def part(self, kept: Sequence[Node], values: dict[Node, Any]) -> Compilation:
         """What the other ops would have computed comes in as arguments."""
@@ -100,7 +104,7 @@ class Compilation:
                 found[n] = value.detach().clone().requires_grad_(value.requires_grad) if is_tensor else value
                 return value
 
-        with torch.set_grad_enabled(self.backward or torch.is_grad_enabled()):
+        with torch.set_grad_enabled(self.which is Pass.BACKWARD or torch.is_grad_enabled()):
             Run.on_copies(self.args).call(Noting(self.graph).run)
         return found
 
@@ -122,9 +126,9 @@ def _ways(backend: Any) -> list[Way]:
 
 
 class Blame(Case):
-    def __init__(self, graph: GraphModule, backend: Any, args: list[Any], backward: bool) -> None:
+    def __init__(self, graph: GraphModule, backend: Any, args: list[Any], which: Pass) -> None:
         self._whole, self._backend = (
-            Compilation(graph, args, backward, any(type(each) is int for each in args)),
+            Compilation(graph, args, which, any(type(each) is int for each in args)),
             backend,
         )
 
@@ -163,7 +167,7 @@ def _script(compilation: Compilation, way: Way, fault: Problem) -> Script | None
     if (found := replace(compilation, args=inputs.synthetic().made()).fault(way)) is not None:
         inputs, fault = inputs.synthetic(), found
     options = f"backend={name!r}" + ", dynamic=True" * compilation.is_dynamic
-    return script_for(compilation.graph, inputs, options, way.history, compilation.backward, fault)
+    return script_for(compilation.graph, inputs, options, way.history, compilation.which, fault)
 
 
 def _described(node: Node, root: Path) -> GraphOp:

@@ -18,7 +18,7 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.compiled import compiler, runs
 from ulprit.frontends.torch.compiled.blame import Blame
-from ulprit.frontends.torch.compiled.runs import Pairs, Run
+from ulprit.frontends.torch.compiled.runs import Pairs, Pass, Run
 from ulprit.frontends.torch.graphs.tape import Tape, WritesBorrowedError
 from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
@@ -79,7 +79,7 @@ class CheckedGraph:
         self._borrows, self._twin = True, None
         self._limits: dict[Hashable, float] = {}  # for the screen, by output, as the host has cleared them
         self._seen: set[Hashable] = set()
-        self._presumed: dict[bool, Judgement] = {}  # forward and backward, for calls that raise no suspicion
+        self._presumed: dict[Pass, Judgement] = {}  # for calls that raise no suspicion
 
     def __call__(self, *args: Any) -> Any:
         if not self._is_watching():
@@ -107,14 +107,14 @@ class CheckedGraph:
         else:
             with self._checking(event):
                 call = self._run_eagerly(args, event)
-        is_screened = call is not None and not self._is_for_the_host(call.tape, args, backward=False)
+        is_screened = call is not None and not self._is_for_the_host(call.tape, args, Pass.FORWARD)
         with hooks.without_modes() if is_screened else nullcontext():  # or its library calls are checked one by one too
             results = execution()
         if call is not None:
             with self._checking(event):
                 self._judge_forward(call, args, list(results), event)
                 self._await_backward(call, list(results), event)
-        self._record(event, call, backward=False)
+        self._record(event, call, Pass.FORWARD)
         return results
 
     @contextmanager
@@ -152,7 +152,7 @@ class CheckedGraph:
         pairs = runs.forward_pairs(names, args, results, call.eager, call.tape)
         with guarded(event.host, event.fail):
             event.judgement = contracts = runs.broken_contracts(names, args, call.eager, call.tape, pairs)
-            self._judge(pairs, call.tape, args, event, backward=False)
+            self._judge(pairs, call.tape, args, event, Pass.FORWARD)
             event.judgement = Judgement.combine([contracts, event.judgement])
 
     def _run_the_twin(self, call: _Call) -> Run:
@@ -184,24 +184,24 @@ class CheckedGraph:
             args.append(each)
         return args
 
-    def _is_for_the_host(self, tape: Tape, args: Sequence[Any], backward: bool) -> bool:
-        is_new = _signature(args, backward) not in self._seen or self._pipeline.planner.is_warming_up
+    def _is_for_the_host(self, tape: Tape, args: Sequence[Any], which: Pass) -> bool:
+        is_new = _signature(args, which) not in self._seen or self._pipeline.planner.is_warming_up
         return self._pipeline.depth is Depth.FULL or (is_new and tape.elements <= FIRST_ELEMENTS)
 
-    def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, backward: bool) -> None:
+    def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, which: Pass) -> None:
         gaps = dict(zip(pairs, fetch([gap(*pair) for pair in pairs.values()]), strict=True))
         limits = {name: self._limits.get(name, _usual_gap(pair[1])) for name, pair in pairs.items()}
-        event.reference, presumed = Reference.FUNCTION, self._presumed.get(backward, UNSUSPICIOUS)
+        event.reference, presumed = Reference.FUNCTION, self._presumed.get(which, UNSUSPICIOUS)
         is_quiet = presumed.verdict is not Verdict.BUG and all(gaps[name] <= limits[name] for name in pairs)
-        if is_quiet and not self._is_for_the_host(tape, args, backward):
+        if is_quiet and not self._is_for_the_host(tape, args, which):
             event.judgement, event.method, event.missable = presumed, Method.EAGER, max(limits.values(), default=0.0)
             return
         self._pipeline.planner.count_warm_up(tape.elements)
-        self._seen.add(_signature(args, backward))
-        outcome = runs.on_the_host(pairs, tape, backward)
+        self._seen.add(_signature(args, which))
+        outcome = runs.on_the_host(pairs, tape, which)
         event.judgement, event.method, event.missable = outcome.judgement, Method.FULL, outcome.missable
         problems = tuple(replace(each, measure=None) for each in outcome.judgement.problems)
-        self._presumed[backward] = Judgement.of(*problems) if problems else UNSUSPICIOUS
+        self._presumed[which] = Judgement.of(*problems) if problems else UNSUSPICIOUS
         if outcome.judgement.verdict is not Verdict.BUG:
             finite = [name for name in pairs if gaps[name] < float("inf") and pairs[name][1].is_floating_point()]
             self._limits.update({name: max(limits[name], HEADROOM * gaps[name]) for name in finite})
@@ -222,12 +222,12 @@ class CheckedGraph:
             node.register_prehook(backward.before)
             node.register_hook(backward.after)
 
-    def _record(self, event: OpEvent, call: _Call | None, backward: bool) -> None:
+    def _record(self, event: OpEvent, call: _Call | None, which: Pass) -> None:
         self._pipeline.sessions.record(event)
         if call is not None and event.faults:
             with self._checking(replace(event)), RandomState(event.arguments).replayed():
-                blame = partial(Blame, self._graph, self._backend, self._arguments(call), backward)
-                self._pipeline.sessions.diagnose(event, lambda problem: Fault((self, backward, problem.kind), blame))
+                blame = partial(Blame, self._graph, self._backend, self._arguments(call), which)
+                self._pipeline.sessions.diagnose(event, lambda problem: Fault((self, which, problem.kind), blame))
 
 
 class _Backward:
@@ -282,14 +282,14 @@ class _Backward:
                 found, event.arguments = own if self._twins is None else self._twins, graph._named(call.eager.args)
                 names = [f"the gradient of {name}" for name in event.arguments]
                 gradients = {names[at]: (found[at], expected[at]) for at in found if at in expected}
-                graph._judge(gradients, call.tape, call.eager.args, event, backward=True)
+                graph._judge(gradients, call.tape, call.eager.args, event, Pass.BACKWARD)
         with graph._checking(event):
-            graph._record(event, call, backward=True)
+            graph._record(event, call, Pass.BACKWARD)
         self._expected = self._twins = None
 
 
-def _signature(args: Sequence[Any], backward: bool) -> Hashable:
-    return backward, *(each.shape for each in tensors_in(args))
+def _signature(args: Sequence[Any], which: Pass) -> Hashable:
+    return which, *(each.shape for each in tensors_in(args))
 
 
 def _usual_gap(tensor: torch.Tensor) -> float:

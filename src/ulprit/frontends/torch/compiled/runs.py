@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -18,14 +19,19 @@ from ulprit.frontends.torch.runtime.tensors import dtype_name, read, require_pla
 from ulprit.frontends.torch.screening.copies import copied, substituted
 from ulprit.frontends.torch.screening.readings import differs, fetch
 from ulprit.judging import contract
-from ulprit.judging.jitter.case import Outcome, judge_function
-from ulprit.judging.jitter.evaluation import Jitter
+from ulprit.judging.jitter.case import Outcome
 from ulprit.judging.jitter.fit import Code
+from ulprit.judging.judge import Judge, Ran
 from ulprit.rules.call import Output, result_names
 from ulprit.session.memory import require_room
-from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Judgement, Kind
 
 Pairs = dict[str, tuple[torch.Tensor, torch.Tensor]]  # by name: the compiled code's, and the eager run's
+
+
+class Pass(Enum):
+    FORWARD = auto()
+    BACKWARD = auto()
 
 
 @dataclass
@@ -95,19 +101,12 @@ def broken_contracts(given: Sequence[str], args: Sequence[Any], eager: Run, tape
     return Judgement.combine(map(Judgement.of, filter(None, problems)))
 
 
-def on_the_host(pairs: Pairs, tape: Tape, are_gradients: bool = False) -> Outcome:
+def on_the_host(pairs: Pairs, tape: Tape, which: Pass = Pass.FORWARD) -> Outcome:
+    def ran(own: Pairs, code: Code, are_gradients: bool = False) -> Ran:
+        graph = replace(graph_of(tape, [eager for _, eager in own.values()]), may_decompose=True)
+        outputs = [Output(name, read(got, keep=False), is_gradient=are_gradients) for name, (got, _) in own.items()]
+        return Ran(graph, (), outputs, code)
+
     require_room(BYTES_PER_ELEMENT * tape.elements)
-    playback = Jitter(graph_of(tape, [eager for _, eager in pairs.values()]))
-    outputs = [Output(name, read(own, keep=False), is_gradient=are_gradients) for name, (own, _) in pairs.items()]
-    outcome = judge_function(outputs, playback, Code(may_cut=not all(own.is_cpu for own, _ in pairs.values())))
-    for problem in outcome.judgement.problems:
-        if problem.verdict is Verdict.BUG and problem.example and _is_wrong(pairs[problem.example.array][1], tape):
-            reason = "it is far from its float64 reference, but so is the eager run: check that without torch.compile"
-            return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
-    return outcome
-
-
-def _is_wrong(eager: torch.Tensor, tape: Tape) -> bool:
-    """The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks."""
-    outputs = [Output("eager", read(eager, keep=False))]
-    return judge_function(outputs, Jitter(graph_of(tape, [eager])), Code()).judgement.verdict is Verdict.BUG
+    compiled = ran(pairs, Code(may_cut=not all(own.is_cpu for own, _ in pairs.values())), which is Pass.BACKWARD)
+    return Judge().of_graph(replace(compiled, uncompiled=lambda name: ran({name: (pairs[name][1],) * 2}, Code())))

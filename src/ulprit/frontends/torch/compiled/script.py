@@ -14,6 +14,7 @@ from ulprit.diagnosis import repro, values
 from ulprit.diagnosis.repro import CLOSE, UNEQUAL, Check, Script
 from ulprit.diagnosis.trial import HOST, Operand, Trial
 from ulprit.frontends.torch.compiled import compiler
+from ulprit.frontends.torch.compiled.runs import Pass
 from ulprit.frontends.torch.experiments import source
 from ulprit.frontends.torch.runtime.tensors import Layout, dtype_name, read
 from ulprit.numerics.formats import Array
@@ -80,7 +81,7 @@ class Inputs:
 
 
 def script_for(
-    graph: GraphModule, inputs: Inputs, options: str, history: Sequence[float], backward: bool, fault: Problem
+    graph: GraphModule, inputs: Inputs, options: str, history: Sequence[float], which: Pass, fault: Problem
 ) -> Script | None:
     """None for a graph that refers to more than PyTorch's functions."""
     code, trial = graph.graph.python_code("self"), inputs.trial
@@ -94,7 +95,7 @@ def script_for(
         "torch.manual_seed(0)",
         f"inputs = [{inputs.spelled()}]",
         "results = [*function(*inputs)]",
-        *GRADIENTS * backward,
+        *GRADIENTS * (which is Pass.BACKWARD),
         "tensors = [each for each in results + inputs if isinstance(each, torch.Tensor)]",
         f"return {TYPES if is_of_types else VALUES}",
     )

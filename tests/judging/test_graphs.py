@@ -1,0 +1,39 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ulprit.judging.graph import Graph, Op
+from ulprit.judging.jitter.fit import Code
+from ulprit.judging.judge import Judge, Ran
+from ulprit.rules.call import named_outputs
+
+
+def ran(kernel, *inputs, op="mm", **liberties):
+    result = kernel(*inputs)
+    graph = replace(Graph.of_one(Op.named(op), inputs, [(result.shape, result.dtype)]), **liberties)
+    return Ran(graph, inputs, named_outputs([result]), Code(), lambda own: [kernel(*own)])
+
+
+def factors():
+    draws = np.random.default_rng(0)
+    return draws.standard_normal((9, 30), np.float32), draws.standard_normal((30, 7), np.float32)
+
+
+def without_the_last_term(a, b):
+    return a[:, :-1] @ b[:-1]
+
+
+@pytest.mark.parametrize("row", [1.0, 1e-40])
+def test_no_liberty_excuses_what_the_witness_has_shown(row):
+    a, b = factors()
+    a[0], a[:, -1] = row, 0
+    assert (
+        Judge().of_graph(ran(without_the_last_term, a, b, may_flush=True, may_select=True)).judgement.verdict == "bug"
+    )
+
+
+@pytest.mark.parametrize(("eager", "verdict"), [(np.matmul, "bug"), (without_the_last_term, "unchecked")])
+def test_a_compiler_is_blamed_only_if_the_eager_run_is_right(eager, verdict):
+    compiled, plain = (ran(each, *factors(), may_decompose=True) for each in (without_the_last_term, eager))
+    assert Judge().of_graph(replace(compiled, uncompiled=lambda name: plain)).judgement.verdict == verdict
