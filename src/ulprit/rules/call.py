@@ -1,4 +1,4 @@
-"""One execution of one op, as plain arrays. Adapters make these; rules and the judge read them."""
+"""One execution of one op, as plain arrays. Frontends make these; rules and the judge read them."""
 
 from __future__ import annotations
 

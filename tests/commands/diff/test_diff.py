@@ -1,4 +1,5 @@
 import shutil
+from ulprit.commands.probe.measure import measure
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import make_dataclass
@@ -32,7 +33,7 @@ def trace(folder, program, kernels=None, with_probes=False):
             with ulprit.check(quiet=True, diagnose=0, out=folder):
                 program()
         finally:
-            writer.finish(with_probes)
+            writer.finish((lambda device: measure(device, in_threads=False)[0]) if with_probes else None)
     return folder
 
 

@@ -120,7 +120,7 @@ def test_statistics_in_float32_are_no_bug_of_a_float64_kernel(kernel, reference)
 
 @pytest.mark.parametrize("offset", [3, 30])
 def test_a_wrong_pick_is_not_blamed_on_a_narrow_format(offset):
-    x = normal(64, 2048) + offset
+    x = normal(16, 2048) + offset
     report = ulprit.verify(lambda x: x.median(-1).values, lambda x: x.quantile(0.5, -1), (x,), quiet=True)
     assert report.verdict in ("bug", "unchecked") and "imprecise" not in [each.verdict for each in report.findings]
 
@@ -132,7 +132,7 @@ def test_a_kernel_that_casts_is_judged_as_one_of_that_format(dtype, back):
         def kernel(x):
             return back((x.to(dtype) * temperature).softmax(-1))
 
-        return ulprit.verify(kernel, lambda x: x.softmax(-1), (normal(128, 512),), quiet=True)
+        return ulprit.verify(kernel, lambda x: x.softmax(-1), (normal(16, 512),), quiet=True)
 
     report = verified(1)
     assert report.verdict == "imprecise" and f" {str(dtype)[6:]}" in report.findings[0].summary

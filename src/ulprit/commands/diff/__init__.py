@@ -1,1 +1,1 @@
-"""Traces of runs, and `ulprit diff`: where two runs part, and why."""
+"""`ulprit diff`: where two traced runs part, and why."""

@@ -1,1 +1,1 @@
-"""JAX: each executable runs as it is, and is judged against its jaxpr, which is evaluated in NumPy."""
+"""JAX: each executable runs as it is, and its jaxpr becomes a `Graph`."""

@@ -1,1 +1,1 @@
-"""The PyTorch adapter: turns dispatched ops into Calls. All private hooks are in hooks.py."""
+"""PyTorch: each dispatched op becomes a `Call`, and each compiled graph or reference a `Graph`."""

@@ -1,1 +1,1 @@
-"""A PyTorch function recorded as a list of ops, and played back in float64 for `ulprit.judging.jitter`."""
+"""A PyTorch function recorded on a tape, and translated into a `Graph`."""
