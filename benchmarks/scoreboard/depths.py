@@ -11,10 +11,10 @@ from ulprit.frontends.torch.screening import planner
 from ulprit.frontends.torch.watcher import frontend
 
 
-def _report(case, depth, opening, before=0, once=False):
+def _report(case, depth, warm_up, before=0, once=False):
     """`before` sound runs precede the faulty one. With `once`, the checker's repeats get the sound kernel."""
     with (
-        patch.multiple(planner, WARM_UP_ELEMENTS=opening, AUDIT_SHARE=1e-9 if before else planner.AUDIT_SHARE),
+        patch.multiple(planner, WARM_UP_ELEMENTS=warm_up, AUDIT_SHARE=1e-9 if before else planner.AUDIT_SHARE),
         ulprit.check(depth, quiet=True, diagnose=0) as report,
     ):
         for is_last in [False] * before + [True]:
