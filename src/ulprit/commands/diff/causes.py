@@ -99,10 +99,8 @@ def _judged(found: Divergence, source: Source) -> Divergence:
         sides = [side for side, own in zip(SIDES, source.stretches, strict=True) if verdict in [e.verdict for e in own]]
         if sides:
             return replace(found, verdict=verdict, side=" and ".join(sides))
-    screened = [
-        side for side, own in zip(SIDES, source.stretches, strict=True) if any(Mark.SCREENED in e.state for e in own)
-    ]
-    if screened:
+    marks = [[mark for each in own for mark in each.state.marks] for own in source.stretches]
+    if screened := [side for side, own in zip(SIDES, marks, strict=True) if Mark.SCREENED in own]:
         return replace(found, verdict=Verdict.UNCHECKED, side=" and ".join(screened), is_screened=True)
     return replace(found, verdict=Verdict.ROUNDING)
 
@@ -165,20 +163,22 @@ def _of_a_gap(found: Divergence, source: Source) -> Divergence:
     return replace(found, cause=guess.reason, likely=likely, advice="use the same kernel or backend in both runs")
 
 
+def _modes(entry: Entry) -> tuple[str | None, bool | None]:
+    return entry.state.rounding_mode, entry.state.flushes_subnormals
+
+
 def _of_the_state(a: Entry, b: Entry) -> tuple[list[Clue], list[Clue]]:
     """Rounding, and flushing. The probe comes at the end, so it speaks for a call only if the state has stayed."""
+    reasons = {
+        Reason.ROUNDING_MODE: "the main thread's rounding mode",
+        Reason.FLUSH: "the main thread flushes subnormals",
+    }
     clues = [
-        Clue(reason, f"{words} at this call: {a.state.get(key)} in A, {b.state.get(key)} in B")
-        for reason, key, words in (
-            (Reason.ROUNDING_MODE, "rounding_mode", "the main thread's rounding mode"),
-            (Reason.FLUSH, "flushes_subnormals", "the main thread flushes subnormals"),
-        )
-        if a.state.get(key) != b.state.get(key)
+        Clue(reason, f"{words} at this call: {one} in A, {other} in B")
+        for (reason, words), one, other in zip(reasons.items(), _modes(a), _modes(b), strict=True)
+        if one != other
     ]
-    keys = ("rounding_mode", "flushes_subnormals")
-    if all(
-        each.state.get(key) == each.trace.entry(each.trace.length - 1).state.get(key) for each in (a, b) for key in keys
-    ):
+    if all(_modes(each) == _modes(each.trace.entry(each.trace.length - 1)) for each in (a, b)):
         clues += evidence.of_the_threads([a.probe, b.probe])
     values = np.abs([a.record["sample"], b.record["sample"]])
     is_normal = np.any((values[0] != values[1]) & (values.min(0) > (2.0**-10 if a.dtype == "float16" else 2.0**-100)))
@@ -189,12 +189,7 @@ def _of_the_state(a: Entry, b: Entry) -> tuple[list[Clue], list[Clue]]:
 def _settings(a: Entry, b: Entry) -> list[Difference]:
     """As they were at the call."""
     environments = [
-        {
-            **each.trace.environment,
-            "threads": each.state.get("threads"),
-            "switches": {name: value for name, value in each.state.items() if name.startswith(("torch.", "jax"))},
-        }
-        for each in (a, b)
+        {**each.trace.environment, "threads": each.state.threads, "switches": each.state.switches} for each in (a, b)
     ]
     found = differences(environments, [a.signature.device, b.signature.device])
     return reaching(found, op_name(a.signature))

@@ -19,9 +19,11 @@ from ulprit.report.answer import Answer
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
+from ulprit.report.records import from_json
 from ulprit.report.sections import Section
 from ulprit.report.storage import REPORT_FILE, TRACE_FILES, load
 from ulprit.report.text import plural
+from ulprit.session.trace.probe import Probe
 from ulprit.verdicts import Verdict
 
 
@@ -135,7 +137,10 @@ def diff(first: Path, second: Path, question: Question = RUNS) -> Report:
         if trace is not None and trace.probes:
             measured.append((list(trace.probes.values())[-1], trace.environment))
         elif side in reports and (probe := reports[side].answer.probe) is not None:
-            measured.append((probe, reports[side].environment))
+            try:
+                measured.append((from_json(Probe, probe, "probe"), reports[side].environment))
+            except ValueError as error:
+                raise UsageError(f"{files[side]} is damaged: {error}.") from None
         elif (folder / "rank-0").is_dir():
             raise UsageError(f"each rank has a trace of its own. Name one, like {folder / 'rank-0'}.")
         else:

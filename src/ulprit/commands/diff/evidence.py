@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from ulprit.commands.probe.measure import Probe
+from ulprit.session.trace.probe import Change, Probe
 from ulprit.verdicts import Word
+
+Part = TypeVar("Part")
 
 
 class Reason(Word):
@@ -50,64 +52,62 @@ def kind_of(op: str) -> str:
     return next((kind for pattern, kind in KINDS.items() if re.search(pattern, op)), "sum")
 
 
-def probed(probes: Sequence[Probe | None], *path: str) -> list[Any]:
-    """What each has at this path, or None."""
-    found: list[Any] = list(probes)
-    for key in path:
-        found = [each.get(key) if isinstance(each, dict) else None for each in found]
-    return found
+def _in_both(probes: Sequence[Probe | None], read: Callable[[Probe], Part | None]) -> list[tuple[Part, Part]]:
+    """Empty unless both have it."""
+    a, b = (None if each is None else read(each) for each in probes)
+    return [] if a is None or b is None else [(a, b)]
 
 
-def _clue(reason: Reason, what: str, probes: Sequence[Probe | None], *path: str) -> Iterator[Clue]:
-    a, b = probed(probes, *path)
+def _clue(reason: Reason, what: str, a: Part | None, b: Part | None) -> Iterator[Clue]:
     if a is not None and b is not None and a != b:
-        a, b = (("no", "yes")[each] if isinstance(each, bool) else each for each in (a, b))
-        yield Clue(reason, what if path[-1] == "digest" else f"{what}: {a} in A, {b} in B")
+        one, other = (("no", "yes")[each] if isinstance(each, bool) else each for each in (a, b))
+        yield Clue(reason, f"{what}: {one} in A, {other} in B")
 
 
 def of_the_threads(probes: Sequence[Probe | None]) -> Iterator[Clue]:
-    yield from _clue(Reason.ROUNDING_MODE, "the rounding mode, over all threads", probes, "rounding_mode")
-    shares = probed(probes, "elementwise", "float32", "share_flushed")
-    if all(isinstance(each, float) for each in shares) and shares[0] != shares[1]:
-        yield Clue(Reason.FLUSH, "subnormals are flushed in {:.0%} of the elements in A, {:.0%} in B".format(*shares))
+    for modes in _in_both(probes, lambda each: each.rounding_mode):
+        yield from _clue(Reason.ROUNDING_MODE, "the rounding mode, over all threads", *modes)
+    for a, b in _in_both(probes, lambda each: each.elementwise.get("float32")):
+        if a.share_flushed != b.share_flushed:
+            shares = f"{a.share_flushed:.0%} of the elements in A, {b.share_flushed:.0%} in B"
+            yield Clue(Reason.FLUSH, f"subnormals are flushed in {shares}")
 
 
 def of_repeats(probes: Sequence[Probe | None], kind: str, dtype: str) -> Iterator[Clue]:
-    changes = probed(probes, "ops", dtype, kind, "changes_with")
-    if sides := [side for side, each in zip("AB", changes, strict=True) if each == ["run"]]:
+    found = [None if each is None else each.op(kind, dtype) for each in probes]
+    if sides := [side for side, each in zip("AB", found, strict=True) if each and each.changes_with == [Change.RUN]]:
         yield Clue(Reason.NONDETERMINISM, f"{kind} gives other bits from run to run in {' and '.join(sides)}")
 
 
 def of_arithmetic(probes: Sequence[Probe | None], dtype: str) -> Iterator[Clue]:
-    fused = probed(probes, "elementwise", dtype, "fma")
-    if all(isinstance(each, list) for each in fused) and fused[0] != fused[1]:
-        a, b = (" and ".join(map(str, each)).replace("_", "-") or "no op" for each in fused)
-        yield Clue(Reason.FMA, f"a·b + c is rounded once by {a} in A, and by {b} in B")
+    for a, b in _in_both(probes, lambda each: each.elementwise.get(dtype)):
+        if a.fma != b.fma:
+            one, other = (" and ".join(each.fma).replace("_", "-") or "no op" for each in (a, b))
+            yield Clue(Reason.FMA, f"a·b + c is rounded once by {one} in A, and by {other} in B")
 
 
 def of_a_function(probes: Sequence[Probe | None], name: str, dtype: str) -> Iterator[Clue]:
-    errors = probed(probes, "functions", dtype, name, "ulp")
-    sizes = "" if None in errors else ": up to {} ULP off in A, {} in B".format(*errors)
     what = "the exponential or the division in softmax" if name == "softmax" else name
-    yield from _clue(Reason.LIBRARY, f"{what} gives other bits{sizes}", probes, "functions", dtype, name, "digest")
+    for a, b in _in_both(probes, lambda each: each.functions.get(dtype, {}).get(name)):
+        if a.digest != b.digest:
+            sizes = "" if None in (a.ulp, b.ulp) else f": up to {a.ulp} ULP off in A, {b.ulp} in B"
+            yield Clue(Reason.LIBRARY, f"{what} gives other bits{sizes}")
 
 
 def of_sums(probes: Sequence[Probe | None], kind: str, dtype: str) -> Iterator[Clue]:
     part = kind.removesuffix("_backward")
-    yield from _clue(Reason.PRECISION, f"bits of {part}'s operands", probes, part, dtype, "operand_bits")
-    bits = probed(probes, part, dtype, "accumulator_bits")
-    width = list(_clue(Reason.PRECISION, f"bits of {part}'s accumulator", probes, part, dtype, "accumulator_bits"))
-    is_narrow = any(isinstance(each, int) and each < (53 if dtype == "float64" else 24) for each in bits)
-    yield from width * is_narrow
-    yield from _clue(Reason.ORDER, f"the order of {part}'s additions", probes, part, dtype, "order")
-    yield from _clue(Reason.FMA, f"{part} uses FMA", probes, part, dtype, "fma")
-    yield from _clue(Reason.ROUNDING_MODE, f"{part}'s accumulator rounds", probes, part, dtype, "accumulator_rounding")
-    yield from width * (not is_narrow)
+    insides = _in_both(probes, lambda each: each.sums.get(part, {}).get(dtype))
+    for a, b in insides:
+        yield from _clue(Reason.PRECISION, f"bits of {part}'s operands", a.operand_bits, b.operand_bits)
+        bits, modes = (a.accumulator_bits, b.accumulator_bits), (a.accumulator_rounding, b.accumulator_rounding)
+        width = list(_clue(Reason.PRECISION, f"bits of {part}'s accumulator", *bits))
+        is_narrow = min(bits) < (53 if dtype == "float64" else 24)
+        yield from width * is_narrow
+        yield from _clue(Reason.ORDER, f"the order of {part}'s additions", a.order, b.order)
+        yield from _clue(Reason.FMA, f"{part} uses FMA", a.fma, b.fma)
+        yield from _clue(Reason.ROUNDING_MODE, f"{part}'s accumulator rounds", *modes)
+        yield from width * (not is_narrow)
     yield from of_a_function(probes, kind, dtype)
-    other_bits = f"{kind} gives other bits on the probe's inputs too"
-    clues = [
-        each
-        for path in ((part, dtype), ("ops", dtype, kind))
-        for each in _clue(Reason.ORDER, other_bits, probes, *path, "digest")
-    ]
-    yield from clues[:1]
+    wholes = _in_both(probes, lambda each: each.op(kind, dtype))
+    if any(a.digest != b.digest for a, b in insides) or any(a.digest != b.digest for a, b in wholes):
+        yield Clue(Reason.ORDER, f"{kind} gives other bits on the probe's inputs too")

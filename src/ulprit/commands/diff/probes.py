@@ -11,9 +11,9 @@ from ulprit.commands.diff.evidence import Clue
 from ulprit.commands.diff.settings import differences, reaching
 from ulprit.commands.probe.functions import COMPOSITES, FUNCTIONS
 from ulprit.commands.probe.invariance import SHAPES
-from ulprit.commands.probe.measure import Probe
 from ulprit.report.findings import Where
 from ulprit.report.sections import Section
+from ulprit.session.trace.probe import Probe
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
@@ -23,7 +23,7 @@ def _clues(probes: Sequence[Probe]) -> Iterator[tuple[str, str, list[Clue]]]:
     for dtype in DTYPES:
         yield "addcmul", dtype, list(evidence.of_arithmetic(probes, dtype))
         for op in SHAPES:
-            is_different = len(set(map(str, evidence.probed(probes, "ops", dtype, op, "digest")))) > 1
+            is_different = len({own and own.digest for own in (each.op(op, dtype) for each in probes)}) > 1
             repeats = list(evidence.of_repeats(probes, op, dtype)) * is_different
             yield op, dtype, repeats or list(evidence.of_sums(probes, op, dtype))
         for name in (each for each in (*FUNCTIONS, *COMPOSITES) if each not in SHAPES):
@@ -32,7 +32,7 @@ def _clues(probes: Sequence[Probe]) -> Iterator[tuple[str, str, list[Clue]]]:
 
 def compare(probes: Sequence[Probe], environments: Sequence[dict[str, Any]]) -> tuple[list[Divergence], list[Section]]:
     """An op that differs alike in several dtypes is told once."""
-    settings = differences(environments, [str(each.get("device")) for each in probes])
+    settings = differences(environments, [each.device for each in probes])
     groups: dict[tuple[str, object], list[tuple[str, list[Clue]]]] = {}
     for op, dtype, clues in _clues(probes):
         if clues:

@@ -10,18 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.commands.probe.measure import Probe
 from ulprit.errors import UsageError
 from ulprit.numerics.formats import Array
 from ulprit.report.findings import Where
 from ulprit.report.records import from_json
 from ulprit.report.storage import TRACE_FILES
 from ulprit.session.trace.format import FORMAT, RECORD, SEVERAL, SHORTCUTS, VERDICTS, Batch, Mark, Signature
+from ulprit.session.trace.probe import Probe
 from ulprit.verdicts import Cause, Verdict
 
 PIECE = 2**15  # chosen: records at a time, a few megabytes
 MOST_CALLS, LONGEST_LINE = 2**26, 2**20  # chosen: limits on a file that is not trusted, far above real traces
 _SIGNATURE_FIELDS = ("op", "device", "place", "role", "inputs", "outputs")
+
+
+@dataclass(frozen=True)
+class CallState:
+    """The settings at a call, as far as its frontend has them."""
+
+    marks: list[Mark]
+    switches: dict[str, Any]
+    threads: int | None = None
+    rounding_mode: str | None = None
+    flushes_subnormals: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ class Entry:
         return self.trace.places[self.signature.place][1]
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> CallState:
         return self.trace.states[int(self.record["state"])]
 
     @property
@@ -72,7 +83,7 @@ class Trace:
         self._file, lines = (folder / name for name in TRACE_FILES)
         self.signatures: list[Signature] = []
         self.places: list[tuple[Where, str | None]] = []
-        self.states: list[dict[str, Any]] = []
+        self.states: list[CallState] = []
         self.selections: dict[object, list[tuple[Where, int, int]]] = {}  # by the line's code
         self.probes: dict[str, Probe] = {}
         self.environment: dict[str, Any] = {"devices": {}}
@@ -111,12 +122,15 @@ class Trace:
             where = Where(*from_json(tuple[str, int, str], entry["place"][:3]))
             self.places.append((where, module and from_json(str, module)))
         elif "state" in entry:
-            self.states.append(from_json(dict[str, Any], entry["state"]))
+            state = from_json(dict[str, Any], entry["state"])
+            switches = {name: value for name, value in state.items() if name.startswith(("torch.", "jax"))}
+            marks = [each for each in Mark if each in state]
+            self.states.append(from_json(CallState, {**state, "marks": marks, "switches": switches}))
         elif "selections" in entry:
             *place, count, total = from_json(tuple[str, int, str, int, int], entry["selections"])
             self.selections.setdefault(place[2], []).append((Where(*place), count, total))  # type: ignore[arg-type]
         elif "probe" in entry:
-            self.probes[entry["device"]] = from_json(dict[str, Any], entry["probe"])
+            self.probes[entry["device"]] = from_json(Probe, entry["probe"], "probe")
         elif "environment" in entry:
             devices = {**self.environment["devices"], **entry["environment"]["devices"]}
             self.environment = {**self.environment, **entry["environment"], "devices": devices}
@@ -156,7 +170,7 @@ class Trace:
         return np.asarray(is_initial & ~is_read[:-2])
 
     def marked(self, mark: Mark) -> Array:
-        return np.take(np.array([mark in each for each in self.states], bool), self.columns["state"])
+        return np.take(np.array([mark in each.marks for each in self.states], bool), self.columns["state"])
 
     def turn_of(self, entry: Entry) -> int:
         """How often its op has run on its line, itself included."""

@@ -34,5 +34,6 @@ def probe(name: str | None, plugins: Sequence[str]) -> Ledger:
     except LackingError as error:
         raise UsageError(f"{error}.") from None
     ledger.note_environment(device.environment())
-    ledger.sections, ledger.answer = wording.sections(found, curves), Answer(wording.headline(found), probe=found)
+    ledger.sections = wording.sections(found, curves)
+    ledger.answer = Answer(wording.headline(found), probe=found.to_json())
     return ledger

@@ -14,6 +14,7 @@ import scipy.special
 from ulprit.commands.probe.inputs import digest, format_for, noise
 from ulprit.numerics.formats import FLOAT64, Array, DType, widen
 from ulprit.session.device import Device
+from ulprit.session.trace.probe import ProbedFunction
 
 POINTS, POINTS_IN_FLOAT64 = 2**16, 2**11  # chosen: float64 needs mpmath
 PLOTTED = 128  # chosen: points, about one for every few pixels
@@ -58,7 +59,7 @@ def _arguments(low: float, high: float, dtype: DType) -> Array:
     return np.asarray(rounded[np.abs(widen(rounded)) >= 4 * format_for(dtype).smallest_normal])
 
 
-def errors(device: Device, name: str, dtype: DType) -> tuple[dict[str, Any], list[tuple[float, float]]]:
+def errors(device: Device, name: str, dtype: DType) -> tuple[ProbedFunction, list[tuple[float, float]]]:
     """Also returns the worst error of each stretch of arguments, for a plot."""
     function, own = FUNCTIONS[name], format_for(dtype)
     arguments = _arguments(function.low, function.high, dtype)
@@ -70,9 +71,10 @@ def errors(device: Device, name: str, dtype: DType) -> tuple[dict[str, Any], lis
             gaps = np.array([float(abs(function.precisely(mpmath.mpf(a)) - b)) for a, b in zip(x, result, strict=True)])
     ulps = np.nan_to_num(np.where(np.abs(true) <= own.largest, gaps / own.ulp(true), 0), nan=1e30, posinf=1e30)
     worst = [part[ulps[part].argmax()] for part in np.array_split(np.arange(x.size), PLOTTED)]
-    facts = {"ulp": math.ceil(100 * ulps.max()) / 100, "argument": float(x[ulps.argmax()]), "digest": digest(result)}
-    return facts, [(round(float(x[at]), 3), round(float(ulps[at]), 2)) for at in worst]
+    most, argument = math.ceil(100 * ulps.max()) / 100, float(x[ulps.argmax()])
+    found = ProbedFunction(ulp=most, argument=argument, digest=digest(result))
+    return found, [(round(float(x[at]), 3), round(float(ulps[at]), 2)) for at in worst]
 
 
-def composite(device: Device, name: str, dtype: DType) -> dict[str, Any]:
-    return {"digest": digest(device.compute(name, noise(dtype, 2048, 2)))}
+def composite(device: Device, name: str, dtype: DType) -> ProbedFunction:
+    return ProbedFunction(digest=digest(device.compute(name, noise(dtype, 2048, 2))))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from ulprit.commands.probe.inputs import digest, noise
 from ulprit.numerics.formats import Array, DType
 from ulprit.session.device import Device, LackingError
+from ulprit.session.trace.probe import Change, Invariance
 
 REPEATS = 4  # chosen: runs that have to agree; each takes little time
 # Only the first array has a batch.
@@ -27,17 +27,14 @@ SHAPES: dict[str, list[list[tuple[int, ...]]]] = {
 WITHOUT_ROWS = ("index_add", "scatter_add", "convolution_backward")
 
 
-def invariance(device: Device, dtype: DType) -> dict[str, Any]:
-    """For each op: the digest of its results, and what changes them, from "run" to "batch_size"."""
-    found: dict[str, Any] = {}
+def invariance(device: Device, dtype: DType) -> dict[str, Invariance]:
+    found = {}
     for op, calls in SHAPES.items():
         with suppress(LackingError):
             chosen = calls[:1] if device.compiles and dtype != np.float32 else calls  # to save time
             trials = [_trial(device, op, [noise(dtype, *shape) for shape in shapes]) for shapes in chosen]
-            found[op] = {
-                "changes_with": sorted({each for _, changes in trials for each in changes}),
-                "digest": digest(np.concatenate([result.ravel() for result, _ in trials])),
-            }
+            changes = sorted({each for _, own in trials for each in own})
+            found[op] = Invariance(changes, digest(np.concatenate([result.ravel() for result, _ in trials])))
     return found
 
 
@@ -48,8 +45,8 @@ def _trial(device: Device, op: str, arrays: list[Array]) -> tuple[Array, list[st
         return other.tobytes() != result[: len(other)].tobytes()
 
     if any(differs(device.compute(op, *arrays)) for _ in range(REPEATS - 1)):
-        return result, ["run"]
+        return result, [Change.RUN]
     changes = [each for each in device.variations if differs(device.compute(op, *arrays, variation=each))]
     if op not in WITHOUT_ROWS and differs(device.compute(op, arrays[0][:1], *arrays[1:])):
-        changes.append("batch_size")
+        changes.append(Change.BATCH_SIZE)
     return result, changes

@@ -9,18 +9,19 @@ import numpy as np
 from ulprit.commands.probe.inputs import format_for
 from ulprit.numerics.formats import Array, DType, widen
 from ulprit.session.device import Device
+from ulprit.session.trace.probe import Elementwise, Rounding
 
 ELEMENTS = 2**20  # chosen: enough for every worker thread to get a share
 # A quarter and three quarters of an ULP, added to 1 and subtracted from −1.
 SIGNS, FRACTIONS = np.array([1.0, 1.0, -1.0, -1.0]), np.array([0.25, 0.75, 0.25, 0.75])
 # By which of those four are rounded away from zero.
-MODES = {0b1010: "nearest", 0b0011: "upward", 0b1100: "downward", 0: "toward-zero"}
+MODES = {0b1010: Rounding.NEAREST, 0b0011: Rounding.UPWARD, 0b1100: Rounding.DOWNWARD, 0: Rounding.TOWARD_ZERO}
 
 
-def mode_of(moved: Array) -> str:
+def mode_of(moved: Array) -> Rounding:
     """From groups of the four sums."""
     codes = np.unique(moved.reshape(-1, 4) @ (1 << np.arange(4)))
-    return MODES.get(int(codes[0]), "mixed") if codes.size == 1 else "mixed"
+    return MODES.get(int(codes[0]), Rounding.MIXED) if codes.size == 1 else Rounding.MIXED
 
 
 def square_with_a_tail(dtype: DType) -> float:
@@ -28,7 +29,7 @@ def square_with_a_tail(dtype: DType) -> float:
     return float(1 + 2.0 ** -(format_for(dtype).bits // 2 + 1))
 
 
-def elementwise(device: Device, dtype: DType) -> dict[str, Any]:
+def elementwise(device: Device, dtype: DType) -> Elementwise:
     own = format_for(dtype)
 
     def tiled(values: Any) -> Array:
@@ -42,9 +43,6 @@ def elementwise(device: Device, dtype: DType) -> dict[str, Any]:
     factor = square_with_a_tail(dtype)
     factors, addend = np.full(256, factor, dtype), np.full(256, 1 - 2 * factor, dtype)
     tails = {op: widen(device.compute(op, addend, factors, factors)) for op in ("multiply_add", "scaled_add")}
-    return {
-        "rounding_mode": mode_of(moved),
-        "share_not_to_nearest": float(np.mean((moved.reshape(-1, 4) != (FRACTIONS > 0.5)).any(1))),
-        "share_flushed": float(flushed.mean()),
-        "fma": [op for op, tail in tails.items() if np.all(tail == (factor - 1) ** 2)],
-    }
+    not_to_nearest = float(np.mean((moved.reshape(-1, 4) != (FRACTIONS > 0.5)).any(1)))
+    fused = [op for op, tail in tails.items() if np.all(tail == (factor - 1) ** 2)]
+    return Elementwise(mode_of(moved), not_to_nearest, float(flushed.mean()), fused)

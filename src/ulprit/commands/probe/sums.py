@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ulprit.commands.probe.inputs import digest, format_for, noise
 from ulprit.commands.probe.rounding import FRACTIONS, SIGNS, mode_of, square_with_a_tail
 from ulprit.numerics.formats import FLOAT16, Array, DType, widen
 from ulprit.session.device import Device
+from ulprit.session.trace.probe import ProbedProduct, ProbedSum, Rounding
 
 TERMS, COLUMNS = 256, 64  # chosen: libraries leave small products to other kernels
 MOST_BITS, MOST_SPLITS = 64, 8  # chosen: limits of the searches, beyond any known accumulator and split
@@ -53,17 +53,17 @@ def _survivors(sums: RowSums, large: Array, small: Array) -> Array:
     return sums(rows.reshape(-1, TERMS), 1).reshape(len(PLACES), -1)
 
 
-def _accumulator(sums: RowSums, dtype: DType) -> dict[str, Any]:
+def _accumulator(sums: RowSums, dtype: DType) -> tuple[int, Rounding | None]:
     large = 2.0**15
     small = large * 0.5 ** np.arange(1, MOST_BITS)
     small = small[small >= format_for(dtype).smallest_normal]
     bits = 1 + _first_false(np.all(_survivors(sums, np.asarray(large), small) == small, 0))
     if bits > len(small):
-        return {"accumulator_bits": bits, "accumulator_rounding": None}
+        return bits, None
     small = SIGNS * FRACTIONS * large * 2.0 ** (1 - bits)
     found = _survivors(sums, SIGNS * large, small)
     rounded = found[np.all(found != small, 1) & [places[0] < places[2] for places in PLACES]]  # or the signs swap
-    return {"accumulator_bits": bits, "accumulator_rounding": mode_of(rounded != 0) if rounded.size else None}
+    return bits, mode_of(rounded != 0) if rounded.size else None
 
 
 def _keeps_products_exact(sums: RowSums, dtype: DType) -> bool:
@@ -104,20 +104,16 @@ def describe_order(sizes: Array) -> str:
     return f"{prefix}split in {parts} parts" if parts <= MOST_SPLITS else f"{prefix}in blocks of {run}"
 
 
-def product(device: Device, op: str, dtype: DType) -> dict[str, Any]:
-    sums, bits = _row_sums(device, op, dtype), format_for(dtype).bits
-    facts = {"operand_bits": _operand_bits(sums, dtype), **_accumulator(sums, dtype)}
-    can_tell = facts["operand_bits"] == bits == facts["accumulator_bits"]
+def product(device: Device, op: str, dtype: DType) -> ProbedProduct:
+    sums = _row_sums(device, op, dtype)
+    operand_bits, (bits, mode) = _operand_bits(sums, dtype), _accumulator(sums, dtype)
+    fma = _keeps_products_exact(sums, dtype) if operand_bits == bits == format_for(dtype).bits else None
     shapes = [(2, 32, 12, 12), (16, 32, 3, 3)] if op == "convolution" else [(64, 1024), (1024, 64)]
-    return {
-        **facts,
-        "fma": _keeps_products_exact(sums, dtype) if can_tell else None,
-        "order": _order(sums, dtype),
-        "digest": digest(device.compute(op, *(noise(dtype, *shape) for shape in shapes))),
-    }
+    order, result = _order(sums, dtype), device.compute(op, *(noise(dtype, *shape) for shape in shapes))
+    return ProbedProduct(operand_bits, bits, mode, fma, order, digest(result))
 
 
-def total(device: Device, dtype: DType) -> dict[str, Any]:
+def total(device: Device, dtype: DType) -> ProbedSum:
     sums = _row_sums(device, "sum", dtype)
     results = [device.compute("sum", noise(dtype, *shape)) for shape in ((64, 1000), (1, 2**18))]
-    return {**_accumulator(sums, dtype), "order": _order(sums, dtype), "digest": digest(np.concatenate(results))}
+    return ProbedSum(*_accumulator(sums, dtype), _order(sums, dtype), digest(np.concatenate(results)))

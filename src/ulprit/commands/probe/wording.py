@@ -3,70 +3,63 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from ulprit.commands.probe.functions import FUNCTIONS
-from ulprit.commands.probe.measure import Curves, Probe
+from ulprit.commands.probe.measure import Curves, Found
 from ulprit.report.sections import Plot, Section
+from ulprit.session.trace.probe import Change, Elementwise, Invariance, Probe, ProbedProduct, ProbedSum, Rounding
 
-MODES = {"nearest": "to nearest", "toward-zero": "toward zero", None: "unknown"}
-CHANGES = {"run": "another run", "batch_size": "batch size", "layout": "layout", "thread_count": "thread count"}
+MODES = {Rounding.NEAREST: "to nearest", Rounding.TOWARD_ZERO: "toward zero"}
+CHANGES = {each: each.replace("_", " ") for each in Change} | {Change.RUN: "another run"}
 Row = tuple[str, dict[str, str]]  # a question, and its answer for each dtype
 
 
-def _mode(mode: str | None) -> str:
-    return MODES.get(mode) or str(mode)
+def _rounding(found: Elementwise) -> str:
+    mode, share = found.rounding_mode, found.share_not_to_nearest
+    return f"mixed: {share:.0%} not to nearest" if mode is Rounding.MIXED else MODES.get(mode, str(mode))
 
 
-def _rounding(facts: dict[str, Any]) -> str:
-    is_mixed = facts["rounding_mode"] == "mixed"
-    return f"mixed: {facts['share_not_to_nearest']:.0%} not to nearest" if is_mixed else _mode(facts["rounding_mode"])
+def _flushing(found: Elementwise) -> str:
+    return {0.0: "kept", 1.0: "flushed"}.get(found.share_flushed, f"flushed in {found.share_flushed:.0%}")
 
 
-def _flushing(facts: dict[str, Any]) -> str:
-    return {0: "kept", 1: "flushed"}.get(facts["share_flushed"], f"flushed in {facts['share_flushed']:.0%}")
-
-
-def _accumulator(facts: dict[str, Any]) -> str:
-    bits, mode = facts["accumulator_bits"], facts["accumulator_rounding"]
-    return f"{bits} bits, {_mode(mode)}" if mode else f"{bits} bits or more"
+def _accumulator(found: ProbedProduct | ProbedSum) -> str:
+    bits, mode = found.accumulator_bits, found.accumulator_rounding
+    return f"{bits} bits, {MODES.get(mode, mode)}" if mode else f"{bits} bits or more"
 
 
 def _yes(answer: bool | None) -> str:
     return "-" if answer is None else "yes" if answer else "no"
 
 
-def _rows(probe: Probe, *questions: tuple[str, str, Callable[[Any], str]]) -> list[Row]:
-    return [(text, {dtype: say(each) for dtype, each in probe[part].items()}) for text, part, say in questions]
+def _row(question: str, table: Mapping[str, Found], say: Callable[[Found], str]) -> Row:
+    return question, {dtype: say(each) for dtype, each in table.items()}
 
 
 def arithmetic(probe: Probe) -> list[Row]:
-    rows = _rows(
-        probe,
-        ("rounding", "elementwise", _rounding),
-        ("subnormals", "elementwise", _flushing),
-        ("a·b + c rounds once", "elementwise", lambda each: ("no", "in some ops", "yes")[len(each["fma"])]),
-    )
-    for op in ("matmul", "convolution"):
-        rows += _rows(
-            probe,
-            (f"{op} operands", op, lambda each: f"{each['operand_bits']} bits"),
-            (f"{op} accumulator", op, _accumulator),
-            (f"{op} uses FMA", op, lambda each: _yes(each["fma"])),
-        )
-    return rows + _rows(probe, ("sum accumulator", "sum", _accumulator))
+    rows = [
+        _row("rounding", probe.elementwise, _rounding),
+        _row("subnormals", probe.elementwise, _flushing),
+        _row("a·b + c rounds once", probe.elementwise, lambda each: ("no", "in some ops", "yes")[len(each.fma)]),
+    ]
+    for op, table in probe.products.items():
+        rows.append(_row(f"{op} operands", table, lambda each: f"{each.operand_bits} bits"))
+        rows.append(_row(f"{op} accumulator", table, _accumulator))
+        rows.append(_row(f"{op} uses FMA", table, lambda each: _yes(each.fma)))
+    return [*rows, _row("sum accumulator", probe.sum, _accumulator)]
 
 
 def orders(probe: Probe) -> list[Row]:
-    return _rows(probe, *((op, op, lambda each: each["order"] or "unknown") for op in ("sum", "matmul", "convolution")))
+    return [_row(op, table, lambda each: each.order or "unknown") for op, table in probe.sums.items()]
 
 
 def dependences(probe: Probe) -> list[Row]:
-    def ops_that_change(change: str) -> Callable[[Any], str]:
-        return lambda ops: ", ".join(op for op, each in ops.items() if change in each["changes_with"]) or "none seen"
+    def ops_that_change(change: Change, ops: dict[str, Invariance]) -> str:
+        return ", ".join(op for op, each in ops.items() if change in each.changes_with) or "none seen"
 
-    return _rows(probe, *((words, "ops", ops_that_change(change)) for change, words in CHANGES.items()))
+    return [_row(words, probe.ops, partial(ops_that_change, change)) for change, words in CHANGES.items()]
 
 
 def by_dtype(rows: list[Row]) -> list[list[str]]:
@@ -79,12 +72,12 @@ def by_dtype(rows: list[Row]) -> list[list[str]]:
 
 
 def headline(probe: Probe) -> str:
-    single, ops = probe["elementwise"]["float32"], [each for table in probe["ops"].values() for each in table.values()]
-    rounds = "differently from element to element" if probe["rounding_mode"] == "mixed" else _rounding(single)
-    text = f"the device {probe['device']} rounds {rounds}, and subnormals are {_flushing(single)}."
-    if (bits := probe["matmul"].get("float32", {}).get("operand_bits", 24)) < 24:
+    single, ops = probe.elementwise["float32"], [each for table in probe.ops.values() for each in table.values()]
+    rounds = "differently from element to element" if probe.rounding_mode is Rounding.MIXED else _rounding(single)
+    text = f"the device {probe.device} rounds {rounds}, and subnormals are {_flushing(single)}."
+    if "float32" in probe.matmul and (bits := probe.matmul["float32"].operand_bits) < 24:
         text += f" Its float32 products keep {bits} of 24 bits."
-    changes = [words for change, words in CHANGES.items() if any(change in each["changes_with"] for each in ops)]
+    changes = [words for change, words in CHANGES.items() if any(change in each.changes_with for each in ops)]
     return text + (f" Some results change with {', '.join(changes)}." if changes else " Its results repeat.")
 
 
@@ -96,17 +89,17 @@ def _plot(name: str, curve: list[tuple[float, float]]) -> Plot:
 
 
 def sections(probe: Probe, curves: Curves) -> list[Section]:
-    dtypes, measured = list(probe["elementwise"]), probe["functions"]
+    dtypes, measured = list(probe.elementwise), probe.functions
     table = [[question, *(each.get(dtype, "lacking") for dtype in dtypes)] for question, each in arithmetic(probe)]
     errors = [["", *dtypes, "CUDA", "OpenCL"]]
     for name, function in FUNCTIONS.items():
         found = [measured[dtype].get(name) for dtype in dtypes]
-        cells = ["lacking" if each is None else f"{each['ulp']:.3g} at {each['argument']:.4g}" for each in found]
+        cells = ["lacking" if each is None else f"{each.ulp:.3g} at {each.argument:.4g}" for each in found]
         errors.append([name, *cells, function.cuda, function.opencl])
     documented = "The last two columns are documented for float32. CUDA counts from the rounded result, so add 0.5."
     in_threads = ["A share means that only some threads do it: a library may have changed their state."]
-    single = probe["elementwise"]["float32"]
-    is_shared = single["rounding_mode"] == "mixed" or 0 < single["share_flushed"] < 1
+    single = probe.elementwise["float32"]
+    is_shared = single.rounding_mode is Rounding.MIXED or 0 < single.share_flushed < 1
     return [
         Section("Arithmetic", in_threads * is_shared, [["", *dtypes], *table]),
         Section("Order of the additions", [], [["in", "for", "order"], *by_dtype(orders(probe))]),

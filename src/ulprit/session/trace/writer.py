@@ -35,6 +35,7 @@ from ulprit.session.trace.format import (
     Mark,
     Role,
 )
+from ulprit.session.trace.probe import Probe
 from ulprit.verdicts import Judgement
 
 
@@ -155,7 +156,7 @@ class Writer:
         Writer.current = None
         blind_spots.note("tracing", Judgement.failed(f"the trace ends after {self._calls:,} calls: {reason}"))
 
-    def finish(self, probe: Callable[[Device], object] | None = None) -> None:
+    def finish(self, probe: Callable[[Device], Probe] | None = None) -> None:
         """The probe comes last, since it would start the worker threads before the program has set their state."""
         if Writer.current is self:
             Writer.current = None
@@ -166,7 +167,7 @@ class Writer:
             for name, opened in self._devices.items():
                 with suppress(Exception):  # a device that has crashed
                     if probe is not None:
-                        self._line(probe=probe(opened()), device=name)
+                        self._line(probe=probe(opened()).to_json(), device=name)
         self._records.close()
         self._lines.close()
 

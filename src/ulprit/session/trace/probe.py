@@ -1,0 +1,94 @@
+"""What a probe has measured, as a trace and report.json store it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ulprit.verdicts import Word
+
+
+class Rounding(Word):
+    NEAREST = "nearest"
+    UPWARD = "upward"
+    DOWNWARD = "downward"
+    TOWARD_ZERO = "toward-zero"
+    MIXED = "mixed"
+
+
+class Change(Word):
+    RUN = "run"
+    BATCH_SIZE = "batch_size"
+    LAYOUT = "layout"
+    THREAD_COUNT = "thread_count"
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    rounding_mode: Rounding
+    share_not_to_nearest: float
+    share_flushed: float
+    fma: list[str]  # the ops that round once
+
+
+@dataclass(frozen=True)
+class ProbedProduct:
+    operand_bits: int
+    accumulator_bits: int
+    accumulator_rounding: Rounding | None
+    fma: bool | None
+    order: str | None
+    digest: str
+
+
+@dataclass(frozen=True)
+class ProbedSum:
+    accumulator_bits: int
+    accumulator_rounding: Rounding | None
+    order: str | None
+    digest: str
+    operand_bits = fma = None  # no fields, since a sum has no products
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbedFunction:
+    ulp: float | None = None  # a composite has only its digest
+    argument: float | None = None
+    digest: str
+
+
+@dataclass(frozen=True)
+class Invariance:
+    changes_with: list[str]  # each a `Change`, or a device's own variation
+    digest: str
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The tables are by dtype, and leave out what the device lacks."""
+
+    device: str
+    rounding_mode: Rounding
+    flushes_subnormals: bool
+    elementwise: dict[str, Elementwise] = field(default_factory=dict)
+    matmul: dict[str, ProbedProduct] = field(default_factory=dict)
+    convolution: dict[str, ProbedProduct] = field(default_factory=dict)
+    sum: dict[str, ProbedSum] = field(default_factory=dict)
+    functions: dict[str, dict[str, ProbedFunction]] = field(default_factory=dict)
+    ops: dict[str, dict[str, Invariance]] = field(default_factory=dict)
+
+    @property
+    def products(self) -> dict[str, dict[str, ProbedProduct]]:
+        return {"matmul": self.matmul, "convolution": self.convolution}
+
+    @property
+    def sums(self) -> dict[str, Mapping[str, ProbedProduct | ProbedSum]]:
+        return {"sum": self.sum, **self.products}
+
+    def op(self, name: str, dtype: str) -> Invariance | None:
+        return self.ops.get(dtype, {}).get(name)
+
+    def to_json(self) -> dict[str, Any]:
+        left_out = ("ulp", None), ("argument", None)
+        return asdict(self, dict_factory=lambda items: dict(each for each in items if each not in left_out))
