@@ -71,7 +71,7 @@ def of_traces(
     unsettled = [*doubts(comparison, found), *beyond]
     # Masks, and layers that turn the batch's axis, make differences that have no bearing on the row.
     of_the_check = [*unjudged(comparison, found), *beyond]
-    if returned and returned.is_close and unsettled != of_the_check:
+    if returned and returned.is_close and len(unsettled) > len(of_the_check):
         mixing = " or ".join(dict.fromkeys(f"{each.op} at {each.where}" for each in found if each.combines_rows))
         notes += [f"{mixing} may combine rows."] * bool(mixing and returned.rules_out_mixing)
         left = [f"{mixing} may combine rows, which labels or 16 bits could hide."]
@@ -87,17 +87,14 @@ def of_traces(
     unsettled += [f"The trace of {' and '.join(cut)} is cut short, and nothing is known of the rest."] * bool(cut)
     closing = [Section("Not established", unsettled)] * bool(unsettled) + [Section("Runs", notes)]
     if not found:
-        unlike = comparison.has_other_dtype.any() or comparison.outputs_differ.any()
-        equal = (
-            "no source of difference was found, but the runs' dtypes or bits differ" if unlike else question.if_equal
-        )
-        equal = (
-            "every op agrees in every bit, but that is not all"
-            if not unlike and (beyond or any(other_parts(comparison)))
-            else equal
-        )
-        if equal == question.if_equal and all(trace.matters.sum() > paired for trace in (first, second)):
+        if comparison.has_other_dtype.any() or comparison.outputs_differ.any():
+            equal = "no source of difference was found, but the runs' dtypes or bits differ"
+        elif beyond or any(other_parts(comparison)):
+            equal = "every op agrees in every bit, but that is not all"
+        elif all(trace.matters.sum() > paired for trace in (first, second)):
             equal = "the calls that both runs make agree in every bit"
+        else:
+            equal = question.if_equal
         answer = f"{equal}{', as far as both traces go' * bool(cut)} ({plural(paired + unordered, 'call')} compared)."
         ledger = _answer([], " ".join([answer, *unsettled[:1]]), closing)
         ledger.answer.doubts, ledger.answer.is_answered = unsettled, not cut

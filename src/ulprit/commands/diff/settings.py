@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 SIDES = "AB"
@@ -16,15 +17,24 @@ REACH = {
     "ONEDNN|DNNL|mkldnn": f"{_ONEDNN}|{_PRODUCTS}",
     "cudnn": "conv|rnn|batch_norm|attention",
     "TF32|matmul": _PRODUCTS,
-    "threads|THREADS": r"^(?!rand|normal|uniform|bernoulli)",
 }
+_DRAWS = "rand|normal|uniform|bernoulli"
 _INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")
+
+
+class Topic(Enum):
+    SETTING = auto()  # a variable, a switch or a part of the build, under its own identifier
+    THREADS = auto()
+    INSTRUCTION_SET = auto()  # of PyTorch's own kernels
+    HARDWARE = auto()
+    VERSION = auto()
 
 
 @dataclass(frozen=True)
 class Difference:
     """`variables` are for the environment of both runs."""
 
+    topic: Topic
     name: str
     values: tuple[Any, Any]
     advice: str | None = None
@@ -35,19 +45,21 @@ class Difference:
         return f"{self.name} is {a} in A and {b} in B"
 
     def reaches(self, op: str) -> bool:
-        return all(re.search(ops, op) for setting, ops in REACH.items() if re.search(setting, self.name))
+        if self.topic is Topic.SETTING:
+            return all(re.search(ops, op) for setting, ops in REACH.items() if re.search(setting, self.name))
+        return self.topic is not Topic.THREADS or not re.match(_DRAWS, op)
 
 
 def reaching(found: list[Difference], op: str) -> list[Difference]:
     """Products and convolutions run in libraries, and in PyTorch's own kernels only where those have none."""
     own = [each for each in found if each.reaches(op)]
-    of_libraries = [each for each in own if not re.search("ATEN_CPU|instruction set", each.name)]
+    of_libraries = [each for each in own if each.topic is not Topic.INSTRUCTION_SET]
     return of_libraries or own if re.search("mm$|^convolution", op) else own
 
 
-def _by_variables(name: str, values: tuple[Any, Any], **variables: str) -> Difference:
+def _by_variables(topic: Topic, name: str, values: tuple[Any, Any], **variables: str) -> Difference:
     words = " ".join(f"{variable}={value}" for variable, value in variables.items())
-    return Difference(name, values, f"set {words} for both runs", variables)
+    return Difference(topic, name, values, f"set {words} for both runs", variables)
 
 
 def _unequal(tables: Sequence[dict[str, Any]]) -> Iterator[tuple[str, tuple[Any, Any]]]:
@@ -60,35 +72,37 @@ def differences(environments: Sequence[dict[str, Any]], devices: Sequence[str]) 
     found, variables = [], dict(_unequal([each.get("variables", {}) for each in environments]))
     for name, values in variables.items():
         if "THREADS" not in name:
-            found.append(_by_variables(name, values, **{name: values[1] if values[0] is None else values[0]}))
+            topic = Topic.INSTRUCTION_SET if name == "ATEN_CPU_CAPABILITY" else Topic.SETTING
+            found.append(_by_variables(topic, name, values, **{name: values[1] if values[0] is None else values[0]}))
     threads = environments[0].get("threads"), environments[1].get("threads")
     if threads[0] != threads[1] and None not in threads and all(each.startswith("cpu") for each in devices):
         fewer = str(min(each for each in threads if each))
         advice = f"use the same number in both runs: torch.set_num_threads({fewer})"
-        found.append(Difference("the number of threads", threads, advice, {"OMP_NUM_THREADS": fewer}))
+        found.append(Difference(Topic.THREADS, "the number of threads", threads, advice, {"OMP_NUM_THREADS": fewer}))
     for name, values in _unequal([each.get("switches", {}) for each in environments]):
         is_narrow = values[0] in ("tf32", "bf16") or (values[0] is True and "allow" in name)
-        found.append(Difference(name, values, f"set it to {values[is_narrow]!r} in both runs"))
-    found += _hardware(
-        [each.get("devices", {}).get(name, {}) for each, name in zip(environments, devices, strict=True)]
-    )
-    if "ATEN_CPU_CAPABILITY" in variables:
-        found = [each for each in found if each.name != "the instruction set"]
+        found.append(Difference(Topic.SETTING, name, values, f"set it to {values[is_narrow]!r} in both runs"))
+    used = [each.get("devices", {}).get(name, {}) for each, name in zip(environments, devices, strict=True)]
+    is_set = any(each.topic is Topic.INSTRUCTION_SET for each in found)
+    found += [each for each in _hardware(used) if not (is_set and each.topic is Topic.INSTRUCTION_SET)]
     for name, values in _unequal([each.get("libraries", {}) for each in environments]):
         if None not in values and name not in ("numpy", "scipy"):
-            found.append(Difference(f"the version of {name}", values, "install the same build for both runs"))
-    found += [Difference(name, values) for name, values in _unequal([{"blas": e.get("blas")} for e in environments])]
+            advice = "install the same build for both runs"
+            found.append(Difference(Topic.VERSION, f"the version of {name}", values, advice))
+    found += [Difference(Topic.SETTING, *each) for each in _unequal([{"blas": e.get("blas")} for e in environments])]
     return sorted(found, key=lambda each: each.advice is None)
 
 
 def _hardware(devices: list[dict[str, Any]]) -> Iterator[Difference]:
     unequal, are_processors = dict(_unequal(devices)), all("instruction_set" in each for each in devices)
-    if are_processors and set(unequal.get("instruction_set", [None])) <= set(_INSTRUCTION_SETS):
+    if are_processors and set(sets := unequal.get("instruction_set", (None, None))) <= set(_INSTRUCTION_SETS):
         older = min(unequal["instruction_set"], key=_INSTRUCTION_SETS.index).lower()
-        yield _by_variables("the instruction set", unequal["instruction_set"], ATEN_CPU_CAPABILITY=older)
+        yield _by_variables(Topic.INSTRUCTION_SET, "the instruction set", sets, ATEN_CPU_CAPABILITY=older)
     if are_processors and "name" in unequal:
-        yield _by_variables("the processor", unequal["name"], MKL_CBWR="COMPATIBLE", ONEDNN_MAX_CPU_ISA="SSE41")
+        portable = {"MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
+        yield _by_variables(Topic.HARDWARE, "the processor", unequal["name"], **portable)
     elif "name" in unequal:
-        yield Difference("the device", unequal["name"])
+        yield Difference(Topic.HARDWARE, "the device", unequal["name"])
     else:
-        yield from (Difference(name, unequal[name]) for name in ("driver_version", "cuda", "cudnn") if name in unequal)
+        names = (name for name in ("driver_version", "cuda", "cudnn") if name in unequal)
+        yield from (Difference(Topic.SETTING, name, unequal[name]) for name in names)
