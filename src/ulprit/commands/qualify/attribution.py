@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ulprit.commands.qualify.cases import PLACE, Case, Task
 from ulprit.commands.qualify.units import Unit
+from ulprit.judging.votes import dissenters
 from ulprit.report.findings import Finding, Where
 from ulprit.verdicts import Kind, Verdict
 
@@ -44,15 +45,15 @@ class Spread:
         return f"on {named(self.failing)}, and {alone}: hardware and software cannot be told apart"
 
 
-def _grouped(units: Sequence[Unit], key: str) -> list[list[Unit]]:
+def _grouped(units: Sequence[Unit], key: Callable[[Unit], str]) -> list[list[Unit]]:
     groups = defaultdict(list)
     for unit in (each for each in units if each.task is Task.DEVICE):
-        groups[getattr(unit, key)].append(unit)
+        groups[key(unit)].append(unit)
     return list(groups.values())
 
 
 def spreads(units: Sequence[Unit]) -> Iterator[Spread]:
-    for peers in _grouped(units, "kind"):
+    for peers in _grouped(units, lambda each: each.kind):
         for op in dict.fromkeys(op for each in peers for op in each.faults):
             failing = [each for each in peers if op in each.faults]
             cases = {case for each in failing for case in each.faults[op]}
@@ -63,21 +64,17 @@ def spreads(units: Sequence[Unit]) -> Iterator[Spread]:
 def outvoted(units: Sequence[Unit]) -> tuple[list[Finding], list[str]]:
     """Units whose bits differ from those of most like ones. Also returns the cases that have no majority."""
     findings, undecided = [], []
-    for alike in _grouped(units, "likeness"):
+    for alike in _grouped(units, lambda each: each.likeness):
         for case in dict.fromkeys(case for each in alike for case in each.digests) if len(alike) > 1 else ():
-            votes = Counter(each.digests[case] for each in alike if case in each.digests)
-            [(usual, count)] = votes.most_common(1)
-            if 2 * count <= votes.total():
+            voters = [each for each in alike if case in each.digests]
+            if (problems := dissenters([each.digests[case] for each in voters])) is None:
                 undecided.append(case)
                 continue
-            for unit in (each for each in alike if each.digests.get(case, usual) != usual) if len(votes) > 1 else ():
-                op = f"{PLACE}.{Case.parse(case).recipe}"
+            for at, problem in problems.items():
+                unit, op = voters[at], f"{PLACE}.{Case.parse(case).recipe}"
                 unit.faults.setdefault(op, []).append(case)
-                summary = f"its bits differ from those on which {count:,} like units agree"
-                finding = Finding(
-                    Verdict.BUG, Kind.WRONG_RESULT, op, unit.device, Where(PLACE, 0, f"case {case}"), summary
-                )
-                findings.append(replace(finding, rank=unit.rank, host=unit.host))
+                origin = op, unit.device, Where(PLACE, 0, f"case {case}")
+                findings.append(Finding.of(problem, origin, rank=unit.rank, host=unit.host))
     return findings, undecided
 
 
