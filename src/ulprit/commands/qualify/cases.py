@@ -6,7 +6,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 from ulprit.errors import UsageError
 from ulprit.report.records import from_json
@@ -75,11 +75,49 @@ class Outcome:
     case: str
     scenario: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # ops
-    refusal: str | None = None  # "lacking", "memory", or the error's words
+    refusal: str | None = None  # "memory", or the error's words
     is_lacking: bool = False  # the refusal says that the device has no such op
     digest: str | None = None  # where like devices have to agree in every bit
     soaked: tuple[str, int, int] | None = None  # the op, its failures and its runs
     elements: int = 0  # of a large case
+
+
+@dataclass(frozen=True)
+class Loaded:
+    environment: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ready:
+    device: str
+    series: int
+    own_calls: int
+    deadline: float
+
+
+@dataclass(frozen=True)
+class Starting:
+    case: str
+    is_large: bool
+
+
+@dataclass(frozen=True)
+class DeviceLost:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unusable:
+    reason: str  # what is wrong with the orders
+
+
+@dataclass(frozen=True)
+class Finished:
+    pass
+
+
+News: TypeAlias = Loaded | Ready | Starting | Outcome | DeviceLost | Unusable | Finished
+NEWS: dict[str, type[News]] = {each.__name__: each for each in get_args(News)}
 
 
 @dataclass(frozen=True)

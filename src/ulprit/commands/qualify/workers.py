@@ -12,9 +12,9 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-from ulprit.commands.qualify.cases import PLACE, Orders, Outcome, Task
+from ulprit.commands.qualify import cases
+from ulprit.commands.qualify.cases import NEWS, PLACE, News, Orders, Outcome, Task
 from ulprit.commands.qualify.units import Status, Unit
 from ulprit.containment import clock
 from ulprit.errors import UsageError
@@ -68,33 +68,34 @@ class Worker:
     def ledgers(self) -> list[Ledger]:
         return [*self._journals.read(self._process.pid), *self._journals.losses(), self._own]
 
-    def _note(self, event: dict[str, Any]) -> None:
-        unit, patience = self.unit, self._patience * LARGE_PATIENCE
-        if "environment" in event:
-            self._environment = event["environment"]
-        elif "device" in event:
-            unit.device, unit.series, unit.own_calls, self._is_ready = (
-                event["device"],
-                event["series"],
-                event["own"],
-                True,
-            )
-            self._orders = replace(self._orders, deadline=event["deadline"], least_seconds=0)
-            self._patience = max(self._patience, clock.monotonic() - self._started)  # on a host that is busy
-            facts = self._environment["devices"].get(unit.device, {})
-            alike = [
-                facts,
-                *(self._environment.get(each) for each in ("libraries", "threads", "switches", "variables")),
-            ]
-            unit.kind = str(facts.get("name", unit.device.partition(":")[0]))
-            unit.likeness = hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:8]
-        elif "starts" in event:
-            self._case, patience = event["starts"], patience if event["is_large"] else self._patience
-        elif "outcome" in event:
-            self._add(from_json(Outcome, event["outcome"]))
-        unit.status = Status.FINISHED if "is_finished" in event else unit.status
-        self._failure, self.unusable = event.get("failure", ""), event.get("unusable", self.unusable)
+    def _note(self, news: News) -> None:
+        patience, self._failure = self._patience * LARGE_PATIENCE, ""
+        match news:
+            case cases.Loaded():
+                self._environment = news.environment
+            case cases.Ready():
+                self._begin(news)
+            case cases.Starting():
+                self._case, patience = news.case, patience if news.is_large else self._patience
+            case Outcome():
+                self._add(news)
+            case cases.DeviceLost():
+                self._failure = news.reason
+            case cases.Unusable():
+                self.unusable = news.reason
+            case cases.Finished():
+                self.unit.status = Status.FINISHED
         self._limit = clock.monotonic() + (patience if self._is_ready else START_SECONDS)
+
+    def _begin(self, ready: cases.Ready) -> None:
+        unit, self._is_ready = self.unit, True
+        unit.device, unit.series, unit.own_calls = ready.device, ready.series, ready.own_calls
+        self._orders = replace(self._orders, deadline=ready.deadline, least_seconds=0)
+        self._patience = max(self._patience, clock.monotonic() - self._started)  # on a host that is busy
+        device = self._environment["devices"].get(unit.device, {})
+        alike = [device, *(self._environment.get(each) for each in ("libraries", "threads", "switches", "variables"))]
+        unit.kind = str(device.get("name", unit.device.partition(":")[0]))
+        unit.likeness = hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:8]
 
     def _add(self, outcome: Outcome) -> None:
         is_in_turn = outcome.case not in self._orders.first or outcome.case in self.unit.retried
@@ -103,7 +104,7 @@ class Worker:
 
     def _catch_up(self) -> None:
         for event in self._events.new_records():
-            self._note(event)
+            self._note(from_json(NEWS[event["kind"]], event))
 
     def poll(self) -> None:
         if self.unit.status is not Status.RUNNING:

@@ -15,7 +15,20 @@ from typing import Any
 
 import torch
 
-from ulprit.commands.qualify.cases import Case, Orders, Stream, Task, read_calls
+from ulprit.commands.qualify.cases import (
+    Case,
+    DeviceLost,
+    Finished,
+    Loaded,
+    News,
+    Orders,
+    Ready,
+    Starting,
+    Stream,
+    Task,
+    Unusable,
+    read_calls,
+)
 from ulprit.commands.qualify.worker.between import collectives, recipes_between
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes import RECIPES
@@ -37,9 +50,9 @@ EXPERIMENTS_SHARE, EXPERIMENT_SECONDS = 0.12, 4.0  # chosen: of the search, and 
 DEVICE_LOST = 70  # chosen: an exit code
 
 
-def _tell(orders: Orders, **event: Any) -> None:
+def _tell(orders: Orders, news: News) -> None:
     with Path(orders.events).open("a") as file:
-        file.write(json.dumps({**event, "time": time.time()}) + "\n")
+        file.write(json.dumps({"kind": type(news).__name__, **asdict(news), "time": time.time()}) + "\n")
 
 
 def _device(name: str | None) -> torch.device:
@@ -111,17 +124,17 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
     tester = Tester(journal, found[0], known, orders.seed, orders.plugins)
     tester.avoided, schedule = set(orders.avoided), schedule_for(orders, recipes, own, found[0])
     series = sum(len(each.dtypes) for each in recipes.values())
-    _tell(orders, device=" and ".join(map(str, found)), series=series, own=len(own), deadline=orders.deadline)
+    _tell(orders, Ready(" and ".join(map(str, found)), series, len(own), orders.deadline))
     for_experiments = (orders.deadline - time.time()) * EXPERIMENTS_SHARE
     for case in _cases(orders, [each for each in first if _is_known(each, known)], schedule):
-        _tell(orders, starts=str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN))
+        _tell(orders, Starting(str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN)))
         started = clock.monotonic()
         outcome = tester.run(case)
         if outcome.refusal and not _works(found[0]):
-            _tell(orders, failure=outcome.refusal)
+            _tell(orders, DeviceLost(outcome.refusal))
             os._exit(DEVICE_LOST)
         schedule.charge(case, clock.monotonic() - started, outcome.refusal is None)
-        _tell(orders, outcome=asdict(outcome))
+        _tell(orders, outcome)
         seconds = round(min(EXPERIMENT_SECONDS, for_experiments, orders.deadline - time.time()))
         if outcome.faults and (orders.stops_after_first or seconds > 1):
             started = clock.monotonic()
@@ -133,7 +146,7 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
 def _communicate(orders: Orders, journal: CaseJournal, device: torch.device) -> None:
     tester, journal.case = Tester(journal, device, {}, orders.seed, orders.plugins), "the collectives"
     tester.close()
-    _tell(orders, device=str(device), series=0, own=0, deadline=orders.deadline)
+    _tell(orders, Ready(str(device), 0, 0, orders.deadline))
     try:
         for op, judged in collectives(device, orders.seed):
             tester.record(op, judged())
@@ -149,11 +162,11 @@ def main(orders: Orders) -> None:
         found, journal = list(map(_device, orders.devices)), CaseJournal(Path(orders.journals))
         environment = describe_environment(dict.fromkeys([devices.HOST, *found]))
         journal.note_environment(environment)
-        _tell(orders, environment=environment)
+        _tell(orders, Loaded(environment))
         _communicate(orders, journal, found[0]) if orders.task is Task.COLLECTIVES else _search(orders, journal, found)
     except UsageError as error:
-        _tell(orders, unusable=str(error))
-    _tell(orders, is_finished=True)
+        _tell(orders, Unusable(str(error)))
+    _tell(orders, Finished())
 
 
 if __name__ == "__main__":
