@@ -17,11 +17,17 @@ from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe
 from ulprit.frontends.torch.runtime.tensors import numpy_dtype, read, to_tensor
 from ulprit.judging.problems import exactly, without_rounding
 from ulprit.numerics.formats import Array
-from ulprit.verdicts import Judgement, Kind
+from ulprit.verdicts import Judgement, Kind, Word
 
 COLLECTIVE_SECONDS = 30  # chosen: the wait for the other ranks
 COLLECTIVE_LENGTHS = (1, 1025, 2**16 + 9, 2**20 + 1)  # chosen: just past the sizes at which buffers are cut
 MOST_GATHERED = 2**24  # chosen: elements from all ranks together
+
+
+class Collective(Word):
+    ALL_REDUCE = "all_reduce"
+    BROADCAST = "broadcast"
+    ALL_GATHER = "all_gather"
 
 
 def recipes_between(devices: Sequence[torch.device]) -> dict[str, Recipe]:
@@ -51,19 +57,19 @@ def collectives(device: torch.device, seed: int) -> Iterator[tuple[str, Callable
         for length in (each for each in COLLECTIVE_LENGTHS if each * size <= MOST_GATHERED):
             sent = np.random.default_rng([seed, length]).integers(-1, 2, (size, length), np.int8)
             sent[256:] *= dtype is not torch.bfloat16  # whose integers end there
-            for name in ("all_reduce", "broadcast", "all_gather"):
+            for name in Collective:
                 yield f"c10d.{name}", partial(_collective, name, sent.astype(numpy_dtype(dtype)), place)
     distributed.destroy_process_group()
 
 
-def _collective(name: str, sent: Array, device: torch.device) -> Judgement:
+def _collective(name: Collective, sent: Array, device: torch.device) -> Judgement:
     own = to_tensor(sent[distributed.get_rank()]).to(device)
     is_sent = torch.tensor([int(np.array_equal(read(own), sent[distributed.get_rank()]))]).to(device)
-    if name == "all_gather":
+    if name is Collective.ALL_GATHER:
         parts = [torch.zeros_like(own) for _ in sent]
         distributed.all_gather(parts, own)
         got, expected = np.stack([read(each) for each in parts]), sent
-    elif name == "broadcast":
+    elif name is Collective.BROADCAST:
         distributed.broadcast(own, len(sent) - 1)
         got, expected = read(own), sent[-1]
     else:

@@ -15,24 +15,52 @@ from ulprit.commands.verify.inputs import dense_strides
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import numpy_dtype, to_tensor
 from ulprit.numerics.formats import Array
+from ulprit.verdicts import Word
 
 Option = TypeVar("Option")
 
+
+# The order of the members is part of what a seed means.
+class Lengths(Word):
+    SHORT = "short"
+    MEDIUM = "medium"
+    LONG = "long"
+    HUGE = "past 2^16"
+
+
+class Placing(Word):
+    CONTIGUOUS = "contiguous"
+    TRANSPOSED = "transposed"
+    SLICED = "sliced"
+    STRIDED = "strided"
+    BROADCAST = "broadcast"
+    CHANNELS_LAST = "channels-last"
+
+
+class Values(Word):
+    NORMAL = "normal"
+    POSITIVE = "positive"
+    LARGE = "large"
+    SMALL = "small"
+    TIED = "tied"
+    SPECIAL = "special"
+    OFFSET = "offset"
+    SIGNS = "signs"  # only for the soak
+
+
 LENGTHS = {
-    "short": (17, 31, 32, 33, 63, 64, 65, 67, 69, 96, 127, 128, 129),
-    "medium": (767, 769, 1023, 1024, 1025, 1031),
-    "long": (2047, 2048, 2049, 4095, 4096, 4097, 8192, 8193),
-    "past 2^16": (2**16 + 9, 2**16 + 67, 2**16 + 1025),
+    Lengths.SHORT: (17, 31, 32, 33, 63, 64, 65, 67, 69, 96, 127, 128, 129),
+    Lengths.MEDIUM: (767, 769, 1023, 1024, 1025, 1031),
+    Lengths.LONG: (2047, 2048, 2049, 4095, 4096, 4097, 8192, 8193),
+    Lengths.HUGE: (2**16 + 9, 2**16 + 67, 2**16 + 1025),
 }
-LAYOUTS = ("contiguous", "transposed", "sliced", "strided", "broadcast", "channels-last")
-VALUES = ("normal", "positive", "large", "small", "tied", "special", "offset")
 
 
 @dataclass(frozen=True)
 class Scenario:
-    lengths: str
-    layout: str
-    values: str
+    lengths: Lengths
+    layout: Placing
+    values: Values
     aliases: bool = False
 
     def __str__(self) -> str:
@@ -41,15 +69,15 @@ class Scenario:
 
 # An op's first rounds, by how often real kernels fail that way. Later rounds mix them at random.
 FIRST_SCENARIOS = (
-    Scenario("short", "contiguous", "normal"),
-    Scenario("short", "transposed", "normal"),
-    Scenario("medium", "contiguous", "positive", aliases=True),
-    Scenario("short", "sliced", "special"),
-    Scenario("past 2^16", "contiguous", "normal"),
-    Scenario("medium", "channels-last", "large"),
-    Scenario("short", "strided", "tied"),
-    Scenario("medium", "channels-last", "offset"),
-    Scenario("short", "broadcast", "small"),
+    Scenario(Lengths.SHORT, Placing.CONTIGUOUS, Values.NORMAL),
+    Scenario(Lengths.SHORT, Placing.TRANSPOSED, Values.NORMAL),
+    Scenario(Lengths.MEDIUM, Placing.CONTIGUOUS, Values.POSITIVE, aliases=True),
+    Scenario(Lengths.SHORT, Placing.SLICED, Values.SPECIAL),
+    Scenario(Lengths.HUGE, Placing.CONTIGUOUS, Values.NORMAL),
+    Scenario(Lengths.MEDIUM, Placing.CHANNELS_LAST, Values.LARGE),
+    Scenario(Lengths.SHORT, Placing.STRIDED, Values.TIED),
+    Scenario(Lengths.MEDIUM, Placing.CHANNELS_LAST, Values.OFFSET),
+    Scenario(Lengths.SHORT, Placing.BROADCAST, Values.SMALL),
 )
 
 
@@ -59,7 +87,9 @@ class Draw:
     def __init__(self, name: str, seed: int, dtype: torch.dtype, device: torch.device, round_number: int) -> None:
         self.dtype, self.device, self.round = dtype, device, round_number
         self.random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        mixed = Scenario(self.one_of(*LENGTHS, "short"), self.one_of(*LAYOUTS), self.one_of(*VALUES), self.flag(0.3))
+        lengths, layout = self.one_of(*Lengths, Lengths.SHORT), self.one_of(*Placing)
+        values = self.one_of(*(each for each in Values if each is not Values.SIGNS))
+        mixed = Scenario(lengths, layout, values, self.flag(0.3))
         self.scenario = FIRST_SCENARIOS[round_number] if round_number < len(FIRST_SCENARIOS) else mixed
         self.wants_gradients, self.widening = False, 1
         self._made: list[torch.Tensor] = []
@@ -77,7 +107,7 @@ class Draw:
 
     @property
     def is_huge(self) -> bool:
-        return self.scenario.lengths == "past 2^16"
+        return self.scenario.lengths is Lengths.HUGE
 
     def length(self, most: int | None = None) -> int:
         """Of the axis that the op works along. The first round always leaves a tail."""
@@ -87,9 +117,8 @@ class Draw:
 
     def few(self) -> int:
         """Of any other axis."""
-        return self.widening * self.one_of(
-            *{"short": (7, 8, 9, 16, 17), "medium": (4, 5, 8)}.get(self.scenario.lengths, (2,))
-        )
+        sizes = {Lengths.SHORT: (7, 8, 9, 16, 17), Lengths.MEDIUM: (4, 5, 8)}
+        return self.widening * self.one_of(*sizes.get(self.scenario.lengths, (2,)))
 
     def rows(self) -> tuple[int, int]:
         return self.few(), self.length()
@@ -98,31 +127,31 @@ class Draw:
         """For an op that has no axes of its own."""
         return (self.length(),) if self.is_huge else self.rows()
 
-    def values(self, shape: Sequence[int], kind: str | None = None) -> Array:
+    def values(self, shape: Sequence[int], kind: Values | None = None) -> Array:
         kind, draws = kind or self.scenario.values, self.random
-        if kind in ("positive", "large", "tied", "signs"):
+        if kind in (Values.POSITIVE, Values.LARGE, Values.TIED, Values.SIGNS):
             uniform = draws.random(shape)
-            scaled = {"large": uniform * 200 - 100, "tied": np.floor(uniform * 24 - 12) / 2}
-            return np.asarray(np.sign(uniform - 0.5) if kind == "signs" else scaled.get(kind, uniform))
+            scaled = {Values.LARGE: uniform * 200 - 100, Values.TIED: np.floor(uniform * 24 - 12) / 2}
+            return np.asarray(np.sign(uniform - 0.5) if kind is Values.SIGNS else scaled.get(kind, uniform))
         values = np.asarray(
-            draws.standard_normal(shape) * (2.0**-7 if kind == "small" else 1) + 300 * (kind == "offset")
+            draws.standard_normal(shape) * (2.0**-7 if kind is Values.SMALL else 1) + 300 * (kind is Values.OFFSET)
         )
-        if kind == "special" and values.size > 16:
+        if kind is Values.SPECIAL and values.size > 16:
             odd = [np.nan, 0.0, -0.0, *([np.inf, -np.inf] if self.flag() else [])][bool(self._made) :]
             values.flat[draws.integers(values.size, size=len(odd))] = odd
-        if kind == "normal" and values.size > 2**16:  # so that an index that wraps misses both extremes
+        if kind is Values.NORMAL and values.size > 2**16:  # so that an index that wraps misses both extremes
             values.flat[-3:-1] = 6, -6
         return values
 
-    def place(self, values: Array, dtype: torch.dtype, layout: str = "contiguous") -> torch.Tensor:
+    def place(self, values: Array, dtype: torch.dtype, layout: Placing = Placing.CONTIGUOUS) -> torch.Tensor:
         order = list(range(values.ndim))[::-1]
-        if values.ndim > 3 and layout == "channels-last":
+        if values.ndim > 3 and layout is Placing.CHANNELS_LAST:
             order = [1, *order[:-2], 0]
-        elif values.ndim > 1 and layout in ("transposed", "channels-last"):
+        elif values.ndim > 1 and layout in (Placing.TRANSPOSED, Placing.CHANNELS_LAST):
             order[:2] = order[1], order[0]
-        padding, step = 3 * (layout == "sliced"), 1 + (layout == "strided")
+        padding, step = 3 * (layout is Placing.SLICED), 1 + (layout is Placing.STRIDED)
         strides = list(dense_strides(values.shape, order, padding, step))
-        if layout == "broadcast" and values.ndim > 1:
+        if layout is Placing.BROADCAST and values.ndim > 1:
             strides[0] = 0
         end = padding + 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
         return self.at_strides(values, dtype, strides, padding, max(end, 0) + 8 * padding)
@@ -137,7 +166,7 @@ class Draw:
         with hooks.unobserved():
             return to_tensor(memory).to(self.device).as_strided(values.shape, strides, offset).detach()
 
-    def tensor(self, *shape: int, values: str | Array | None = None, is_written: bool = False) -> torch.Tensor:
+    def tensor(self, *shape: int, values: Values | Array | None = None, is_written: bool = False) -> torch.Tensor:
         """Where the scenario says so, it is the first tensor of its shape over again."""
         same = [each for each in self._made if each.shape == shape]
         if self.scenario.aliases and same and values is None and not (is_written and self.wants_gradients):
@@ -148,8 +177,10 @@ class Draw:
         elif not self.dtype.is_floating_point:
             array = array > np.median(np.nan_to_num(array)) if self.dtype is torch.bool else np.nan_to_num(array * 40)
             array = np.clip(array, -(2**20), 2**20).astype(np.int64)
-        is_shared = self.scenario.layout == "broadcast" and (is_written or not self._made)
-        self._made.append(tensor := self.place(array, self.dtype, "contiguous" if is_shared else self.scenario.layout))
+        is_shared = self.scenario.layout is Placing.BROADCAST and (is_written or not self._made)
+        self._made.append(
+            tensor := self.place(array, self.dtype, Placing.CONTIGUOUS if is_shared else self.scenario.layout)
+        )
         return tensor if is_written else self.differentiable(tensor)
 
     def differentiable(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -157,16 +188,16 @@ class Draw:
             self._leaves.append(tensor.requires_grad_())
         return tensor
 
-    def target(self, *shape: int, values: str | None = None) -> torch.Tensor:
+    def target(self, *shape: int, values: Values | None = None) -> torch.Tensor:
         return self.tensor(*shape, values=values, is_written=True)
 
-    def constant(self, *shape: int, values: str = "normal", dtype: torch.dtype | None = None) -> torch.Tensor:
+    def constant(self, *shape: int, values: Values = Values.NORMAL, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Plain and without a gradient, like a class weight or a running mean."""
         return self.place(self.values(shape, values), dtype or self.dtype)
 
     def weight(self, *shape: int) -> torch.Tensor:
         """Of the size that keeps a layer's output near its input's."""
-        values = self.values(shape, "normal") / math.sqrt(math.prod(shape[1:]))
+        values = self.values(shape, Values.NORMAL) / math.sqrt(math.prod(shape[1:]))
         return self.differentiable(self.place(values, self.dtype))
 
     def indices(self, high: int, *shape: int, low: int = 0) -> torch.Tensor:

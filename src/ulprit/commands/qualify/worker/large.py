@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from ulprit.commands.qualify.worker.draw import Draw
+from ulprit.commands.qualify.worker.draw import Draw, Values
 from ulprit.frontends.torch.runtime import devices, hooks
 
 BLOCK = 1_000_003  # a prime, so that no index that wraps lands on the same value
@@ -43,7 +43,7 @@ class Ladder:
         return bool((COPIES + 2 * self.is_product) * self.elements(step) * dtype.itemsize < 0.7 * free)
 
 
-def _tiled(d: Draw, *shape: int, values: str = "normal") -> torch.Tensor:
+def _tiled(d: Draw, *shape: int, values: Values = Values.NORMAL) -> torch.Tensor:
     size, scale = math.prod(shape), 1 if d.dtype.is_floating_point else 20
     block = d.place(d.values((1000, 1001), values).ravel()[:BLOCK] * scale, d.dtype)
     with hooks.unobserved():
@@ -61,7 +61,7 @@ def _from_the_end(d: Draw, elements: int) -> Any:
 
 LADDERS = {
     "mm": Ladder(
-        lambda d, n: torch.mm(_tiled(d, n, n, values="positive"), _tiled(d, n, n, values="positive")),
+        lambda d, n: torch.mm(_tiled(d, n, n, values=Values.POSITIVE), _tiled(d, n, n, values=Values.POSITIVE)),
         ("float32", "float64", "bfloat16", "float16"),
         is_product=True,
     ),
@@ -70,6 +70,6 @@ LADDERS = {
     "transpose": Ladder(lambda d, n: _rows(d, n).T.contiguous(), ("int8",)),
     "index_select": Ladder(_from_the_end, ("int8",)),
     "sum": Ladder(lambda d, n: _rows(d, n).sum(1), ("float32",)),
-    "vector_norm": Ladder(lambda d, n: torch.linalg.vector_norm(_tiled(d, n, values="positive")), ("float32",)),
+    "vector_norm": Ladder(lambda d, n: torch.linalg.vector_norm(_tiled(d, n, values=Values.POSITIVE)), ("float32",)),
     "softmax": Ladder(lambda d, n: _rows(d, n).softmax(1), ("bfloat16",)),
 }

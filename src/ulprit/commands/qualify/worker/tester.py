@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 from ulprit.commands.qualify.cases import PLACE, Case, Outcome, Stream
-from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS, Draw, Scenario
+from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS, Draw, Lengths, Placing, Scenario, Values
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe, Repeats
 from ulprit.commands.qualify.worker.soak import last_call, soak
@@ -43,6 +43,8 @@ class CaseJournal(Journal):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.case = ""
+        self.recipe: Hashable = None  # of that case, with its stream
+        self.with_findings: set[Hashable] = set()  # such recipes
         self.accused: dict[Hashable, Finding] = {}
         self.reopened: set[Hashable] = set()  # findings that their next call describes anew
 
@@ -59,6 +61,7 @@ class CaseJournal(Journal):
     def _placed(self, entry: Tally | Finding) -> Tally | Finding:
         if isinstance(entry, Tally):
             return entry._replace(file=PLACE, line=0) if entry.op else entry
+        self.with_findings.add(self.recipe)
         placed = replace(entry, where=Where(PLACE, 0, self.case), library=None, backward_of=None)
         return replace(placed, rank=rank(), host=None if rank() is None else platform.node())
 
@@ -97,14 +100,14 @@ class Tester:
         recipe, scenario = self._recipes[case.recipe], draw.scenario
         if case.stream is Stream.SOAK:
             is_sum = recipe.repeats is Repeats.ON_INTEGERS  # short ones, which even a 16-bit accumulator keeps exact
-            lengths = "short" if is_sum else draw.in_turn("medium", "medium", "long")
+            lengths = Lengths.SHORT if is_sum else draw.in_turn(Lengths.MEDIUM, Lengths.MEDIUM, Lengths.LONG)
             draw.scenario = Scenario(
-                lengths, "contiguous", "signs" if is_sum else "normal", aliases=case.round % 2 == 0
+                lengths, Placing.CONTIGUOUS, Values.SIGNS if is_sum else Values.NORMAL, aliases=case.round % 2 == 0
             )
             draw.widening = 4 ** (1 + case.round % 3) if is_sum else 1
-        elif recipe.needs_finite_values and scenario.values == "special":
-            draw.scenario = replace(scenario, values="normal")
-        is_in_turn = recipe.repeats is None or recipe.is_common or scenario.values in ("normal", "tied")
+        elif recipe.needs_finite_values and scenario.values is Values.SPECIAL:
+            draw.scenario = replace(scenario, values=Values.NORMAL)
+        is_in_turn = recipe.repeats is None or recipe.is_common or scenario.values in (Values.NORMAL, Values.TIED)
         draw.wants_gradients = recipe.gradients and is_in_turn and not draw.is_huge and case.stream is not Stream.SOAK
         return draw
 
@@ -132,6 +135,7 @@ class Tester:
         journal, scenario = self.journal, self._draw(case).scenario
         has_a_scenario = case.stream in (Stream.OPS, Stream.SOAK)
         journal.case, journal.accused = f"case {case}" + f" ({scenario})" * has_a_scenario, {}
+        journal.recipe = case.stream, case.recipe
         self._advice = f"for the full experiments and a repro, add --case {case} to the same command"
         self._session.response = replace(self._session.response, advice=self._advice)
         aspects = [f"sizes:{scenario.lengths}", f"layouts:{scenario.layout}", f"values:{scenario.values}"]
@@ -176,8 +180,7 @@ class Tester:
 
     def _meets_a_bug(self, case: Case) -> bool:
         """Under the check, which tells more than a repeat can. Once for each op is enough."""
-        earlier = [each for each in self.journal.entries.values() if isinstance(each, Finding)]
-        if any(each.where.code.startswith(f"case {case.stream}/{case.recipe}/") for each in earlier):
+        if self.journal.recipe in self.journal.with_findings:
             return False
         deadline = clock.monotonic() + RETRY_SECONDS
         while not self._bugs() and clock.monotonic() < deadline:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import fft, linalg
 
-from ulprit.commands.qualify.worker.draw import Draw
+from ulprit.commands.qualify.worker.draw import Draw, Values
 from ulprit.commands.qualify.worker.recipes.recipe import FLOATS, WIDE, Recipe
 
 COMPLEX = ("complex64", "complex128")
@@ -26,13 +26,13 @@ def _with_columns(d: Draw) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _cholesky(d: Draw) -> Any:
-    a = d.values((d.length(128), 300), "normal")
+    a = d.values((d.length(128), 300), Values.NORMAL)
     return linalg.cholesky(d.tensor(len(a), len(a), values=a @ a.T), upper=d.in_turn(False, True))
 
 
 def _substitute(d: Draw) -> Any:
     size = d.length(128)
-    a = d.tensor(size, size, values=d.values((size, size), "normal") / size + 2 * np.eye(size))
+    a = d.tensor(size, size, values=d.values((size, size), Values.NORMAL) / size + 2 * np.eye(size))
     upper, is_unit = d.in_turn(True, False, False), d.in_turn(True, False)
     return linalg.solve_triangular(a, d.constant(size, 4), upper=upper, unitriangular=is_unit)
 
@@ -42,7 +42,7 @@ def _tall(d: Draw) -> torch.Tensor:
 
 
 def _nearly_dependent(d: Draw) -> torch.Tensor:
-    powers = np.vander(d.values((d.length(1024),), "positive"), 6)
+    powers = np.vander(d.values((d.length(1024),), Values.POSITIVE), 6)
     return d.tensor(*powers.shape, values=powers)
 
 
@@ -67,7 +67,7 @@ RECIPES = [
     _solver("lu_factor", lambda d: linalg.lu_factor(_tall(d))),
     _solver("qr", lambda d: linalg.qr(d.in_turn(_tall, _nearly_dependent)(d))),
     _solver("det", lambda d: linalg.det(d.tensor(8, 5, 5))),
-    _solver("matrix_exp", lambda d: linalg.matrix_exp(d.tensor(6, 6, values="normal"))),
+    _solver("matrix_exp", lambda d: linalg.matrix_exp(d.tensor(6, 6, values=Values.NORMAL))),
     Recipe("lu_unpack", _unpack, FLOATS),
     Recipe("fft", lambda d: d.in_turn(fft.fft, fft.ifft, fft.fft, fft.fft2)(d.tensor(*d.shape())), COMPLEX),
     Recipe("rfft", lambda d: fft.rfft(d.tensor(*d.rows()), norm=d.in_turn("ortho", None)), WIDE),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from ulprit.commands.qualify.worker.draw import Draw
+from ulprit.commands.qualify.worker.draw import Draw, Placing, Values
 from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, FLOATS, Recipe, Repeats
 
 UNARY = "exp log sqrt rsqrt tanh sigmoid relu sin cos erf expm1 log1p sinh asin reciprocal round floor neg abs"
@@ -23,9 +23,9 @@ def _in_all_forms(name: str, count: int, options: Callable[[Draw], dict[str, Any
     inputs = [d.tensor(*shape) for _ in range(count)]
     results = [getattr(torch, name)(*inputs, **own)]
     with torch.no_grad():
-        if d.scenario.layout == "sliced" and name not in ("relu", "lt"):
+        if d.scenario.layout is Placing.SLICED and name not in ("relu", "lt"):
             results.append(getattr(torch, name)(*inputs, **own, out=d.target(*shape)))
-        elif d.scenario.layout in ("transposed", "strided") and hasattr(torch.Tensor, f"{name}_"):
+        elif d.scenario.layout in (Placing.TRANSPOSED, Placing.STRIDED) and hasattr(torch.Tensor, f"{name}_"):
             results.append(getattr(d.target(*shape), f"{name}_")(*inputs[1:], **own))
     return results
 
@@ -41,7 +41,7 @@ def _activation(name: str, options: Callable[[Draw], dict[str, Any]] = lambda d:
 
 def _on_integers(d: Draw) -> Any:
     shape = d.shape()
-    a, b = d.tensor(*shape, values="large"), d.tensor(*shape, values="positive") + 1
+    a, b = d.tensor(*shape, values=Values.LARGE), d.tensor(*shape, values=Values.POSITIVE) + 1
     return a + b, a * b, a // b, a % b, a ^ b, a >> 3, a < b
 
 

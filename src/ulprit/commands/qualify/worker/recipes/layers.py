@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from ulprit.commands.qualify.worker.draw import Draw
+from ulprit.commands.qualify.worker.draw import Draw, Values
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe, Repeats
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ def _layer_norm(d: Draw) -> Any:
 
 def _batch_norm(d: Draw) -> Any:
     x = d.tensor(8, 6) if d.round % 4 == 1 else _image(d)
-    running = d.constant(x.shape[1]), d.constant(x.shape[1], values="positive")
+    running = d.constant(x.shape[1]), d.constant(x.shape[1], values=Values.POSITIVE)
     return F.batch_norm(x, *running, d.weight(x.shape[1]), d.weight(x.shape[1]), d.in_turn(True, True, False), 0.5)
 
 
@@ -53,11 +53,13 @@ def _attention(d: Draw, is_causal: bool) -> Any:
 
 
 def _projections(d: Draw, *sizes: tuple[int, int]) -> list[torch.Tensor]:
-    return [each for rows, columns in sizes for each in (d.weight(rows, columns), d.constant(rows, values="small"))]
+    return [
+        each for rows, columns in sizes for each in (d.weight(rows, columns), d.constant(rows, values=Values.SMALL))
+    ]
 
 
 def _encoder(d: Draw) -> Any:
-    x, eps = d.constant(2, d.length(24), 32, values=d.in_turn("small", "normal")), d.in_turn(1e-2, 1e-5)
+    x, eps = d.constant(2, d.length(24), 32, values=d.in_turn(Values.SMALL, Values.NORMAL)), d.in_turn(1e-2, 1e-5)
     norms = [d.constant(32) for _ in range(4)]
     attention, feed_forward = _projections(d, (96, 32), (32, 32)), _projections(d, (64, 32), (32, 64))
     return aten._transformer_encoder_layer_fwd(x, 32, 2, *attention, d.flag(), True, eps, *norms, *feed_forward)
@@ -73,7 +75,7 @@ def _multi_head(d: Draw) -> Any:
 
 def _recurrent(d: Draw, gates: int) -> Any:
     """Both directions. The CPU's fused layer is asked for by name, as for attention."""
-    x, size = d.tensor(d.one_of(3, 4, 5), 3, 17, values="normal").contiguous(), 17
+    x, size = d.tensor(d.one_of(3, 4, 5), 3, 17, values=Values.NORMAL).contiguous(), 17
     weights = [d.weight(gates * size, *shape) for _ in range(2) for shape in ((size,), (size,), (), ())]
     state = [d.weight(2, 3, size) for _ in range(2)]
     if gates == 4 and d.device.type != "cpu":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from ulprit.commands.qualify.worker.draw import Draw
+from ulprit.commands.qualify.worker.draw import Draw, Placing
 from ulprit.commands.qualify.worker.recipes.recipe import ANY, Recipe, Repeats
 from ulprit.frontends.torch.runtime.tensors import to_tensor
 
@@ -46,7 +46,7 @@ def _bags(d: Draw) -> Any:
 
 def _transfers(d: Draw) -> Any:
     host = to_tensor(d.values((d.few() * (1 if d.is_huge else 9), d.length()))).to(d.dtype)
-    there = (host if d.scenario.layout == "contiguous" else host.T).to(d.device, copy=True)
+    there = (host if d.scenario.layout is Placing.CONTIGUOUS else host.T).to(d.device, copy=True)
     return there, d.tensor(*d.rows()).to("cpu", copy=True)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from ulprit.commands.qualify.worker.draw import Draw
+from ulprit.commands.qualify.worker.draw import Draw, Values
 from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe, Repeats
 
 
@@ -46,8 +46,11 @@ def _of_bytes(d: Draw) -> Any:
 
 def _scaled(d: Draw) -> Any:
     terms = 16 * (1 + d.length(1024) // 16)
-    a, b = (d.constant(16, terms, values=d.in_turn("positive", "normal"), dtype=torch.float8_e4m3fn) for _ in range(2))
-    rows, columns = [d.constant(*each, values="positive", dtype=torch.float32) for each in ((16, 1), (1, 16))]
+    a, b = (
+        d.constant(16, terms, values=d.in_turn(Values.POSITIVE, Values.NORMAL), dtype=torch.float8_e4m3fn)
+        for _ in range(2)
+    )
+    rows, columns = [d.constant(*each, values=Values.POSITIVE, dtype=torch.float32) for each in ((16, 1), (1, 16))]
     return torch._scaled_mm(a, b.T, rows, columns, out_dtype=d.dtype)
 
 
@@ -59,7 +62,8 @@ def _convolution(d: Draw, axes: int, is_transposed: bool = False) -> Any:
     x = d.tensor(1 if d.is_huge else 2, channels, *sides)
     filters = (channels, 8 // groups) if is_transposed else (4 if d.is_huge else 8, channels // groups)
     op = getattr(F, f"conv{'_transpose' * is_transposed}{axes}d")
-    weight = d.tensor(*filters, *[taps] * axes, values="signs" if d.scenario.values == "signs" else "normal")
+    values = Values.SIGNS if d.scenario.values is Values.SIGNS else Values.NORMAL
+    weight = d.tensor(*filters, *[taps] * axes, values=values)
     if is_plain:
         return op(x, weight, padding=1)
     bias = d.tensor(8 if is_transposed else filters[0])

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ulprit.commands.qualify.worker.draw import Draw
+from ulprit.commands.qualify.worker.draw import Draw, Values
 from ulprit.commands.qualify.worker.recipes.recipe import ALL_FLOATS, Recipe, Repeats
 
 
@@ -23,8 +23,8 @@ def _over_all(d: Draw) -> Any:
 
 
 def _search(d: Draw) -> Any:
-    edges = d.constant(d.length(), values="tied").sort().values
-    return torch.searchsorted(edges, d.constant(99, values="tied"), right=d.in_turn(True, False))
+    edges = d.constant(d.length(), values=Values.TIED).sort().values
+    return torch.searchsorted(edges, d.constant(99, values=Values.TIED), right=d.in_turn(True, False))
 
 
 def _distances(d: Draw) -> Any:
@@ -38,15 +38,19 @@ RECIPES = [
     *(Recipe(name, partial(_along, name)) for name in ["mean", "amax", "min", "argmax", "logsumexp", "cumsum"]),
     *(Recipe(name, partial(_along, name)) for name in ["cummax", "vector_norm", "median", "nansum"]),
     Recipe("var", lambda d: _along("var", d, correction=d.in_turn(1, 1, 0))),
-    Recipe("cumprod", lambda d: (d.tensor(d.few(), d.length(32), values="positive") + 0.5).cumprod(1)),
+    Recipe("cumprod", lambda d: (d.tensor(d.few(), d.length(32), values=Values.POSITIVE) + 0.5).cumprod(1)),
     Recipe("any", lambda d: (_along("any", d), _along("all", d), _along("sum", d)), ("bool",)),
     Recipe("sort", lambda d: _along("sort", d, stable=d.in_turn(True, False), descending=d.flag())),
     Recipe("topk", lambda d: (x := d.tensor(*d.rows())).topk(min(50, x.shape[1] // 4)), is_common=True),
     Recipe("kthvalue", lambda d: _along("kthvalue", d, k=5)),
     Recipe("searchsorted", _search),
-    Recipe("histc", lambda d: torch.histc(d.constant(d.length(), values=d.in_turn("tied", "normal")), 11, -6, 5)),
-    Recipe("nonzero", lambda d: d.tensor(*d.rows(), values="tied").nonzero(), repeats=Repeats.ALWAYS),
-    Recipe("unique", lambda d: d.tensor(d.length(), values="tied").unique(return_inverse=True, return_counts=True)),
+    Recipe(
+        "histc", lambda d: torch.histc(d.constant(d.length(), values=d.in_turn(Values.TIED, Values.NORMAL)), 11, -6, 5)
+    ),
+    Recipe("nonzero", lambda d: d.tensor(*d.rows(), values=Values.TIED).nonzero(), repeats=Repeats.ALWAYS),
+    Recipe(
+        "unique", lambda d: d.tensor(d.length(), values=Values.TIED).unique(return_inverse=True, return_counts=True)
+    ),
     Recipe("bincount", lambda d: torch.bincount(d.indices(50, d.length())), ("int64",)),
     Recipe("cdist", _distances, ("float32",)),
 ]
