@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.commands.compare.matlab_numbers import half_away
+from ulprit.commands.compare.matlab_numbers import Quotient, half_away
 from ulprit.numerics.formats import Array, DType, is_float
 from ulprit.rules.rule import Outputs, Rule
 
@@ -58,10 +58,10 @@ def _arithmetic(function: Callable[..., Any], x: Array, y: Array | None = None, 
     return expected
 
 
-def _remainder(is_floored: bool, x: Array, y: Array, *, got: Outputs) -> Array:
+def _remainder(kind: Quotient, x: Array, y: Array, *, got: Outputs) -> Array:
     """Both operands are converted first. mod(x, 0) is x, and rem(x, 0) is 0."""
     a, b = (_saturated(each, got[0].dtype) if is_float(each) else each.astype(got[0].dtype) for each in (x, y))
-    return np.where(b == 0, a, np.remainder(a, b)) if is_floored else np.asarray(np.fmod(a, b))
+    return np.where(b == 0, a, np.remainder(a, b)) if kind is Quotient.FLOORED else np.asarray(np.fmod(a, b))
 
 
 def _scans(combine: Callable[[int, int], int], x: Array, axis: int, dtype: DType) -> Iterator[Array]:
@@ -107,8 +107,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 # By the name of the rule that each replaces.
 DEFINITIONS = {
     **{op: Rule(partial(_arithmetic, function), elementwise=True) for op, function in _ARITHMETIC.items()},
-    "remainder": Rule(partial(_remainder, True), elementwise=True),
-    "fmod": Rule(partial(_remainder, False), elementwise=True),
+    "remainder": Rule(partial(_remainder, Quotient.FLOORED), elementwise=True),
+    "fmod": Rule(partial(_remainder, Quotient.TRUNCATED), elementwise=True),
     "sum": Rule(partial(_total, operator.add, 0)),
     "prod": Rule(partial(_total, operator.mul, 1)),
     "mean": Rule(_mean),

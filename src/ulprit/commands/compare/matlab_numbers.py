@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 
 import numpy as np
@@ -64,11 +65,17 @@ def _whole(function: Callable[[Array], Array], x: Array) -> Ball | Array:
     return exactly(Ball(_with_parts(function(x.real), function(x.imag)) if np.iscomplexobj(x) else function(x)))
 
 
-def _remainder(is_floored: bool, x: Array, y: Array, *, got: Outputs) -> Ball:
+class Quotient(Enum):
+    FLOORED = auto()
+    TRUNCATED = auto()
+
+
+def _remainder(kind: Quotient, x: Array, y: Array, *, got: Outputs) -> Ball:
     """x − y·whole(x/y), exactly or step by step. It is 0 where y is not whole and x/y is, but for one rounding.
 
     mod(x, 0) is x.
     """
+    is_floored = kind is Quotient.FLOORED
     a, b = (widen(each.astype(got[0].dtype)) for each in (x, y))
     quotient = widen(np.asarray(a / b).astype(got[0].dtype))
     exact = Ball(np.asarray(np.remainder(a, b) if is_floored else np.fmod(a, b)))
@@ -122,8 +129,8 @@ _ELEMENTWISE: dict[str, Callable[..., Ball | Array]] = {
     **{op: partial(_on_a_cut, op) for op in {*DOMAINS, *_EITHER_SIDE}},
     **{op: partial(_whole, getattr(np, op)) for op in ("floor", "ceil", "trunc")},
     "round": partial(_whole, half_away),
-    "remainder": partial(_remainder, True),
-    "fmod": partial(_remainder, False),
+    "remainder": partial(_remainder, Quotient.FLOORED),
+    "fmod": partial(_remainder, Quotient.TRUNCATED),
     "atan2": _angle,
     "digamma": _digamma,
     "lgamma": _log_gamma,

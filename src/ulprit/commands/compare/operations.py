@@ -13,6 +13,7 @@ import numpy as np
 import scipy.linalg
 
 from ulprit.commands.compare import matlab_integers, matlab_numbers, plain_dft
+from ulprit.commands.compare.plain_dft import Transform
 from ulprit.commands.compare.summands import SUMMANDS
 from ulprit.errors import UsageError
 from ulprit.numerics.arithmetic import arithmetic, shortcut
@@ -152,11 +153,11 @@ def _along_an_axis(name: str, after: tuple[Any, ...], given: Given) -> Iterator[
         yield from _reading(rule, (x, axis, *after), [fitted(given.results[0], x.shape)], f"along axis {axis}")
 
 
-def _fft(is_forward: bool, count: int, given: Given) -> Iterator[Reading]:
+def _fft(way: Transform, count: int, given: Given) -> Iterator[Reading]:
     """`count` axes are transformed, or all of them for 0."""
     [x], result = given.inputs, given.results[0]
     x, result = (each.astype(np.result_type(result, np.complex64)) for each in (x, result))
-    every = list(range(x.ndim))
+    every, is_forward = list(range(x.ndim)), way is Transform.FORWARD
     for axes in (
         [[axis] for axis in given.axes()]
         if count == 1
@@ -164,7 +165,7 @@ def _fft(is_forward: bool, count: int, given: Given) -> Iterator[Reading]:
     ):
         arguments, convention = (x, axes, 0 if is_forward else 2, is_forward), f"along axis {axes[0]}" * (count == 1)
         for each in _reading("_fft_c2c", arguments, [fitted(result, x.shape)], convention):
-            yield replace(each, doubt=partial(plain_dft.doubt, x, axes, is_forward, result.reshape(x.shape)))
+            yield replace(each, doubt=partial(plain_dft.doubt, x, axes, way, result.reshape(x.shape)))
 
 
 def _error_of_an_fft(a: Array, b: Array) -> float:
@@ -285,15 +286,20 @@ def _svd(given: Given) -> Iterator[Reading]:
     yield from _reading("_linalg_svd", (a, is_full, True), [u, _values(s, min(a.shape)), vh], driver=None)
 
 
-def _eig(is_symmetric: bool, given: Given) -> Iterator[Reading]:
-    a, (values, *vectors) = _square(given), given.results[:: -1 if given.is_from_matlab else 1]
-    results = [_values(values, len(a)), *vectors]
-    if is_symmetric:
-        yield from _reading("_linalg_eigh", (a, "L", bool(vectors)), [*results, np.zeros(0, a.dtype)][:2])
-    elif results[0] is not None:
-        yield from _reading(
-            "linalg_eig", (a,), [np.asarray(each, np.result_type(values, np.complex64)) for each in results]
-        )
+def _eigenpairs(given: Given) -> list[Array | None]:
+    values, *vectors = given.results[:: -1 if given.is_from_matlab else 1]
+    return [_values(values, len(_square(given))), *vectors]
+
+
+def _eigh(given: Given) -> Iterator[Reading]:
+    a, results = _square(given), _eigenpairs(given)
+    yield from _reading("_linalg_eigh", (a, "L", len(results) > 1), [*results, np.zeros(0, a.dtype)][:2])
+
+
+def _eig(given: Given) -> Iterator[Reading]:
+    if (results := _eigenpairs(given))[0] is not None:
+        dtype = np.result_type(results[0], np.complex64)
+        yield from _reading("linalg_eig", (_square(given),), [np.asarray(each, dtype) for each in results])
 
 
 def _factors(given: Given, count: int, example: str) -> Sequence[Array]:
@@ -316,15 +322,15 @@ OPERATIONS: dict[str, tuple[int, Reader]] = {
     "norm": (1, _norm),
     **{name: (1, partial(_along_an_axis, name, ())) for name in ("cumsum", "cumprod")},
     **{name: (1, partial(_along_an_axis, f"_{name}", (False,))) for name in ("softmax", "log_softmax")},
-    **{f"{i}fft{n}": (1, partial(_fft, not i, count)) for i in ("", "i") for n, count in (("", 1), ("2", 2), ("n", 0))},
+    **{way.value + end: (1, partial(_fft, way, n)) for way in Transform for end, n in (("", 1), ("2", 2), ("n", 0))},
     "solve": (2, _solve),
     "inv": (1, _inverse),
     "chol": (1, _cholesky),
     "qr": (1, _qr),
     "lu": (1, _lu),
     "svd": (1, _svd),
-    "eigh": (1, partial(_eig, True)),
-    "eig": (1, partial(_eig, False)),
+    "eigh": (1, _eigh),
+    "eig": (1, _eig),
     **{name: (2, partial(_elementwise, name)) for name in ("add", "sub", "mul", "div", "pow", "atan2", "hypot")},
     "mod": (2, partial(_elementwise, "remainder")),
     "rem": (2, partial(_elementwise, "fmod")),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import Enum
 
 import numpy as np
 from scipy import fft
@@ -16,8 +17,13 @@ ANGLE_ROUNDINGS = 4  # of 2π, and of its products with j, k and 1/n
 LEAST_SHARE = 1 / 100  # chosen: of the usual bound: one rounding of each angle gives several times as much
 
 
+class Transform(Enum):
+    FORWARD = "fft"
+    INVERSE = "ifft"
+
+
 @np.errstate(all="ignore")
-def doubt(x: Array, axes: Sequence[int], is_forward: bool, result: Array) -> str | None:
+def doubt(x: Array, axes: Sequence[int], way: Transform, result: Array) -> str | None:
     """Why a result that no FFT gives may still be right, if its errors are those of rounded angles in size and spread.
 
     A sum of n terms errs by 4·√n·u·(‖x‖ + |yₖ|). The angle 2π·j·k/n is rounded four times, which moves yₖ by
@@ -28,7 +34,7 @@ def doubt(x: Array, axes: Sequence[int], is_forward: bool, result: Array) -> str
     own, x, along = format_of(result.dtype), widen(x), tuple(axes)
     assert own is not None
     count = math.prod(x.shape[axis] for axis in axes)
-    scale, true = (1, fft.fftn(x, axes=axes)) if is_forward else (1 / count, fft.ifftn(x, axes=axes))
+    scale, true = (1, fft.fftn(x, axes=axes)) if way is Transform.FORWARD else (1 / count, fft.ifftn(x, axes=axes))
     usual = worst = BAND_WIDTH * math.sqrt(count) * (scale * norm(x, along) + np.abs(true))
     for axis in axes:
         places = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
