@@ -23,7 +23,7 @@ import torch
 
 from scoreboard.simulated import FAULTS, VARIATIONS
 from ulprit import simulator
-from ulprit.commands.qualify.cases import Case, Orders, Outcome, Task
+from ulprit.commands.qualify.cases import CaseOutcome, Orders, SeededCase, Task
 from ulprit.commands.qualify.command import SEARCHING
 from ulprit.commands.qualify.worker.recipes import RECIPES
 from ulprit.commands.qualify.worker.tester import CaseJournal, Tester
@@ -46,7 +46,7 @@ def default_search():
         command = [sys.executable, "-m", "ulprit.commands.qualify.worker.main", Path(folder, "orders")]
         subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
         told = map(json.loads, events.read_text().splitlines())
-        return [(each["case"], each["time"] - started) for each in told if each["kind"] == Outcome.__name__]
+        return [(each["case"], each["time"] - started) for each in told if each["kind"] == CaseOutcome.__name__]
 
 
 def replayed(cases):
@@ -64,7 +64,7 @@ def replayed(cases):
                 before = dict(journal.counts)
                 signal.alarm(SLOWEST)
                 try:
-                    tester.run(Case.parse(case))
+                    tester.run(SeededCase.parse(case))
                 except TooSlow:
                     print("too slow:", case, file=sys.stderr)
                     continue

@@ -6,7 +6,7 @@ import torch
 from scoreboard import real_faults
 
 from ulprit import simulator
-from ulprit.commands.qualify.cases import Case, Stream
+from ulprit.commands.qualify.cases import SeededCase, Stream
 from ulprit.commands.qualify.worker import tester
 from ulprit.commands.qualify.worker.between import recipes_between
 from ulprit.commands.qualify.worker.large import LADDERS
@@ -27,7 +27,7 @@ def run(tmp_path):
         with simulator.replaced(kernels or {}), closing(tester.Tester(journal, device, recipes, 0, [])) as own:
             outcomes = []
             for case in cases:
-                outcomes.append(own.run(Case.parse(str(case))))
+                outcomes.append(own.run(SeededCase.parse(str(case))))
                 found |= journal.accused
         return outcomes, list(found.values())
 

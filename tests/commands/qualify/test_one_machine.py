@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from running import ULPRIT, run, write
 
-from ulprit.commands.qualify.cases import Outcome
+from ulprit.commands.qualify.cases import CaseOutcome
 from ulprit.commands.qualify.coverage import covered
 from ulprit.commands.qualify.units import Unit
 
@@ -83,10 +83,10 @@ def test_a_search_that_checked_nothing_does_not_pass(tmp_path):
 def test_cases_that_raised_an_error_do_not_count_as_covered():
     unit = Unit("cpu", series=3)
     for number in range(5):
-        unit.add(Outcome(f"ops/neg/float32/{number}", refusal="an error"))
-    unit.add(Outcome("ops/neg/int8/0", refusal="lacking"))
+        unit.add(CaseOutcome(f"ops/neg/float32/{number}", refusal="an error"))
+    unit.add(CaseOutcome("ops/neg/int8/0", refusal="lacking"))
     (nothing,) = covered([unit])
     assert not any(line.startswith(("Cases for each", "Sizes")) for line in nothing.lines)
-    unit.add(Outcome("ops/neg/float32/5", scenario=["sizes:small"]))
+    unit.add(CaseOutcome("ops/neg/float32/5", scenario=["sizes:small"]))
     (one,) = covered([unit])
     assert one.lines[1].startswith("Cases for each pair: at least 1.") and one.lines[2] == "Sizes: small 1."

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ulprit.commands.qualify.cases import PLACE, Case, Task
+from ulprit.commands.qualify.cases import PLACE, SeededCase, Task
 from ulprit.commands.qualify.units import Unit
 from ulprit.judging.votes import dissenters
 from ulprit.report.findings import Finding, Where
@@ -71,7 +71,7 @@ def outvoted(units: Sequence[Unit]) -> tuple[list[Finding], list[str]]:
                 undecided.append(case)
                 continue
             for at, problem in problems.items():
-                unit, op = voters[at], f"{PLACE}.{Case.parse(case).recipe}"
+                unit, op = voters[at], f"{PLACE}.{SeededCase.parse(case).recipe}"
                 unit.faults.setdefault(op, []).append(case)
                 origin = op, unit.device, Where(PLACE, 0, f"case {case}")
                 findings.append(Finding.of(problem, origin, rank=unit.rank, host=unit.host))

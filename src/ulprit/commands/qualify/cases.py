@@ -29,7 +29,7 @@ class Task(Word):
     COLLECTIVES = "collectives"
 
 
-class Case(NamedTuple):
+class SeededCase(NamedTuple):
     """With the seed, its name decides all of a case."""
 
     stream: Stream
@@ -45,10 +45,10 @@ class Case(NamedTuple):
         return f"{self.series}/{self.round}"
 
     @staticmethod
-    def parse(text: str) -> Case:
+    def parse(text: str) -> SeededCase:
         if (found := re.fullmatch(rf"({'|'.join(Stream)})/(\w+)/(\w+)/(\d{{1,9}})", text, re.ASCII)) is None:
             raise UsageError(f"{text} is no case. One looks like ops/mm/float32/4.")
-        return Case(Stream(found[1]), found[2], found[3], int(found[4]))
+        return SeededCase(Stream(found[1]), found[2], found[3], int(found[4]))
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Orders:
 
 
 @dataclass
-class Outcome:
+class CaseOutcome:
     case: str
     scenario: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # ops
@@ -116,7 +116,7 @@ class Finished:
     pass
 
 
-News: TypeAlias = Loaded | Ready | Starting | Outcome | DeviceLost | Unusable | Finished
+News: TypeAlias = Loaded | Ready | Starting | CaseOutcome | DeviceLost | Unusable | Finished
 NEWS: dict[str, type[News]] = {each.__name__: each for each in get_args(News)}
 
 

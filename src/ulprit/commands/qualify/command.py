@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ulprit.commands.qualify import baseline, results
-from ulprit.commands.qualify.cases import Case, Orders, Task, read_calls
+from ulprit.commands.qualify.cases import Orders, SeededCase, Task, read_calls
 from ulprit.commands.qualify.junit import junit
 from ulprit.commands.qualify.units import Search, Status, search_of
 from ulprit.commands.qualify.workers import Worker
@@ -54,7 +54,7 @@ class Request:
         if (self.seed or 0) < 0:
             raise UsageError("--seed cannot be negative.")
         for case in self.cases:
-            Case.parse(case)
+            SeededCase.parse(case)
         require_pytorch()
 
 

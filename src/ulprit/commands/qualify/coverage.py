@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ulprit.commands.qualify.attribution import named
-from ulprit.commands.qualify.cases import Case, Stream, Task
+from ulprit.commands.qualify.cases import SeededCase, Stream, Task
 from ulprit.commands.qualify.units import Status, Unit
 from ulprit.report.sections import Section
 from ulprit.report.text import plural
@@ -29,7 +29,7 @@ def _lacking(unit: Unit) -> str:
 
 def _of_one(unit: Unit) -> Iterator[str]:
     tried = [series for series in unit.rounds if series.startswith(f"{Stream.OPS}/")]
-    refused = Counter(Case.parse(each).series for each in unit.refused if each not in unit.retried)
+    refused = Counter(SeededCase.parse(each).series for each in unit.refused if each not in unit.retried)
     judged = [unit.rounds[series] - refused[series] for series in tried if series not in unit.lacking]
     yield f"{plural(unit.cases, 'case')}. {len(tried):,} of {unit.series:,} pairs of op and dtype were tried."
     if any(judged):

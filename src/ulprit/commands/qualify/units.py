@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ulprit.commands.qualify.cases import Case, Outcome, Stream, Task
+from ulprit.commands.qualify.cases import CaseOutcome, SeededCase, Stream, Task
 from ulprit.errors import UsageError
 from ulprit.report.model import Report
 from ulprit.report.records import from_json
@@ -50,12 +50,12 @@ class Unit:
         return self.device if self.rank is None else f"rank {self.rank}" + f" on {self.host}" * bool(self.host)
 
     def has_run(self, text: str) -> bool:
-        case = Case.parse(text)
+        case = SeededCase.parse(text)
         is_reached = case.round < self.rounds.get(case.series, 0) or text in self.retried
         return is_reached and text not in self.refused and case.series not in self.lacking
 
-    def add(self, outcome: Outcome, is_in_turn: bool = True) -> None:
-        case = Case.parse(outcome.case)
+    def add(self, outcome: CaseOutcome, is_in_turn: bool = True) -> None:
+        case = SeededCase.parse(outcome.case)
         if is_in_turn:
             self.rounds[case.series] = case.round + 1
         else:

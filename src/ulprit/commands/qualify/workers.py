@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ulprit.commands.qualify import cases
-from ulprit.commands.qualify.cases import NEWS, PLACE, News, Orders, Outcome, Task
+from ulprit.commands.qualify.cases import NEWS, PLACE, CaseOutcome, News, Orders, Task
 from ulprit.commands.qualify.units import Status, Unit
 from ulprit.containment import clock
 from ulprit.errors import UsageError
@@ -77,7 +77,7 @@ class Worker:
                 self._begin(news)
             case cases.Starting():
                 self._case, patience = news.case, patience if news.is_large else self._patience
-            case Outcome():
+            case CaseOutcome():
                 self._add(news)
             case cases.DeviceLost():
                 self._failure = news.reason
@@ -97,7 +97,7 @@ class Worker:
         unit.kind = str(device.get("name", unit.device.partition(":")[0]))
         unit.likeness = hashlib.sha256(json.dumps(alike, sort_keys=True).encode()).hexdigest()[:8]
 
-    def _add(self, outcome: Outcome) -> None:
+    def _add(self, outcome: CaseOutcome) -> None:
         is_in_turn = outcome.case not in self._orders.first or outcome.case in self.unit.retried
         self.unit.add(outcome, is_in_turn)
         self._case = None
@@ -160,4 +160,4 @@ class Worker:
         origin, place = (op, self.unit.device, Where(PLACE, 0, f"case {case}")), {"rank": self.unit.rank}
         record(self._own, origin, Judgement.of(problem), lambda _: hint, "rule", host=self.unit.host, **place)  # type: ignore[arg-type]
         self._avoided += [op] * is_a_bug
-        self._add(Outcome(case, faults=[op] * is_a_bug, refusal=f"the process {how}"))
+        self._add(CaseOutcome(case, faults=[op] * is_a_bug, refusal=f"the process {how}"))

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from ulprit.commands.qualify.cases import (
-    Case,
     DeviceLost,
     Finished,
     Loaded,
     News,
     Orders,
     Ready,
+    SeededCase,
     Starting,
     Stream,
     Task,
@@ -79,7 +79,7 @@ def _chosen(recipes: Mapping[str, Any], patterns: list[str]) -> dict[str, Any]:
 
 
 def schedule_for(orders: Orders, recipes: dict[str, Recipe], own: dict[str, Recipe], device: torch.device) -> Schedule:
-    def fits(case: Case) -> bool:
+    def fits(case: SeededCase) -> bool:
         is_chosen = bool(_chosen({case.recipe: None}, orders.only))
         return is_chosen and LADDERS[case.recipe].fits(case.round, getattr(torch, case.dtype), device, orders.sharers)
 
@@ -92,13 +92,13 @@ def schedule_for(orders: Orders, recipes: dict[str, Recipe], own: dict[str, Reci
     return schedule
 
 
-def _is_known(case: Case, recipes: Mapping[str, Recipe]) -> bool:
+def _is_known(case: SeededCase, recipes: Mapping[str, Recipe]) -> bool:
     known = (LADDERS if case.stream is Stream.LARGE else recipes).get(case.recipe)
     has_the_round = known is None or case.stream is not Stream.LARGE or case.round < len(LADDERS[case.recipe].sizes)
     return known is not None and case.dtype in known.dtypes and has_the_round
 
 
-def _cases(orders: Orders, first: list[Case], schedule: Schedule) -> Iterator[Case]:
+def _cases(orders: Orders, first: list[SeededCase], schedule: Schedule) -> Iterator[SeededCase]:
     yield from (each for each in first if orders.stops_after_first or time.time() < orders.deadline)
     while not orders.stops_after_first and time.time() < orders.deadline and (case := schedule.next()) is not None:
         yield case
@@ -114,7 +114,7 @@ def _warm_up() -> None:
 def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> None:
     own = recipes_of(read_calls(Path(orders.calls))) if orders.calls else {}
     recipes = _chosen(RECIPES, orders.only) if orders.task is Task.DEVICE else recipes_between(found)
-    known, first = {**RECIPES, **own, **recipes}, list(map(Case.parse, orders.first))
+    known, first = {**RECIPES, **own, **recipes}, list(map(SeededCase.parse, orders.first))
     if not recipes and not own:
         raise UsageError(f"--only matches none of: {', '.join(RECIPES)}.")
     if orders.stops_after_first and (unknown := [each for each in first if not _is_known(each, known)]):

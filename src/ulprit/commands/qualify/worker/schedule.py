@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator, Mapping
 
-from ulprit.commands.qualify.cases import Case, Stream
+from ulprit.commands.qualify.cases import SeededCase, Stream
 from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe
@@ -16,9 +16,9 @@ SOAK_LEAD = 2.5  # chosen: seconds, so that even a short search repeats each com
 RARER = 6  # chosen: a common op gets this many of its first rounds for each of another's
 
 
-def rounds(stream: Stream, recipes: Mapping[str, Recipe], done: Mapping[str, int]) -> Iterator[Case]:
+def rounds(stream: Stream, recipes: Mapping[str, Recipe], done: Mapping[str, int]) -> Iterator[SeededCase]:
     """Without end."""
-    cases = [Case(stream, name, dtype, 0) for name, each in recipes.items() for dtype in each.dtypes]
+    cases = [SeededCase(stream, name, dtype, 0) for name, each in recipes.items() for dtype in each.dtypes]
     cases.sort(key=lambda each: recipes[each.recipe].dtypes.index(each.dtype))  # every op's first dtype comes first
 
     def entry(position: int, number: int) -> tuple[int, int, int]:
@@ -35,22 +35,24 @@ def rounds(stream: Stream, recipes: Mapping[str, Recipe], done: Mapping[str, int
 class Schedule:
     """`fits` says whether a large case has room in memory."""
 
-    def __init__(self, streams: dict[Stream, Iterator[Case]], seconds: float, fits: Callable[[Case], bool]) -> None:
+    def __init__(
+        self, streams: dict[Stream, Iterator[SeededCase]], seconds: float, fits: Callable[[SeededCase], bool]
+    ) -> None:
         self._streams, self._fits, self._current = streams, fits, next(iter(streams))
         self._spent = {each: -SOAK_LEAD * (each is Stream.SOAK) for each in streams}
         self._for_large = seconds * SHARES[Stream.LARGE] / sum(SHARES[each] for each in streams)
-        self._steps: list[tuple[float, float, Case]] = []
+        self._steps: list[tuple[float, float, SeededCase]] = []
 
-    def climb(self, done: Mapping[str, int]) -> Iterator[Case]:
+    def climb(self, done: Mapping[str, int]) -> Iterator[SeededCase]:
         """The cheapest step first, until the next would overrun the share. A first dtype's product counts less."""
-        starts = (Case(Stream.LARGE, name, dtype, 0) for name, each in LADDERS.items() for dtype in each.dtypes)
+        starts = (SeededCase(Stream.LARGE, name, dtype, 0) for name, each in LADDERS.items() for dtype in each.dtypes)
         self._steps = [(0.0, 0.0, each) for each in starts if each.series not in done]
         while self._steps:
             _, expected, case = heapq.heappop(self._steps)
             if self._spent[Stream.LARGE] + expected <= self._for_large and self._fits(case):
                 yield case
 
-    def next(self) -> Case | None:
+    def next(self) -> SeededCase | None:
         while self._spent:
             behind = min(self._spent, key=lambda each: self._spent[each] / SHARES[each])
             lead = self._spent.get(self._current, SLICE) - self._spent[behind] * SHARES[self._current] / SHARES[behind]
@@ -60,7 +62,7 @@ class Schedule:
             del self._spent[self._current]
         return None
 
-    def charge(self, case: Case, seconds: float, has_run: bool) -> None:
+    def charge(self, case: SeededCase, seconds: float, has_run: bool) -> None:
         if case.stream in self._spent:
             self._spent[case.stream] += seconds
         ladder = LADDERS[case.recipe] if case.stream is Stream.LARGE else None

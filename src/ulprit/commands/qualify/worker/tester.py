@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import xxhash
 
-from ulprit.commands.qualify.cases import PLACE, Case, Outcome, Stream
+from ulprit.commands.qualify.cases import PLACE, CaseOutcome, SeededCase, Stream
 from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS, Draw, Lengths, Placing, Scenario, Values
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe, Repeats
@@ -88,7 +88,7 @@ class Tester:
     def close(self) -> None:
         self._exits.close()
 
-    def _draw(self, case: Case) -> Draw:
+    def _draw(self, case: SeededCase) -> Draw:
         """An op's dtypes begin at different scenarios, so that the op soon meets them all."""
         turn = case.round
         if case.stream is Stream.OPS and turn < len(FIRST_SCENARIOS):
@@ -111,7 +111,7 @@ class Tester:
         draw.wants_gradients = recipe.gradients and is_in_turn and not draw.is_huge and case.stream is not Stream.SOAK
         return draw
 
-    def _call(self, case: Case) -> list[torch.Tensor]:
+    def _call(self, case: SeededCase) -> list[torch.Tensor]:
         draw = self._draw(case)
         seed = torch.default_generator.manual_seed if self._device.type == "cpu" else torch.manual_seed
         seed(int(draw.random.integers(2**31)))
@@ -128,7 +128,7 @@ class Tester:
             raise RuntimeError(f"{op} has crashed or hung before")
         return op(*args, **kwargs)
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: SeededCase) -> CaseOutcome:
         depth = Depth.AUTO if case.stream in (Stream.LARGE, Stream.OWN) else Depth.FULL
         if depth is not self._session.depth:
             self._open(depth)
@@ -139,7 +139,9 @@ class Tester:
         self._advice = f"for the full experiments and a repro, add --case {case} to the same command"
         self._session.response = replace(self._session.response, advice=self._advice)
         aspects = [f"sizes:{scenario.lengths}", f"layouts:{scenario.layout}", f"values:{scenario.values}"]
-        outcome = Outcome(str(case), (aspects + ["layouts:aliased"] * scenario.aliases) * (case.stream is Stream.OPS))
+        outcome = CaseOutcome(
+            str(case), (aspects + ["layouts:aliased"] * scenario.aliases) * (case.stream is Stream.OPS)
+        )
         try:
             with warnings.catch_warnings(), ExitStack() as guard:
                 warnings.simplefilter("ignore")
@@ -153,7 +155,7 @@ class Tester:
         outcome.faults = sorted({each.op for each in journal.accused.values()})
         return outcome
 
-    def _afterwards(self, case: Case, results: list[torch.Tensor], outcome: Outcome) -> None:
+    def _afterwards(self, case: SeededCase, results: list[torch.Tensor], outcome: CaseOutcome) -> None:
         if case.stream is Stream.LARGE:
             outcome.elements = LADDERS[case.recipe].elements(case.round)
             return
@@ -178,7 +180,7 @@ class Tester:
     def record(self, op: str, judgement: Judgement) -> None:
         record(self.journal, (op, str(self._device), Where(PLACE, 0)), judgement, looked_at, "rule")
 
-    def _meets_a_bug(self, case: Case) -> bool:
+    def _meets_a_bug(self, case: SeededCase) -> bool:
         """Under the check, which tells more than a repeat can. Once for each op is enough."""
         if self.journal.recipe in self.journal.with_findings:
             return False
@@ -190,7 +192,7 @@ class Tester:
     def _bugs(self) -> list[Hashable]:
         return [key for key, each in self.journal.accused.items() if each.verdict is Verdict.BUG]
 
-    def diagnose(self, case: Case, seconds: float, is_asked_for: bool) -> None:
+    def diagnose(self, case: SeededCase, seconds: float, is_asked_for: bool) -> None:
         """Runs the latest case again with experiments, if it is the first to show a bug."""
         journal = self.journal
         accused = {key: journal.entries[key] for key in (journal.accused if is_asked_for else self._bugs())}
