@@ -41,7 +41,7 @@ def _before_hdf5(path: Path) -> Contents:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             found = dict(_leaves(scipy.io.loadmat(path, mat_dtype=True, variable_names=[name])[name], name))
-        if any("imaginary" in str(each.message) for each in caught):
+        if any(each.category is getattr(np, "exceptions", np).ComplexWarning for each in caught):  # moved in NumPy 1.25
             stored = dict(_leaves(scipy.io.loadmat(path, variable_names=[name])[name], name))
             for key in (key for key, value in stored.items() if np.iscomplexobj(value)):
                 found[key] = stored[key].astype(np.result_type(found[key], np.complex64))
