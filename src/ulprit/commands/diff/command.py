@@ -23,7 +23,7 @@ from ulprit.report.records import from_json
 from ulprit.report.sections import Section
 from ulprit.report.storage import REPORT_FILE, TRACE_FILES, load
 from ulprit.report.text import plural
-from ulprit.session.trace.probe import Probe
+from ulprit.session.trace.probe import DeviceProbe
 from ulprit.verdicts import Verdict
 
 
@@ -135,7 +135,7 @@ def diff(first: Path, second: Path, question: Question = RUNS) -> Report:
             measured.append((list(trace.probes.values())[-1], trace.environment))
         elif side in reports and (probe := reports[side].answer.probe) is not None:
             try:
-                measured.append((from_json(Probe, probe, "probe"), reports[side].environment))
+                measured.append((from_json(DeviceProbe, probe, "probe"), reports[side].environment))
             except ValueError as error:
                 raise UsageError(f"{files[side]} is damaged: {error}.") from None
         elif (folder / "rank-0").is_dir():

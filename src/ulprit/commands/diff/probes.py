@@ -13,12 +13,12 @@ from ulprit.commands.probe.functions import COMPOSITES, FUNCTIONS
 from ulprit.commands.probe.invariance import SHAPES
 from ulprit.report.findings import Where
 from ulprit.report.sections import Section
-from ulprit.session.trace.probe import Probe
+from ulprit.session.trace.probe import DeviceProbe
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 
-def _clues(probes: Sequence[Probe]) -> Iterator[tuple[str, str, list[Clue]]]:
+def _clues(probes: Sequence[DeviceProbe]) -> Iterator[tuple[str, str, list[Clue]]]:
     yield "add", "float32", list(evidence.of_the_threads(probes))
     for dtype in DTYPES:
         yield "addcmul", dtype, list(evidence.of_arithmetic(probes, dtype))
@@ -30,7 +30,9 @@ def _clues(probes: Sequence[Probe]) -> Iterator[tuple[str, str, list[Clue]]]:
             yield name, dtype, list(evidence.of_a_function(probes, name, dtype))
 
 
-def compare(probes: Sequence[Probe], environments: Sequence[dict[str, Any]]) -> tuple[list[Divergence], list[Section]]:
+def compare(
+    probes: Sequence[DeviceProbe], environments: Sequence[dict[str, Any]]
+) -> tuple[list[Divergence], list[Section]]:
     """An op that differs alike in several dtypes is told once."""
     settings = differences(environments, [each.device for each in probes])
     groups: dict[tuple[str, object], list[tuple[str, list[Clue]]]] = {}

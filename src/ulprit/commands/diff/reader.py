@@ -16,7 +16,7 @@ from ulprit.report.findings import Where
 from ulprit.report.records import from_json
 from ulprit.report.storage import TRACE_FILES
 from ulprit.session.trace.format import FORMAT, RECORD, SEVERAL, SHORTCUTS, VERDICTS, Batch, Mark, Signature
-from ulprit.session.trace.probe import Probe
+from ulprit.session.trace.probe import DeviceProbe
 from ulprit.verdicts import Cause, Verdict
 
 PIECE = 2**15  # chosen: records at a time, a few megabytes
@@ -68,7 +68,7 @@ class Entry:
         return SHORTCUTS[int(self.record["shortcut"])]
 
     @property
-    def probe(self) -> Probe | None:
+    def probe(self) -> DeviceProbe | None:
         return self.trace.probes.get(self.signature.device)
 
     @property
@@ -85,7 +85,7 @@ class Trace:
         self.places: list[tuple[Where, str | None]] = []
         self.states: list[CallState] = []
         self.selections: dict[object, list[tuple[Where, int, int]]] = {}  # by the line's code
-        self.probes: dict[str, Probe] = {}
+        self.probes: dict[str, DeviceProbe] = {}
         self.environment: dict[str, Any] = {"devices": {}}
         self.batch: Batch = None
         self.is_whole = self.has_marks = False  # an older trace has no marks, and no views
@@ -130,7 +130,7 @@ class Trace:
             *place, count, total = from_json(tuple[str, int, str, int, int], entry["selections"])
             self.selections.setdefault(place[2], []).append((Where(*place), count, total))  # type: ignore[arg-type]
         elif "probe" in entry:
-            self.probes[entry["device"]] = from_json(Probe, entry["probe"], "probe")
+            self.probes[entry["device"]] = from_json(DeviceProbe, entry["probe"], "probe")
         elif "environment" in entry:
             devices = {**self.environment["devices"], **entry["environment"]["devices"]}
             self.environment = {**self.environment, **entry["environment"], "devices": devices}

@@ -15,7 +15,7 @@ from ulprit.commands.probe import functions, rounding, sums
 from ulprit.commands.probe.invariance import invariance
 from ulprit.numerics.formats import DType
 from ulprit.session.device import Device, LackingError
-from ulprit.session.trace.probe import Elementwise, Probe, ProbedFunction
+from ulprit.session.trace.probe import DeviceProbe, Elementwise, ProbedFunction
 
 Found = TypeVar("Found")
 Curves: TypeAlias = dict[str, list[tuple[float, float]]]  # by function: its errors in float32
@@ -23,7 +23,7 @@ DTYPES: list[DType] = list(map(np.dtype, (np.float32, np.float64, np.float16, ml
 PARTS = ("elementwise", "matmul", "convolution", "sum", "functions", "ops")
 
 
-def measure(device: Device, in_threads: bool = True) -> tuple[Probe, Curves]:
+def measure(device: Device, in_threads: bool = True) -> tuple[DeviceProbe, Curves]:
     """A process that is exiting cannot start threads."""
     if device.compiles and in_threads:
         with ThreadPoolExecutor() as pool:
@@ -38,7 +38,7 @@ def measure(device: Device, in_threads: bool = True) -> tuple[Probe, Curves]:
     return measured[0]
 
 
-def _of_a_dtype(device: Device, dtype: DType) -> tuple[Probe, Curves] | None:
+def _of_a_dtype(device: Device, dtype: DType) -> tuple[DeviceProbe, Curves] | None:
     def note(table: dict[str, Found], name: str, measurement: Callable[..., Found], *args: str) -> None:
         with suppress(LackingError), np.errstate(all="ignore"), device.own_arithmetic():
             table[name] = measurement(device, *args, dtype)
@@ -46,7 +46,7 @@ def _of_a_dtype(device: Device, dtype: DType) -> tuple[Probe, Curves] | None:
     note(elementwise := dict[str, Elementwise](), dtype.name, rounding.elementwise)
     if (own := elementwise.get(dtype.name)) is None:
         return None
-    probe = Probe(device.name, own.rounding_mode, own.share_flushed > 0, elementwise)
+    probe = DeviceProbe(device.name, own.rounding_mode, own.share_flushed > 0, elementwise)
     for op, table in probe.products.items():
         note(table, dtype.name, sums.product, op)
     note(probe.sum, dtype.name, sums.total)

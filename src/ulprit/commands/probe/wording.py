@@ -9,7 +9,7 @@ from functools import partial
 from ulprit.commands.probe.functions import FUNCTIONS
 from ulprit.commands.probe.measure import Curves, Found
 from ulprit.report.sections import Plot, Section
-from ulprit.session.trace.probe import Change, Elementwise, Invariance, Probe, ProbedProduct, ProbedSum, Rounding
+from ulprit.session.trace.probe import Change, DeviceProbe, Elementwise, Invariance, ProbedProduct, ProbedSum, Rounding
 
 MODES = {Rounding.NEAREST: "to nearest", Rounding.TOWARD_ZERO: "toward zero"}
 CHANGES = {each: each.replace("_", " ") for each in Change} | {Change.RUN: "another run"}
@@ -38,7 +38,7 @@ def _row(question: str, table: Mapping[str, Found], say: Callable[[Found], str])
     return question, {dtype: say(each) for dtype, each in table.items()}
 
 
-def arithmetic(probe: Probe) -> list[Row]:
+def arithmetic(probe: DeviceProbe) -> list[Row]:
     rows = [
         _row("rounding", probe.elementwise, _rounding),
         _row("subnormals", probe.elementwise, _flushing),
@@ -51,11 +51,11 @@ def arithmetic(probe: Probe) -> list[Row]:
     return [*rows, _row("sum accumulator", probe.sum, _accumulator)]
 
 
-def orders(probe: Probe) -> list[Row]:
+def orders(probe: DeviceProbe) -> list[Row]:
     return [_row(op, table, lambda each: each.order or "unknown") for op, table in probe.sums.items()]
 
 
-def dependences(probe: Probe) -> list[Row]:
+def dependences(probe: DeviceProbe) -> list[Row]:
     def ops_that_change(change: Change, ops: dict[str, Invariance]) -> str:
         return ", ".join(op for op, each in ops.items() if change in each.changes_with) or "none seen"
 
@@ -71,7 +71,7 @@ def by_dtype(rows: list[Row]) -> list[list[str]]:
     ]
 
 
-def headline(probe: Probe) -> str:
+def headline(probe: DeviceProbe) -> str:
     single, ops = probe.elementwise["float32"], [each for table in probe.ops.values() for each in table.values()]
     rounds = "differently from element to element" if probe.rounding_mode is Rounding.MIXED else _rounding(single)
     text = f"the device {probe.device} rounds {rounds}, and subnormals are {_flushing(single)}."
@@ -88,7 +88,7 @@ def _plot(name: str, curve: list[tuple[float, float]]) -> Plot:
     return Plot(name, "in float32. A correctly rounded result stays within 0.5.", "argument", "ULP", curve, across, up)
 
 
-def sections(probe: Probe, curves: Curves) -> list[Section]:
+def sections(probe: DeviceProbe, curves: Curves) -> list[Section]:
     dtypes, measured = list(probe.elementwise), probe.functions
     table = [[question, *(each.get(dtype, "lacking") for dtype in dtypes)] for question, each in arithmetic(probe)]
     errors = [["", *dtypes, "CUDA", "OpenCL"]]

@@ -65,7 +65,7 @@ class Invariance:
 
 
 @dataclass(frozen=True)
-class Probe:
+class DeviceProbe:
     """The tables are by dtype, and leave out what the device lacks."""
 
     device: str

@@ -35,7 +35,7 @@ from ulprit.session.trace.format import (
     Mark,
     Role,
 )
-from ulprit.session.trace.probe import Probe
+from ulprit.session.trace.probe import DeviceProbe
 from ulprit.verdicts import Judgement
 
 
@@ -156,7 +156,7 @@ class Writer:
         Writer.current = None
         blind_spots.note("tracing", Judgement.failed(f"the trace ends after {self._calls:,} calls: {reason}"))
 
-    def finish(self, probe: Callable[[Device], Probe] | None = None) -> None:
+    def finish(self, probe: Callable[[Device], DeviceProbe] | None = None) -> None:
         """The probe comes last, since it would start the worker threads before the program has set their state."""
         if Writer.current is self:
             Writer.current = None
