@@ -10,6 +10,7 @@ from ulprit.session.trace.probe import Change, DeviceProbe
 from ulprit.verdicts import Word
 
 Part = TypeVar("Part")
+Probes = Sequence[DeviceProbe | None]
 
 
 class Reason(Word):
@@ -52,9 +53,7 @@ def kind_of(op: str) -> str:
     return next((kind for pattern, kind in KINDS.items() if re.search(pattern, op)), "sum")
 
 
-def _in_both(
-    probes: Sequence[DeviceProbe | None], read: Callable[[DeviceProbe], Part | None]
-) -> list[tuple[Part, Part]]:
+def _in_both(probes: Probes, read: Callable[[DeviceProbe], Part | None]) -> list[tuple[Part, Part]]:
     """Empty unless both have it."""
     a, b = (None if each is None else read(each) for each in probes)
     return [] if a is None or b is None else [(a, b)]
@@ -66,7 +65,7 @@ def _clue(reason: Reason, what: str, a: Part | None, b: Part | None) -> Iterator
         yield Clue(reason, f"{what}: {one} in A, {other} in B")
 
 
-def of_the_threads(probes: Sequence[DeviceProbe | None]) -> Iterator[Clue]:
+def of_the_threads(probes: Probes) -> Iterator[Clue]:
     for modes in _in_both(probes, lambda each: each.rounding_mode):
         yield from _clue(Reason.ROUNDING_MODE, "the rounding mode, over all threads", *modes)
     for a, b in _in_both(probes, lambda each: each.elementwise.get("float32")):
@@ -75,20 +74,20 @@ def of_the_threads(probes: Sequence[DeviceProbe | None]) -> Iterator[Clue]:
             yield Clue(Reason.FLUSH, f"subnormals are flushed in {shares}")
 
 
-def of_repeats(probes: Sequence[DeviceProbe | None], kind: str, dtype: str) -> Iterator[Clue]:
+def of_repeats(probes: Probes, kind: str, dtype: str) -> Iterator[Clue]:
     found = [None if each is None else each.op(kind, dtype) for each in probes]
     if sides := [side for side, each in zip("AB", found, strict=True) if each and each.changes_with == [Change.RUN]]:
         yield Clue(Reason.NONDETERMINISM, f"{kind} gives other bits from run to run in {' and '.join(sides)}")
 
 
-def of_arithmetic(probes: Sequence[DeviceProbe | None], dtype: str) -> Iterator[Clue]:
+def of_arithmetic(probes: Probes, dtype: str) -> Iterator[Clue]:
     for a, b in _in_both(probes, lambda each: each.elementwise.get(dtype)):
         if a.fma != b.fma:
             one, other = (" and ".join(each.fma).replace("_", "-") or "no op" for each in (a, b))
             yield Clue(Reason.FMA, f"a·b + c is rounded once by {one} in A, and by {other} in B")
 
 
-def of_a_function(probes: Sequence[DeviceProbe | None], name: str, dtype: str) -> Iterator[Clue]:
+def of_a_function(probes: Probes, name: str, dtype: str) -> Iterator[Clue]:
     what = "the exponential or the division in softmax" if name == "softmax" else name
     for a, b in _in_both(probes, lambda each: each.functions.get(dtype, {}).get(name)):
         if a.digest != b.digest:
@@ -96,7 +95,7 @@ def of_a_function(probes: Sequence[DeviceProbe | None], name: str, dtype: str) -
             yield Clue(Reason.LIBRARY, f"{what} gives other bits{sizes}")
 
 
-def of_sums(probes: Sequence[DeviceProbe | None], kind: str, dtype: str) -> Iterator[Clue]:
+def of_sums(probes: Probes, kind: str, dtype: str) -> Iterator[Clue]:
     part = kind.removesuffix("_backward")
     insides = _in_both(probes, lambda each: each.sums.get(part, {}).get(dtype))
     for a, b in insides:

@@ -178,9 +178,8 @@ class Draw:
             array = array > np.median(np.nan_to_num(array)) if self.dtype is torch.bool else np.nan_to_num(array * 40)
             array = np.clip(array, -(2**20), 2**20).astype(np.int64)
         is_shared = self.scenario.layout is Placing.BROADCAST and (is_written or not self._made)
-        self._made.append(
-            tensor := self.place(array, self.dtype, Placing.CONTIGUOUS if is_shared else self.scenario.layout)
-        )
+        layout = Placing.CONTIGUOUS if is_shared else self.scenario.layout
+        self._made.append(tensor := self.place(array, self.dtype, layout))
         return tensor if is_written else self.differentiable(tensor)
 
     def differentiable(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -15,20 +15,8 @@ from typing import Any
 
 import torch
 
-from ulprit.commands.qualify.cases import (
-    DeviceLost,
-    Finished,
-    Loaded,
-    News,
-    Orders,
-    Ready,
-    SeededCase,
-    Starting,
-    Stream,
-    Task,
-    Unusable,
-    read_calls,
-)
+from ulprit.commands.qualify import cases
+from ulprit.commands.qualify.cases import News, Orders, SeededCase, Stream, Task, read_calls
 from ulprit.commands.qualify.worker.between import collectives, recipes_between
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes import RECIPES
@@ -124,14 +112,14 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
     tester = Tester(journal, found[0], known, orders.seed, orders.plugins)
     tester.avoided, schedule = set(orders.avoided), schedule_for(orders, recipes, own, found[0])
     series = sum(len(each.dtypes) for each in recipes.values())
-    _tell(orders, Ready(" and ".join(map(str, found)), series, len(own), orders.deadline))
+    _tell(orders, cases.Ready(" and ".join(map(str, found)), series, len(own), orders.deadline))
     for_experiments = (orders.deadline - time.time()) * EXPERIMENTS_SHARE
     for case in _cases(orders, [each for each in first if _is_known(each, known)], schedule):
-        _tell(orders, Starting(str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN)))
+        _tell(orders, cases.Starting(str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN)))
         started = clock.monotonic()
         outcome = tester.run(case)
         if outcome.refusal and not _works(found[0]):
-            _tell(orders, DeviceLost(outcome.refusal))
+            _tell(orders, cases.DeviceLost(outcome.refusal))
             os._exit(DEVICE_LOST)
         schedule.charge(case, clock.monotonic() - started, outcome.refusal is None)
         _tell(orders, outcome)
@@ -146,7 +134,7 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
 def _communicate(orders: Orders, journal: CaseJournal, device: torch.device) -> None:
     tester, journal.case = Tester(journal, device, {}, orders.seed, orders.plugins), "the collectives"
     tester.close()
-    _tell(orders, Ready(str(device), 0, 0, orders.deadline))
+    _tell(orders, cases.Ready(str(device), 0, 0, orders.deadline))
     try:
         for op, judged in collectives(device, orders.seed):
             tester.record(op, judged())
@@ -162,11 +150,11 @@ def main(orders: Orders) -> None:
         found, journal = list(map(_device, orders.devices)), CaseJournal(Path(orders.journals))
         environment = describe_environment(dict.fromkeys([devices.HOST, *found]))
         journal.note_environment(environment)
-        _tell(orders, Loaded(environment))
+        _tell(orders, cases.Loaded(environment))
         _communicate(orders, journal, found[0]) if orders.task is Task.COLLECTIVES else _search(orders, journal, found)
     except UsageError as error:
-        _tell(orders, Unusable(str(error)))
-    _tell(orders, Finished())
+        _tell(orders, cases.Unusable(str(error)))
+    _tell(orders, cases.Finished())
 
 
 if __name__ == "__main__":

@@ -139,9 +139,8 @@ class Tester:
         self._advice = f"for the full experiments and a repro, add --case {case} to the same command"
         self._session.response = replace(self._session.response, advice=self._advice)
         aspects = [f"sizes:{scenario.lengths}", f"layouts:{scenario.layout}", f"values:{scenario.values}"]
-        outcome = CaseOutcome(
-            str(case), (aspects + ["layouts:aliased"] * scenario.aliases) * (case.stream is Stream.OPS)
-        )
+        aspects += ["layouts:aliased"] * scenario.aliases
+        outcome = CaseOutcome(str(case), aspects * (case.stream is Stream.OPS))
         try:
             with warnings.catch_warnings(), ExitStack() as guard:
                 warnings.simplefilter("ignore")

@@ -53,9 +53,7 @@ def _attention(d: Draw, is_causal: bool) -> Any:
 
 
 def _projections(d: Draw, *sizes: tuple[int, int]) -> list[torch.Tensor]:
-    return [
-        each for rows, columns in sizes for each in (d.weight(rows, columns), d.constant(rows, values=Values.SMALL))
-    ]
+    return [each for size in sizes for each in (d.weight(*size), d.constant(size[0], values=Values.SMALL))]
 
 
 def _encoder(d: Draw) -> Any:
