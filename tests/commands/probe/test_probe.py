@@ -45,7 +45,7 @@ def test_the_order_of_a_sum(order):
     def kernel(op, x, *args):
         return ORDERS[order](torch.nn.functional.pad(x, (0, -x.shape[-1] % 1024)))
 
-    assert measured({"sum": kernel}, sums.total)["order"] == order
+    assert measured({"sum": kernel}, sums.total).order == order
 
 
 @pytest.mark.parametrize(
@@ -59,18 +59,18 @@ def test_the_order_of_a_sum(order):
     ],
 )
 def test_the_inside_of_a_product(kernel, facts):
-    assert facts.items() <= measured({"mm": kernel}, sums.product, "matmul").items()
+    assert facts.items() <= vars(measured({"mm": kernel}, sums.product, "matmul")).items()
 
 
 def test_rounding_flushing_and_fma():
     plain = measured({"addcmul": lambda op, c, a, b: a * b + c}, rounding.elementwise)
-    assert (plain["rounding_mode"], plain["share_flushed"]) == ("nearest", 0) and "multiply_add" not in plain["fma"]
+    assert (plain.rounding_mode, plain.share_flushed) == ("nearest", 0) and "multiply_add" not in plain.fma
     kernels = {"mul": variations.flushing_subnormals}
     kernels["add"] = lambda op, *args, **options: (
         op(*args, **options) if options else variations.rounding_toward_zero(op, *args)
     )
     other = measured(kernels, rounding.elementwise)
-    assert (other["rounding_mode"], other["share_flushed"]) == ("toward-zero", 1)
+    assert (other.rounding_mode, other.share_flushed) == ("toward-zero", 1)
 
 
 @pytest.mark.skipif(
@@ -85,11 +85,11 @@ def test_a_mode_in_one_thread_is_mixed():
             found = rounding.elementwise(device, SINGLE)
     finally:
         ctypes.CDLL(None).fesetround(0)
-    assert found["rounding_mode"] == "mixed" and 0 < found["share_not_to_nearest"] <= 0.5
+    assert found.rounding_mode == "mixed" and 0 < found.share_not_to_nearest <= 0.5
 
 
 def test_a_functions_error():
-    assert 2 < measured({"exp": variations.off_by_ulps(2)}, functions.errors, "exp")[0]["ulp"] <= 2.51 * 2
+    assert 2 < measured({"exp": variations.off_by_ulps(2)}, functions.errors, "exp")[0].ulp <= 2.51 * 2
 
 
 def test_what_changes_a_result():
@@ -97,7 +97,7 @@ def test_what_changes_a_result():
         return op(x.flip(-1) if len(x) == 1 else x.contiguous(), *args)
 
     found = measured({"mm": variations.blocked_product(64, shuffle=True), "sum": by_shape}, invariance)
-    assert found["matmul"]["changes_with"] == ["run"] and "batch_size" in found["sum"]["changes_with"]
+    assert found["matmul"].changes_with == ["run"] and "batch_size" in found["sum"].changes_with
 
 
 def test_jax_is_probed_and_compared_with_pytorch(tmp_path):
@@ -111,6 +111,14 @@ def test_jax_is_probed_and_compared_with_pytorch(tmp_path):
 
 def test_a_probe_of_format_1_agrees_with_itself(tmp_path):
     assert "the probes agree" in ulprit("diff", SAMPLE, SAMPLE, "--out", tmp_path).stderr
+
+
+def test_a_damaged_probe_is_named(tmp_path):
+    report = json.loads((SAMPLE / "report.json").read_text())
+    report["probe"]["sum"]["float32"]["accumulator_bits"] = "many"
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    done = ulprit("diff", SAMPLE, tmp_path, "--out", tmp_path / "out")
+    assert done.returncode == 2 and "damaged: probe.sum.float32.accumulator_bits cannot be" in done.stderr
 
 
 def test_an_unknown_device_is_named(tmp_path):

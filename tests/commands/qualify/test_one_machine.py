@@ -84,7 +84,7 @@ def test_cases_that_raised_an_error_do_not_count_as_covered():
     unit = Unit("cpu", series=3)
     for number in range(5):
         unit.add(CaseOutcome(f"ops/neg/float32/{number}", refusal="an error"))
-    unit.add(CaseOutcome("ops/neg/int8/0", refusal="lacking"))
+    unit.add(CaseOutcome("ops/neg/int8/0", refusal="an error", is_lacking=True))
     (nothing,) = covered([unit])
     assert not any(line.startswith(("Cases for each", "Sizes")) for line in nothing.lines)
     unit.add(CaseOutcome("ops/neg/float32/5", scenario=["sizes:small"]))
