@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from ulprit.commands.qualify.cases import Case, Orders, Stream, Task, read_calls
+from ulprit.commands.qualify import cases
+from ulprit.commands.qualify.cases import News, Orders, SeededCase, Stream, Task, read_calls
 from ulprit.commands.qualify.worker.between import collectives, recipes_between
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes import RECIPES
@@ -37,9 +38,9 @@ EXPERIMENTS_SHARE, EXPERIMENT_SECONDS = 0.12, 4.0  # chosen: of the search, and 
 DEVICE_LOST = 70  # chosen: an exit code
 
 
-def _tell(orders: Orders, **event: Any) -> None:
+def _tell(orders: Orders, news: News) -> None:
     with Path(orders.events).open("a") as file:
-        file.write(json.dumps({**event, "time": time.time()}) + "\n")
+        file.write(json.dumps({"kind": type(news).__name__, **asdict(news), "time": time.time()}) + "\n")
 
 
 def _device(name: str | None) -> torch.device:
@@ -66,7 +67,7 @@ def _chosen(recipes: Mapping[str, Any], patterns: list[str]) -> dict[str, Any]:
 
 
 def schedule_for(orders: Orders, recipes: dict[str, Recipe], own: dict[str, Recipe], device: torch.device) -> Schedule:
-    def fits(case: Case) -> bool:
+    def fits(case: SeededCase) -> bool:
         is_chosen = bool(_chosen({case.recipe: None}, orders.only))
         return is_chosen and LADDERS[case.recipe].fits(case.round, getattr(torch, case.dtype), device, orders.sharers)
 
@@ -79,13 +80,13 @@ def schedule_for(orders: Orders, recipes: dict[str, Recipe], own: dict[str, Reci
     return schedule
 
 
-def _is_known(case: Case, recipes: Mapping[str, Recipe]) -> bool:
+def _is_known(case: SeededCase, recipes: Mapping[str, Recipe]) -> bool:
     known = (LADDERS if case.stream is Stream.LARGE else recipes).get(case.recipe)
     has_the_round = known is None or case.stream is not Stream.LARGE or case.round < len(LADDERS[case.recipe].sizes)
     return known is not None and case.dtype in known.dtypes and has_the_round
 
 
-def _cases(orders: Orders, first: list[Case], schedule: Schedule) -> Iterator[Case]:
+def _cases(orders: Orders, first: list[SeededCase], schedule: Schedule) -> Iterator[SeededCase]:
     yield from (each for each in first if orders.stops_after_first or time.time() < orders.deadline)
     while not orders.stops_after_first and time.time() < orders.deadline and (case := schedule.next()) is not None:
         yield case
@@ -101,7 +102,7 @@ def _warm_up() -> None:
 def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> None:
     own = recipes_of(read_calls(Path(orders.calls))) if orders.calls else {}
     recipes = _chosen(RECIPES, orders.only) if orders.task is Task.DEVICE else recipes_between(found)
-    known, first = {**RECIPES, **own, **recipes}, list(map(Case.parse, orders.first))
+    known, first = {**RECIPES, **own, **recipes}, list(map(SeededCase.parse, orders.first))
     if not recipes and not own:
         raise UsageError(f"--only matches none of: {', '.join(RECIPES)}.")
     if orders.stops_after_first and (unknown := [each for each in first if not _is_known(each, known)]):
@@ -111,17 +112,17 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
     tester = Tester(journal, found[0], known, orders.seed, orders.plugins)
     tester.avoided, schedule = set(orders.avoided), schedule_for(orders, recipes, own, found[0])
     series = sum(len(each.dtypes) for each in recipes.values())
-    _tell(orders, device=" and ".join(map(str, found)), series=series, own=len(own), deadline=orders.deadline)
+    _tell(orders, cases.Ready(" and ".join(map(str, found)), series, len(own), orders.deadline))
     for_experiments = (orders.deadline - time.time()) * EXPERIMENTS_SHARE
     for case in _cases(orders, [each for each in first if _is_known(each, known)], schedule):
-        _tell(orders, starts=str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN))
+        _tell(orders, cases.Starting(str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN)))
         started = clock.monotonic()
         outcome = tester.run(case)
         if outcome.refusal and not _works(found[0]):
-            _tell(orders, failure=outcome.refusal)
+            _tell(orders, cases.DeviceLost(outcome.refusal))
             os._exit(DEVICE_LOST)
         schedule.charge(case, clock.monotonic() - started, outcome.refusal is None)
-        _tell(orders, outcome=asdict(outcome))
+        _tell(orders, outcome)
         seconds = round(min(EXPERIMENT_SECONDS, for_experiments, orders.deadline - time.time()))
         if outcome.faults and (orders.stops_after_first or seconds > 1):
             started = clock.monotonic()
@@ -133,7 +134,7 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
 def _communicate(orders: Orders, journal: CaseJournal, device: torch.device) -> None:
     tester, journal.case = Tester(journal, device, {}, orders.seed, orders.plugins), "the collectives"
     tester.close()
-    _tell(orders, device=str(device), series=0, own=0, deadline=orders.deadline)
+    _tell(orders, cases.Ready(str(device), 0, 0, orders.deadline))
     try:
         for op, judged in collectives(device, orders.seed):
             tester.record(op, judged())
@@ -149,11 +150,11 @@ def main(orders: Orders) -> None:
         found, journal = list(map(_device, orders.devices)), CaseJournal(Path(orders.journals))
         environment = describe_environment(dict.fromkeys([devices.HOST, *found]))
         journal.note_environment(environment)
-        _tell(orders, environment=environment)
+        _tell(orders, cases.Loaded(environment))
         _communicate(orders, journal, found[0]) if orders.task is Task.COLLECTIVES else _search(orders, journal, found)
     except UsageError as error:
-        _tell(orders, unusable=str(error))
-    _tell(orders, is_finished=True)
+        _tell(orders, cases.Unusable(str(error)))
+    _tell(orders, cases.Finished())
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import xxhash
 
-from ulprit.commands.qualify.cases import PLACE, Case, Outcome, Stream
-from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS, Draw, Scenario
+from ulprit.commands.qualify.cases import PLACE, CaseOutcome, SeededCase, Stream
+from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS, Draw, Lengths, Placing, Scenario, Values
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe, Repeats
 from ulprit.commands.qualify.worker.soak import last_call, soak
@@ -43,6 +43,8 @@ class CaseJournal(Journal):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.case = ""
+        self.recipe: Hashable = None  # of that case, with its stream
+        self.with_findings: set[Hashable] = set()  # such recipes
         self.accused: dict[Hashable, Finding] = {}
         self.reopened: set[Hashable] = set()  # findings that their next call describes anew
 
@@ -59,6 +61,7 @@ class CaseJournal(Journal):
     def _placed(self, entry: Tally | Finding) -> Tally | Finding:
         if isinstance(entry, Tally):
             return entry._replace(file=PLACE, line=0) if entry.op else entry
+        self.with_findings.add(self.recipe)
         placed = replace(entry, where=Where(PLACE, 0, self.case), library=None, backward_of=None)
         return replace(placed, rank=rank(), host=None if rank() is None else platform.node())
 
@@ -85,7 +88,7 @@ class Tester:
     def close(self) -> None:
         self._exits.close()
 
-    def _draw(self, case: Case) -> Draw:
+    def _draw(self, case: SeededCase) -> Draw:
         """An op's dtypes begin at different scenarios, so that the op soon meets them all."""
         turn = case.round
         if case.stream is Stream.OPS and turn < len(FIRST_SCENARIOS):
@@ -97,18 +100,18 @@ class Tester:
         recipe, scenario = self._recipes[case.recipe], draw.scenario
         if case.stream is Stream.SOAK:
             is_sum = recipe.repeats is Repeats.ON_INTEGERS  # short ones, which even a 16-bit accumulator keeps exact
-            lengths = "short" if is_sum else draw.in_turn("medium", "medium", "long")
+            lengths = Lengths.SHORT if is_sum else draw.in_turn(Lengths.MEDIUM, Lengths.MEDIUM, Lengths.LONG)
             draw.scenario = Scenario(
-                lengths, "contiguous", "signs" if is_sum else "normal", aliases=case.round % 2 == 0
+                lengths, Placing.CONTIGUOUS, Values.SIGNS if is_sum else Values.NORMAL, aliases=case.round % 2 == 0
             )
             draw.widening = 4 ** (1 + case.round % 3) if is_sum else 1
-        elif recipe.needs_finite_values and scenario.values == "special":
-            draw.scenario = replace(scenario, values="normal")
-        is_in_turn = recipe.repeats is None or recipe.is_common or scenario.values in ("normal", "tied")
+        elif recipe.needs_finite_values and scenario.values is Values.SPECIAL:
+            draw.scenario = replace(scenario, values=Values.NORMAL)
+        is_in_turn = recipe.repeats is None or recipe.is_common or scenario.values in (Values.NORMAL, Values.TIED)
         draw.wants_gradients = recipe.gradients and is_in_turn and not draw.is_huge and case.stream is not Stream.SOAK
         return draw
 
-    def _call(self, case: Case) -> list[torch.Tensor]:
+    def _call(self, case: SeededCase) -> list[torch.Tensor]:
         draw = self._draw(case)
         seed = torch.default_generator.manual_seed if self._device.type == "cpu" else torch.manual_seed
         seed(int(draw.random.integers(2**31)))
@@ -125,17 +128,19 @@ class Tester:
             raise RuntimeError(f"{op} has crashed or hung before")
         return op(*args, **kwargs)
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: SeededCase) -> CaseOutcome:
         depth = Depth.AUTO if case.stream in (Stream.LARGE, Stream.OWN) else Depth.FULL
         if depth is not self._session.depth:
             self._open(depth)
         journal, scenario = self.journal, self._draw(case).scenario
         has_a_scenario = case.stream in (Stream.OPS, Stream.SOAK)
         journal.case, journal.accused = f"case {case}" + f" ({scenario})" * has_a_scenario, {}
+        journal.recipe = case.stream, case.recipe
         self._advice = f"for the full experiments and a repro, add --case {case} to the same command"
         self._session.response = replace(self._session.response, advice=self._advice)
         aspects = [f"sizes:{scenario.lengths}", f"layouts:{scenario.layout}", f"values:{scenario.values}"]
-        outcome = Outcome(str(case), (aspects + ["layouts:aliased"] * scenario.aliases) * (case.stream is Stream.OPS))
+        aspects += ["layouts:aliased"] * scenario.aliases
+        outcome = CaseOutcome(str(case), aspects * (case.stream is Stream.OPS))
         try:
             with warnings.catch_warnings(), ExitStack() as guard:
                 warnings.simplefilter("ignore")
@@ -149,7 +154,7 @@ class Tester:
         outcome.faults = sorted({each.op for each in journal.accused.values()})
         return outcome
 
-    def _afterwards(self, case: Case, results: list[torch.Tensor], outcome: Outcome) -> None:
+    def _afterwards(self, case: SeededCase, results: list[torch.Tensor], outcome: CaseOutcome) -> None:
         if case.stream is Stream.LARGE:
             outcome.elements = LADDERS[case.recipe].elements(case.round)
             return
@@ -174,10 +179,9 @@ class Tester:
     def record(self, op: str, judgement: Judgement) -> None:
         record(self.journal, (op, str(self._device), Where(PLACE, 0)), judgement, looked_at, "rule")
 
-    def _meets_a_bug(self, case: Case) -> bool:
+    def _meets_a_bug(self, case: SeededCase) -> bool:
         """Under the check, which tells more than a repeat can. Once for each op is enough."""
-        earlier = [each for each in self.journal.entries.values() if isinstance(each, Finding)]
-        if any(each.where.code.startswith(f"case {case.stream}/{case.recipe}/") for each in earlier):
+        if self.journal.recipe in self.journal.with_findings:
             return False
         deadline = clock.monotonic() + RETRY_SECONDS
         while not self._bugs() and clock.monotonic() < deadline:
@@ -187,7 +191,7 @@ class Tester:
     def _bugs(self) -> list[Hashable]:
         return [key for key, each in self.journal.accused.items() if each.verdict is Verdict.BUG]
 
-    def diagnose(self, case: Case, seconds: float, is_asked_for: bool) -> None:
+    def diagnose(self, case: SeededCase, seconds: float, is_asked_for: bool) -> None:
         """Runs the latest case again with experiments, if it is the first to show a bug."""
         journal = self.journal
         accused = {key: journal.entries[key] for key in (journal.accused if is_asked_for else self._bugs())}
