@@ -37,7 +37,7 @@ def of_the_kernel(error: Exception, took_them: bool = False) -> Judgement:
     return Judgement.unchecked(Kind.CRASH, f"the kernel refuses these inputs, or fails on them: {in_brief(error)}")
 
 
-def of_a_process(ending: str | None, is_its_fault: bool, is_from_outside: bool) -> Problem:
+def of_a_process(ending: str | None, *, is_its_fault: bool, is_from_outside: bool) -> Problem:
     """`ending` is None for a process that hangs."""
     if is_from_outside or not is_its_fault:
         reason = f"the search's process {ending or 'hung'}{', as when memory runs out' * is_from_outside}"

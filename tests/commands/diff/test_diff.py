@@ -1,5 +1,4 @@
 import shutil
-from ulprit.commands.probe.measure import measure
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import make_dataclass
@@ -15,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import ulprit
 from ulprit import simulator
 from ulprit.commands.diff import command
+from ulprit.commands.probe.measure import measure
 from ulprit.errors import UsageError
 from ulprit.report.gate import Gate
 from ulprit.report.publish import publish

@@ -154,7 +154,8 @@ class Worker:
         running = next((each.running for each in self._journals.read(0) if each.pid == self._process.pid), "")
         op = running if running.startswith("aten.") else f"{PLACE}.{case.split('/')[1]}"
         is_its_fault = bool(running or self._failure or self.unit.device != "cpu")
-        problem = of_a_process(None if code is None else how, is_its_fault, code in (-signal.SIGKILL, -signal.SIGTERM))
+        is_killed = code in (-signal.SIGKILL, -signal.SIGTERM)
+        problem = of_a_process(None if code is None else how, is_its_fault=is_its_fault, is_from_outside=is_killed)
         is_a_bug = problem.verdict is Verdict.BUG
         hint = Diagnosis(notes=[f"to see it again, add --case {case} to the same command"])
         origin, place = (op, self.unit.device, Where(PLACE, 0, f"case {case}")), {"rank": self.unit.rank}
