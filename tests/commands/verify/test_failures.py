@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import ulprit
-from ulprit.commands.verify import arguments, assertion, inputs, verification
+from ulprit.commands.verify import arguments, assertion, inputs
+from ulprit.commands.verify import kernel as launching
 from ulprit.judging.jitter import band, case
 
 
@@ -93,7 +94,7 @@ ACCUSING = [(case, "candidates"), (case, "wrong_result"), (band.Band, "jumping")
 LAUNCHING = [
     (arguments.Placed, "__init__"),
     (arguments.Placed, "broken_contracts"),
-    (verification, "named"),
+    (launching, "named"),
     (inputs, "hostile"),
     (inputs, "resized"),
 ]

@@ -1,5 +1,7 @@
 """Kernels that really work in a narrow format are no bugs, and mistakes of the same size do not pass for them."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,7 +31,7 @@ def test_truncated_factors_add_up_over_products(bits, signs):
 
     x, w, v = args = [signs(each) for each in (normal(32, 256), normal(256, 256) / 16, normal(256, 64) / 16)]
     result = truncated((truncated(x, bits) @ truncated(w, bits)).relu(), bits) @ truncated(v, bits)
-    with pytest.warns(UserWarning, match="factors of its products are cut"):
+    with pytest.warns(UserWarning, match="its factors are cut"):
         ulprit.assert_correct(result, network, args)
     result[3, 5] += result.abs().max() / 2
     with pytest.raises(AssertionError, match=r"^bug"):
@@ -47,7 +49,7 @@ NARROW_ATTENTION = {
 @pytest.mark.parametrize("reference", [attention, F.scaled_dot_product_attention])
 def test_hostile_inputs_do_not_turn_a_shortcut_into_a_bug(narrow, reference):
     report = ulprit.verify(NARROW_ATTENTION[narrow], reference, tuple(normal(3, 1, 4, 64, 32)), quiet=True)
-    assert report.verdict == "imprecise" and report.findings[0].summary.endswith((f" {narrow}", " 16 bits"))
+    assert report.verdict == "imprecise" and re.search(f" ({narrow}|16 bits$)", report.findings[0].summary)
 
 
 @pytest.mark.parametrize("narrow", NARROW_ATTENTION)

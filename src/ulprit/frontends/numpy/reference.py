@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from ulprit.errors import NoJudgement
 from ulprit.frontends.numpy import functions
 from ulprit.judging.graph import Node, Op
 from ulprit.judging.jitter.steps import Step
@@ -52,7 +53,10 @@ def _stepped(noise: Noise, op: Op, args: Sequence[Any]) -> Any:
         returned.append(kernel(*own, **options))
         return returned[-1]
 
-    results = Step(Node(replace(op, kernel=noting), args))(args, dict(op.options), noise)
+    try:
+        results = Step(Node(replace(op, kernel=noting), args))(args, dict(op.options), noise)
+    except NoJudgement as refusal:  # on the true values, an error of the function's is the reference's own
+        raise (refusal.__cause__ if noise.is_true and refusal.__cause__ else refusal) from None
     like = returned[-1] if returned else results[0] if len(results) == 1 else ()
     return (
         like._make(results)
