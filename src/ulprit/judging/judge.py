@@ -18,7 +18,8 @@ from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import Code
 from ulprit.numerics.comparison import WrongShapeError
-from ulprit.numerics.formats import Array
+from ulprit.numerics.formats import FLOAT32, Array
+from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, named_outputs
 from ulprit.rules.maps import MAPS
@@ -90,8 +91,21 @@ class Judge:
             outcome = liberties.with_flushing(outputs, jitter, ran.code, outcome)
         if graph.may_select and outcome.judgement.verdict is Verdict.BUG:
             outcome = liberties.with_selections(outputs, jitter, ran.code, outcome)
+        if outcome.judgement.verdict is Verdict.BUG and _depends_on_pivots(jitter):
+            reason = "it depends on which of equal pivots an LU factorisation takes, and any of them is right"
+            outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
         jitter.require_time()  # a band that lacks some of its runs is too narrow
         return outcome
+
+
+def _depends_on_pivots(jitter: Jitter) -> bool:
+    """Ties have more winners than a band has runs. A true run with a gain only takes the ops' other ways."""
+    if all(each.op.name != "lu" for each in jitter.graph.nodes):
+        return False
+    first, last = Noise(Model(), 0), Noise(Model(), 0)
+    first.gain, last.gain = -2, 2
+    pairs = ((a, b) for a, b in zip(jitter(first), jitter(last), strict=True) if a is not None and b is not None)
+    return not all(np.allclose(a, b, atol=FLOAT32.u * abs(finite(a)).max(initial=0), equal_nan=True) for a, b in pairs)
 
 
 def sole_node(graph: Graph) -> Node | None:

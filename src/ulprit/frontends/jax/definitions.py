@@ -13,6 +13,7 @@ import scipy.linalg
 from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import threefry, windows
 from ulprit.numerics.formats import Array, is_float
+from ulprit.rules.linalg.matrices import row_order
 from ulprit.rules.maps import in_float64
 from ulprit.verdicts import Kind
 
@@ -86,19 +87,22 @@ def dot(p: Parameters, a: Array, b: Array) -> Array:
 
 
 def triangular_solve(p: Parameters, a: Array, b: Array) -> Array:
-    a = np.tril(a) if p["lower"] else np.triu(a)
-    a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a) if p["unit_diagonal"] else a
+    """By substitution, since elimination would spread a NaN further."""
+    options = {"trans": int(p["transpose_a"] == p["left_side"]), "lower": p["lower"], "check_finite": False}
+    solve = partial(scipy.linalg.solve_triangular, unit_diagonal=p["unit_diagonal"], **options)
+    each = np.vectorize(solve, [np.result_type(a, b)], signature="(n,n),(n,k)->(n,k)")
     a = a.conj() if p["conjugate_a"] else a
-    a = a.swapaxes(-1, -2) if p["transpose_a"] == p["left_side"] else a
-    return np.linalg.solve(a, b) if p["left_side"] else np.linalg.solve(a, b.swapaxes(-1, -2)).swapaxes(-1, -2)
+    return np.asarray(each(a, b) if p["left_side"] else each(a, b.swapaxes(-1, -2)).swapaxes(-1, -2))
 
 
-def _lu(a: Array) -> tuple[Array, Array, Array]:
-    packed, pivots = scipy.linalg.lu_factor(a, check_finite=False)
-    order = np.arange(len(a))
-    for row, other in enumerate(pivots):
-        order[[row, other]] = order[[other, row]]
-    return packed, pivots, order
+def _lu(way: float, a: Array) -> tuple[Array, Array, Array]:
+    """Either way, the rows are weighted just enough for the first or the last of equal pivots to win."""
+    weights = 1 + way * 2.0**-40 * np.arange(len(a))[:, None]
+    is_weighted = way and np.isfinite(a).all()  # a complex product would make NaN of an infinity
+    packed, pivots = scipy.linalg.lu_factor(a * weights if is_weighted else a, check_finite=False)
+    order = row_order(pivots + 1, len(a))
+    columns = np.where(np.tri(len(a), a.shape[1], -1), np.resize(weights[order], a.shape[1]), 1)
+    return packed / weights[order] * columns if is_weighted else packed, pivots, order
 
 
 def fft(p: Parameters, x: Array) -> Array:
@@ -106,8 +110,8 @@ def fft(p: Parameters, x: Array) -> Array:
     return np.asarray(transform(x, p["fft_lengths"], range(-len(p["fft_lengths"]), 0)))
 
 
-def lu(p: Parameters, a: Array) -> Any:
-    return np.vectorize(_lu, signature="(m,n)->(m,n),(k),(m)")(a)
+def lu(p: Parameters, a: Array, way: float) -> Any:
+    return np.vectorize(partial(_lu, way), signature="(m,n)->(m,n),(k),(m)")(a)
 
 
 def to_integers(p: Parameters, x: Array) -> Array:

@@ -106,6 +106,6 @@ def chaining(name: str, function: Callable[..., Any], terms: Callable[[Equation]
     return lambda e: e.add(e.op(name, CHAINED, function, terms=terms(e)), *e.args)
 
 
-def hidden(name: str, function: Callable[..., Any]) -> Entry:
+def hidden(name: str, function: Callable[..., Any], has_two_ways: bool = False) -> Entry:
     """An op without a rule."""
-    return lambda e: e.add(Op(name, None, lambda *args: function(e.params, *map(np.asarray, args))), *e.args)
+    return lambda e: e.add(replace(e.op(name, MOVED, function), rule=None, has_two_ways=has_two_ways), *e.args)

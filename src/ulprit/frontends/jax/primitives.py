@@ -27,8 +27,11 @@ from ulprit.frontends.jax.equations import (
     summing,
 )
 from ulprit.judging.graph import Op, Value
+from ulprit.numerics.ball import Ball, floating, where
 from ulprit.numerics.formats import Array, is_float
+from ulprit.rules import RULES
 from ulprit.rules.maps import EXACT, MOVED, SUMMED, in_float64
+from ulprit.rules.rule import Rule
 
 PLACE = np.dtype(np.int64)
 
@@ -149,6 +152,34 @@ def _random_bits(e: Equation) -> list[Value]:
     return moving(bits)(e)
 
 
+def _fft(e: Equation) -> list[Value]:
+    kind, lengths = e.params["fft_type"].name, e.params["fft_lengths"]
+    name = {"RFFT": "_fft_r2c", "IRFFT": "_fft_c2r"}.get(kind, "_fft_c2c")
+    op, last = Op.named(name, lambda x, *_: xla.fft(e.params, x)), lengths[-1] if kind == "IRFFT" else kind != "IFFT"
+    return e.add(op, *e.args, list(range(len(_shape(e))))[-len(lengths) :], 2 * kind.startswith("I"), last)
+
+
+def _logcumsumexp(e: Equation) -> list[Value]:
+    def turned(args: list[Value]) -> list[Value]:
+        return e.add(e.op("copy", MOVED, lambda p, x: np.flip(x, p["axis"])), *args) if e.params["reverse"] else args
+
+    is_complex = e.types[0][1].kind == "c"  # JAX wraps each phase with roundings that the rule does not grant
+    op = Op("cumlogsumexp", None) if is_complex else Op.named("logcumsumexp", np.logaddexp.accumulate)
+    return turned(e.add(op, *turned(e.args), e.params["axis"]))
+
+
+def _polygamma(e: Equation) -> list[Value]:
+    """XLA takes an order for each element, and the rule takes one."""
+
+    def define(orders: Array, x: Array) -> Ball:
+        result, orders = floating(np.full(e.types[0][0], np.nan)), np.rint(orders)
+        for order in np.unique(orders[(orders >= 0) & np.isfinite(orders)]):
+            result = where(orders == order, RULES["polygamma"].define(int(order), np.asarray(x)), result)
+        return result
+
+    return e.add(Op("polygamma", Rule(define, elementwise=True), is_approximation=True), *e.args)
+
+
 def _scan(scan: Callable[..., Any]) -> Callable[..., Any]:
     return partial(xla.scanned, scan)
 
@@ -158,7 +189,7 @@ _IDENTITIES = "copy", "copy_p", "stop_gradient", "name", "sharding_constraint", 
 PRIMITIVES: dict[str, Entry] = {
     # Arithmetic
     **{name: routine(name, getattr(np, name)) for name in ("add", "exp", "log", "sin", "cos", "tan", "tanh", "sqrt")},
-    **{name: routine(name, getattr(np, name)) for name in ("cbrt", "floor", "ceil", "sign", "abs")},
+    **{name: routine(name, getattr(np, name)) for name in ("floor", "ceil", "sign", "abs")},
     **{name: expanded(name, getattr(np, name)) for name in ("exp2", "expm1", "log1p", "sinh", "cosh")},
     **{f"a{name}": expanded(f"a{name}", getattr(np, f"arc{name}")) for name in ("sin", "cos", "sinh", "cosh", "tanh")},
     **{name: expanded(name, getattr(scipy.special, name)) for name in ("erfc", "digamma")},
@@ -183,11 +214,14 @@ PRIMITIVES: dict[str, Entry] = {
     "igammac": expanded("igammac", scipy.special.gammaincc),
     "bessel_i0e": expanded("special_i0e", scipy.special.i0e),
     "bessel_i1e": expanded("special_i1e", scipy.special.i1e),
+    "polygamma": _polygamma,
     "convert_element_type": _converted,
     "iota": exact("arange", xla.iota),
     # Sums and products
     "reduce_sum": _sum,
     "cumsum": _cumsum,
+    "cumlogsumexp": _logcumsumexp,
+    "fft": _fft,
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "reduce_window_sum": summing(lambda p, x: np.sum(*windows.pooled(p, x, 0))),
@@ -261,12 +295,11 @@ PRIMITIVES: dict[str, Entry] = {
     "pad": moving(lambda p, x, value: windows.padded(x, value, p["padding_config"])),
     "gather": moving(xla.gather),
     "scatter": exact("copy", partial(xla.scattered, None), MOVED, has_two_ways=True),
-    # No rule takes these in XLA's form.
-    "fft": hidden("fft", xla.fft),
+    # Their rules test residuals, which only linalg.py can get at.
     "triangular_solve": hidden("triangular_solve", xla.triangular_solve),
-    "cholesky": hidden("cholesky", _plain(np.linalg.cholesky)),
-    "lu": hidden("lu", xla.lu),
-    "cumlogsumexp": hidden("logcumsumexp", _scan(np.logaddexp.accumulate)),
-    "polygamma": hidden("polygamma", lambda p, n, x: scipy.special.polygamma(np.rint(n), x)),
+    "cholesky": hidden("cholesky", lambda p, a: np.linalg.cholesky(a) + np.triu(a, 1)),
+    "lu": hidden("lu", xla.lu, has_two_ways=True),
+    # These have no rule.
+    "cbrt": hidden("cbrt", _plain(np.cbrt)),
     "regularized_incomplete_beta": hidden("betainc", _plain(scipy.special.betainc)),
 }
