@@ -14,8 +14,8 @@ from ulprit.diagnosis.computation import Computation, Source, Statement
 from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import hooks, spelling
 from ulprit.frontends.jax.equations import inner_jaxpr
+from ulprit.frontends.jax.linalg import judged_graph
 from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
-from ulprit.frontends.jax.translation import graph_of
 from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
 from ulprit.judging.graph import Graph
 from ulprit.numerics.formats import Array
@@ -92,7 +92,7 @@ class Executable(JaxComputation):
         self._flattened: _Flattened | None = None
 
     def graph(self, inputs: Sequence[Array]) -> Graph:
-        return graph_of(self.jaxpr)
+        return judged_graph(self.jaxpr)
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
         triples = zip(inputs, self.jaxpr.in_avals, self._places, strict=True)

@@ -15,7 +15,7 @@ import numpy as np
 from ulprit.diagnosis.computation import Computation, Source
 from ulprit.diagnosis.experiments import Setting
 from ulprit.diagnosis.repro import Baseline, indented
-from ulprit.frontends.jax.translation import graph_of
+from ulprit.frontends.jax.linalg import judged_graph
 from ulprit.frontends.jax.values import device_named, judged_among
 from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.fit import Code
@@ -72,7 +72,7 @@ class Listing(JaxComputation):
     def graph(self, inputs: Sequence[Array]) -> Graph:
         with jax.enable_x64(self._in_64_bits(inputs)), jax.disable_jit(False):
             types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
-            return graph_of(jax.make_jaxpr(_compiled(tuple(self._text.on(inputs))))(*types))
+            return judged_graph(jax.make_jaxpr(_compiled(tuple(self._text.on(inputs))))(*types))
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
         with jax.enable_x64(self._in_64_bits(inputs)), jax.default_device(device_named(device)):
