@@ -1,5 +1,7 @@
 """The references of integer primitives and random bits, and subnormal numbers, which XLA flushes."""
 
+import inspect
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +11,12 @@ from checking import checked
 jax = pytest.importorskip("jax")
 jnp, lax, random = jax.numpy, jax.lax, jax.random
 
+from ulprit.frontends.jax import primitives  # noqa: E402
 from ulprit.frontends.jax.executable import Executable  # noqa: E402
+from ulprit.frontends.jax.traced import _role  # noqa: E402
 from ulprit.frontends.jax.values import judged_among, to_numpy  # noqa: E402
 from ulprit.judging.judge import Judge  # noqa: E402
+from ulprit.rules import RULES  # noqa: E402
 
 WHOLE = np.array([0, 1, -1, 7, -8, 2**31 - 1, -(2**31), 12345, 32, 31, 3], np.int32)
 TINY = np.array([1e-40, -1e-40, 0, 3e-41, -0.0, 1.2e-38, 1, -2], np.float32)
@@ -135,3 +140,25 @@ def test_only_a_long_scan_is_cut_short(monkeypatch, turns, verdict):
     monkeypatch.setattr("ulprit.judging.jitter.evaluation.LOOP_SECONDS", 0.0)
     x = np.float32([1, 2, 3])
     assert judged(jax.make_jaxpr(decayed)(x), [x], [decayed(x)]).judgement.verdict == verdict
+
+
+def test_every_routine_op_has_a_rule():
+    entries = [
+        each for each in primitives.PRIMITIVES.values() if getattr(each, "__qualname__", "").startswith("routine.")
+    ]
+    names = {inspect.getclosurevars(each).nonlocals["name"] for each in entries}
+    names.update(re.findall(r'(?:routine|Op\.named)\("(\w+)"', inspect.getsource(primitives)))
+    assert {"exp", "asinh", "mm"} <= names <= RULES.keys()
+
+
+ROLES = {
+    "elementwise": [lambda x: x.astype(jnp.float16), jnp.exp, lambda x: x + x.T],
+    "other": [jnp.sum, jnp.mean, lambda x: x @ x, jnp.fft.fft],
+    "decision": [jnp.argmax, lambda x: lax.top_k(x, 2)],
+    "fused": [lambda x: jnp.tanh(x @ x), lambda x: lax.map(jnp.exp, x), jax.jit(jax.nn.softmax)],
+}
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_role_in_the_trace_comes_from_the_primitives(role):
+    assert {_role(jax.make_jaxpr(each)(TINY[:4].reshape(2, 2))) for each in ROLES[role]} == {role}

@@ -11,6 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ulprit.frontends.jax.control import FLOWS
+from ulprit.frontends.jax.equations import equations
+from ulprit.frontends.jax.linalg import AUDITS
 from ulprit.frontends.jax.probed import Probed
 from ulprit.frontends.jax.values import device_of, is_key, name_of
 from ulprit.numerics.formats import Array
@@ -21,7 +24,13 @@ from ulprit.verdicts import Judgement
 
 _writers: dict[int, int] = {}  # by the identity of arrays that are alive
 _code: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-_DECISIONS = ("argmax", "argmin", "top_k")
+_DECISIONS = frozenset({"argmax", "argmin", "top_k"})
+_MIXING = frozenset(
+    {"dot_general", "conv_general_dilated", "reduce_sum", "reduce_prod", "reduce_window_sum", "select_and_scatter_add"}
+    | {"cumsum", "cumprod", "cumlogsumexp", "scatter-add", "scatter-sub", "scatter-mul", "fft", *AUDITS}
+)
+# What jax.numpy puts around one op: promotion and layout.
+_WRAPPING = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose"})
 
 
 def _values(value: Any) -> Array:
@@ -36,6 +45,15 @@ def _code_of(jaxpr: Any, writer: Writer) -> str:
     return _code[jaxpr]
 
 
+def _role(jaxpr: Any) -> Role:
+    names = [each.primitive.name for each in equations(jaxpr) if each.primitive.name not in _WRAPPING]
+    if len(names) > 1 or FLOWS.keys() & names:
+        return Role.OTHER if names == ["reduce_sum", "div"] else Role.FUSED  # the first is a mean
+    if _DECISIONS.intersection(names):
+        return Role.DECISION
+    return Role.OTHER if _MIXING.intersection(names) else Role.ELEMENTWISE
+
+
 class Tracing:
     """Made before the call, since its inputs may be donated."""
 
@@ -45,12 +63,9 @@ class Tracing:
         self._inputs = [self._writer.see(_values(each), _writers.get(id(each), OUTSIDE)) for each in args]
 
     def finish(self, results: Sequence[Any], judgement: Judgement) -> None:
-        is_fused = len(self._jaxpr.eqns) > 1
         name, writer = name_of(device_of(results)), self._writer
         writer.note_device(name, partial(Probed, name))
-        is_summing = any(word in self._op for word in ("dot", "matmul", "sum", "mean", "conv"))
-        role = Role.FUSED if is_fused and not is_summing else Role.OTHER if is_summing else Role.ELEMENTWISE
-        role = Role.DECISION if self._op.endswith(_DECISIONS) else role
+        role = _role(self._jaxpr)
         outputs = list(map(_values, results))[:: -1 if role is Role.DECISION else 1]
         state = {"jax_default_matmul_precision": jax.config.jax_default_matmul_precision}  # type: ignore[attr-defined]
         where = calling_line(writer.root)
