@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ulprit.diagnosis.experiments import Experiments, Misfit, Outcome, Subject
+from ulprit.diagnosis.experiments import Experiments, Misfit, Subject, TrialOutcome
 from ulprit.diagnosis.investigation import investigate
 from ulprit.diagnosis.trial import Operand, Trial
 from ulprit.diagnosis.values import own_contents
@@ -30,7 +30,7 @@ class ProductHarness:
         chance, done, failed = trial.device != "cpu" and self.chance(*sizes, trial), 0, 0
         while done < runs and failed < failures:
             done, failed = done + 1, failed + (self.draws.random() < chance)
-        return Outcome(done, failed, GROSS if failed else None, is_complete=True)
+        return TrialOutcome(done, failed, GROSS if failed else None, is_complete=True)
 
 
 def investigated(chance, sizes=(300, 300, 300), budget=1e6, **facts):

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from ulprit.judging.graph import Graph, Op
-from ulprit.judging.jitter.fit import Code
-from ulprit.judging.judge import Judge, Ran
+from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.judge import GraphRun, Judge
 from ulprit.rules.call import named_outputs
 
 
 def ran(kernel, *inputs, op="mm", **liberties):
     result = kernel(*inputs)
     graph = replace(Graph.of_one(Op.named(op), inputs, [(result.shape, result.dtype)]), **liberties)
-    return Ran(graph, inputs, named_outputs([result]), Code(), lambda own: [kernel(*own)])
+    return GraphRun(graph, inputs, named_outputs([result]), CodeUnderTest(), lambda own: [kernel(*own)])
 
 
 def factors():

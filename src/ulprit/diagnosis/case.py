@@ -14,7 +14,7 @@ from ulprit.containment import clock
 from ulprit.diagnosis.experiments import Experiments
 from ulprit.diagnosis.investigation import Results, investigate
 from ulprit.diagnosis.plugins import search_path
-from ulprit.diagnosis.repro import Author, Script
+from ulprit.diagnosis.repro import ReproWriter, Script
 from ulprit.diagnosis.runner import Runner, Sandboxed
 from ulprit.processes.sandbox import Fork, Fresh
 from ulprit.report.diagnosis import Diagnosis, Repro
@@ -68,7 +68,7 @@ class TrialCase(Case):
         """Where its trials may run, the safest first."""
 
     @abstractmethod
-    def author(self, harness: Any, plugins: list[str], deadline: float) -> Author: ...
+    def writer(self, harness: Any, plugins: list[str], deadline: float) -> ReproWriter: ...
 
     @abstractmethod
     def undisturbed(self) -> AbstractContextManager[Any]:
@@ -94,7 +94,7 @@ class TrialCase(Case):
                 results = Results(subject.trial, None) if is_program_fault else investigate(experiments)
                 if results.has_recurred or is_program_fault or (experiments.ran_out and results.rate is None):
                     break
-            script = self.author(harness, plugins, max(start + budget, clock.monotonic() + SCRIPT_SECONDS)).write(
+            script = self.writer(harness, plugins, max(start + budget, clock.monotonic() + SCRIPT_SECONDS)).write(
                 results
             )
         self.left_sizes_out = results.has_recurred and not subject.may_resize and not subject.is_random

@@ -14,8 +14,8 @@ import numpy as np
 from ulprit.diagnosis.experiments import Setting
 from ulprit.diagnosis.repro import Baseline
 from ulprit.judging.graph import Graph
-from ulprit.judging.jitter.fit import Code
-from ulprit.judging.judge import Ran
+from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.judge import GraphRun
 from ulprit.numerics.formats import Array
 from ulprit.rules.call import named_outputs
 
@@ -45,7 +45,7 @@ class Computation(ABC):
     """
 
     name: str
-    code = Code()
+    code = CodeUnderTest()
     imports: Sequence[str] = ()  # lines of a repro
     settings: Sequence[Setting] = ()
     signature: Hashable = None  # equal where the same kernel runs, on inputs of the same shapes and dtypes
@@ -76,10 +76,10 @@ class Computation(ABC):
         """With only these statements. What the others would have computed comes in as inputs."""
         return self, inputs
 
-    def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> Ran:
+    def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
         signature = (
             None if self.signature is None else (self.signature, device, *((each.shape, each.dtype) for each in inputs))
         )
-        return Ran(
+        return GraphRun(
             self.graph(inputs), inputs, named_outputs(results), self.code, partial(self.run, device=device), signature
         )

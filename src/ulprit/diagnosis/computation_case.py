@@ -15,7 +15,7 @@ from ulprit.diagnosis import values
 from ulprit.diagnosis.case import Case, Explanation, TrialCase
 from ulprit.diagnosis.computation import Computation, Source
 from ulprit.diagnosis.experiments import Misfit, Subject
-from ulprit.diagnosis.repro import Author, Check, value_checks
+from ulprit.diagnosis.repro import Check, ReproWriter, value_checks
 from ulprit.diagnosis.runner import KnownResults, Runner, Sandboxed
 from ulprit.diagnosis.shrink import fewest
 from ulprit.diagnosis.trial import HOST, Operand, Trial, anchor_of, with_limits
@@ -35,7 +35,7 @@ MOST_LISTED = 50  # chosen: ops: what a reader can use
 
 
 @dataclass
-class Failure(Case):
+class ComputationCase(Case):
     """`seconds` is what the call and its check took."""
 
     computation: Computation
@@ -89,7 +89,7 @@ class Failure(Case):
 
 
 class _Trials(TrialCase):
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: ComputationCase) -> None:
         self._failure, computation = failure, failure.computation
         super().__init__(
             computation.name, _Runner(computation, _subject(failure), failure.problem), computation.variables
@@ -102,8 +102,8 @@ class _Trials(TrialCase):
         fresh.close()
         yield Sandboxed(self.runner, None, None)
 
-    def author(self, harness: Sandboxed, plugins: list[str], deadline: float) -> Author:
-        return _Author(harness, self.op, plugins, deadline, self._failure.computation)
+    def writer(self, harness: Sandboxed, plugins: list[str], deadline: float) -> ReproWriter:
+        return _Writer(harness, self.op, plugins, deadline, self._failure.computation)
 
     def undisturbed(self) -> AbstractContextManager[Any]:
         return self._failure.unwatched()
@@ -112,7 +112,7 @@ class _Trials(TrialCase):
         return self._failure.environment
 
 
-def _subject(failure: Failure) -> Subject:
+def _subject(failure: ComputationCase) -> Subject:
     problem, measure = failure.problem, failure.problem.measure
     misfit = Misfit.without_measure() if measure is None else Misfit.of(measure)
     arrays, worst = {f"x{at}": each for at, each in enumerate(failure.inputs)}, () if measure is None else measure.shape
@@ -177,7 +177,7 @@ class _Runner(Runner):
 
 
 @dataclass
-class _Author(Author):
+class _Writer(ReproWriter):
     computation: Computation
 
     def _source(self, trial: Trial) -> Source:

@@ -74,7 +74,7 @@ class Misfit:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     """What the repeats of one trial showed. With no run at all, nothing is known."""
 
     runs: int = 0
@@ -139,7 +139,7 @@ class Harness(Protocol):
 
     def has_valid_shapes(self, trial: Trial) -> bool: ...
 
-    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
+    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> TrialOutcome:
         """Repeat until there are that many runs or failures, or until `clock.monotonic()` passes the deadline."""
 
 
@@ -157,14 +157,14 @@ class Experiments:
     rate: Rate | None = None  # of the trial that is being worked on
     has_recurred: bool = False
     ran_out: bool = False  # some experiment was left out or cut short for lack of time
-    _outcomes: dict[Trial, Outcome] = field(default_factory=dict)
-    _controls: dict[Trial, Outcome] = field(default_factory=dict)
+    _outcomes: dict[Trial, TrialOutcome] = field(default_factory=dict)
+    _controls: dict[Trial, TrialOutcome] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.deadline = clock.monotonic() + self.budget
         self.clarity = min(CLEAR, self.subject.misfit.ratio / 2) if self.subject.misfit else 1.0
         if self.subject.misfit is not None:  # the program has run it, and it may be too large to run again
-            self._outcomes[self.subject.trial] = Outcome(1, 1, self.subject.misfit, is_complete=True)
+            self._outcomes[self.subject.trial] = TrialOutcome(1, 1, self.subject.misfit, is_complete=True)
 
     @contextmanager
     def share(self, part: float) -> Iterator[None]:
@@ -182,9 +182,9 @@ class Experiments:
         chance = self.rate.low if self.rate and self.rate.low else rate_of(1, 1).low
         return min(MOST_REPEATS, math.ceil(math.log(MISSED) / math.log1p(-chance)))
 
-    def measure_rate(self, trial: Trial) -> Outcome:
+    def measure_rate(self, trial: Trial) -> TrialOutcome:
         if not self._has_time(RATE_COST * trial.elements):
-            return Outcome()
+            return TrialOutcome()
         outcome = self._run(trial, MOST_REPEATS, ENOUGH_FAILURES)
         if outcome.runs:
             self.rate = rate_of(outcome.failures, outcome.runs)
@@ -192,7 +192,7 @@ class Experiments:
             self._outcomes[trial] = outcome
         return outcome
 
-    def outcome(self, trial: Trial, runs: int | None = None) -> Outcome:
+    def outcome(self, trial: Trial, runs: int | None = None) -> TrialOutcome:
         # Until a rate is known, a pass only steers the search, and is not reported.
         runs, known = runs or (self.repeats if self.rate else PROVISIONAL_RUNS), self._outcomes.get(trial)
         if known is None or (known.runs < runs and not (known.failures or known.is_otherwise_wrong)):
@@ -210,18 +210,18 @@ class Experiments:
             return False
         return trial.elements > CHECKED_ELEMENTS or self._is_lawful(trial)
 
-    def _guarded(self, trial: Trial, runs: int) -> Outcome:
+    def _guarded(self, trial: Trial, runs: int) -> TrialOutcome:
         """A changed call may be nonsense. That could crash a device, and any kernel may get nonsense wrong."""
         if trial.content == self.subject.trial.content:
             return self._run(trial, runs)
         if not self._has_time(trial.elements) or not self.harness.has_valid_shapes(trial):
-            return Outcome()
+            return TrialOutcome()
         if trial.elements > CHECKED_ELEMENTS // 4 and all(each.name in self._summands for each in trial.operands):
             return self._run(trial, runs)  # a product takes any values, and its shapes have been checked
         if trial.device != HOST:
-            return self._run(trial, runs) if self._is_lawful(trial) else Outcome()
+            return self._run(trial, runs) if self._is_lawful(trial) else TrialOutcome()
         outcome = self._run(trial, runs)
-        return outcome if not outcome.is_wrong or self._is_lawful(trial) else Outcome()
+        return outcome if not outcome.is_wrong or self._is_lawful(trial) else TrialOutcome()
 
     def _is_lawful(self, trial: Trial) -> bool:
         """Whether some other kernel gets it right. Where none gets even the program's call right, that says nothing."""
@@ -257,7 +257,7 @@ class Experiments:
         host = replace(trial.on_host(), settings=())
         return [each for each in dict.fromkeys([host, host.widened(), host.widened().plain()]) if each != trial]
 
-    def control(self, trial: Trial) -> Outcome:
+    def control(self, trial: Trial) -> TrialOutcome:
         """One run on the host."""
         if trial not in self._controls:
             outcome = self._run(trial, 1)
@@ -273,9 +273,9 @@ class Experiments:
         self.ran_out = self.ran_out or not fits
         return fits
 
-    def _run(self, trial: Trial, runs: int, failures: int = 1) -> Outcome:
+    def _run(self, trial: Trial, runs: int, failures: int = 1) -> TrialOutcome:
         if not self._has_time(trial.elements):
-            return Outcome()
+            return TrialOutcome()
         outcome = self.harness.run(trial, runs, failures, self.deadline)
         self.has_recurred = self.has_recurred or (outcome.failures > 0 and trial.device == self.subject.trial.device)
         if not outcome.is_complete and failures == 1:

@@ -92,7 +92,7 @@ def _beyond(misfit: Misfit, allowance: float) -> str:
 
 
 @dataclass
-class Author(ABC):
+class ReproWriter(ABC):
     """Each frontend spells its own inputs and calls."""
 
     harness: Sandboxed

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ulprit.containment import clock
-from ulprit.diagnosis.experiments import Misfit, Outcome, Subject
+from ulprit.diagnosis.experiments import Misfit, Subject, TrialOutcome
 from ulprit.diagnosis.trial import HOST, Trial
 from ulprit.diagnosis.values import own_contents
 from ulprit.errors import NoJudgement
@@ -51,8 +51,8 @@ class Runner(ABC):
     def is_ready(self) -> bool:
         return True
 
-    def repeat(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
-        outcome = Outcome()
+    def repeat(self, trial: Trial, runs: int, failures: int, deadline: float) -> TrialOutcome:
+        outcome = TrialOutcome()
         try:
             with self.applied(trial.settings):
                 run = self.prepared(trial)
@@ -60,15 +60,15 @@ class Runner(ABC):
                     if outcome.runs and clock.monotonic() > deadline:
                         return outcome
                     if (judgement := run()).verdict is Verdict.UNCHECKED:
-                        return Outcome()
+                        return TrialOutcome()
                     outcome = self._counted(outcome, judgement)
                     if self.subject.is_derivative or (outcome.is_otherwise_wrong and failures == 1):
                         break
         except _REFUSALS:
-            return Outcome()
+            return TrialOutcome()
         return replace(outcome, is_complete=True)
 
-    def _counted(self, outcome: Outcome, judgement: Judgement) -> Outcome:
+    def _counted(self, outcome: TrialOutcome, judgement: Judgement) -> TrialOutcome:
         own, outcome = self.problem, replace(outcome, runs=outcome.runs + 1)
         counting = [each for each in judgement.problems if each.verdict.rank <= own.verdict.rank and each.is_a_fault]
         for problem in counting:
@@ -132,8 +132,8 @@ class Sandboxed:
     def _passes_shape_function(self, trial: Trial) -> bool:
         return bool(self._call(self.on_host, clock.monotonic() + SHAPE_SECONDS, "has_valid_shapes", trial))
 
-    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
-        return self._on_its_device(deadline, "repeat", trial, runs, failures, deadline) or Outcome()
+    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> TrialOutcome:
+        return self._on_its_device(deadline, "repeat", trial, runs, failures, deadline) or TrialOutcome()
 
     def evaluate(self, trial: Trial, code: str, deadline: float) -> str | None:
         printed: str | None = self._on_its_device(deadline, "execute", trial, code)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ulprit.diagnosis.dimensions import Dimension
-from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, CLEAR, Experiments, Outcome
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, CLEAR, Experiments, TrialOutcome
 from ulprit.diagnosis.trial import Trial
 from ulprit.diagnosis.values import NORMAL
 from ulprit.report.diagnosis import SizePoint, SizeScan
@@ -31,7 +31,7 @@ class Scan:
     dimension: Dimension
     trial: Trial
     original: int  # the size in the program's call
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    outcomes: dict[int, TrialOutcome] = field(default_factory=dict)
     threshold: int | None = None  # the smallest wrong size, if smaller ones are right whatever the values
     is_confirmed: bool = False  # there was time for other values
     spared: list[int] = field(default_factory=list)  # larger sizes that are right whatever the values
@@ -39,7 +39,7 @@ class Scan:
     def at(self, size: int) -> Trial:
         return self.dimension.resized(self.trial, size)
 
-    def _test(self, size: int) -> Outcome:
+    def _test(self, size: int) -> TrialOutcome:
         self.outcomes[size] = self.experiments.outcome(self.at(size))
         return self.outcomes[size]
 
@@ -137,7 +137,7 @@ class Scan:
             self.spared = later
         return []
 
-    def _on_other_values(self, size: int) -> list[tuple[Trial, Outcome]]:
+    def _on_other_values(self, size: int) -> list[tuple[Trial, TrialOutcome]]:
         if size < TRIVIAL or self.experiments.subject.is_imprecise:
             return []
         trial = self.at(size)

@@ -18,7 +18,7 @@ from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.installed import FRAMEWORKS, part_of
 from ulprit.frontends.numpy import reference
 from ulprit.frontends.upstream import Upstream
-from ulprit.judging.kernel import Stated
+from ulprit.judging.kernel import Definition
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model, Noise
 
@@ -90,7 +90,7 @@ class Framework:
         """How many arrays would get a gradient from these results, besides the known ones."""
         return 0
 
-    def state(self, function: Flat, args: Sequence[Any]) -> Stated:
+    def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         """Raises if the function is not written for this framework. This one cannot see its steps."""
 
         def on_host(*values: Any) -> list[Array]:
@@ -100,7 +100,7 @@ class Framework:
 
         evaluate = partial(reference.evaluate_whole, on_host, [to_host(each, keep=True) for each in args])
         evaluate(Noise(Model(), 0))
-        return Stated(evaluate)
+        return Definition(evaluate)
 
 
 def _fetched(array: Any) -> Array:
@@ -129,7 +129,7 @@ class NumPy(Framework):
     def shares(self, first: Any, second: Any) -> bool:
         return isinstance(first, np.ndarray) and np.may_share_memory(first, second)
 
-    def state(self, function: Flat, args: Sequence[Any]) -> Stated:
+    def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         def in_numpy(*values: Any) -> list[Any]:
             results = function(*values)
             if any(framework_of(each) not in (None, self) for each in results):
@@ -138,7 +138,7 @@ class NumPy(Framework):
 
         evaluate = partial(reference.evaluate, in_numpy, list(args))
         evaluate(Noise(Model(), 0))
-        return Stated(evaluate)
+        return Definition(evaluate)
 
 
 NUMPY, DLPACK = NumPy(), Framework()
@@ -185,13 +185,13 @@ def converted(value: Any, target: Framework | None = None, change: Callable[[Arr
 
 def stated(
     function: Flat, args: Sequence[Any], upstream: Upstream | None = None, weights: Sequence[Any] = ()
-) -> Stated:
+) -> Definition:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # most come from the attempts that fail
         return _stated(function, args, upstream, weights)
 
 
-def _stated(function: Flat, args: Sequence[Any], upstream: Upstream | None, weights: Sequence[Any]) -> Stated:
+def _stated(function: Flat, args: Sequence[Any], upstream: Upstream | None, weights: Sequence[Any]) -> Definition:
     """Tries the arguments' own framework, then the others, and last of all takes the function as one opaque step."""
     own = next(filter(None, map(framework_of, flattened(args))), NUMPY)
     errors: list[Exception] = []

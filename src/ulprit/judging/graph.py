@@ -95,6 +95,7 @@ class Graph:
     may_decompose: bool = False  # its compiler takes even one op apart, so no kernel's bound holds for it
     may_flush: bool = False  # its compiler takes subnormal numbers for zero
     may_select: bool = False  # and turns a product with a mask into a selection
+    may_pivot: bool = False  # it or a body of it factorises, and may take any of equal pivots
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this
     _count: int = 0
 

@@ -13,16 +13,15 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.bounds.blockwise import Limits
-from ulprit.judging.bounds.case import Case
+from ulprit.judging.bounds.case import OpJudge
 from ulprit.judging.bounds.witness import WitnessResult
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values
 from ulprit.judging.jitter import liberties
 from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.evaluation import Jitter
-from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.numerics.comparison import WrongShapeError
-from ulprit.numerics.formats import FLOAT32, Array
-from ulprit.numerics.noise import Model, Noise, finite
+from ulprit.numerics.formats import Array
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output, named_outputs
 from ulprit.rules.maps import MAPS
@@ -35,7 +34,7 @@ EAGER_TOO = "it is far from its float64 reference, but so is the eager run: chec
 
 
 @dataclass(frozen=True)
-class Ran:
+class GraphRun:
     """A graph as a device has run it. `again` runs it on other inputs, and `signature` is as for a `Call`.
 
     Where a compiler is under test, `uncompiled` gives the run without it, for the output of that name.
@@ -44,10 +43,10 @@ class Ran:
     graph: Graph
     inputs: Sequence[Array]
     outputs: Sequence[Output]
-    code: Code
+    code: CodeUnderTest
     again: Callable[[Sequence[Array]], Sequence[Array | None]] | None = None
     signature: Hashable = None
-    uncompiled: Callable[[str], Ran] | None = None
+    uncompiled: Callable[[str], GraphRun] | None = None
 
     @property
     def reference(self) -> Reference:
@@ -63,7 +62,7 @@ class Judge:
     def of_call(self, call: Call, rule: Rule, limits: Limits = NO_LIMITS) -> Judgement:
         try:
             with np.errstate(all="ignore"):
-                return Case(call, rule, limits, self._answers).decide()
+                return OpJudge(call, rule, limits, self._answers).decide()
         except NoJudgement as refusal:
             return Judgement.unchecked(refusal.kind, str(refusal))
         except WrongShapeError as error:
@@ -72,7 +71,7 @@ class Judge:
             if len(self._answers) > REMEMBERED_SIGNATURES:
                 self._answers.clear()
 
-    def of_graph(self, ran: Ran, limits: Limits = NO_LIMITS) -> Outcome:
+    def of_graph(self, ran: GraphRun, limits: Limits = NO_LIMITS) -> Outcome:
         graph = ran.graph
         try:
             with np.errstate(all="ignore"):
@@ -90,7 +89,7 @@ class Judge:
             return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
         return outcome
 
-    def _with_its_liberties(self, ran: Ran, limits: Limits) -> Outcome:
+    def _with_its_liberties(self, ran: GraphRun, limits: Limits) -> Outcome:
         graph, outputs, jitter = ran.graph, ran.outputs, Jitter(ran.graph, ran.inputs)
         op = graph.nodes[0].op if len(graph.nodes) == 1 else None
         if len(outputs) == 1 and isinstance(op, Op) and op.is_approximation:
@@ -105,21 +104,10 @@ class Judge:
             outcome = liberties.with_flushing(outputs, jitter, ran.code, outcome)
         if graph.may_select and outcome.judgement.verdict is Verdict.BUG:
             outcome = liberties.with_selections(outputs, jitter, ran.code, outcome)
-        if outcome.judgement.verdict is Verdict.BUG and _depends_on_pivots(jitter):
-            reason = "it depends on which of equal pivots an LU factorisation takes, and any of them is right"
-            outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+        if graph.may_pivot and outcome.judgement.verdict is Verdict.BUG:
+            outcome = liberties.with_other_pivots(jitter, outcome)
         jitter.require_time()  # a band that lacks some of its runs is too narrow
         return outcome
-
-
-def _depends_on_pivots(jitter: Jitter) -> bool:
-    """Ties have more winners than a band has runs. A true run with a gain only takes the ops' other ways."""
-    if all(each.op.name != "lu" for each in jitter.graph.nodes):
-        return False
-    first, last = Noise(Model(), 0), Noise(Model(), 0)
-    first.gain, last.gain = -2, 2
-    pairs = ((a, b) for a, b in zip(jitter(first), jitter(last), strict=True) if a is not None and b is not None)
-    return not all(np.allclose(a, b, atol=FLOAT32.u * abs(finite(a)).max(initial=0), equal_nan=True) for a, b in pairs)
 
 
 def sole_node(graph: Graph) -> Node | None:
@@ -139,7 +127,7 @@ def sole_node(graph: Graph) -> Node | None:
     return None if op.rule in MAPS and (op.rule.witness is None or may_transform) else node
 
 
-def _as_a_call(node: Node, ran: Ran) -> Call:
+def _as_a_call(node: Node, ran: GraphRun) -> Call:
     assert isinstance(node.op, Op)
     arrays = ran.graph.constants | {own.buffer: each for own, each in zip(ran.graph.inputs, ran.inputs, strict=True)}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ulprit.judging.jitter.case import Outcome, judge_function, narrowest
 from ulprit.judging.jitter.casts import as_a_cast
-from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.kinks import with_subgradients
 from ulprit.judging.jitter.wide_results import in_their_own_format
 from ulprit.numerics.formats import DType, format_of
@@ -19,7 +19,7 @@ from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 
 @dataclass(frozen=True)
-class Stated:
+class Definition:
     """A reference on given arguments. `dtypes` are those in which it returns its results, where that is known."""
 
     evaluate: Evaluation
@@ -27,11 +27,15 @@ class Stated:
 
 
 def judge_kernel(
-    outputs: Sequence[Output], reference: Stated, restated: Callable[[DType], Stated], code: Code, strict_from: float
+    outputs: Sequence[Output],
+    reference: Definition,
+    restated: Callable[[DType], Definition],
+    code: CodeUnderTest,
+    strict_from: float,
 ) -> Outcome:
     """`restated` gives the reference on inputs that are rounded to a dtype."""
 
-    def judged_again(results: Sequence[Output], own: Code, dtype: DType | None) -> Outcome:
+    def judged_again(results: Sequence[Output], own: CodeUnderTest, dtype: DType | None) -> Outcome:
         return _judged(reference if dtype is None else restated(dtype), results, own)
 
     outcome = in_their_own_format(outputs, code, partial(_judged, reference), strict_from)
@@ -40,13 +44,13 @@ def judge_kernel(
     return _with_its_dtypes(outcome, outputs, reference, code)
 
 
-def _judged(reference: Stated, outputs: Sequence[Output], code: Code) -> Outcome:
+def _judged(reference: Definition, outputs: Sequence[Output], code: CodeUnderTest) -> Outcome:
     judge = partial(judge_function, evaluate=reference.evaluate, code=code)
     gradients = sum(each.is_gradient for each in outputs)
     return with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
 
 
-def _with_its_dtypes(passed: Outcome, outputs: Sequence[Output], reference: Stated, code: Code) -> Outcome:
+def _with_its_dtypes(passed: Outcome, outputs: Sequence[Output], reference: Definition, code: CodeUnderTest) -> Outcome:
     for output, dtype in zip(outputs, reference.dtypes, strict=False):
         own, given, expected = narrowest([output.value]), narrowest(code.inputs), format_of(dtype)
         if own and given and expected and own.bits < min(given.bits, expected.bits):

@@ -14,7 +14,7 @@ import numpy as np
 from ulprit.containment import clock, signals
 from ulprit.containment.stack import Headroom
 from ulprit.diagnosis.computation import Computation
-from ulprit.diagnosis.computation_case import Failure
+from ulprit.diagnosis.computation_case import ComputationCase
 from ulprit.diagnosis.diagnostician import Fault
 from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.judge import Judge
@@ -130,7 +130,7 @@ class Frontend:
     def _fault(self, event: _Observed, computation: Computation, problem: Problem) -> Fault:
         key = event.op, event.site.line, event.device, frozenset(each.dtype for each in event.arrays), problem.kind
         facts = event.arrays, event.device, problem, event.seconds, self.unwatched, event.environment()
-        return Fault(key, lambda: Failure(computation, *facts))
+        return Fault(key, lambda: ComputationCase(computation, *facts))
 
 
 @dataclass

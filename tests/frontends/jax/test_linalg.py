@@ -128,6 +128,7 @@ def test_a_mask_and_a_permutation_are_checked():
 def test_equal_pivots_are_no_bug(seed):
     a = np.random.default_rng(seed).integers(2, size=(12, 12)).astype(np.float32)
     assert verdict(linalg.lu_factor, a) in PASSED and verdict(linalg.lu, a) != "bug"
+    assert verdict(lambda each: lax.map(linalg.lu, each), a[None]) != "bug"
 
 
 def test_equal_pivots_hide_no_fault_of_a_solve():

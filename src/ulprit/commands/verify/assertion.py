@@ -14,8 +14,8 @@ from ulprit.frontends.arrays import Flat, converted, flattened, framework_of, st
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.case import Outcome, narrowest
 from ulprit.judging.jitter.casts import rounded_to
-from ulprit.judging.jitter.fit import Code, Nudge
-from ulprit.judging.kernel import Stated, judge_kernel
+from ulprit.judging.jitter.fit import CodeUnderTest, Nudge
+from ulprit.judging.kernel import Definition, judge_kernel
 from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.formats import Array, DType
 from ulprit.report import details
@@ -74,7 +74,7 @@ def judged(
             raised.append(error)
             raise
 
-    def restated(dtype: DType) -> Stated:
+    def restated(dtype: DType) -> Definition:
         return stated(function, converted(list(args), change=partial(rounded_to, dtype)), upstream, weights)
 
     reference = None
@@ -82,7 +82,7 @@ def judged(
         reference = stated(noting, args, upstream, weights)
         inputs = inputs_of(args)
         floor = narrowest([*inputs, *(each.value for each in outputs)])
-        code = Code(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
+        code = CodeUnderTest(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
         return judge_kernel(outputs, reference, restated, code, strict_from)
     except UsageError:
         raise

@@ -32,7 +32,7 @@ Arguments = dict[int, Argument]
 
 
 @dataclass(frozen=True)
-class Trial:
+class KernelTrial:
     arguments: Arguments
     upstream: Upstream | None  # if gradients are judged
     is_made_up: bool = False  # its values are unlike the given ones
@@ -55,7 +55,7 @@ class Kernel:
                 strides = own.strides(each) if own.has_strides else None
                 self.given[at] = Argument(leaves.names[at], to_host(each), own, each, strides)
         self.contract = contract.of_leaves(leaves, self.given)
-        self.as_given = Trial(self.given, Upstream() if gradients else None)
+        self.as_given = KernelTrial(self.given, Upstream() if gradients else None)
         if gradients and contract.written:
             raise UsageError("gradients need a kernel that returns its results and writes no argument")
         first = next(iter(self.given.values()), None)
@@ -88,7 +88,7 @@ class Kernel:
             return None if is_device_fault(error) else Judgement.unchecked(Kind.NO_REFERENCE, reason)
         return None
 
-    def launched(self, trial: Trial) -> tuple[list[Output], Judgement, list[Any]]:
+    def launched(self, trial: KernelTrial) -> tuple[list[Output], Judgement, list[Any]]:
         """The kernel's outputs, any broken contract, and the arguments as they were."""
         contract, placed, by_identity = self.contract, {}, dict[int, Placed]()
         arguments, above = trial.arguments, list[Placed]()
@@ -163,7 +163,7 @@ class Kernel:
         return reference
 
     def nudged(
-        self, trial: Trial, outputs: list[Output], before: list[Any], name: str, share: float
+        self, trial: KernelTrial, outputs: list[Output], before: list[Any], name: str, share: float
     ) -> tuple[Array, Array] | None:
         """A `Nudge`. Masks are kept."""
         draws, ranges, at = np.random.default_rng(0), self.contract.ranges, [each.name for each in outputs].index(name)

@@ -12,7 +12,7 @@ import numpy as np
 from ulprit.commands.verify import inputs, levels
 from ulprit.commands.verify.arguments import Argument
 from ulprit.commands.verify.failures import KernelError
-from ulprit.commands.verify.kernel import Arguments, Kernel, Trial
+from ulprit.commands.verify.kernel import Arguments, Kernel, KernelTrial
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import Flat, stated
 from ulprit.frontends.upstream import Upstream
@@ -31,7 +31,7 @@ class Trials:
 
     def in_groups(
         self, outputs: list[Output], lengths: Mapping[int, Sequence[int]], layouts: bool
-    ) -> list[Iterator[tuple[str, Trial | Judgement]]]:
+    ) -> list[Iterator[tuple[str, KernelTrial | Judgement]]]:
         """Each with its label. `outputs` are those of the first trial. A judgement says why one is left out."""
         values = chain(self._other_values(), self._other_levels(outputs), self._rows_of_zeros(outputs))
         return [
@@ -41,10 +41,10 @@ class Trials:
             self._other_sizes(lengths),
         ]
 
-    def _with(self, arguments: Arguments, is_made_up: bool = False) -> Trial:
-        return Trial({**self._kernel.given, **arguments}, self._kernel.as_given.upstream, is_made_up)
+    def _with(self, arguments: Arguments, is_made_up: bool = False) -> KernelTrial:
+        return KernelTrial({**self._kernel.given, **arguments}, self._kernel.as_given.upstream, is_made_up)
 
-    def _other_values(self) -> Iterator[tuple[str, Trial]]:
+    def _other_values(self) -> Iterator[tuple[str, KernelTrial]]:
         for kind in inputs.VALUES:
             draws, ranges = np.random.default_rng(0), self._kernel.contract.ranges
             changed = {
@@ -90,7 +90,7 @@ class Trials:
                 f"If they are valid, give some, or ranges={ranges}."
             )
 
-    def _other_levels(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
+    def _other_levels(self, outputs: list[Output]) -> Iterator[tuple[str, KernelTrial]]:
         """They count only where the level alone spoils the result."""
         reference = self._kernel.flat_reference(sum(not each.is_gradient for each in outputs))
         tried = 0
@@ -99,7 +99,7 @@ class Trials:
             rows = levels.variants(each.values, np.random.default_rng(0))
             if rows and low <= levels.LOWEST - 2 and high >= 2 and at not in self._kernel.contract.outputs:
                 tried += 1
-                both = [Trial({**self._kernel.given, at: replace(each, values=one)}, None, True) for one in rows]
+                both = [KernelTrial({**self._kernel.given, at: replace(each, values=one)}, None, True) for one in rows]
                 with suppress(KernelError):  # it may refuse them
                     if self._ignores_the_level(reference, both) and levels.spoil(
                         *(self._kernel.launched(t)[0] for t in both)
@@ -108,7 +108,7 @@ class Trials:
             if tried == levels.MOST_ARGUMENTS:
                 break
 
-    def _ignores_the_level(self, reference: Flat, both: list[Trial]) -> bool:
+    def _ignores_the_level(self, reference: Flat, both: list[KernelTrial]) -> bool:
         """Whether it is a softmax, or a function of one, along the rows that differ between the trials."""
         if not self._may_be_a_softmax or any(self._kernel.refusal_of_the_reference(each.arguments) for each in both):
             return False
@@ -125,7 +125,7 @@ class Trials:
             self._may_be_a_softmax = False
         return False
 
-    def _rows_of_zeros(self, outputs: list[Output]) -> Iterator[tuple[str, Trial]]:
+    def _rows_of_zeros(self, outputs: list[Output]) -> Iterator[tuple[str, KernelTrial]]:
         """As padding gives them."""
         kernel, contract = self._kernel, self._kernel.contract
         changed = {
@@ -134,12 +134,12 @@ class Trials:
             if at not in contract.outputs
             and (values := inputs.with_a_row_of_zeros(each.values, contract.ranges.get(at))) is not None
         }
-        trial = Trial({**kernel.given, **changed}, None, True)
+        trial = KernelTrial({**kernel.given, **changed}, None, True)
         with suppress(KernelError, NoJudgement):  # it may refuse them
             if changed and self._only_the_reference_is_finite(trial, sum(not each.is_gradient for each in outputs)):
                 yield "a row of zeros", trial
 
-    def _only_the_reference_is_finite(self, trial: Trial, count: int) -> bool:
+    def _only_the_reference_is_finite(self, trial: KernelTrial, count: int) -> bool:
         kernel = self._kernel
         results = [each.value for each in kernel.launched(trial)[0]]
         if all(_is_finite(each).all() for each in results) or kernel.refusal_of_the_reference(trial.arguments):
@@ -151,19 +151,19 @@ class Trials:
         )
         return any(np.any(_is_finite(one) > _is_finite(got)) for one, got in pairs)
 
-    def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, Trial]]:
+    def _other_upstreams(self, outputs: list[Output], layouts: bool) -> Iterator[tuple[str, KernelTrial]]:
         shapes = [np.asarray(each.value).shape for each in outputs if not each.is_gradient]
         shapes = [each for each in shapes if self._kernel.gradients and np.prod(each) > 1]
         if shapes:
             yield (
                 "a positive gradient from above",
-                Trial(self._kernel.given, Upstream(is_positive=True), is_made_up=True),
+                KernelTrial(self._kernel.given, Upstream(is_positive=True), is_made_up=True),
             )
         if shapes and layouts and self._kernel.framework.has_strides:
             for label, _, _ in inputs.other_layouts(max(shapes, key=len)):
-                yield f"the gradient from above {label}", Trial(self._kernel.given, Upstream(layout=label))
+                yield f"the gradient from above {label}", KernelTrial(self._kernel.given, Upstream(layout=label))
 
-    def _other_layouts(self, is_wanted: bool) -> Iterator[tuple[str, Trial]]:
+    def _other_layouts(self, is_wanted: bool) -> Iterator[tuple[str, KernelTrial]]:
         for at, each in self._kernel.given.items():
             if is_wanted and each.strides is not None and each.values.size > 1:
                 for label, strides, offset in inputs.other_layouts(each.values.shape):
@@ -177,7 +177,7 @@ class Trials:
             raise UsageError(f"sizes: no axis has the length {min(unknown)}. The lengths are {sorted(lengths)}")
         return sizes
 
-    def _other_sizes(self, lengths: Mapping[int, Sequence[int]]) -> Iterator[tuple[str, Trial | Judgement]]:
+    def _other_sizes(self, lengths: Mapping[int, Sequence[int]]) -> Iterator[tuple[str, KernelTrial | Judgement]]:
         has_indices = any(each.values.dtype.kind in "iu" for each in self._kernel.given.values())
         for length, others in lengths.items():
             if has_indices or any(type(each) is int and each == length for each in self._kernel.args):
@@ -187,7 +187,7 @@ class Trials:
             for other in others:
                 yield f"length {other} in place of {length}", self.resized(length, other)
 
-    def resized(self, length: int, other: int, seed: int = 0) -> Trial:
+    def resized(self, length: int, other: int, seed: int = 0) -> KernelTrial:
         given, ranges = self._kernel.given, self._kernel.contract.ranges
         arguments = {at: _resized(each, length, other, seed, ranges.get(at)) for at, each in given.items()}
         return replace(self._with(arguments), lengths=(length, other))

@@ -13,7 +13,7 @@ import numpy as np
 
 from ulprit.commands.verify.assertion import WEAK, judged, named
 from ulprit.commands.verify.failures import KernelError, Unfinished
-from ulprit.commands.verify.kernel import Arguments, Kernel, Trial, calling_the_kernel, gradient_of
+from ulprit.commands.verify.kernel import Arguments, Kernel, KernelTrial, calling_the_kernel, gradient_of
 from ulprit.commands.verify.threshold import with_its_threshold
 from ulprit.commands.verify.trials import Trials
 from ulprit.containment.failures import failure_of
@@ -79,7 +79,7 @@ class Verification:
         for group in trials.in_groups(outputs, lengths, layouts):
             try:
                 for label, trial in group:
-                    if isinstance(trial, Trial):
+                    if isinstance(trial, KernelTrial):
                         self._record(label, trial.arguments, other := self._other_trial(trial))
                         by_length |= {trial.lengths: other.judgement} if trial.lengths else {}
                     else:
@@ -161,7 +161,7 @@ class Verification:
             return [], Outcome(failure_of(error))
         return outputs, self._judged(self._kernel.as_given, outputs, contracts, before)
 
-    def _other_trial(self, trial: Trial, known: KnownResults | None = None) -> Outcome:
+    def _other_trial(self, trial: KernelTrial, known: KnownResults | None = None) -> Outcome:
         try:
             launched = self._kernel.launched(trial)
         except KernelError as error:
@@ -177,7 +177,7 @@ class Verification:
             refusal = self._kernel.refusal_of_the_reference(trial.arguments) or failure_of(error)
             return Outcome(Judgement.combine([launched[1], refusal]))
 
-    def _judged(self, trial: Trial, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
+    def _judged(self, trial: KernelTrial, outputs: list[Output], contracts: Judgement, before: list[Any]) -> Outcome:
         if trial.upstream is not None and trial.upstream.is_positive:
             outputs = _without_summed_gradients(outputs)
         outputs = [

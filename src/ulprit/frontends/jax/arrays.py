@@ -16,7 +16,7 @@ from ulprit.frontends.jax.values import is_key
 from ulprit.frontends.jax.watcher import frontend
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.evaluation import Jitter
-from ulprit.judging.kernel import Stated
+from ulprit.judging.kernel import Definition
 from ulprit.numerics.formats import Array
 
 
@@ -60,10 +60,12 @@ class Jax(Framework):
 
         return differentiated
 
-    def state(self, function: Flat, args: Sequence[Any]) -> Stated:
+    def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         partly, arrays = _of_some(function, args, self.owns)
         jaxpr = jax.make_jaxpr(partly)(*arrays)
-        return Stated(Jitter(graph_of(jaxpr), list(map(np.array, arrays))), [each.dtype for each in jaxpr.out_avals])
+        return Definition(
+            Jitter(graph_of(jaxpr), list(map(np.array, arrays))), [each.dtype for each in jaxpr.out_avals]
+        )
 
 
 FRAMEWORK = Jax()

@@ -19,7 +19,7 @@ from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
 from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
 from ulprit.judging.graph import Graph
 from ulprit.numerics.formats import Array
-from ulprit.report.source_lines import owner_of
+from ulprit.report.source_lines import Owner, owner_of
 from ulprit.verdicts import Kind
 
 LARGEST_CALL = 2**27  # chosen: elements of all intermediate results together: 1 GiB in float64
@@ -74,7 +74,8 @@ class _Flattened:
         targets = list(map(self._new, results if primitive.multiple_results else [results]))
         with suppress(spelling.UnwritableError):
             codes = [each if isinstance(each, str) else spelling.literal(each.val, each.aval) for each in given]
-            line = min(hooks.lines_of(equation), key=lambda each: owner_of(each[0]).value, default=None)
+            lines = (each for each in hooks.lines_of(equation) if owner_of(each[0]) is not Owner.PLUMBING)
+            line = min(lines, key=lambda each: owner_of(each[0]).value, default=None)
             self.spelled.append(
                 _Spelled(Statement(primitive.name, line), self._speller.lines(equation, codes, targets), targets)
             )

@@ -18,7 +18,7 @@ from ulprit.diagnosis.repro import Baseline, indented
 from ulprit.frontends.jax.linalg import judged_graph
 from ulprit.frontends.jax.values import device_named, judged_among
 from ulprit.judging.graph import Graph
-from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.numerics.formats import Array, DType
 
 IMPORTS: tuple[str, ...] = "import jax", "import jax.numpy as jnp", "from jax import lax"
@@ -32,7 +32,7 @@ class JaxComputation(Computation):
     variables = (("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),)  # the program holds most of a GPU's memory
 
     def __init__(self, name: str) -> None:
-        self.name, self.code = name, Code(may_cut=jax.default_backend() != "cpu", may_add_narrowly=True)
+        self.name, self.code = name, CodeUnderTest(may_cut=jax.default_backend() != "cpu", may_add_narrowly=True)
 
 
 @dataclass(frozen=True)

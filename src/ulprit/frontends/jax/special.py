@@ -17,7 +17,7 @@ from ulprit.frontends.jax.listing import IMPORTS, JaxComputation, on_its_device
 from ulprit.frontends.jax.values import device_named
 from ulprit.frontends.numpy.functions import elementwise
 from ulprit.judging.graph import Graph
-from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.numerics.formats import Array
 
 
@@ -45,7 +45,7 @@ class SpecialFunction(JaxComputation):
 
     def __init__(self, function: str) -> None:
         super().__init__(f"jax.scipy.special.{function}")
-        self._function, self.code = function, Code()
+        self._function, self.code = function, CodeUnderTest()
 
     def inputs_of(self, args: Sequence[Any]) -> list[Array]:
         """The result comes first. The arguments are promoted to its dtype before anything is computed."""

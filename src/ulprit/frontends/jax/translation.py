@@ -14,10 +14,13 @@ from ulprit.judging.graph import Graph, Op, Value
 from ulprit.numerics.formats import format_of, is_float, widen
 
 
-def graph_of(closed: Any, on_trust: set[str] | None = None) -> Graph:
-    graph = Graph(on_trust=set() if on_trust is None else on_trust, may_flush=True, may_select=True)
+def graph_of(closed: Any, outer: Graph | None = None) -> Graph:
+    """`outer` is the graph of whose loop or branch this is a body."""
+    graph = Graph(on_trust=set() if outer is None else outer.on_trust, may_flush=True, may_select=True)
     graph.inputs = [graph.new(*type_of(each.aval)) for each in getattr(closed, "jaxpr", closed).invars]
     graph.outputs = _inlined(closed, graph.inputs, graph)
+    if outer is not None:
+        outer.may_pivot |= graph.may_pivot
     return graph
 
 
@@ -39,13 +42,14 @@ def _inlined(closed: Any, args: list[Any], graph: Graph) -> list[Any]:
         if (inner := inner_jaxpr(equation)) is not None:
             results = _inlined(inner, given, graph)
         else:
-            results = _translated(Equation(equation, graph, given, partial(graph_of, on_trust=graph.on_trust)))
+            results = _translated(Equation(equation, graph, given, partial(graph_of, outer=graph)))
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
 def _translated(e: Equation) -> list[Value]:
     name, avals = e.source.primitive.name, [each.aval for each in (*e.source.invars, *e.source.outvars)]
+    e.graph.may_pivot |= name == "lu"
     has_floats = any(format_of(type_of(each)[1]) for each in avals)
     if name in control.FLOWS or (name in control.FOLDS and not has_floats and control.can_fold(e.params)):
         return {**control.FLOWS, **control.FOLDS}[name](e)

@@ -20,7 +20,7 @@ from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, to_tensor
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.evaluation import Jitter
-from ulprit.judging.kernel import Stated
+from ulprit.judging.kernel import Definition
 from ulprit.numerics.formats import Array
 
 
@@ -137,7 +137,7 @@ class PyTorch(Framework):
                 waiting += [each for each, _ in node.next_functions]
         return len({id(each.variable) for each in nodes if hasattr(each, "variable")} - set(map(id, known)))
 
-    def state(self, function: Flat, args: Sequence[Any]) -> Stated:
+    def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         tape = Tape()
         with torch.random.fork_rng(devices=[]), torch.no_grad(), tape.recording(), _StayingInPyTorch(tape):
             results = function(*args)
@@ -147,7 +147,7 @@ class PyTorch(Framework):
             raise NoJudgement("the reference draws random numbers: pass them in as an argument")
         with self.unwatched():
             graph = graph_of(tape, results)
-        return Stated(Jitter(graph), [numpy_dtype(each.dtype) for each in results])
+        return Definition(Jitter(graph), [numpy_dtype(each.dtype) for each in results])
 
 
 def _is_real(value: object) -> bool:

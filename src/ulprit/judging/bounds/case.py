@@ -45,7 +45,7 @@ ONLY_FITTED = (Cause.APPROXIMATION, Cause.FORMULA, Cause.ACCUMULATOR)  # a file 
 OF_SUMS = (Cause.ACCUMULATOR, Cause.LONG_SUM, Cause.OVERFLOW)  # shortcuts whose bounds have room for lost updates
 
 
-class Case:
+class OpJudge:
     """`call` is what is being looked at closely: the whole call, or one `part` of a large one."""
 
     def __init__(self, whole: Call, rule: Rule, limits: Limits, remembered: dict[Hashable, WitnessResult]) -> None:

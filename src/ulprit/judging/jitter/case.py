@@ -16,7 +16,7 @@ from ulprit.judging.jitter.constants import may_come_from_many_constants, rounde
 from ulprit.judging.jitter.curves import other_activation
 from ulprit.judging.jitter.directions import Derivatives
 from ulprit.judging.jitter.evidence import Candidate, candidates, is_reproduced
-from ulprit.judging.jitter.fit import Code, Fit, is_wide
+from ulprit.judging.jitter.fit import CodeUnderTest, Fit, is_wide
 from ulprit.judging.jitter.other_formulas import (
     is_normwise_rounding,
     keeps_half_its_digits,
@@ -71,7 +71,7 @@ def narrowest(arrays: Sequence[Array | None]) -> Format | None:
     return BFLOAT16 if found is not None and found.bits < BFLOAT16.bits else found
 
 
-def judge_function(outputs: Sequence[Output], evaluate: Evaluation, code: Code) -> Outcome:
+def judge_function(outputs: Sequence[Output], evaluate: Evaluation, code: CodeUnderTest) -> Outcome:
     try:
         with np.errstate(all="ignore"):
             return _Case(outputs, evaluate, code).decide()
@@ -82,7 +82,7 @@ def judge_function(outputs: Sequence[Output], evaluate: Evaluation, code: Code) 
 
 
 class _Case:
-    def __init__(self, outputs: Sequence[Output], evaluate: Evaluation, code: Code) -> None:
+    def __init__(self, outputs: Sequence[Output], evaluate: Evaluation, code: CodeUnderTest) -> None:
         self.outputs, self.evaluate, self.code = outputs, evaluate, code
         self.lawful, self.derivatives = Model(code.floor), Derivatives()
 

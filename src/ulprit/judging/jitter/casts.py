@@ -11,7 +11,7 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.case import Outcome, narrowest
-from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.wide_results import in_doubt
 from ulprit.judging.ladder import narrow_steps
 from ulprit.judging.problems import because
@@ -23,10 +23,12 @@ from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REPRODUCED = 0.9  # chosen: of the inexact elements: the rounding of wider steps takes a few across a tie
 
-Judge = Callable[[Sequence[Output], Code, "DType | None"], Outcome]  # with the inputs rounded to that dtype
+Judge = Callable[[Sequence[Output], CodeUnderTest, "DType | None"], Outcome]  # with the inputs rounded to that dtype
 
 
-def as_a_cast(outcome: Outcome, outputs: Sequence[Output], evaluate: Evaluation, code: Code, judge: Judge) -> Outcome:
+def as_a_cast(
+    outcome: Outcome, outputs: Sequence[Output], evaluate: Evaluation, code: CodeUnderTest, judge: Judge
+) -> Outcome:
     """For an outcome that is no pass. Results that have only a narrow format's bits get that format's verdict.
 
     The cast of the inputs is made here too, since no band of first order holds where a steep function follows it.
@@ -66,7 +68,7 @@ def _beside(outputs: Sequence[Output], evaluate: Evaluation) -> tuple[Array, Arr
     return None
 
 
-def _has_only_its_bits(narrow: Format, got: Array, true: Array, code: Code) -> bool:
+def _has_only_its_bits(narrow: Format, got: Array, true: Array, code: CodeUnderTest) -> bool:
     """Counts, a few simple fractions and a quantiser's levels fit the format without any cast."""
     differs = np.isfinite(got) & (got != true)
     if not narrow.holds(got).all() or 2 * np.count_nonzero(narrow.holds(true[differs])) >= np.count_nonzero(differs):

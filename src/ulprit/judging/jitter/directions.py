@@ -12,7 +12,7 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
-from ulprit.judging.jitter.runs import Probe, Site, SiteKind
+from ulprit.judging.jitter.runs import Parameter, ParameterKind, Probe
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import Array, format_of, widen
 from ulprit.numerics.noise import finite
@@ -64,53 +64,56 @@ def errors_of(band: Band, measures: Sequence[Measure]) -> list[Errors]:
 
 
 @dataclass(frozen=True)
-class Direction:
+class Sensitivity:
     """A change of one output, and what would bring it about."""
 
     position: int
     change: Array
-    site: Site
+    parameter: Parameter
 
 
 class Derivatives:
-    """The reference's derivatives in its sites, which take a run each. Only those most like the error are kept."""
+    """The reference's derivatives in its parameters, which take a run each. Only those most like the error are kept."""
 
     def __init__(self) -> None:
-        self._kept: list[Direction] | None = None
+        self._kept: list[Sensitivity] | None = None
 
     @property
     def are_known(self) -> bool:
         return self._kept is not None
 
-    def of(self, band: Band, outputs: Sequence[Errors]) -> list[Direction]:
+    def of(self, band: Band, outputs: Sequence[Errors]) -> list[Sensitivity]:
         if self._kept is None:
-            best: dict[int, list[tuple[float, Direction]]] = {each.position: [] for each in outputs}
-            for site, results in _probed(band):
+            best: dict[int, list[tuple[float, Sensitivity]]] = {each.position: [] for each in outputs}
+            for parameter, results in _probed(band):
                 for errors in outputs:
                     change = finite(results[errors.position] - errors.true)
                     if np.any(np.abs(change) > 2.0**-44 * np.abs(errors.true)):
                         likeness = abs(errors.likeness(errors.in_deviations(change)))
-                        own = [*best[errors.position], (round(likeness, 6), Direction(errors.position, change, site))]
+                        own = [
+                            *best[errors.position],
+                            (round(likeness, 6), Sensitivity(errors.position, change, parameter)),
+                        ]
                         best[errors.position] = sorted(own, key=lambda pair: -pair[0])[:KEPT]
             self._kept = [direction for own in best.values() for _, direction in own]
         return self._kept
 
 
-def _probed(band: Band) -> Iterator[tuple[Site, list[Array]]]:
-    """Where there are too many sites, constants come first, and the rest are spread evenly."""
+def _probed(band: Band) -> Iterator[tuple[Parameter, list[Array]]]:
+    """Where there are too many parameters, constants come first, and the rest are spread evenly."""
     census = Probe(band.model)
     band.run(census)
     room = min(MOST_PROBES, max(FEWEST_PROBES, PROBED_ELEMENTS // max(band.elements + 2**12 * band.steps, 1)))
-    for kind in SiteKind:
-        sites = [at for at, each in enumerate(census.kinds) if each == kind]
-        chosen = sites[:: math.ceil(len(sites) / room)] if sites and room else []
+    for kind in ParameterKind:
+        parameters = [at for at, each in enumerate(census.kinds) if each == kind]
+        chosen = parameters[:: math.ceil(len(parameters) / room)] if parameters and room else []
         room -= len(chosen)
         for probe in (Probe(band.model, at) for at in chosen):
             with suppress(NoJudgement):  # the change can take a step out of its domain
                 results = band.run(probe)
-                if probe.site is not None:
-                    yield probe.site, results
+                if probe.parameter is not None:
+                    yield probe.parameter, results
 
 
-def itself(errors: Errors) -> Direction:
-    return Direction(errors.position, np.where(errors.usable, errors.true, 0), Site("it were {}", 1.0))
+def itself(errors: Errors) -> Sensitivity:
+    return Sensitivity(errors.position, np.where(errors.usable, errors.true, 0), Parameter("it were {}", 1.0))

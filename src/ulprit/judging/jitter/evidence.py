@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from ulprit.judging.jitter.band import Band
-from ulprit.judging.jitter.fit import Code, Fit, is_wide
-from ulprit.judging.jitter.runs import Cut, Narrowed, Probe, Rounding, SiteKind
+from ulprit.judging.jitter.fit import CodeUnderTest, Fit, is_wide
+from ulprit.judging.jitter.runs import Cut, Narrowed, ParameterKind, Probe, Rounding
 from ulprit.judging.ladder import Rung, Shortcut, ladder
 from ulprit.judging.problems import NARROW
 from ulprit.numerics.arithmetic import Sums
@@ -54,7 +54,7 @@ class Candidate:
     shown_by: Callable[[Fit], bool | None]
 
 
-def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measure) -> Iterator[Candidate]:
+def candidates(lawful: Model, code: CodeUnderTest, storage: Format | None, suspect: Measure) -> Iterator[Candidate]:
     for shortcut in ladder(storage, lawful.notes):
         if (candidate := _modelled(shortcut, lawful, code, storage)) is None:
             continue
@@ -64,7 +64,7 @@ def candidates(lawful: Model, code: Code, storage: Format | None, suspect: Measu
             yield replace(candidate, shown_by=lambda _: False)
 
 
-def _modelled(shortcut: Shortcut, lawful: Model, code: Code, storage: Format | None) -> Candidate | None:
+def _modelled(shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: Format | None) -> Candidate | None:
     """Every run lets its steps overflow already."""
     narrow, notes = shortcut.format, lawful.notes
     match shortcut.rung:
@@ -234,7 +234,7 @@ def _shows_narrow_sums(narrow: Format, fit: Fit) -> bool | None:
 def _has_hidden_steps(band: Band) -> bool:
     census = Probe(band.model)
     band.run(census)
-    return SiteKind.INPUT in census.kinds
+    return ParameterKind.INPUT in census.kinds
 
 
 def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:

@@ -27,7 +27,7 @@ Nudge = Callable[[str, float], "tuple[Array, Array] | None"]
 
 
 @dataclass(frozen=True)
-class Code:
+class CodeUnderTest:
     """What is known of the code under test."""
 
     floor: Format | None = None  # as in `Model`: None for a compiler's code
@@ -66,7 +66,7 @@ class Fit:
     band: Band
     measure: Measure
     derivatives: Derivatives
-    code: Code
+    code: CodeUnderTest
     is_a_trend: bool  # every element by itself is within the lawful band too
     misfit: Measure  # the same output in the lawful band
 
@@ -86,12 +86,14 @@ class Fit:
             return None
         directions = [itself(errors), *self.derivatives.of(self.band, [errors])]
         own = [
-            (each.site, errors.in_deviations(each.change)) for each in directions if each.position == errors.position
+            (each.parameter, errors.in_deviations(each.change))
+            for each in directions
+            if each.position == errors.position
         ]
-        site, pattern = max(own, key=lambda pair: round(abs(errors.likeness(pair[1])), 3))
+        parameter, pattern = max(own, key=lambda pair: round(abs(errors.likeness(pair[1])), 3))
         if abs(likeness := errors.likeness(pattern)) <= cosine or _spread(pattern) < ENOUGH_ELEMENTS:
             return None
-        change = site.changed_by(float(likeness * np.linalg.norm(errors.scores) / np.linalg.norm(pattern)))
+        change = parameter.changed_by(float(likeness * np.linalg.norm(errors.scores) / np.linalg.norm(pattern)))
         return f"a guess: {math.floor(100 * likeness**2)}% of the squared error is as if {change}"
 
     def is_like(self, run: Callable[[float], Noise], share: float = 1.0) -> bool:

@@ -1,4 +1,4 @@
-"""What a compiler or a library may do beyond rounding: flush, turn masks into selections, approximate."""
+"""What a compiler or a library may do beyond rounding: flush, turn masks into selections, pivot, approximate."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import numpy as np
 
 from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.evaluation import Jitter, Liberties
-from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
 from ulprit.numerics.ball import distance
-from ulprit.numerics.formats import Array, format_of, widen
-from ulprit.numerics.noise import Model, Noise
+from ulprit.numerics.formats import FLOAT32, Array, format_of, widen
+from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 
-def with_flushing(outputs: Sequence[Output], plain: Jitter, code: Code, found: Outcome) -> Outcome:
+def with_flushing(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA's CPU and TPU take subnormal numbers for zero, which may flip a comparison or make a result infinite.
 
     If flushing in every step gives the result, that is the cause. Fusion and constant folding may spare some steps, so
@@ -55,7 +55,7 @@ def with_flushing(outputs: Sequence[Output], plain: Jitter, code: Code, found: O
     return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
 
 
-def with_selections(outputs: Sequence[Output], plain: Jitter, code: Code, found: Outcome) -> Outcome:
+def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
     problem = found.judgement.problems[0]
     with np.errstate(all="ignore"):
@@ -79,6 +79,17 @@ def with_selections(outputs: Sequence[Output], plain: Jitter, code: Code, found:
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
 
+def with_other_pivots(plain: Jitter, found: Outcome) -> Outcome:
+    """Ties have more winners than a band has runs. A true run with a gain only takes the ops' other ways."""
+    first, last = Noise(Model(), 0), Noise(Model(), 0)
+    first.gain, last.gain = -2, 2
+    pairs = ((a, b) for a, b in zip(plain(first), plain(last), strict=True) if a is not None and b is not None)
+    if all(np.allclose(a, b, atol=FLOAT32.u * abs(finite(a)).max(initial=0), equal_nan=True) for a, b in pairs):
+        return found
+    reason = "it depends on which of equal pivots an LU factorisation takes, and any of them is right"
+    return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+
+
 def _kept(true: Array, got: Array) -> Array:
     """Where the result is as little finite as it is without jit."""
     return np.asarray(~np.isfinite(widen(true)) & ~np.isfinite(widen(got)))
@@ -92,7 +103,7 @@ def _put(mask: Array | bool, got: Array, own: Array) -> Array:
     return np.where(mask, widen(got) if format_of(got.dtype) else got, own)
 
 
-def as_an_approximation(outputs: Sequence[Output], plain: Jitter, code: Code) -> Outcome:
+def as_an_approximation(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest) -> Outcome:
     """Libraries differ at poles and outside the domain. An error in the lower half of the digits is `imprecise`."""
     got = np.asarray(outputs[0].value)
     own, is_defined = format_of(got.dtype), np.isfinite(np.asarray(plain(Noise(Model(), 0))[0]))

@@ -62,7 +62,7 @@ class Quiet(Noise):
 
 
 @dataclass(frozen=True)
-class Site:
+class Parameter:
     """One number that a mistake may change. `unit` is how much a probe changes it: a share, or an amount."""
 
     words: str  # with a place for the change
@@ -75,7 +75,7 @@ class Site:
         return self.words.format(f"{size} {'larger' if change > 0 else 'smaller'}")
 
 
-class SiteKind(Enum):
+class ParameterKind(Enum):
     """In the order of their worth."""
 
     CONSTANT = auto()
@@ -85,18 +85,18 @@ class SiteKind(Enum):
 
 
 class Probe(Quiet):
-    """Changes one site a little, which gives the result's derivative in it. With no target it only counts them.
+    """Changes one parameter a little, which gives the result's derivative in it. With no target it only counts them.
 
-    The sites are each scalar constant, each step's result scaled and shifted, and the scale of what enters a step
+    The parameters are each scalar constant, each step's result scaled and shifted, and the scale of what enters a step
     that has steps of its own.
     """
 
     def __init__(self, model: Model, target: int = -1) -> None:
         super().__init__(model)
-        self._target, self.kinds = target, list[SiteKind]()
-        self.site: Site | None = None
+        self._target, self.kinds = target, list[ParameterKind]()
+        self.parameter: Parameter | None = None
 
-    def _is_next(self, kind: SiteKind) -> bool:
+    def _is_next(self, kind: ParameterKind) -> bool:
         self.kinds.append(kind)
         return len(self.kinds) == self._target + 1
 
@@ -105,25 +105,27 @@ class Probe(Quiet):
 
     def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
         self.steps += 1
-        if self._is_next(SiteKind.SCALE):
-            self.site = Site(f"the result of {self._step()} were {{}}", NUDGE)
+        if self._is_next(ParameterKind.SCALE):
+            self.parameter = Parameter(f"the result of {self._step()} were {{}}", NUDGE)
             value = np.asarray(value * (1 + NUDGE))
-        if self._is_next(SiteKind.SHIFT) and np.size(value):
+        if self._is_next(ParameterKind.SHIFT) and np.size(value):
             amount = NUDGE * float(np.mean(np.abs(finite(value))))
-            self.site = Site(f"the result of {self._step()} were {{}}", amount, is_amount=True)
+            self.parameter = Parameter(f"the result of {self._step()} were {{}}", amount, is_amount=True)
             value = np.asarray(value + amount)
         return value
 
     def entering(self, value: Array) -> Array:
-        if value.dtype.kind not in "fc" or not self._is_next(SiteKind.INPUT):
+        if value.dtype.kind not in "fc" or not self._is_next(ParameterKind.INPUT):
             return value
-        self.site = Site(f"the input of {self._step(1)} were {{}}", NUDGE)
+        self.parameter = Parameter(f"the input of {self._step(1)} were {{}}", NUDGE)
         return np.asarray(value * (1 + NUDGE))
 
     def constant(self, value: float) -> float:
-        if value == 0 or not math.isfinite(value) or not self._is_next(SiteKind.CONSTANT):
+        if value == 0 or not math.isfinite(value) or not self._is_next(ParameterKind.CONSTANT):
             return value
-        self.site = Site(f"the constant {value:g} of {self._step(1)} were {{}}", -NUDGE * value, is_amount=True)
+        self.parameter = Parameter(
+            f"the constant {value:g} of {self._step(1)} were {{}}", -NUDGE * value, is_amount=True
+        )
         return value * (1 - NUDGE)  # a probability of 1 stays valid
 
 

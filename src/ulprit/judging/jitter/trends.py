@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
-from ulprit.judging.jitter.directions import MOST_PROBES, Derivatives, Direction, Errors, dot, errors_of, itself
+from ulprit.judging.jitter.directions import MOST_PROBES, Derivatives, Errors, Sensitivity, dot, errors_of, itself
 from ulprit.judging.jitter.fit import ONE_DIRECTION
 from ulprit.judging.jitter.runs import REALLY_ROUNDED, Biased, Ranked, Scattered
 from ulprit.numerics.ball import distance
@@ -52,8 +52,8 @@ class Trend:
 class _Test:
     """The projection |Σd·z| / Σ|d| of some elements' errors z on a direction d, both in deviations."""
 
-    def __init__(self, errors: Errors, direction: Direction, index: Index) -> None:
-        self.errors, self.index, self._site = errors, index, direction.site
+    def __init__(self, errors: Errors, direction: Sensitivity, index: Index) -> None:
+        self.errors, self.index, self._parameter = errors, index, direction.parameter
         pattern = finite(direction.change[index] / errors.deviation[index])
         self._weight = float(np.sum(np.abs(pattern)))
         self._pattern = pattern / (self._weight if self._weight > NO_EFFECT else np.inf)
@@ -81,7 +81,7 @@ class _Test:
     @property
     def change(self) -> str:
         scores = self.errors.scores[self.index]
-        return self._site.changed_by(dot(self._pattern, scores) / dot(self._pattern, self._pattern) / self._weight)
+        return self._parameter.changed_by(dot(self._pattern, scores) / dot(self._pattern, self._pattern) / self._weight)
 
     def trend(self, directions: int) -> Trend:
         errors, measure, limit = self.errors, self.errors.measure, self.limit(directions)

@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ulprit.judging.jitter.case import Outcome, narrowest
-from ulprit.judging.jitter.fit import Code
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import FLOAT32, Array, is_float
 from ulprit.rules.call import Output
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-Judge = Callable[[Sequence[Output], Code], Outcome]
+Judge = Callable[[Sequence[Output], CodeUnderTest], Outcome]
 DOUBT = (
     "it errs by more than its dtype's rounding. 16-bit steps could be the cause, and so could a mistake. "
     "Check it with all inputs and results in float32, or write its casts into the reference"
 )
 
 
-def in_their_own_format(outputs: Sequence[Output], code: Code, judge: Judge, fewest: float) -> Outcome:
+def in_their_own_format(outputs: Sequence[Output], code: CodeUnderTest, judge: Judge, fewest: float) -> Outcome:
     """Wide results with at least `fewest` elements are also judged as if all inputs were wide.
 
     That can withhold a pass, and never accuses: a scalar that is rounded to 16 bits errs just as a mistake does.

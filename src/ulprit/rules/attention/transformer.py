@@ -16,7 +16,7 @@ from ulprit.numerics.functions import rsqrt
 from ulprit.rules.attention.weights import EXP_ULPS
 from ulprit.rules.call import map_arrays
 from ulprit.rules.products.activated import may_approximate_gelu
-from ulprit.rules.recurrent.steps import Run, estimate
+from ulprit.rules.recurrent.steps import JitteredRun, estimate
 from ulprit.rules.rule import rule
 
 PADDING_MASK = 1  # the mask type whose rows belong to the sequences of the batch
@@ -31,12 +31,14 @@ def split_heads(qkv: Ball, bias: Ball, heads: int) -> list[Ball]:
     return [q * rsqrt(size), k, v]
 
 
-def _linear(run: Run, x: Array, weight: Array, bias: Array) -> Array:
+def _linear(run: JitteredRun, x: Array, weight: Array, bias: Array) -> Array:
     product = run.product(x.reshape(-1, x.shape[-1]), weight.T).reshape(*x.shape[:-1], len(weight))
     return run.stored(run.stored(product) + bias)
 
 
-def _attend(run: Run, inputs: Sequence[Array], heads: int, weights: Sequence[Array], bias: Array) -> list[Array]:
+def _attend(
+    run: JitteredRun, inputs: Sequence[Array], heads: int, weights: Sequence[Array], bias: Array
+) -> list[Array]:
     """The projected output, and each head's weights."""
     in_weight, in_bias, out_weight, out_bias = weights
     q, k, v = (
@@ -52,7 +54,7 @@ def _attend(run: Run, inputs: Sequence[Array], heads: int, weights: Sequence[Arr
     return [_linear(run, mixed, out_weight, out_bias), p]
 
 
-def _normalised(run: Run, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+def _normalised(run: JitteredRun, x: Array, weight: Array, bias: Array, eps: float) -> Array:
     mean = run.rounded(run.total(x) / x.shape[-1])
     centred = x - mean
     scale = run.rounded((run.total(np.square(centred)) / x.shape[-1] + eps) ** -0.5)
@@ -61,7 +63,7 @@ def _normalised(run: Run, x: Array, weight: Array, bias: Array, eps: float) -> A
     return run.stored(run.rounded(scaled * weight) + bias)
 
 
-def _gelu(run: Run, x: Array, is_approximate: bool) -> Array:
+def _gelu(run: JitteredRun, x: Array, is_approximate: bool) -> Array:
     gate = special.ndtr(x)
     # The tanh form in PyTorch's documentation of GELU.
     approximate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2 if is_approximate else gate
@@ -69,7 +71,11 @@ def _gelu(run: Run, x: Array, is_approximate: bool) -> Array:
 
 
 def _in_blocks(
-    define: Callable[[Run, slice, Array], list[Array]], x: Array, heads: int, mask: Array | None, mask_type: int | None
+    define: Callable[[JitteredRun, slice, Array], list[Array]],
+    x: Array,
+    heads: int,
+    mask: Array | None,
+    mask_type: int | None,
 ) -> list[Ball]:
     """A few sequences at a time. A boolean mask hides keys where it is True, and any other is added to the scores.
 
@@ -97,7 +103,7 @@ def multi_head_attention(*args: Any) -> list[Ball]:
     q, k, v, _, heads, *weights = map_arrays(widen, args[:9])
     mask, gives_weights, averages, mask_type = args[9:]
 
-    def define(run: Run, part: slice, bias: Array) -> list[Array]:
+    def define(run: JitteredRun, part: slice, bias: Array) -> list[Array]:
         output, p = _attend(run, [q[part], k[part], v[part]], heads, weights, bias)
         return [output, run.stored(run.stored(p.sum(1)) / heads) if averages else p] if gives_weights else [output]
 
@@ -110,7 +116,7 @@ def encoder_layer(*args: Any) -> list[Ball]:
     first_norm, second_norm, expansion, contraction = (map_arrays(widen, args[at : at + 2]) for at in range(10, 18, 2))
     is_approximate = uses_gelu and may_approximate_gelu()
 
-    def define(run: Run, part: slice, bias: Array) -> list[Array]:
+    def define(run: JitteredRun, part: slice, bias: Array) -> list[Array]:
         def attended(x: Array) -> Array:
             return _attend(run, [x, x, x], heads, weights, bias)[0]
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from ulprit.numerics.formats import Array
-from ulprit.rules.recurrent.steps import Run
+from ulprit.rules.recurrent.steps import JitteredRun
 
 
 class Cell(IntEnum):
@@ -36,7 +36,7 @@ class _Step:
 class Pass:
     """One direction of one layer in one run. `weights` are input, hidden, maybe two biases, and maybe a projection."""
 
-    run: Run
+    run: JitteredRun
     cell: Cell
     weights: Sequence[Array]
     x: Array
@@ -164,7 +164,7 @@ class Network:
     directions: tuple[bool, ...]  # whether each runs in reverse
     observed: Array | None  # the op's own output
 
-    def forward(self, run: Run, passes: list[Pass] | None = None) -> list[Array]:
+    def forward(self, run: JitteredRun, passes: list[Pass] | None = None) -> list[Array]:
         x, count, states = self.x, len(self.directions), []
         for first in range(0, len(self.weights), count):
             is_last, outputs = first + count == len(self.weights), []
@@ -180,7 +180,7 @@ class Network:
             x = np.concatenate(outputs, -1)
         return [x, *(np.stack(state) for state in zip(*states, strict=True))]
 
-    def backward(self, run: Run, g: Array, dh: Array, dc: Array) -> list[Array]:
+    def backward(self, run: JitteredRun, g: Array, dh: Array, dc: Array) -> list[Array]:
         """Gradients of the input, both first states and every weight."""
         passes: list[Pass] = []
         self.forward(run, passes)

@@ -30,7 +30,7 @@ MOST_LOST = 0.1  # chosen: the share of an output that may be swamped by its all
 
 
 @dataclass(frozen=True)
-class Run:
+class JitteredRun:
     """One evaluation."""
 
     assumed: Arithmetic
@@ -88,17 +88,17 @@ class Run:
         return max(taken, default=0.0)
 
 
-def estimate(define: Callable[[Run], Sequence[Array]]) -> list[Ball]:
+def estimate(define: Callable[[JitteredRun], Sequence[Array]]) -> list[Ball]:
     assumed = arithmetic()
     spread, is_first_look = (
-        Spread(lambda noise: list(define(Run(assumed, noise))), Model()),
+        Spread(lambda noise: list(define(JitteredRun(assumed, noise))), Model()),
         assumed.sums is Sums.TYPICAL,
     )
     spread.grow(FEWEST_RUNS if is_first_look else CAREFUL_RUNS)
     values = list(map(np.asarray, spread.values))
     radii = [spread.radius(at) for at in range(len(values))]
     if not is_first_look:
-        shrunk = spread.gaps(list(define(Run(assumed, Noise(Model(), 1), is_truncating=True))))
+        shrunk = spread.gaps(list(define(JitteredRun(assumed, Noise(Model(), 1), is_truncating=True))))
         radii = [radius + _floored(gap) for radius, gap in zip(radii, shrunk, strict=True)]
     elif assumed.accumulator.bits >= FLOAT32.bits and any(map(_is_swamped, values, radii)):
         raise NoJudgement("it amplifies rounding errors until they are as large as its results", Kind.INCONCLUSIVE)

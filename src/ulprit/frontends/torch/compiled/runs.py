@@ -20,8 +20,8 @@ from ulprit.frontends.torch.screening.copies import copied, substituted
 from ulprit.frontends.torch.screening.readings import differs, fetch
 from ulprit.judging import contract
 from ulprit.judging.jitter.case import Outcome
-from ulprit.judging.jitter.fit import Code
-from ulprit.judging.judge import Judge, Ran
+from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.judge import GraphRun, Judge
 from ulprit.rules.call import Output, result_names
 from ulprit.session.memory import require_room
 from ulprit.verdicts import Judgement, Kind
@@ -102,11 +102,15 @@ def broken_contracts(given: Sequence[str], args: Sequence[Any], eager: Run, tape
 
 
 def on_the_host(pairs: Pairs, tape: Tape, which: Pass = Pass.FORWARD) -> Outcome:
-    def ran(own: Pairs, code: Code, are_gradients: bool = False) -> Ran:
+    def ran(own: Pairs, code: CodeUnderTest, are_gradients: bool = False) -> GraphRun:
         graph = replace(graph_of(tape, [eager for _, eager in own.values()]), may_decompose=True)
         outputs = [Output(name, read(got, keep=False), is_gradient=are_gradients) for name, (got, _) in own.items()]
-        return Ran(graph, (), outputs, code)
+        return GraphRun(graph, (), outputs, code)
 
     require_room(BYTES_PER_ELEMENT * tape.elements)
-    compiled = ran(pairs, Code(may_cut=not all(own.is_cpu for own, _ in pairs.values())), which is Pass.BACKWARD)
-    return Judge().of_graph(replace(compiled, uncompiled=lambda name: ran({name: (pairs[name][1],) * 2}, Code())))
+    compiled = ran(
+        pairs, CodeUnderTest(may_cut=not all(own.is_cpu for own, _ in pairs.values())), which is Pass.BACKWARD
+    )
+    return Judge().of_graph(
+        replace(compiled, uncompiled=lambda name: ran({name: (pairs[name][1],) * 2}, CodeUnderTest()))
+    )

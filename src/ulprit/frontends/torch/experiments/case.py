@@ -64,7 +64,7 @@ class OpCase(TrialCase):
         elif child is None:
             raise NoJudgement("they would advance the device's random stream")
 
-    def author(self, harness: OpHarness, plugins: list[str], deadline: float) -> OpAuthor:
+    def writer(self, harness: OpHarness, plugins: list[str], deadline: float) -> OpAuthor:
         return OpAuthor(harness, self.op, plugins, deadline)
 
     @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ulprit.diagnosis.experiments import Outcome
+from ulprit.diagnosis.experiments import TrialOutcome
 from ulprit.diagnosis.runner import Sandboxed
 from ulprit.diagnosis.trial import Trial
 from ulprit.frontends.torch.experiments.capture import has_opaque_buffer
@@ -16,10 +16,10 @@ from ulprit.frontends.torch.runtime import hooks
 class OpHarness(Sandboxed):
     runner: OpRunner
 
-    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> Outcome:
+    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> TrialOutcome:
         own = self.runner.subject.trial
         if has_opaque_buffer(own) and _types_and_shapes(trial) != _types_and_shapes(own):
-            return Outcome()
+            return TrialOutcome()
         outcome = super().run(trial, runs, failures, deadline)
         if self.runner.subject.is_derivative and outcome.runs:  # autograd may refuse to work after a fork
             return self.runner.differentiate(trial, runs, failures)

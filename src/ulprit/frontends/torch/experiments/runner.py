@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ulprit.diagnosis.experiments import Misfit, Outcome, Subject
+from ulprit.diagnosis.experiments import Misfit, Subject, TrialOutcome
 from ulprit.diagnosis.runner import KnownResults, Runner
 from ulprit.diagnosis.trial import HOST, DeviceName, Operand, Trial, TypeName
 from ulprit.diagnosis.values import own_contents
@@ -80,12 +80,12 @@ class OpRunner(Runner):
             further += filter(None, [self._types.wrong_type(observation, result)])
         return Judgement.combine([*map(Judgement.of, further), judgement])
 
-    def differentiate(self, trial: Trial, runs: int, failures: int) -> Outcome:
+    def differentiate(self, trial: Trial, runs: int, failures: int) -> TrialOutcome:
         """A formula has no chance in it, so one test stands for all repeats."""
         observation, _ = self._observed(*built(trial, HOST, own_contents(trial, self.subject.values)))
         if Derivatives().problem(observation, direction_of(self.problem), every_input=True) is None:
-            return Outcome(runs, is_complete=True)
-        return Outcome(failures, failures, Misfit.without_measure(), is_complete=True)
+            return TrialOutcome(runs, is_complete=True)
+        return TrialOutcome(failures, failures, Misfit.without_measure(), is_complete=True)
 
     def dispatches(self, trial: Trial, call: str) -> bool:
         """Whether this code amounts to the op, with the trial's plain arguments."""

@@ -9,7 +9,7 @@ import torch
 
 from ulprit.diagnosis.experiments import Misfit
 from ulprit.diagnosis.investigation import Results
-from ulprit.diagnosis.repro import Author, Check, Script
+from ulprit.diagnosis.repro import Check, ReproWriter, Script
 from ulprit.diagnosis.trial import Trial
 from ulprit.frontends.torch.experiments import settings, source
 from ulprit.frontends.torch.experiments.checkpointing import under_checkpointing
@@ -21,7 +21,7 @@ from ulprit.verdicts import Kind
 
 
 @dataclass
-class OpAuthor(Author):
+class OpAuthor(ReproWriter):
     harness: OpHarness
 
     @property

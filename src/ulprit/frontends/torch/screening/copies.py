@@ -15,7 +15,7 @@ from ulprit.numerics import scratch
 
 
 @dataclass
-class Run:
+class Extent:
     """One stretch of the program's memory, and a copy of it. `members` is None where it is one whole tensor."""
 
     live: torch.Tensor
@@ -29,11 +29,11 @@ class Run:
             return {id(self.live): self.copy}
         return {key: self.copy.as_strided(each.shape, each.strides, each.offset) for key, each in self.members.items()}
 
-    def duplicate(self) -> Run:
+    def duplicate(self) -> Extent:
         return replace(self, copy=_clone(self.copy))
 
 
-def copied(tensors: Iterable[torch.Tensor], written: Collection[int]) -> list[Run]:
+def copied(tensors: Iterable[torch.Tensor], written: Collection[int]) -> list[Extent]:
     """`written` has the ids of the tensors that the op may write."""
     groups: dict[tuple[int, torch.dtype], dict[int, torch.Tensor]] = {}
     for tensor in tensors:
@@ -42,19 +42,19 @@ def copied(tensors: Iterable[torch.Tensor], written: Collection[int]) -> list[Ru
     return [run for group in groups.values() for run in _runs(list(group.values()), written)]
 
 
-def _runs(tensors: list[torch.Tensor], written: Collection[int]) -> list[Run]:
+def _runs(tensors: list[torch.Tensor], written: Collection[int]) -> list[Extent]:
     first, is_written = tensors[0], any(id(each) in written for each in tensors)
     length = storage_length(first)
     if len(tensors) == 1 and length == first.numel() and first.is_contiguous():
-        return [Run(first, _clone(first), is_written)]
+        return [Extent(first, _clone(first), is_written)]
     layouts, margin = {id(each): Layout.of(each) for each in tensors}, GUARD_ELEMENTS * is_written
     start = max(0, min(each.offset for each in layouts.values()) - margin) // ALIGNMENT * ALIGNMENT
     end = min(length, max(each.end for each in layouts.values()) + margin)
     if Layout((end - start,), (1,), start).is_thin(sum(each.numel() for each in tensors)):
-        return [Run(each, each.clone(), id(each) in written) for each in tensors]
+        return [Extent(each, each.clone(), id(each) in written) for each in tensors]
     live = first.as_strided((end - start,), (1,), start)
     members = {key: replace(each, offset=each.offset - start) for key, each in layouts.items()}
-    return [Run(live, _clone(live), is_written, members)]
+    return [Extent(live, _clone(live), is_written, members)]
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,7 +64,7 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
-def substituted(value: Any, runs: Iterable[Run]) -> Any:
+def substituted(value: Any, runs: Iterable[Extent]) -> Any:
     """Arguments or results, with the copies in place of the program's tensors."""
     return _swapped(value, {key: view for run in runs for key, view in run.views().items()})
 

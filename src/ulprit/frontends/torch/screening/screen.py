@@ -17,7 +17,7 @@ from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.tensors import map_tensors, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.copies import Run, copied, size_in_bytes, substituted
+from ulprit.frontends.torch.screening.copies import Extent, copied, size_in_bytes, substituted
 from ulprit.frontends.torch.screening.profiles import CHECKSUM, INPUTS, LARGEST_REPEAT, RANGE, REPEAT, Profile
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import Reading, differs, extremes, fetch, fingerprint, gap
@@ -81,7 +81,7 @@ class Screen:
             id(each) for each in lendable if folds is not None and id(each) not in written and _is_large_weight(each)
         }
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written)
-        self._after: list[Run] = []
+        self._after: list[Extent] = []
         self._result: Any = None
         self._fingerprints: list[Any] | None = None
         if self.method is Method.REPEAT:

@@ -19,7 +19,7 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.calls.snapshots import Snapshot
 from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS, Shadow, Shadows, has_memory
-from ulprit.frontends.torch.contracts.unwritten.suspects import Outcome, Outcomes, Suspect
+from ulprit.frontends.torch.contracts.unwritten.suspects import Dependent, Dependents, Suspect
 from ulprit.frontends.torch.runtime.sites import is_building_a_module
 from ulprit.frontends.torch.runtime.tensors import Layout, numpy_dtype, storage_length, tensors_in
 from ulprit.judging.contract import unwritten_read
@@ -47,7 +47,7 @@ class _Inputs:
     unwritten: list[str] = field(default_factory=list)
     markers: list[Array] = field(default_factory=list)  # what those hold
     suspects: list[Suspect] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[Dependent] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class _Dependence:
 
 class UnwrittenMemory:
     def __init__(self) -> None:
-        self._unwritten, self._dependent, self._outcomes = Shadows(), Shadows(self._reinterpreted), Outcomes()
+        self._unwritten, self._dependent, self._outcomes = Shadows(), Shadows(self._reinterpreted), Dependents()
 
     def _reinterpreted(self, shadow: Shadow) -> None:
         self._outcomes[shadow].suspect.leave_open("the result has been resized, or viewed in another dtype")

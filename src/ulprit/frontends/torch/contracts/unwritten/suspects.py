@@ -34,7 +34,7 @@ class Suspect:
 
 
 @dataclass
-class Outcome:
+class Dependent:
     """A storage with elements that depend on unwritten memory.
 
     It is one of the program's results until an op reads it, or a view takes only its other elements.
@@ -49,17 +49,17 @@ class Outcome:
             self.suspect.confirm(only)
 
 
-class Outcomes:
+class Dependents:
     def __init__(self) -> None:
-        self._outcomes: dict[Shadow, Outcome] = {}
+        self._outcomes: dict[Shadow, Dependent] = {}
 
-    def __getitem__(self, shadow: Shadow) -> Outcome:
+    def __getitem__(self, shadow: Shadow) -> Dependent:
         return self._outcomes[shadow]
 
     def add(self, tensor: torch.Tensor, shadow: Shadow, suspect: Suspect) -> None:
         if shadow not in self._outcomes:
             weakref.finalize(tensor.untyped_storage(), self._end, shadow).atexit = False
-        self._outcomes[shadow] = Outcome(suspect, shadow)
+        self._outcomes[shadow] = Dependent(suspect, shadow)
 
     def _end(self, shadow: Shadow) -> None:
         self._outcomes.pop(shadow).conclude()
