@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,11 @@ from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.judge import GraphRun
 from ulprit.numerics.formats import Array
+from ulprit.report.findings import GraphOp
+from ulprit.report.source_lines import where
 from ulprit.rules.call import named_outputs
+
+MOST_LISTED = 50  # chosen: ops: what a reader can use
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Statement:
     line: tuple[str, int] | None
 
 
+def listed(statements: Sequence[Statement], root: Path) -> list[GraphOp]:
+    return [GraphOp(each.op, each.line and where(each.line, root)) for each in statements[:MOST_LISTED]]
+
+
 class Computation(ABC):
     """One op or a whole function, from arrays to arrays.
 
@@ -50,6 +59,7 @@ class Computation(ABC):
     settings: Sequence[Setting] = ()
     signature: Hashable = None  # equal where the same kernel runs, on inputs of the same shapes and dtypes
     survives_a_fork = True
+    may_not_end = False  # on other inputs, like a while loop
     variables: Sequence[tuple[str, str]] = ()  # for the environment of a fresh process
 
     @abstractmethod
@@ -67,6 +77,10 @@ class Computation(ABC):
 
     def applied(self, settings: Iterable[tuple[str, Any]]) -> AbstractContextManager[Any]:
         return nullcontext()
+
+    def outline(self) -> Sequence[Statement]:
+        """The ops of a function, without running any."""
+        return ()
 
     def statements(self, inputs: Sequence[Array]) -> Sequence[Statement]:
         """Those of a function that `part` can keep."""

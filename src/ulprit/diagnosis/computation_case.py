@@ -13,8 +13,8 @@ import numpy as np
 from ulprit.containment import clock
 from ulprit.diagnosis import values
 from ulprit.diagnosis.case import Case, Explanation, TrialCase
-from ulprit.diagnosis.computation import Computation, Source
-from ulprit.diagnosis.experiments import Misfit, Subject
+from ulprit.diagnosis.computation import Computation, Source, listed
+from ulprit.diagnosis.experiments import Misfit, Subject, TrialOutcome
 from ulprit.diagnosis.repro import Check, ReproWriter, value_checks
 from ulprit.diagnosis.runner import KnownResults, Runner, Sandboxed
 from ulprit.diagnosis.shrink import fewest
@@ -25,13 +25,12 @@ from ulprit.judging.judge import Judge, sole_node
 from ulprit.numerics.formats import Array
 from ulprit.processes.sandbox import Fork, Fresh, holds_a_driver
 from ulprit.report.findings import GraphOp
-from ulprit.report.source_lines import where
 from ulprit.rules.call import result_names
 from ulprit.settings import Response
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 FEWEST_SHARE = 0.4  # chosen: of the budget
-MOST_LISTED = 50  # chosen: ops: what a reader can use
+NOT_VARIED = "nothing was varied: it shows only in the program's own process, where its loop might never end"
 
 
 @dataclass
@@ -56,7 +55,8 @@ class ComputationCase(Case):
         found = case.explained(
             replace(response, seconds=max(0.0, response.seconds - round(clock.monotonic() - start))), root, may_crash
         )
-        self.left_sizes_out, diagnosis = case.left_sizes_out, found.diagnosis
+        self.left_sizes_out, diagnosis = case.left_sizes_out and not case.is_unvaried, found.diagnosis
+        notes += [NOT_VARIED] * case.is_unvaried
         if found.triggers:
             taken = ", ".join(map(str, case.runner.subject.trial.operands))
             notes.append(f"the experiments began with {taken}")
@@ -83,12 +83,18 @@ class ComputationCase(Case):
 
         if len(kept) > 1:
             kept, is_fewest = fewest(kept, fails, deadline) if fails(kept) else (kept, True)
-        listed = [statements[at] for at in kept[:MOST_LISTED] if len(statements) > 1]
-        self._statements = [GraphOp(each.op, each.line and where(each.line, root)) for each in listed]
+        self._statements = listed([statements[at] for at in kept if len(statements) > 1], root)
         return is_fewest
 
 
+class _Unvaried(Sandboxed):
+    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> TrialOutcome:
+        return super().run(trial, runs, failures, deadline) if trial == self.runner.subject.trial else TrialOutcome()
+
+
 class _Trials(TrialCase):
+    is_unvaried = False
+
     def __init__(self, failure: ComputationCase) -> None:
         self._failure, computation = failure, failure.computation
         super().__init__(
@@ -100,7 +106,8 @@ class _Trials(TrialCase):
         if not may_crash and child.call(deadline, "is_ready"):
             yield Sandboxed(self.runner, child, child)
         fresh.close()
-        yield Sandboxed(self.runner, None, None)
+        self.is_unvaried = self._failure.computation.may_not_end
+        yield (_Unvaried if self.is_unvaried else Sandboxed)(self.runner, None, None)
 
     def writer(self, harness: Sandboxed, plugins: list[str], deadline: float) -> ReproWriter:
         return _Writer(harness, self.op, plugins, deadline, self._failure.computation)

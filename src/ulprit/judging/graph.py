@@ -1,4 +1,4 @@
-"""What a program asked of its framework, in the vocabulary of `ulprit.rules`. Every frontend translates to this."""
+"""What a program asked of its framework, in the vocabulary of `ulprit.rules`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from ulprit.errors import NoJudgement
 from ulprit.numerics.formats import Array, DType, Format, format_of
 from ulprit.rules import RULES
 from ulprit.rules.rule import Rule
@@ -92,10 +93,12 @@ class Graph:
     constants: dict[int, Array] = field(default_factory=dict)  # by buffer
     buffers: dict[int, tuple[int, DType]] = field(default_factory=dict)  # the length and dtype of those with views
     on_trust: set[str] = field(default_factory=set)  # ops without a rule that the framework under test evaluates
-    may_decompose: bool = False  # its compiler takes even one op apart, so no kernel's bound holds for it
-    may_flush: bool = False  # its compiler takes subnormal numbers for zero
-    may_select: bool = False  # and turns a product with a mask into a selection
-    may_pivot: bool = False  # it or a body of it factorises, and may take any of equal pivots
+    refusal: NoJudgement | None = None  # why a body has no translation, which matters only if it is entered
+    # The liberties of its compiler.
+    may_decompose: bool = False  # take even one op apart, so that no kernel's bound holds for it
+    may_flush: bool = False  # take subnormal numbers for zero
+    may_select: bool = False  # turn a product with a mask into a selection
+    may_pivot: bool = False  # take any of equal pivots, in it or in a body
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this
     _count: int = 0
 

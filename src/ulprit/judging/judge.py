@@ -105,7 +105,7 @@ class Judge:
         if graph.may_select and outcome.judgement.verdict is Verdict.BUG:
             outcome = liberties.with_selections(outputs, jitter, ran.code, outcome)
         if graph.may_pivot and outcome.judgement.verdict is Verdict.BUG:
-            outcome = liberties.with_other_pivots(jitter, outcome)
+            outcome = liberties.with_other_pivots(outputs, jitter, ran.code, outcome)
         jitter.require_time()  # a band that lacks some of its runs is too narrow
         return outcome
 

@@ -5,21 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ulprit.containment import clock, signals
 from ulprit.containment.stack import Headroom
-from ulprit.diagnosis.computation import Computation
+from ulprit.diagnosis.computation import Computation, listed
 from ulprit.diagnosis.computation_case import ComputationCase
 from ulprit.diagnosis.diagnostician import Fault
 from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.judge import Judge
 from ulprit.numerics.formats import Array
 from ulprit.report.environment import describe_host
+from ulprit.report.findings import Finding
 from ulprit.report.ledger import Method
 from ulprit.rules.call import described
 from ulprit.session.budget import Budget
@@ -88,15 +90,13 @@ class Frontend:
         if not self.sessions:
             return execute(), Judgement(Verdict.UNCHECKED)
         execution = Execution(execute, may_wait=True)
-        event = execution.event = _Observed(computation.name, "", Site(), self)
+        event = execution.event = _Observed(computation.name, "", Site(), self, computation)
         with Headroom():
-            check = partial(self._checked, execution, event, computation, args, is_new)
+            check = partial(self._checked, execution, event, args, is_new)
             return execution.under(check, lambda: event, self.sessions), event.judgement
 
-    def _checked(
-        self, execution: Execution, event: _Observed, computation: Computation, args: Sequence[Any], is_new: bool
-    ) -> Any:
-        sessions = self.sessions
+    def _checked(self, execution: Execution, event: _Observed, args: Sequence[Any], is_new: bool) -> Any:
+        sessions, computation = self.sessions, event.computation
         is_sampled = sessions.budget is not None or not (is_new or sessions.depth is Depth.FULL)
         budget = sessions.budget or self._repeats
         if not sessions.want(event.op) or (budget.is_spent() and is_sampled):
@@ -108,8 +108,8 @@ class Frontend:
             event.site = Site.here()
             inputs = event.arrays = computation.inputs_of(args)  # now, since they may be overwritten
         budget.charge(clock.monotonic() - started)
+        execution.function = partial(self._awaited, execution.function)
         results = execution()
-        self.wait_for(results)
         started = clock.monotonic()
         with contained(self.unwatched, event.fail):
             event.device = self.device_of(results)
@@ -122,21 +122,30 @@ class Frontend:
         budget.charge(event.seconds)
         with contained(self.unwatched):
             sessions.record(event)
-            sessions.diagnose(event, partial(self._fault, event, computation))
+            sessions.diagnose(event, partial(self._fault, event))
         if not event.is_recorded:
             sessions.record(event)
         return results
 
-    def _fault(self, event: _Observed, computation: Computation, problem: Problem) -> Fault:
+    def _awaited(self, execute: Callable[[], Any]) -> Any:
+        self.wait_for(results := execute())
+        return results
+
+    def _fault(self, event: _Observed, problem: Problem) -> Fault:
         key = event.op, event.site.line, event.device, frozenset(each.dtype for each in event.arrays), problem.kind
         facts = event.arrays, event.device, problem, event.seconds, self.unwatched, event.environment()
-        return Fault(key, lambda: ComputationCase(computation, *facts))
+        return Fault(key, lambda: ComputationCase(event.computation, *facts))
 
 
 @dataclass
 class _Observed(Event):
     frontend: Frontend
+    computation: Computation
     arrays: list[Array] = field(default_factory=list)
+
+    def finding(self, problem: Problem, root: Path, heals: bool) -> Finding:
+        graph = listed(self.computation.outline(), root) if problem.is_a_fault else []
+        return replace(super().finding(problem, root, heals), graph=graph)
 
     def inputs(self) -> list[str]:
         return first_few(described(self.arrays))

@@ -114,7 +114,7 @@ class Session:
             finding,
             diagnosis=diagnosis,
             triggers=explanation.triggers,
-            graph=explanation.graph,
+            graph=explanation.graph or finding.graph,
             stage=explanation.stage,
         )
 

@@ -206,7 +206,7 @@ def test_one_number_reproduces_no_cut():
         return (x @ weights).logsumexp(-1).mean()
 
     args = torch.randn(2, 64, 64, generator=torch.manual_seed(0)) / 4
-    with pytest.warns(match="probably because the factors"):
+    with pytest.warns(match="probably because its factors"):
         ulprit.assert_correct(loss(*args.bfloat16().float()), loss, tuple(args))
 
 

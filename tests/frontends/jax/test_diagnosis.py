@@ -1,5 +1,7 @@
 """Faults that are planted in XLA's lowering, on a simulated plug-in, read like PyTorch's."""
 
+import textwrap
+
 import numpy as np
 import pytest
 from running import report_in, run, write
@@ -53,6 +55,20 @@ def test_a_fault_inside_a_loop_gets_its_threshold(tmp_path):
     finding = diagnosed(tmp_path, f"jax.jit(lambda x: 2 * {loop})(x)")
     assert [each["op"] for each in finding["graph"]] == ["scan"]
     assert any(each.endswith("right up to 23, wrong from 24") for each in finding["triggers"])
+
+
+@pytest.mark.slow
+def test_a_while_loop_is_not_varied_in_the_programs_own_process(tmp_path):
+    loop = "jax.jit(lambda x: lax.while_loop(lambda v: v.min() < 1016, lambda v: v + jnp.tanh(v), 2 * x))(x[0] + 500)"
+    run(tmp_path, write(tmp_path, textwrap.dedent(PLUGIN) + START + loop), diagnose=200)  # in 16 bits it would stall
+    [finding] = report_in(tmp_path)["findings"]
+    assert finding["verdict"] == "bug" and "nothing was varied" in str(finding["diagnosis"]["notes"])
+
+
+@pytest.mark.slow
+def test_without_experiments_a_finding_lists_all_of_its_ops(tmp_path):
+    run(tmp_path, write(tmp_path, textwrap.dedent(PLUGIN) + START + "jax.jit(lambda x: lax.tanh(-x))(x)"))
+    assert [each["op"] for each in report_in(tmp_path)["findings"][0]["graph"]] == ["neg", "tanh"]
 
 
 X = np.random.default_rng(0).standard_normal((12, 6), np.float32)

@@ -10,6 +10,8 @@ from checking import checked
 jax = pytest.importorskip("jax")
 jnp, lax, linalg = jax.numpy, jax.lax, pytest.importorskip("jax.scipy.linalg")
 
+from jax.experimental import io_callback  # noqa: E402
+
 from ulprit.frontends.jax.executable import Executable  # noqa: E402
 from ulprit.judging.judge import Judge  # noqa: E402
 
@@ -145,3 +147,22 @@ def test_polygamma_takes_an_order_for_each_element():
     args = np.float32([[0], [1], [2], [5]]) * np.ones(4, "f"), np.float32([0, 0.3, 2, 40]) * np.ones((4, 1), "f")
     assert verdict(lax.polygamma, *args) in PASSED
     assert verdict(lax.polygamma, *args, change=lambda y: [y[::-1]]) == "bug"
+
+
+TIED, LINE = DRAWS.integers(2, size=(12, 12)).astype(np.float32), np.linspace(-1, 1, 7, dtype=np.float32)
+BESIDE = {
+    "tied pivots": lambda a: linalg.lu(TIED),
+    "other ties": lambda a: (jnp.linalg.solve(a, LINE), lax.top_k(jnp.round(a[0]), 3)),
+    "a callback that is not reached": lambda a: lax.cond(
+        jnp.isnan(a).any(), lambda: io_callback(print, None, a), lambda: None
+    ),
+}
+
+
+@pytest.mark.parametrize("beside", BESIDE.values(), ids=BESIDE)
+def test_a_fault_is_found_beside(beside):
+    def function(a):
+        return jnp.tanh(a), beside(a)
+
+    assert verdict(function, cast(GENERAL[0]), change=partial(spoiled, 0)) == "bug"
+    assert verdict(function, cast(GENERAL[0])) != "bug"

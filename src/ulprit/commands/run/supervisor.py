@@ -19,7 +19,7 @@ from ulprit.diagnosis.fresh_run import try_repros
 from ulprit.errors import UsageError
 from ulprit.frontends.installed import require_a_framework
 from ulprit.processes.children import end_with_parent, signal_name, start_python
-from ulprit.processes.ranks import Ranks
+from ulprit.processes.ranks import SILENCE_SECONDS, Ranks
 from ulprit.processes.signals import Relay
 from ulprit.report.conclusion import conclude
 from ulprit.report.environment import rank
@@ -126,8 +126,9 @@ def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder
             announcer.update(report.findings)
             progress.update(report)
             folder.save(report)
+        pause = max(POLL_SECONDS, (clock.process_time() - started) / BUSIEST)
         with suppress(subprocess.TimeoutExpired):
-            child.wait(max(POLL_SECONDS, (clock.process_time() - started) / BUSIEST))
+            child.wait(pause if rank() is None else min(pause, SILENCE_SECONDS / 2))
 
 
 def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:

@@ -14,8 +14,8 @@ from ulprit.diagnosis.computation import Computation, Source, Statement
 from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import hooks, spelling
 from ulprit.frontends.jax.equations import equations, inner_jaxpr
-from ulprit.frontends.jax.linalg import judged_graph
 from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
+from ulprit.frontends.jax.translation import judged_graph
 from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
 from ulprit.judging.graph import Graph
 from ulprit.numerics.formats import Array
@@ -35,6 +35,11 @@ class _Spelled:
     @property
     def uses(self) -> list[str]:
         return [name for line in self.lines for name in _VARIABLE.findall(line) if name not in self.targets]
+
+
+def _statement(equation: Any) -> Statement:
+    lines = (each for each in hooks.lines_of(equation) if owner_of(each[0]) is not Owner.PLUMBING)
+    return Statement(equation.primitive.name, min(lines, key=lambda each: owner_of(each[0]).value, default=None))
 
 
 class _Flattened:
@@ -74,11 +79,7 @@ class _Flattened:
         targets = list(map(self._new, results if primitive.multiple_results else [results]))
         with suppress(spelling.UnwritableError):
             codes = [each if isinstance(each, str) else spelling.literal(each.val, each.aval) for each in given]
-            lines = (each for each in hooks.lines_of(equation) if owner_of(each[0]) is not Owner.PLUMBING)
-            line = min(lines, key=lambda each: owner_of(each[0]).value, default=None)
-            self.spelled.append(
-                _Spelled(Statement(primitive.name, line), self._speller.lines(equation, codes, targets), targets)
-            )
+            self.spelled.append(_Spelled(_statement(equation), self._speller.lines(equation, codes, targets), targets))
         return targets
 
 
@@ -118,6 +119,9 @@ class Executable(JaxComputation):
         if not self._flattened.spelled:
             raise NoJudgement("none of its primitives can be written out")
         return self._flattened
+
+    def outline(self) -> Sequence[Statement]:
+        return list(map(_statement, found)) if len(found := list(equations(self.jaxpr))) > 1 else ()
 
     def statements(self, inputs: Sequence[Array]) -> Sequence[Statement]:
         return [each.statement for each in self._flat(inputs).spelled]

@@ -16,7 +16,6 @@ import scipy.linalg
 from ulprit.errors import NoJudgement
 from ulprit.frontends.jax.definitions import Parameters
 from ulprit.frontends.jax.equations import equations
-from ulprit.frontends.jax.translation import graph_of
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values, values_in
 from ulprit.numerics.formats import Array, widen
 from ulprit.rules.linalg import lu, qr, spectra, substitution, symmetric
@@ -134,9 +133,9 @@ def _undone(after: Graph, position: int, got: Sequence[Array]) -> tuple[Array, A
     return result.reshape(own.shape), is_seen.reshape(own.shape)
 
 
-def judged_graph(closed: Any) -> Graph:
-    """One node for a jaxpr that is one of `AUDITS` in its wrapping, and otherwise a node for each step."""
-    graph, others = graph_of(closed), [each for each in equations(closed) if each.primitive.name not in WRAPPING]
+def in_one_node(closed: Any, graph: Graph) -> Graph:
+    """If the jaxpr is one of `AUDITS` in its wrapping. Otherwise its graph stays as it is."""
+    others = [each for each in equations(closed) if each.primitive.name not in WRAPPING]
     if len(others) != 1 or (primitive := others[0].primitive.name) not in AUDITS or not _is_usual(others[0].params):
         return graph
     (name, audit, spare), [core] = AUDITS[primitive], [each for each in graph.nodes if each.op.name == primitive]

@@ -15,7 +15,7 @@ import numpy as np
 from ulprit.diagnosis.computation import Computation, Source
 from ulprit.diagnosis.experiments import Setting
 from ulprit.diagnosis.repro import Baseline, indented
-from ulprit.frontends.jax.linalg import judged_graph
+from ulprit.frontends.jax.translation import judged_graph
 from ulprit.frontends.jax.values import device_named, judged_among
 from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.fit import CodeUnderTest
@@ -64,6 +64,7 @@ class Listing(JaxComputation):
     def __init__(self, name: str, text: Text, is_fused: bool) -> None:
         super().__init__(name)
         self._text, self.settings = text, [JIT] * is_fused
+        self.may_not_end = any("lax.while_loop(" in line for line in text.lines)
 
     def _in_64_bits(self, inputs: Sequence[Array]) -> bool:
         names = [*self._text.on(inputs), *(f"jnp.{each.dtype.name}" for each in inputs)]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.jax import control, hooks
+from ulprit.frontends.jax import control, hooks, linalg
 from ulprit.frontends.jax.equations import Equation, inner_jaxpr
 from ulprit.frontends.jax.primitives import PRIMITIVES
 from ulprit.frontends.jax.values import is_opaque, to_jax, to_numpy, type_of
@@ -14,11 +14,20 @@ from ulprit.judging.graph import Graph, Op, Value
 from ulprit.numerics.formats import format_of, is_float, widen
 
 
+def judged_graph(closed: Any) -> Graph:
+    return linalg.in_one_node(closed, graph_of(closed))
+
+
 def graph_of(closed: Any, outer: Graph | None = None) -> Graph:
     """`outer` is the graph of whose loop or branch this is a body."""
     graph = Graph(on_trust=set() if outer is None else outer.on_trust, may_flush=True, may_select=True)
     graph.inputs = [graph.new(*type_of(each.aval)) for each in getattr(closed, "jaxpr", closed).invars]
-    graph.outputs = _inlined(closed, graph.inputs, graph)
+    try:
+        graph.outputs = _inlined(closed, graph.inputs, graph)
+    except NoJudgement as refusal:
+        if outer is None:
+            raise
+        graph.refusal = refusal
     if outer is not None:
         outer.may_pivot |= graph.may_pivot
     return graph

@@ -29,6 +29,7 @@ from ulprit.session.blind_spots import once_imported
 from ulprit.session.execution import Execution
 from ulprit.session.frontend import Frontend
 from ulprit.session.session import Session, Sessions
+from ulprit.session.trace.writer import Writer
 from ulprit.verdicts import Judgement, Kind
 
 
@@ -123,7 +124,8 @@ class Watcher(Frontend):
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()
         with self._lock if schema.namespace == "aten" else nullcontext():
-            return traced(partial(pipeline.run, execution, op, args, kwargs, event), schema, event, pipeline.settle)
+            run = partial(pipeline.run, execution, op, args, kwargs, event)
+            return run() if Writer.current is None else traced(run, schema, event, pipeline.settle)
 
     def _taken_apart(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under inference_mode, composite ops arrive whole."""

@@ -29,6 +29,7 @@ class Liberties:
 
     zero: float | None = None  # by which subnormal numbers are multiplied
     selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
+    pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
 
 class _Schedule:
@@ -66,6 +67,8 @@ class Jitter:
             raise NoJudgement(f"its loops take the reference over {LOOP_SECONDS:g} s", Kind.INCONCLUSIVE)
 
     def _run(self, graph: Graph, inputs: Sequence[Any], noise: Noise, liberties: Liberties) -> list[Any]:
+        if graph.refusal is not None:
+            raise graph.refusal
         if (schedule := self._schedules.get(graph)) is None:
             schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
         memory = _Memory(graph, schedule, noise)
@@ -151,6 +154,8 @@ def _taking(
 ) -> list[Any]:
     assert isinstance(node.op, Op)
     rule, is_float = node.op.rule, any(each.format for each in values_in(node.outputs))
+    if liberties.pivots and node.op.name == "lu":
+        return list(options["function"](*args, way=liberties.pivots))
     if liberties.selects and is_float and node.op.name == "mul":
         args = [np.where(other == 0, 0.0, own) if _is_mask(other) else own for own, other in (args, args[::-1])]
     elif liberties.selects and is_float and node.op.name in ("mm", "matmul"):  # a small one becomes such products

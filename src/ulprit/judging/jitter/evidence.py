@@ -60,7 +60,7 @@ def candidates(lawful: Model, code: CodeUnderTest, storage: Format | None, suspe
             continue
         if shortcut.rung not in OF_PRECISION or not is_total_loss(suspect):
             yield candidate
-        elif shortcut in code.shortcuts:
+        elif candidate.shortcut in code.shortcuts:
             yield replace(candidate, shown_by=lambda _: False)
 
 
@@ -87,11 +87,11 @@ def _modelled(shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: F
         case Rung.INNER_STEPS:
             # The runs of the rungs before have shown which of their own steps the rules know to be rounded so.
             named = frozenset(text for text, cause in notes.shortcuts.items() if cause is Cause.INTERMEDIATES)
-            description = (
-                f"some of its steps are rounded as coarsely as in {'float32' if narrow == FLOAT32 else '16 bits'}"
-            )
+            # Their errors do not tell the two 16-bit formats apart, so those are one shortcut.
+            width, name = (FLOAT32, "float32") if narrow == FLOAT32 else (BFLOAT16, "16 bits")
+            description = f"some of its steps are rounded as coarsely as in {name}"
             model = replace(lawful, floor=narrow, shortcuts=named - notes.loose)
-            return Candidate(replace(shortcut, description=description), model, _shows_inner_steps)
+            return Candidate(replace(shortcut, description=description, format=width), model, _shows_inner_steps)
         case Rung.NARROW_SUMS if narrow is not None and narrow != FLOAT32:
             if narrow == storage:  # nothing tells these two apart
                 description = (

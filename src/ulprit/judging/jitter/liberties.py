@@ -43,16 +43,21 @@ def with_flushing(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest,
         summary = f"{misfit(problem.measure)} because {FLUSH.description}"
         flush = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, problem.example, measure=problem.measure)
         return Outcome(Judgement.of(replace(flush, cause=Cause.FLUSH)))
-
-    def elsewhere(noise: Noise) -> list[Array | None]:
-        triples = zip(plain(noise), outputs, changed, strict=True)
-        return [own if own is None or got.value is None else _put(mask, got.value, own) for own, got, mask in triples]
-
-    rest = judge_function(outputs, elsewhere, code)
+    rest = _apart_from(changed, outputs, plain, code)
     if rest.judgement.verdict is Verdict.BUG:
         return rest
     reason = "it misfits only where the result depends on which of its steps flush subnormal numbers to zero"
     return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
+
+
+def _apart_from(
+    masks: Sequence[Array | bool], outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest
+) -> Outcome:
+    def elsewhere(noise: Noise) -> list[Array | None]:
+        triples = zip(plain(noise), outputs, masks, strict=True)
+        return [own if own is None or got.value is None else _put(mask, got.value, own) for own, got, mask in triples]
+
+    return judge_function(outputs, elsewhere, code)
 
 
 def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
@@ -79,13 +84,17 @@ def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTes
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
 
-def with_other_pivots(plain: Jitter, found: Outcome) -> Outcome:
-    """Ties have more winners than a band has runs. A true run with a gain only takes the ops' other ways."""
-    first, last = Noise(Model(), 0), Noise(Model(), 0)
-    first.gain, last.gain = -2, 2
-    pairs = ((a, b) for a, b in zip(plain(first), plain(last), strict=True) if a is not None and b is not None)
-    if all(np.allclose(a, b, atol=FLOAT32.u * abs(finite(a)).max(initial=0), equal_nan=True) for a, b in pairs):
+def with_other_pivots(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+    """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""
+    first, last = (plain(Noise(Model(), 0), Liberties(pivots=way)) for way in (-2, 2))
+    changed = [
+        a is not None and b is not None and not np.allclose(a, b, 1e-5, FLOAT32.u * abs(finite(a)).max(initial=0), True)
+        for a, b in zip(first, last, strict=True)
+    ]
+    if not any(changed):
         return found
+    if (rest := _apart_from(changed, outputs, plain, code)).judgement.verdict is Verdict.BUG:
+        return rest
     reason = "it depends on which of equal pivots an LU factorisation takes, and any of them is right"
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
