@@ -29,7 +29,7 @@ def test_no_liberty_excuses_what_the_witness_has_shown(row):
     a, b = factors()
     a[0], a[:, -1] = row, 0
     assert (
-        Judge().of_graph(ran(without_the_last_term, a, b, may_flush=True, may_select=True)).judgement.verdict == "bug"
+        Judge().of_graph(ran(without_the_last_term, a, b, may_flush=True, may_simplify=True)).judgement.verdict == "bug"
     )
 
 

@@ -86,6 +86,10 @@ class Computation(ABC):
         """Those of a function that `part` can keep."""
         return ()
 
+    def unrolled(self) -> Computation | None:
+        """With the statements of its branches, and of its loops' first turns, in place of those."""
+        return None
+
     def part(self, kept: Sequence[int], inputs: Sequence[Array]) -> tuple[Computation, Sequence[Array]]:
         """With only these statements. What the others would have computed comes in as inputs."""
         return self, inputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,25 +66,30 @@ class ComputationCase(Case):
 
     def _cut_down(self, root: Path, deadline: float) -> bool:
         """To the fewest ops that show the fault. Says whether it got to the end."""
-        whole, inputs, statements = self.computation, self.inputs, self.computation.statements(self.inputs)
-        kept, is_fewest = list(range(len(statements))), True
-        self.computation, self.inputs = whole.part(kept, inputs)
+        whole, inputs, unrolled = self.computation, self.inputs, self.computation.unrolled()
 
-        def fails(chosen: list[int]) -> bool:
-            started, (part, own) = clock.monotonic(), whole.part(chosen, inputs)
+        def everything(of: Computation) -> list[int]:
+            return list(range(len(of.statements(inputs))))
+
+        def fails(of: Computation, chosen: list[int]) -> bool:
+            started = clock.monotonic()
             with suppress(NoJudgement):
-                for problem in (
-                    Judge().of_graph(part.ran(own, part.run(own, self.device), self.device)).judgement.problems
-                ):
+                part, own = of.part(chosen, inputs)
+                found = Judge().of_graph(part.ran(own, part.run(own, self.device), self.device)).judgement
+                for problem in found.problems:
                     if problem.is_a_fault and problem.verdict is self.problem.verdict:
                         self.computation, self.inputs, self.problem = part, own, problem
                         self.seconds = clock.monotonic() - started
                         return True
             return False
 
-        if len(kept) > 1:
-            kept, is_fewest = fewest(kept, fails, deadline) if fails(kept) else (kept, True)
-        self._statements = listed([statements[at] for at in kept if len(statements) > 1], root)
+        self.computation, self.inputs = whole.part(everything(whole), inputs)
+        with suppress(NoJudgement):
+            whole = unrolled if unrolled is not None and fails(unrolled, everything(unrolled)) else whole
+        kept, is_fewest, statements = everything(whole), True, whole.statements(inputs)
+        if len(kept) > 1 and (whole is unrolled or fails(whole, kept)):
+            kept, is_fewest = fewest(kept, partial(fails, whole), deadline)
+        self._statements = listed([statements[at] for at in kept if len(statements) > 1 or whole is unrolled], root)
         return is_fewest
 
 

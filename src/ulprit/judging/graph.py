@@ -97,7 +97,7 @@ class Graph:
     # The liberties of its compiler.
     may_decompose: bool = False  # take even one op apart, so that no kernel's bound holds for it
     may_flush: bool = False  # take subnormal numbers for zero
-    may_select: bool = False  # turn a product with a mask into a selection
+    may_simplify: bool = False  # turn a product with a mask into a selection, and two divisions into one
     may_pivot: bool = False  # take any of equal pivots, in it or in a body
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this
     _count: int = 0

@@ -102,10 +102,10 @@ class Judge:
             return outcome  # on ±1 nothing is subnormal or infinite
         if graph.may_flush and outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
             outcome = liberties.with_flushing(outputs, jitter, ran.code, outcome)
-        if graph.may_select and outcome.judgement.verdict is Verdict.BUG:
-            outcome = liberties.with_selections(outputs, jitter, ran.code, outcome)
-        if graph.may_pivot and outcome.judgement.verdict is Verdict.BUG:
-            outcome = liberties.with_other_pivots(outputs, jitter, ran.code, outcome)
+        simplified = [liberties.with_selections, liberties.with_joined_divisions] * graph.may_simplify
+        for excused in [*simplified, *[liberties.with_other_pivots] * graph.may_pivot]:
+            if outcome.judgement.verdict is Verdict.BUG:
+                outcome = excused(outputs, jitter, ran.code, outcome)
         jitter.require_time()  # a band that lacks some of its runs is too narrow
         return outcome
 

@@ -50,16 +50,18 @@ def test_one_primitive_is_put_to_the_witness(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_fault_inside_a_loop_gets_its_threshold(tmp_path):
-    loop = "jax.lax.scan(lambda h, row: (jnp.tanh(h + row), h), x[0], jnp.sin(x[:3]))[0]"
+@pytest.mark.parametrize(("rows", "op"), [("x[:4]", "tanh"), ("x[:4] * np.float32([[0], [0], [1], [1]])", "scan")])
+def test_a_fault_inside_a_loop_gets_its_op_if_the_first_turns_show_it(tmp_path, rows, op):
+    loop = f"jax.lax.scan(lambda h, row: (jnp.tanh(h + row), h), 0 * x[0], jnp.sin({rows}))[0]"
     finding = diagnosed(tmp_path, f"jax.jit(lambda x: 2 * {loop})(x)")
-    assert [each["op"] for each in finding["graph"]] == ["scan"]
+    assert [(each["op"], each["where"]["line"]) for each in finding["graph"]] == [(op, 3)]
     assert any(each.endswith("right up to 23, wrong from 24") for each in finding["triggers"])
 
 
 @pytest.mark.slow
 def test_a_while_loop_is_not_varied_in_the_programs_own_process(tmp_path):
-    loop = "jax.jit(lambda x: lax.while_loop(lambda v: v.min() < 1016, lambda v: v + jnp.tanh(v), 2 * x))(x[0] + 500)"
+    step = "lambda v: v + lax.cond(v.min() > 1010, jnp.tanh, jnp.ones_like, v)"
+    loop = f"jax.jit(lambda x: lax.while_loop(lambda v: v.min() < 1016, {step}, x))(x[0] + 1000)"
     run(tmp_path, write(tmp_path, textwrap.dedent(PLUGIN) + START + loop), diagnose=200)  # in 16 bits it would stall
     [finding] = report_in(tmp_path)["findings"]
     assert finding["verdict"] == "bug" and "nothing was varied" in str(finding["diagnosis"]["notes"])
@@ -100,3 +102,11 @@ def test_its_source_follows_other_sizes_and_dtypes():
     listing, _ = whole.part(range(len(whole.statements([X]))), [X])
     [result] = listing.run([X[:5].astype(np.float64)], "cpu")
     np.testing.assert_allclose(result, X[:5].astype(np.float64).reshape(-1, 2).sum(-1), rtol=1e-15)
+
+
+@pytest.mark.parametrize(("name", "op"), [("scan", "tanh"), ("while", "mul"), ("cond", "mul")])
+def test_unrolled_it_has_the_ops_of_its_bodies(name, op):
+    whole = Executable("", jax.make_jaxpr(FUNCTIONS[name])(X), [X], None).unrolled()
+    ops = [each.op for each in whole.statements([abs(X)])]
+    listing, given = whole.part(range(len(ops)), [abs(X)])
+    assert op in ops and not {"scan", "while", "cond"} & set(ops) and listing.run(given, "cpu")

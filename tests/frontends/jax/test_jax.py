@@ -147,3 +147,26 @@ def test_a_function_that_xla_expands_into_a_formula_is_no_bug(name):
 def test_one_primitive_is_judged_by_its_rule():
     report = checked(lambda: [jnp.exp(X), jnp.matmul(X, X), lax.reduce_sum(X, (0,)), lax.max(X + 0j, X.T + 1j)])
     assert not report.findings and report.coverage.references["rule"] == 3
+
+
+@pytest.mark.parametrize("function", [lambda m, r: m / r / r, lambda m, r: m / (r / m)])
+def test_divisions_that_xla_joins_are_no_bug(function):
+    m, r = jnp.full(8, 3000, jnp.float16), jnp.linspace(260, 400, 8, dtype=jnp.float16)
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        jax.jit(function)(m, r)
+    assert [(each.verdict, each.cause) for each in report.findings] in ([], [("imprecise", "intermediate-overflow")])
+
+
+def test_mutable_arrays_and_integers_of_four_bits_are_unchecked_by_name():
+    with ulprit.check(quiet=True) as report:
+        array = jax.new_ref(jnp.ones((5, 3)))
+        array[...] += 1
+        assert array[0].astype(jnp.int4).tolist() == [2] * 3
+    assert {each.kind for each in report.findings} == {"no-reference"}
+    assert "mutable array" in str(report) and "int4" in str(report)
+
+
+def test_a_truncated_normal_draw_is_judged():
+    with ulprit.check(quiet=True) as report:
+        jax.random.truncated_normal(jax.random.key(0), -2, 2, (40,))
+    assert report.verdict == "rounding" and not report.findings

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from ulprit.diagnosis.computation import Computation, Source, Statement
 from ulprit.errors import NoJudgement
@@ -23,6 +25,8 @@ from ulprit.report.source_lines import Owner, owner_of
 from ulprit.verdicts import Kind
 
 LARGEST_CALL = 2**27  # chosen: elements of all intermediate results together: 1 GiB in float64
+FIRST_TURNS = 2  # chosen: the first often starts from zeros, which hide a fault
+LOOPS_AND_BRANCHES = ("scan", "while", "cond")
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -65,26 +69,59 @@ class _Flattened:
         )
         for equation in jaxpr.eqns:
             given = [each if hooks.is_literal(each) else names[each] for each in equation.invars]
-            inner = inner_jaxpr(equation)
-            results = self._bound(equation, given) if inner is None else self._inlined(inner, given)
-            names.update(zip(equation.outvars, results, strict=True))
+            names.update(zip(equation.outvars, self._results(equation, given), strict=True))
         return [each if hooks.is_literal(each) else names[each] for each in jaxpr.outvars]
 
+    def _value(self, atom: Any) -> Any:
+        return self.values[atom] if isinstance(atom, str) else atom.val
+
     def _bound(self, equation: Any, given: list[Any]) -> list[str]:
-        primitive, args = (
-            equation.primitive,
-            (self.values[each] if isinstance(each, str) else each.val for each in given),
-        )
-        results = primitive.bind(*args, **equation.params)
-        targets = list(map(self._new, results if primitive.multiple_results else [results]))
+        results = equation.primitive.bind(*map(self._value, given), **equation.params)
+        return list(map(self._new, results if equation.primitive.multiple_results else [results]))
+
+    def _results(self, equation: Any, given: list[Any]) -> list[Any]:
+        if (inner := inner_jaxpr(equation)) is not None:
+            return self._inlined(inner, given)
+        targets = self._bound(equation, given)
         with suppress(spelling.UnwritableError):
             codes = [each if isinstance(each, str) else spelling.literal(each.val, each.aval) for each in given]
             self.spelled.append(_Spelled(_statement(equation), self._speller.lines(equation, codes, targets), targets))
         return targets
 
 
+class _Unrolled(_Flattened):
+    """What follows a loop still gets the whole loop's results."""
+
+    def _results(self, equation: Any, given: list[Any]) -> list[Any]:
+        name, p = equation.primitive.name, equation.params
+        if name not in LOOPS_AND_BRANCHES:
+            return super()._results(equation, given)
+        if name == "cond":
+            return self._inlined(
+                p["branches"][int(np.clip(self._value(given[0]), 0, len(p["branches"]) - 1))], given[1:]
+            )
+        (self._scan if name == "scan" else self._while)(p, given)
+        return self._bound(equation, given)
+
+    def _scan(self, p: dict[str, Any], given: list[Any]) -> None:
+        first, count = p["num_consts"], p["num_carry"]
+        carry = given[first : first + count]
+        for at in range(p["length"])[:: -1 if p["reverse"] else 1][:FIRST_TURNS]:
+            rows = [self._new(self._value(each)[at]) for each in given[first + count :]]
+            carry = self._inlined(p["jaxpr"], [*given[:first], *carry, *rows])[:count]
+
+    def _while(self, p: dict[str, Any], given: list[Any]) -> None:
+        first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
+        carry = given[second:]
+        for _ in range(FIRST_TURNS):
+            if np.any(self._value(self._inlined(p["cond_jaxpr"], [*given[:first], *carry])[0])):
+                carry = self._inlined(p["body_jaxpr"], [*given[first:second], *carry])
+
+
 class Executable(JaxComputation):
     """`call` runs it on other arguments."""
+
+    _flatten = _Flattened
 
     def __init__(self, name: str, jaxpr: Any, args: Sequence[Any], call: Callable[..., Sequence[Any]]) -> None:
         super().__init__(name)
@@ -115,7 +152,7 @@ class Executable(JaxComputation):
     def _flat(self, inputs: Sequence[Array]) -> _Flattened:
         if self.jaxpr.effects:
             raise NoJudgement("it has side effects, like a print or a callback, so it is not run again")
-        self._flattened = self._flattened or _Flattened(self.jaxpr, inputs)
+        self._flattened = self._flattened or self._flatten(self.jaxpr, inputs)
         if not self._flattened.spelled:
             raise NoJudgement("none of its primitives can be written out")
         return self._flattened
@@ -125,6 +162,11 @@ class Executable(JaxComputation):
 
     def statements(self, inputs: Sequence[Array]) -> Sequence[Statement]:
         return [each.statement for each in self._flat(inputs).spelled]
+
+    def unrolled(self) -> Computation | None:
+        other = copy(self)
+        other._flatten, other._flattened = _Unrolled, None
+        return other if any(each.primitive.name in LOOPS_AND_BRANCHES for each in equations(self.jaxpr)) else None
 
     def part(self, kept: Sequence[int], inputs: Sequence[Array]) -> tuple[Computation, Sequence[Array]]:
         """Its results are the function's own, and those that it does not use itself."""

@@ -165,5 +165,5 @@ def in_one_node(closed: Any, graph: Graph) -> Graph:
         return found + [Property("its masked and repeated elements", *pair) for pair in pairs]
 
     return replace(
-        graph, nodes=[Node(Op(name, Rule(define)), graph.inputs, graph.outputs)], may_flush=False, may_select=False
+        graph, nodes=[Node(Op(name, Rule(define)), graph.inputs, graph.outputs)], may_flush=False, may_simplify=False
     )

@@ -28,7 +28,8 @@ from ulprit.frontends.jax.equations import (
 )
 from ulprit.judging.graph import Op, Value
 from ulprit.numerics.ball import Ball, floating, where
-from ulprit.numerics.formats import Array, is_float
+from ulprit.numerics.formats import Array, is_float, widen
+from ulprit.numerics.noise import finite
 from ulprit.rules import RULES
 from ulprit.rules.maps import EXACT, MOVED, SUMMED, in_float64
 from ulprit.rules.rule import Rule
@@ -103,6 +104,14 @@ def _bits(e: Equation) -> list[Value]:
         return in_float64(stored[..., None].view(p["new_dtype"]).reshape(p["result_shape"]))
 
     return exact("view", viewed, MOVED)(e)
+
+
+def _next(e: Equation) -> list[Value]:
+    def stepped(p: xla.Parameters, x: Array, toward: Array) -> Array:
+        own = x.astype(e.types[0][1])  # what this cast takes away is jitter, and stays
+        return np.asarray(widen(np.nextafter(own, toward.astype(own.dtype))) + finite(x - widen(own)))
+
+    return moving(stepped)(e)
 
 
 def _sorted(e: Equation) -> list[Value]:
@@ -272,6 +281,7 @@ PRIMITIVES: dict[str, Entry] = {
     "neg": moving(_plain(np.negative)),
     "complex": moving(lambda p, real, imag: real + 1j * imag),
     "bitcast_convert_type": _bits,
+    "nextafter": _next,
     "select_n": moving(
         lambda p, which, *cases: np.select([which == at for at in range(len(cases))], cases, cases[0].dtype.type(0))
     ),

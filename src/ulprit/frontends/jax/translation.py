@@ -20,7 +20,7 @@ def judged_graph(closed: Any) -> Graph:
 
 def graph_of(closed: Any, outer: Graph | None = None) -> Graph:
     """`outer` is the graph of whose loop or branch this is a body."""
-    graph = Graph(on_trust=set() if outer is None else outer.on_trust, may_flush=True, may_select=True)
+    graph = Graph(on_trust=set() if outer is None else outer.on_trust, may_flush=True, may_simplify=True)
     graph.inputs = [graph.new(*type_of(each.aval)) for each in getattr(closed, "jaxpr", closed).invars]
     try:
         graph.outputs = _inlined(closed, graph.inputs, graph)

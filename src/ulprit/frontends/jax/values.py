@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import jax
 import numpy as np
 
+from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import threefry
 from ulprit.numerics.formats import Array, DType
 
@@ -20,13 +22,22 @@ def is_opaque(value: Any) -> bool:
     return is_key(value) and not threefry.is_threefry(value)
 
 
+def _require_an_array(aval: Any) -> None:
+    if isinstance(aval, jax.Ref | jax.ref.AbstractRef):
+        raise NoJudgement("it reads or writes a mutable array")
+    if re.fullmatch("u?int[124]", str(aval.dtype)):
+        raise NoJudgement(f"{aval.dtype} has no reference")
+
+
 def type_of(aval: Any) -> tuple[tuple[int, ...], DType]:
+    _require_an_array(aval)
     if is_opaque(aval):
         return jax.eval_shape(jax.random.key_data, aval).shape, np.dtype(np.uint32)
     return aval.shape, np.dtype(np.uint64 if is_key(aval) else bool if aval.dtype == jax.dtypes.float0 else aval.dtype)
 
 
 def to_numpy(value: Any, aval: Any) -> Array:
+    _require_an_array(aval)
     if is_key(aval):
         words = np.array(jax.random.key_data(value))
         return words if is_opaque(aval) else threefry.joined(words[..., 0], words[..., 1])

@@ -13,7 +13,7 @@ from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
 from ulprit.judging.jitter.steps import Step
-from ulprit.numerics.formats import FLOAT32, Array, DType, format_of
+from ulprit.numerics.formats import FLOAT32, Array, DType, format_of, widen
 from ulprit.numerics.noise import Noise, finite
 from ulprit.rules import traits
 from ulprit.rules.maps import MOVED, in_float64
@@ -29,6 +29,7 @@ class Liberties:
 
     zero: float | None = None  # by which subnormal numbers are multiplied
     selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
+    joins_divisions: bool = False  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
     pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
 
@@ -71,7 +72,7 @@ class Jitter:
             raise graph.refusal
         if (schedule := self._schedules.get(graph)) is None:
             schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
-        memory = _Memory(graph, schedule, noise)
+        memory, fractions = _Memory(graph, schedule, noise), dict[Any, Any]()
         for value, array in zip(graph.inputs, inputs, strict=True):
             memory.write(value, array)
         for node in schedule.nodes:
@@ -81,6 +82,8 @@ class Jitter:
             else:
                 options = {name: map_values(memory.read, each) for name, each in node.op.options.items()}
                 results = _taking(liberties, schedule.steps[node], node, args, options, noise)
+            if liberties.joins_divisions and node.op.name == "div":
+                results = [_joined(node, args, results[0], fractions)]
             for output, result in zip(node.outputs, results, strict=False):
                 if output is not None and result is not None:
                     memory.write(output, result)
@@ -167,6 +170,20 @@ def _taking(
         _flushed(liberties.zero, *pair)
         for pair in zip(step(args, options, noise, liberties), node.outputs, strict=True)
     ]
+
+
+def _joined(node: Node, args: list[Any], quotient: Array, fractions: dict[Any, Any]) -> Array:
+    """It differs only where a product leaves the format's range. `fractions` are the earlier quotients' two parts."""
+    [output] = values_in(node.outputs)
+    if output.format is None or output.dtype.kind == "c":
+        return quotient
+    (a, b), (c, d) = (fractions.get(own, (value, 1.0)) for own, value in zip(node.args, args, strict=True))
+    true = fractions[output] = np.asarray(a * d), np.asarray(b * c)
+    if fractions.keys().isdisjoint(node.args):
+        return quotient
+    stored = [_flushed(0.0, widen(each.astype(output.dtype)), output) for each in true]
+    is_lost = [np.isinf(own) | (np.abs(own) < output.format.smallest_normal) for own in stored]
+    return np.where(is_lost[0] | is_lost[1], stored[0] / stored[1], quotient)
 
 
 def _is_mask(factor: Array) -> bool:

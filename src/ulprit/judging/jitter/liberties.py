@@ -1,4 +1,4 @@
-"""What a compiler or a library may do beyond rounding: flush, turn masks into selections, pivot, approximate."""
+"""What a compiler or a library may do beyond rounding: flush, select by masks, join divisions, pivot, approximate."""
 
 from __future__ import annotations
 
@@ -82,6 +82,19 @@ def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTes
         "into a selection. Write that product as jnp.where"
     )
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+
+
+def with_joined_divisions(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+    """XLA makes one division of two, and the product that this takes may overflow or underflow."""
+    problem, joined = found.judgement.problems[0], partial(plain, liberties=Liberties(joins_divisions=True))
+    changed = map(_differ, plain(Noise(Model(), 0)), joined(Noise(Model(), 0)))
+    if problem.measure is None or not any(map(np.any, changed)):
+        return found
+    if (rest := judge_function(outputs, joined, code)).judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
+        return found if rest.judgement.verdict is Verdict.BUG else rest
+    summary = f"{misfit(problem.measure)} because a/b/c or a/(b/c) is made one division, whose product is out of range"
+    lost = Problem(Verdict.IMPRECISE, Kind.UNSTABLE_ALGORITHM, summary, problem.example, measure=problem.measure)
+    return Outcome(Judgement.of(replace(lost, cause=Cause.OVERFLOW)))
 
 
 def with_other_pivots(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
