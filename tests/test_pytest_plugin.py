@@ -27,6 +27,7 @@ def run(folder, source, *options):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "ending"),
     [((), "1 failed, 4 passed"), (("--ulprit", "-n", "2", "--ulprit-out", "found"), "2 failed, 2 passed, 1 error")],
@@ -37,6 +38,7 @@ def test_the_test_in_which_a_bug_occurs_fails(tmp_path, options, ending):
     assert len(list(tmp_path.glob("found/*/repro/*.py"))) == 3 * bool(options)
 
 
+@pytest.mark.slow
 def test_a_bug_in_a_test_that_is_skipped_or_expected_to_fail_is_told(tmp_path):
     source = (
         SUITE.partition("def test_sound")[0]

@@ -80,6 +80,7 @@ def assert_never_a_pass(program, least, within="", **options):
         assert report.verdict in ("bug", "unchecked") and Gate().exit_code(report), f"{code}: {report}"
 
 
+@pytest.mark.slow
 def test_a_failure_anywhere_in_the_check_of_an_op():
     x, w = torch.randn(6, 40).to("sim"), torch.randn(40, 5).to("sim")
 
@@ -91,6 +92,7 @@ def test_a_failure_anywhere_in_the_check_of_an_op():
         assert_never_a_pass(program, least=150)
 
 
+@pytest.mark.slow
 def test_a_failure_anywhere_in_a_screen(monkeypatch):
     monkeypatch.setattr("ulprit.frontends.torch.screening.planner.WARM_UP_ELEMENTS", 0)
     monkeypatch.setattr("ulprit.frontends.torch.screening.planner.AUDIT_SHARE", 1e-9)
@@ -104,12 +106,14 @@ def test_a_failure_anywhere_in_a_screen(monkeypatch):
     assert_never_a_pass(program, least=30, within="/screening/")
 
 
+@pytest.mark.slow
 def test_a_failure_anywhere_in_the_check_of_a_compiled_graph():
     function = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: lambda x: (x.cos(),))
     x = torch.randn(8)
     assert_never_a_pass(lambda: function(x).numpy(), least=100)
 
 
+@pytest.mark.slow
 def test_a_failure_anywhere_in_the_check_of_jax(monkeypatch):
     jnp = pytest.importorskip("jax.numpy")
     from ulprit.frontends.jax.primitives import PRIMITIVES

@@ -41,6 +41,7 @@ TRIGGERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRIGGERS)
 def test_the_one_trigger_is_named_with_its_workaround(name):
     condition, make, trigger, workaround = TRIGGERS[name]
@@ -80,6 +81,7 @@ def test_repro_that_needs_real_values_says_so_and_has_them_beside_it(tmp_path):
     assert (exit_code(script.read_text(), kernels, script), exit_code(script.read_text(), {}, script)) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", planted_cases()[13::9], ids=str)
 def test_planted_fault_gets_a_short_repro(case, tmp_path):
     finding, _ = diagnosed({}, case.run, out=tmp_path)
@@ -106,6 +108,7 @@ def test_kernel_that_crashes_on_other_sizes_does_not_end_the_program():
     assert "the sizes" not in finding.diagnosis.irrelevant and "crashed" in finding.diagnosis.notes[0]
 
 
+@pytest.mark.slow
 def test_sizes_are_left_alone_where_only_the_programs_process_has_the_fault():
     sizes, pid = set(), os.getpid()
 
@@ -202,6 +205,7 @@ FURTHER_FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FURTHER_FAULTS)
 def test_further_kinds_of_trigger(name, tmp_path):
     kernels, program, trigger = FURTHER_FAULTS[name]
@@ -220,6 +224,7 @@ def test_result_in_its_inputs_memory_gets_a_repro():
     assert (exit_code(finding.script.script, kernels), exit_code(finding.script.script, {})) == (1, 0)
 
 
+@pytest.mark.slow
 def test_long_list_of_real_values_takes_one_line(tmp_path):
     parts = [torch.randn(size) for size in range(1, 41)]
     whole = torch.cat(parts)
@@ -230,6 +235,7 @@ def test_long_list_of_real_values_takes_one_line(tmp_path):
     assert len(script.read_text().splitlines()) < 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eager_ldexp_grad", "eager_rrelu_checkpoint", "eager_sinh_vector_overflow"])
 def test_real_bug_gets_a_repro(name):
     [case] = [case for case in reported.CASES if str(case) == name]

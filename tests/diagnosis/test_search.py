@@ -42,6 +42,7 @@ def investigated(chance, sizes=(300, 300, 300), budget=1e6, **facts):
     return investigate(experiments), experiments
 
 
+@pytest.mark.slow
 @given(st.integers(3, 300), st.sampled_from([1.0, 0.3, 0.03]))
 def test_threshold_is_exact_at_any_rate(first, rate):
     results, _ = investigated(lambda m, k, n, _: rate * (k >= first))

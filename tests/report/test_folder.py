@@ -54,6 +54,7 @@ def test_a_repro_that_is_the_commands_input_stays(tmp_path):
     assert repros(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_compare_keeps_its_own_input(tmp_path):
     (tmp_path / "repro").mkdir()
     np.savez(file := tmp_path / "repro/2024_run.npz", A=np.ones((2, 2)), C=np.full((2, 2), 2.0))

@@ -25,6 +25,7 @@ def assert_passes(program, *args, **options):
     assert not report.findings, str(report)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.sampled_from(FLOATS),

@@ -60,6 +60,7 @@ def test_scalars_beyond_int64(name):
         assert not extremes.scalar_alarms(name, dtype, extremes.LARGE_INTEGERS[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["mm", "scaled addmm", "cross", "conv1d", "bilinear resize", "glu", "softmax of rows", "group_norm"]
 )

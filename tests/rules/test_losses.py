@@ -70,6 +70,7 @@ def test_ignored_samples_are_not_read(dtype):
         assert not checked(lambda target: F.nll_loss(x, torch.tensor(target)).backward(), target).findings
 
 
+@pytest.mark.slow
 @given(st.integers(1, 30), st.integers(0, 8), st.booleans(), st.sampled_from([1, 10]))
 def test_ctc_passes_for_any_lengths(frames, length, zero_infinity, scale):
     torch.manual_seed(frames)

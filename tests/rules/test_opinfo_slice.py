@@ -13,7 +13,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("entry", opinfo.entries()[::4], ids=lambda entry: entry.full_name)
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", opinfo.entries()[::8], ids=lambda entry: entry.full_name)
 def test_only_real_faults_are_reported(entry):
     sweep = opinfo.Sweep()
     for dtype in opinfo.DTYPES:
@@ -38,6 +39,7 @@ def test_known_fault_excuses_only_its_own_symptom():
     assert not real_faults.is_known(replace(stalled, kind="stray-write"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

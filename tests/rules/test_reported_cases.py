@@ -6,6 +6,7 @@ from checking import checked
 from scoreboard.reported import CASES, CONFIRMED_ON
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case_gets_an_acceptable_verdict(case):
     if "jax" in case.file:

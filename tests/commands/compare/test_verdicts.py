@@ -21,6 +21,7 @@ def factors(dtype, kind="random", inner=8192):
     return draw((64, inner)).astype(dtype), draw((inner, 80)).astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["random", "standard_normal"])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_a_lost_term_is_a_bug_and_another_order_is_not(compare, dtype, kind):
@@ -35,6 +36,7 @@ def test_a_lost_term_is_a_bug_and_another_order_is_not(compare, dtype, kind):
     assert "row 32 of 64" in text and text.count("only the second half of the columns is wrong") == 1
 
 
+@pytest.mark.slow
 def test_half_a_wrong_row_of_a_large_product_stands_out_from_its_other_parts(compare):
     draws = np.random.default_rng(0)
     a, b = draws.random((300, 8192), np.float32), draws.random((8192, 2048), np.float32)
@@ -150,6 +152,7 @@ def test_checkpoints_are_matched_by_name_worst_first(compare):
     assert "1 of 3 arrays" in text and "Only in two.npz: extra" in text
 
 
+@pytest.mark.slow
 def test_it_needs_no_framework(tmp_path):
     np.savez(tmp_path / "run.npz", x=M, y=np.exp(M))
     for name in ("torch", "jax"):
@@ -169,6 +172,7 @@ disp(jsonencode(report))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("octave"), reason="needs Octave")
 def test_in_octave_a_function_yields_its_first_wrong_size(tmp_path, monkeypatch):
     monkeypatch.setenv("ULPRIT_COMMAND", f"{sys.executable} -m ulprit")

@@ -577,11 +577,13 @@ def test_another_layout_is_not_called_nondeterminism(tmp_path):
     assert causes(report) == [("mm", "summation-order")] and "other strides" in str(report)
 
 
+@pytest.mark.slow
 def test_equal_batches_are_not_said_to_mix_their_rows(diff):
     text = str(diff(trained, lambda: trained(forgets=True)))
     assert "the runs part at" in text and "rows of a batch" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["foreach", "fused"])
 def test_an_optimiser_on_lists_is_not_compared_with_another_tensor_of_a_loop(diff, way):
     report = diff(trained, lambda: trained(**{way: True}))

@@ -52,6 +52,7 @@ def test_the_state_of_threads_and_the_batch_size_are_named_and_the_advice_works(
     assert not divergences(runs, traced(runs, "usual", "small", {}), traced(runs, "mended", "small", mended))
 
 
+@pytest.mark.slow
 def test_a_seeded_program_repeats_in_under_a_kibibyte_a_call(tmp_path):
     done = ulprit("repeat", "--out", tmp_path, EXAMPLES / "sampling.py")
     report = json.loads((tmp_path / "report.json").read_text())
@@ -59,6 +60,7 @@ def test_a_seeded_program_repeats_in_under_a_kibibyte_a_call(tmp_path):
     assert sum(each.stat().st_size for each in tmp_path.glob("run-A/trace.*")) < 512 * report["coverage"]["checked"]
 
 
+@pytest.mark.slow
 def test_a_trace_outlives_a_crash_and_an_unseeded_draw_is_named(tmp_path):
     program = tmp_path / write(
         tmp_path, "import os, torch\ntorch.seed()\ntorch.ones(9).exp() + torch.rand(9)\nos.abort()"

@@ -100,6 +100,7 @@ def test_what_changes_a_result():
     assert found["matmul"].changes_with == ["run"] and "batch_size" in found["sum"].changes_with
 
 
+@pytest.mark.slow
 def test_jax_is_probed_and_compared_with_pytorch(tmp_path):
     pytest.importorskip("jax")
     assert ulprit("probe", "--device", "jax:cpu", "--out", tmp_path / "jax").returncode == 0
@@ -109,6 +110,7 @@ def test_jax_is_probed_and_compared_with_pytorch(tmp_path):
     assert "flushed subnormals" in ulprit("diff", SAMPLE, tmp_path / "jax", "--out", tmp_path).stderr
 
 
+@pytest.mark.slow
 def test_a_probe_of_format_1_agrees_with_itself(tmp_path):
     assert "the probes agree" in ulprit("diff", SAMPLE, SAMPLE, "--out", tmp_path).stderr
 
@@ -121,6 +123,7 @@ def test_a_damaged_probe_is_named(tmp_path):
     assert done.returncode == 2 and "damaged: probe.sum.float32.accumulator_bits cannot be" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_device_is_named(tmp_path):
     done = ulprit("probe", "--device", "abacus", "--out", tmp_path)
     assert done.returncode == 2 and "cannot use the device abacus" in done.stderr

@@ -38,6 +38,7 @@ def first_cases(name, count):
     return list(islice(rounds(Stream.OPS, {name: RECIPES[name]}, {}), count))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases have other bugs")
 def test_every_recipe_runs_and_accuses_only_known_faults(run):
     outcomes, found = run([case for name in RECIPES for case in first_cases(name, 2)], device=CPU)
@@ -52,6 +53,7 @@ def test_the_boundary_product_and_the_shared_scatter_are_found(run):
     assert "mutated-input" in {each.kind for each in run(["soak/scatter/bool/0"], rare)[1]}
 
 
+@pytest.mark.slow
 def test_the_soak_sees_a_low_bit_that_the_allowance_hides(run):
     [outcome], [finding] = run(["soak/exp/float32/0"], {"exp": faults.now_and_then(faults.flipped_bit(22), rate=0.1)})
     _, failures, runs = outcome.soaked

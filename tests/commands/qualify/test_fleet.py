@@ -20,6 +20,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names the loopbac
 CASE = "ops/mm/float32/0"
 
 
+@pytest.mark.slow
 @on_linux
 def test_the_rank_that_flips_a_bit_is_named_alone(qualify):
     _, text, report = qualify("--device sim --minutes 0.4 --only exp", "low bit", ranks=4, FAULTY_RANK="2")
@@ -28,6 +29,7 @@ def test_the_rank_that_flips_a_bit_is_named_alone(qualify):
     assert {each["verdict"] for each in report["ops"] if each["op"].startswith("c10d.")} == {"exact"}
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_killed_rank_does_not_lose_the_others(qualify):
     process = qualify.start("--minutes 2 --only exp", ranks=4)
@@ -52,6 +54,7 @@ def generated(rank, ops=(), digest="same", rounds=1):
     return results.so_far(Search(0, 2, [unit]), [ledger], KnownFindings(), Ending(0))
 
 
+@pytest.mark.slow
 def test_a_thousand_ranks_stay_readable(tmp_path):
     reports = [
         generated(rank, ["aten.sinh.default", *["aten.mm.default"] * (rank == 417)], "other" if rank == 9 else "same")

@@ -15,6 +15,7 @@ def kinds(report):
     return {(each["op"].split(".")[1], each["kind"]) for each in report["findings"] if each["verdict"] == "bug"}
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_are_findings_and_the_search_goes_on(qualify):
     cases = " ".join(f"--case ops/{op}/float32/0" for op in ("sin", "cos", "erf", "tanh"))
     code, text, report = qualify(f"--device sim --minutes 0.1 {cases}", "crash,hang,lacking,scaled")
@@ -26,6 +27,7 @@ def test_a_crash_and_a_hang_are_findings_and_the_search_goes_on(qualify):
     }
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_keeps_what_it_found_and_a_later_one_says_what_changed(qualify):
     process = qualify.start("--device sim --only tanh --only sqrt --out earlier", "scaled")
     while not (report := qualify.report("earlier")) or len(report["search"]["units"][0]["rounds"]) < 6:
@@ -38,6 +40,7 @@ def test_an_interrupted_search_keeps_what_it_found_and_a_later_one_says_what_cha
     assert "aten.tanh.default" in changes["fixed"] and "aten.sqrt.default" in changes["broken"]
 
 
+@pytest.mark.slow
 def test_a_case_is_run_again_with_a_repro_on_each_device(qualify):
     code, text, report = qualify("--device sim --device cpu --case ops/tanh/float32/0", "scaled")
     [finding] = report["findings"]
@@ -45,6 +48,7 @@ def test_a_case_is_run_again_with_a_repro_on_each_device(qualify):
     assert "no other unit is of its kind" in finding["evidence"][-1]
 
 
+@pytest.mark.slow
 def test_a_programs_own_calls_are_replayed(qualify):
     program = "import torch\nx = torch.rand(3, 5, requires_grad=True)\nx.tanh()[torch.tensor([2, 0])].sum().backward()"
     program += "\nx[0] @ x[1]"  # dot has an argument that is named `tensor`
@@ -54,6 +58,7 @@ def test_a_programs_own_calls_are_replayed(qualify):
     assert not report["search"]["units"][0]["refused"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -69,6 +74,7 @@ def test_wrong_usage_gets_its_cause(qualify, options, cause):
     assert code == 2 and cause in text and "Traceback" not in text
 
 
+@pytest.mark.slow
 def test_a_search_that_checked_nothing_does_not_pass(tmp_path):
     source = (
         "import torch\nlibrary = torch.library.Library('aten', 'IMPL')\nlibrary.impl('neg', lambda x: 1 / 0, 'CPU')"

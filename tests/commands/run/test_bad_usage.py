@@ -40,6 +40,7 @@ def test_missing_pytorch(tmp_path):
     assert result.stderr.startswith("ulprit: PyTorch is not installed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["print('hello')", "import torch"])
 def test_program_that_runs_no_op(tmp_path, source):
     result = run(tmp_path, write(tmp_path, source))

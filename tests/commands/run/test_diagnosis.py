@@ -23,6 +23,7 @@ def examples(tmp_path):
     return shutil.copytree(EXAMPLES, tmp_path / "secret-project")
 
 
+@pytest.mark.slow
 def test_scatter_story(examples):
     result = run(examples, "top_p.py", diagnose=AMPLE, env={**os.environ, "HF_TOKEN": "hf_private"})
     finding = report_in(examples)["findings"][0]
@@ -45,6 +46,7 @@ def test_scatter_story(examples):
         assert private not in text
 
 
+@pytest.mark.slow
 def test_boundary_story(examples):
     result = run(examples, "boundary_product.py", "float32", "64", diagnose=AMPLE)
     [finding] = report_in(examples)["findings"]
@@ -55,6 +57,7 @@ def test_boundary_story(examples):
     assert "fails in a fresh process too" in result.stderr
 
 
+@pytest.mark.slow
 def test_repro_that_does_not_fail_alone_says_so(tmp_path):
     result = run(tmp_path, write(tmp_path, "torch.ones(3).neg()", faulty=True), diagnose=AMPLE)
     [finding] = report_in(tmp_path)["findings"]
@@ -74,6 +77,7 @@ simulator.plant({{"atan": lambda op, x: op(x) * (1 + (len(x) > 20))}})
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_exclusive", [False, True], ids=["in a fresh process", "after the program's end"])
 def test_device_with_a_driver_gets_its_threshold_too(tmp_path, is_exclusive):
     write(tmp_path, WITH_A_DRIVER.format(is_exclusive=is_exclusive), "card.py")

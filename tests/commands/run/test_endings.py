@@ -7,6 +7,7 @@ import pytest
 from running import ULPRIT, headline, report_in, run, write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "said"),
     [
@@ -22,6 +23,7 @@ def test_bug_outlives_the_program(tmp_path, ending, said):
     assert report_in(tmp_path)["findings"][0]["count"] == 3
 
 
+@pytest.mark.slow
 def test_crash_in_a_kernel_names_the_op(tmp_path):
     source = """
         import ctypes, torch
@@ -35,6 +37,7 @@ def test_crash_in_a_kernel_names_the_op(tmp_path):
     assert report_in(tmp_path)["coverage"]["checked"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
 def test_signal_reaches_the_program_and_the_report_is_written(tmp_path, number):
     source = """

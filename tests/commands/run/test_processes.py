@@ -39,6 +39,7 @@ DISTRIBUTED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_bug_in_a_data_loader_worker(tmp_path, start):
     result = run(tmp_path, write(tmp_path, WORKERS, faulty=True), start)
@@ -46,6 +47,7 @@ def test_bug_in_a_data_loader_worker(tmp_path, start):
     assert [(each["op"], each["count"]) for each in report_in(tmp_path)["findings"]] == [("aten.neg.default", 4)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 @pytest.mark.parametrize("outermost", ["torchrun", "ulprit"])
 def test_bug_on_one_rank_is_in_the_merged_report(tmp_path, outermost):

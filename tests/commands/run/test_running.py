@@ -18,6 +18,7 @@ INTROSPECTION = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [["tool/main.py"], ["-m", "tool.main"]], ids=["script", "module"])
 def test_program_sees_what_it_sees_under_plain_python(tmp_path, target):
     write(tmp_path, INTROSPECTION, "tool/main.py")
@@ -29,6 +30,7 @@ def test_program_sees_what_it_sees_under_plain_python(tmp_path, target):
     assert headline(checked).startswith("ulprit: no bug. 2 calls checked, all exact")
 
 
+@pytest.mark.slow
 def test_scatter_story_is_told_at_the_users_line(tmp_path):
     result = run(EXAMPLES, "--out", tmp_path / "out", "top_p.py")
     assert result.returncode == 1
@@ -45,6 +47,7 @@ def test_scatter_story_is_told_at_the_users_line(tmp_path):
     assert "torch.backends.cudnn.benchmark" in environment["switches"]
 
 
+@pytest.mark.slow
 def test_known_findings_pass_and_new_ones_fail(tmp_path):
     write(tmp_path, "-torch.ones(3)\n", faulty=True)
     assert run(tmp_path, "--out", "known", "program.py").returncode == 1
@@ -56,6 +59,7 @@ def test_known_findings_pass_and_new_ones_fail(tmp_path):
     assert [each["ignored"] for each in report_in(tmp_path)["findings"]] == [False, True]
 
 
+@pytest.mark.slow
 def test_skipped_ops_lower_the_coverage(tmp_path):
     result = run(tmp_path, "--skip", "neg", "--min-coverage", "60", write(tmp_path, "-torch.ones(3)", faulty=True))
     assert result.returncode == 2
@@ -63,6 +67,7 @@ def test_skipped_ops_lower_the_coverage(tmp_path):
     assert "below --min-coverage 60" in result.stderr
 
 
+@pytest.mark.slow
 def test_plugin_and_the_sites_own_customisation_are_loaded(tmp_path):
     write(tmp_path, "print('customised')", "site/sitecustomize.py")
     write(tmp_path, "", "site/vendor.py", faulty=True)
@@ -72,12 +77,14 @@ def test_plugin_and_the_sites_own_customisation_are_loaded(tmp_path):
     assert result.stdout.split() == ["customised"] * 2  # in ulprit's own process, and in the program's
 
 
+@pytest.mark.slow
 def test_report_lands_where_asked_when_the_program_changes_directory(tmp_path):
     result = run(tmp_path, write(tmp_path, "import os, torch; os.chdir('/'); torch.ones(2) + 1"))
     assert result.returncode == 0
     assert report_in(tmp_path)["coverage"]["checked"] == 2
 
 
+@pytest.mark.slow
 def test_terminal_shows_progress(tmp_path):
     """The program goes on until the progress line has appeared, so nothing here is timed."""
     write(tmp_path, "import os, torch\nwhile not os.path.exists('seen'): torch.ones(2)")

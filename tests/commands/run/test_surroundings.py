@@ -8,6 +8,7 @@ import pytest
 from running import ULPRIT, headline, report_in, run, write
 
 
+@pytest.mark.slow
 def test_closed_descriptors_are_not_written_to_and_nothing_is_lost(tmp_path):
     source = """
         import os
@@ -21,6 +22,7 @@ def test_closed_descriptors_are_not_written_to_and_nothing_is_lost(tmp_path):
     assert not any(each.read_bytes() for each in tmp_path.glob("own*.txt"))
 
 
+@pytest.mark.slow
 def test_without_a_standard_error_the_programs_output_stays_its_own(tmp_path):
     source = "import os, ulprit\nwith ulprit.check(diagnose=0): print(-torch.ones(1))\nos.system('echo x >&2')"
     command = [*ULPRIT, "run", "--diagnose=0", write(tmp_path, source, faulty=True)]
@@ -41,6 +43,7 @@ FREED = "resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2
 CLEARED = "import glob, os, shutil; torch.ones(2); shutil.rmtree(*glob.glob(os.environ['TMPDIR'] + '/ulprit-????????'))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "code", "said"),
     [
@@ -68,6 +71,7 @@ COUNTING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to ulprit alone", "to the group"])
 def test_the_program_gets_an_interrupt_once_on_a_terminal(tmp_path, send):
     ours, theirs = os.openpty()
@@ -86,6 +90,7 @@ def test_the_program_gets_an_interrupt_once_on_a_terminal(tmp_path, send):
     assert report_in(tmp_path)["program"]["exit_code"] == 11
 
 
+@pytest.mark.slow
 def test_work_in_another_runtime_is_told(tmp_path):
     write(tmp_path, "class InferenceSession:\n    def run(self, x): return x", "onnxruntime.py")
     write(tmp_path, "", "cupy.py")
@@ -96,6 +101,7 @@ def test_work_in_another_runtime_is_told(tmp_path):
     assert [each["where"]["line"] for each in report_in(tmp_path)["findings"]] == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [(), ("--trace",), ("--depth", "full")])
 def test_tensors_are_freed_without_the_garbage_collector(tmp_path, options):
     source = """

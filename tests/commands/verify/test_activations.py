@@ -81,6 +81,7 @@ def test_a_lost_soft_cap_is_no_fast_math():
         ulprit.assert_correct(F.scaled_dot_product_attention(q, k, v), reference, (q, k, v))
 
 
+@pytest.mark.slow
 def test_a_shortcut_on_other_inputs_does_not_answer_for_the_given_ones():
     def kernel(x, w):
         return quick(x.bfloat16().float() @ w.bfloat16().float())

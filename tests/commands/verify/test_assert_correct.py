@@ -36,6 +36,7 @@ def test_a_softmax_over_a_vocabulary_passes_and_zeros_do_not(reference, dtype):
         ulprit.assert_correct(torch.zeros_like(x), reference, (x,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", [torch.mm, np.matmul, np.dot, lambda a, b: np.einsum("ik,kj->ij", a, b)])
 def test_a_long_product_passes_and_one_lost_term_in_one_row_does_not(reference):
     a, b = torch.rand(20, 8192), torch.rand(8192, 30)
@@ -100,6 +101,7 @@ def test_bad_usage_is_named():
         ulprit.assert_correct(torch.ones(3), lambda x: 1 // 0, (torch.ones(3),))
 
 
+@pytest.mark.slow
 def test_random_sound_functions_pass():
     with warnings.catch_warnings():
         assert fused.false_alarms([*range(300), 432, 1086, 2241, 3919]) == ([], 0)

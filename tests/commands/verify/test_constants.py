@@ -53,6 +53,7 @@ def test_pytorchs_optimiser_is_a_reference_whose_steps_are_seen(foreach):
         ulprit.assert_correct(reference(p, g, weight_decay=0), reference, (p, g))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
 @pytest.mark.parametrize("steps", [1, 12])
 def test_a_float32_decay_is_no_bug_beside_pytorchs_optimiser_either(options, steps):
@@ -78,6 +79,7 @@ def test_in_float64_a_decay_excuses_nothing():
         ulprit.assert_correct(adam(*state, step=8001), partial(adam, step=8000), state)
 
 
+@pytest.mark.slow
 def test_many_float32_constants_in_float64_code_are_no_bug():
     def decayed(x, number=float, first=1):
         for step in range(first, first + 40):

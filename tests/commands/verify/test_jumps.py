@@ -103,6 +103,7 @@ def test_any_winner_of_a_wide_tie_is_valid():
     assert report.verdict in ("exact", "rounding"), str(report)
 
 
+@pytest.mark.slow
 def test_a_kink_excuses_no_other_gradient():
     def leaking(x, m):
         return (x.relu() * m).detach() + (x - x.detach()) * (x >= 0)
@@ -126,6 +127,7 @@ def maximum_with(share):
     return kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "reference", "verdict"),
     [
@@ -140,6 +142,7 @@ def test_only_subgradients_are_valid(kernel, reference, verdict):
     assert ulprit.verify(kernel, reference, (X[:, :3].round(),), gradients=True, quiet=True).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "verdict"), [(1, "rounding"), (1.5, "bug")])
 @pytest.mark.parametrize("sign", [torch.sign, lambda x: torch.where(x >= 0, 1.0, -1.0)])
 def test_a_jump_at_zero_hides_no_kink_elsewhere(sign, limit, verdict):
@@ -161,6 +164,7 @@ def test_a_jump_to_one_side_of_zero_hides_no_kink_there(pair):
     assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == "rounding"
 
 
+@pytest.mark.slow
 def test_a_jump_to_one_side_of_zero_hides_no_mistake_far_from_it():
     def reference(x):
         return x.clamp(min=0), (x > 0).float()
@@ -174,6 +178,7 @@ def test_a_jump_to_one_side_of_zero_hides_no_mistake_far_from_it():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*zero")
 @pytest.mark.parametrize(("slope", "verdict"), [(0.5, "rounding"), (2, "bug")])
 def test_a_result_of_zeros_has_its_kinks_too(slope, verdict):
@@ -181,6 +186,7 @@ def test_a_result_of_zeros_has_its_kinks_too(slope, verdict):
     assert ulprit.verify(relu_with(slope), torch.relu, (x,), gradients=True, quiet=True).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("experts", [8, 64])
 def test_a_tie_may_have_more_winners_than_there_are_runs(experts, count):
@@ -209,6 +215,7 @@ def test_tied_values_cannot_all_win():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_tie_may_show_only_a_little_and_in_a_later_result(dtype):
     def layer(x, values, places):
@@ -221,6 +228,7 @@ def test_a_tie_may_show_only_a_little_and_in_a_later_result(dtype):
     assert ulprit.verify(lambda x: layer(x, *x.topk(2)), reference, (x,), quiet=True).verdict != "bug"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reduced",
     [torch.clone, lambda mask: mask.sum(-1), lambda mask: mask.bfloat16()],
@@ -237,6 +245,7 @@ def test_elements_that_may_each_jump_do_not_all_at_once(reduced):
             ulprit.assert_correct(kept(logits, share), kept, (logits,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [64, 1024])
 def test_shares_among_many_tied_maxima_have_to_add_up_and_no_more(width):
     def to_each(x):

@@ -56,6 +56,7 @@ def test_an_average_that_never_moves_does_not_pass():
         ulprit.assert_correct(args[0], average, args)
 
 
+@pytest.mark.slow
 def test_a_wide_loss_that_drops_a_token_does_not_pass():
     def loss(logits, end=None):
         return logits.float().log_softmax(-1)[:, :end, 0].sum(-1)
@@ -66,6 +67,7 @@ def test_a_wide_loss_that_drops_a_token_does_not_pass():
         ulprit.assert_correct(loss(*args, -1), loss, args)
 
 
+@pytest.mark.slow
 def test_a_16_bit_gradient_does_not_excuse_a_wide_loss():
     def by_all_tokens(x, y):
         return F.cross_entropy(x.float(), y, reduction="sum") / len(y)
@@ -81,6 +83,7 @@ def test_a_small_mistake_in_a_wide_loss_does_not_pass():
         ulprit.assert_correct(F.cross_entropy(x[1:].float(), y[1:]), lambda x: F.cross_entropy(x.float(), y), (x,))
 
 
+@pytest.mark.slow
 def test_a_right_result_beside_a_wide_loss_does_not_excuse_it():
     def loss(x, scale=1.0):
         return scale * F.cross_entropy(x.float(), torch.arange(512) % 100), x.float().logsumexp(1)
@@ -104,6 +107,7 @@ def attention(q, k, v, dtype=torch.float32):
     return (q.float() @ k.float().mT / 32**0.5).softmax(-1).to(dtype).float() @ v.float()
 
 
+@pytest.mark.slow
 @SIXTEEN_BITS
 @pytest.mark.parametrize(
     ("kernel", "reference"),

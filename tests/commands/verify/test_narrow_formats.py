@@ -45,6 +45,7 @@ NARROW_ATTENTION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("narrow", NARROW_ATTENTION)
 @pytest.mark.parametrize("reference", [attention, F.scaled_dot_product_attention])
 def test_hostile_inputs_do_not_turn_a_shortcut_into_a_bug(narrow, reference):
@@ -52,6 +53,7 @@ def test_hostile_inputs_do_not_turn_a_shortcut_into_a_bug(narrow, reference):
     assert report.verdict == "imprecise" and re.search(f" ({narrow}|16 bits$)", report.findings[0].summary)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("narrow", NARROW_ATTENTION)
 def test_a_shortcut_does_not_excuse_a_fault_on_other_inputs(narrow):
     def kernel(q, k, v):
@@ -80,12 +82,14 @@ def test_a_bias_is_missed_in_a_few_rows_too():
         ulprit.assert_correct(F.linear(x, w), F.linear, (x, w, b))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [lambda x: x.softmax(-1), lambda x: F.layer_norm(x, (64,))])
 def test_rounded_inputs_are_not_blamed_on_the_other_format(function):
     report = ulprit.verify(lambda x: function(x.bfloat16().float()), function, (normal(64, 64),), quiet=True)
     assert report.verdict == "imprecise" and " float16" not in report.findings[0].summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "words"), [(lambda y: y + 1e6, "BUG"), (torch.zeros_like, "may be a bug")])
 def test_a_shortcut_gives_no_all_clear_where_it_could_hide_anything(fault, words):
     def kernel(q, k, v):
@@ -100,6 +104,7 @@ def rms_norm(x, narrow=None):
     return x * x.to(narrow).square().mean(-1, True).rsqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "reference"),
     [
@@ -120,6 +125,7 @@ def test_statistics_in_float32_are_no_bug_of_a_float64_kernel(kernel, reference)
     assert ulprit.verify(lambda x: kernel(x) * (1 + 1e-4), reference, (x,), quiet=True).verdict == "bug"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [3, 30])
 def test_a_wrong_pick_is_not_blamed_on_a_narrow_format(offset):
     x = normal(16, 2048) + offset
@@ -127,6 +133,7 @@ def test_a_wrong_pick_is_not_blamed_on_a_narrow_format(offset):
     assert report.verdict in ("bug", "unchecked") and "imprecise" not in [each.verdict for each in report.findings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("back", [torch.clone, torch.Tensor.float])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_kernel_that_casts_is_judged_as_one_of_that_format(dtype, back):

@@ -25,6 +25,7 @@ def verified(*args, **options):
     return ulprit.verify(*args, quiet=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_they_are_differentiated_guarded_and_varied(container):
     make, c_of, name = CONTAINERS[container]
@@ -46,6 +47,7 @@ def test_they_are_differentiated_guarded_and_varied(container):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.1, 0.11])
 def test_an_option_holds_for_each_array_in_a_list(rate):
     def step(weights, gradients, rate=0.1):
@@ -67,6 +69,7 @@ def test_a_dict_of_jax_parameters_is_varied():
     assert verified(naive, lambda p: jnp.logaddexp(p["x"], 0), args).verdict == "bug"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trained", "slope", "verdict", "note"),
     [

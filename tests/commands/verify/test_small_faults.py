@@ -30,6 +30,7 @@ def attention_in(library):
     return attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["torch", "numpy", "jax.numpy"])
 @pytest.mark.parametrize(("dtype", "factor"), SMALLEST)
 def test_a_wrong_temperature_or_factor_is_a_bug(language, dtype, factor):
@@ -69,6 +70,7 @@ def test_a_wrong_epsilon_is_no_cut_of_the_factors():
         ulprit.assert_correct(block(*args, eps=1e-3), block, args)
 
 
+@pytest.mark.slow
 def test_another_formula_is_not_called_imprecise():
     args = normal(12, 64), normal(64, 64) / 8
     with pytest.raises(AssertionError, match=r"^(bug|unchecked)"):
@@ -80,6 +82,7 @@ def gelu_with(constant):
     return lambda x: x / 2 * (1 + (0.7978845608 * (x + constant * x**3)).tanh())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "reference"),
     [
@@ -160,6 +163,7 @@ def test_jumps_are_found_without_luck(language, monkeypatch):
         ulprit.assert_correct(got, lambda x, jump=jump: jump(x * 2.5), (library.asarray(x),))
 
 
+@pytest.mark.slow
 def test_kernels_that_round_or_truncate_every_step_pass():
     assert fused.false_alarms([*range(60), 163, 676, 820, 1010], stepwise_case) == ([], 0)
 
@@ -181,6 +185,7 @@ def test_another_window_is_not_taken_for_a_rounded_constant():
         ulprit.assert_correct(spectrum(x, periodic=False), spectrum, (x,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_another_eps_is_not_taken_for_a_convolution_in_a_short_format(seed):
     torch.manual_seed(seed)
@@ -200,6 +205,7 @@ def test_another_activation_is_not_taken_for_a_narrow_accumulator():
         ulprit.assert_correct(hidden * torch.sigmoid(1.702 * hidden) @ v, lambda x, w, v: F.gelu(x @ w) @ v, (x, w, v))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_scale_beyond_any_bias_is_no_pass_though_chance_could_add_the_rest(seed):
     def reference(q, k, v):

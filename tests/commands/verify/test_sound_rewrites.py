@@ -52,6 +52,7 @@ def test_noise_that_changes_from_run_to_run_is_not_amplified_rounding():
     assert ulprit.verify(noisy, lambda x: x * 3, (normal(500),), quiet=True).verdict in ("bug", "unchecked")
 
 
+@pytest.mark.slow
 def test_attention_with_16_bit_scores_is_imprecise_at_worst():
     args = tuple((normal(1, 1, 256, 64, seed=each) * 3).half() for each in range(3))
     with pytest.warns(UserWarning, match="rounds its scores"):
@@ -60,6 +61,7 @@ def test_attention_with_16_bit_scores_is_imprecise_at_worst():
     assert ulprit.verify(attention, F.scaled_dot_product_attention, args, gradients=True, quiet=True).verdict != "bug"
 
 
+@pytest.mark.slow
 def test_a_loop_that_adds_one_constant_rounds_the_same_way_in_every_turn():
     def clock(t, step=0.001):
         for _ in range(400):
@@ -89,6 +91,7 @@ def test_a_faulty_bit_trick_is_not_excused_as_amplified_rounding():
     assert ulprit.verify(flipping, lambda x: x * 3, (normal(64, 64),), quiet=True).verdict in ("bug", "unchecked")
 
 
+@pytest.mark.slow
 def test_amplified_rounding_in_one_output_does_not_excuse_another():
     def reference(x):
         return x.unfold(0, 8, 1).mean(1), x * 1
@@ -97,6 +100,7 @@ def test_amplified_rounding_in_one_output_does_not_excuse_another():
     assert report.verdict == "bug"
 
 
+@pytest.mark.slow
 def test_narrow_inputs_are_not_taken_for_roundings_that_pile_up():
     report = ulprit.verify(lambda x: x.bfloat16().float().sum(1), lambda x: x.sum(1), (normal(64, 4096),), quiet=True)
     assert report.findings and all(each.kind == "reduced-precision" for each in report.findings), str(report)
@@ -149,6 +153,7 @@ def test_a_textbook_dft_is_no_bug():
     assert ulprit.verify(lambda x: waves @ x * (1 + 1e-9), np.fft.fft, (x,), quiet=True).verdict == "bug"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 512), (torch.bfloat16, 64)])
 def test_a_wrong_divisor_is_not_blamed_on_cancellation_where_nothing_cancels(dtype, width):
     x = normal(32, width).to(dtype)
@@ -192,6 +197,7 @@ def test_another_form_of_a_filter_is_no_bug():
     assert (verdict(1), verdict(1 + 1e-8)) == ("unchecked", "bug")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("decay", [0.9, 0.99, 0.999])
 def test_an_equal_formula_with_larger_terms_is_no_bug(dtype, decay):
@@ -356,6 +362,7 @@ def test_a_running_variance_hides_none_in_a_moving_average():
         ulprit.assert_correct(0.9 * old + 0.1 * x.var(-1, correction=0), reference, (x, old))
 
 
+@pytest.mark.slow
 def test_a_wrong_rank_is_no_long_sum():
     x = normal(16, 4096).numpy()
     report = ulprit.verify(lambda x: np.sort(abs(x), 1)[:, 2048], lambda x: np.median(abs(x), 1), (x,), quiet=True)

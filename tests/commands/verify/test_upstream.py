@@ -45,6 +45,7 @@ def test_a_backward_must_not_write_into_its_gradient():
     assert report.verdict == "bug" and "the gradient from above" in report.findings[0].summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "verdict"), [(1, "rounding"), (0, "bug")])
 def test_a_lost_mean_of_the_gradient_shows_in_16_bits(share, verdict):
     def norm(x):
@@ -58,12 +59,14 @@ def test_a_lost_mean_of_the_gradient_shows_in_16_bits(share, verdict):
     assert verified(norm, gradient, normal(4, 4096).bfloat16()).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [128, 512])
 def test_the_gradient_from_above_does_not_stall_the_sums_of_a_stock_layer(rows):
     layers = [torch.nn.LayerNorm(64, dtype=torch.bfloat16) for _ in range(2)]
     assert ulprit.verify(*layers, (normal(rows, 64).bfloat16(),), gradients=True, quiet=True).verdict != "bug"
 
 
+@pytest.mark.slow
 def test_a_positive_gradient_is_judged_at_kinks_beside_a_weight():
     def kernel(x, weight):
         return x.clamp(min=0) * weight

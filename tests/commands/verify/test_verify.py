@@ -15,6 +15,11 @@ from ulprit.errors import UsageError
 # The rule for a 16-bit scan allows for partial sums in that dtype, as PyTorch's own CUDA kernel has them.
 UNSEEN = {"blocked-scan-narrow_accumulator-float16", "blocked-scan-narrow_accumulator-bfloat16"}
 
+# `python benchmarks/score.py kernels` runs them all.
+SAMPLE = [
+    each for at, each in enumerate(KERNELS) if str(each) not in UNSEEN and ("float32" in str(each) or at % 3 == 0)
+]
+
 
 def verified(*args, **options):
     return ulprit.verify(*args, quiet=True, **options)
@@ -24,12 +29,14 @@ def kinds(report):
     return {each.kind for each in report.findings}
 
 
-@pytest.mark.parametrize("kernel", [each for each in KERNELS if str(each) not in UNSEEN], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", SAMPLE, ids=str)
 def test_kernel(kernel):
     report = verified(kernel.run, kernel.reference, kernel.inputs())
     assert report.verdict in (("bug", "imprecise") if kernel.mistake else ("exact", "rounding")), str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", catalogue.FLOATS)
 def test_flash_attention_and_its_gradients_pass(dtype):
     def flash(q, k, v):
@@ -39,6 +46,7 @@ def test_flash_attention_and_its_gradients_pass(dtype):
     assert report.verdict == "rounding" and "could have gone unseen" in str(report)
 
 
+@pytest.mark.slow
 def test_a_wrong_backward_is_named():
     class Square(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x * x)[1])
@@ -82,6 +90,7 @@ def test_ranges_and_indices_are_kept():
     assert report.verdict != "bug" and "refused" not in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kept", "trigger"),
     [(lambda n: min(n, 45), "right up to 45, wrong from 46"), (lambda n: n // 8 * 8, "right at multiples of 8")],
@@ -92,6 +101,7 @@ def test_a_fault_that_depends_on_a_length_gets_its_threshold(kept, trigger):
     assert finding.triggers[-1].startswith(f"the size of dim 1 of args[0]: {trigger}") and finding.diagnosis.sizes
 
 
+@pytest.mark.slow
 def test_sweeps_find_a_lost_tail_and_ignored_strides(tmp_path):
     x = torch.randn(4, 64)
     tailless = verified(lambda x: x[:, : x.shape[1] // 8 * 8].sum(1), lambda x: x.sum(1), (x,), sizes=True)
@@ -137,6 +147,7 @@ class Transposing(torch.nn.Linear):
         return torch.nn.functional.linear(x, self.weight.detach() + (self.weight - self.weight.detach()).T, self.bias)
 
 
+@pytest.mark.slow
 def test_the_gradients_of_parameters_are_judged_or_listed():
     x, reference, faulty = torch.randn(20, 8), torch.nn.Linear(8, 8), Transposing(8, 8)
     faulty.load_state_dict(reference.state_dict())
@@ -165,6 +176,7 @@ def test_a_sparse_gradient_keeps_nothing_else_from_being_judged():
     assert report.verdict == "rounding" and "1 tensor whose gradient was not judged" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("power", [0, 2])
 def test_a_loss_has_to_scale_with_the_gradient_from_above(power):
     class Loss(torch.autograd.Function):
@@ -282,6 +294,7 @@ def test_weights_that_a_first_call_scales_are_scaled_once():
     assert torch.equal(module(x), expected)
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer_is_a_reference():
     lstm, x = torch.nn.LSTM(8, 8), torch.randn(5, 3, 8, generator=torch.Generator().manual_seed(0))
     ulprit.assert_correct(lstm(x)[0], lambda x: lstm(x)[0], (x,))
@@ -321,6 +334,7 @@ def test_a_softmax_has_to_subtract_each_rows_own_maximum(maximum, is_wrong, dtyp
     assert verified(kernel, lambda x: x.softmax(-1), (x,)).verdict == ("bug" if is_wrong else "rounding")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [16, 64, 1024])
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_a_mean_loss_in_bfloat16_divides_by_the_tokens_that_count(is_wrong, tokens):
@@ -345,6 +359,7 @@ def test_rows_at_other_levels_count_only_where_the_reference_ignores_the_level()
     assert "levels" not in str(verified(lambda x: (-x).exp(), lambda x: (-x).exp(), (x,)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("after", [torch.positive, lambda x: x.softmax(-1)])
 def test_a_norm_in_16_bits_need_not_take_a_mean_far_from_zero(after, dtype):
@@ -408,6 +423,7 @@ def test_other_sizes_keep_a_symmetric_mask_a_mask():
     assert verified(lambda x, mask: x.where(mask > 0, 0), torch.mul, args, sizes=True).verdict in ("exact", "rounding")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [3072, 4096])
 def test_a_wrong_divisor_is_no_other_formula(width):
     x = torch.randn(16, width, generator=torch.manual_seed(0))
@@ -469,6 +485,7 @@ def test_a_mask_in_another_argument_hides_none_either():
     assert "levels" in str(verified(partial(masked, padding=6), masked, (x, torch.arange(10_000) > 9900)))
 
 
+@pytest.mark.slow
 def test_a_large_loss_is_no_mask():
     def loss(x, labels, padding=0):
         return F.cross_entropy(F.pad(x.float(), (0, padding)), labels, reduction="sum").to(x.dtype)

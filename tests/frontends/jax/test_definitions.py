@@ -62,6 +62,7 @@ def test_integer_primitives_both_ways(function):
     assert verdicts(function, WHOLE) == ["exact", "bug"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_partitionable", [False, True])
 def test_either_way_of_drawing_bits(is_partitionable):
     with jax.threefry_partitionable(is_partitionable), jax.enable_x64():

@@ -86,6 +86,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_its_source_computes_what_the_function_does(function):
     jaxpr = jax.make_jaxpr(function)(X)

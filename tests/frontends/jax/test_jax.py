@@ -40,6 +40,7 @@ DIFFERENTIABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
 def test_sound_functions_and_their_gradients_pass(function):
     def program():
@@ -65,6 +66,7 @@ def test_eager_primitives_are_seen_even_if_they_have_run_before():
     assert not report.findings and report.coverage.checked == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_transformers_training_step_passes_and_keeps_its_bits(dtype):
     def loss(weights, tokens):
@@ -94,6 +96,7 @@ def test_a_transformers_training_step_passes_and_keeps_its_bits(dtype):
     assert not report.findings and np.array_equal(table, train()), str(report)
 
 
+@pytest.mark.slow
 def test_special_functions_are_held_to_their_definitions(monkeypatch):
     def program():
         for name in ("ndtr", "log_ndtr", "erfc", "expit", "i0e", "gammaln", "digamma", "exp1", "gamma"):
@@ -105,6 +108,7 @@ def test_special_functions_are_held_to_their_definitions(monkeypatch):
     assert [each.op for each in checked(jax.scipy.special.i0e, X).findings] == ["jax.scipy.special.i0e"]
 
 
+@pytest.mark.slow
 def test_verify_takes_jax_functions():
     def softmax(x):
         return jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True)
@@ -116,14 +120,16 @@ def test_verify_takes_jax_functions():
     assert ulprit.verify(softmax, jax.nn.softmax, (x,), quiet=True).findings[0].triggers == ["large values"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not jax.__version__.startswith("0.10."), reason="this bug of XLA's is confirmed on JAX 0.10")
 def test_a_real_fault_gets_its_rows_and_a_repro_without_pytorch(tmp_path):
     from scoreboard.reported import FOLDER
 
     (tmp_path / "torch.py").write_text("raise ImportError")
-    command = [sys.executable, "-m", "ulprit", "run", FOLDER / "jax_vmap_matvec_norm.py"]
+    command = [sys.executable, "-m", "ulprit", "run", "--diagnose=90", FOLDER / "jax_vmap_matvec_norm.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "fails in a fresh process too" in done.stderr, done.stderr
+    assert "right up to 32768, wrong from 32769" in done.stderr
     assert "of 40000" in done.stderr and "dot_general at" in done.stderr and "REAL VALUES" not in done.stderr
 
 

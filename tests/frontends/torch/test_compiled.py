@@ -22,6 +22,7 @@ def compiled_calls(report):
     return sum(row["calls"] for row in report.to_json()["ops"] if row["op"] == "torch.compile" and row["method"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "dtype"), [("inductor", torch.bfloat16), ("aot_eager", torch.float32)])
 def test_training_with_dropout_is_judged_and_keeps_its_bits(backend, dtype):
     def train():
@@ -76,6 +77,7 @@ def test_a_custom_op_without_a_reference_runs_once_and_leaves_the_graph_unchecke
     )
 
 
+@pytest.mark.slow
 def test_a_planted_fault_gets_its_stage_its_op_and_a_repro(tmp_path):
     def function(x):
         hidden = F.relu(x.sin() * 2)

@@ -240,6 +240,7 @@ def test_export_is_unchanged():
     assert same_outcome_under_the_check(exported).coverage.checked
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
 def test_compiled_code_really_runs_and_is_judged():
     torch.compiler.reset()

@@ -46,6 +46,7 @@ def test_a_term_dropped_from_one_row(dtype):
     assert [(each.op, each.verdict, each.count) for each in report.findings] == [("aten.mm.default", "bug", 1)]
 
 
+@pytest.mark.slow
 def test_one_flipped_bit_in_one_product_of_a_hundred():
     a, b = factors()
     report, _ = late({"mm": faults.flipped_bit(2, position=4321)}, lambda: a @ b, sound_calls=99)
