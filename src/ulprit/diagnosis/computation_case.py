@@ -15,7 +15,7 @@ from ulprit.containment import clock
 from ulprit.diagnosis import values
 from ulprit.diagnosis.case import Case, Explanation, TrialCase
 from ulprit.diagnosis.computation import Computation, Source, listed
-from ulprit.diagnosis.experiments import Misfit, Subject, TrialOutcome
+from ulprit.diagnosis.experiments import Misfit, Subject
 from ulprit.diagnosis.repro import Check, ReproWriter, value_checks
 from ulprit.diagnosis.runner import KnownResults, Runner, Sandboxed
 from ulprit.diagnosis.shrink import fewest
@@ -31,7 +31,7 @@ from ulprit.settings import Response
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 FEWEST_SHARE = 0.4  # chosen: of the budget
-NOT_VARIED = "nothing was varied: it shows only in the program's own process, where its loop might never end"
+NOT_RUN = "no child process showed it, and in the program's own its loop might never end"
 
 
 @dataclass
@@ -56,8 +56,8 @@ class ComputationCase(Case):
         found = case.explained(
             replace(response, seconds=max(0.0, response.seconds - round(clock.monotonic() - start))), root, may_crash
         )
-        self.left_sizes_out, diagnosis = case.left_sizes_out and not case.is_unvaried, found.diagnosis
-        notes += [NOT_VARIED] * case.is_unvaried
+        self.left_sizes_out, diagnosis = case.left_sizes_out and not case.is_left_out, found.diagnosis
+        notes += [NOT_RUN] * case.is_left_out
         if found.triggers:
             taken = ", ".join(map(str, case.runner.subject.trial.operands))
             notes.append(f"the experiments began with {taken}")
@@ -75,6 +75,8 @@ class ComputationCase(Case):
             started = clock.monotonic()
             with suppress(NoJudgement):
                 part, own = of.part(chosen, inputs)
+                if part.may_not_end:
+                    return False
                 found = Judge().of_graph(part.ran(own, part.run(own, self.device), self.device)).judgement
                 for problem in found.problems:
                     if problem.is_a_fault and problem.verdict is self.problem.verdict:
@@ -84,7 +86,7 @@ class ComputationCase(Case):
             return False
 
         self.computation, self.inputs = whole.part(everything(whole), inputs)
-        with suppress(NoJudgement):
+        with suppress(Exception):  # the function as it stands is still worth the experiments
             whole = unrolled if unrolled is not None and fails(unrolled, everything(unrolled)) else whole
         kept, is_fewest, statements = everything(whole), True, whole.statements(inputs)
         if len(kept) > 1 and (whole is unrolled or fails(whole, kept)):
@@ -93,13 +95,13 @@ class ComputationCase(Case):
         return is_fewest
 
 
-class _Unvaried(Sandboxed):
-    def run(self, trial: Trial, runs: int, failures: int, deadline: float) -> TrialOutcome:
-        return super().run(trial, runs, failures, deadline) if trial == self.runner.subject.trial else TrialOutcome()
+class _Nowhere(Sandboxed):
+    def _call(self, *_: Any) -> None:
+        return None
 
 
 class _Trials(TrialCase):
-    is_unvaried = False
+    is_left_out = False
 
     def __init__(self, failure: ComputationCase) -> None:
         self._failure, computation = failure, failure.computation
@@ -112,8 +114,8 @@ class _Trials(TrialCase):
         if not may_crash and child.call(deadline, "is_ready"):
             yield Sandboxed(self.runner, child, child)
         fresh.close()
-        self.is_unvaried = self._failure.computation.may_not_end
-        yield (_Unvaried if self.is_unvaried else Sandboxed)(self.runner, None, None)
+        self.is_left_out = self._failure.computation.may_not_end
+        yield (_Nowhere if self.is_left_out else Sandboxed)(self.runner, None, None)
 
     def writer(self, harness: Sandboxed, plugins: list[str], deadline: float) -> ReproWriter:
         return _Writer(harness, self.op, plugins, deadline, self._failure.computation)

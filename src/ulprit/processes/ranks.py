@@ -62,7 +62,7 @@ class Ranks:
         with suppress(OSError):
             self._file(self.own, DONE).touch()
         awaited, deadline = set(range(self.size)), float("inf")
-        # A merge from before that has given this rank up, and lacks what it has found since.
+        # An earlier merge gave this rank up, so it lacks this rank's later findings.
         while (self._written(self._out / MERGED) or -1.0) < (self._written(self._file(self.own, DONE)) or 0.0):
             self.show_life()
             leaves = is_hurried() and not others_end_too

@@ -37,3 +37,6 @@ def is_steady(op: str) -> bool:
 
 def is_attention(op: str) -> bool:
     return "attention" in op
+
+
+PIVOTING = frozenset({"lu"})  # they have two ways: the first or the last of equal pivots wins

@@ -127,3 +127,9 @@ def test_a_float32_constant_in_float64_code_is_imprecise_and_a_shorter_one_is_a_
         ulprit.assert_correct(gelu(x, float(np.float32((2 / np.pi) ** 0.5))), gelu, (x,))
     with pytest.raises(AssertionError, match=r"^bug"):
         ulprit.assert_correct(gelu(x, 0.797885), gelu, (x,))
+
+
+def test_a_float32_constant_in_a_maximum_of_numpys_is_no_bug():
+    x = np.random.default_rng(0).standard_normal(1024)
+    with pytest.warns(UserWarning, match="constants are rounded to float32"):
+        ulprit.assert_correct(np.maximum(x, float(np.float32(0.1))), lambda x: np.maximum(x, 0.1), (x,))

@@ -1,6 +1,7 @@
 """Faults that are planted in XLA's lowering, on a simulated plug-in, read like PyTorch's."""
 
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -59,12 +60,12 @@ def test_a_fault_inside_a_loop_gets_its_op_if_the_first_turns_show_it(tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_while_loop_is_not_varied_in_the_programs_own_process(tmp_path):
+def test_a_while_loop_is_not_run_again_in_the_programs_own_process(tmp_path):
     step = "lambda v: v + lax.cond(v.min() > 1010, jnp.tanh, jnp.ones_like, v)"
     loop = f"jax.jit(lambda x: lax.while_loop(lambda v: v.min() < 1016, {step}, x))(x[0] + 1000)"
     run(tmp_path, write(tmp_path, textwrap.dedent(PLUGIN) + START + loop), diagnose=200)  # in 16 bits it would stall
     [finding] = report_in(tmp_path)["findings"]
-    assert finding["verdict"] == "bug" and "nothing was varied" in str(finding["diagnosis"]["notes"])
+    assert finding["verdict"] == "bug" and "might never end" in str(finding["diagnosis"]["notes"])
 
 
 @pytest.mark.slow
@@ -111,3 +112,10 @@ def test_unrolled_it_has_the_ops_of_its_bodies(name, op):
     ops = [each.op for each in whole.statements([abs(X)])]
     listing, given = whole.part(range(len(ops)), [abs(X)])
     assert op in ops and not {"scan", "while", "cond"} & set(ops) and listing.run(given, "cpu")
+
+
+def test_taking_a_function_apart_runs_no_while_loop():
+    endless = jax.make_jaxpr(lambda x: lax.map(partial(lax.while_loop, lambda y: y == y, jnp.sin), x))(X[0])
+    whole = Executable("", endless, [X[0]], None)
+    assert whole.part(range(len(whole.statements([X[0]]))), [X[0]])[0].may_not_end
+    assert "sin" in [each.op for each in whole.unrolled().statements([X[0]])]

@@ -176,3 +176,11 @@ def test_a_truncated_normal_draw_is_judged():
     with ulprit.check(quiet=True) as report:
         jax.random.truncated_normal(jax.random.key(0), -2, 2, (40,))
     assert report.verdict == "rounding" and not report.findings
+
+
+@pytest.mark.parametrize("beside", [lambda m, r: m / 300.0 / r, lambda m, r: (1 / r) * (1 / r)])
+@pytest.mark.parametrize(("dtype", "m", "r"), [("float16", 3000, 260), ("float32", 1e30, 1e20)])
+def test_joined_divisions_are_no_bug_beside_other_liberties(beside, dtype, m, r):
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        jax.jit(lambda m, r: (m / r / r, beside(m, r)))(np.full(8, m, dtype), np.linspace(r, 1.5 * r, 8, dtype=dtype))
+    assert report.verdict != "bug" and not report.own_failures

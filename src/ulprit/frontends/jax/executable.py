@@ -35,6 +35,7 @@ class _Spelled:
     statement: Statement
     lines: list[str]
     targets: list[str]
+    may_not_end: bool
 
     @property
     def uses(self) -> list[str]:
@@ -76,6 +77,8 @@ class _Flattened:
         return self.values[atom] if isinstance(atom, str) else atom.val
 
     def _bound(self, equation: Any, given: list[Any]) -> list[str]:
+        if hooks.may_not_end(equation):  # on values that were rounded op by op, it could hang the program
+            return [self._new(jax.numpy.zeros(each.aval.shape, each.aval.dtype)) for each in equation.outvars]
         results = equation.primitive.bind(*map(self._value, given), **equation.params)
         return list(map(self._new, results if equation.primitive.multiple_results else [results]))
 
@@ -85,12 +88,19 @@ class _Flattened:
         targets = self._bound(equation, given)
         with suppress(spelling.UnwritableError):
             codes = [each if isinstance(each, str) else spelling.literal(each.val, each.aval) for each in given]
-            self.spelled.append(_Spelled(_statement(equation), self._speller.lines(equation, codes, targets), targets))
+            self.spelled.append(
+                _Spelled(
+                    _statement(equation),
+                    self._speller.lines(equation, codes, targets),
+                    targets,
+                    hooks.may_not_end(equation),
+                )
+            )
         return targets
 
 
 class _Unrolled(_Flattened):
-    """What follows a loop still gets the whole loop's results."""
+    """What follows a scan still gets the whole scan's results."""
 
     def _results(self, equation: Any, given: list[Any]) -> list[Any]:
         name, p = equation.primitive.name, equation.params
@@ -100,7 +110,9 @@ class _Unrolled(_Flattened):
             return self._inlined(
                 p["branches"][int(np.clip(self._value(given[0]), 0, len(p["branches"]) - 1))], given[1:]
             )
-        (self._scan if name == "scan" else self._while)(p, given)
+        if name == "while":
+            return self._while(p, given)
+        self._scan(p, given)
         return self._bound(equation, given)
 
     def _scan(self, p: dict[str, Any], given: list[Any]) -> None:
@@ -110,12 +122,13 @@ class _Unrolled(_Flattened):
             rows = [self._new(self._value(each)[at]) for each in given[first + count :]]
             carry = self._inlined(p["jaxpr"], [*given[:first], *carry, *rows])[:count]
 
-    def _while(self, p: dict[str, Any], given: list[Any]) -> None:
+    def _while(self, p: dict[str, Any], given: list[Any]) -> list[Any]:
         first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
         carry = given[second:]
         for _ in range(FIRST_TURNS):
             if np.any(self._value(self._inlined(p["cond_jaxpr"], [*given[:first], *carry])[0])):
                 carry = self._inlined(p["body_jaxpr"], [*given[first:second], *carry])
+        return carry
 
 
 class Executable(JaxComputation):
@@ -181,5 +194,6 @@ class Executable(JaxComputation):
         text = Text(
             tuple(_VARIABLE.sub(lambda found: names[found[0]], line) for line in lines),
             tuple((each.shape, each.dtype) for each in arrays),
+            any(each.may_not_end for each in chosen),
         )
         return Listing(self.name, text, is_fused=len(chosen) > 1 or len(lines) > 2), arrays

@@ -50,6 +50,12 @@ def outside_of_traces() -> Any:
     return core.eval_context()
 
 
+def may_not_end(equation: Any) -> bool:
+    """Whether it is a while loop, or has one at any depth."""
+    inner = (each for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    return equation.primitive.name == "while" or any(map(may_not_end, inner))
+
+
 def lines_of(equation: Any) -> list[tuple[str, int]]:
     """The innermost first."""
     traceback = equation.source_info.traceback

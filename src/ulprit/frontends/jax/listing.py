@@ -41,6 +41,7 @@ class Text:
 
     lines: tuple[str, ...]
     types: tuple[tuple[tuple[int, ...], DType], ...]
+    may_not_end: bool
 
     def on(self, inputs: Sequence[Array]) -> list[str]:
         """A size that is a multiple of one that has changed, as in a reshape, changes with it."""
@@ -64,7 +65,7 @@ class Listing(JaxComputation):
     def __init__(self, name: str, text: Text, is_fused: bool) -> None:
         super().__init__(name)
         self._text, self.settings = text, [JIT] * is_fused
-        self.may_not_end = any("lax.while_loop(" in line for line in text.lines)
+        self.may_not_end = text.may_not_end
 
     def _in_64_bits(self, inputs: Sequence[Array]) -> bool:
         names = [*self._text.on(inputs), *(f"jnp.{each.dtype.name}" for each in inputs)]

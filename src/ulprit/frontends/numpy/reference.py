@@ -101,7 +101,7 @@ class Jittered(NDArrayOperatorsMixin):
         elif name == "matmul":
             op = Op.of_family(name, MULTIPLIED, function)
         elif method == "__call__" and "where" not in options:
-            args = [np.asarray(each) if isinstance(each, list | tuple) else each for each in args]
+            args = [np.asarray(each) if isinstance(each, list | tuple | np.generic) else each for each in args]
             op = functions.elementwise(name, function)
             op, args = (functions.elementwise("multiply", np.multiply), args * 2) if name == "square" else (op, args)
         elif name == "add" and method in ("reduce", "accumulate", "reduceat"):

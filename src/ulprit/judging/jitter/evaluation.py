@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class Jitter:
     def __call__(self, noise: Noise, liberties: Liberties | None = None) -> list[Array | None]:
         liberties = liberties or Liberties()
         if liberties.zero is None and noise.model.flushes and self.graph.may_flush:
-            liberties = Liberties(0.0, liberties.selects)
+            liberties = replace(liberties, zero=0.0)
         inputs = [noise.given(in_float64(each)) if noise.changes_inputs else each for each in self._inputs]
         with self.graph.around():
             return self._run(self.graph, inputs, noise, liberties)
@@ -157,7 +157,7 @@ def _taking(
 ) -> list[Any]:
     assert isinstance(node.op, Op)
     rule, is_float = node.op.rule, any(each.format for each in values_in(node.outputs))
-    if liberties.pivots and node.op.name == "lu":
+    if liberties.pivots and node.op.name in traits.PIVOTING:
         return list(options["function"](*args, way=liberties.pivots))
     if liberties.selects and is_float and node.op.name == "mul":
         args = [np.where(other == 0, 0.0, own) if _is_mask(other) else own for own, other in (args, args[::-1])]

@@ -20,6 +20,8 @@ from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
+NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
+
 
 def with_flushing(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA's CPU and TPU take subnormal numbers for zero, which may flip a comparison or make a result infinite.
@@ -36,28 +38,25 @@ def with_flushing(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest,
         changed = [_differ(true, kept) | _differ(true, turned) for true, kept, turned in zip(*runs, strict=True)]
     if not any(map(np.any, changed)):
         return found
-    if judge_function(outputs, partial(plain, liberties=Liberties(0.0)), code).judgement.verdict not in (
-        Verdict.BUG,
-        Verdict.UNCHECKED,
-    ):
+    if judge_function(outputs, partial(plain, liberties=Liberties(0.0)), code).judgement.verdict not in NO_PASS:
         summary = f"{misfit(problem.measure)} because {FLUSH.description}"
         flush = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, summary, problem.example, measure=problem.measure)
         return Outcome(Judgement.of(replace(flush, cause=Cause.FLUSH)))
-    rest = _apart_from(changed, outputs, plain, code)
-    if rest.judgement.verdict is Verdict.BUG:
-        return rest
-    reason = "it misfits only where the result depends on which of its steps flush subnormal numbers to zero"
-    return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, problem.example)))
+    return _apart_from(changed, outputs, plain, code, "which of its steps flush subnormal numbers to zero")
 
 
 def _apart_from(
-    masks: Sequence[Array | bool], outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest
+    masks: Sequence[Array | bool], outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, choice: str
 ) -> Outcome:
+    """A bug elsewhere stands. `choice` is the one on which the masked elements depend."""
+
     def elsewhere(noise: Noise) -> list[Array | None]:
         triples = zip(plain(noise), outputs, masks, strict=True)
         return [own if own is None or got.value is None else _put(mask, got.value, own) for own, got, mask in triples]
 
-    return judge_function(outputs, elsewhere, code)
+    if (rest := judge_function(outputs, elsewhere, code)).judgement.verdict is Verdict.BUG:
+        return rest
+    return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"it misfits only where the result depends on {choice}"))
 
 
 def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
@@ -85,31 +84,29 @@ def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTes
 
 
 def with_joined_divisions(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
-    """XLA makes one division of two, and the product that this takes may overflow or underflow."""
-    problem, joined = found.judgement.problems[0], partial(plain, liberties=Liberties(joins_divisions=True))
-    changed = map(_differ, plain(Noise(Model(), 0)), joined(Noise(Model(), 0)))
-    if problem.measure is None or not any(map(np.any, changed)):
+    """XLA makes one division of two, and the product that this takes may overflow or underflow. It spares some."""
+    problem, joined = found.judgement.problems[0], Liberties(joins_divisions=True)
+    true, kept, flushed = (plain(Noise(Model(), 0), each) for each in (None, joined, replace(joined, zero=0.0)))
+    if problem.measure is None or not any(map(np.any, map(_differ, true, kept))):
         return found
-    if (rest := judge_function(outputs, joined, code)).judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
-        return found if rest.judgement.verdict is Verdict.BUG else rest
-    summary = f"{misfit(problem.measure)} because a/b/c or a/(b/c) is made one division, whose product is out of range"
-    lost = Problem(Verdict.IMPRECISE, Kind.UNSTABLE_ALGORITHM, summary, problem.example, measure=problem.measure)
-    return Outcome(Judgement.of(replace(lost, cause=Cause.OVERFLOW)))
+    if judge_function(outputs, partial(plain, liberties=joined), code).judgement.verdict not in NO_PASS:
+        summary = misfit(problem.measure) + " because a/b/c or a/(b/c) becomes one division, of a product out of range"
+        lost = Problem(Verdict.IMPRECISE, Kind.UNSTABLE_ALGORITHM, summary, problem.example, measure=problem.measure)
+        return Outcome(Judgement.of(replace(lost, cause=Cause.OVERFLOW)))
+    changed = [_differ(own, one) | _differ(own, other) for own, one, other in zip(true, kept, flushed, strict=True)]
+    return _apart_from(changed, outputs, plain, code, "which of its divisions are joined, as a/b/c into a/(b·c)")
 
 
 def with_other_pivots(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""
     first, last = (plain(Noise(Model(), 0), Liberties(pivots=way)) for way in (-2, 2))
     changed = [
-        a is not None and b is not None and not np.allclose(a, b, 1e-5, FLOAT32.u * abs(finite(a)).max(initial=0), True)
+        bool(np.any(distance(widen(a), widen(b)) > FLOAT32.u * abs(finite(a)).max(initial=0)))
+        if a is not None and b is not None
+        else False
         for a, b in zip(first, last, strict=True)
     ]
-    if not any(changed):
-        return found
-    if (rest := _apart_from(changed, outputs, plain, code)).judgement.verdict is Verdict.BUG:
-        return rest
-    reason = "it depends on which of equal pivots an LU factorisation takes, and any of them is right"
-    return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+    return _apart_from(changed, outputs, plain, code, "which of equal pivots LU takes") if any(changed) else found
 
 
 def _kept(true: Array, got: Array) -> Array:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -87,9 +87,7 @@ class Step:
         if self._has_rows:
             return Sharing.ROWS
         witness = self._rule and self._rule.witness
-        return (
-            Sharing.SCAN if witness and not witness.matrix_unit and np.shape(args[0]) == result.shape else Sharing.NONE
-        )
+        return Sharing.SCAN if witness and not witness.matrix_unit and np.size(args[0]) == result.size else Sharing.NONE
 
     @cached_property
     def _has_rows(self) -> bool:
@@ -108,8 +106,10 @@ class Step:
         gives_steps = not (self._gives_floats or self._name in traits.PLACES or traits.is_steady(self._name))
         if gives_steps or self._name in traits.JUMPING or options.get("rounding_mode"):
             return [noise.at_an_edge(each) if isinstance(each, np.ndarray) else each for each in args], options
-        if self._is_exact or not (noise.changes_inputs and self._gives_floats):
+        if not (noise.changes_inputs and self._gives_floats):
             return args, options
+        if self._is_exact:  # a maximum's constant may still be stored in a narrower format
+            return [noise.scalar(each) if type(each) is float else each for each in args], options
         has_steps = self._rule is None or self._has_rows or traits.is_attention(self._name)
         if has_steps and args and isinstance(args[0], np.ndarray):
             args[0] = noise.entering(args[0])
@@ -151,14 +151,19 @@ class Step:
             self._is_exact = all(known.radii.get(at, 0.0) is None for at in floats)
         return results, known
 
-    def _by_the_kernel(self, args: list[Any], options: dict[str, Any]) -> list[Any]:
-        if self._op.kernel is None:
-            raise NoJudgement(f"its op {self._name} has no reference")
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
-            result = self._op.kernel(*args, **options)
+            yield
         except (RuntimeError, IndexError, np.linalg.LinAlgError) as error:
             reason = f"{self._name} fails in the reference's float64 run: {str(error).partition(chr(10))[0][:200]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
+
+    def _by_the_kernel(self, args: list[Any], options: dict[str, Any]) -> list[Any]:
+        if self._op.kernel is None:
+            raise NoJudgement(f"its op {self._name} has no reference")
+        with self._refusing():
+            result = self._op.kernel(*args, **options)
         results = result if isinstance(result, list | tuple) else [result]
         return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
 
@@ -199,7 +204,7 @@ class Step:
         # Attention's weights are no integers, whatever its inputs are.
         on_integers = not traits.is_attention(self._name) and are_small_integers(list(filter(is_float, factors)))
         call = Call(self._name, tuple(args), tuple(Output("", each) for each in got), options)
-        with noise.arithmetic(on_integers).applied():
+        with noise.arithmetic(on_integers).applied(), self._refusing():
             return [each for each in self._rule.expect(call) if not isinstance(each, Property)]
 
     def _further_error(self, args: list[Any], value: Array, noise: Noise) -> Radius:
