@@ -11,20 +11,24 @@ from scoreboard.simulated import FAULTS, VARIATIONS
 from ulprit import rules
 
 
-@pytest.mark.parametrize("case", FAULTS, ids=str)
+def in_tiers(cases):
+    return [pytest.param(each, marks=[pytest.mark.slow] * bool(at % 5)) for at, each in enumerate(cases)]
+
+
+@pytest.mark.parametrize("case", in_tiers(FAULTS), ids=str)
 def test_fault_is_blamed_on_its_own_op_alone(case):
     report = checked(case.run)
     assert report.verdict in case.verdicts, str(report)
     assert all(case.is_culprit(finding.op) for finding in accusations(report)), str(report)
 
 
-@pytest.mark.parametrize("case", FAULTS, ids=str)
+@pytest.mark.parametrize("case", in_tiers(FAULTS), ids=str)
 def test_program_passes_without_its_fault(case):
     report = checked(case.run, planted=False)
     assert report.verdict in ("exact", "rounding"), str(report)
 
 
-@pytest.mark.parametrize("case", VARIATIONS, ids=str)
+@pytest.mark.parametrize("case", in_tiers(VARIATIONS), ids=str)
 def test_variation_is_no_bug(case):
     report = checked(case.run)
     assert report.verdict in case.verdicts, str(report)

@@ -57,6 +57,7 @@ def in_any_order(op, x, dim, index, source):
     return op(x, dim, index[order], source[order])
 
 
+@pytest.mark.slow
 def test_each_simulated_difference_is_a_source_with_a_measured_cause(tmp_path):
     kernels = {
         "mm": variations.cut_operands(11),
@@ -577,6 +578,7 @@ def test_another_layout_is_not_called_nondeterminism(tmp_path):
     assert causes(report) == [("mm", "summation-order")] and "other strides" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_equal_batches_are_not_said_to_mix_their_rows(diff):
     text = str(diff(trained, lambda: trained(forgets=True)))

@@ -27,6 +27,7 @@ def assert_unchanged(program):
 
 
 # Reading a lazy device's results cuts its graph, which can change a product's last bits.
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [each for each in modes.MODES if each != "lazy"])
 def test_generated_programs(mode):
     first = 1000 + 10 * list(modes.MODES).index(mode)
