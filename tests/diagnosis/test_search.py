@@ -62,7 +62,7 @@ def test_threshold_holds_where_the_rate_falls_with_size():
         (
             lambda m: 100 < m <= 300,
             250,
-            "right up to 100, wrong at 101; wrong at every size tried up to 300, and right again from 301",
+            "right up to 100, wrong at 101; wrong at every size tried from 101 to 300, and right again from 301",
         ),
         (lambda m: m % 8 != 0, 300, "right at multiples of 8, and wrong at the other sizes tried"),
         (lambda m: m % 64 == 0, 256, "right up to 63, wrong at 64; wrong only at multiples of 64"),

@@ -185,7 +185,12 @@ class Scan:
         if len(wrong) > 1 and (step := math.gcd(*wrong)) > 1 and all(size % step for size in spared):
             return f"wrong only at multiples of {step}"
         if spared[0] > wrong[-1]:
-            return f"wrong at every size tried up to {wrong[-1]}, and right again from {spared[0]}"
+            span = (
+                f"every size tried from {wrong[0]} to {wrong[-1]}"
+                if len(wrong) > 1
+                else f"no size tried but {wrong[0]}"
+            )
+            return f"wrong at {span}, and right again from {spared[0]}"
         return f"not monotonic, wrong at {_some(wrong)} but right at {_some(spared)}"
 
     def result(self) -> SizeScan:

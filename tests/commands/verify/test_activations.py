@@ -1,7 +1,6 @@
 """Another activation hides neither in a 16-bit band nor behind a shortcut, and rounding is not taken for one."""
 
-import jax
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
@@ -17,6 +16,10 @@ REFERENCES = {
     "after a product": lambda activation, x, w, v: activation(x @ w),
     "between two": lambda activation, x, w, v: activation(x @ w) @ v,
 }
+
+
+def jax():
+    return pytest.importorskip("jax")
 
 
 def normal(*shape):
@@ -63,12 +66,12 @@ def test_rounding_is_no_other_function(place, x, activation):
     ("reference", "array"),
     [
         (lambda x: x / 2 * (1 + scipy.special.erf(x * 0.5**0.5)), np.asarray),
-        (lambda x: jax.nn.gelu(x, approximate=True), jnp.asarray),
+        (lambda x: jax().nn.gelu(x, approximate=True), lambda x: jax().numpy.asarray(x)),
     ],
 )
 def test_in_other_languages(reference, array):
     x = normal(4096).bfloat16().float()
-    result, given = (array(each.numpy().astype(jnp.bfloat16)) for each in (quick(x), x))
+    result, given = (array(each.numpy().astype(ml_dtypes.bfloat16)) for each in (quick(x), x))
     assert complaint(result, reference, (given,))[0] in ("bug", "unchecked")
 
 

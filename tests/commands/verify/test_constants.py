@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -23,9 +22,10 @@ def adam(p, g, m, v, decay=0.999, step=10, lr=1e-3, eps=1e-8, weight_decay=0.01)
     return p - lr * (m / (1 - 0.9**step)) / ((v / (1 - decay**step)) ** 0.5 + eps), m, v
 
 
-@pytest.mark.parametrize("library", [np, torch, jnp])
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
 @pytest.mark.parametrize(("decay", "step"), [(0.999, 1), (0.999, 1000), (0.99, 10), (0.9999, 10)])
 def test_a_float32_decay_is_imprecise(library, decay, step):
+    library = pytest.importorskip(library)
     result = adam(*STATE, np.float32(decay), step)
     with pytest.warns(match=MAGNIFIED):
         ulprit.assert_correct(result, partial(adam, decay=decay, step=step), list(map(library.asarray, STATE)))

@@ -2,7 +2,6 @@
 
 from collections import namedtuple
 
-import jax.numpy as jnp
 import pytest
 import torch
 
@@ -62,6 +61,8 @@ def test_an_option_holds_for_each_array_in_a_list(rate):
 
 
 def test_a_dict_of_jax_parameters_is_varied():
+    jnp = pytest.importorskip("jax.numpy")
+
     def naive(p):
         return jnp.log(1 + jnp.exp(p["x"]))
 

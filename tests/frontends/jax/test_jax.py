@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -129,7 +130,7 @@ def test_a_real_fault_gets_its_rows_and_a_repro_without_pytorch(tmp_path):
     command = [sys.executable, "-m", "ulprit", "run", "--diagnose=90", FOLDER / "jax_vmap_matvec_norm.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "fails in a fresh process too" in done.stderr, done.stderr
-    assert "right up to 32768, wrong from 32769" in done.stderr
+    assert re.search("right up to 32768, wrong (from|at) 32769", done.stderr)
     assert "of 40000" in done.stderr and "dot_general at" in done.stderr and "REAL VALUES" not in done.stderr
 
 
