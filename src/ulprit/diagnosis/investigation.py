@@ -73,6 +73,7 @@ def investigate(experiments: Experiments) -> Results:
     sizes = _size_triggers(shrinker) if experiments.rate else []
     if sum(scan.threshold is not None for scan in shrinker.scans) > 1:
         results.notes.append("each threshold holds with the other sizes as they are in the repro")
+    results.notes += [text for scan in shrinker.scans for text in scan.doubts()]
     results.triggers = [*triggers.found, *sizes]
     results.irrelevant, results.workarounds = triggers.irrelevant, triggers.workarounds
     results.needed_settings = triggers.needed_settings

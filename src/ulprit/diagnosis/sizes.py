@@ -178,6 +178,12 @@ class Scan:
             parts.append(self._irregularity(self.spared))
         return [f"{subject}: {'; '.join(parts)}"] if parts else []
 
+    def doubts(self) -> list[str]:
+        if self.threshold is not None or self._below < TRIVIAL or self._below != self.wrong[0] - 1:
+            return []
+        edge = f"right up to {self._below} and wrong at {self.wrong[0]}"
+        return [f"in {self.dimension} it was {edge}, but other values did not confirm that as a threshold"]
+
     def _irregularity(self, spared: list[int]) -> str:
         wrong, step = self.wrong, math.gcd(*spared)
         if step > 1 and len(spared) > 1 and all(size % step for size in wrong):

@@ -26,6 +26,7 @@ Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat lis
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # Chosen: references from a function, and items of a container, in which modules are looked for.
 DEEPEST, WIDEST = 5, 100
+OF_ONE_FRAMEWORK = "gradients need a kernel and a reference that are both in PyTorch, or both in JAX"
 
 
 class Framework:
@@ -70,7 +71,7 @@ class Framework:
 
     def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         """Its results, and then the gradients of its real arguments and of the weights."""
-        raise UsageError("gradients need a kernel and a reference that are both in PyTorch, or both in JAX")
+        raise UsageError(OF_ONE_FRAMEWORK)
 
     def weights(self, function: object) -> dict[str, Any]:
         """A module's trainable ones, by name."""
@@ -204,12 +205,17 @@ def _stated(function: Flat, args: Sequence[Any], upstream: Upstream | None, weig
             raise
         except Exception as error:
             errors.append(error)
-    try:
-        if not upstream:
-            return Framework.state(own, function, args)
-    except Exception as error:
-        errors.append(error)
+    if upstream is None:
+        return Framework.state(own, function, args)
+    if not _takes(partial(own.state, function, converted(list(args), own))) and _takes(partial(stated, function, args)):
+        raise UsageError(OF_ONE_FRAMEWORK) from errors[-1]
     raise errors[-1]
+
+
+def _takes(state: Callable[[], Definition]) -> bool:
+    with suppress(Exception):
+        return bool(state())
+    return False
 
 
 def _named_by(value: object) -> list[object]:

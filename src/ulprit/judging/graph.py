@@ -68,6 +68,7 @@ class Flow:
 
     name: str
     drive: Callable[..., Sequence[Any]]
+    condition: Graph | None = None  # the body that says whether a loop goes on
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from running import report_in, run, write
+
+import ulprit
+from ulprit.errors import UsageError
+from ulprit.judging.judge import Judge
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
@@ -119,3 +124,24 @@ def test_taking_a_function_apart_runs_no_while_loop():
     whole = Executable("", endless, [X[0]], None)
     assert whole.part(range(len(whole.statements([X[0]]))), [X[0]])[0].may_not_end
     assert "sin" in [each.op for each in whole.unrolled().statements([X[0]])]
+
+
+@pytest.mark.parametrize(("change", "verdict"), [(0, "rounding"), (0.01, "bug")])
+def test_a_loop_that_runs_to_convergence_is_judged(change, verdict):
+    def solve(x):
+        def step(pair):
+            return pair[1], 0.5 * jnp.cos(pair[1]) + x
+
+        return lax.while_loop(lambda pair: abs(pair[0] - pair[1]).max() > 1e-5, step, (x, x + 1))[1]
+
+    result = np.array(jax.jit(solve)(X))
+    result[-1] += change
+    ran = Executable("", jax.make_jaxpr(solve)(X), [X], None).ran([X], [result], "cpu")
+    assert Judge().of_graph(ran).judgement.verdict == verdict
+
+
+def test_gradients_need_one_framework():
+    x = torch.randn(4)
+    for kernel, reference, given in [(jnp.tanh, torch.tanh, X), (torch.tanh, jnp.tanh, x), (torch.tanh, np.tanh, x)]:
+        with pytest.raises(UsageError, match="both in PyTorch"):
+            ulprit.verify(kernel, reference, (jnp.asarray(given) if given is X else x,), gradients=True, quiet=True)

@@ -14,21 +14,25 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.jax.equations import Entry, Equation, equations
 from ulprit.frontends.jax.primitives import PRIMITIVES
 from ulprit.frontends.jax.windows import pooled
-from ulprit.judging.graph import Flow, Graph
+from ulprit.judging.graph import Flow, Graph, Value
 from ulprit.numerics.formats import Array
 from ulprit.rules.maps import in_float64
 from ulprit.verdicts import Kind
 
-LONGEST_LOOP = 3.0  # chosen: seconds: a jittered loop may never end
+LONGEST_LOOP = 3.0  # chosen: seconds: a loop may never end in float64
 
 Run: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]
 
 
 def _flow(drive: Callable[..., list[Array]], bodies: Callable[[dict[str, Any]], Sequence[Any]]) -> Entry:
     """`drive` takes the equation and its translated bodies, and then what a `Flow` is given."""
-    return lambda e: e.add(
-        Flow(e.source.primitive.name, partial(drive, e, list(map(e.body, bodies(e.params))))), *e.args
-    )
+
+    def translated(e: Equation) -> list[Value]:
+        own = list(map(e.body, bodies(e.params)))
+        condition = own[0] if drive is _while else None
+        return e.add(Flow(e.source.primitive.name, partial(drive, e, own), condition), *e.args)
+
+    return translated
 
 
 def _scan(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Array]:

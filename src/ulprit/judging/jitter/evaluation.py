@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,7 @@ from ulprit.verdicts import Kind
 
 LOOP_SECONDS = 20.0  # chosen: what a user will wait for the loops of one call, in all of its runs together
 FREE_TURNS = 128  # chosen: a loop over a model's layers is never cut short
+SPARE_TURNS = 8  # chosen: beyond twice those of the true run, for loops that are short
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Jitter:
     def __init__(self, graph: Graph, inputs: Sequence[Array] = ()) -> None:
         self.graph, self._inputs = graph, inputs
         self._schedules = {graph: _Schedule(graph, is_a_body=False)}
-        self._loop_seconds = 0.0
+        self._loop_seconds, self._true_turns = 0.0, dict[Graph, int]()
 
     def __call__(self, noise: Noise, liberties: Liberties | None = None) -> list[Array | None]:
         liberties = liberties or Liberties()
@@ -92,10 +94,16 @@ class Jitter:
         return [each if each is None else np.asarray(map_values(memory.read, each)) for each in graph.outputs]
 
     def _driven(self, flow: Flow, args: list[Any], noise: Noise, liberties: Liberties) -> Sequence[Any]:
-        turns = itertools.count()
+        """Jitter never settles as rounding does, so a loop that waits for that is ended well after the true one."""
+        turns, asked = itertools.count(), itertools.count()
 
         def run(body: Graph, inputs: Sequence[Any]) -> list[Any]:
             self.require_time()
+            if body is flow.condition:
+                if noise.is_true:
+                    self._true_turns[body] = max(next(asked), self._true_turns.get(body, 0))
+                elif next(asked) > 2 * self._true_turns.get(body, math.inf) + SPARE_TURNS:
+                    return [np.asarray(False)]
             start = clock.process_time()
             results = self._run(body, inputs, noise, liberties)
             self._loop_seconds += (clock.process_time() - start) * (next(turns) >= FREE_TURNS)
