@@ -56,6 +56,14 @@ _GAPS = [
     ),
     (True, "a result that repeats for this bug", ["*sampling_a_large_16_bit_image*"]),
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
+    (_RELEASE == "2.6", "scalars beyond int64", ["*sub_with_a_huge_alpha*", "*scalar_beyond_int64*"]),
+    (_RELEASE == "2.6", "an interpreter of Triton's that launches as its compiler does", ["*triton_launch_is_listed*"]),
+    (_RELEASE == "2.6", "FSDP2 on the CPU", ["*would_change[[]fsdp2-*"]),
+    (
+        _RELEASE == "2.6",
+        "kernels that can be wrapped, so a check changes some last bits",
+        ["*would_change[[]no_grad-*", "*would_change[[]backward-*", "*autocast_inside_a_kernel*"],
+    ),
     (_RELEASE in ("2.6", "2.14"), "this symptom: the repro gives NaN", ["*polynomials_of_nan_are_arbitrary*"]),
     (_RELEASE == "2.14", "this bug", [f"*[[]{name}*" for name in _FIXED_IN_2_14]),
 ]

@@ -239,7 +239,7 @@ def test_a_plain_dft_is_no_bug_and_hides_none(compare, op, signal, length):
     }[signal]
     sign, divisor = (-1, 1) if op == "fft" else (1, length)
     sound = np.exp(np.complex64(sign * 2j * np.pi / length) * np.outer(places, places)) @ x / divisor
-    true = getattr(np.fft, op)(x)
+    true = getattr(np.fft, op)(x).astype(np.complex64)  # NumPy 1 transforms in float64
     results = {
         "sound": sound,
         "lost": true - x[-1] * getattr(np.fft, op)(np.eye(length, dtype=np.float32)[-1]),

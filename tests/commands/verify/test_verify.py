@@ -113,7 +113,10 @@ def test_sweeps_find_a_lost_tail_and_ignored_strides(tmp_path):
 def test_any_array_that_speaks_dlpack():
     class Foreign:
         def __init__(self, values):
-            self.values, self.__dlpack__, self.__dlpack_device__ = values, values.__dlpack__, values.__dlpack_device__
+            self.values, self.__dlpack_device__ = values, values.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            return self.values.__dlpack__(**options)
 
         def __array_namespace__(self):
             return type("Namespace", (), {"asarray": Foreign})

@@ -122,7 +122,7 @@ def added_up(accumulator=np.float64, lost=lambda: 0):
     draws = np.random.default_rng(0)
 
     def kernel(x, *_):
-        kept = np.where(draws.random(x.shape) < lost(), 0, x)
+        kept = np.where(draws.random(x.shape) < lost(), np.zeros_like(x), x)
         return np.cumsum(kept.astype(accumulator), -1, accumulator)[:, -1].astype(x.dtype)
 
     return kernel

@@ -177,7 +177,12 @@ def unobserved() -> Iterator[None]:
 @contextmanager
 def observed_only_by(mode: Mode) -> Iterator[None]:
     """Inside `unobserved`: let one mode of ours see ops again."""
-    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False), without_modes(), mode.pushed():
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.PythonTLSSnapshot, False),  # 2.6 asserts that this has run
+        without_modes(),
+        mode.pushed(),
+    ):
         yield
 
 
