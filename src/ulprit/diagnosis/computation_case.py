@@ -111,11 +111,12 @@ class _Trials(TrialCase):
 
     def harnesses(self, fork: Fork, fresh: Fresh, may_crash: bool, deadline: float) -> Iterator[Sandboxed]:
         child = fork if self._failure.computation.survives_a_fork and not holds_a_driver() else fresh
-        if not may_crash and child.call(deadline, "is_ready"):
+        if has_a_child := not may_crash and child.call(deadline, "is_ready"):
             yield Sandboxed(self.runner, child, child)
-        fresh.close()
         self.is_left_out = self._failure.computation.may_not_end
-        yield (_Nowhere if self.is_left_out else Sandboxed)(self.runner, None, None)
+        if not (self.is_left_out and has_a_child):
+            fresh.close()
+            yield (_Nowhere if self.is_left_out else Sandboxed)(self.runner, None, None)
 
     def writer(self, harness: Sandboxed, plugins: list[str], deadline: float) -> ReproWriter:
         return _Writer(harness, self.op, plugins, deadline, self._failure.computation)

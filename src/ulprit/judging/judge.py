@@ -72,10 +72,14 @@ class Judge:
                 self._answers.clear()
 
     def of_graph(self, ran: GraphRun, limits: Limits = NO_LIMITS) -> Outcome:
-        graph = ran.graph
+        graph, jitter = ran.graph, Jitter(ran.graph, ran.inputs)
         try:
             with np.errstate(all="ignore"):
-                outcome = self._with_its_liberties(ran, limits)
+                outcome = self._with_its_liberties(ran, jitter, limits)
+                if jitter.has_stalled:
+                    jitter = Jitter(graph, ran.inputs, ends_loops=True)
+                    outcome = self._with_its_liberties(ran, jitter, limits)
+            jitter.require_time()  # a band that lacks some of its runs is too narrow
         except NoJudgement as refusal:
             return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
         for problem in (each for each in outcome.judgement.problems if each.verdict is Verdict.BUG):
@@ -89,8 +93,8 @@ class Judge:
             return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
         return outcome
 
-    def _with_its_liberties(self, ran: GraphRun, limits: Limits) -> Outcome:
-        graph, outputs, jitter = ran.graph, ran.outputs, Jitter(ran.graph, ran.inputs)
+    def _with_its_liberties(self, ran: GraphRun, jitter: Jitter, limits: Limits) -> Outcome:
+        graph, outputs = ran.graph, ran.outputs
         op = graph.nodes[0].op if len(graph.nodes) == 1 else None
         if len(outputs) == 1 and isinstance(op, Op) and op.is_approximation:
             outcome = liberties.as_an_approximation(outputs, jitter, ran.code)
@@ -106,7 +110,6 @@ class Judge:
         for excused in [*simplified, *[liberties.with_other_pivots] * graph.may_pivot]:
             if outcome.judgement.verdict is Verdict.BUG:
                 outcome = excused(outputs, jitter, ran.code, outcome)
-        jitter.require_time()  # a band that lacks some of its runs is too narrow
         return outcome
 
 

@@ -28,6 +28,7 @@ SOFTMAXES, SOFTMAX_BACKWARD = frozenset({"_softmax", "_safe_softmax"}), "_softma
 # They round nothing if the format holds their result, or for the sums, if that is a whole number too.
 ONE_ROUNDING = frozenset({"add", "sub", "rsub", "mul", "arange"})
 SUMS = frozenset({"sum", "cumsum"})
+PIVOTING = frozenset({"lu"})  # they have two ways: the first or the last of equal pivots wins
 
 
 def is_steady(op: str) -> bool:
@@ -37,6 +38,3 @@ def is_steady(op: str) -> bool:
 
 def is_attention(op: str) -> bool:
     return "attention" in op
-
-
-PIVOTING = frozenset({"lu"})  # they have two ways: the first or the last of equal pivots wins

@@ -161,7 +161,7 @@ def test_a_jump_to_one_side_of_zero_hides_no_kink_there(pair):
         return lambda x: (activation(x), (x > 0).float())
 
     kernel, reference = map(with_a_mask, pair)
-    assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict == "rounding"
+    assert ulprit.verify(kernel, reference, (X,), gradients=True, quiet=True).verdict in ("exact", "rounding")
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 from running import report_in, run, write
 
 import ulprit
-from ulprit.errors import UsageError
+from ulprit.errors import NoJudgement, UsageError
 from ulprit.judging.judge import Judge
 
 jax = pytest.importorskip("jax")
@@ -119,11 +119,30 @@ def test_unrolled_it_has_the_ops_of_its_bodies(name, op):
     assert op in ops and not {"scan", "while", "cond"} & set(ops) and listing.run(given, "cpu")
 
 
-def test_taking_a_function_apart_runs_no_while_loop():
+@pytest.mark.slow
+def test_taking_a_function_apart_gives_an_endless_loop_up():
     endless = jax.make_jaxpr(lambda x: lax.map(partial(lax.while_loop, lambda y: y == y, jnp.sin), x))(X[0])
-    whole = Executable("", endless, [X[0]], None)
-    assert whole.part(range(len(whole.statements([X[0]]))), [X[0]])[0].may_not_end
-    assert "sin" in [each.op for each in whole.unrolled().statements([X[0]])]
+    with pytest.raises(NoJudgement, match="does not end"):
+        Executable("", endless, [X[0]], None).statements([X[0]])
+
+
+def test_what_follows_a_loop_gets_its_results():
+    halved = jax.vmap(partial(lax.while_loop, lambda y: abs(y) > 0.1, lambda y: y / 2))
+    whole = Executable("", jax.make_jaxpr(lambda x: jnp.tanh(halved(x)))(X[0]), [X[0]], None)
+    assert np.array_equal(whole.part([len(whole.statements([X[0]])) - 1], [X[0]])[1], [halved(X[0])])
+
+
+@pytest.mark.parametrize("returned", [lambda i, x: (i, x), lambda i, x: (x, i < 50)])
+def test_a_loop_may_run_on_to_its_limit_where_float64_converges(returned):
+    def root(a):
+        def goes_on(state):
+            return (abs(state[1] ** 2 - a).max() > 1e-9) & (state[0] < 50)
+
+        return returned(*lax.while_loop(goes_on, lambda state: (state[0] + 1, (state[1] + a / state[1]) / 2), (0, a)))
+
+    a = abs(X[0]) + 1
+    ran = Executable("", jax.make_jaxpr(root)(a), [a], None).ran([a], list(map(np.array, jax.jit(root)(a))), "cpu")
+    assert Judge().of_graph(ran).judgement.verdict != "bug"
 
 
 @pytest.mark.parametrize(("change", "verdict"), [(0, "rounding"), (0.01, "bug")])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,10 +18,12 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import hooks, spelling
 from ulprit.frontends.jax.equations import equations, inner_jaxpr
 from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
-from ulprit.frontends.jax.translation import judged_graph
+from ulprit.frontends.jax.translation import graph_of, judged_graph
 from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
 from ulprit.judging.graph import Graph
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.numerics.formats import Array
+from ulprit.numerics.noise import Model, Noise
 from ulprit.report.source_lines import Owner, owner_of
 from ulprit.verdicts import Kind
 
@@ -77,9 +80,12 @@ class _Flattened:
         return self.values[atom] if isinstance(atom, str) else atom.val
 
     def _bound(self, equation: Any, given: list[Any]) -> list[str]:
-        if hooks.may_not_end(equation):  # on values that were rounded op by op, it could hang the program
-            return [self._new(jax.numpy.zeros(each.aval.shape, each.aval.dtype)) for each in equation.outvars]
-        results = equation.primitive.bind(*map(self._value, given), **equation.params)
+        bind, args = partial(equation.primitive.bind, **equation.params), list(map(self._value, given))
+        if hooks.may_not_end(equation):  # on these values it could hang the program, but the reference has a time limit
+            closed = jax.make_jaxpr(bind)(*args)
+            true = Jitter(graph_of(closed), list(map(to_numpy, args, closed.in_avals)))(Noise(Model(), 0))
+            return list(map(self._new, map(to_jax, map(np.asarray, true), closed.out_avals)))
+        results = bind(*args)
         return list(map(self._new, results if equation.primitive.multiple_results else [results]))
 
     def _results(self, equation: Any, given: list[Any]) -> list[Any]:

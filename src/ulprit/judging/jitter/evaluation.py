@@ -15,7 +15,7 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
 from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import FLOAT32, Array, DType, format_of, widen
-from ulprit.numerics.noise import Noise, finite
+from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules import traits
 from ulprit.rules.maps import MOVED, in_float64
 from ulprit.verdicts import Kind
@@ -50,15 +50,21 @@ class _Schedule:
 
 
 class Jitter:
-    """An `Evaluation` that returns the graph's outputs."""
+    """An `Evaluation` that returns the graph's outputs. Its first run has to be under the lawful model.
 
-    def __init__(self, graph: Graph, inputs: Sequence[Array] = ()) -> None:
+    Jitter never settles as rounding does, so under a shortcut's a loop may wait for ever. With `ends_loops`, such runs
+    end it well after the true one. The lawful runs never do, since a sound loop may go on up to a limit of its own.
+    """
+
+    def __init__(self, graph: Graph, inputs: Sequence[Array] = (), *, ends_loops: bool = False) -> None:
+        self._ends_loops, self.has_stalled = ends_loops, False  # under a shortcut
+        self._lawful: Model | None = None
         self.graph, self._inputs = graph, inputs
         self._schedules = {graph: _Schedule(graph, is_a_body=False)}
         self._loop_seconds, self._true_turns = 0.0, dict[Graph, int]()
 
     def __call__(self, noise: Noise, liberties: Liberties | None = None) -> list[Array | None]:
-        liberties = liberties or Liberties()
+        liberties, self._lawful = liberties or Liberties(), self._lawful or noise.model
         if liberties.zero is None and noise.model.flushes and self.graph.may_flush:
             liberties = replace(liberties, zero=0.0)
         inputs = [noise.given(in_float64(each)) if noise.changes_inputs else each for each in self._inputs]
@@ -94,22 +100,30 @@ class Jitter:
         return [each if each is None else np.asarray(map_values(memory.read, each)) for each in graph.outputs]
 
     def _driven(self, flow: Flow, args: list[Any], noise: Noise, liberties: Liberties) -> Sequence[Any]:
-        """Jitter never settles as rounding does, so a loop that waits for that is ended well after the true one."""
         turns, asked = itertools.count(), itertools.count()
+        may_stall = flow.condition is not None and not noise.is_true and noise.model != self._lawful
 
         def run(body: Graph, inputs: Sequence[Any]) -> list[Any]:
             self.require_time()
             if body is flow.condition:
                 if noise.is_true:
                     self._true_turns[body] = max(next(asked), self._true_turns.get(body, 0))
-                elif next(asked) > 2 * self._true_turns.get(body, math.inf) + SPARE_TURNS:
+                elif (
+                    may_stall
+                    and self._ends_loops
+                    and next(asked) > 2 * self._true_turns.get(body, math.inf) + SPARE_TURNS
+                ):
                     return [np.asarray(False)]
             start = clock.process_time()
             results = self._run(body, inputs, noise, liberties)
             self._loop_seconds += (clock.process_time() - start) * (next(turns) >= FREE_TURNS)
             return results
 
-        return flow.drive(run, *map(np.asarray, args))
+        try:
+            return flow.drive(run, *map(np.asarray, args))
+        except NoJudgement:
+            self.has_stalled |= may_stall
+            raise
 
 
 class _Memory:

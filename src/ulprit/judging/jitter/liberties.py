@@ -54,7 +54,7 @@ def _apart_from(
         triples = zip(plain(noise), outputs, masks, strict=True)
         return [own if own is None or got.value is None else _put(mask, got.value, own) for own, got, mask in triples]
 
-    if (rest := judge_function(outputs, elsewhere, code)).judgement.verdict is Verdict.BUG:
+    if (rest := judge_function(outputs, elsewhere, code)).judgement.verdict is Verdict.BUG or rest.is_suspect:
         return rest
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"it misfits only where the result depends on {choice}"))
 
