@@ -65,6 +65,13 @@ def test_a_fault_inside_a_loop_gets_its_op_if_the_first_turns_show_it(tmp_path, 
 
 
 @pytest.mark.slow
+def test_a_fault_in_a_loops_condition_gets_its_op(tmp_path):
+    loop = "jax.lax.while_loop(lambda s: jnp.tanh(s[0]).max() > 0.5, lambda s: (s[0] * 0.997, s[1] + 1), (x, 0))[1]"
+    finding = diagnosed(tmp_path, f"jax.jit(lambda x: {loop})(np.tanh(x[0]) * 0.6)")
+    assert [each["op"] for each in finding["graph"]] == ["tanh"]
+
+
+@pytest.mark.slow
 def test_a_while_loop_is_not_run_again_in_the_programs_own_process(tmp_path):
     step = "lambda v: v + lax.cond(v.min() > 1010, jnp.tanh, jnp.ones_like, v)"
     loop = f"jax.jit(lambda x: lax.while_loop(lambda v: v.min() < 1016, {step}, x))(x[0] + 1000)"

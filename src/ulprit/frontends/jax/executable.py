@@ -108,6 +108,12 @@ class _Flattened:
 class _Unrolled(_Flattened):
     """What follows a scan still gets the whole scan's results."""
 
+    def __init__(self, closed: Any, inputs: Sequence[Array]) -> None:
+        super().__init__(closed, inputs)
+        # A comparison hides most errors, as in a loop's condition, so what enters one is a result too.
+        compared = (each for each in self.spelled if any(self.values[name].dtype == bool for name in each.targets))
+        self.results += [name for each in compared for name in each.uses]
+
     def _results(self, equation: Any, given: list[Any]) -> list[Any]:
         name, p = equation.primitive.name, equation.params
         if name not in LOOPS_AND_BRANCHES:
