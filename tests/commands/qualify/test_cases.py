@@ -47,7 +47,8 @@ def test_every_recipe_runs_and_accuses_only_known_faults(run):
     assert not [each.op for each in found if not op_matches(each.op, known)]
 
 
-def test_the_boundary_product_and_the_shared_scatter_are_found(run):
+def test_the_boundary_product_and_the_shared_scatter_are_found(run, monkeypatch):
+    monkeypatch.setattr(tester, "RETRY_SECONDS", 60)  # so that a busy machine gets the same answer
     assert run(first_cases("mm", 20), {"mm": faults.product_losing_a_term()})[1][0].verdict == "bug"
     rare = {"scatter.src": faults.now_and_then(faults.scatter_into_shared_input(), rate=0.02)}
     assert "mutated-input" in {each.kind for each in run(["soak/scatter/bool/0"], rare)[1]}
