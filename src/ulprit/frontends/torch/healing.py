@@ -15,7 +15,7 @@ import torch
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.checker import judge_values
+from ulprit.frontends.torch.checker import OF_MEMORY, judge_values
 from ulprit.frontends.torch.graphs.fallback import in_float64, stand_in_rule
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.host_state import STANDARD
@@ -29,7 +29,6 @@ from ulprit.rules.call import Call
 from ulprit.rules.rule import Property, Rule
 from ulprit.verdicts import Circumstance, Kind, Problem, Verdict
 
-OF_MEMORY = frozenset({Kind.MUTATED_INPUT, Kind.ALIASED_OUTPUT, Kind.STRAY_WRITE})
 OF_FORMULAS = frozenset({Kind.WRONG_GRADIENT, Kind.UNINITIALIZED_READ})  # no one result is wrong
 
 

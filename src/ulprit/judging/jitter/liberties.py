@@ -33,9 +33,8 @@ def with_flushing(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest,
     problem = found.judgement.problems[0]
     if problem.measure is None:
         return found
-    with np.errstate(all="ignore"):
-        runs = [plain(Noise(Model(), 0), Liberties(zero)) for zero in (None, 0.0, -0.0)]
-        changed = [_differ(true, kept) | _differ(true, turned) for true, kept, turned in zip(*runs, strict=True)]
+    runs = [plain(Noise(Model(), 0), Liberties(zero)) for zero in (None, 0.0, -0.0)]
+    changed = [_differ(true, kept) | _differ(true, turned) for true, kept, turned in zip(*runs, strict=True)]
     if not any(map(np.any, changed)):
         return found
     if judge_function(outputs, partial(plain, liberties=Liberties(0.0)), code).judgement.verdict not in NO_PASS:
@@ -62,10 +61,9 @@ def _apart_from(
 def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
     problem = found.judgement.problems[0]
-    with np.errstate(all="ignore"):
-        as_written, as_selected = (plain(Noise(Model(), 0), Liberties(selects=each)) for each in (False, True))
-        if problem.measure is None or not any(map(np.any, map(_differ, as_written, as_selected))):
-            return found
+    as_written, as_selected = (plain(Noise(Model(), 0), Liberties(selects=each)) for each in (False, True))
+    if problem.measure is None or not any(map(np.any, map(_differ, as_written, as_selected))):
+        return found
 
     def selected(noise: Noise) -> list[Array | None]:
         triples = zip(plain(noise, Liberties(selects=True)), outputs, as_written, strict=True)
