@@ -9,10 +9,10 @@ from ulprit.judging.judge import GraphRun, Judge
 from ulprit.rules.call import named_outputs
 
 
-def ran(kernel, *inputs, op="mm", **liberties):
+def ran(kernel, *inputs, code=None, **liberties):
     result = kernel(*inputs)
-    graph = replace(Graph.of_one(Op.named(op), inputs, [(result.shape, result.dtype)]), **liberties)
-    return GraphRun(graph, inputs, named_outputs([result]), CodeUnderTest(), lambda own: [kernel(*own)])
+    graph = replace(Graph.of_one(Op.named("mm"), inputs, [(result.shape, result.dtype)]), **liberties)
+    return GraphRun(graph, inputs, named_outputs([result]), code or CodeUnderTest(), lambda own: [kernel(*own)])
 
 
 def factors():
@@ -28,9 +28,8 @@ def without_the_last_term(a, b):
 def test_no_liberty_excuses_what_the_witness_has_shown(row):
     a, b = factors()
     a[0], a[:, -1] = row, 0
-    assert (
-        Judge().of_graph(ran(without_the_last_term, a, b, may_flush=True, may_simplify=True)).judgement.verdict == "bug"
-    )
+    code = CodeUnderTest(may_flush=True, may_simplify=True)
+    assert Judge().of_graph(ran(without_the_last_term, a, b, code=code)).judgement.verdict == "bug"
 
 
 @pytest.mark.parametrize(("eager", "verdict"), [(np.matmul, "bug"), (without_the_last_term, "unchecked")])

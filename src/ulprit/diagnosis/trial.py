@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ulprit.numerics.formats import Array
+from ulprit.numerics.nested import leaves, map_leaves
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -128,7 +129,7 @@ class Trial:
 
     @cached_property
     def operands(self) -> list[Operand]:
-        return [leaf for leaf in _leaves(tuple(value for _, value in self.arguments)) if isinstance(leaf, Operand)]
+        return list(leaves(Operand, self.arguments))
 
     @cached_property
     def memories(self) -> dict[str, list[Operand]]:
@@ -164,7 +165,9 @@ class Trial:
         return all(map(first.is_twin_of, others))
 
     def mapped(self, change: Callable[[Any], Any]) -> Trial:
-        return replace(self, arguments=tuple((name, _mapped(change, value)) for name, value in self.arguments))
+        return replace(
+            self, arguments=tuple((name, map_leaves(object, change, value)) for name, value in self.arguments)
+        )
 
     def changed(self, which: Callable[[Operand], bool], **changes: Any) -> Trial:
         return self.mapped(lambda leaf: replace(leaf, **changes) if isinstance(leaf, Operand) and which(leaf) else leaf)
@@ -202,18 +205,6 @@ class Trial:
             lambda leaf: DeviceName(None) if isinstance(leaf, DeviceName) else leaf
         )
         return replace(moved, device=HOST)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    return tuple(_mapped(change, item) for item in value) if isinstance(value, tuple) else change(value)
 
 
 def anchor_of(shape: Shape, output: Shape, worst: Shape) -> Shape:

@@ -18,6 +18,7 @@ from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.installed import FRAMEWORKS, part_of
 from ulprit.frontends.numpy import reference
 from ulprit.frontends.upstream import Upstream
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.kernel import Definition
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model, Noise
@@ -31,6 +32,7 @@ OF_ONE_FRAMEWORK = "gradients need a kernel and a reference that are both in PyT
 
 class Framework:
     has_strides = False
+    code = CodeUnderTest()  # what its compiler may do to a kernel
 
     def owns(self, value: object) -> bool:
         return hasattr(value, "__dlpack__")

@@ -8,7 +8,7 @@ from typing import Any
 
 from ulprit.errors import UsageError
 
-FRAMEWORKS = ("torch", "jax")  # each has a folder here
+FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX"}  # each has a folder here
 
 
 def require_pytorch() -> None:
@@ -17,7 +17,7 @@ def require_pytorch() -> None:
 
 
 def require_a_framework() -> None:
-    if importlib.util.find_spec("jax") is None:
+    if not any(map(importlib.util.find_spec, FRAMEWORKS)):
         require_pytorch()
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ulprit.errors import NoJudgement
 from ulprit.numerics.formats import Array, DType, Format, format_of
+from ulprit.numerics.nested import leaves, map_leaves
 from ulprit.rules import RULES
 from ulprit.rules.rule import Rule
 
@@ -81,7 +83,7 @@ class Node:
 
     @property
     def inputs(self) -> list[Value]:
-        return list(values_in([self.args, list(self.op.options.values()) if isinstance(self.op, Op) else []]))
+        return list(values_in([self.args, dict(self.op.options) if isinstance(self.op, Op) else []]))
 
 
 @dataclass(eq=False)
@@ -95,11 +97,9 @@ class Graph:
     buffers: dict[int, tuple[int, DType]] = field(default_factory=dict)  # the length and dtype of those with views
     on_trust: set[str] = field(default_factory=set)  # ops without a rule that the framework under test evaluates
     refusal: NoJudgement | None = None  # why a body has no translation, which matters only if it is entered
-    # The liberties of its compiler.
-    may_decompose: bool = False  # take even one op apart, so that no kernel's bound holds for it
-    may_flush: bool = False  # take subnormal numbers for zero
-    may_simplify: bool = False  # turn a product with a mask into a selection, and two divisions into one
-    may_pivot: bool = False  # take any of equal pivots, in it or in a body
+    may_decompose: bool = False  # a compiler may take even one op apart, so that no kernel's bound holds for it
+    may_pivot: bool = False  # any of equal pivots may be taken, in it or in a body
+    has_values: bool = True  # or else its one node only tests results, by their residuals
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this
     _count: int = 0
 
@@ -132,15 +132,4 @@ class Graph:
         return needed[::-1]
 
 
-def values_in(argument: Any) -> Iterator[Value]:
-    if isinstance(argument, Value):
-        yield argument
-    elif isinstance(argument, list | tuple):
-        for item in argument:
-            yield from values_in(item)
-
-
-def map_values(change: Callable[[Value], Any], argument: Any) -> Any:
-    if isinstance(argument, list):
-        return [map_values(change, item) for item in argument]
-    return change(argument) if isinstance(argument, Value) else argument
+values_in, map_values = partial(leaves, Value), partial(map_leaves, Value)

@@ -1,12 +1,13 @@
 """One op is held to the bounds of its rule, and a graph of many to its jittered runs.
 
-`kernel.py` and `saved.py` add what may be excused in a hand-written kernel, and in a result from a file.
+A hand-written kernel, in `kernel.py`, and a result from a file, in `saved.py`, have further excuses.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.bounds.case import OpJudge
 from ulprit.judging.bounds.witness import WitnessResult
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values
-from ulprit.judging.jitter import liberties
 from ulprit.judging.jitter.case import Outcome, judge_function
-from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.liberties import as_an_approximation, with_liberties
 from ulprit.numerics.comparison import WrongShapeError
 from ulprit.numerics.formats import Array
+from ulprit.numerics.noise import Evaluation
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output, named_outputs
 from ulprit.rules.maps import MAPS
@@ -72,16 +73,8 @@ class Judge:
                 self._answers.clear()
 
     def of_graph(self, ran: GraphRun, limits: Limits = NO_LIMITS) -> Outcome:
-        graph, jitter = ran.graph, Jitter(ran.graph, ran.inputs)
-        try:
-            with np.errstate(all="ignore"):
-                outcome = self._with_its_liberties(ran, jitter, limits)
-                if jitter.has_stalled:
-                    jitter = Jitter(graph, ran.inputs, ends_loops=True)
-                    outcome = self._with_its_liberties(ran, jitter, limits)
-            jitter.require_time()  # a band that lacks some of its runs is too narrow
-        except NoJudgement as refusal:
-            return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
+        graph = ran.graph
+        outcome = with_liberties(graph, ran.inputs, ran.outputs, ran.code, partial(self._as_written, ran, limits))
         for problem in (each for each in outcome.judgement.problems if each.verdict is Verdict.BUG):
             # The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks.
             other = ran.uncompiled and problem.example and ran.uncompiled(problem.example.array)
@@ -93,24 +86,13 @@ class Judge:
             return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
         return outcome
 
-    def _with_its_liberties(self, ran: GraphRun, jitter: Jitter, limits: Limits) -> Outcome:
-        graph, outputs = ran.graph, ran.outputs
-        op = graph.nodes[0].op if len(graph.nodes) == 1 else None
-        if len(outputs) == 1 and isinstance(op, Op) and op.is_approximation:
-            outcome = liberties.as_an_approximation(outputs, jitter, ran.code)
-        elif (node := sole_node(graph)) is not None and isinstance(node.op, Op) and node.op.rule is not None:
-            outcome = Outcome(self.of_call(_as_a_call(node, ran), node.op.rule, limits))
-        else:
-            outcome = judge_function(outputs, jitter, ran.code)
-        if any(each.is_on_witness for each in outcome.judgement.problems):
-            return outcome  # on ±1 nothing is subnormal or infinite
-        if graph.may_flush and outcome.judgement.verdict in (Verdict.BUG, Verdict.UNCHECKED):
-            outcome = liberties.with_flushing(outputs, jitter, ran.code, outcome)
-        simplified = [liberties.with_selections, liberties.with_joined_divisions] * graph.may_simplify
-        for excused in [*simplified, *[liberties.with_other_pivots] * graph.may_pivot]:
-            if outcome.judgement.verdict is Verdict.BUG:
-                outcome = excused(outputs, jitter, ran.code, outcome)
-        return outcome
+    def _as_written(self, ran: GraphRun, limits: Limits, evaluate: Evaluation) -> Outcome:
+        op = ran.graph.nodes[0].op if len(ran.graph.nodes) == 1 else None
+        if len(ran.outputs) == 1 and isinstance(op, Op) and op.is_approximation:
+            return as_an_approximation(ran.outputs, evaluate, ran.code)
+        if (node := sole_node(ran.graph)) is not None and isinstance(node.op, Op) and node.op.rule is not None:
+            return Outcome(self.of_call(_as_a_call(node, ran), node.op.rule, limits))
+        return judge_function(ran.outputs, evaluate, ran.code)
 
 
 def sole_node(graph: Graph) -> Node | None:

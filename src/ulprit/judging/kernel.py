@@ -9,8 +9,10 @@ from typing import Any
 
 from ulprit.judging.jitter.case import Outcome, judge_function, narrowest
 from ulprit.judging.jitter.casts import as_a_cast
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.kinks import with_subgradients
+from ulprit.judging.jitter.liberties import with_liberties
 from ulprit.judging.jitter.wide_results import in_their_own_format
 from ulprit.numerics.formats import DType, format_of
 from ulprit.numerics.noise import Evaluation
@@ -45,9 +47,14 @@ def judge_kernel(
 
 
 def _judged(reference: Definition, outputs: Sequence[Output], code: CodeUnderTest) -> Outcome:
-    judge = partial(judge_function, evaluate=reference.evaluate, code=code)
-    gradients = sum(each.is_gradient for each in outputs)
-    return with_subgradients(outputs, gradients, reference.evaluate, judge) if gradients else judge(outputs)
+    def as_written(evaluate: Evaluation) -> Outcome:
+        judge = partial(judge_function, evaluate=evaluate, code=code)
+        gradients = sum(each.is_gradient for each in outputs)
+        return with_subgradients(outputs, gradients, evaluate, judge) if gradients else judge(outputs)
+
+    if isinstance(own := reference.evaluate, Jitter):
+        return with_liberties(own.graph, own.inputs, outputs, code, as_written)
+    return as_written(own)  # NumPy code has no graph
 
 
 def _with_its_dtypes(passed: Outcome, outputs: Sequence[Output], reference: Definition, code: CodeUnderTest) -> Outcome:

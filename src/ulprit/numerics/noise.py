@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TypeAlias
@@ -73,6 +73,7 @@ class Noise:
         self.is_blind = False  # values have left the steps that can be seen
         self.scalars, self.uses, self._counts = dict(model.scalars), list[Use](), Counter[float]()
         self._draws = np.random.default_rng(abs(run))
+        self._arithmetics: dict[Hashable, Arithmetic] = {}
         self._hidden_lengths: set[int] = set()  # of the axes that went into a step without a rule
 
     @property
@@ -86,6 +87,11 @@ class Noise:
 
     def arithmetic(self, on_integers: bool = False) -> Arithmetic:
         """For the current step's rule. Sums of small integers are exact even in a narrow accumulator."""
+        if (key := (self.nominal, on_integers)) not in self._arithmetics:
+            self._arithmetics[key] = self._arithmetic(on_integers)
+        return self._arithmetics[key]
+
+    def _arithmetic(self, on_integers: bool) -> Arithmetic:
         model, stored = self.model, self.stored
         sound = Arithmetic.sound(stored)
         return replace(
@@ -100,6 +106,9 @@ class Noise:
             has_exact_inputs=True,
             notes=model.notes,
         )
+
+    def reach(self, node: Hashable) -> None:
+        """Before a graph's node, which a loop reaches once in each turn."""
 
     def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
         """One inexact step's result: value + r·(ξ + β·sign(value)/2)/4, and then its rounding to a 16-bit dtype.

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
 from ulprit.numerics.formats import FLOAT32, Array, DType, Format, format_of
+from ulprit.numerics.nested import leaves, map_leaves
 
 
 class Unread:
@@ -104,24 +105,13 @@ class Call:
             Output(output.name, map_arrays(change, output.value), map_arrays(change, output.before))
             for output in self.outputs
         )
-        options = {name: map_arrays(change, value) for name, value in self.options.items()}
+        options = map_arrays(change, dict(self.options))
         return replace(
             self, args=map_arrays(change, self.args), options=options, outputs=outputs, rerun=None, summands=None
         )
 
 
-def arrays_in(value: Any) -> Iterator[Array]:
-    if is_array(value):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from arrays_in(item)
-
-
-def map_arrays(change: Callable[[Array], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map_arrays(change, item) for item in value)
-    return change(value) if isinstance(value, np.ndarray) else value
+arrays_in, map_arrays = partial(leaves, (np.ndarray, Unread)), partial(map_leaves, np.ndarray)
 
 
 def _formats(arrays: Iterable[Array | None]) -> list[Format]:

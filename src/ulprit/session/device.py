@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ulprit.numerics.formats import Array
+from ulprit.session.trace.probe import Change
 
 
 class Device(Protocol):
     name: str
-    # Ways to run an op that must not matter in theory: "layout" and "thread_count", where the device has them.
-    variations: tuple[str, ...]
+    variations: tuple[Change, ...]  # ways to run an op that must not matter in theory
     compiles: bool  # each call, which takes long and gains from threads
 
-    def compute(self, op: str, *arrays: Array, variation: str | None = None) -> Array:
+    def compute(self, op: str, *arrays: Array, variation: Change | None = None) -> Array:
         """Raises LackingError. Sums, scans and normalisations run along the last axis."""
 
     def own_arithmetic(self) -> AbstractContextManager[Any]:

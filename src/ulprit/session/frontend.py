@@ -118,11 +118,15 @@ class Frontend:
                 outcome = self._judge.of_graph(ran, Limits(claim=require_room))
                 event.judgement, event.missable = outcome.judgement, outcome.missable
                 event.reference, event.method = ran.reference, Method.FULL
+                if not ran.graph.nodes and event.judgement.verdict is Verdict.EXACT:  # it only hands arrays on
+                    sessions.count_unneeded()
+                    event.is_recorded = True
         event.seconds = clock.monotonic() - started
         budget.charge(event.seconds)
-        with contained(self.unwatched):
-            sessions.record(event)
-            sessions.diagnose(event, partial(self._fault, event))
+        if not event.is_recorded:
+            with contained(self.unwatched):
+                sessions.record(event)
+                sessions.diagnose(event, partial(self._fault, event))
         if not event.is_recorded:
             sessions.record(event)
         return results
@@ -133,8 +137,8 @@ class Frontend:
 
     def _fault(self, event: _Observed, problem: Problem) -> Fault:
         key = event.op, event.site.line, event.device, frozenset(each.dtype for each in event.arrays), problem.kind
-        facts = event.arrays, event.device, problem, event.seconds, self.unwatched, event.environment()
-        return Fault(key, lambda: ComputationCase(event.computation, *facts))
+        case = partial(ComputationCase, event.computation, event.arrays, event.device, problem, event.seconds)
+        return Fault(key, partial(case, unwatched=self.unwatched, environment=event.environment()))
 
 
 @dataclass

@@ -24,6 +24,8 @@ from ulprit.session.event import SKIPPED, Event
 from ulprit.settings import Depth, Effort, Response, Selection
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
+NOT_NARROWED = "the ops above are those of the whole function, and were not narrowed down to the fault"
+
 
 class Session:
     """`root` is the folder to which file names are relative. With `ledger_after_fork`, forks are checked too."""
@@ -107,8 +109,9 @@ class Session:
         found = explanation.diagnosis
         if found.repro is not None and found.repro.values is not None and explanation.values is not None:
             self.ledger.attach(found.repro.values, explanation.values)
+        notes = [*found.notes, *[NOT_NARROWED] * bool(finding.graph and not (explanation.graph or finding.diagnosis))]
         diagnosis = replace(
-            found, location=own.location, picture=own.picture, signature=found.signature or own.signature
+            found, location=own.location, picture=own.picture, signature=found.signature or own.signature, notes=notes
         )
         return replace(
             finding,

@@ -83,7 +83,9 @@ def test_a_while_loop_is_not_run_again_in_the_programs_own_process(tmp_path):
 @pytest.mark.slow
 def test_without_experiments_a_finding_lists_all_of_its_ops(tmp_path):
     run(tmp_path, write(tmp_path, textwrap.dedent(PLUGIN) + START + "jax.jit(lambda x: lax.tanh(-x))(x)"))
-    assert [each["op"] for each in report_in(tmp_path)["findings"][0]["graph"]] == ["neg", "tanh"]
+    [finding] = report_in(tmp_path)["findings"]
+    assert [each["op"] for each in finding["graph"]] == ["neg", "tanh"]
+    assert "not narrowed down" in finding["diagnosis"]["notes"][-1]
 
 
 X = np.random.default_rng(0).standard_normal((12, 6), np.float32)

@@ -1,15 +1,25 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 from checking import checked
 
 import ulprit
+from ulprit.commands.verify.assertion import complaint
+from ulprit.judging.jitter.evaluation import Jitter
+from ulprit.judging.jitter.runs import ParameterKind, Probe
+from ulprit.judging.judge import Judge
+from ulprit.numerics.noise import Model
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
+
+from ulprit.frontends.jax.executable import Executable  # noqa: E402
+from ulprit.frontends.jax.translation import graph_of  # noqa: E402
+
 DRAWS = np.random.default_rng(0)
 X, IMAGES = DRAWS.standard_normal((12, 12), np.float32), DRAWS.standard_normal((2, 4, 9, 9), np.float32)
 ROWS = np.array([3, 0, 3, 11, 40, -2])
@@ -185,3 +195,60 @@ def test_joined_divisions_are_no_bug_beside_other_liberties(beside, dtype, m, r)
     with ulprit.check(quiet=True, diagnose=0) as report:
         jax.jit(lambda m, r: (m / r / r, beside(m, r)))(np.full(8, m, dtype), np.linspace(r, 1.5 * r, 8, dtype=dtype))
     assert report.verdict != "bug" and not report.own_failures
+
+
+def by_hand(function, result, *inputs):
+    """The verdict on a result that a simulated compiler has given."""
+    executable = Executable("", jax.make_jaxpr(function)(*inputs), inputs, None)
+    return Judge().of_graph(executable.ran(inputs, [result], "cpu")).judgement
+
+
+@pytest.mark.parametrize("function", [jnp.transpose, partial(jnp.roll, shift=2), jnp.sort, lambda x: x.max(0)])
+def test_what_only_moves_or_picks_elements_keeps_their_last_bit(function):
+    result = np.array(jax.jit(function)(X))
+    assert by_hand(function, result, X).verdict == "exact"
+    result.view(np.int32).flat[3] ^= 1
+    assert by_hand(function, result, X).verdict == "bug"
+
+
+def test_handing_an_array_over_is_no_checked_call():
+    report = checked(lambda: jnp.linalg.eig(jnp.asarray(X)))
+    assert (report.coverage.checked, report.coverage.unchecked) == (0, 1)
+
+
+def test_a_special_function_is_one_call():
+    assert checked(jax.scipy.special.erf, X).coverage.calls == 1
+    assert checked(jax.jit(lambda x: x + jax.scipy.special.erf(0.5)), X).coverage.calls == 1
+
+
+def test_the_incomplete_beta_function_has_one_verdict_under_both_names():
+    draws = np.random.default_rng(0)
+    a, b, x = (draws.uniform(*ends, 64).astype(np.float32) for ends in ((50, 300), (50, 300), (0.3, 0.7)))
+    verdicts = {checked(each, a, b, x).verdict for each in (lax.betainc, jax.scipy.special.betainc)}
+    assert verdicts in ({"imprecise"}, {"rounding"})
+
+
+SIZES = np.linspace(1, 2, 64, dtype=np.float32)
+LIBERTIES = {
+    "selection": (lambda a: jnp.nan_to_num(jnp.log(a) * (a > 0), nan=5.0), [X]),
+    "joined divisions": (lambda a, b, c: a / b / c, [SIZES * 1e30, SIZES * 1e20, SIZES * 1e20]),
+    "flushing": (lambda a: jnp.where(a > 0, 1.0, 2.0), [SIZES * 1e-40]),
+}
+
+
+@pytest.mark.parametrize(("function", "inputs"), LIBERTIES.values(), ids=LIBERTIES)
+def test_a_kernel_may_take_the_liberties_of_its_own_compiler_only(function, inputs):
+    args = tuple(map(jnp.asarray, inputs))
+    result = jax.jit(function)(*args)
+    assert complaint(result, function, args)[0] == checked(jax.jit(function), *args).verdict != "bug"
+    assert complaint(np.array(result), function, args)[0] == "bug"
+    assert complaint(result + 7, function, args)[0] in ("bug", "unchecked")
+
+
+def test_a_loops_parameter_is_one_for_all_of_its_turns():
+    def relaxed(a):
+        return lax.fori_loop(0, 30, lambda _, x: 0.9 * x + 0.1 * jnp.sqrt(a), a)
+
+    census = Probe(Model())
+    Jitter(graph_of(jax.make_jaxpr(relaxed)(SIZES)), [SIZES])(census)
+    assert census.kinds.count(ParameterKind.CONSTANT) == 2 and len(census.kinds) == 10

@@ -11,7 +11,7 @@ from ulprit.commands.diff import evidence
 from ulprit.commands.diff.alignment import op_name
 from ulprit.commands.diff.evidence import ARITHMETIC, Clue, Reason, kind_of
 from ulprit.commands.diff.reader import Entry
-from ulprit.commands.diff.settings import SIDES, Difference, differences, reaching
+from ulprit.commands.diff.settings import SIDES, ChangedSetting, differences, reaching
 from ulprit.commands.diff.sources import Origin, Source, rounding_of
 from ulprit.report.findings import Where
 from ulprit.session.trace.format import Mark, Role
@@ -51,7 +51,7 @@ class Divergence:
     turn: int = 1  # how often the op has run on its line by then
 
 
-def with_clues(found: Divergence, clues: list[Clue], guess: Clue, settings: list[Difference]) -> Divergence:
+def with_clues(found: Divergence, clues: list[Clue], guess: Clue, settings: list[ChangedSetting]) -> Divergence:
     cause = (clues or [guess])[0].reason
     remedies = [each for each in settings if each.advice and cause not in ADVICE]
     return replace(
@@ -186,7 +186,7 @@ def _of_the_state(a: Entry, b: Entry) -> tuple[list[Clue], list[Clue]]:
     return [each for each in clues if each.reason is Reason.ROUNDING_MODE], flushing
 
 
-def _settings(a: Entry, b: Entry) -> list[Difference]:
+def _settings(a: Entry, b: Entry) -> list[ChangedSetting]:
     """As they were at the call."""
     environments = [
         {**each.trace.environment, "threads": each.state.threads, "switches": each.state.switches} for each in (a, b)
@@ -240,7 +240,9 @@ def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
     return with_clues(found, clues + flushing, guess, settings)
 
 
-def _of_a_draw(found: Divergence, a: Entry, b: Entry, rounding: list[Clue], settings: list[Difference]) -> Divergence:
+def _of_a_draw(
+    found: Divergence, a: Entry, b: Entry, rounding: list[Clue], settings: list[ChangedSetting]
+) -> Divergence:
     found, guess = replace(found, verdict=None, side=None), Clue(Reason.RANDOM, "")
     if a.signature.device.partition(":")[0] != b.signature.device.partition(":")[0]:
         text, advice = "each kind of device has a generator of its own", "draw on the CPU, and move the result"

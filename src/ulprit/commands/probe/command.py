@@ -9,19 +9,19 @@ from ulprit.commands.probe import wording
 from ulprit.commands.probe.measure import measure
 from ulprit.containment.import_hook import import_plugins
 from ulprit.errors import UsageError
-from ulprit.frontends.installed import part_of, require_a_framework
+from ulprit.frontends.installed import FRAMEWORKS, part_of, require_a_framework
 from ulprit.report.answer import Answer
 from ulprit.report.ledger import Ledger
 from ulprit.session.device import Device, LackingError
 
 
 def _opened(name: str | None, plugins: Sequence[str]) -> Device:
-    """JAX's devices are "jax", "jax:gpu" or "jax:gpu:1"."""
+    """A name may begin with its framework's, as "jax" and "jax:gpu:1" do. Any other is the first installed one's."""
     require_a_framework()
-    is_jax = (name or "").partition(":")[0] == "jax" or find_spec("torch") is None
-    if is_jax and find_spec("jax") is None:
-        raise UsageError("JAX is not installed.")
-    probed = part_of("jax" if is_jax else "torch", "probed")
+    installed, prefix = list(filter(find_spec, FRAMEWORKS)), (name or "").partition(":")[0]
+    if prefix in FRAMEWORKS and prefix not in installed:
+        raise UsageError(f"{FRAMEWORKS[prefix]} is not installed.")
+    probed = part_of(prefix if prefix in installed else installed[0], "probed")
     import_plugins(plugins)
     device: Device = probed.Probed(name)
     return device

@@ -38,7 +38,7 @@ def invariance(device: Device, dtype: DType) -> dict[str, Invariance]:
     return found
 
 
-def _trial(device: Device, op: str, arrays: list[Array]) -> tuple[Array, list[str]]:
+def _trial(device: Device, op: str, arrays: list[Array]) -> tuple[Array, list[Change]]:
     result = device.compute(op, *arrays)
 
     def differs(other: Array) -> bool:

@@ -9,19 +9,24 @@ import numpy as np
 from ulprit.commands.probe.inputs import format_for
 from ulprit.numerics.formats import Array, DType, widen
 from ulprit.session.device import Device
-from ulprit.session.trace.probe import Elementwise, Rounding
+from ulprit.session.trace.probe import Elementwise, RoundingMode
 
 ELEMENTS = 2**20  # chosen: enough for every worker thread to get a share
 # A quarter and three quarters of an ULP, added to 1 and subtracted from −1.
 SIGNS, FRACTIONS = np.array([1.0, 1.0, -1.0, -1.0]), np.array([0.25, 0.75, 0.25, 0.75])
 # By which of those four are rounded away from zero.
-MODES = {0b1010: Rounding.NEAREST, 0b0011: Rounding.UPWARD, 0b1100: Rounding.DOWNWARD, 0: Rounding.TOWARD_ZERO}
+MODES = {
+    0b1010: RoundingMode.NEAREST,
+    0b0011: RoundingMode.UPWARD,
+    0b1100: RoundingMode.DOWNWARD,
+    0: RoundingMode.TOWARD_ZERO,
+}
 
 
-def mode_of(moved: Array) -> Rounding:
+def mode_of(moved: Array) -> RoundingMode:
     """From groups of the four sums."""
     codes = np.unique(moved.reshape(-1, 4) @ (1 << np.arange(4)))
-    return MODES.get(int(codes[0]), Rounding.MIXED) if codes.size == 1 else Rounding.MIXED
+    return MODES.get(int(codes[0]), RoundingMode.MIXED) if codes.size == 1 else RoundingMode.MIXED
 
 
 def square_with_a_tail(dtype: DType) -> float:

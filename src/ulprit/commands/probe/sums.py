@@ -12,7 +12,7 @@ from ulprit.commands.probe.inputs import digest, format_for, noise
 from ulprit.commands.probe.rounding import FRACTIONS, SIGNS, mode_of, square_with_a_tail
 from ulprit.numerics.formats import FLOAT16, Array, DType, widen
 from ulprit.session.device import Device
-from ulprit.session.trace.probe import ProbedProduct, ProbedSum, Rounding
+from ulprit.session.trace.probe import ProbedProduct, ProbedSum, RoundingMode
 
 TERMS, COLUMNS = 256, 64  # chosen: libraries leave small products to other kernels
 MOST_BITS, MOST_SPLITS = 64, 8  # chosen: limits of the searches, beyond any known accumulator and split
@@ -53,7 +53,7 @@ def _survivors(sums: RowSums, large: Array, small: Array) -> Array:
     return sums(rows.reshape(-1, TERMS), 1).reshape(len(PLACES), -1)
 
 
-def _accumulator(sums: RowSums, dtype: DType) -> tuple[int, Rounding | None]:
+def _accumulator(sums: RowSums, dtype: DType) -> tuple[int, RoundingMode | None]:
     large = 2.0**15
     small = large * 0.5 ** np.arange(1, MOST_BITS)
     small = small[small >= format_for(dtype).smallest_normal]

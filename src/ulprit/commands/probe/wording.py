@@ -9,16 +9,24 @@ from functools import partial
 from ulprit.commands.probe.functions import FUNCTIONS
 from ulprit.commands.probe.measure import Curves, Found
 from ulprit.report.sections import Plot, Section
-from ulprit.session.trace.probe import Change, DeviceProbe, Elementwise, Invariance, ProbedProduct, ProbedSum, Rounding
+from ulprit.session.trace.probe import (
+    Change,
+    DeviceProbe,
+    Elementwise,
+    Invariance,
+    ProbedProduct,
+    ProbedSum,
+    RoundingMode,
+)
 
-MODES = {Rounding.NEAREST: "to nearest", Rounding.TOWARD_ZERO: "toward zero"}
+MODES = {RoundingMode.NEAREST: "to nearest", RoundingMode.TOWARD_ZERO: "toward zero"}
 CHANGES = {each: each.replace("_", " ") for each in Change} | {Change.RUN: "another run"}
 Row = tuple[str, dict[str, str]]  # a question, and its answer for each dtype
 
 
 def _rounding(found: Elementwise) -> str:
     mode, share = found.rounding_mode, found.share_not_to_nearest
-    return f"mixed: {share:.0%} not to nearest" if mode is Rounding.MIXED else MODES.get(mode, str(mode))
+    return f"mixed: {share:.0%} not to nearest" if mode is RoundingMode.MIXED else MODES.get(mode, str(mode))
 
 
 def _flushing(found: Elementwise) -> str:
@@ -73,7 +81,7 @@ def by_dtype(rows: list[Row]) -> list[list[str]]:
 
 def headline(probe: DeviceProbe) -> str:
     single, ops = probe.elementwise["float32"], [each for table in probe.ops.values() for each in table.values()]
-    rounds = "differently from element to element" if probe.rounding_mode is Rounding.MIXED else _rounding(single)
+    rounds = "differently from element to element" if probe.rounding_mode is RoundingMode.MIXED else _rounding(single)
     text = f"the device {probe.device} rounds {rounds}, and subnormals are {_flushing(single)}."
     if "float32" in probe.matmul and (bits := probe.matmul["float32"].operand_bits) < 24:
         text += f" Its float32 products keep {bits} of 24 bits."
@@ -99,7 +107,7 @@ def sections(probe: DeviceProbe, curves: Curves) -> list[Section]:
     documented = "The last two columns are documented for float32. CUDA counts from the rounded result, so add 0.5."
     in_threads = ["A share means that only some threads do it: a library may have changed their state."]
     single = probe.elementwise["float32"]
-    is_shared = single.rounding_mode is Rounding.MIXED or 0 < single.share_flushed < 1
+    is_shared = single.rounding_mode is RoundingMode.MIXED or 0 < single.share_flushed < 1
     return [
         Section("Arithmetic", in_threads * is_shared, [["", *dtypes], *table]),
         Section("Order of the additions", [], [["in", "for", "order"], *by_dtype(orders(probe))]),

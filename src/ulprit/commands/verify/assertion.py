@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 from ulprit.containment.failures import describe_failure, failure_of
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import NoJudgement, UsageError
-from ulprit.frontends.arrays import Flat, converted, flattened, framework_of, stated, to_host
+from ulprit.frontends.arrays import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.case import Outcome, narrowest
 from ulprit.judging.jitter.casts import rounded_to
-from ulprit.judging.jitter.fit import CodeUnderTest, Nudge
+from ulprit.judging.jitter.fit import Nudge
 from ulprit.judging.kernel import Definition, judge_kernel
 from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.formats import Array, DType
@@ -58,13 +59,16 @@ def judged(
     function: Flat,
     args: Sequence[Any],
     upstream: Upstream | None = None,
-    may_cut: bool = False,
+    actual: Any = None,
     nudge: Nudge | None = None,
     weights: Sequence[Any] = (),
     shortcuts: Sequence[Shortcut] = (),
     strict_from: float = 0,
 ) -> Outcome:
-    """Raises only what the reference raises on these arguments, and `UsageError`."""
+    """Raises only what the reference raises on these arguments, and `UsageError`.
+
+    `actual` holds the outputs as the kernel gave them, where the arguments may not tell its framework and device.
+    """
     raised: list[Exception] = []
 
     def noting(*own: Any) -> list[Any]:
@@ -82,7 +86,15 @@ def judged(
         reference = stated(noting, args, upstream, weights)
         inputs = inputs_of(args)
         floor = narrowest([*inputs, *(each.value for each in outputs)])
-        code = CodeUnderTest(floor, may_cut or is_off_the_cpu(args), nudge, inputs=inputs, shortcuts=shortcuts)
+        own = next(filter(None, map(framework_of, flattened([actual, args]))), NUMPY)
+        code = replace(
+            own.code,
+            floor=floor,
+            may_cut=_is_off_the_cpu([actual, args]),
+            nudge=nudge,
+            inputs=inputs,
+            shortcuts=shortcuts,
+        )
         return judge_kernel(outputs, reference, restated, code, strict_from)
     except UsageError:
         raise
@@ -92,7 +104,7 @@ def judged(
         return Outcome(failure_of(error))
 
 
-def is_off_the_cpu(value: Any) -> bool:
+def _is_off_the_cpu(value: Any) -> bool:
     devices = (own.device(each) for each in flattened(value) if (own := framework_of(each)))
     return any("cpu" not in each.lower() for each in devices)
 
@@ -101,7 +113,7 @@ def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
     require_function("reference", reference)
     args = as_arguments(args)
     try:
-        outputs, may_cut = named([to_host(each) for each in flattened(actual)]), is_off_the_cpu(actual)
+        outputs = named([to_host(each) for each in flattened(actual)])
     except UsageError:
         raise
     except Exception as error:
@@ -109,7 +121,7 @@ def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
     else:
         if not outputs:
             raise UsageError("actual holds no array")
-        outcome = judged(outputs, lambda *own: flattened(reference(*own)), args, may_cut=may_cut)
+        outcome = judged(outputs, lambda *own: flattened(reference(*own)), args, actual=actual)
     try:
         lines = _in_full(outcome.judgement, args)
     except Exception as error:  # the verdict stands without its details

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ulprit.frontends.arrays import Flat, Framework
+from ulprit.frontends.jax.listing import XLA
 from ulprit.frontends.jax.translation import graph_of
 from ulprit.frontends.jax.values import is_key
 from ulprit.frontends.jax.watcher import frontend
@@ -32,6 +33,8 @@ def _of_some(function: Flat, args: Sequence[Any], is_chosen: Callable[[Any], boo
 
 
 class Jax(Framework):
+    code = XLA
+
     def owns(self, value: object) -> bool:
         return isinstance(value, jax.Array) and not is_key(value)
 

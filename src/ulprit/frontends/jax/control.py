@@ -24,23 +24,37 @@ LONGEST_LOOP = 3.0  # chosen: seconds: a loop may never end in float64
 Run: TypeAlias = Callable[[Graph, Sequence[Array]], list[Array]]
 
 
-def _flow(drive: Callable[..., list[Array]], bodies: Callable[[dict[str, Any]], Sequence[Any]]) -> Entry:
-    """`drive` takes the equation and its translated bodies, and then what a `Flow` is given."""
+def _flow(
+    drive: Callable[..., list[Array]], bodies: Callable[[dict[str, Any]], Sequence[Any]], has_a_condition: bool = False
+) -> Entry:
+    """`drive` takes the equation and its translated bodies, and then what a `Flow` is given. A condition is first."""
 
     def translated(e: Equation) -> list[Value]:
         own = list(map(e.body, bodies(e.params)))
-        condition = own[0] if drive is _while else None
+        condition = own[0] if has_a_condition else None
         return e.add(Flow(e.source.primitive.name, partial(drive, e, own), condition), *e.args)
 
     return translated
 
 
+def split(args: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
+    """A loop's operands: two groups of these lengths, and the rest."""
+    return list(args[:first]), list(args[first : first + second]), list(args[first + second :])
+
+
+def turns(scan: dict[str, Any]) -> range:
+    return range(scan["length"])[:: -1 if scan["reverse"] else 1]
+
+
+def chosen(branches: Sequence[Any], index: Any) -> Any:
+    return branches[int(np.clip(index, 0, len(branches) - 1))]
+
+
 def _scan(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Array]:
-    p = e.params
-    first, count = p["num_consts"], p["num_carry"]
-    constants, carry, sequences = args[:first], list(args[first : first + count]), args[first + count :]
+    count = e.params["num_carry"]
+    constants, carry, sequences = split(args, e.params["num_consts"], count)
     stacked = [in_float64(np.zeros(*each)) for each in e.types[count:]]
-    for at in range(p["length"])[:: -1 if p["reverse"] else 1]:
+    for at in turns(e.params):
         results = run(bodies[0], [*constants, *carry, *(each[at] for each in sequences)])
         carry = results[:count]
         for stack, result in zip(stacked, results[count:], strict=True):
@@ -50,25 +64,25 @@ def _scan(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Arra
 
 def _while(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Array]:
     """Under vmap each element stops by itself."""
-    first, second = e.params["cond_nconsts"], e.params["cond_nconsts"] + e.params["body_nconsts"]
-    carry, deadline = list(args[second:]), clock.process_time() + LONGEST_LOOP
+    of_the_condition, of_the_body, carry = split(args, e.params["cond_nconsts"], e.params["body_nconsts"])
+    deadline = clock.process_time() + LONGEST_LOOP
     while clock.process_time() < deadline:
-        [goes_on] = run(bodies[0], [*args[:first], *carry])
+        [goes_on] = run(bodies[0], [*of_the_condition, *carry])
         if not goes_on.any():
             return carry
-        pairs = zip(run(bodies[1], [*args[first:second], *carry]), carry, strict=True)
+        pairs = zip(run(bodies[1], [*of_the_body, *carry]), carry, strict=True)
         carry = [np.where(goes_on.T, new.T, old.T).T if goes_on.ndim else new for new, old in pairs]
     raise NoJudgement(f"its loop does not end within {LONGEST_LOOP:g} s of the reference", Kind.INCONCLUSIVE)
 
 
 def _cond(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Array]:
-    return run(bodies[int(np.clip(args[0], 0, len(bodies) - 1))], args[1:])
+    return run(chosen(bodies, args[0]), args[1:])
 
 
 def _linear_solve(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Array]:
     lengths = e.params["const_lengths"]
-    first = lengths.matvec + lengths.vecmat
-    return run(bodies[0], [*args[first : first + lengths.solve], *args[sum(lengths) :]])
+    constants = split(args, lengths.matvec + lengths.vecmat, lengths.solve)[1]
+    return run(bodies[0], [*constants, *args[sum(lengths) :]])
 
 
 def can_fold(p: dict[str, Any]) -> bool:
@@ -117,7 +131,7 @@ def _with_one_last_axis(x: Array, count: int) -> Array:
 
 FLOWS = {
     "scan": _flow(_scan, lambda p: [p["jaxpr"]]),
-    "while": _flow(_while, lambda p: [p["cond_jaxpr"], p["body_jaxpr"]]),
+    "while": _flow(_while, lambda p: [p["cond_jaxpr"], p["body_jaxpr"]], has_a_condition=True),
     "cond": _flow(_cond, lambda p: p["branches"]),
     "custom_linear_solve": _flow(_linear_solve, lambda p: [p["jaxprs"].solve]),
 }

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ulprit.frontends.jax import hooks
 from ulprit.frontends.jax.values import type_of
 from ulprit.judging.graph import Flow, Graph, Op, Value
 from ulprit.numerics.formats import DType, format_of
@@ -28,6 +29,24 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         inner = inner_jaxpr(equation)
         yield from [equation] if inner is None else equations(inner)
+
+
+def inlined(
+    closed: Any, args: list[Any], constant: Callable[[Any, Any], Any], results: Callable[[Any, list[Any]], list[Any]]
+) -> list[Any]:
+    """A jaxpr's outputs, through its calls. `constant` gets a literal or a variable, and its value."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    constants = map(constant, jaxpr.constvars, getattr(closed, "consts", ()))
+    values = dict(zip([*jaxpr.invars, *jaxpr.constvars], [*args, *constants], strict=True))
+
+    def read(atoms: list[Any]) -> list[Any]:
+        return [constant(each, each.val) if hooks.is_literal(each) else values[each] for each in atoms]
+
+    for equation in jaxpr.eqns:
+        given, inner = read(equation.invars), inner_jaxpr(equation)
+        found = results(equation, given) if inner is None else inlined(inner, given, constant, results)
+        values.update(zip(equation.outvars, found, strict=True))
+    return read(jaxpr.outvars)
 
 
 @dataclass(frozen=True)
@@ -106,6 +125,11 @@ def chaining(name: str, function: Callable[..., Any], terms: Callable[[Equation]
     return lambda e: e.add(e.op(name, CHAINED, function, terms=terms(e)), *e.args)
 
 
-def hidden(name: str, function: Callable[..., Any], has_two_ways: bool = False) -> Entry:
+def hidden(
+    name: str, function: Callable[..., Any], has_two_ways: bool = False, is_approximation: bool = False
+) -> Entry:
     """An op without a rule."""
-    return lambda e: e.add(replace(e.op(name, MOVED, function), rule=None, has_two_ways=has_two_ways), *e.args)
+    return lambda e: e.add(
+        replace(e.op(name, MOVED, function), rule=None, has_two_ways=has_two_ways, is_approximation=is_approximation),
+        *e.args,
+    )

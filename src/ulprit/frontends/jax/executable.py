@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,8 +14,8 @@ import numpy as np
 
 from ulprit.diagnosis.computation import Computation, Source, Statement
 from ulprit.errors import NoJudgement
-from ulprit.frontends.jax import hooks, spelling
-from ulprit.frontends.jax.equations import equations, inner_jaxpr
+from ulprit.frontends.jax import control, hooks, spelling
+from ulprit.frontends.jax.equations import equations, inlined
 from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
 from ulprit.frontends.jax.translation import graph_of, judged_graph
 from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
@@ -67,14 +66,9 @@ class _Flattened:
 
     def _inlined(self, closed: Any, args: list[Any]) -> list[Any]:
         """Names, and literals."""
-        jaxpr = getattr(closed, "jaxpr", closed)
-        names = dict(
-            zip([*jaxpr.invars, *jaxpr.constvars], [*args, *map(self._new, getattr(closed, "consts", ()))], strict=True)
+        return inlined(
+            closed, args, lambda atom, value: atom if hooks.is_literal(atom) else self._new(value), self._results
         )
-        for equation in jaxpr.eqns:
-            given = [each if hooks.is_literal(each) else names[each] for each in equation.invars]
-            names.update(zip(equation.outvars, self._results(equation, given), strict=True))
-        return [each if hooks.is_literal(each) else names[each] for each in jaxpr.outvars]
 
     def _value(self, atom: Any) -> Any:
         return self.values[atom] if isinstance(atom, str) else atom.val
@@ -89,8 +83,6 @@ class _Flattened:
         return list(map(self._new, results if equation.primitive.multiple_results else [results]))
 
     def _results(self, equation: Any, given: list[Any]) -> list[Any]:
-        if (inner := inner_jaxpr(equation)) is not None:
-            return self._inlined(inner, given)
         targets = self._bound(equation, given)
         with suppress(spelling.UnwritableError):
             codes = [each if isinstance(each, str) else spelling.literal(each.val, each.aval) for each in given]
@@ -115,42 +107,38 @@ class _Unrolled(_Flattened):
         self.results += [name for each in compared for name in each.uses]
 
     def _results(self, equation: Any, given: list[Any]) -> list[Any]:
-        name, p = equation.primitive.name, equation.params
-        if name not in LOOPS_AND_BRANCHES:
-            return super()._results(equation, given)
-        if name == "cond":
-            return self._inlined(
-                p["branches"][int(np.clip(self._value(given[0]), 0, len(p["branches"]) - 1))], given[1:]
-            )
-        if name == "while":
-            return self._while(p, given)
-        self._scan(p, given)
-        return self._bound(equation, given)
-
-    def _scan(self, p: dict[str, Any], given: list[Any]) -> None:
-        first, count = p["num_consts"], p["num_carry"]
-        carry = given[first : first + count]
-        for at in range(p["length"])[:: -1 if p["reverse"] else 1][:FIRST_TURNS]:
-            rows = [self._new(self._value(each)[at]) for each in given[first + count :]]
-            carry = self._inlined(p["jaxpr"], [*given[:first], *carry, *rows])[:count]
-
-    def _while(self, p: dict[str, Any], given: list[Any]) -> list[Any]:
-        first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
-        carry = given[second:]
-        for _ in range(FIRST_TURNS):
-            if np.any(self._value(self._inlined(p["cond_jaxpr"], [*given[:first], *carry])[0])):
-                carry = self._inlined(p["body_jaxpr"], [*given[first:second], *carry])
-        return carry
+        match equation.primitive.name, equation.params:
+            case "cond", p:
+                return self._inlined(control.chosen(p["branches"], self._value(given[0])), given[1:])
+            case "while", p:
+                of_the_condition, of_the_body, carry = control.split(given, p["cond_nconsts"], p["body_nconsts"])
+                for _ in range(FIRST_TURNS):
+                    if np.any(self._value(self._inlined(p["cond_jaxpr"], [*of_the_condition, *carry])[0])):
+                        carry = self._inlined(p["body_jaxpr"], [*of_the_body, *carry])
+                return carry
+            case "scan", p:
+                constants, carry, sequences = control.split(given, p["num_consts"], p["num_carry"])
+                for at in control.turns(p)[:FIRST_TURNS]:
+                    rows = [self._new(self._value(each)[at]) for each in sequences]
+                    carry = self._inlined(p["jaxpr"], [*constants, *carry, *rows])[: len(carry)]
+                return self._bound(equation, given)
+        return super()._results(equation, given)
 
 
 class Executable(JaxComputation):
     """`call` runs it on other arguments."""
 
-    _flatten = _Flattened
-
-    def __init__(self, name: str, jaxpr: Any, args: Sequence[Any], call: Callable[..., Sequence[Any]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        jaxpr: Any,
+        args: Sequence[Any],
+        call: Callable[..., Sequence[Any]],
+        flatten: type[_Flattened] = _Flattened,
+    ) -> None:
         super().__init__(name)
         self.jaxpr = self.signature = jaxpr
+        self._flatten = flatten
         self._call, self._places = (
             call,
             [getattr(each, "sharding", None) if getattr(each, "committed", False) else None for each in args],
@@ -189,9 +177,9 @@ class Executable(JaxComputation):
         return [each.statement for each in self._flat(inputs).spelled]
 
     def unrolled(self) -> Computation | None:
-        other = copy(self)
-        other._flatten, other._flattened = _Unrolled, None
-        return other if any(each.primitive.name in LOOPS_AND_BRANCHES for each in equations(self.jaxpr)) else None
+        """Only its parts are run."""
+        has_bodies = any(each.primitive.name in LOOPS_AND_BRANCHES for each in equations(self.jaxpr))
+        return Executable(self.name, self.jaxpr, (), self._call, _Unrolled) if has_bodies else None
 
     def part(self, kept: Sequence[int], inputs: Sequence[Array]) -> tuple[Computation, Sequence[Array]]:
         """Its results are the function's own, and those that it does not use itself."""

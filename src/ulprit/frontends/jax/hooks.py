@@ -46,6 +46,10 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, core.Tracer)
 
 
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
 def outside_of_traces() -> Any:
     return core.eval_context()
 

@@ -309,7 +309,7 @@ PRIMITIVES: dict[str, Entry] = {
     "triangular_solve": hidden("triangular_solve", xla.triangular_solve),
     "cholesky": hidden("cholesky", lambda p, a: np.linalg.cholesky(a) + np.triu(a, 1)),
     "lu": hidden("lu", xla.lu, has_two_ways=True),
-    # These have no rule.
-    "cbrt": hidden("cbrt", _plain(np.cbrt)),
-    "regularized_incomplete_beta": hidden("betainc", _plain(scipy.special.betainc)),
+    # These have no rule, and XLA builds them from formulas.
+    "cbrt": hidden("cbrt", _plain(np.cbrt), is_approximation=True),
+    "regularized_incomplete_beta": hidden("betainc", _plain(scipy.special.betainc), is_approximation=True),
 }

@@ -15,6 +15,7 @@ from ulprit.errors import UsageError
 from ulprit.numerics.formats import Array
 from ulprit.report.environment import describe_host
 from ulprit.session.device import LackingError
+from ulprit.session.trace.probe import Change
 
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("multiply_add", "scaled_add"), lambda c, a, b: a * b + c),
@@ -36,7 +37,7 @@ def _compiled(op: str) -> Any:
 
 
 class Probed:
-    variations: tuple[str, ...] = ()  # XLA chooses layouts and threads itself
+    variations: tuple[Change, ...] = ()  # XLA chooses layouts and threads itself
     own_arithmetic, compiles = nullcontext, True
 
     def __init__(self, name: str | None) -> None:
@@ -48,7 +49,7 @@ class Probed:
             raise UsageError(f"JAX has no device {name}. It has {known}.") from None
         self.name = f"{self._device.platform}:{self._device.id}"
 
-    def compute(self, op: str, *arrays: Array, variation: str | None = None) -> Array:
+    def compute(self, op: str, *arrays: Array, variation: Change | None = None) -> Array:
         try:
             with jax.enable_x64(arrays[0].dtype == np.float64):
                 return np.array(_compiled(op)(*jax.device_put(arrays, self._device)))

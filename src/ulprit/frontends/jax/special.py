@@ -30,7 +30,7 @@ def watch(is_watching: Callable[[], bool], run: Callable[..., Any]) -> None:
             is_plain = (
                 not kwargs and len(args) == getattr(scipy.special, name).nin and not any(map(hooks.is_tracer, args))
             )
-            is_real = is_plain and not hooks.is_tracer(jax.numpy.zeros(())) if is_watching() else False
+            is_real = is_plain and is_watching() and not hooks.is_tracing()
             return run(name, function, args) if is_real else function(*args, **kwargs)
 
         return call

@@ -7,7 +7,7 @@ from typing import Any
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import control, hooks, linalg
-from ulprit.frontends.jax.equations import Equation, inner_jaxpr
+from ulprit.frontends.jax.equations import Equation, inlined
 from ulprit.frontends.jax.primitives import PRIMITIVES
 from ulprit.frontends.jax.values import is_opaque, to_jax, to_numpy, type_of
 from ulprit.judging.graph import Graph, Op, Value
@@ -20,10 +20,10 @@ def judged_graph(closed: Any) -> Graph:
 
 def graph_of(closed: Any, outer: Graph | None = None) -> Graph:
     """`outer` is the graph of whose loop or branch this is a body."""
-    graph = Graph(on_trust=set() if outer is None else outer.on_trust, may_flush=True, may_simplify=True)
+    graph = Graph(on_trust=set() if outer is None else outer.on_trust)
     graph.inputs = [graph.new(*type_of(each.aval)) for each in getattr(closed, "jaxpr", closed).invars]
     try:
-        graph.outputs = _inlined(closed, graph.inputs, graph)
+        graph.outputs = inlined(closed, graph.inputs, partial(_constant, graph), partial(_translated, graph))
     except NoJudgement as refusal:
         if outer is None:
             raise
@@ -33,30 +33,15 @@ def graph_of(closed: Any, outer: Graph | None = None) -> Graph:
     return graph
 
 
-def _inlined(closed: Any, args: list[Any], graph: Graph) -> list[Any]:
-    jaxpr = getattr(closed, "jaxpr", closed)
-    values = dict(zip(jaxpr.invars, args, strict=True))
-    for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-        values[variable] = graph.new(*type_of(variable.aval), to_numpy(constant, variable.aval))
-
-    def read(atom: Any) -> Any:
-        if not hooks.is_literal(atom):
-            return values[atom]
-        array = to_numpy(atom.val, atom.aval)
-        is_a_number = is_float(array) and array.dtype.kind != "c" and not array.ndim
-        return float(widen(array)) if is_a_number else graph.new(array.shape, array.dtype, array)
-
-    for equation in jaxpr.eqns:
-        given = list(map(read, equation.invars))
-        if (inner := inner_jaxpr(equation)) is not None:
-            results = _inlined(inner, given, graph)
-        else:
-            results = _translated(Equation(equation, graph, given, partial(graph_of, outer=graph)))
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+def _constant(graph: Graph, atom: Any, value: Any) -> Value | float:
+    array = to_numpy(value, atom.aval)
+    if hooks.is_literal(atom) and is_float(array) and array.dtype.kind != "c" and not array.ndim:
+        return float(widen(array))
+    return graph.new(array.shape, array.dtype, array)
 
 
-def _translated(e: Equation) -> list[Value]:
+def _translated(graph: Graph, equation: Any, given: list[Any]) -> list[Value]:
+    e = Equation(equation, graph, given, partial(graph_of, outer=graph))
     name, avals = e.source.primitive.name, [each.aval for each in (*e.source.invars, *e.source.outvars)]
     e.graph.may_pivot |= name == "lu"
     has_floats = any(format_of(type_of(each)[1]) for each in avals)

@@ -19,20 +19,12 @@ from ulprit.frontends.numpy import functions
 from ulprit.judging.graph import Node, Op
 from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import Array, format_of, is_float
+from ulprit.numerics.nested import like, map_leaves
 from ulprit.numerics.noise import Noise
 from ulprit.rules.call import arrays_in, map_arrays
 from ulprit.rules.maps import CHAINED, MULTIPLIED, SUMMED, in_float64
 
 AS_FUNCTIONS = functions.SUMS | functions.PICKING | {"mean", "var", "std", "prod", "cumprod", "dot"}
-
-
-def _leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _leaves(change, item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_leaves(change, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return change(value)
 
 
 def _plain(value: Any) -> Any:
@@ -41,7 +33,7 @@ def _plain(value: Any) -> Any:
             return in_float64(np.empty(0, item)).dtype
         return item.values if isinstance(item, Jittered) else item
 
-    return _leaves(unwrapped, value)
+    return map_leaves(object, unwrapped, value)
 
 
 def _stepped(noise: Noise, op: Op, args: Sequence[Any]) -> Any:
@@ -57,14 +49,8 @@ def _stepped(noise: Noise, op: Op, args: Sequence[Any]) -> Any:
         results = Step(Node(replace(op, kernel=noting), args))(args, dict(op.options), noise)
     except NoJudgement as refusal:  # on the true values, an error of the function's is the reference's own
         raise (refusal.__cause__ if noise.is_true and refusal.__cause__ else refusal) from None
-    like = returned[-1] if returned else results[0] if len(results) == 1 else ()
-    return (
-        like._make(results)
-        if hasattr(like, "_make")
-        else type(like)(results)
-        if isinstance(like, list | tuple)
-        else results[0]
-    )
+    own = returned[-1] if returned else results[0] if len(results) == 1 else ()
+    return like(own, results) if isinstance(own, list | tuple) else results[0]
 
 
 class Jittered(NDArrayOperatorsMixin):
@@ -78,7 +64,7 @@ class Jittered(NDArrayOperatorsMixin):
             is_real = isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "fc"
             return Jittered(in_float64(np.asarray(item)), self._noise) if is_real else item
 
-        return _leaves(wrapped, result)
+        return map_leaves(object, wrapped, result)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         self._noise.is_blind = True

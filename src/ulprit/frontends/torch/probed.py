@@ -15,6 +15,7 @@ from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.numerics.formats import Array
 from ulprit.session.device import LackingError
+from ulprit.session.trace.probe import Change
 
 
 def _targets(x: torch.Tensor) -> torch.Tensor:
@@ -50,27 +51,29 @@ class Probed:
     def __init__(self, name: str | None) -> None:
         self._device, self._host = devices.named(name), HostState.current()
         self.name = str(self._device)
-        self.variations: tuple[str, ...] = ("layout", "thread_count")[: 2 if self._device.type == "cpu" else 1]
+        self.variations: tuple[Change, ...] = (Change.LAYOUT, Change.THREAD_COUNT)[
+            : 2 if self._device.type == "cpu" else 1
+        ]
 
     def own_arithmetic(self) -> Any:
         return self._host.set_aside()
 
-    def compute(self, op: str, *arrays: Array, variation: str | None = None) -> Array:
+    def compute(self, op: str, *arrays: Array, variation: Change | None = None) -> Array:
         threads = torch.get_num_threads()
         try:
             tensors = [to_tensor(each).to(self._device) for each in arrays]
-            if variation == "layout":
+            if variation is Change.LAYOUT:
                 tensors = [each.movedim(1, -1 if each.ndim > 2 else 0) for each in tensors]
                 tensors = [each.contiguous().movedim(-1 if each.ndim > 2 else 0, 1) for each in tensors]
             with self._host.restored(), torch.no_grad():
-                if variation == "thread_count":
+                if variation is Change.THREAD_COUNT:
                     torch.set_num_threads(1 if threads > 1 else 2)
                 result = (OPS.get(op) or getattr(torch, op))(*tensors)
             return np.array(read(result, keep=False))
         except (RuntimeError, TypeError) as error:
             raise LackingError from error
         finally:
-            if variation == "thread_count":
+            if variation is Change.THREAD_COUNT:
                 torch.set_num_threads(threads)
 
     def environment(self) -> dict[str, Any]:

@@ -268,14 +268,24 @@ class Band(Spread):
             return Ball(value)
         return Ball(value, radius) if is_float(value) else self._integers(position, widen(got), value)
 
+    def _as_moved(self, position: int, got: Array) -> Array | None:
+        """Compiled code that only moves or picks elements has no last rounding either, though it may flush."""
+        value, own = self.values[position], format_of(got.dtype)
+        if self.model.floor is not None or self.steps or (self._jumps and np.any(self._jumps[position])):
+            return None
+        if own is None or value is None or value.shape != got.shape or not own.holds(value).all():
+            return None
+        is_tiny = np.maximum(np.abs(value), np.abs(widen(got))) < own.smallest_normal * self.model.flushes
+        return np.where(is_tiny, widen(got), value)
+
     def _compare(self, outputs: Sequence[Output]) -> Comparison:
         measures = []
         for position, (output, value) in enumerate(zip(outputs, self.values, strict=True)):
-            if value is not None and output.value is not None:
-                with Arithmetic.sound(format_of(output.value.dtype) or FLOAT32).applied():
-                    measures.append(
-                        measure(output.name, output.value, self.expected(position, output.value), output.before)
-                    )
+            if value is not None and (got := output.value) is not None:
+                moved = self._as_moved(position, got)
+                with Arithmetic.sound(format_of(got.dtype) or FLOAT32).applied():
+                    expected = self.expected(position, got) if moved is None else moved
+                    measures.append(measure(output.name, got, expected, output.before))
         return Comparison(measures)
 
     def settle(self, outputs: Sequence[Output], with_jumps: bool = True) -> Comparison:

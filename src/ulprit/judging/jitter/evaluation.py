@@ -13,6 +13,7 @@ import numpy as np
 from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
+from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import FLOAT32, Array, DType, format_of, widen
 from ulprit.numerics.noise import Model, Noise, finite
@@ -23,6 +24,7 @@ from ulprit.verdicts import Kind
 LOOP_SECONDS = 20.0  # chosen: what a user will wait for the loops of one call, in all of its runs together
 FREE_TURNS = 128  # chosen: a loop over a model's layers is never cut short
 SPARE_TURNS = 8  # chosen: beyond twice those of the true run, for loops that are short
+UNKNOWN_CODE = CodeUnderTest()
 
 
 @dataclass(frozen=True)
@@ -50,24 +52,30 @@ class _Schedule:
 
 
 class Jitter:
-    """An `Evaluation` that returns the graph's outputs. Its first run has to be under the lawful model.
+    """An `Evaluation` that returns the graph's outputs.
 
     Jitter never settles as rounding does, so under a shortcut's a loop may wait for ever. With `ends_loops`, such runs
     end it well after the true one. The lawful runs never do, since a sound loop may go on up to a limit of its own.
     """
 
-    def __init__(self, graph: Graph, inputs: Sequence[Array] = (), *, ends_loops: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Array] = (),
+        code: CodeUnderTest = UNKNOWN_CODE,
+        *,
+        ends_loops: bool = False,
+    ) -> None:
         self._ends_loops, self.has_stalled = ends_loops, False  # under a shortcut
-        self._lawful: Model | None = None
-        self.graph, self._inputs = graph, inputs
+        self.graph, self.inputs, self._code = graph, inputs, code
         self._schedules = {graph: _Schedule(graph, is_a_body=False)}
         self._loop_seconds, self._true_turns = 0.0, dict[Graph, int]()
 
     def __call__(self, noise: Noise, liberties: Liberties | None = None) -> list[Array | None]:
-        liberties, self._lawful = liberties or Liberties(), self._lawful or noise.model
-        if liberties.zero is None and noise.model.flushes and self.graph.may_flush:
+        liberties = liberties or Liberties()
+        if liberties.zero is None and noise.model.flushes and self._code.may_flush:
             liberties = replace(liberties, zero=0.0)
-        inputs = [noise.given(in_float64(each)) if noise.changes_inputs else each for each in self._inputs]
+        inputs = [noise.given(in_float64(each)) if noise.changes_inputs else each for each in self.inputs]
         with self.graph.around():
             return self._run(self.graph, inputs, noise, liberties)
 
@@ -88,7 +96,8 @@ class Jitter:
             if isinstance(node.op, Flow):
                 results = self._driven(node.op, args, noise, liberties)
             else:
-                options = {name: map_values(memory.read, each) for name, each in node.op.options.items()}
+                options = map_values(memory.read, dict(node.op.options))
+                noise.reach(node)
                 results = _taking(liberties, schedule.steps[node], node, args, options, noise)
             if liberties.joins_divisions and node.op.name == "div":
                 results = [_joined(node, args, results[0], fractions)]
@@ -101,7 +110,7 @@ class Jitter:
 
     def _driven(self, flow: Flow, args: list[Any], noise: Noise, liberties: Liberties) -> Sequence[Any]:
         turns, asked = itertools.count(), itertools.count()
-        may_stall = flow.condition is not None and not noise.is_true and noise.model != self._lawful
+        may_stall = flow.condition is not None and not noise.is_true and noise.model != Model(self._code.floor)
 
         def run(body: Graph, inputs: Sequence[Any]) -> list[Any]:
             self.require_time()
@@ -114,9 +123,11 @@ class Jitter:
                     and next(asked) > 2 * self._true_turns.get(body, math.inf) + SPARE_TURNS
                 ):
                     return [np.asarray(False)]
+            if body is flow.condition or next(turns) < FREE_TURNS:
+                return self._run(body, inputs, noise, liberties)
             start = clock.process_time()
             results = self._run(body, inputs, noise, liberties)
-            self._loop_seconds += (clock.process_time() - start) * (next(turns) >= FREE_TURNS)
+            self._loop_seconds += clock.process_time() - start
             return results
 
         try:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from ulprit.errors import NoJudgement
+from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.evaluation import Jitter, Liberties
 from ulprit.judging.jitter.fit import CodeUnderTest
@@ -16,14 +18,48 @@ from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
 from ulprit.numerics.ball import distance
 from ulprit.numerics.formats import FLOAT32, Array, format_of, widen
-from ulprit.numerics.noise import Model, Noise, finite
+from ulprit.numerics.noise import Evaluation, Model, Noise, finite
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
 
 
-def with_flushing(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+def with_liberties(
+    graph: Graph,
+    inputs: Sequence[Array],
+    outputs: Sequence[Output],
+    code: CodeUnderTest,
+    as_written: Callable[[Evaluation], Outcome],
+) -> Outcome:
+    """Every graph's verdict. `as_written` gives the one that holds if its compiler has taken no liberty."""
+    try:
+        for ends_loops in (False, True):
+            plain = Jitter(graph, inputs, code, ends_loops=ends_loops)
+            with np.errstate(all="ignore"):
+                outcome = _excused(outputs, plain, code, as_written(plain))
+            if not plain.has_stalled:
+                break
+        plain.require_time()  # a band that lacks some of its runs is too narrow
+    except NoJudgement as refusal:
+        return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
+    return outcome
+
+
+def _excused(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+    # On the witness's ±1 nothing is subnormal or infinite.
+    if not plain.graph.has_values or any(each.is_on_witness for each in found.judgement.problems):
+        return found
+    if code.may_flush and found.judgement.verdict in NO_PASS:
+        found = _with_flushing(outputs, plain, code, found)
+    simplified = [_with_selections, _with_joined_divisions] * code.may_simplify
+    for excused in [*simplified, *[_with_other_pivots] * plain.graph.may_pivot]:
+        if found.judgement.verdict is Verdict.BUG:
+            found = excused(outputs, plain, code, found)
+    return found
+
+
+def _with_flushing(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA's CPU and TPU take subnormal numbers for zero, which may flip a comparison or make a result infinite.
 
     If flushing in every step gives the result, that is the cause. Fusion and constant folding may spare some steps, so
@@ -58,7 +94,7 @@ def _apart_from(
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"it misfits only where the result depends on {choice}"))
 
 
-def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+def _with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
     problem = found.judgement.problems[0]
     as_written, as_selected = (plain(Noise(Model(), 0), Liberties(selects=each)) for each in (False, True))
@@ -72,7 +108,7 @@ def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTes
             for own, got, true in triples
         ]
 
-    if (rest := judge_function(outputs, selected, code)).judgement.verdict is Verdict.BUG:
+    if (rest := judge_function(outputs, selected, code)).judgement.verdict is Verdict.BUG or rest.is_suspect:
         return rest
     reason = (
         "without jit a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a mask "
@@ -81,7 +117,7 @@ def with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTes
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
 
-def with_joined_divisions(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+def _with_joined_divisions(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA makes one division of two, and the product that this takes may overflow or underflow. It spares some."""
     problem, joined = found.judgement.problems[0], Liberties(joins_divisions=True)
     true, kept, flushed = (plain(Noise(Model(), 0), each) for each in (None, joined, replace(joined, zero=0.0)))
@@ -95,7 +131,7 @@ def with_joined_divisions(outputs: Sequence[Output], plain: Jitter, code: CodeUn
     return _apart_from(changed, outputs, plain, code, "which of its divisions are joined, as a/b/c into a/(b·c)")
 
 
-def with_other_pivots(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+def _with_other_pivots(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""
     first, last = (plain(Noise(Model(), 0), Liberties(pivots=way)) for way in (-2, 2))
     changed = [
@@ -120,7 +156,7 @@ def _put(mask: Array | bool, got: Array, own: Array) -> Array:
     return np.where(mask, widen(got) if format_of(got.dtype) else got, own)
 
 
-def as_an_approximation(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest) -> Outcome:
+def as_an_approximation(outputs: Sequence[Output], plain: Evaluation, code: CodeUnderTest) -> Outcome:
     """Libraries differ at poles and outside the domain. An error in the lower half of the digits is `imprecise`."""
     got = np.asarray(outputs[0].value)
     own, is_defined = format_of(got.dtype), np.isfinite(np.asarray(plain(Noise(Model(), 0))[0]))

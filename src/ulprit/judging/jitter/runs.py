@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -88,44 +90,49 @@ class Probe(Quiet):
     """Changes one parameter a little, which gives the result's derivative in it. With no target it only counts them.
 
     The parameters are each scalar constant, each step's result scaled and shifted, and the scale of what enters a step
-    that has steps of its own.
+    that has steps of its own. One in a loop changes in every turn, as a mistake there would.
     """
 
     def __init__(self, model: Model, target: int = -1) -> None:
         super().__init__(model)
         self._target, self.kinds = target, list[ParameterKind]()
+        self._numbers: dict[Hashable, int] = {}
         self.parameter: Parameter | None = None
+        self.reach(None)
+
+    def reach(self, node: Hashable) -> None:
+        self._node, self._within = node, Counter[ParameterKind]()
 
     def _is_next(self, kind: ParameterKind) -> bool:
-        self.kinds.append(kind)
-        return len(self.kinds) == self._target + 1
+        self._within[kind] += 1
+        number = self._numbers.setdefault((self._node, kind, self._within[kind]), len(self.kinds))
+        self.kinds += [kind] * (number == len(self.kinds))
+        return number == self._target
 
-    def _step(self, ahead: int = 0) -> str:
-        return f"the reference's step {self.steps + ahead}" + (f" ({self.name})" if self.name else "")
+    def _change(self, what: str, ahead: int, size: float, is_amount: bool = False) -> float:
+        """The first turn of a loop names the parameter, and sets the size of its change."""
+        step = f"the reference's step {self.steps + ahead}" + (f" ({self.name})" if self.name else "")
+        self.parameter = self.parameter or Parameter(f"{what} of {step} were {{}}", size, is_amount)
+        return self.parameter.unit
 
     def step(self, value: Array, radius: Radius, sharing: Sharing = Sharing.NONE) -> Array:
         self.steps += 1
         if self._is_next(ParameterKind.SCALE):
-            self.parameter = Parameter(f"the result of {self._step()} were {{}}", NUDGE)
-            value = np.asarray(value * (1 + NUDGE))
+            value = np.asarray(value * (1 + self._change("the result", 0, NUDGE)))
         if self._is_next(ParameterKind.SHIFT) and np.size(value):
             amount = NUDGE * float(np.mean(np.abs(finite(value))))
-            self.parameter = Parameter(f"the result of {self._step()} were {{}}", amount, is_amount=True)
-            value = np.asarray(value + amount)
+            value = np.asarray(value + self._change("the result", 0, amount, is_amount=True))
         return value
 
     def entering(self, value: Array) -> Array:
         if value.dtype.kind not in "fc" or not self._is_next(ParameterKind.INPUT):
             return value
-        self.parameter = Parameter(f"the input of {self._step(1)} were {{}}", NUDGE)
-        return np.asarray(value * (1 + NUDGE))
+        return np.asarray(value * (1 + self._change("the input", 1, NUDGE)))
 
     def constant(self, value: float) -> float:
         if value == 0 or not math.isfinite(value) or not self._is_next(ParameterKind.CONSTANT):
             return value
-        self.parameter = Parameter(
-            f"the constant {value:g} of {self._step(1)} were {{}}", -NUDGE * value, is_amount=True
-        )
+        self._change(f"the constant {value:g}", 1, -NUDGE * value, is_amount=True)
         return value * (1 - NUDGE)  # a probability of 1 stays valid
 
 

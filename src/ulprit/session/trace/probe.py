@@ -9,7 +9,7 @@ from typing import Any
 from ulprit.verdicts import Word
 
 
-class Rounding(Word):
+class RoundingMode(Word):
     NEAREST = "nearest"
     UPWARD = "upward"
     DOWNWARD = "downward"
@@ -26,7 +26,7 @@ class Change(Word):
 
 @dataclass(frozen=True)
 class Elementwise:
-    rounding_mode: Rounding
+    rounding_mode: RoundingMode
     share_not_to_nearest: float
     share_flushed: float
     fma: list[str]  # the ops that round once
@@ -36,7 +36,7 @@ class Elementwise:
 class ProbedProduct:
     operand_bits: int
     accumulator_bits: int
-    accumulator_rounding: Rounding | None
+    accumulator_rounding: RoundingMode | None
     fma: bool | None
     order: str | None
     digest: str
@@ -45,7 +45,7 @@ class ProbedProduct:
 @dataclass(frozen=True)
 class ProbedSum:
     accumulator_bits: int
-    accumulator_rounding: Rounding | None
+    accumulator_rounding: RoundingMode | None
     order: str | None
     digest: str
     operand_bits = fma = None  # no fields, since a sum has no products
@@ -60,7 +60,7 @@ class ProbedFunction:
 
 @dataclass(frozen=True)
 class Invariance:
-    changes_with: list[str]  # each a `Change`, or a device's own variation
+    changes_with: list[Change]
     digest: str
 
 
@@ -69,7 +69,7 @@ class DeviceProbe:
     """The tables are by dtype, and leave out what the device lacks."""
 
     device: str
-    rounding_mode: Rounding
+    rounding_mode: RoundingMode
     flushes_subnormals: bool
     elementwise: dict[str, Elementwise] = field(default_factory=dict)
     matmul: dict[str, ProbedProduct] = field(default_factory=dict)
