@@ -52,7 +52,7 @@ class ComputationCase(Case):
         with self.unwatched():
             if self._statements is None and not self._cut_down(root, start + FEWEST_SHARE * response.seconds):
                 notes.append(response.lacking("fewer ops may show it"))
-            case = _Trials(self)
+            case = _VariedComputation(self)
         found = case.explained(
             replace(response, seconds=max(0.0, response.seconds - round(clock.monotonic() - start))), root, may_crash
         )
@@ -100,7 +100,7 @@ class _Nowhere(Sandboxed):
         return None
 
 
-class _Trials(TrialCase):
+class _VariedComputation(TrialCase):
     is_left_out = False
 
     def __init__(self, failure: ComputationCase) -> None:

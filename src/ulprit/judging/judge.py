@@ -14,12 +14,12 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.bounds.blockwise import Limits
-from ulprit.judging.bounds.case import OpJudge
+from ulprit.judging.bounds.verdict import OpJudge
 from ulprit.judging.bounds.witness import WitnessResult
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values
-from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.liberties import as_an_approximation, with_liberties
+from ulprit.judging.jitter.verdict import Outcome, judge_function
 from ulprit.numerics.comparison import WrongShapeError
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Evaluation

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ulprit.judging.jitter.case import Outcome, judge_function, narrowest
 from ulprit.judging.jitter.casts import as_a_cast
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.kinks import with_subgradients
 from ulprit.judging.jitter.liberties import with_liberties
+from ulprit.judging.jitter.verdict import Outcome, judge_function, narrowest
 from ulprit.judging.jitter.wide_results import in_their_own_format
 from ulprit.numerics.formats import DType, format_of
 from ulprit.numerics.noise import Evaluation

@@ -8,7 +8,7 @@ import torch
 import ulprit
 from ulprit.commands.verify import arguments, assertion, inputs
 from ulprit.commands.verify import kernel as launching
-from ulprit.judging.jitter import band, case
+from ulprit.judging.jitter import band, verdict
 
 
 def twice(x):
@@ -86,11 +86,11 @@ JUDGING = [
     (assertion, "stated"),
     (band.Band, "__init__"),
     (band.Band, "settle"),
-    (case, "trend"),
-    (case, "_missable"),
+    (verdict, "trend"),
+    (verdict, "_missable"),
     (assertion, "narrowest"),
 ]
-ACCUSING = [(case, "candidates"), (case, "wrong_result"), (band.Band, "jumping")]
+ACCUSING = [(verdict, "candidates"), (verdict, "wrong_result"), (band.Band, "jumping")]
 LAUNCHING = [
     (arguments.Placed, "__init__"),
     (arguments.Placed, "broken_contracts"),

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulprit.commands.compare.operations import fitted
 from ulprit.diagnosis.location import describe_location
-from ulprit.judging.jitter.case import narrowest
+from ulprit.judging.jitter.verdict import narrowest
 from ulprit.numerics.ball import distance
 from ulprit.numerics.formats import Array, widen
 

@@ -13,9 +13,9 @@ from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import NUMPY, Flat, converted, flattened, framework_of, stated, to_host
 from ulprit.frontends.upstream import Upstream
-from ulprit.judging.jitter.case import Outcome, narrowest
 from ulprit.judging.jitter.casts import rounded_to
 from ulprit.judging.jitter.fit import Nudge
+from ulprit.judging.jitter.verdict import Outcome, narrowest
 from ulprit.judging.kernel import Definition, judge_kernel
 from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.formats import Array, DType

@@ -22,7 +22,7 @@ from ulprit.diagnosis.runner import KnownResults
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import flattened, to_host
 from ulprit.judging.crashes import is_device_fault, of_the_kernel
-from ulprit.judging.jitter.case import Outcome
+from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS

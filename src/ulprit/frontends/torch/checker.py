@@ -13,7 +13,7 @@ from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.contracts.derivatives import Derivatives
+from ulprit.frontends.torch.contracts.derivatives import DerivativeTests
 from ulprit.frontends.torch.contracts.metadata import ResultTypes
 from ulprit.frontends.torch.contracts.other_writers import OtherWriters
 from ulprit.frontends.torch.contracts.ownership import Owners
@@ -48,11 +48,11 @@ def host_limits(work: int | None, seed: int, is_frugal: bool) -> Limits:
 class Checker:
     def __init__(self) -> None:
         self._judge, self._types, self.owners = Judge(), ResultTypes(), Owners()
-        self.derivatives, self.unwritten = Derivatives(), UnwrittenMemory()
+        self.derivatives, self.unwritten = DerivativeTests(), UnwrittenMemory()
         self.other_writers, self._has_side_streams = OtherWriters(), False
 
     def forget_kernels(self) -> None:
-        self._judge, self.derivatives, self.unwritten = Judge(), Derivatives(), UnwrittenMemory()
+        self._judge, self.derivatives, self.unwritten = Judge(), DerivativeTests(), UnwrittenMemory()
 
     def needs_the_host(self, arguments: dict[str, Any], device: torch.device, site: OpSite) -> bool:
         """Whether something is to be asked of this call that a screen cannot ask."""

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.jitter.case import Outcome, narrowest
 from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.verdict import Outcome, narrowest
 from ulprit.judging.jitter.wide_results import in_doubt
 from ulprit.judging.ladder import narrow_steps
 from ulprit.judging.problems import because

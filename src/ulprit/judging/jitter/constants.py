@@ -12,7 +12,7 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import Errors, errors_of
-from ulprit.judging.jitter.evidence import Candidate
+from ulprit.judging.jitter.evidence import JitteredShortcut
 from ulprit.judging.jitter.fit import Fit
 from ulprit.judging.jitter.other_formulas import is_within
 from ulprit.judging.jitter.runs import Quiet
@@ -27,7 +27,7 @@ MOST_USES, FITTED_ELEMENTS = 32, 2**14  # chosen: each constant takes a run, and
 U = FLOAT32.u
 
 
-def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -> list[Candidate]:
+def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -> list[JitteredShortcut]:
     """The reference with the constants that fit the errors best, of those that float32 may give.
 
     A constant is off by u of itself, which only a float64 result shows. In float32, 1 − β is off by u itself. So what
@@ -53,7 +53,7 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
         if complements:
             description += f", and 1 − {1 - least:.7g} magnifies that {1 / least:,.0f} times"
         model = replace(band.model, scalars=_fitted(band, outputs, limits))
-        return [Candidate(Shortcut(Rung.CONSTANTS, Cause.INTERMEDIATES, description), model, lambda _: True)]
+        return [JitteredShortcut(Shortcut(Rung.CONSTANTS, Cause.INTERMEDIATES, description), model, lambda _: True)]
     return []
 
 

@@ -46,7 +46,7 @@ LEAST_DEVIATIONS = 1 / 64  # chosen: likewise: one narrow step among four thousa
 
 
 @dataclass(frozen=True)
-class Candidate:
+class JitteredShortcut:
     """`shown_by` gives None where the errors allow this shortcut, but a mistake could look the same."""
 
     shortcut: Shortcut
@@ -54,7 +54,9 @@ class Candidate:
     shown_by: Callable[[Fit], bool | None]
 
 
-def candidates(lawful: Model, code: CodeUnderTest, storage: Format | None, suspect: Measure) -> Iterator[Candidate]:
+def candidates(
+    lawful: Model, code: CodeUnderTest, storage: Format | None, suspect: Measure
+) -> Iterator[JitteredShortcut]:
     for shortcut in ladder(storage, lawful.notes):
         if (candidate := _modelled(shortcut, lawful, code, storage)) is None:
             continue
@@ -64,26 +66,28 @@ def candidates(lawful: Model, code: CodeUnderTest, storage: Format | None, suspe
             yield replace(candidate, shown_by=lambda _: False)
 
 
-def _modelled(shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: Format | None) -> Candidate | None:
+def _modelled(
+    shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: Format | None
+) -> JitteredShortcut | None:
     """Every run lets its steps overflow already."""
     narrow, notes = shortcut.format, lawful.notes
     match shortcut.rung:
         case Rung.FLUSH:
-            return Candidate(shortcut, replace(lawful, flushes=True), _shows_a_flush)
+            return JitteredShortcut(shortcut, replace(lawful, flushes=True), _shows_a_flush)
         case Rung.OF_A_RULE if len(shortcut.declared) == 1:
             of_a_formula = _shows_an_approximation if shortcut.cause is Cause.APPROXIMATION else _is_no_factor
             of_a_step = partial(_shows_a_narrow_step, shortcut.declared <= notes.loose)
-            return Candidate(
+            return JitteredShortcut(
                 shortcut,
                 replace(lawful, shortcuts=shortcut.declared),
                 of_a_step if shortcut.cause in NARROW else of_a_formula,
             )
         case Rung.CUT:
-            return Candidate(shortcut, replace(lawful, operands=narrow), _shows_a_cut)
+            return JitteredShortcut(shortcut, replace(lawful, operands=narrow), _shows_a_cut)
         case Rung.LONG_SUM:
-            return Candidate(shortcut, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
+            return JitteredShortcut(shortcut, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
         case Rung.NARROW_STEPS:
-            return Candidate(shortcut, replace(lawful, floor=narrow, rounds_inputs=True), _shows_narrow_steps)
+            return JitteredShortcut(shortcut, replace(lawful, floor=narrow, rounds_inputs=True), _shows_narrow_steps)
         case Rung.INNER_STEPS:
             # The runs of the rungs before have shown which of their own steps the rules know to be rounded so.
             named = frozenset(text for text, cause in notes.shortcuts.items() if cause is Cause.INTERMEDIATES)
@@ -91,7 +95,7 @@ def _modelled(shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: F
             width, name = (FLOAT32, "float32") if narrow == FLOAT32 else (BFLOAT16, "16 bits")
             description = f"some of its steps are rounded as coarsely as in {name}"
             model = replace(lawful, floor=narrow, shortcuts=named - notes.loose)
-            return Candidate(replace(shortcut, description=description, format=width), model, _shows_inner_steps)
+            return JitteredShortcut(replace(shortcut, description=description, format=width), model, _shows_inner_steps)
         case Rung.NARROW_SUMS if narrow is not None and narrow != FLOAT32:
             if narrow == storage:  # nothing tells these two apart
                 description = (
@@ -99,9 +103,9 @@ def _modelled(shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: F
                 )
                 shortcut = replace(shortcut, description=description)
             model = replace(lawful, floor=lawful.floor if narrow == storage else narrow, has_narrow_sums=True)
-            return Candidate(shortcut, model, partial(_shows_narrow_sums, narrow))
+            return JitteredShortcut(shortcut, model, partial(_shows_narrow_sums, narrow))
         case Rung.STALL if code.may_add_narrowly:
-            return Candidate(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
+            return JitteredShortcut(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
     return None
 
 

@@ -11,8 +11,8 @@ from itertools import product
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.jitter.case import Outcome
 from ulprit.judging.jitter.runs import Quiet
+from ulprit.judging.jitter.verdict import Outcome
 from ulprit.numerics.ball import distance
 from ulprit.numerics.formats import FLOAT32, Array, format_of, is_float, widen
 from ulprit.numerics.noise import Evaluation, Model, Noise, finite

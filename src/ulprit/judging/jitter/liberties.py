@@ -11,9 +11,9 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Graph
-from ulprit.judging.jitter.case import Outcome, judge_function
 from ulprit.judging.jitter.evaluation import Jitter, Liberties
 from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.verdict import Outcome, judge_function
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
 from ulprit.numerics.ball import distance

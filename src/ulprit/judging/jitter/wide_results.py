@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ulprit.judging.jitter.case import Outcome, narrowest
 from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.verdict import Outcome, narrowest
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import FLOAT32, Array, is_float
 from ulprit.rules.call import Output

@@ -19,8 +19,8 @@ from ulprit.frontends.torch.runtime.tensors import dtype_name, read, require_pla
 from ulprit.frontends.torch.screening.copies import copied, substituted
 from ulprit.frontends.torch.screening.readings import differs, fetch
 from ulprit.judging import contract
-from ulprit.judging.jitter.case import Outcome
 from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.judge import GraphRun, Judge
 from ulprit.rules.call import Output, result_names
 from ulprit.session.memory import require_room

@@ -128,7 +128,7 @@ def _has_steps_too_fine_to_see(observation: Observation) -> bool:
     return bool(np.any((x * FINEST_STEP > period * SMOOTH) & (period > 0)))
 
 
-class Derivatives:
+class DerivativeTests:
     """Tests each formula once for each kind of call: the types, options, broadcasting, and zeros or signs."""
 
     def __init__(self) -> None:

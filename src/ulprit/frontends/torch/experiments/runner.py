@@ -15,7 +15,7 @@ from ulprit.diagnosis.trial import HOST, DeviceName, Operand, Trial, TypeName
 from ulprit.diagnosis.values import own_contents
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import judge_values
-from ulprit.frontends.torch.contracts.derivatives import Derivatives
+from ulprit.frontends.torch.contracts.derivatives import DerivativeTests
 from ulprit.frontends.torch.contracts.metadata import ResultTypes
 from ulprit.frontends.torch.contracts.ownership import borrowed_input
 from ulprit.frontends.torch.experiments import source
@@ -83,7 +83,7 @@ class OpRunner(Runner):
     def differentiate(self, trial: Trial, runs: int, failures: int) -> TrialOutcome:
         """A formula has no chance in it, so one test stands for all repeats."""
         observation, _ = self._observed(*built(trial, HOST, own_contents(trial, self.subject.values)))
-        if Derivatives().problem(observation, direction_of(self.problem), every_input=True) is None:
+        if DerivativeTests().problem(observation, direction_of(self.problem), every_input=True) is None:
             return TrialOutcome(runs, is_complete=True)
         return TrialOutcome(failures, failures, Misfit.without_measure(), is_complete=True)
 

@@ -15,7 +15,7 @@ from ulprit.judging.jitter.band import Band, could_be_zeros, misfits_only_at_pol
 from ulprit.judging.jitter.constants import may_come_from_many_constants, rounded_constants
 from ulprit.judging.jitter.curves import other_activation
 from ulprit.judging.jitter.directions import Derivatives
-from ulprit.judging.jitter.evidence import Candidate, candidates, is_reproduced
+from ulprit.judging.jitter.evidence import JitteredShortcut, candidates, is_reproduced
 from ulprit.judging.jitter.fit import CodeUnderTest, Fit, is_wide
 from ulprit.judging.jitter.other_formulas import (
     is_normwise_rounding,
@@ -74,14 +74,14 @@ def narrowest(arrays: Sequence[Array | None]) -> Format | None:
 def judge_function(outputs: Sequence[Output], evaluate: Evaluation, code: CodeUnderTest) -> Outcome:
     try:
         with np.errstate(all="ignore"):
-            return _Case(outputs, evaluate, code).decide()
+            return _FunctionJudge(outputs, evaluate, code).decide()
     except NoJudgement as refusal:
         return Outcome(Judgement.unchecked(refusal.kind, str(refusal)))
     except WrongShapeError as error:
         return Outcome(Judgement.of(Problem(Verdict.BUG, Kind.WRONG_METADATA, error.against("the reference gives"))))
 
 
-class _Case:
+class _FunctionJudge:
     def __init__(self, outputs: Sequence[Output], evaluate: Evaluation, code: CodeUnderTest) -> None:
         self.outputs, self.evaluate, self.code = outputs, evaluate, code
         self.lawful, self.derivatives = Model(code.floor), Derivatives()
@@ -189,7 +189,7 @@ class _Case:
         """A fault in the other elements still counts."""
         filled = {each.name: np.where(at, each.expected.astype(each.got.dtype), each.got) for each, at in undefined}
         outputs = [replace(each, value=filled.get(each.name, each.value)) for each in self.outputs]
-        rest = _Case(outputs, self.evaluate, self.code).decide()
+        rest = _FunctionJudge(outputs, self.evaluate, self.code).decide()
         if rest.is_suspect or rest.judgement.verdict is Verdict.BUG:
             return rest
         reason = "it is finite where the reference makes NaN or infinity, as by 0·∞, so it may be right"
@@ -212,7 +212,7 @@ class _Case:
         of_the_reference = [text for text, may_be in OF_THE_REFERENCE.items() if is_finite and all(map(may_be, fits))]
         is_erratic = is_finite and found is None and all(map(self.code.follows_the_last_bits, misfits))
         is_amplified = is_erratic and all(is_normwise_rounding(each, self.lawful.notes.longest_sum) for each in misfits)
-        tried: Iterable[Candidate] = ()
+        tried: Iterable[JitteredShortcut] = ()
         if is_finite:
             of_constants = rounded_constants(lawful, self.outputs, suspect)
             tried = chain(of_constants, candidates(self.lawful, self.code, narrowest([suspect.got]), suspect))
@@ -269,7 +269,7 @@ class _Case:
         band.settle(self.outputs, with_jumps=False)
         return other_activation(band, suspect)
 
-    def _excused(self, candidate: Candidate, fit: Fit) -> Outcome:
+    def _excused(self, candidate: JitteredShortcut, fit: Fit) -> Outcome:
         """A shortcut that is really taken may have a mistake behind it."""
         shortcut, model = candidate.shortcut, candidate.model
         is_a_guess = not is_reproduced(shortcut, fit)
