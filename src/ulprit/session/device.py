@@ -6,12 +6,21 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ulprit.numerics.formats import Array
-from ulprit.session.trace.probe import Change
+from ulprit.verdicts import Word
+
+
+class Change(Word):
+    """What must not matter to a result, in theory."""
+
+    RUN = "run"
+    BATCH_SIZE = "batch_size"
+    LAYOUT = "layout"
+    THREAD_COUNT = "thread_count"
 
 
 class Device(Protocol):
     name: str
-    variations: tuple[Change, ...]  # ways to run an op that must not matter in theory
+    variations: tuple[Change, ...]  # those that `compute` can make
     compiles: bool  # each call, which takes long and gains from threads
 
     def compute(self, op: str, *arrays: Array, variation: Change | None = None) -> Array:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from ulprit.session.trace.probe import Change, DeviceProbe
+from ulprit.session.device import Change
+from ulprit.session.trace.probe import DeviceProbe
 from ulprit.verdicts import Word
 
 Part = TypeVar("Part")

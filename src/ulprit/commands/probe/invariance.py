@@ -8,8 +8,8 @@ import numpy as np
 
 from ulprit.commands.probe.inputs import digest, noise
 from ulprit.numerics.formats import Array, DType
-from ulprit.session.device import Device, LackingError
-from ulprit.session.trace.probe import Change, Invariance
+from ulprit.session.device import Change, Device, LackingError
+from ulprit.session.trace.probe import Invariance
 
 REPEATS = 4  # chosen: runs that have to agree; each takes little time
 # Only the first array has a batch.

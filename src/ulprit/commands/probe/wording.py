@@ -9,15 +9,8 @@ from functools import partial
 from ulprit.commands.probe.functions import FUNCTIONS
 from ulprit.commands.probe.measure import Curves, Found
 from ulprit.report.sections import Plot, Section
-from ulprit.session.trace.probe import (
-    Change,
-    DeviceProbe,
-    Elementwise,
-    Invariance,
-    ProbedProduct,
-    ProbedSum,
-    RoundingMode,
-)
+from ulprit.session.device import Change
+from ulprit.session.trace.probe import DeviceProbe, Elementwise, Invariance, ProbedProduct, ProbedSum, RoundingMode
 
 MODES = {RoundingMode.NEAREST: "to nearest", RoundingMode.TOWARD_ZERO: "toward zero"}
 CHANGES = {each: each.replace("_", " ") for each in Change} | {Change.RUN: "another run"}

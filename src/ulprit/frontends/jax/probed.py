@@ -14,8 +14,7 @@ import numpy as np
 from ulprit.errors import UsageError
 from ulprit.numerics.formats import Array
 from ulprit.report.environment import describe_host
-from ulprit.session.device import LackingError
-from ulprit.session.trace.probe import Change
+from ulprit.session.device import Change, LackingError
 
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("multiply_add", "scaled_add"), lambda c, a, b: a * b + c),

@@ -14,8 +14,7 @@ from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.numerics.formats import Array
-from ulprit.session.device import LackingError
-from ulprit.session.trace.probe import Change
+from ulprit.session.device import Change, LackingError
 
 
 def _targets(x: torch.Tensor) -> torch.Tensor:

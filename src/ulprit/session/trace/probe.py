@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ulprit.session.device import Change
 from ulprit.verdicts import Word
 
 
@@ -15,13 +16,6 @@ class RoundingMode(Word):
     DOWNWARD = "downward"
     TOWARD_ZERO = "toward-zero"
     MIXED = "mixed"
-
-
-class Change(Word):
-    RUN = "run"
-    BATCH_SIZE = "batch_size"
-    LAYOUT = "layout"
-    THREAD_COUNT = "thread_count"
 
 
 @dataclass(frozen=True)
