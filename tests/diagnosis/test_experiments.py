@@ -105,7 +105,7 @@ def test_kernel_that_crashes_on_other_sizes_does_not_end_the_program():
 
     finding, _ = diagnosed({"atan": crashes_when_small}, normal(50).atan)
     assert finding.script.inputs == ["self: float32[3]"] and not finding.triggers
-    assert "the sizes" not in finding.diagnosis.irrelevant and "crashed" in finding.diagnosis.notes[0]
+    assert "size" not in str(finding.diagnosis.irrelevant) and "crashed" in finding.diagnosis.notes[0]
 
 
 @pytest.mark.slow

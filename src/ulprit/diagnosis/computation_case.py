@@ -91,7 +91,7 @@ class ComputationCase(Case):
         kept, is_fewest, statements = everything(whole), True, whole.statements(inputs)
         if len(kept) > 1 and (whole is unrolled or fails(whole, kept)):
             kept, is_fewest = fewest(kept, partial(fails, whole), deadline)
-        self._statements = listed([statements[at] for at in kept if len(statements) > 1 or whole is unrolled], root)
+        self._statements = listed([statements[at] for at in kept if len(statements) > 1 or unrolled], root)
         return is_fewest
 
 

@@ -79,7 +79,13 @@ def investigate(experiments: Experiments) -> Results:
     results.needed_settings = triggers.needed_settings
     results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear and experiments.rate]
     if results.sizes and not sizes and all(scan.is_always_wrong for scan in shrinker.scans):
-        results.irrelevant.append("the sizes")
+        varied = {(slot.name, slot.position) for scan in shrinker.scans for slot in scan.dimension.slots}
+        is_every_axis = all(
+            (each.name, at) in varied for each in shrinker.best.operands for at in range(len(each.shape))
+        )
+        results.irrelevant += (
+            ["the sizes"] if is_every_axis else [f"the size of {scan.dimension}" for scan in shrinker.scans]
+        )
     return results
 
 

@@ -178,8 +178,8 @@ class Shrinker:
         for first, second in itertools.combinations(dimensions, 2):
             one, other = first.size_in(self.best), second.size_in(self.best)
             if min(one, other) > 1 and one * other > TRIVIAL * SMALL and not set(first.slots) & set(second.slots):
-                merged = second.resized(first.resized(self.best, one * other), 1)
-                if self._first_of([merged]):
+                alone = second.resized(self.best, 1)
+                if self.experiments.outcome(alone).is_right and self._first_of([first.resized(alone, one * other)]):
                     self.merged.setdefault(first, []).append(second)
 
 

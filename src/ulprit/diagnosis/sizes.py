@@ -166,7 +166,8 @@ class Scan:
         """`merged` are the dimensions that were cut to one while this one grew."""
         parts, subject = [], f"the size of {self.dimension}"
         if merged and self.threshold is not None:
-            subject = f"at least {self.threshold} elements, in {' times '.join(map(str, [self.dimension, *merged]))}"
+            names = (f"({each})" if len(each.slots) > 1 else str(each) for each in [self.dimension, *merged])
+            subject = f"at least {self.threshold} elements, in {' times '.join(names)}"
         if self.threshold is not None:
             first, below, misfit = self.threshold, self._below, self.outcomes[self.threshold].misfit
             text = f"right up to {below}, wrong {'at' if self.spared else 'from'} {first}"

@@ -252,3 +252,48 @@ def test_a_loops_parameter_is_one_for_all_of_its_turns():
     census = Probe(Model())
     Jitter(graph_of(jax.make_jaxpr(relaxed)(SIZES)), [SIZES])(census)
     assert census.kinds.count(ParameterKind.CONSTANT) == 2 and len(census.kinds) == 10
+
+
+GROUPS = np.random.default_rng(0).integers(0, 4, 64).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("function", "mistaken"),
+    [
+        (lambda x, groups: jnp.lexsort((x, groups)), lambda x, groups: np.argsort(groups, kind="stable")),
+        (lambda x, groups: jnp.lexsort((jnp.exp(x), groups)), lambda x, groups: np.argsort(groups, kind="stable")),
+        (lambda x, groups: jnp.argsort(groups), lambda x, groups: 63 - np.argsort(groups[::-1], kind="stable")),
+    ],
+)
+def test_later_keys_and_stability_define_the_order_of_ties(function, mistaken):
+    inputs = X.ravel()[:64], GROUPS
+    assert by_hand(function, np.array(jax.jit(function)(*inputs)), *inputs).verdict in ("exact", "rounding")
+    assert by_hand(function, mistaken(*inputs).astype(np.int32), *inputs).verdict == "bug"
+
+
+def test_ties_have_any_order_in_an_unstable_sort_and_among_rounded_keys():
+    backwards = (63 - np.argsort(GROUPS[::-1], kind="stable")).astype(np.int32)
+    for function in (partial(jnp.argsort, stable=False), lambda groups: jnp.argsort(jnp.exp(groups + 0.1))):
+        assert by_hand(function, backwards, GROUPS).verdict != "bug"
+    assert complaint(backwards, jnp.argsort, (jnp.asarray(GROUPS),))[0] != "bug"
+    keys = jnp.asarray(DRAWS.standard_normal(500), jnp.bfloat16)
+    assert checked(jax.jit(lambda x: jnp.argsort(jax.nn.sigmoid(x) + 3)), keys).verdict != "bug"
+
+
+@pytest.mark.parametrize("function", [lambda x: 1 / x.mean(0), lambda x: jnp.arctan2(0 + x[0], -1 - x[0] ** 2)])
+def test_a_sum_may_give_either_zero(function):
+    x = -np.array([[1, 0, 0]], np.float32)
+    for sign in (1, -1):
+        result = np.array(jax.jit(function)(x)) * np.float32([1, sign, 1])
+        assert by_hand(function, result, x).verdict != "bug"
+        assert by_hand(function, result * np.float32([2, 1, 1]), x).verdict == "bug"
+
+
+def test_a_quotient_by_a_given_zero_has_its_sign():
+    x = -np.array([1, 0], np.float32)
+    assert by_hand(lambda x: 2 / x + 1, np.float32([-1, np.inf]), x).verdict == "bug"
+
+
+def test_a_wrong_transform_names_its_elements():
+    result = np.array(jnp.fft.rfft(SIZES)) * np.float32(1.05)
+    assert not by_hand(jnp.fft.rfft, result, SIZES).problems[0].measure.is_property

@@ -117,7 +117,7 @@ def _next(e: Equation) -> list[Value]:
 def _sorted(e: Equation) -> list[Value]:
     axis, keys = e.params["dimension"], e.args[: e.params["num_keys"]]
     places = Op.of_family("argsort", EXACT, lambda *own: np.lexsort(own[::-1], axis))
-    [order] = e.add(places, *keys, types=[(_shape(e), PLACE)])
+    [order] = e.add(replace(places, is_stable=e.params["is_stable"]), *keys, types=[(_shape(e), PLACE)])
     taken = e.op("gather", EXACT, lambda p, x, at: np.take_along_axis(x, at, axis))
     return [e.add(taken, each, order, types=[own])[0] for each, own in zip(e.args, e.types, strict=True)]
 

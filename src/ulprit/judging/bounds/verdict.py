@@ -339,6 +339,9 @@ class OpJudge:
         return False
 
     def _bug(self, suspect: Measure, proof: str) -> Judgement:
+        if suspect.is_property and suspect.assumed is not None:  # wrong elements tell more than a norm does
+            values = (each for each in self._compare(suspect.assumed).measures if not each.is_property)
+            suspect = next((each for each in values if each.wrong.any()), suspect)
         return Judgement.of(wrong_result(self.blocks.framed(suspect, self.part, in_full=True), proof))
 
     def _imprecise(self, shortcut: ladder.Shortcut, suspect: Measure) -> Judgement:

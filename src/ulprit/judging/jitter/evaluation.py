@@ -15,7 +15,7 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.steps import Step
-from ulprit.numerics.formats import FLOAT32, Array, DType, format_of, widen
+from ulprit.numerics.formats import FLOAT32, Array, DType, format_of, is_float, widen
 from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules import traits
 from ulprit.rules.maps import MOVED, in_float64
@@ -34,6 +34,7 @@ class Liberties:
     zero: float | None = None  # by which subnormal numbers are multiplied
     selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
     joins_divisions: bool = False  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
+    open_zero: float | None = None  # what a sum or a maximum gives for zero, which has either sign
     pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
 
@@ -101,6 +102,10 @@ class Jitter:
                 results = _taking(liberties, schedule.steps[node], node, args, options, noise)
             if liberties.joins_divisions and node.op.name == "div":
                 results = [_joined(node, args, results[0], fractions)]
+            if liberties.open_zero is not None and node.op.name in traits.OPEN_ZEROS:
+                results = [
+                    np.where(each == 0, liberties.open_zero, each) if is_float(each) else each for each in results
+                ]
             for output, result in zip(node.outputs, results, strict=False):
                 if output is not None and result is not None:
                     memory.write(output, result)
@@ -189,12 +194,12 @@ def _taking(
     liberties: Liberties, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise
 ) -> list[Any]:
     assert isinstance(node.op, Op)
-    rule, is_float = node.op.rule, any(each.format for each in values_in(node.outputs))
+    rule, gives_floats = node.op.rule, any(each.format for each in values_in(node.outputs))
     if liberties.pivots and node.op.name in traits.PIVOTING:
         return list(options["function"](*args, way=liberties.pivots))
-    if liberties.selects and is_float and node.op.name == "mul":
+    if liberties.selects and gives_floats and node.op.name == "mul":
         args = [np.where(other == 0, 0.0, own) if _is_mask(other) else own for own, other in (args, args[::-1])]
-    elif liberties.selects and is_float and node.op.name in ("mm", "matmul"):  # a small one becomes such products
+    elif liberties.selects and gives_floats and node.op.name in ("mm", "matmul"):  # a small one becomes such products
         args = [finite(own) if _is_mask(other) else own for own, other in (args, args[::-1])]
     if liberties.zero is None or rule is MOVED:
         return step(args, options, noise, liberties)
@@ -229,5 +234,5 @@ def _flushed(zero: float, array: Any, value: Any) -> Any:
         return array
     array, least = np.array(array), min(own.smallest_normal, FLOAT32.smallest_normal)
     for part in (array.real, array.imag) if np.iscomplexobj(array) else (array,):
-        part[np.abs(part) < least] *= zero
+        part[(np.abs(part) < least) & (part != 0)] *= zero
     return array

@@ -1,4 +1,4 @@
-"""What a compiler or a library may do beyond rounding: flush, select by masks, join divisions, pivot, approximate."""
+"""What a compiler or a library may do beyond rounding: flush, select, join divisions, pivot, approximate."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ def _excused(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, foun
     if code.may_flush and found.judgement.verdict in NO_PASS:
         found = _with_flushing(outputs, plain, code, found)
     simplified = [_with_selections, _with_joined_divisions] * code.may_simplify
-    for excused in [*simplified, *[_with_other_pivots] * plain.graph.may_pivot]:
-        if found.judgement.verdict is Verdict.BUG:
+    for excused in [*simplified, *[_with_other_pivots] * plain.graph.may_pivot, _with_other_zeros]:
+        if found.judgement.verdict is Verdict.BUG and found.judgement.problems[0].measure is not None:
             found = excused(outputs, plain, code, found)
     return found
 
@@ -96,9 +96,8 @@ def _apart_from(
 
 def _with_selections(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
     """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
-    problem = found.judgement.problems[0]
     as_written, as_selected = (plain(Noise(Model(), 0), Liberties(selects=each)) for each in (False, True))
-    if problem.measure is None or not any(map(np.any, map(_differ, as_written, as_selected))):
+    if not any(map(np.any, map(_differ, as_written, as_selected))):
         return found
 
     def selected(noise: Noise) -> list[Array | None]:
@@ -141,6 +140,14 @@ def _with_other_pivots(outputs: Sequence[Output], plain: Jitter, code: CodeUnder
         for a, b in zip(first, last, strict=True)
     ]
     return _apart_from(changed, outputs, plain, code, "which of equal pivots LU takes") if any(changed) else found
+
+
+def _with_other_zeros(outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, found: Outcome) -> Outcome:
+    """A sum of −0 is 0 or −0, by whether it starts from 0. A later 1/x or atan2 shows which."""
+    first, second = (plain(Noise(Model(), 0), Liberties(open_zero=zero)) for zero in (0.0, -0.0))
+    if not any(map(np.any, changed := list(map(_differ, first, second)))):
+        return found
+    return _apart_from(changed, outputs, plain, code, "the sign of a zero that a sum or a maximum gives")
 
 
 def _kept(true: Array, got: Array) -> Array:

@@ -16,7 +16,7 @@ from ulprit.numerics.ball import Ball, Radius, distance
 from ulprit.numerics.formats import FLOAT32, Array, Format, are_small_integers, is_float, widen
 from ulprit.numerics.noise import Noise, Sharing
 from ulprit.rules import traits
-from ulprit.rules.call import Call, Output, map_arrays
+from ulprit.rules.call import Call, Output, arrays_in, map_arrays
 from ulprit.rules.maps import EXACT, MAPS, MOVED, in_float64
 from ulprit.rules.rule import Property
 from ulprit.verdicts import Kind
@@ -125,16 +125,22 @@ class Step:
         if self._is_hidden:
             change = noise.hidden_input
         elif self._name in traits.PLACES:
-            change = noise.untied
+            return self._untied(args, noise)
         elif noise.is_true or rule is None:
             return args
         elif rule.witness is not None and rule.witness.matrix_unit and noise.model.operands:
             change = noise.operand
         elif rule.accepts_several_answers and 0 < sum(map(bool, self._formats)) < count:
-            change = noise.untied
+            return self._untied(args, noise)
         else:
             return args
         return list(map_arrays(change, args))
+
+    def _untied(self, args: list[Any], noise: Noise) -> list[Any]:
+        """A later key breaks an earlier one's ties. A hand-written kernel need not be as stable as its reference."""
+        earlier = len(list(arrays_in(args))) - 1 if self._name == "argsort" else 0
+        defined = len(args) if self._op.is_stable and noise.model.floor is None else earlier
+        return [map_arrays(noise.ordered if at < defined else noise.untied, each) for at, each in enumerate(args)]
 
     def _results(
         self, args: list[Any], options: dict[str, Any], noise: Noise, variant: Hashable
