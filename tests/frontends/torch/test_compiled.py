@@ -91,3 +91,17 @@ def test_a_planted_fault_gets_its_stage_its_op_and_a_repro(tmp_path):
     assert finding.graph[0].where.code.startswith("hidden = F.relu") and "hidden" not in finding.script.script
     assert subprocess.run([sys.executable, tmp_path / finding.repro], capture_output=True).returncode == 1
     assert finding.script.reproduces and finding.script.values is None
+
+
+
+@pytest.mark.parametrize("stable", [True, False])
+def test_only_a_stable_sort_has_to_keep_the_order_of_ties(stable):
+    def backwards(x):
+        return [39 - x.flip(0).sort(stable=True).indices]
+
+    def order(x):
+        return x.sort(stable=stable).indices
+
+    keys = torch.randint(4, (40,), generator=torch.Generator().manual_seed(0)).float()
+    assert not checked(torch.compile(order, backend="aot_eager"), keys).findings
+    assert (checked(torch.compile(order, backend=lambda *_: backwards), keys).verdict == "bug") == stable
