@@ -58,7 +58,7 @@ def rows():
     bugs = [case for case in reported.CASES if not case.is_harmless]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         groups = {
-            "Real PyTorch bugs": list(pool.map(lambda case: measure(case, [reported.FOLDER / case.file], False), bugs)),
+            "Real bugs": list(pool.map(lambda case: measure(case, [reported.FOLDER / case.file], False), bugs)),
             "Simulated faults": list(pool.map(lambda case: measure(case, simulated, True), planted_cases())),
         }
     missed = [result.case for results in groups.values() for result in results if not result.works]

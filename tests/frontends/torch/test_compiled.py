@@ -93,7 +93,6 @@ def test_a_planted_fault_gets_its_stage_its_op_and_a_repro(tmp_path):
     assert finding.script.reproduces and finding.script.values is None
 
 
-
 @pytest.mark.parametrize("stable", [True, False])
 def test_only_a_stable_sort_has_to_keep_the_order_of_ties(stable):
     def backwards(x):
