@@ -18,11 +18,10 @@ from ulprit.judging.bounds.verdict import OpJudge
 from ulprit.judging.bounds.witness import WitnessResult
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values
 from ulprit.judging.jitter.fit import CodeUnderTest
-from ulprit.judging.jitter.liberties import as_an_approximation, with_liberties
+from ulprit.judging.jitter.liberties import with_liberties
 from ulprit.judging.jitter.verdict import Outcome, judge_function
 from ulprit.numerics.comparison import WrongShapeError
 from ulprit.numerics.formats import Array
-from ulprit.numerics.noise import Evaluation
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output, named_outputs
 from ulprit.rules.maps import MAPS
@@ -73,8 +72,14 @@ class Judge:
                 self._answers.clear()
 
     def of_graph(self, ran: GraphRun, limits: Limits = NO_LIMITS) -> Outcome:
-        graph = ran.graph
-        outcome = with_liberties(graph, ran.inputs, ran.outputs, ran.code, partial(self._as_written, ran, limits))
+        graph, node = ran.graph, sole_node(ran.graph)
+
+        def by_its_rule() -> Outcome:
+            assert node is not None and isinstance(node.op, Op) and node.op.rule is not None
+            return Outcome(self.of_call(_as_a_call(node, ran), node.op.rule, limits))
+
+        in_a_band = partial(judge_function, ran.outputs, code=ran.code)
+        outcome = with_liberties(graph, ran.inputs, ran.outputs, ran.code, in_a_band, by_its_rule if node else None)
         for problem in (each for each in outcome.judgement.problems if each.verdict is Verdict.BUG):
             # The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks.
             other = ran.uncompiled and problem.example and ran.uncompiled(problem.example.array)
@@ -85,14 +90,6 @@ class Judge:
             reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"
             return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
         return outcome
-
-    def _as_written(self, ran: GraphRun, limits: Limits, evaluate: Evaluation) -> Outcome:
-        op = ran.graph.nodes[0].op if len(ran.graph.nodes) == 1 else None
-        if len(ran.outputs) == 1 and isinstance(op, Op) and op.is_approximation:
-            return as_an_approximation(ran.outputs, evaluate, ran.code)
-        if (node := sole_node(ran.graph)) is not None and isinstance(node.op, Op) and node.op.rule is not None:
-            return Outcome(self.of_call(_as_a_call(node, ran), node.op.rule, limits))
-        return judge_function(ran.outputs, evaluate, ran.code)
 
 
 def sole_node(graph: Graph) -> Node | None:

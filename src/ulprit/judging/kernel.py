@@ -47,14 +47,14 @@ def judge_kernel(
 
 
 def _judged(reference: Definition, outputs: Sequence[Output], code: CodeUnderTest) -> Outcome:
-    def as_written(evaluate: Evaluation) -> Outcome:
+    def in_a_band(evaluate: Evaluation) -> Outcome:
         judge = partial(judge_function, evaluate=evaluate, code=code)
         gradients = sum(each.is_gradient for each in outputs)
         return with_subgradients(outputs, gradients, evaluate, judge) if gradients else judge(outputs)
 
     if isinstance(own := reference.evaluate, Jitter):
-        return with_liberties(own.graph, own.inputs, outputs, code, as_written)
-    return as_written(own)  # NumPy code has no graph
+        return with_liberties(own.graph, own.inputs, outputs, code, in_a_band)
+    return in_a_band(own)  # NumPy code has no graph
 
 
 def _with_its_dtypes(passed: Outcome, outputs: Sequence[Output], reference: Definition, code: CodeUnderTest) -> Outcome:

@@ -88,7 +88,7 @@ class Noise:
         return min(known, key=lambda each: each.bits, default=FLOAT64)
 
     def arithmetic(self, on_integers: bool = False) -> Arithmetic:
-        """For the current step's rule. Sums of small integers are exact even in a narrow accumulator."""
+        """For the current step's rule. Sums of small integers are exact in any accumulator, until it stalls."""
         if (key := (self.nominal, on_integers)) not in self._arithmetics:
             self._arithmetics[key] = self._arithmetic(on_integers)
         return self._arithmetics[key]
@@ -101,7 +101,7 @@ class Noise:
             steps=stored,
             accumulator=stored if model.has_narrow_sums else sound.accumulator,
             inner_operands=model.operands,
-            sums=Sums.WITNESS if on_integers else model.sums,
+            sums=Sums.WITNESS if on_integers and model.sums is not Sums.WORST else model.sums,
             flushes=model.flushes,
             has_running_means=model.has_running_means,
             shortcuts=model.shortcuts,

@@ -28,9 +28,10 @@ SOFTMAXES, SOFTMAX_BACKWARD = frozenset({"_softmax", "_safe_softmax"}), "_softma
 # They round nothing if the format holds their result, or for the sums, if that is a whole number too.
 ONE_ROUNDING = frozenset({"add", "sub", "rsub", "mul", "arange"})
 SUMS = frozenset({"sum", "cumsum"})
-# The sign of a zero result depends on where a sum starts, or on which of two zeros is picked.
+# Among terms of −0, the sign of a zero result depends on where a sum starts, or on which of two zeros is picked.
+CONTRACTIONS = frozenset({"mm", "matmul", "bmm", "addmm", "dot", "mv", "convolution"})
 OPEN_ZEROS = frozenset(
-    {"add", "sub", "rsub", "sum", "mean", "cumsum", "mm", "matmul", "bmm", "addmm", "dot", "mv", "convolution"}
+    {"add", "sub", "rsub", "sum", "mean", "cumsum", *CONTRACTIONS}
     | {"maximum", "minimum", "amax", "amin", "max", "min", "clamp", "clamp_min", "clamp_max", "relu"}
 )
 PIVOTING = frozenset({"lu"})  # they have two ways: the first or the last of equal pivots wins

@@ -297,3 +297,27 @@ def test_a_quotient_by_a_given_zero_has_its_sign():
 def test_a_wrong_transform_names_its_elements():
     result = np.array(jnp.fft.rfft(SIZES)) * np.float32(1.05)
     assert not by_hand(jnp.fft.rfft, result, SIZES).problems[0].measure.is_property
+
+
+FORMULAS = {"sinh": [(-80, 80)], "cosh": [(-80, 80)], "betainc": [(50, 300), (50, 300), (0.3, 0.7)]}
+
+
+@pytest.mark.parametrize(("name", "ranges"), FORMULAS.items())
+def test_xlas_formulas_are_no_bug_inside_a_function_or_as_a_kernel(name, ranges):
+    def function(*args):
+        return 0.7 * getattr(lax, name)(*args)
+
+    draws = np.random.default_rng(0)
+    args = tuple(jnp.asarray(draws.uniform(*ends, 500), jnp.float32) for ends in ranges)
+    result = jax.jit(function)(*args)
+    assert checked(jax.jit(function), *args).verdict != "bug"
+    assert complaint(result, function, args)[0] != "bug"
+    assert complaint(1.01 * result, function, args)[0] == "bug"
+
+
+def test_a_kernel_may_add_as_narrowly_as_xla_does():
+    def summed(x):
+        return jax.ops.segment_sum(x, np.zeros(x.size, int), 1)
+
+    ones = jnp.ones(4000, jnp.bfloat16)
+    assert complaint(summed(ones), summed, (ones,))[0] == checked(jax.jit(summed), ones).verdict == "unchecked"

@@ -22,7 +22,7 @@ from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.numerics.formats import Array, DType
 
 IMPORTS: tuple[str, ...] = "import jax", "import jax.numpy as jnp", "from jax import lax"
-XLA = CodeUnderTest(may_flush=True, may_simplify=True)
+XLA = CodeUnderTest(may_add_narrowly=True, may_flush=True, may_simplify=True)
 JIT = Setting(
     "jit", True, False, "its ops are compiled together (right one by one)", "running it op by op, without jit,"
 )
@@ -33,7 +33,7 @@ class JaxComputation(Computation):
     variables = (("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),)  # the program holds most of a GPU's memory
 
     def __init__(self, name: str) -> None:
-        self.name, self.code = name, replace(XLA, may_cut=jax.default_backend() != "cpu", may_add_narrowly=True)
+        self.name, self.code = name, replace(XLA, may_cut=jax.default_backend() != "cpu", may_approximate=True)
 
 
 @dataclass(frozen=True)

@@ -221,6 +221,7 @@ PRIMITIVES: dict[str, Entry] = {
     "zeta": expanded("special_zeta", scipy.special.zeta),
     "igamma": expanded("igamma", scipy.special.gammainc),
     "igammac": expanded("igammac", scipy.special.gammaincc),
+    "regularized_incomplete_beta": expanded("betainc", scipy.special.betainc),
     "bessel_i0e": expanded("special_i0e", scipy.special.i0e),
     "bessel_i1e": expanded("special_i1e", scipy.special.i1e),
     "polygamma": _polygamma,
@@ -309,7 +310,6 @@ PRIMITIVES: dict[str, Entry] = {
     "triangular_solve": hidden("triangular_solve", xla.triangular_solve),
     "cholesky": hidden("cholesky", lambda p, a: np.linalg.cholesky(a) + np.triu(a, 1)),
     "lu": hidden("lu", xla.lu, has_two_ways=True),
-    # These have no rule, and XLA builds them from formulas.
+    # It has no rule, and XLA builds it from a formula.
     "cbrt": hidden("cbrt", _plain(np.cbrt), is_approximation=True),
-    "regularized_incomplete_beta": hidden("betainc", _plain(scipy.special.betainc), is_approximation=True),
 }

@@ -45,7 +45,7 @@ class SpecialFunction(JaxComputation):
 
     def __init__(self, function: str) -> None:
         super().__init__(f"jax.scipy.special.{function}")
-        self._function, self.code = function, CodeUnderTest()
+        self._function, self.code = function, CodeUnderTest(may_approximate=True)
 
     def inputs_of(self, args: Sequence[Any]) -> list[Array]:
         """The result comes first. The arguments are promoted to its dtype before anything is computed."""

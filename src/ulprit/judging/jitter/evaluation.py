@@ -16,6 +16,7 @@ from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, value
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import FLOAT32, Array, DType, format_of, is_float, widen
+from ulprit.numerics.nested import leaves
 from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules import traits
 from ulprit.rules.maps import MOVED, in_float64
@@ -31,10 +32,10 @@ UNKNOWN_CODE = CodeUnderTest()
 class Liberties:
     """What a compiler has done to every step, beyond rounding it."""
 
-    zero: float | None = None  # by which subnormal numbers are multiplied
+    flushed: float | None = None  # the zero by which subnormal numbers are multiplied
     selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
     joins_divisions: bool = False  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
-    open_zero: float | None = None  # what a sum or a maximum gives for zero, which has either sign
+    open_zero: float | None = None  # the zero that a sum or a maximum gives where a term is −0
     pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
 
@@ -74,8 +75,8 @@ class Jitter:
 
     def __call__(self, noise: Noise, liberties: Liberties | None = None) -> list[Array | None]:
         liberties = liberties or Liberties()
-        if liberties.zero is None and noise.model.flushes and self._code.may_flush:
-            liberties = replace(liberties, zero=0.0)
+        if liberties.flushed is None and noise.model.flushes and self._code.may_flush:
+            liberties = replace(liberties, flushed=0.0)
         inputs = [noise.given(in_float64(each)) if noise.changes_inputs else each for each in self.inputs]
         with self.graph.around():
             return self._run(self.graph, inputs, noise, liberties)
@@ -102,7 +103,7 @@ class Jitter:
                 results = _taking(liberties, schedule.steps[node], node, args, options, noise)
             if liberties.joins_divisions and node.op.name == "div":
                 results = [_joined(node, args, results[0], fractions)]
-            if liberties.open_zero is not None and node.op.name in traits.OPEN_ZEROS:
+            if liberties.open_zero is not None and _may_give_either_zero(node.op.name, args):
                 results = [
                     np.where(each == 0, liberties.open_zero, each) if is_float(each) else each for each in results
                 ]
@@ -201,11 +202,11 @@ def _taking(
         args = [np.where(other == 0, 0.0, own) if _is_mask(other) else own for own, other in (args, args[::-1])]
     elif liberties.selects and gives_floats and node.op.name in ("mm", "matmul"):  # a small one becomes such products
         args = [finite(own) if _is_mask(other) else own for own, other in (args, args[::-1])]
-    if liberties.zero is None or rule is MOVED:
+    if liberties.flushed is None or rule is MOVED:
         return step(args, options, noise, liberties)
-    args = [_flushed(liberties.zero, *pair) for pair in zip(args, node.args, strict=True)]
+    args = [_flushed(liberties.flushed, *pair) for pair in zip(args, node.args, strict=True)]
     return [
-        _flushed(liberties.zero, *pair)
+        _flushed(liberties.flushed, *pair)
         for pair in zip(step(args, options, noise, liberties), node.outputs, strict=True)
     ]
 
@@ -222,6 +223,12 @@ def _joined(node: Node, args: list[Any], quotient: Array, fractions: dict[Any, A
     stored = [_flushed(0.0, widen(each.astype(output.dtype)), output) for each in true]
     is_lost = [np.isinf(own) | (np.abs(own) < output.format.smallest_normal) for own in stored]
     return np.where(is_lost[0] | is_lost[1], stored[0] / stored[1], quotient)
+
+
+def _may_give_either_zero(op: str, args: list[Any]) -> bool:
+    """Only a term of −0 leaves the sign open. A product makes one of 0 and a negative factor."""
+    terms = (np.real(each) for each in leaves((np.ndarray, float), args) if op in traits.OPEN_ZEROS)
+    return any(np.any(np.signbit(each) & ((each == 0) | (op in traits.CONTRACTIONS))) for each in terms)
 
 
 def _is_mask(factor: Array) -> bool:

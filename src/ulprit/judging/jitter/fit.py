@@ -34,6 +34,7 @@ class CodeUnderTest:
     may_cut: bool = False  # its device may have a matrix unit that cuts float32 factors unasked
     nudge: Nudge | None = None
     may_add_narrowly: bool = False  # XLA adds in the dtype that it is given
+    may_approximate: bool = False  # it is the library's own code for an op that `is_approximation`
     may_flush: bool = False  # take subnormal numbers for zero, in any step
     may_simplify: bool = False  # turn a product with a mask into a selection, and two divisions into one
     inputs: Sequence[Array] = ()  # which it shares with its reference

@@ -46,18 +46,23 @@ class Beside(Quiet):
         return np.asarray(value + self.gain * SHIFT * ways * np.where(size > 0, size, at_zeros))
 
 
-def _jumps(true: Array, other: Array | None) -> Array:
+def _changes(true: Array, other: Array | None) -> Array:
     if other is None or other.shape != true.shape:
         return np.full(true.shape, np.inf)
-    is_a_jump = distance(widen(other), true) > JUMP * max(float(np.max(np.abs(finite(true)), initial=0)), JUMP)
-    return np.where(is_a_jump, np.nan_to_num(np.real(widen(other) - true), nan=np.inf, posinf=np.inf), 0.0)
+    change = np.nan_to_num(np.real(widen(other) - true), nan=np.inf, posinf=np.inf)
+    return np.where(distance(widen(other), true) > 0, change, 0.0)
+
+
+def _jumps(true: Array, changes: Array) -> Array:
+    return np.where(np.abs(changes) > JUMP * max(float(np.max(np.abs(finite(true)), initial=0)), JUMP), changes, 0.0)
 
 
 class _Sides:
-    """What a gradient is at points nearby, as jumps from its true value."""
+    """What a gradient is at points nearby, as changes from its true value."""
 
     def __init__(self, true: Array, runs: list[Array]) -> None:
-        self.true, self._jumps = true, np.array(runs or [np.zeros(true.shape)])
+        self.true, self._changes = true, np.array(runs or [np.zeros(true.shape)])
+        self._jumps = _jumps(true, self._changes)
 
     @property
     def is_open_ended(self) -> bool:
@@ -78,7 +83,11 @@ class _Sides:
         valid = np.where(largest > 0, valid, 0)
         for axes, size, is_shared_out in self._lines():
             valid = np.where(is_shared_out & (np.abs(valid.sum(axes, keepdims=True)) > math.sqrt(u) * size), 0, valid)
-        return valid
+        # A small element's jump is lost among the large ones, so it has just the sides that were seen.
+        low, high = (
+            end * (1 + math.sqrt(u)) for end in (self._changes.min(0, initial=0), self._changes.max(0, initial=0))
+        )
+        return np.where(largest > 0, valid, np.where((low <= jump) & (jump <= high), jump, 0))
 
     def adds_up(self, jump: Array, u: float) -> bool:
         """Whether a result's jump sums to zero along each axis where all sides do. Single lines may do so by chance."""
@@ -97,24 +106,24 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
     """For each of the last `count` outputs."""
     true = [np.array(widen(np.asarray(each))) for each in evaluate(Noise(Model(), 0))]
 
-    def gradient_jumps(run: int, chosen: Mapping[int, bool]) -> list[Array] | None:
+    def gradient_changes(run: int, chosen: Mapping[int, bool]) -> list[Array] | None:
         """None where the function itself jumps, as it does in a mask: that is no kink."""
         with suppress(NoJudgement):
-            jumps = list(map(_jumps, true, evaluate(Beside(run, chosen))))
+            changes = list(map(_changes, true, evaluate(Beside(run, chosen))))
             # A result that is all zeros has no size to measure the shift against.
-            pairs = zip(true[:-count], jumps, strict=False)
+            pairs = zip(true[:-count], map(_jumps, true, changes), strict=False)
             if not any(is_float(own) and np.any(np.abs(each) > JUMP * (not own.any())) for own, each in pairs):
-                return [finite(each) for each in jumps[-count:]]
+                return [finite(each) for each in changes[-count:]]
         return None
 
     evaluate(census := Beside(1, {}))
     chosen: dict[int, bool] = {}
     for at, on_sides, with_zeros in product(range(min(census.inputs, MOST_INPUTS)), (all, any), (True, False)):
-        if at not in chosen and on_sides(gradient_jumps(run, {at: with_zeros}) is not None for run in (1, -1)):
+        if at not in chosen and on_sides(gradient_changes(run, {at: with_zeros}) is not None for run in (1, -1)):
             chosen[at] = with_zeros
-    runs = [gradient_jumps(sign * each, chosen) for each in range(1, PAIRS + 1) for sign in (1, -1)]
+    runs = [gradient_changes(sign * each, chosen) for each in range(1, PAIRS + 1) for sign in (1, -1)]
     for at in (at for at, with_zeros in chosen.items() if not with_zeros):  # zeros may still move to one side
-        runs += [gradient_jumps(run, {at: True}) for run in (1, -1)]
+        runs += [gradient_changes(run, {at: True}) for run in (1, -1)]
     return [_Sides(own, [each[at] for each in runs if each]) for at, own in enumerate(true[-count:])]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from ulprit.numerics import functions
 from ulprit.numerics.arithmetic import arithmetic, shortcut
 from ulprit.numerics.ball import Ball, floating, where
 from ulprit.numerics.formats import Array, widen
-from ulprit.numerics.functions import MP, Function, beside_complex_one, exp, exp2, log, log1p, sin
+from ulprit.numerics.functions import MP, Function, beside_complex_one, exp, exp2, library_error, log, log1p, sin
+from ulprit.numerics.noise import finite
 from ulprit.rules.elementwise.answers import binary, pointwise, unary
 
 for _op in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erfc"):
@@ -20,14 +22,23 @@ _UNIT = (-1.0, 1.0)  # a domain
 unary(Function(np.arcsin, 4, MP.asin, _UNIT), "asin")
 unary(Function(np.arccos, 4, MP.acos, _UNIT, terms=beside_complex_one), "acos")
 unary(Function(np.arctan, 5, MP.atan), "atan")
-unary(Function(np.sinh, 4, MP.sinh), "sinh")
-unary(Function(np.cosh, 4, MP.cosh), "cosh")
 unary(Function(np.arcsinh, 4, MP.asinh), "asinh")
 unary(Function(np.arccosh, 4, MP.acosh, (1.0, np.inf), terms=beside_complex_one), "acosh")
 unary(Function(np.arctanh, 5, MP.atanh, _UNIT), "atanh")
 binary(functions.atan2, "atan2")
 binary(functions.hypot, "hypot")
 
+
+def _hyperbolic(function: Function, x: Ball) -> Ball:
+    """XLA halves exp(±x) inside the exponent, to reach further. Rounding that sum adds step·(|x| + log 2)·|y|."""
+    result = function(x)
+    if shortcut("it takes exp of a rounded x + log ½"):
+        return result.widened(finite(library_error(1) * (floating(x).magnitude + math.log(2)) * result.magnitude))
+    return result
+
+
+unary(partial(_hyperbolic, Function(np.sinh, 4, MP.sinh)), "sinh")
+unary(partial(_hyperbolic, Function(np.cosh, 4, MP.cosh)), "cosh")
 
 # A fast tan is sin/cos, each off by ε = 2⁻¹¹ (WGSL), which gives ε·(1 + |y|)/|cos x| ≤ ε·(1 + |y|)².
 _tan = Function(np.tan, 6, MP.tan, fast=lambda x, y: 2.0**-11 * (1 + np.abs(y)) ** 2)

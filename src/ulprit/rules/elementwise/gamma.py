@@ -13,6 +13,7 @@ from ulprit.numerics.arithmetic import arithmetic, shortcut
 from ulprit.numerics.ball import Ball, floating, stack
 from ulprit.numerics.formats import FLOAT32, Array
 from ulprit.numerics.functions import MP, Function, library_error
+from ulprit.numerics.noise import finite
 from ulprit.numerics.sums import total
 from ulprit.rules.elementwise.answers import beyond, pointwise, unary
 from ulprit.rules.elementwise.special import SPECIAL_ULPS
@@ -169,4 +170,27 @@ def upper_incomplete_gamma(a: Ball, x: Ball) -> Ball:
     result = _upper(a, x).unbounded(_log_gamma_overflows(a))
     if shortcut("for small a it takes lgamma of a rounded 1 + a"):
         return result.widened(np.where(a.value < 1, library_error(1), 0.0))
+    return result
+
+
+def _series_of_beta(a: Array, b: Array, x: Array, y: Array) -> Array:
+    """Beyond its mode, the continued fraction gives the complement."""
+    return np.where(x < (a + 1) / (a + b + 2), y, 1 - y)
+
+
+_beta = Function(special.betainc, SPECIAL_ULPS, terms=_series_of_beta)
+
+
+@pointwise("betainc")
+def incomplete_beta(a: Ball, b: Ball, x: Ball) -> Ball:
+    """Its continued fraction has the factor xᵃ(1 − x)ᵇ/B(a, b).
+
+    Where that is the exp of a sum of five logarithms, an error of 2 ULP (chosen) in each is a relative error of the
+    fraction. It does not hold for a and b so large that the fraction is cut off before it converges.
+    """
+    result, (p, q, at) = _beta(a, b, x), (floating(each).value for each in (a, b, x))
+    if shortcut("it takes exp of logarithms that cancel"):
+        logarithms = p * np.log(at), q * np.log1p(-at), *map(special.gammaln, (p, q, p + q))
+        size = sum(map(np.abs, logarithms)) * _series_of_beta(p, q, at, result.value)
+        return result.widened(finite(library_error(2) * size))
     return result
