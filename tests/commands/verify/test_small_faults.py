@@ -115,7 +115,8 @@ def test_cut_factors_that_cannot_be_reproduced_depend_on_the_device():
     a, b = normal(3, 40).numpy(), normal(40, 3).numpy()
     cut = [(each * np.float32(1.3)).astype(np.float16).astype(np.float32) for each in (a, b)]
     outputs = [Output("the result", cut[0] @ cut[1] / np.float32(1.69))]
-    verdicts = [judged(outputs, lambda a, b: [a @ b], [a, b], may_cut=each).judgement.verdict for each in (False, True)]
+    places = [torch.empty(0, device=each) for each in ("cpu", "meta")]
+    verdicts = [judged(outputs, lambda a, b: [a @ b], [a, b], actual=each).judgement.verdict for each in places]
     assert verdicts == ["bug", "unchecked"]
 
 
