@@ -86,6 +86,10 @@ class Computation(ABC):
         """Those of a function that `part` can keep."""
         return ()
 
+    def left_out(self, inputs: Sequence[Array]) -> Sequence[str]:
+        """The ops that it cannot keep. If there are none, the part with all statements has the function's results."""
+        return ()
+
     def unrolled(self) -> Computation | None:
         """With the statements of its branches, and of its loops' first turns, in place of those."""
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
@@ -16,14 +17,17 @@ from ulprit.diagnosis import values
 from ulprit.diagnosis.case import Case, Explanation, TrialCase
 from ulprit.diagnosis.computation import Computation, Source, listed
 from ulprit.diagnosis.experiments import Misfit, Subject
-from ulprit.diagnosis.repro import Check, ReproWriter, value_checks
+from ulprit.diagnosis.repro import CLOSE, Check, ReproWriter, number, value_checks
 from ulprit.diagnosis.runner import KnownResults, Runner, Sandboxed
 from ulprit.diagnosis.shrink import fewest
 from ulprit.diagnosis.trial import HOST, Operand, Trial, anchor_of, with_limits
 from ulprit.errors import NoJudgement
-from ulprit.judging.graph import Op
+from ulprit.judging.graph import Graph, Op
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.judge import Judge, sole_node
 from ulprit.numerics.formats import Array
+from ulprit.numerics.noise import Model
+from ulprit.numerics.spread import MOST_RUNS, Spread
 from ulprit.processes.sandbox import Fork, Fresh, holds_a_driver
 from ulprit.report.findings import GraphOp
 from ulprit.rules.call import result_names
@@ -31,6 +35,7 @@ from ulprit.settings import Response
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 FEWEST_SHARE = 0.4  # chosen: of the budget
+MOST_LITERALS = 256  # chosen: expected values that a script may list
 NOT_RUN = "no child process showed it, and in the program's own its loop might never end"
 
 
@@ -89,7 +94,11 @@ class ComputationCase(Case):
         with suppress(Exception):  # the function as it stands is still worth the experiments
             whole = unrolled if unrolled is not None and fails(unrolled, everything(unrolled)) else whole
         kept, is_fewest, statements = everything(whole), True, whole.statements(inputs)
-        if len(kept) > 1 and (whole is unrolled or fails(whole, kept)):
+        left_out = ", ".join(dict.fromkeys(whole.left_out(inputs)))
+        is_shown = whole is unrolled or ((len(kept) > 1 or bool(left_out)) and fails(whole, kept))
+        if left_out and not is_shown:
+            raise NoJudgement(f"{left_out} cannot be written out, and the other ops were not seen to be at fault")
+        if len(kept) > 1 and is_shown:
             kept, is_fewest = fewest(kept, partial(fails, whole), deadline)
         self._statements = listed([statements[at] for at in kept if len(statements) > 1 or unrolled], root)
         return is_fewest
@@ -163,6 +172,12 @@ def _building(trial: Trial) -> list[str]:
     return values.seeding(trial, lines)
 
 
+def _built(trial: Trial, subject: Subject) -> list[Array]:
+    names: dict[str, Any] = {"np": np, "data": values.own_contents(trial, subject.values)}
+    exec("\n".join(_building(trial)), names)
+    return [names[each.name] for each in trial.operands]
+
+
 def _blanks(trial: Trial) -> list[Array]:
     return [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in trial.operands]
 
@@ -179,9 +194,7 @@ class _Runner(Runner):
         return self._computation.applied(settings)
 
     def prepared(self, trial: Trial) -> Callable[[], Judgement]:
-        names: dict[str, Any] = {"np": np, "data": values.own_contents(trial, self.subject.values)}
-        exec("\n".join(_building(trial)), names)
-        inputs, computation, known = [names[each.name] for each in trial.operands], self._computation, KnownResults()
+        inputs, computation, known = _built(trial, self.subject), self._computation, KnownResults()
 
         def judged() -> Judgement:
             results = computation.run([each.copy() for each in inputs], trial.device)
@@ -209,8 +222,21 @@ class _Writer(ReproWriter):
         yield ""  # `building` has made it
 
     def checks(self, trial: Trial, misfit: Misfit) -> Iterator[Check]:
-        names = result_names(len(self.computation.graph(_blanks(trial)).outputs))
-        if misfit.output in names:
+        graph = self.computation.graph(_blanks(trial))
+        if graph.stepwise is not None:
+            with suppress(NoJudgement), np.errstate(all="ignore"):
+                yield from _against_literals(graph.stepwise, _built(trial, self.harness.runner.subject))
+        elif misfit.output in (names := result_names(len(graph.outputs))):
             got = f"np.array(result[{names.index(misfit.output)}].tolist())"
             for check in value_checks(got, trial, misfit, self._source(trial).baselines):
                 yield replace(check, body=check.body[1:])
+
+
+def _against_literals(graph: Graph, inputs: Sequence[Array]) -> Iterator[Check]:
+    """A residual names no wrong element, so a small result that is unique is compared whole."""
+    if not graph.may_pivot and len(graph.outputs) == 1 and math.prod(graph.outputs[0].shape) <= MOST_LITERALS:
+        band = Spread(Jitter(graph, inputs), Model())
+        band.grow(MOST_RUNS)
+        numbers, limit = np.ravel(np.asarray(band.values[0])).tolist(), 4 * np.max(band.radius(0), initial=0)
+        expected = "# by the definition, in float64", f"expected = np.array([{', '.join(map(number, numbers))}])"
+        yield Check(("return np.ravel(result[0].tolist())",), CLOSE.format(number(float(f"{limit:.1g}"))), expected)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulprit.diagnosis import values
-from ulprit.diagnosis.experiments import Experiments
+from ulprit.diagnosis.experiments import Experiments, Misfit
 from ulprit.diagnosis.trial import Trial
 from ulprit.numerics.ball import distance
 from ulprit.numerics.bits import bits_of
@@ -146,16 +146,19 @@ def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
     if not subject.factors:
         return None
 
-    def difference(fill: str) -> complex | None:
+    def misfit_on(fill: str) -> Misfit | None:
         filled = trial.changed(lambda each: each.name in subject.factors, fill=fill)
-        misfit = experiments.outcome(
-            filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)
-        ).misfit
+        return experiments.outcome(filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)).misfit
+
+    def difference(misfit: Misfit | None) -> complex | None:
         if misfit is None or misfit.difference is None:
             return None
         return -misfit.difference if misfit.expected.real < 0 else misfit.difference
 
-    on_ones, on_signs = difference(values.ONES), difference(values.SIGNS)
+    if (ones := misfit_on(values.ONES)) is not None and ones.difference == -ones.expected:
+        # All of its terms are gone, as in an element that is zeroed. Only a longer sum can tell.
+        return None if trial == subject.trial else lost_terms(experiments, subject.trial)
+    on_ones, on_signs = difference(ones), difference(misfit_on(values.SIGNS))
     is_one = on_signs is not None and abs(abs(on_signs) - 1) < 0.1
     if on_ones is None:  # a long sum of ones may round the loss away
         return "one term missing or counted twice: on factors of ±1 the wrong sums are off by 1" if is_one else None

@@ -165,7 +165,9 @@ class Scan:
     def triggers(self, merged: list[Dimension]) -> list[str]:
         """`merged` are the dimensions that were cut to one while this one grew."""
         parts, subject = [], f"the size of {self.dimension}"
-        if merged and self.threshold is not None:
+        if merged and not all(map(self._trades_with, merged)):
+            subject += f", with {' and '.join(map(str, merged))} at 1"
+        elif merged:
             names = (f"({each})" if len(each.slots) > 1 else str(each) for each in [self.dimension, *merged])
             subject = f"at least {self.threshold} elements, in {' times '.join(names)}"
         if self.threshold is not None:
@@ -178,6 +180,13 @@ class Scan:
         if self.spared:
             parts.append(self._irregularity(self.spared))
         return [f"{subject}: {'; '.join(parts)}"] if parts else []
+
+    def _trades_with(self, other: Dimension) -> bool:
+        """Whether the threshold halves where the other size is 2."""
+        if self.threshold is None or self._below < TRIVIAL:
+            return False
+        low, high = (other.resized(self.at(size), 2) for size in (self._below // 2, -(-self.threshold // 2)))
+        return self.experiments.outcome(low).is_right and self.experiments.outcome(high).is_wrong
 
     def doubts(self) -> list[str]:
         if self.threshold is not None or self._below < TRIVIAL or self._below != self.wrong[0] - 1:

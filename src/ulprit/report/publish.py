@@ -38,7 +38,8 @@ def publish_into(report: Report, folder: Folder) -> None:
     for finding in findings:
         if (fault := _fault(finding)) is None or fault in stems or finding.diagnosis is None:
             continue
-        name = re.sub(r"\W+", "_", [*finding.op.split(".")[1:], finding.op][0], flags=re.ASCII).strip("_")[:60]
+        parts = finding.op.split(".")  # the third of three is an overload
+        name = re.sub(r"\W+", "_", parts[1 if len(parts) == 3 else -1], flags=re.ASCII).strip("_")[:60]
         candidates = (f"repro/{number}_{name or 'op'}" for number in numbers)
         stem = stems[fault] = next(each for each in candidates if all(folder.is_free(each + end) for end in ENDINGS))
         if (repro := finding.script) is not None:

@@ -1,5 +1,7 @@
 """Faults that are planted in XLA's lowering, on a simulated plug-in, read like PyTorch's."""
 
+import subprocess
+import sys
 import textwrap
 from functools import partial
 
@@ -38,8 +40,8 @@ START = (
 )
 
 
-def diagnosed(folder, line):
-    write(folder, PLUGIN, "card.py")
+def diagnosed(folder, line, plugin=PLUGIN):
+    write(folder, plugin, "card.py")
     result = run(folder, "--import", "card", write(folder, START + line), diagnose=200)
     [finding] = report_in(folder)["findings"]
     assert finding["diagnosis"]["repro"]["reproduces"] and finding["diagnosis"]["picture"], result.stderr
@@ -62,6 +64,28 @@ def test_a_fault_inside_a_loop_gets_its_op_if_the_first_turns_show_it(tmp_path, 
     finding = diagnosed(tmp_path, f"jax.jit(lambda x: 2 * {loop})(x)")
     assert [(each["op"], each["where"]["line"]) for each in finding["graph"]] == [(op, 3)]
     assert any(each.endswith("right up to 23, wrong from 24") for each in finding["triggers"])
+
+
+@pytest.mark.slow
+def test_a_fault_inside_a_solve_gets_its_op_and_a_repro_that_passes_without_it(tmp_path):
+    plugin = """
+        from jax import lax
+        from jax.interpreters import mlir
+
+        def solve(a, b, **_):
+            return b
+
+        mlir.register_lowering(lax.linalg.triangular_solve_p, mlir.lower_fun(solve, False), platform="cpu")
+    """
+    finding = diagnosed(tmp_path, "jnp.linalg.solve(x[:6, :6], x[:6, :3])", plugin)
+    assert [each["op"] for each in finding["graph"]] == ["triangular_solve"]
+    write(tmp_path, "", "card.py")
+    assert (
+        subprocess.run(
+            [sys.executable, "-"], input=finding["diagnosis"]["repro"]["script"], text=True, cwd=tmp_path
+        ).returncode
+        == 0
+    )
 
 
 @pytest.mark.slow
@@ -173,3 +197,32 @@ def test_gradients_need_one_framework():
     for kernel, reference, given in [(jnp.tanh, torch.tanh, X), (torch.tanh, jnp.tanh, x), (torch.tanh, np.tanh, x)]:
         with pytest.raises(UsageError, match="both in PyTorch"):
             ulprit.verify(kernel, reference, (jnp.asarray(given) if given is X else x,), gradients=True, quiet=True)
+
+
+def test_a_solve_is_written_out_with_its_solver():
+    a = X.T @ X
+    whole = Executable("", jax.make_jaxpr(jnp.linalg.solve)(a, X[0]), [a, X[0]], None)
+    assert "triangular_solve" in [each.op for each in whole.statements([a, X[0]])] and not whole.left_out([a, X[0]])
+
+
+def test_written_out_whole_it_has_the_functions_results_in_their_order():
+    def function(x):
+        first = jnp.sin(x)
+        return 2.0, x, jnp.cos(first), first
+
+    whole = Executable("", jax.make_jaxpr(function)(X), [X], None)
+    listing, given = whole.part(range(2), [X])
+    for own, true in zip(listing.run(given, "cpu"), function(X), strict=True):
+        np.testing.assert_allclose(own, true, rtol=1e-6)
+
+
+def test_no_experiment_is_made_on_what_is_left_of_a_function(monkeypatch):
+    def function(x):
+        return -jax.vmap(partial(lax.while_loop, lambda y: abs(y) > 0.1, lambda y: y / 2))(x)
+
+    monkeypatch.setattr("ulprit.frontends.jax.watcher.judged_among", lambda results: [2 * np.array(results[0])])
+    with ulprit.check(quiet=True) as report:
+        jax.jit(function)(X[0])
+    [finding] = report.findings
+    assert finding.diagnosis.rate is None and finding.script is None
+    assert "while cannot be written out" in finding.diagnosis.notes[0]

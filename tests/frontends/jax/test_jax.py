@@ -321,3 +321,37 @@ def test_a_kernel_may_add_as_narrowly_as_xla_does():
 
     ones = jnp.ones(4000, jnp.bfloat16)
     assert complaint(summed(ones), summed, (ones,))[0] == checked(jax.jit(summed), ones).verdict == "unchecked"
+
+
+TIMES = 1.7e9 + 7.3 * np.arange(200.0)
+
+
+@pytest.mark.parametrize(
+    "reference", [jnp.diff, lambda t: jnp.diff(t) if t[0] > 0 else t, lambda t: np.asarray(jnp.diff(jnp.asarray(t)))]
+)
+def test_a_reference_keeps_float64_where_jax_would_not(reference):
+    assert complaint(np.diff(TIMES), reference, (TIMES,))[0] in ("exact", "rounding")
+    assert complaint(np.diff(TIMES.astype(np.float32)).astype(float), reference, (TIMES,))[0] in (
+        "bug",
+        "imprecise",
+        "unchecked",
+    )
+    assert jnp.asarray(TIMES).dtype == np.float32
+
+
+def test_float64_arguments_of_a_float32_function_are_no_loss():
+    assert complaint(jnp.tanh(X.astype(float)), jnp.tanh, (X.astype(float),))[0] in ("exact", "rounding")
+
+
+def test_a_reference_that_hides_a_cast_cannot_judge_float64():
+    verdict, text = complaint(np.diff(TIMES), lambda t: np.diff(np.asarray(t).astype(np.float32)), (TIMES,))
+    assert verdict == "unchecked" and "only float32" in text
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x / n if (n := jnp.linalg.norm(x)) > 1 else x, lambda x: jnp.exp(x[x > 0])]
+)
+def test_a_reference_that_cannot_be_traced_is_one_step(function):
+    x = jnp.asarray(X)
+    assert complaint(function(x), function, (x,))[0] in ("exact", "rounding")
+    assert complaint(1.01 * function(x), function, (x,))[0] == "bug"

@@ -69,6 +69,7 @@ class Kernel:
             [others[name] for name in alike],
         )
         self.other_leaves, self.frozen = 0, sorted(others.keys() - own_weights.keys())
+        self.results: list[Any] = []  # the latest, as the kernel gave them
         self.name, self.device = (
             getattr(kernel, "__name__", type(kernel).__name__),
             self.framework.device(first and first.like),
@@ -114,7 +115,7 @@ class Kernel:
             upstream = replace(upstream, placed=partial(self._placed_above, above, upstream.layout))
             function = self.framework.with_gradients(kernel, upstream, weights)
         with self.framework.marking_new_memory():
-            results = calling_the_kernel(function, *args)
+            self.results = results = calling_the_kernel(function, *args)
         outputs = named([to_host(each) for each in results])
         if trial.upstream is not None:
             floats = (each for each in arguments.values() if is_float(each.values))

@@ -189,7 +189,7 @@ class Verification:
         judge = partial(judged, nudge=nudge, weights=self._kernel.reference_weights, shortcuts=self._shortcuts)
         # On made-up values like ±1, or in a result cut to a few elements, 16-bit roundings look like a mistake.
         strict_from = np.inf if trial.is_made_up else 0 if trial is self._kernel.as_given else ENOUGH_ELEMENTS
-        outcome = judge(outputs, reference, before, trial.upstream, strict_from=strict_from)
+        outcome = judge(outputs, reference, before, trial.upstream, self._kernel.results, strict_from=strict_from)
         return replace(outcome, judgement=Judgement.combine([contracts, outcome.judgement]))
 
     def _repeat(self, first: list[Output]) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -43,12 +43,18 @@ class Jax(Framework):
 
     def new(self, values: Array, like: Any) -> Any:
         array = jax.device_put(values.copy(), like.sharding if self.owns(like) and like.shape == values.shape else None)
-        if array.dtype.kind == "f" and array.dtype != values.dtype:
+        if array.dtype != values.dtype and (array.dtype.kind in "fc" or not np.array_equal(array, values)):
             raise TypeError(f"JAX cannot hold {values.dtype} unless jax_enable_x64 is set")
         return array
 
     def unwatched(self) -> AbstractContextManager[Any]:
         return frontend().unwatched()
+
+    @contextmanager
+    def in_64_bits(self) -> Iterator[bool]:
+        is_forced = not jax.enable_x64.value
+        with jax.enable_x64(True):
+            yield is_forced
 
     def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:
@@ -66,9 +72,8 @@ class Jax(Framework):
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         partly, arrays = _of_some(function, args, self.owns)
         jaxpr = jax.make_jaxpr(partly)(*arrays)
-        return Definition(
-            Jitter(graph_of(jaxpr), list(map(np.array, arrays))), [each.dtype for each in jaxpr.out_avals]
-        )
+        dtypes = [each.dtype for each in jaxpr.out_avals]
+        return Definition(Jitter(graph_of(jaxpr), list(map(np.array, arrays))), dtypes)
 
 
 FRAMEWORK = Jax()

@@ -79,12 +79,6 @@ def _cond(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Arra
     return run(chosen(bodies, args[0]), args[1:])
 
 
-def _linear_solve(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Array]:
-    lengths = e.params["const_lengths"]
-    constants = split(args, lengths.matvec + lengths.vecmat, lengths.solve)[1]
-    return run(bodies[0], [*constants, *args[sum(lengths) :]])
-
-
 def can_fold(p: dict[str, Any]) -> bool:
     """Whether the function that a reduction is given can take whole arrays in place of its scalars."""
     shapes = (each.aval.shape for equation in equations(p["jaxpr"]) for each in equation.outvars)
@@ -133,7 +127,6 @@ FLOWS = {
     "scan": _flow(_scan, lambda p: [p["jaxpr"]]),
     "while": _flow(_while, lambda p: [p["cond_jaxpr"], p["body_jaxpr"]], has_a_condition=True),
     "cond": _flow(_cond, lambda p: p["branches"]),
-    "custom_linear_solve": _flow(_linear_solve, lambda p: [p["jaxprs"].solve]),
 }
 FOLDS = {
     "reduce": _flow(_reduce, lambda p: [p["jaxpr"]]),

@@ -20,15 +20,19 @@ CALLS = frozenset(
 )
 
 
-def inner_jaxpr(equation: Any) -> Any:
-    params = equation.params
-    return params.get("jaxpr") or params.get("call_jaxpr") if equation.primitive.name in CALLS else None
+def callee(equation: Any, args: list[Any]) -> tuple[Any, list[Any]] | None:
+    """The jaxpr that it only calls, and which of its arguments that gets."""
+    name, p = equation.primitive.name, equation.params
+    if name == "custom_linear_solve":
+        lengths = p["const_lengths"]
+        return p["jaxprs"].solve, args[lengths.matvec + lengths.vecmat :][: lengths.solve] + args[sum(lengths) :]
+    return (p.get("jaxpr") or p["call_jaxpr"], args) if name in CALLS else None
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        inner = inner_jaxpr(equation)
-        yield from [equation] if inner is None else equations(inner)
+        inner = callee(equation, [])
+        yield from [equation] if inner is None else equations(inner[0])
 
 
 def inlined(
@@ -43,8 +47,8 @@ def inlined(
         return [constant(each, each.val) if hooks.is_literal(each) else values[each] for each in atoms]
 
     for equation in jaxpr.eqns:
-        given, inner = read(equation.invars), inner_jaxpr(equation)
-        found = results(equation, given) if inner is None else inlined(inner, given, constant, results)
+        inner = callee(equation, given := read(equation.invars))
+        found = results(equation, given) if inner is None else inlined(*inner, constant, results)
         values.update(zip(equation.outvars, found, strict=True))
     return read(jaxpr.outvars)
 

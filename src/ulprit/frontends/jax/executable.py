@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -54,11 +53,14 @@ class _Flattened:
 
     def __init__(self, closed: Any, inputs: Sequence[Array]) -> None:
         self.values: dict[str, Any] = {}
-        self.spelled: list[_Spelled] = []  # what cannot be spelled only gives values to the others
+        self.spelled: list[_Spelled] = []
+        self.left_out: list[str] = []  # what cannot be spelled only gives values to the others
         self._speller = spelling.Speller()
-        self.results = self._inlined(
-            closed, [self._new(to_jax(*pair)) for pair in zip(inputs, closed.in_avals, strict=True)]
-        )
+        given = [self._new(to_jax(*pair)) for pair in zip(inputs, closed.in_avals, strict=True)]
+        self.results = [
+            each if isinstance(each, str) else self._new(np.asarray(each.val, each.aval.dtype))
+            for each in self._inlined(closed, given)
+        ]
 
     def _new(self, value: Any) -> str:
         self.values[name := f"v{len(self.values)}"] = value
@@ -84,7 +86,7 @@ class _Flattened:
 
     def _results(self, equation: Any, given: list[Any]) -> list[Any]:
         targets = self._bound(equation, given)
-        with suppress(spelling.UnwritableError):
+        try:
             codes = [each if isinstance(each, str) else spelling.literal(each.val, each.aval) for each in given]
             self.spelled.append(
                 _Spelled(
@@ -94,6 +96,8 @@ class _Flattened:
                     hooks.may_not_end(equation),
                 )
             )
+        except spelling.UnwritableError:
+            self.left_out.append(equation.primitive.name)
         return targets
 
 
@@ -176,18 +180,22 @@ class Executable(JaxComputation):
     def statements(self, inputs: Sequence[Array]) -> Sequence[Statement]:
         return [each.statement for each in self._flat(inputs).spelled]
 
+    def left_out(self, inputs: Sequence[Array]) -> Sequence[str]:
+        return self._flat(inputs).left_out
+
     def unrolled(self) -> Computation | None:
         """Only its parts are run."""
         has_bodies = any(each.primitive.name in LOOPS_AND_BRANCHES for each in equations(self.jaxpr))
         return Executable(self.name, self.jaxpr, (), self._call, _Unrolled) if has_bodies else None
 
     def part(self, kept: Sequence[int], inputs: Sequence[Array]) -> tuple[Computation, Sequence[Array]]:
-        """Its results are the function's own, and those that it does not use itself."""
+        """Its results are the function's own, and those that it does not use itself. The whole has only the first."""
         flat = self._flat(inputs)
         chosen = [flat.spelled[at] for at in kept]
         made, used = ([name for each in chosen for name in getattr(each, side)] for side in ("targets", "uses"))
-        given = sorted(set(used) - set(made), key=lambda name: int(name[1:]))
-        results = [name for name in made if name not in used or name in flat.results]
+        is_whole = len(chosen) == len(flat.spelled) and not flat.left_out and self._flatten is _Flattened
+        results = flat.results if is_whole else [name for name in made if name not in used or name in flat.results]
+        given = sorted({*used, *results} - set(made), key=lambda name: int(name[1:]))
         names = {name: f"{letter}{at}" for letter, own in (("x", given), ("y", made)) for at, name in enumerate(own)}
         lines = [*(line for each in chosen for line in each.lines), f"return [{', '.join(results)}]"]
         arrays = [to_numpy(flat.values[name], flat.values[name]) for name in given]

@@ -164,4 +164,4 @@ def in_one_node(closed: Any, graph: Graph) -> Graph:
         pairs = zip(got, _run(after, results), strict=True)
         return found + [Property("its masked and repeated elements", *pair) for pair in pairs]
 
-    return replace(graph, nodes=[Node(Op(name, Rule(define)), graph.inputs, graph.outputs)], has_values=False)
+    return replace(graph, nodes=[Node(Op(name, Rule(define)), graph.inputs, graph.outputs)], stepwise=graph)

@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from ulprit.diagnosis.repro import indented, number
-from ulprit.frontends.jax import hooks
-from ulprit.frontends.jax.equations import inner_jaxpr
+from ulprit.frontends.jax.equations import inlined
 from ulprit.frontends.jax.values import is_key
 from ulprit.numerics.formats import widen
 
@@ -90,25 +89,13 @@ class Speller:
 
     def _body(self, closed: Any, args: Sequence[str]) -> tuple[list[str], list[str]]:
         """Its lines, and the code of its results."""
-        jaxpr, lines = getattr(closed, "jaxpr", closed), []
-        names = dict(zip(jaxpr.invars, args, strict=True))
-        names |= {
-            each: literal(own, each.aval)
-            for each, own in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
-        }
+        lines = []
 
-        def named(atom: Any) -> str:
-            return literal(atom.val, atom.aval) if hooks.is_literal(atom) else names[atom]
+        def written(equation: Any, given: list[str]) -> list[str]:
+            lines.extend(self.lines(equation, given, targets := self._new(len(equation.outvars))))
+            return targets
 
-        for equation in jaxpr.eqns:
-            if (inner := inner_jaxpr(equation)) is not None:
-                own, results = self._body(inner, list(map(named, equation.invars)))
-            else:
-                results = self._new(len(equation.outvars))
-                own = self.lines(equation, list(map(named, equation.invars)), results)
-            lines += own
-            names.update(zip(equation.outvars, results, strict=True))
-        return lines, list(map(named, jaxpr.outvars))
+        return lines, inlined(closed, list(args), lambda atom, value: literal(value, atom.aval), written)
 
     def _scan(self, p: dict[str, Any], args: list[str], targets: list[str]) -> list[str]:
         first, count = p["num_consts"], p["num_carry"]

@@ -18,11 +18,12 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.numpy import functions
 from ulprit.judging.graph import Node, Op
 from ulprit.judging.jitter.steps import Step
-from ulprit.numerics.formats import Array, format_of, is_float
+from ulprit.numerics.formats import FLOAT64, Array, format_of, is_float
 from ulprit.numerics.nested import like, map_leaves
 from ulprit.numerics.noise import Noise
 from ulprit.rules.call import arrays_in, map_arrays
 from ulprit.rules.maps import CHAINED, MULTIPLIED, SUMMED, in_float64
+from ulprit.verdicts import Kind
 
 AS_FUNCTIONS = functions.SUMS | functions.PICKING | {"mean", "var", "std", "prod", "cumprod", "dot"}
 
@@ -182,11 +183,21 @@ def evaluate(function: Callable[..., Sequence[Any]], args: Sequence[Any], noise:
         return Jittered(noise.given(in_float64(each).copy()), noise) if is_float(each) else each.copy()
 
     given = map_arrays(copied, args)
-    results = [None if each is None else in_float64(np.asarray(_plain(each))) for each in function(*given)]
-    return [noise.hidden_result(each) if noise.is_blind and each is not None else each for each in results]
+    results = [None if each is None else np.asarray(_plain(each)) for each in function(*given)]
+    if not noise.is_blind:
+        return list(in_float64(results))
+    return [None if each is None else noise.hidden_result(each) for each in _as_the_truth(results, noise)]
 
 
 def evaluate_whole(function: Callable[..., Sequence[Array]], args: Sequence[Any], noise: Noise) -> list[Array | None]:
     """For a reference whose steps cannot be seen at all."""
-    op = functions.hidden("", lambda *own: in_float64(list(function(*own))))
+    op = functions.hidden("", lambda *own: _as_the_truth(list(function(*own)), noise))
     return list(_stepped(noise, op, map_arrays(np.copy, in_float64(args))))
+
+
+def _as_the_truth(results: list[Any], noise: Noise) -> list[Any]:
+    """Of steps that could not be seen, and so not be widened."""
+    for own in (format_of(each.dtype) for each in arrays_in(results) if noise.model.floor == FLOAT64):
+        if own is not None and own != FLOAT64:
+            raise NoJudgement(f"its reference gives only {own.name}, which cannot judge float64", Kind.INCONCLUSIVE)
+    return list(in_float64(results))

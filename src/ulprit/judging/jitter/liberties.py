@@ -69,7 +69,7 @@ class _Excuses:
         else:
             found = self.judge(self.plain) if by_its_rule is None else by_its_rule()
         # On the witness's ±1 nothing is subnormal or infinite.
-        if not graph.has_values or any(each.is_on_witness for each in found.judgement.problems):
+        if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
         simplified = [self._with_selections, self._with_joined_divisions] * code.may_simplify
         of_bugs = [*simplified, *[self._with_other_pivots] * graph.may_pivot, self._with_other_zeros]
