@@ -36,6 +36,7 @@ from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 FEWEST_SHARE = 0.4  # chosen: of the budget
 MOST_LITERALS = 256  # chosen: expected values that a script may list
+REPRO_MARGIN = 4  # chosen: times the largest allowance, so that a sound device is well clear of the limit
 NOT_RUN = "no child process showed it, and in the program's own its loop might never end"
 
 
@@ -237,6 +238,6 @@ def _against_literals(graph: Graph, inputs: Sequence[Array]) -> Iterator[Check]:
     if not graph.may_pivot and len(graph.outputs) == 1 and math.prod(graph.outputs[0].shape) <= MOST_LITERALS:
         band = Spread(Jitter(graph, inputs), Model())
         band.grow(MOST_RUNS)
-        numbers, limit = np.ravel(np.asarray(band.values[0])).tolist(), 4 * np.max(band.radius(0), initial=0)
+        numbers, limit = np.ravel(np.asarray(band.values[0])).tolist(), REPRO_MARGIN * np.max(band.radius(0), initial=0)
         expected = "# by the definition, in float64", f"expected = np.array([{', '.join(map(number, numbers))}])"
         yield Check(("return np.ravel(result[0].tolist())",), CLOSE.format(number(float(f"{limit:.1g}"))), expected)

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -22,7 +21,7 @@ from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.kernel import Definition
 from ulprit.numerics.formats import Array
-from ulprit.numerics.noise import Evaluation, Model, Noise
+from ulprit.numerics.noise import Model, Noise
 
 Flat: TypeAlias = Callable[..., list[Any]]  # a function that returns a flat list of arrays
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -68,9 +67,9 @@ class Framework:
         """Around ulprit's own use of the framework, which a running check must not count."""
         return nullcontext()
 
-    def in_64_bits(self) -> AbstractContextManager[bool]:
-        """Around a reference that is given float64, which the framework might cast away. Gives whether it would."""
-        return nullcontext(False)
+    def widest(self, values: Array) -> Array:
+        """In the nearest dtype that it can hold."""
+        return values
 
     def marking_new_memory(self) -> AbstractContextManager[Any]:
         """Around a kernel: what it allocates without writing holds NaN."""
@@ -103,23 +102,14 @@ class Framework:
 
         def on_host(*values: Any) -> list[Array]:
             pairs = zip(values, args, strict=True)
-            results = function(*(self.new(value, like) if self.owns(like) else value for value, like in pairs))
+            results = function(
+                *(self.new(self.widest(value), like) if self.owns(like) else value for value, like in pairs)
+            )
             return [to_host(each) for each in results]
 
-        return _on_the_host(partial(reference.evaluate_whole, on_host, [to_host(each, keep=True) for each in args]))
-
-
-def _on_the_host(evaluate: Evaluation) -> Definition:
-    """For a reference that is called anew in every run, on float64. It may call any framework."""
-
-    def widely(noise: Noise) -> list[Array | None]:
-        with ExitStack() as stack:
-            for each in loaded():
-                stack.enter_context(each.in_64_bits())
-            return evaluate(noise)
-
-    widely(Noise(Model(), 0))
-    return Definition(widely)
+        evaluate = partial(reference.evaluate_whole, on_host, [to_host(each, keep=True) for each in args])
+        evaluate(Noise(Model(), 0))
+        return Definition(evaluate)
 
 
 def _fetched(array: Any) -> Array:
@@ -155,7 +145,9 @@ class NumPy(Framework):
                 raise TypeError("the reference is not written in NumPy")
             return results
 
-        return _on_the_host(partial(reference.evaluate, in_numpy, list(args)))
+        evaluate = partial(reference.evaluate, in_numpy, list(args))
+        evaluate(Noise(Model(), 0))
+        return Definition(evaluate)
 
 
 NUMPY, DLPACK = NumPy(), Framework()
@@ -211,15 +203,12 @@ def stated(
 def _stated(function: Flat, args: Sequence[Any], upstream: Upstream | None, weights: Sequence[Any]) -> Definition:
     """Tries the arguments' own framework, then the others, and last of all takes the function as one opaque step."""
     own = next(filter(None, map(framework_of, flattened(args))), NUMPY)
-    is_wide = any(str(getattr(each, "dtype", "")).endswith(("float64", "complex128")) for each in flattened(args))
     errors: list[Exception] = []
     for framework in [own] if upstream else dict.fromkeys([own, NUMPY, *loaded()]):
         try:
             if framework is not DLPACK:
                 flat = framework.with_gradients(function, upstream, weights) if upstream else function
-                with framework.in_64_bits() if is_wide else nullcontext(False) as is_forced:
-                    definition = framework.state(flat, converted(list(args), framework))
-                return replace(definition, dtypes=()) if is_forced else definition  # its user gets narrower ones
+                return framework.state(flat, converted(list(args), framework))
         except (NoJudgement, UsageError):
             raise
         except Exception as error:

@@ -38,6 +38,7 @@ class Notes:
     shortcuts: dict[str, Cause] = field(default_factory=dict)
     loose: set[str] = field(default_factory=set)  # those whose bounds have room for common mistakes
     has_a_far_mean: bool = False  # beyond its data's deviation, in a variance
+    has_a_narrow_truth: bool = False  # a reference has rounded its own result, so nothing is known to be exact
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,11 @@ def widen(array: Array) -> Array:
     return array.astype(np.int64 if kind in "biu" else np.complex128 if kind == "c" else np.float64, copy=False)
 
 
+def complex_of(real: Array, imag: Array) -> Array:
+    """real + 1j·imag would lose the sign of a zero, and make NaN of an infinity."""
+    return np.stack(np.broadcast_arrays(real, imag), -1).astype(np.float64).view(np.complex128)[..., 0]
+
+
 def are_small_integers(arrays: list[Array]) -> bool:
     def is_so(array: Array) -> bool:
         return bool(np.all((array == np.rint(array)) & (np.abs(array) <= 2)))

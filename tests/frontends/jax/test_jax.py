@@ -326,21 +326,22 @@ def test_a_kernel_may_add_as_narrowly_as_xla_does():
 TIMES = 1.7e9 + 7.3 * np.arange(200.0)
 
 
-@pytest.mark.parametrize(
-    "reference", [jnp.diff, lambda t: jnp.diff(t) if t[0] > 0 else t, lambda t: np.asarray(jnp.diff(jnp.asarray(t)))]
-)
-def test_a_reference_keeps_float64_where_jax_would_not(reference):
-    assert complaint(np.diff(TIMES), reference, (TIMES,))[0] in ("exact", "rounding")
-    assert complaint(np.diff(TIMES.astype(np.float32)).astype(float), reference, (TIMES,))[0] in (
-        "bug",
-        "imprecise",
-        "unchecked",
-    )
-    assert jnp.asarray(TIMES).dtype == np.float32
+@pytest.mark.parametrize("reference", [jnp.diff, lambda t: np.asarray(jnp.diff(jnp.asarray(np.asarray(t))))])
+def test_a_reference_in_jax_judges_float64_only_in_64_bits(reference):
+    right, wrong = np.diff(TIMES), np.diff(TIMES.astype(np.float32)).astype(float)
+    for result in (right, wrong):
+        verdict, text = complaint(result, reference, (TIMES,))
+        assert verdict == "unchecked" and "jax_enable_x64" in text
+    with jax.enable_x64(True):
+        assert complaint(right, reference, (TIMES,))[0] in ("exact", "rounding")
+        assert complaint(wrong, reference, (TIMES,))[0] not in ("exact", "rounding")
 
 
-def test_float64_arguments_of_a_float32_function_are_no_loss():
-    assert complaint(jnp.tanh(X.astype(float)), jnp.tanh, (X.astype(float),))[0] in ("exact", "rounding")
+def test_a_float32_function_may_be_given_float64_and_draw_numbers():
+    def dropped(x):
+        return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, x.shape), jnp.sin(100 * x), 0)
+
+    assert complaint(dropped(X.astype(float)), dropped, (X.astype(float),))[0] == "rounding"
 
 
 def test_a_reference_that_hides_a_cast_cannot_judge_float64():
@@ -353,5 +354,13 @@ def test_a_reference_that_hides_a_cast_cannot_judge_float64():
 )
 def test_a_reference_that_cannot_be_traced_is_one_step(function):
     x = jnp.asarray(X)
-    assert complaint(function(x), function, (x,))[0] in ("exact", "rounding")
+    assert complaint(function(x), function, (x,))[0] == "rounding"
     assert complaint(1.01 * function(x), function, (x,))[0] == "bug"
+
+
+@pytest.mark.parametrize(
+    "turned", [lambda a, b: lax.complex(a, -b), lambda a, b: lax.complex(a, b) * lax.complex(b, a).conj()]
+)
+def test_the_sign_of_a_complex_zero_is_no_bug_on_a_branch_cut(turned):
+    function = jax.jit(lambda a, b: jnp.angle(turned(a, b)))
+    assert checked(function, X.round(), np.maximum(X.T.round(), 0)).verdict != "bug"

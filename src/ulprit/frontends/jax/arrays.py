@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -43,18 +43,16 @@ class Jax(Framework):
 
     def new(self, values: Array, like: Any) -> Any:
         array = jax.device_put(values.copy(), like.sharding if self.owns(like) and like.shape == values.shape else None)
-        if array.dtype != values.dtype and (array.dtype.kind in "fc" or not np.array_equal(array, values)):
+        if array.dtype.kind in "fc" and array.dtype != values.dtype:
             raise TypeError(f"JAX cannot hold {values.dtype} unless jax_enable_x64 is set")
         return array
 
+    def widest(self, values: Array) -> Array:
+        """Switching jax_enable_x64 on would change a reference's random numbers and default dtypes."""
+        return values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+
     def unwatched(self) -> AbstractContextManager[Any]:
         return frontend().unwatched()
-
-    @contextmanager
-    def in_64_bits(self) -> Iterator[bool]:
-        is_forced = not jax.enable_x64.value
-        with jax.enable_x64(True):
-            yield is_forced
 
     def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:
@@ -72,8 +70,9 @@ class Jax(Framework):
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         partly, arrays = _of_some(function, args, self.owns)
         jaxpr = jax.make_jaxpr(partly)(*arrays)
-        dtypes = [each.dtype for each in jaxpr.out_avals]
-        return Definition(Jitter(graph_of(jaxpr), list(map(np.array, arrays))), dtypes)
+        return Definition(
+            Jitter(graph_of(jaxpr), list(map(np.array, arrays))), [each.dtype for each in jaxpr.out_avals]
+        )
 
 
 FRAMEWORK = Jax()

@@ -28,7 +28,7 @@ from ulprit.frontends.jax.equations import (
 )
 from ulprit.judging.graph import Op, Value
 from ulprit.numerics.ball import Ball, floating, where
-from ulprit.numerics.formats import Array, is_float, widen
+from ulprit.numerics.formats import Array, complex_of, is_float, widen
 from ulprit.numerics.noise import finite
 from ulprit.rules import RULES
 from ulprit.rules.maps import EXACT, MOVED, SUMMED, in_float64
@@ -280,7 +280,7 @@ PRIMITIVES: dict[str, Entry] = {
     **dict.fromkeys(("empty", "empty2"), moving(lambda p: np.zeros(p["result_shape"]))),
     **{name: moving(_plain(getattr(np, name))) for name in ("real", "imag", "conj")},
     "neg": moving(_plain(np.negative)),
-    "complex": moving(lambda p, real, imag: real + 1j * imag),
+    "complex": moving(_plain(complex_of)),
     "bitcast_convert_type": _bits,
     "nextafter": _next,
     "select_n": moving(

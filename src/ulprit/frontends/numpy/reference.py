@@ -197,7 +197,11 @@ def evaluate_whole(function: Callable[..., Sequence[Array]], args: Sequence[Any]
 
 def _as_the_truth(results: list[Any], noise: Noise) -> list[Any]:
     """Of steps that could not be seen, and so not be widened."""
-    for own in (format_of(each.dtype) for each in arrays_in(results) if noise.model.floor == FLOAT64):
-        if own is not None and own != FLOAT64:
-            raise NoJudgement(f"its reference gives only {own.name}, which cannot judge float64", Kind.INCONCLUSIVE)
+    narrow = {own.name for each in arrays_in(results) if (own := format_of(each.dtype)) and own != FLOAT64}
+    if narrow and noise.model.floor == FLOAT64:
+        reason = (
+            f"its reference gives only {min(narrow)}, which cannot judge float64. JAX needs jax_enable_x64 for more"
+        )
+        raise NoJudgement(reason, Kind.INCONCLUSIVE)
+    noise.model.notes.has_a_narrow_truth |= bool(narrow)
     return list(in_float64(results))

@@ -15,7 +15,7 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.steps import Step
-from ulprit.numerics.formats import FLOAT32, Array, DType, format_of, is_float, widen
+from ulprit.numerics.formats import FLOAT32, Array, DType, complex_of, format_of, is_float, widen
 from ulprit.numerics.nested import leaves
 from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules import traits
@@ -103,10 +103,8 @@ class Jitter:
                 results = _taking(liberties, schedule.steps[node], node, args, options, noise)
             if liberties.joins_divisions and node.op.name == "div":
                 results = [_joined(node, args, results[0], fractions)]
-            if liberties.open_zero is not None and _may_give_either_zero(node.op.name, args):
-                results = [
-                    np.where(each == 0, liberties.open_zero, each) if is_float(each) else each for each in results
-                ]
+            if liberties.open_zero is not None and isinstance(node.op, Op) and node.op.rule is not MOVED:
+                results = [_opened(liberties.open_zero, node.op.name, args, each) for each in results]
             for output, result in zip(node.outputs, results, strict=False):
                 if output is not None and result is not None:
                     memory.write(output, result)
@@ -225,10 +223,16 @@ def _joined(node: Node, args: list[Any], quotient: Array, fractions: dict[Any, A
     return np.where(is_lost[0] | is_lost[1], stored[0] / stored[1], quotient)
 
 
-def _may_give_either_zero(op: str, args: list[Any]) -> bool:
-    """Only a term of −0 leaves the sign open. A product makes one of 0 and a negative factor."""
-    terms = (np.real(each) for each in leaves((np.ndarray, float), args) if op in traits.OPEN_ZEROS)
-    return any(np.any(np.signbit(each) & ((each == 0) | (op in traits.CONTRACTIONS))) for each in terms)
+def _opened(zero: float, op: str, args: list[Any], result: Any) -> Any:
+    """Only a term of −0 leaves the sign open, which a product makes of 0 and a negative factor.
+
+    Each part of a complex result may be such a sum.
+    """
+    if np.iscomplexobj(result):
+        return complex_of(*(np.where(part == 0, zero, part) for part in (result.real, result.imag)))
+    terms = leaves((np.ndarray, float), args) if op in traits.OPEN_ZEROS and is_float(result) else ()
+    is_open = any(np.any(np.signbit(np.real(each)) & ((each == 0) | (op in traits.CONTRACTIONS))) for each in terms)
+    return np.where(result == 0, zero, result) if is_open else result
 
 
 def _is_mask(factor: Array) -> bool:

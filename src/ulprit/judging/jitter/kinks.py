@@ -46,14 +46,14 @@ class Beside(Quiet):
         return np.asarray(value + self.gain * SHIFT * ways * np.where(size > 0, size, at_zeros))
 
 
-def _changes(true: Array, other: Array | None) -> Array:
+def _changes_from(true: Array, other: Array | None) -> Array:
     if other is None or other.shape != true.shape:
         return np.full(true.shape, np.inf)
     change = np.nan_to_num(np.real(widen(other) - true), nan=np.inf, posinf=np.inf)
     return np.where(distance(widen(other), true) > 0, change, 0.0)
 
 
-def _jumps(true: Array, changes: Array) -> Array:
+def _jumps_among(true: Array, changes: Array) -> Array:
     return np.where(np.abs(changes) > JUMP * max(float(np.max(np.abs(finite(true)), initial=0)), JUMP), changes, 0.0)
 
 
@@ -62,7 +62,7 @@ class _Sides:
 
     def __init__(self, true: Array, runs: list[Array]) -> None:
         self.true, self._changes = true, np.array(runs or [np.zeros(true.shape)])
-        self._jumps = _jumps(true, self._changes)
+        self._jumps = _jumps_among(true, self._changes)
 
     @property
     def is_open_ended(self) -> bool:
@@ -109,9 +109,9 @@ def _kinks(evaluate: Evaluation, count: int) -> list[_Sides]:
     def gradient_changes(run: int, chosen: Mapping[int, bool]) -> list[Array] | None:
         """None where the function itself jumps, as it does in a mask: that is no kink."""
         with suppress(NoJudgement):
-            changes = list(map(_changes, true, evaluate(Beside(run, chosen))))
+            changes = list(map(_changes_from, true, evaluate(Beside(run, chosen))))
             # A result that is all zeros has no size to measure the shift against.
-            pairs = zip(true[:-count], map(_jumps, true, changes), strict=False)
+            pairs = zip(true[:-count], map(_jumps_among, true, changes), strict=False)
             if not any(is_float(own) and np.any(np.abs(each) > JUMP * (not own.any())) for own, each in pairs):
                 return [finite(each) for each in changes[-count:]]
         return None

@@ -71,10 +71,14 @@ class _Excuses:
         # On the witness's ±1 nothing is subnormal or infinite.
         if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
-        simplified = [self._with_selections, self._with_joined_divisions] * code.may_simplify
-        of_bugs = [*simplified, *[self._with_other_pivots] * graph.may_pivot, self._with_other_zeros]
-        for excused in [*[self._with_flushing] * code.may_flush, *of_bugs]:
-            is_due = found.judgement.verdict in ([Verdict.BUG] if excused in of_bugs else NO_PASS)
+        for excused, is_allowed, verdicts in (
+            (self._with_flushing, code.may_flush, NO_PASS),
+            (self._with_selections, code.may_simplify, [Verdict.BUG]),
+            (self._with_joined_divisions, code.may_simplify, [Verdict.BUG]),
+            (self._with_other_pivots, graph.may_pivot, [Verdict.BUG]),
+            (self._with_other_zeros, True, [Verdict.BUG]),
+        ):
+            is_due = is_allowed and found.judgement.verdict in verdicts
             if is_due and (measure := found.judgement.problems[0].measure) is not None:
                 found = excused(found, measure)
         return found

@@ -141,9 +141,8 @@ class _FunctionJudge:
                 "much only for a running variance of data far from zero, so try data around zero"
             )
             return _suspected(drifting, reason)
-        judgement = Judgement(
-            Verdict.EXACT if comparison.is_exact else Verdict.ROUNDING, closeness=comparison.closeness
-        )
+        is_exact = comparison.is_exact and not self.lawful.notes.has_a_narrow_truth
+        judgement = Judgement(Verdict.EXACT if is_exact else Verdict.ROUNDING, closeness=comparison.closeness)
         return Outcome(judgement, _missable(comparison), any(map(could_be_zeros, comparison.measures)))
 
     def _lost_to_the_floor(self, band: Band, comparison: Comparison) -> Measure | None:
