@@ -4,13 +4,15 @@ from pathlib import Path
 import pytest
 
 from ulprit.errors import UsageError
-from ulprit.report.findings import Finding, Where
+from ulprit.report.bug_report import bug_report
+from ulprit.report.findings import Finding, GraphOp, Where
 from ulprit.report.gate import Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.journal import Journal, JournalReader
 from ulprit.report.ledger import Ledger, Tally
 from ulprit.report.model import FORMAT, Ending, Report
 from ulprit.report.storage import load
+from ulprit.report.summary import grouped
 from ulprit.verdicts import Kind, Verdict
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -119,3 +121,15 @@ def test_unreadable_ignore_file(tmp_path, content, message):
     (tmp_path / "known").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         KnownFindings.read(tmp_path / "known")
+
+
+def test_functions_of_one_name_are_told_apart_by_their_ops():
+    def finding(op, line):
+        where = Where("a.py", line)
+        return Finding(
+            Verdict.BUG, Kind.WRONG_RESULT, "jax.<lambda>", "cpu:0", where, "wrong", graph=[GraphOp(op, None)]
+        )
+
+    findings = [finding("gather", 1), finding("tanh", 2), finding("gather", 3)]
+    assert [[each.where.line for each in group] for group in grouped(findings)] == [[1, 3], [2]]
+    assert bug_report(findings[:1], {}).startswith("# `gather` in `jax.<lambda>` on cpu:0")

@@ -15,6 +15,7 @@ from ulprit.report.details import Rows, sentence
 from ulprit.report.findings import Finding
 from ulprit.report.text import printable
 
+MOST_IN_A_TITLE = 3  # chosen: ops of a function
 LABELS = {"no matter": "Makes no difference", "worst": "Worst element", "blas": "BLAS", "lapack": "LAPACK"}
 
 
@@ -22,7 +23,9 @@ def bug_report(findings: list[Finding], environment: dict[str, Any]) -> str:
     """The findings share one fault."""
     first = findings[0]
     kinds = {finding.kind: finding for finding in reversed(findings)}
-    lines = [f"# {_code(first.op)} on {_plain(first.device)}: {', '.join(reversed(kinds))}", "", "## Summary", ""]
+    ops = dict.fromkeys(_code(each.op) for each in first.graph)
+    subject = f"{', '.join(ops)} in " * (0 < len(ops) <= MOST_IN_A_TITLE) + _code(first.op)
+    lines = [f"# {subject} on {_plain(first.device)}: {', '.join(reversed(kinds))}", "", "## Summary", ""]
     for finding in reversed(kinds.values()):
         rows = [row for row in details.of_the_call(finding) if row[0] != "healed"]
         lines += [_plain(sentence(finding.summary)), "", *_items(rows), ""]

@@ -82,5 +82,10 @@ class Finding:
         return None if self.diagnosis is None else self.diagnosis.repro
 
     @property
+    def work(self) -> tuple[str, ...]:
+        """Its op, and those inside it: functions may share a name."""
+        return self.op, *(each.op for each in self.graph)
+
+    @property
     def origin(self) -> tuple[str, str, str, int]:
         return self.op, self.device, self.where.file, self.where.line

@@ -364,3 +364,17 @@ def test_a_reference_that_cannot_be_traced_is_one_step(function):
 def test_the_sign_of_a_complex_zero_is_no_bug_on_a_branch_cut(turned):
     function = jax.jit(lambda a, b: jnp.angle(turned(a, b)))
     assert checked(function, X.round(), np.maximum(X.T.round(), 0)).verdict != "bug"
+
+
+@pytest.mark.parametrize(("is_cut", "verdict"), [(True, "imprecise"), (False, "bug")])
+def test_one_flipped_sign_does_not_show_a_cut(is_cut, verdict):
+    def step(a, b):
+        product = a @ b
+        return 1e3 * jnp.sign(product[0] - edge), product
+
+    cut = X.astype(jnp.bfloat16).astype(np.float32)
+    true, coarse = X.astype(float) @ X, cut @ cut
+    edge = np.where(np.arange(12) == np.argmax(abs(true - coarse)[0]), (true + coarse)[0] / 2, 99).astype(np.float32)
+    results = [1e3 * np.sign(coarse[0] - edge), coarse if is_cut else np.float32(true + 1e-3 * np.sin(99 * true))]
+    ran = Executable("", jax.make_jaxpr(step)(X, X), [X, X], None).ran([X, X], results, "cpu")
+    assert Judge().of_graph(ran).judgement.verdict == verdict

@@ -86,7 +86,8 @@ class Watcher(Frontend):
 
     def switches(self, problem: Problem) -> list[str]:
         setting = jax.config.jax_default_matmul_precision or "unset"  # type: ignore[attr-defined]
-        return [f"jax_default_matmul_precision is {setting}; 'highest' avoids it"] * (problem.cause is Cause.OPERANDS)
+        may_help = problem.cause is Cause.OPERANDS and setting not in ("highest", "float32")
+        return [f"jax_default_matmul_precision is {setting}; 'highest' avoids it"] * may_help
 
     def environment(self, device: str) -> dict[str, Any]:
         return {**describe_host(), "devices": {device: {"name": device_named(device).device_kind}}}

@@ -206,6 +206,7 @@ class _FunctionJudge:
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
         misfits = [each for each in comparison.measures if each.wrong.any()]
+        broadest = max(misfits, key=lambda each: each.wrong_count, default=suspect)
         fits = [self._fit(lawful, comparison, each, found) for each in misfits]
         # Asked now, since an evaluation is quick under one model at a time.
         of_the_reference = [text for text, may_be in OF_THE_REFERENCE.items() if is_finite and all(map(may_be, fits))]
@@ -230,6 +231,9 @@ class _FunctionJudge:
                 continue
             is_slight = shortcut.cause is Cause.FLUSH and own is not None and is_negligible(comparison, own)
             is_shown = is_slight or candidate.shown_by(fit)
+            # A few elements, like a flipped sign, may agree with a shortcut by chance. Many have to show it too.
+            if is_shown and not is_slight and suspect.wrong_count < ENOUGH_ELEMENTS <= broadest.wrong_count:
+                is_shown = candidate.shown_by(self._fit(band, explained, broadest, found))
             if (is_shown is False and not is_known) or trend(band, explained, self.derivatives) is not None:
                 guess = guess or (fit.guess() if self.derivatives.are_known else None)
             elif is_slight:
