@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ulprit.errors import UsageError
 from ulprit.report.bug_report import bug_report
+from ulprit.report.diagnosis import Diagnosis, Repro
 from ulprit.report.findings import Finding, GraphOp, Where
 from ulprit.report.gate import Gate
 from ulprit.report.ignore import KnownFindings
@@ -132,4 +134,6 @@ def test_functions_of_one_name_are_told_apart_by_their_ops():
 
     findings = [finding("gather", 1), finding("tanh", 2), finding("gather", 3)]
     assert [[each.where.line for each in group] for group in grouped(findings)] == [[1, 3], [2]]
-    assert bug_report(findings[:1], {}).startswith("# `gather` in `jax.<lambda>` on cpu:0")
+    assert bug_report(findings[:1], {}).startswith("# `jax.<lambda>`")
+    narrowed = replace(findings[0], diagnosis=Diagnosis(repro=Repro("pass", [])))
+    assert bug_report([narrowed], {}).startswith("# `gather` in `jax.<lambda>` on cpu:0")

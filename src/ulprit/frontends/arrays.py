@@ -67,7 +67,7 @@ class Framework:
         """Around ulprit's own use of the framework, which a running check must not count."""
         return nullcontext()
 
-    def widest(self, values: Array) -> Array:
+    def as_held(self, values: Array) -> Array:
         """In the nearest dtype that it can hold."""
         return values
 
@@ -103,7 +103,7 @@ class Framework:
         def on_host(*values: Any) -> list[Array]:
             pairs = zip(values, args, strict=True)
             results = function(
-                *(self.new(self.widest(value), like) if self.owns(like) else value for value, like in pairs)
+                *(self.new(self.as_held(value), like) if self.owns(like) else value for value, like in pairs)
             )
             return [to_host(each) for each in results]
 

@@ -23,7 +23,7 @@ def bug_report(findings: list[Finding], environment: dict[str, Any]) -> str:
     """The findings share one fault."""
     first = findings[0]
     kinds = {finding.kind: finding for finding in reversed(findings)}
-    ops = dict.fromkeys(_code(each.op) for each in first.graph)
+    ops = dict.fromkeys(_code(each.op) for each in first.graph if first.script)  # only then are they the fewest
     subject = f"{', '.join(ops)} in " * (0 < len(ops) <= MOST_IN_A_TITLE) + _code(first.op)
     lines = [f"# {subject} on {_plain(first.device)}: {', '.join(reversed(kinds))}", "", "## Summary", ""]
     for finding in reversed(kinds.values()):

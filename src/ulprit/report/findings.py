@@ -82,7 +82,7 @@ class Finding:
         return None if self.diagnosis is None else self.diagnosis.repro
 
     @property
-    def work(self) -> tuple[str, ...]:
+    def op_and_inner_ops(self) -> tuple[str, ...]:
         """Its op, and those inside it: functions may share a name."""
         return self.op, *(each.op for each in self.graph)
 

@@ -61,4 +61,4 @@ def _fault(finding: Finding) -> object:
     repro = finding.script
     if finding.diagnosis is None or (finding.kind is Kind.UNINITIALIZED_READ and repro is None):
         return None
-    return (finding.work, finding.device, finding.kind) if repro is None else (repro.script, repro.values)
+    return (finding.op_and_inner_ops, finding.device, finding.kind) if repro is None else (repro.script, repro.values)

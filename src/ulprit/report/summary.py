@@ -55,7 +55,9 @@ def _grouped(findings: list[Finding], key: Callable[[Finding], Hashable]) -> lis
 
 def grouped(findings: list[Finding]) -> list[list[Finding]]:
     """What is wrong with one op on one device is told once, whatever the lines that it came from."""
-    return _grouped(findings, lambda each: (each.ignored, each.verdict, each.work, each.device, each.kind, each.run))
+    return _grouped(
+        findings, lambda each: (each.ignored, each.verdict, each.op_and_inner_ops, each.device, each.kind, each.run)
+    )
 
 
 def headline(report: Report) -> str:
@@ -73,7 +75,7 @@ def headline(report: Report) -> str:
         return report.answer.headline + f" But {failed}." * bool(failures)
     if groups:
         first = groups[0][0]
-        others = len({group[0].work for group in groups if group[0].verdict is first.verdict}) - 1
+        others = len({group[0].op_and_inner_ops for group in groups if group[0].verdict is first.verdict}) - 1
         blamed = f"{first.op} on {first.device} at {first.where}"
         blamed += f", and {plural(others, 'other op')}" if others else ""
         answer = f"BUG in {blamed}." if first.verdict is Verdict.BUG else f"no bug, but precision is lost in {blamed}."

@@ -370,11 +370,24 @@ def test_the_sign_of_a_complex_zero_is_no_bug_on_a_branch_cut(turned):
 def test_one_flipped_sign_does_not_show_a_cut(is_cut, verdict):
     def step(a, b):
         product = a @ b
-        return 1e3 * jnp.sign(product[0] - edge), product
+        return 1e3 * jnp.sign(product - edge), product
 
     cut = X.astype(jnp.bfloat16).astype(np.float32)
     true, coarse = X.astype(float) @ X, cut @ cut
-    edge = np.where(np.arange(12) == np.argmax(abs(true - coarse)[0]), (true + coarse)[0] / 2, 99).astype(np.float32)
-    results = [1e3 * np.sign(coarse[0] - edge), coarse if is_cut else np.float32(true + 1e-3 * np.sin(99 * true))]
+    edge = np.where(abs(true - coarse) == abs(true - coarse).max(), (true + coarse) / 2, 99).astype(np.float32)
+    results = [1e3 * np.sign(coarse - edge), coarse if is_cut else np.float32(true + 1e-3 * np.sin(99 * true))]
     ran = Executable("", jax.make_jaxpr(step)(X, X), [X, X], None).ran([X, X], results, "cpu")
     assert Judge().of_graph(ran).judgement.verdict == verdict
+
+
+def test_integers_beyond_32_bits_reach_a_reference_whole():
+    def embedded(table, ids):
+        return table[ids % 12]
+
+    table, ids = jnp.asarray(X), np.random.default_rng(0).integers(0, 2**40, 64)
+    assert complaint(embedded(table, ids), embedded, (table, ids))[0] in ("exact", "rounding")
+    assert complaint(embedded(table, jnp.asarray(ids)), embedded, (table, ids))[0] == "bug"
+
+
+def test_an_accusation_says_that_its_reference_was_narrow():
+    assert "jax_enable_x64" in complaint(np.diff(TIMES).astype(np.float32), jnp.diff, (TIMES,))[1]

@@ -43,11 +43,11 @@ class Jax(Framework):
 
     def new(self, values: Array, like: Any) -> Any:
         array = jax.device_put(values.copy(), like.sharding if self.owns(like) and like.shape == values.shape else None)
-        if array.dtype.kind in "fc" and array.dtype != values.dtype:
+        if array.dtype != values.dtype and (array.dtype.kind in "fc" or not np.array_equal(array, values)):
             raise TypeError(f"JAX cannot hold {values.dtype} unless jax_enable_x64 is set")
         return array
 
-    def widest(self, values: Array) -> Array:
+    def as_held(self, values: Array) -> Array:
         """Switching jax_enable_x64 on would change a reference's random numbers and default dtypes."""
         return values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
 

@@ -199,9 +199,7 @@ def _as_the_truth(results: list[Any], noise: Noise) -> list[Any]:
     """Of steps that could not be seen, and so not be widened."""
     narrow = {own.name for each in arrays_in(results) if (own := format_of(each.dtype)) and own != FLOAT64}
     if narrow and noise.model.floor == FLOAT64:
-        reason = (
-            f"its reference gives only {min(narrow)}, which cannot judge float64. JAX needs jax_enable_x64 for more"
-        )
+        reason = f"its reference gives only {min(narrow)}, as JAX does without jax_enable_x64, and cannot judge float64"
         raise NoJudgement(reason, Kind.INCONCLUSIVE)
     noise.model.notes.has_a_narrow_truth |= bool(narrow)
     return list(in_float64(results))

@@ -35,7 +35,7 @@ class Liberties:
     flushed: float | None = None  # the zero by which subnormal numbers are multiplied
     selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
     joins_divisions: bool = False  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
-    open_zero: float | None = None  # the zero that a sum or a maximum gives where a term is −0
+    open_zero: float | None = None  # what a step gives for a zero whose sign is open
     pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
 

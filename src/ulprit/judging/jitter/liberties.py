@@ -157,7 +157,7 @@ class _Excuses:
         ]
         if not any(map(np.any, explained)):
             return found
-        excuse = _depending_on("the sign of a zero that a sum or a maximum gives")
+        excuse = _depending_on("the sign of a computed zero, which is open")
         return self._outside(explained, replace(excuse, is_suspect=False))
 
     def _as_an_approximation(self) -> Outcome:

@@ -50,6 +50,9 @@ OF_THE_REFERENCE = {
     "it used an equal formula in which larger terms cancel": may_come_from_cancellation,
     "it had its constants in float32, like the β of a decay's 1 − β": may_come_from_many_constants,
 }
+NARROW_TRUTH = (
+    "the reference has not computed in float64, as JAX does not without jax_enable_x64, and may be off itself"
+)
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
 
@@ -230,10 +233,7 @@ class _FunctionJudge:
             if not explained.fits:
                 continue
             is_slight = shortcut.cause is Cause.FLUSH and own is not None and is_negligible(comparison, own)
-            is_shown = is_slight or candidate.shown_by(fit)
-            # A few elements, like a flipped sign, may agree with a shortcut by chance. Many have to show it too.
-            if is_shown and not is_slight and suspect.wrong_count < ENOUGH_ELEMENTS <= broadest.wrong_count:
-                is_shown = candidate.shown_by(self._fit(band, explained, broadest, found))
+            is_shown = is_slight or _is_shown(candidate, fit, self._fit(band, explained, broadest, found))
             if (is_shown is False and not is_known) or trend(band, explained, self.derivatives) is not None:
                 guess = guess or (fit.guess() if self.derivatives.are_known else None)
             elif is_slight:
@@ -263,6 +263,8 @@ class _FunctionJudge:
             problem = replace(problem, evidence=[*problem.evidence, guess or f"a guess: {curve}"])
         elif is_finite and self.code.floor is not None and keeps_half_its_digits(suspect):
             problem = replace(problem, evidence=[*problem.evidence, SMALL])
+        if self.lawful.notes.has_a_narrow_truth:
+            problem = replace(problem, evidence=[*problem.evidence, NARROW_TRUTH])
         return Outcome(Judgement.of(problem), has_a_direction=guess is not None)
 
     def _curve_of(self, suspect: Measure) -> str | None:
@@ -283,6 +285,13 @@ class _FunctionJudge:
             return _in_doubt(fit.misfit, shortcut.description, curve, [shortcut])
         problem = _imprecise(shortcut.cause, shortcut.description, fit.misfit, model, is_a_guess)
         return Outcome(Judgement.of(problem), shortcuts=[shortcut])
+
+
+def _is_shown(candidate: JitteredShortcut, worst: Fit, broadest: Fit) -> bool | None:
+    """A few elements among many, like a flipped sign, may agree with a shortcut by chance. Others have to show it."""
+    is_few = worst.misfit.wrong_count < ENOUGH_ELEMENTS <= min(worst.misfit.got.size, broadest.misfit.wrong_count)
+    is_shown = candidate.shown_by(worst)
+    return candidate.shown_by(broadest) if is_shown and is_few else is_shown
 
 
 def _in_doubt(suspect: Measure, likeness: str, curve: str | None, shortcuts: Sequence[Shortcut]) -> Outcome:
