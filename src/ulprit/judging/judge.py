@@ -117,8 +117,6 @@ def _as_a_call(node: Node, ran: GraphRun) -> Call:
         assert ran.again is not None
         given = {own.buffer: each for own, each in zip(node.args, args, strict=True) if isinstance(own, Value)}
         inputs = [given.get(each.buffer, arrays[each.buffer]) for each in ran.graph.inputs]
-        if [each.dtype for each in inputs] != [each.dtype for each in ran.inputs]:
-            raise NoJudgement("it is compiled for its own dtypes", Kind.INCONCLUSIVE)
         return _as_a_call(node, replace(ran, inputs=inputs, outputs=named_outputs(ran.again(inputs)), signature=None))
 
     # The witness has to choose each of its factors.

@@ -263,6 +263,8 @@ GROUPS = np.random.default_rng(0).integers(0, 4, 64).astype(np.float32)
         (lambda x, groups: jnp.lexsort((x, groups)), lambda x, groups: np.argsort(groups, kind="stable")),
         (lambda x, groups: jnp.lexsort((jnp.exp(x), groups)), lambda x, groups: np.argsort(groups, kind="stable")),
         (lambda x, groups: jnp.argsort(groups), lambda x, groups: 63 - np.argsort(groups[::-1], kind="stable")),
+        (lambda x, groups: jnp.argmax(groups), lambda x, groups: np.array(63 - np.argmax(groups[::-1]))),
+        (lambda x, groups: lax.top_k(groups, 5)[1], lambda x, groups: np.argsort(groups, kind="stable")[:-6:-1]),
     ],
 )
 def test_later_keys_and_stability_define_the_order_of_ties(function, mistaken):
@@ -391,3 +393,13 @@ def test_integers_beyond_32_bits_reach_a_reference_whole():
 
 def test_an_accusation_says_that_its_reference_was_narrow():
     assert "jax_enable_x64" in complaint(np.diff(TIMES).astype(np.float32), jnp.diff, (TIMES,))[1]
+
+
+def test_a_term_that_is_lost_in_16_bits_is_no_narrow_accumulator():
+    draws = np.random.default_rng(0)
+    a, b = (draws.standard_normal(shape).astype(jnp.bfloat16) for shape in ((4, 4096), (4096, 4)))
+    lost = np.array(jnp.matmul(a[:, :-1], b[:-1]))
+    assert by_hand(lambda a, b: a @ b + 1, lost + lost.dtype.type(1), a, b).verdict in ("bug", "unchecked")
+    product = Executable("", jax.make_jaxpr(jnp.matmul)(a, b), [a, b], None)
+    [wide] = product.run([a.astype(np.float32), b.astype(np.float32)], "cpu")
+    np.testing.assert_allclose(wide, a.astype(float) @ b.astype(float), atol=1e-3)

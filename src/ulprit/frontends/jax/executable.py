@@ -17,7 +17,7 @@ from ulprit.frontends.jax import control, hooks, spelling
 from ulprit.frontends.jax.equations import equations, inlined
 from ulprit.frontends.jax.listing import JaxComputation, Listing, Text
 from ulprit.frontends.jax.translation import graph_of, judged_graph
-from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy
+from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy, type_of
 from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.numerics.formats import Array
@@ -158,10 +158,20 @@ class Executable(JaxComputation):
         return judged_graph(self.jaxpr)
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
+        if [each.dtype for each in inputs] != [type_of(each)[1] for each in self.jaxpr.in_avals]:
+            return self._in_other_dtypes(inputs, device)
         triples = zip(inputs, self.jaxpr.in_avals, self._places, strict=True)
         return judged_among(
             self._call(*(jax.device_put(to_jax(each.copy(), aval), place) for each, aval, place in triples))
         )
+
+    def _in_other_dtypes(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
+        """It is compiled for its own, and its source is not."""
+        fresh = Executable(self.name, self.jaxpr, (), self._call)
+        listing, given = fresh.part(range(len(fresh.statements(inputs))), inputs)
+        if fresh.left_out(inputs) or [each.shape for each in given] != [each.shape for each in inputs]:
+            raise NoJudgement("it is compiled for its own dtypes", Kind.INCONCLUSIVE)
+        return listing.run(inputs, device)
 
     def source(self, inputs: Sequence[Array], device: str) -> Source:
         return self.part(range(len(self.statements(inputs))), inputs)[0].source(inputs, device)

@@ -123,9 +123,15 @@ def _sorted(e: Equation) -> list[Value]:
 
 
 def _top(e: Equation) -> list[Value]:
-    [order] = e.add(replace(e.op("argsort", MOVED, xla.top_places), has_two_ways=True), *e.args, types=e.types[1:])
+    [order] = e.add(
+        replace(e.op("argsort", MOVED, xla.top_places), has_two_ways=True, is_stable=True), *e.args, types=e.types[1:]
+    )
     taken = e.op("gather", MOVED, lambda p, x, at: np.take_along_axis(x, at, p.get("axis", -1)))
     return [*e.add(taken, *e.args, order, types=e.types[:1]), order]
+
+
+def _first_extreme(name: str, e: Equation) -> list[Value]:
+    return e.add(replace(e.op(name, EXACT, lambda p, x: getattr(np, name)(x, p["axes"][0])), is_stable=True), *e.args)
 
 
 def _totally_compared(name: str) -> Entry:
@@ -250,7 +256,7 @@ PRIMITIVES: dict[str, Entry] = {
     **{name: exact(name, _plain(getattr(operator, name))) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{f"{name}_to": _totally_compared(name) for name in ("lt", "le", "eq")},
     **{name: exact(name, _plain(getattr(np, f"bitwise_{name}"))) for name in ("and", "or", "xor", "not")},
-    **{name: exact(name, lambda p, x, name=name: getattr(np, name)(x, p["axes"][0])) for name in ("argmax", "argmin")},
+    **{name: partial(_first_extreme, name) for name in ("argmax", "argmin")},
     **{name: exact(name, function) for name, function in {**integers.DEFINITIONS, **threefry.DEFINITIONS}.items()},
     "random_bits": _random_bits,
     "is_finite": exact("isfinite", _plain(np.isfinite)),

@@ -151,8 +151,8 @@ def _shows_a_narrow_step(is_loose: bool, fit: Fit) -> bool | None:
 
 
 def _has_too_few_rows(fit: Fit) -> bool:
-    """For hand-written code, which may have lost a term."""
-    return fit.code.floor is not None and not has_rows_and_columns(fit.measure.got)
+    """To tell rounding from a lost term."""
+    return not has_rows_and_columns(fit.measure.got)
 
 
 def _may_stall(fit: Fit) -> bool | None:
