@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -36,3 +37,13 @@ def test_no_liberty_excuses_what_the_witness_has_shown(row):
 def test_a_compiler_is_blamed_only_if_the_eager_run_is_right(eager, verdict):
     compiled, plain = (ran(each, *factors(), may_decompose=True) for each in (without_the_last_term, eager))
     assert Judge().of_graph(replace(compiled, uncompiled=lambda name: plain)).judgement.verdict == verdict
+
+
+def test_a_term_that_is_lost_in_16_bits_shows_again_in_float32():
+    def kernel(a, b):
+        return without_the_last_term(a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)
+
+    draws = np.random.default_rng(0)
+    a, b = (draws.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((4, 4096), (4096, 4)))
+    [problem] = Judge().of_graph(ran(kernel, a, b)).judgement.problems
+    assert problem.verdict == "bug" and "repeated in float32" in problem.evidence[0]

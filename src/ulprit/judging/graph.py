@@ -53,7 +53,7 @@ class Op:
     options: Mapping[str, Any] = field(default_factory=dict)
     has_two_ways: bool = False
     is_approximation: bool = False  # a library builds it from a formula, and documents no accuracy
-    is_stable: bool = False  # of equal elements it takes the first first, as a stable sort does
+    first_wins: bool = False  # among equal elements, as in a stable sort
 
     @staticmethod
     def named(name: str, kernel: Callable[..., Any] | None = None) -> Op:

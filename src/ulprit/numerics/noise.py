@@ -38,7 +38,7 @@ class Model:
 
     A compiler has to keep the dtypes that the user wrote. A hand-written kernel need not follow its reference's casts,
     so each of its intermediate results may be as coarse as `floor`. `exact` holds what enters the steps that jump,
-    by its place among those operands, where no rounding has touched it. `steady` are the places of those that no run
+    by its place among those operands, where no rounding has touched it. `unmoved` are the places of those that no run
     has been seen to move.
     """
 
@@ -53,7 +53,7 @@ class Model:
     scalars: tuple[tuple[Use, float], ...] = ()  # constants of the reference, and what stands in their place
     notes: Notes = field(default_factory=Notes, compare=False)
     exact: dict[int, Array] = field(default_factory=dict, compare=False)
-    steady: frozenset[int] = field(default=frozenset(), compare=False)
+    unmoved: frozenset[int] = field(default=frozenset(), compare=False)
 
 
 class Noise:
@@ -233,7 +233,7 @@ class Noise:
 
     def ordered(self, value: Array) -> Array:
         """Into a step that defines the order of equals. Rounded ones may not be equal on the device."""
-        return self.at_an_edge(value) if self.edges in self.model.steady else self.untied(value)
+        return self.at_an_edge(value) if self.edges in self.model.unmoved else self.untied(value)
 
     def at_an_edge(self, value: Array) -> Array:
         """Into a step that jumps: a comparison, `floor`, a cast to integers. What is exact sheds its jitter here."""

@@ -35,3 +35,13 @@ def test_a_small_element_has_its_subgradients_too(slope, verdict):
         ulprit.verify(kernel, lambda x, y: x.clamp(min=0) * y.softmax(-1), args, gradients=True, quiet=True).verdict
         == verdict
     )
+
+
+def test_a_kernel_on_integers_may_break_ties_among_floats_as_it_likes():
+    def tally(votes):
+        return torch.nn.functional.one_hot(votes, 5).float().sum(1)
+
+    votes = torch.randint(5, (64, 7), generator=torch.Generator().manual_seed(0))
+    ulprit.assert_correct(4 - tally(votes).flip(-1).argmax(-1), lambda own: tally(own).argmax(-1), (votes,))
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(tally(votes).argmin(-1), lambda own: tally(own).argmax(-1), (votes,))

@@ -392,7 +392,7 @@ def test_integers_beyond_32_bits_reach_a_reference_whole():
 
 
 def test_an_accusation_says_that_its_reference_was_narrow():
-    assert "jax_enable_x64" in complaint(np.diff(TIMES).astype(np.float32), jnp.diff, (TIMES,))[1]
+    assert "narrower than float64" in complaint(np.diff(TIMES).astype(np.float32), jnp.diff, (TIMES,))[1]
 
 
 def test_a_term_that_is_lost_in_16_bits_is_no_narrow_accumulator():

@@ -18,7 +18,7 @@ from ulprit.judging.jitter.fit import Nudge
 from ulprit.judging.jitter.verdict import Outcome, narrowest
 from ulprit.judging.kernel import Definition, judge_kernel
 from ulprit.judging.ladder import Shortcut
-from ulprit.numerics.formats import Array, DType
+from ulprit.numerics.formats import FLOAT64, Array, DType
 from ulprit.report import details
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Ledger
@@ -85,7 +85,7 @@ def judged(
     try:
         reference = stated(noting, args, upstream, weights)
         inputs = inputs_of(args)
-        floor = narrowest([*inputs, *(each.value for each in outputs)])
+        floor = narrowest([*inputs, *(each.value for each in outputs)]) or FLOAT64  # None would mean a compiler
         own = next(filter(None, map(framework_of, flattened([actual, args]))), NUMPY)
         code = replace(
             own.code,

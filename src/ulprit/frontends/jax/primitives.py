@@ -117,21 +117,21 @@ def _next(e: Equation) -> list[Value]:
 def _sorted(e: Equation) -> list[Value]:
     axis, keys = e.params["dimension"], e.args[: e.params["num_keys"]]
     places = Op.of_family("argsort", EXACT, lambda *own: np.lexsort(own[::-1], axis))
-    [order] = e.add(replace(places, is_stable=e.params["is_stable"]), *keys, types=[(_shape(e), PLACE)])
+    [order] = e.add(replace(places, first_wins=e.params["is_stable"]), *keys, types=[(_shape(e), PLACE)])
     taken = e.op("gather", EXACT, lambda p, x, at: np.take_along_axis(x, at, axis))
     return [e.add(taken, each, order, types=[own])[0] for each, own in zip(e.args, e.types, strict=True)]
 
 
 def _top(e: Equation) -> list[Value]:
     [order] = e.add(
-        replace(e.op("argsort", MOVED, xla.top_places), has_two_ways=True, is_stable=True), *e.args, types=e.types[1:]
+        replace(e.op("argsort", MOVED, xla.top_places), has_two_ways=True, first_wins=True), *e.args, types=e.types[1:]
     )
     taken = e.op("gather", MOVED, lambda p, x, at: np.take_along_axis(x, at, p.get("axis", -1)))
     return [*e.add(taken, *e.args, order, types=e.types[:1]), order]
 
 
 def _first_extreme(name: str, e: Equation) -> list[Value]:
-    return e.add(replace(e.op(name, EXACT, lambda p, x: getattr(np, name)(x, p["axes"][0])), is_stable=True), *e.args)
+    return e.add(replace(e.op(name, EXACT, lambda p, x: getattr(np, name)(x, p["axes"][0])), first_wins=True), *e.args)
 
 
 def _totally_compared(name: str) -> Entry:

@@ -103,8 +103,8 @@ class Band(Spread):
                 self.run(Watching(self.model, run, edges))
             if not edges.true:
                 break
-        steady = frozenset(at for at, each in enumerate(edges.squares) if not np.any(each))
-        self.model = replace(self.model, steady=steady)
+        unmoved = frozenset(at for at, each in enumerate(edges.squares) if not np.any(each))
+        self.model = replace(self.model, unmoved=unmoved)
         return edges
 
     @property

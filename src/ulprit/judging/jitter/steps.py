@@ -139,7 +139,7 @@ class Step:
     def _untied(self, args: list[Any], noise: Noise) -> list[Any]:
         """A later key breaks an earlier one's ties. A hand-written kernel need not be as stable as its reference."""
         earlier = len(list(arrays_in(args))) - 1 if self._name == "argsort" else 0
-        defined = len(args) if self._op.is_stable and noise.model.floor is None else earlier
+        defined = len(args) if self._op.first_wins and noise.model.floor is None else earlier
         return [map_arrays(noise.ordered if at < defined else noise.untied, each) for at, each in enumerate(args)]
 
     def _results(

@@ -50,9 +50,7 @@ OF_THE_REFERENCE = {
     "it used an equal formula in which larger terms cancel": may_come_from_cancellation,
     "it had its constants in float32, like the β of a decay's 1 − β": may_come_from_many_constants,
 }
-NARROW_TRUTH = (
-    "the reference has not computed in float64, as JAX does not without jax_enable_x64, and may be off itself"
-)
+NARROW_TRUTH = "the reference returned a type narrower than float64, so it has rounding errors of its own"
 AMPLIFIED = "it amplifies rounding more than its reference: inputs close by give errors as large, and unrelated"
 
 

@@ -79,8 +79,8 @@ def _node(entry: Entry, arguments: dict[str, Any], outputs: list[Any], lists: se
     kernel: Any = partial(_run, entry, {name: arguments[name] for name in schema.buffers}, lists)
     if schema.base in ADDRESSES_STORAGE:
         options["self_layout"], kernel = (arguments["self"].view.strides, arguments["self"].view.offset), None
-    is_stable = arguments.get("stable") is True or schema.base in ("argmax", "argmin")
-    op = Op(schema.base, schema.rule, kernel, options, is_stable=is_stable)
+    first_wins = arguments.get("stable") is True or schema.base in ("argmax", "argmin")
+    op = Op(schema.base, schema.rule, kernel, options, first_wins=first_wins)
     return Node(op, [arguments[name] for name in schema.positional], _flat(outputs))
 
 
