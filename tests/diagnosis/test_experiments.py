@@ -241,3 +241,15 @@ def test_real_bug_gets_a_repro(name):
     [case] = [case for case in reported.CASES if str(case) == name]
     finding, _ = diagnosed({}, case.run)
     assert exit_code(finding.script.script, {}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "signature"),
+    [(faults.scaled(0.75), "a constant factor of 0.75"), (lambda op, a, b: op(a[:, 3:], b[3:]), "3 terms missing")],
+)
+def test_a_factor_is_told_from_lost_terms(kernel, signature):
+    finding, _ = diagnosed(
+        {"mm": only_if(lambda a, b: a.shape[1] >= 48, kernel)}, lambda: normal(16, 64) @ normal(64, 8)
+    )
+    assert finding.diagnosis.signature.startswith(signature)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -158,13 +159,22 @@ def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
     if (ones := misfit_on(values.ONES)) is not None and ones.difference == -ones.expected:
         # All of its terms are gone, as in an element that is zeroed. Only a longer sum can tell.
         return None if trial == subject.trial else lost_terms(experiments, subject.trial)
-    on_ones, on_signs = difference(ones), difference(misfit_on(values.SIGNS))
+    signs = misfit_on(values.SIGNS)
+    on_ones, on_signs = difference(ones), difference(signs)
     is_one = on_signs is not None and abs(abs(on_signs) - 1) < 0.1
     if on_ones is None:  # a long sum of ones may round the loss away
         return "one term missing or counted twice: on factors of ±1 the wrong sums are off by 1" if is_one else None
     count = round(on_ones.real)
     if abs(on_ones - count) > 0.1 or not count or (abs(count) == 1 and not is_one):
         return None
+    if abs(count) > 1 and not (ones and signs and _is_of_terms(signs, abs(count), abs(count / (ones.expected or 1)))):
+        return None
     terms = "one term" if abs(count) == 1 else f"{abs(count)} terms"
     amiss, side = ("missing", "small") if count < 0 else ("too many", "large")
     return f"{terms} {amiss}: on factors of ones the wrong sums are too {side} by {abs(count)}"
+
+
+def _is_of_terms(on_signs: Misfit, count: int, share: float) -> bool:
+    """On ones a factor looks like lost terms. On ±1 it keeps its share, and they add up to at most their count."""
+    is_a_factor = math.isclose(on_signs.error, share * abs(on_signs.expected), rel_tol=0.02)
+    return not is_a_factor and on_signs.error <= count + 0.1

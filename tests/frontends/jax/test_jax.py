@@ -403,3 +403,11 @@ def test_a_term_that_is_lost_in_16_bits_is_no_narrow_accumulator():
     product = Executable("", jax.make_jaxpr(jnp.matmul)(a, b), [a, b], None)
     [wide] = product.run([a.astype(np.float32), b.astype(np.float32)], "cpu")
     np.testing.assert_allclose(wide, a.astype(float) @ b.astype(float), atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+def test_a_solve_is_held_as_tightly_at_any_scale(scale):
+    a = np.float32(scale) * (X + 5 * np.eye(12, dtype=np.float32))
+    result = np.array(jnp.linalg.solve(a, X))
+    assert by_hand(jnp.linalg.solve, result, a, X).verdict == "rounding"
+    assert by_hand(jnp.linalg.solve, result * np.float32(1.003), a, X).verdict == "bug"

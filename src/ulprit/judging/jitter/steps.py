@@ -14,7 +14,7 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Node, Op, values_in
 from ulprit.numerics.ball import Ball, Radius, distance
 from ulprit.numerics.formats import FLOAT32, Array, Format, are_small_integers, is_float, widen
-from ulprit.numerics.noise import Noise, Sharing
+from ulprit.numerics.noise import Noise, Sharing, finite
 from ulprit.rules import traits
 from ulprit.rules.call import Call, Output, arrays_in, map_arrays
 from ulprit.rules.maps import EXACT, MAPS, MOVED, in_float64
@@ -68,9 +68,12 @@ class Step:
                 if self._name in traits.FREE_SIGNS and result.ndim == args[0].ndim:
                     result = noise.free_sign(result, self._name in traits.FREE_ROWS and at == len(results) - 1)
                 radius, wide = known.radii.get(at), widen(result)
-                results[at] = (
-                    noise.hidden_result(wide) if radius is None else noise.step(wide, radius, self._sharing(wide, args))
-                )
+                if radius is not None:
+                    results[at] = noise.step(wide, radius, self._sharing(wide, args))
+                elif self._name in traits.PIVOTING:
+                    results[at] = noise.hidden_result(wide * (unit := _unit_of_l(wide))) / unit
+                else:
+                    results[at] = noise.hidden_result(wide)
         return results
 
     def _is_wanted(self, position: int) -> bool:
@@ -229,6 +232,12 @@ class Step:
         if own is None or (sources and all(each == own for each in sources)) or own.holds(widen(value)).all():
             return None
         return np.asarray(noise.arithmetic().step * np.nan_to_num(np.abs(value), posinf=0))
+
+
+def _unit_of_l(packed: Array) -> Array:
+    """LU packs two factors into one array. U has the matrix's scale and L has none, so L's errors are taken at U's."""
+    peak = np.max(np.abs(finite(np.triu(packed))), (-2, -1), keepdims=True, initial=0)
+    return np.where(np.tril(np.ones(packed.shape[-2:], bool), -1), np.ldexp(1.0, np.frexp(peak)[1] - 1), 1.0)
 
 
 def _going(function: Callable[..., Any], way: float) -> Callable[..., Any]:
