@@ -253,3 +253,9 @@ def test_a_factor_is_told_from_lost_terms(kernel, signature):
         {"mm": only_if(lambda a, b: a.shape[1] >= 48, kernel)}, lambda: normal(16, 64) @ normal(64, 8)
     )
     assert finding.diagnosis.signature.startswith(signature)
+
+
+@pytest.mark.slow
+def test_a_doubled_product_has_no_term_too_many():
+    finding, _ = diagnosed({"mm": faults.scaled(2.0)}, lambda: normal(16, 64) @ normal(64, 8))
+    assert finding.diagnosis.signature == "a constant factor of 2"

@@ -156,8 +156,9 @@ def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
             return None
         return -misfit.difference if misfit.expected.real < 0 else misfit.difference
 
-    if (ones := misfit_on(values.ONES)) is not None and ones.difference == -ones.expected:
-        # All of its terms are gone, as in an element that is zeroed. Only a longer sum can tell.
+    ones = misfit_on(values.ONES)
+    if ones is not None and ones.difference is not None and abs(ones.expected) <= 2 * abs(ones.difference):
+        # Half of its terms or more, as in an element that is zeroed or doubled. Only a longer sum can tell.
         return None if trial == subject.trial else lost_terms(experiments, subject.trial)
     signs = misfit_on(values.SIGNS)
     on_ones, on_signs = difference(ones), difference(signs)
@@ -167,14 +168,17 @@ def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
     count = round(on_ones.real)
     if abs(on_ones - count) > 0.1 or not count or (abs(count) == 1 and not is_one):
         return None
-    if abs(count) > 1 and not (ones and signs and _is_of_terms(signs, abs(count), abs(count / (ones.expected or 1)))):
+    if abs(count) > 1 and not _is_of_terms(ones, signs):
         return None
     terms = "one term" if abs(count) == 1 else f"{abs(count)} terms"
     amiss, side = ("missing", "small") if count < 0 else ("too many", "large")
     return f"{terms} {amiss}: on factors of ones the wrong sums are too {side} by {abs(count)}"
 
 
-def _is_of_terms(on_signs: Misfit, count: int, share: float) -> bool:
+def _is_of_terms(on_ones: Misfit | None, on_signs: Misfit | None) -> bool:
     """On ones a factor looks like lost terms. On ±1 it keeps its share, and they add up to at most their count."""
-    is_a_factor = math.isclose(on_signs.error, share * abs(on_signs.expected), rel_tol=0.02)
-    return not is_a_factor and on_signs.error <= count + 0.1
+    if on_ones is None or on_signs is None:
+        return False
+    share = on_ones.error / abs(on_ones.expected)
+    is_a_factor = math.isclose(on_signs.error, share * abs(on_signs.expected), rel_tol=0.02)  # a few bfloat16 roundings
+    return not is_a_factor and round(on_signs.error) <= round(on_ones.error)

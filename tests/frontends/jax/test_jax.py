@@ -411,3 +411,20 @@ def test_a_solve_is_held_as_tightly_at_any_scale(scale):
     result = np.array(jnp.linalg.solve(a, X))
     assert by_hand(jnp.linalg.solve, result, a, X).verdict == "rounding"
     assert by_hand(jnp.linalg.solve, result * np.float32(1.003), a, X).verdict == "bug"
+
+
+@pytest.mark.parametrize("function", [lambda a: jnp.linalg.slogdet(a)[1], lambda a: jnp.linalg.solve(a, X)])
+def test_one_large_entry_does_not_loosen_all_of_a_factorisation(function):
+    a = np.float32(2 * np.eye(12) - np.eye(12, k=1) - np.eye(12, k=-1))
+    a[0, 0] = 1e8
+    result = np.array(function(a))
+    assert by_hand(function, result, a).verdict in ("exact", "rounding")
+    assert by_hand(function, np.array(result * np.float32(1.01)), a).verdict == "bug"
+
+
+def test_lu_may_err_where_it_fills_in():
+    draws = np.random.default_rng(0)
+    for _ in range(3):
+        a = draws.standard_normal((150, 150)) * 10 ** draws.uniform(-3, 3, (150, 1))
+        sparse = np.float32(a * ((draws.random(a.shape) < 0.15) | np.eye(150, dtype=bool)))
+        assert checked(jax.jit(lambda a: (jnp.linalg.inv(a), jax.scipy.linalg.lu(a))), sparse).verdict != "bug"

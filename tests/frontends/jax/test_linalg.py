@@ -166,3 +166,11 @@ def test_a_fault_is_found_beside(beside):
 
     assert verdict(function, cast(GENERAL[0]), change=partial(spoiled, 0)) == "bug"
     assert verdict(function, cast(GENERAL[0])) != "bug"
+
+
+def test_a_mask_may_be_returned_beside_a_factor():
+    def function(a):
+        return jnp.linalg.cholesky(a), jnp.tri(7, dtype=bool)
+
+    assert verdict(function, cast(DEFINITE)) in PASSED
+    assert verdict(function, cast(DEFINITE), change=lambda factor, mask: (factor, ~mask)) == "bug"

@@ -127,7 +127,7 @@ def _undone(after: Graph, position: int, got: Sequence[Array]) -> tuple[Array, A
     numbers = np.arange(result.size).reshape(own.shape) + 1 + 1j
     marked = _run(after, [*zeros[:position], numbers, *zeros[position + 1 :]])
     for marks, blank, values in zip(marked, _run(after, zeros), got, strict=True):
-        if (kept := (marks - blank).real > 0).any():
+        if (kept := (widen(marks) - blank).real > 0).any():
             places = marks[kept].real.astype(np.int64) - 1
             result[places], is_seen[places] = np.where(marks.imag < 0, values.conj(), values)[kept], True
     return result.reshape(own.shape), is_seen.reshape(own.shape)

@@ -70,8 +70,8 @@ class Step:
                 radius, wide = known.radii.get(at), widen(result)
                 if radius is not None:
                     results[at] = noise.step(wide, radius, self._sharing(wide, args))
-                elif self._name in traits.PIVOTING:
-                    results[at] = noise.hidden_result(wide * (unit := _unit_of_l(wide))) / unit
+                elif self._name in traits.TWO_TRIANGLES:
+                    results[at] = _each_factor(wide, noise)
                 else:
                     results[at] = noise.hidden_result(wide)
         return results
@@ -125,6 +125,11 @@ class Step:
     def _disturbed(self, args: list[Any], noise: Noise) -> list[Any]:
         """Inputs, for steps whose errors show only through those: ties, cut operands, or no rule at all."""
         rule, count = self._rule, sum(each is not None for each in self._node.outputs)
+        if self._name in traits.TWO_TRIANGLES and self._is_hidden and not noise.is_true:
+            size = _size_of_its_terms(
+                *self._by_the_kernel(args, {**self._op.options, "function": _going(self._op.options["function"], 0.0)})
+            )
+            return [args[0] + (noise.hidden_input(size) - size)]
         if self._is_hidden:
             change = noise.hidden_input
         elif self._name in traits.PLACES:
@@ -234,10 +239,18 @@ class Step:
         return np.asarray(noise.arithmetic().step * np.nan_to_num(np.abs(value), posinf=0))
 
 
-def _unit_of_l(packed: Array) -> Array:
-    """LU packs two factors into one array. U has the matrix's scale and L has none, so L's errors are taken at U's."""
-    peak = np.max(np.abs(finite(np.triu(packed))), (-2, -1), keepdims=True, initial=0)
-    return np.where(np.tril(np.ones(packed.shape[-2:], bool), -1), np.ldexp(1.0, np.frexp(peak)[1] - 1), 1.0)
+def _size_of_its_terms(packed: Array, _: Array, order: Array) -> Array:
+    """LU is exact for a matrix that is off by some u·|L|·|U| (Wilkinson), far more than u·|A| where it fills in."""
+    (rows, columns), sizes = packed.shape[-2:], np.abs(finite(packed))
+    lower = (np.tril(sizes, -1) + np.eye(rows, columns))[..., :rows]
+    return np.take_along_axis(lower @ np.triu(sizes)[..., :columns, :], np.argsort(order)[..., None], -2)
+
+
+def _each_factor(packed: Array, noise: Noise) -> Array:
+    """LU packs two factors into one array. U has the matrix's scale, and L has none."""
+    return np.asarray(
+        np.tril(noise.hidden_result(np.tril(packed, -1)), -1) + np.triu(noise.hidden_result(np.triu(packed)))
+    )
 
 
 def _going(function: Callable[..., Any], way: float) -> Callable[..., Any]:
