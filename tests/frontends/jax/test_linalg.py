@@ -174,3 +174,17 @@ def test_a_mask_may_be_returned_beside_a_factor():
 
     assert verdict(function, cast(DEFINITE)) in PASSED
     assert verdict(function, cast(DEFINITE), change=lambda factor, mask: (factor, ~mask)) == "bug"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lu_of_a_repeated_row_or_of_nan_is_no_bug(seed):
+    a = np.random.default_rng(seed).standard_normal((8, 8)).astype(np.float32)
+    repeated, poisoned = a.copy(), a.copy()
+    repeated[3], poisoned[2, 3] = a[2], np.nan
+    assert "bug" not in (verdict(linalg.lu, repeated), verdict(linalg.lu, poisoned))
+
+
+def test_pivots_of_opposite_signs_hide_no_fault_of_a_determinant():
+    a = np.float32([[3, 1, 2, 0], [-3, 2, 1, 1], [1, -2, 3, 2], [3, 0, -1, 3]])
+    assert verdict(jnp.linalg.det, a) in PASSED
+    assert verdict(jnp.linalg.det, a, change=lambda result: [np.array(result * np.float32(1.05))]) == "bug"

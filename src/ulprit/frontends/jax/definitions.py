@@ -98,11 +98,10 @@ def triangular_solve(p: Parameters, a: Array, b: Array) -> Array:
 def _lu(way: float, a: Array) -> tuple[Array, Array, Array]:
     """Either way, the rows are weighted just enough for the first or the last of equal pivots to win."""
     weights = 1 + way * 2.0**-40 * np.arange(len(a))[:, None]
-    is_weighted = way and np.isfinite(a).all()  # a complex product would make NaN of an infinity
-    packed, pivots = scipy.linalg.lu_factor(a * weights if is_weighted else a, check_finite=False)
+    packed, pivots = scipy.linalg.lu_factor(a * weights if way else a, check_finite=False)
     order = row_order(pivots + 1, len(a))
     columns = np.where(np.tri(len(a), a.shape[1], -1), np.resize(weights[order], a.shape[1]), 1)
-    return packed / weights[order] * columns if is_weighted else packed, pivots, order
+    return packed / weights[order] * columns if way else packed, pivots, order
 
 
 def fft(p: Parameters, x: Array) -> Array:
@@ -111,6 +110,8 @@ def fft(p: Parameters, x: Array) -> Array:
 
 
 def lu(p: Parameters, a: Array, way: float) -> Any:
+    if way and not np.isfinite(a).all():
+        raise NoJudgement("which pivot LU takes beside NaN or infinity is unspecified", Kind.INCONCLUSIVE)
     return np.vectorize(partial(_lu, way), signature="(m,n)->(m,n),(k),(m)")(a)
 
 

@@ -71,7 +71,7 @@ class Step:
                 if radius is not None:
                     results[at] = noise.step(wide, radius, self._sharing(wide, args))
                 elif self._name in traits.TWO_TRIANGLES:
-                    results[at] = _each_factor(wide, noise)
+                    results[at] = _jittered_lu(wide, noise)
                 else:
                     results[at] = noise.hidden_result(wide)
         return results
@@ -126,10 +126,9 @@ class Step:
         """Inputs, for steps whose errors show only through those: ties, cut operands, or no rule at all."""
         rule, count = self._rule, sum(each is not None for each in self._node.outputs)
         if self._name in traits.TWO_TRIANGLES and self._is_hidden and not noise.is_true:
-            size = _size_of_its_terms(
-                *self._by_the_kernel(args, {**self._op.options, "function": _going(self._op.options["function"], 0.0)})
-            )
-            return [args[0] + (noise.hidden_input(size) - size)]
+            packed, _, order = self._by_the_kernel(args, {"function": _going(self._op.options["function"], 0.0)})
+            size = np.take_along_axis(_lu_terms(packed), np.argsort(order)[..., None], -2)
+            return [args[0] + (noise.hidden_input(size) - size) * np.where(args[0].real < 0, -1, 1)]  # ties stay
         if self._is_hidden:
             change = noise.hidden_input
         elif self._name in traits.PLACES:
@@ -239,18 +238,16 @@ class Step:
         return np.asarray(noise.arithmetic().step * np.nan_to_num(np.abs(value), posinf=0))
 
 
-def _size_of_its_terms(packed: Array, _: Array, order: Array) -> Array:
-    """LU is exact for a matrix that is off by some u·|L|·|U| (Wilkinson), far more than u·|A| where it fills in."""
+def _lu_terms(packed: Array) -> Array:
+    """|L|·|U|. LU is exact for a matrix that is off by some u of it (Wilkinson), far more than u·|A| after fill-in."""
     (rows, columns), sizes = packed.shape[-2:], np.abs(finite(packed))
-    lower = (np.tril(sizes, -1) + np.eye(rows, columns))[..., :rows]
-    return np.take_along_axis(lower @ np.triu(sizes)[..., :columns, :], np.argsort(order)[..., None], -2)
+    return np.asarray((np.tril(sizes, -1) + np.eye(rows, columns))[..., :rows] @ np.triu(sizes)[..., :columns, :])
 
 
-def _each_factor(packed: Array, noise: Noise) -> Array:
-    """LU packs two factors into one array. U has the matrix's scale, and L has none."""
-    return np.asarray(
-        np.tril(noise.hidden_result(np.tril(packed, -1)), -1) + np.triu(noise.hidden_result(np.triu(packed)))
-    )
+def _jittered_lu(packed: Array, noise: Noise) -> Array:
+    """L has no scale. An element of U errs by a share of its terms, even where they cancel."""
+    terms, lower = np.triu(_lu_terms(packed)), np.tril(noise.hidden_result(np.tril(packed, -1)), -1)
+    return np.asarray(lower + np.triu(packed + (noise.hidden_result(terms) - terms)))
 
 
 def _going(function: Callable[..., Any], way: float) -> Callable[..., Any]:
