@@ -78,7 +78,9 @@ def widen(array: Array) -> Array:
 
 def complex_of(real: Array, imag: Array) -> Array:
     """real + 1j·imag would lose the sign of a zero, and make NaN of an infinity."""
-    return np.stack(np.broadcast_arrays(real, imag), -1).astype(np.float64).view(np.complex128)[..., 0]
+    value = np.empty(np.broadcast_shapes(np.shape(real), np.shape(imag)), np.complex128)
+    value.real, value.imag = real, imag
+    return value
 
 
 def are_small_integers(arrays: list[Array]) -> bool:

@@ -17,6 +17,7 @@ from ulprit.numerics.formats import FLOAT32, Array, Format, are_small_integers, 
 from ulprit.numerics.noise import Noise, Sharing, finite
 from ulprit.rules import traits
 from ulprit.rules.call import Call, Output, arrays_in, map_arrays
+from ulprit.rules.linalg.lu import unpacked
 from ulprit.rules.maps import EXACT, MAPS, MOVED, in_float64
 from ulprit.rules.rule import Property
 from ulprit.verdicts import Kind
@@ -240,8 +241,7 @@ class Step:
 
 def _lu_terms(packed: Array) -> Array:
     """|L|·|U|. LU is exact for a matrix that is off by some u of it (Wilkinson), far more than u·|A| after fill-in."""
-    (rows, columns), sizes = packed.shape[-2:], np.abs(finite(packed))
-    return np.asarray((np.tril(sizes, -1) + np.eye(rows, columns))[..., :rows] @ np.triu(sizes)[..., :columns, :])
+    return np.asarray(np.matmul(*unpacked(np.abs(finite(packed)))))
 
 
 def _jittered_lu(packed: Array, noise: Noise) -> Array:

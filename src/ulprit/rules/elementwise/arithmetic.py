@@ -8,7 +8,7 @@ import numpy as np
 
 from ulprit.numerics.arithmetic import arithmetic, shortcut
 from ulprit.numerics.ball import Ball, ball, floating, maximum, rounded, where
-from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.formats import Array, complex_of, widen
 from ulprit.numerics.functions import atan2, cos, rsqrt, sin, sqrt, unbounded_at_complex_infinity
 from ulprit.rules.elementwise.answers import (
     Value,
@@ -171,10 +171,7 @@ def angle(x: Ball) -> Ball:
 
 
 def _from_parts(real: Ball, imag: Ball) -> Ball:
-    """Assigned part by part, because 1j·∞ would put NaN into the real part."""
-    value = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.complex128)
-    value.real, value.imag = real.value, imag.value
-    return Ball(value, real.radius + imag.radius)
+    return Ball(complex_of(real.value, imag.value), real.radius + imag.radius)
 
 
 unary(lambda x: exactly(-x), "neg")
