@@ -11,6 +11,7 @@ import numpy as np
 
 from ulprit.containment import clock
 from ulprit.errors import NoJudgement
+from ulprit.frontends.jax import hooks
 from ulprit.frontends.jax.equations import Entry, Equation, equations
 from ulprit.frontends.jax.primitives import PRIMITIVES
 from ulprit.frontends.jax.windows import pooled
@@ -51,8 +52,8 @@ def chosen(branches: Sequence[Any], index: Any) -> Any:
 
 
 def _scan(e: Equation, bodies: list[Graph], run: Run, *args: Array) -> list[Array]:
-    count = e.params["num_carry"]
-    constants, carry, sequences = split(args, e.params["num_consts"], count)
+    constants, carry, sequences = split(args, *hooks.scan_groups(e.params))
+    count = len(carry)
     stacked = [in_float64(np.zeros(*each)) for each in e.types[count:]]
     for at in turns(e.params):
         results = run(bodies[0], [*constants, *carry, *(each[at] for each in sequences)])

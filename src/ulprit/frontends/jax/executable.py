@@ -121,7 +121,7 @@ class _Unrolled(_Flattened):
                         carry = self._inlined(p["body_jaxpr"], [*of_the_body, *carry])
                 return carry
             case "scan", p:
-                constants, carry, sequences = control.split(given, p["num_consts"], p["num_carry"])
+                constants, carry, sequences = control.split(given, *hooks.scan_groups(p))
                 for at in control.turns(p)[:FIRST_TURNS]:
                     rows = [self._new(self._value(each)[at]) for each in sequences]
                     carry = self._inlined(p["jaxpr"], [*constants, *carry, *rows])[: len(carry)]

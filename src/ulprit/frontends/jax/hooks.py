@@ -54,6 +54,14 @@ def outside_of_traces() -> Any:
     return core.eval_context()
 
 
+def scan_groups(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_carry" in params:  # before JAX 0.11
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
 def may_not_end(equation: Any) -> bool:
     """Whether it is a while loop, or has one at any depth."""
     inner = (each for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns)

@@ -45,6 +45,12 @@ def _shape(e: Equation, position: int = 0) -> tuple[int, ...]:
     return tuple(e.source.invars[position].aval.shape)
 
 
+def _one_minus_square(e: Equation) -> list[Value]:
+    ones = replace(e, args=[1.0 if e.gives_floats else 1, *e.args])
+    factors = [*routine("add", np.add)(ones), *routine("sub", np.subtract)(ones)]
+    return routine("mul", np.multiply)(replace(e, args=factors))
+
+
 def _sum(e: Equation) -> list[Value]:
     if not (e.gives_floats and e.params["axes"]):
         return exact("sum", lambda p, x: x.sum(tuple(p["axes"])))(e)
@@ -205,7 +211,7 @@ PRIMITIVES: dict[str, Entry] = {
     # Arithmetic
     **{name: routine(name, getattr(np, name)) for name in ("add", "exp", "log", "sin", "cos", "tan", "tanh", "sqrt")},
     **{name: routine(name, getattr(np, name)) for name in ("floor", "ceil", "sign", "abs")},
-    **{name: expanded(name, getattr(np, name)) for name in ("exp2", "expm1", "log1p", "sinh", "cosh")},
+    **{name: expanded(name, getattr(np, name)) for name in ("exp2", "expm1", "log2", "log1p", "sinh", "cosh")},
     **{f"a{name}": expanded(f"a{name}", getattr(np, f"arc{name}")) for name in ("sin", "cos", "sinh", "cosh", "tanh")},
     **{name: expanded(name, getattr(scipy.special, name)) for name in ("erfc", "digamma")},
     "atan": routine("atan", np.arctan),
@@ -215,6 +221,7 @@ PRIMITIVES: dict[str, Entry] = {
     "sub": routine("sub", np.subtract),
     "mul": routine("mul", np.multiply),
     "square": lambda e: routine("mul", np.multiply)(replace(e, args=e.args * 2)),
+    "one_minus_square": _one_minus_square,
     "pow": routine("pow", np.power),
     "div": routine("div", xla.quotient),
     "rem": routine("fmod", lambda a, b: np.fmod(a, b) if is_float(a) else np.where(b == 0, a, np.fmod(a, b))),

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ulprit.diagnosis.repro import indented, number
+from ulprit.frontends.jax import hooks
 from ulprit.frontends.jax.equations import inlined
 from ulprit.frontends.jax.values import is_key
 from ulprit.numerics.formats import widen
@@ -98,7 +99,7 @@ class Speller:
         return lines, inlined(closed, list(args), lambda atom, value: literal(value, atom.aval), written)
 
     def _scan(self, p: dict[str, Any], args: list[str], targets: list[str]) -> list[str]:
-        first, count = p["num_consts"], p["num_carry"]
+        first, count = hooks.scan_groups(p)
         [step], own = self._new(1, "step"), self._new(len(args) - first)
         lines, results = self._body(p["jaxpr"], [*args[:first], *own])
 
