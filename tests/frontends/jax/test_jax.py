@@ -203,6 +203,32 @@ def by_hand(function, result, *inputs):
     return Judge().of_graph(executable.ran(inputs, [result], "cpu")).judgement
 
 
+@pytest.mark.parametrize("divisor", [48000, 60000])
+def test_a_reciprocal_that_float16_cannot_hold_is_named_and_excuses_nothing_else(divisor):
+    x = np.linspace(7500, 30000, 256, dtype=np.float16)
+    result = x * np.float16(1 / float(np.float16(divisor)))
+    [problem] = by_hand(lambda a: a / divisor, result, x).problems
+    assert problem.verdict == "imprecise" and "reciprocal" in problem.summary
+    result[7] *= 1.02
+    assert by_hand(lambda a: a / divisor, result, x).verdict == "bug"
+
+
+def test_a_reciprocal_that_overflows_is_not_taken_for_flushing():
+    x = np.linspace(0.1, 0.5, 64, dtype=np.float16)
+    [problem] = by_hand(lambda a: a / 1e-5, np.full_like(x, np.inf), x).problems
+    assert (problem.verdict, problem.cause) == ("imprecise", "intermediate-overflow")
+
+
+@pytest.mark.parametrize("name", ["log2", "arcsin"])
+def test_what_later_releases_make_primitives_of_is_judged(name):
+    x = np.linspace(0.1, 0.9, 64, dtype=np.float32)
+    function = jax.vmap(lambda a: sum(jax.value_and_grad(getattr(jnp, name))(a)))
+    result = np.array(jax.jit(function)(x))
+    assert by_hand(function, result, x).verdict == "rounding"
+    result[5] *= 1.0001
+    assert by_hand(function, result, x).verdict == "bug"
+
+
 @pytest.mark.parametrize("function", [jnp.transpose, partial(jnp.roll, shift=2), jnp.sort, lambda x: x.max(0)])
 def test_what_only_moves_or_picks_elements_keeps_their_last_bit(function):
     result = np.array(jax.jit(function)(X))
@@ -232,6 +258,8 @@ SIZES = np.linspace(1, 2, 64, dtype=np.float32)
 LIBERTIES = {
     "selection": (lambda a: jnp.nan_to_num(jnp.log(a) * (a > 0), nan=5.0), [X]),
     "joined divisions": (lambda a, b, c: a / b / c, [SIZES * 1e30, SIZES * 1e20, SIZES * 1e20]),
+    "a reciprocal": (lambda a: a / 3e38, [SIZES * 1e38]),
+    "joined scalars": (lambda a: a * 1e-20 * 1e-20, [SIZES * 1e30]),
     "flushing": (lambda a: jnp.where(a > 0, 1.0, 2.0), [SIZES * 1e-40]),
 }
 

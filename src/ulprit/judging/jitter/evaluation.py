@@ -35,6 +35,8 @@ class Liberties:
     flushed: float | None = None  # the zero by which subnormal numbers are multiplied
     selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
     joins_divisions: bool = False  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
+    inverts_scalars: bool = False  # a/c is a·(1/c)
+    joins_scalars: bool = False  # so too, and a·b·c is a·(b·c)
     open_zero: float | None = None  # what a step gives for a zero whose sign is open
     pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
@@ -90,7 +92,7 @@ class Jitter:
             raise graph.refusal
         if (schedule := self._schedules.get(graph)) is None:
             schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
-        memory, fractions = _Memory(graph, schedule, noise), dict[Any, Any]()
+        memory, fractions, scaled = _Memory(graph, schedule, noise), dict[Any, Any](), dict[Any, Any]()
         for value, array in zip(graph.inputs, inputs, strict=True):
             memory.write(value, array)
         for node in schedule.nodes:
@@ -103,6 +105,8 @@ class Jitter:
                 results = _taking(liberties, schedule.steps[node], node, args, options, noise)
             if liberties.joins_divisions and node.op.name == "div":
                 results = [_joined(node, args, results[0], fractions)]
+            if (liberties.inverts_scalars or liberties.joins_scalars) and node.op.name in ("mul", "div"):
+                results = [_scaled(node, args, results[0], scaled if liberties.joins_scalars else {})]
             if liberties.open_zero is not None and isinstance(node.op, Op) and node.op.rule is not MOVED:
                 results = [_opened(liberties.open_zero, node.op.name, args, each) for each in results]
             for output, result in zip(node.outputs, results, strict=False):
@@ -221,6 +225,27 @@ def _joined(node: Node, args: list[Any], quotient: Array, fractions: dict[Any, A
     stored = [_flushed(0.0, widen(each.astype(output.dtype)), output) for each in true]
     is_lost = [np.isinf(own) | (np.abs(own) < output.format.smallest_normal) for own in stored]
     return np.where(is_lost[0] | is_lost[1], stored[0] / stored[1], quotient)
+
+
+def _scaled(node: Node, args: list[Any], result: Array, scaled: dict[Any, Any]) -> Array:
+    """It differs only where the one factor leaves the normal range. `scaled` has earlier results' array and factor."""
+    [output] = values_in(node.outputs)
+    pairs = list(zip(node.args, args, strict=True))
+    (source, array), (_, scalar) = pairs[::-1] if node.op.name == "mul" and not _is_scalar(args[1]) else pairs
+    if output.format is None or output.dtype.kind == "c" or not _is_scalar(scalar):
+        return result
+    own = np.ravel(scalar)[0]
+    array, earlier = scaled.get(source, (array, 1.0))
+    factor = np.asarray(earlier * own if node.op.name == "mul" else earlier / own)
+    scaled[output] = array, factor
+    if factor == own or output.format.smallest_normal <= abs(factor) <= output.format.largest:
+        return result
+    return np.broadcast_to(array * _flushed(0.0, widen(factor.astype(output.dtype)), output), output.shape)
+
+
+def _is_scalar(operand: Any) -> bool:
+    """Or a broadcast one."""
+    return np.size(operand) > 0 and bool(np.all(operand == np.ravel(operand)[0]))
 
 
 def _opened(zero: float, op: str, args: list[Any], result: Any) -> Any:

@@ -36,7 +36,7 @@ class CodeUnderTest:
     may_add_narrowly: bool = False  # XLA adds in the dtype that it is given
     may_approximate: bool = False  # it is the library's own code for an op that `is_approximation`
     may_flush: bool = False  # take subnormal numbers for zero, in any step
-    may_simplify: bool = False  # turn a product with a mask into a selection, and two divisions into one
+    may_simplify: bool = False  # turn a product with a mask into a selection, and regroup factors and divisors
     inputs: Sequence[Array] = ()  # which it shares with its reference
     shortcuts: Sequence[Shortcut] = ()  # that it has shown on other inputs, or may have taken there
 

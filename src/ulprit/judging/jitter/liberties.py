@@ -1,4 +1,4 @@
-"""What a compiler or a library may do beyond rounding: flush, select, join divisions, pivot, approximate."""
+"""What a compiler or a library may do beyond rounding: flush, select, regroup factors, pivot, approximate."""
 
 from __future__ import annotations
 
@@ -25,6 +25,10 @@ from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
+OF_SCALARS: dict[Any, str] = {
+    "inverts_scalars": "a division by a scalar becomes a product with its reciprocal, which is out of the normal range",
+    "joins_scalars": "scalar factors are joined into one, which is out of the normal range",
+}
 
 
 JudgeBy: TypeAlias = Callable[[Evaluation], Outcome]
@@ -72,6 +76,7 @@ class _Excuses:
         if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
         for excused, is_allowed, verdicts in (
+            (self._with_scalars_moved, code.may_simplify, [*NO_PASS, Verdict.IMPRECISE]),
             (self._with_flushing, code.may_flush, NO_PASS),
             (self._with_selections, code.may_simplify, [Verdict.BUG]),
             (self._with_joined_divisions, code.may_simplify, [Verdict.BUG]),
@@ -100,6 +105,16 @@ class _Excuses:
 
         rest = self.judge(elsewhere)
         return rest if rest.judgement.verdict is Verdict.BUG or rest.is_suspect else excuse
+
+    def _with_scalars_moved(self, found: Outcome, measure: Measure) -> Outcome:
+        """XLA divides by a scalar through its reciprocal, and makes one factor of several. That may be out of range."""
+        if not any(map(np.any, _changed(self._true(), *(self._true(**{each: True}) for each in OF_SCALARS)))):
+            return found
+        for liberty, description in OF_SCALARS.items():
+            outcome = self.judge(partial(self.plain, liberties=Liberties(**{liberty: True})))
+            if not outcome.judgement.problems:
+                return _because(description, Kind.UNSTABLE_ALGORITHM, Cause.OVERFLOW, measure)
+        return found
 
     def _with_flushing(self, found: Outcome, measure: Measure) -> Outcome:
         """XLA's CPU and TPU take subnormal numbers for zero, which may flip a comparison or make a result infinite.
