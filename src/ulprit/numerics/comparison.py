@@ -94,6 +94,8 @@ class Measure:
         index = np.unravel_index(np.argmax(self.ratio), self.ratio.shape)
         own = format_of(self.got.dtype)
         digits = math.ceil(own.bits * math.log10(2)) + 1 if own else 0
+        # An infinity is measured from where the format overflows, which would only puzzle a reader.
+        is_finite = np.isfinite(widen(np.asarray(self.got[index])))
         return Example(
             self.name,
             list(self.place(index)),
@@ -101,7 +103,9 @@ class Measure:
             _as_text(self.expected[index], digits),
             self.wrong_count,
             math.prod(self.shape),
-            *(_if_finite(array[index]) for array in (self.error, self.allowance, self.ratio)),
+            _if_finite(self.error[index]) if is_finite else None,
+            _if_finite(self.allowance[index]),
+            _if_finite(self.ratio[index]) if is_finite else None,
         )
 
 

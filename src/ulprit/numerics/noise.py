@@ -55,6 +55,10 @@ class Model:
     exact: dict[int, Array] = field(default_factory=dict, compare=False)
     unmoved: frozenset[int] = field(default=frozenset(), compare=False)
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.floor is None
+
 
 class Noise:
     """Run 0 is the true one, and adds nothing. Runs n and −n err in opposite directions, `gain` times as much.

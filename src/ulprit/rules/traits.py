@@ -34,8 +34,7 @@ OPEN_ZEROS = frozenset(
     {"add", "sub", "rsub", "sum", "mean", "cumsum", *CONTRACTIONS}
     | {"maximum", "minimum", "amax", "amin", "max", "min", "clamp", "clamp_min", "clamp_max", "relu"}
 )
-TWO_TRIANGLES = frozenset({"lu"})  # their result holds a lower and an upper factor
-PIVOTING = frozenset({"lu"})  # they have two ways: the first or the last of equal pivots wins
+LU = "lu"  # it has two ways: the first or the last of equal pivots wins
 
 
 def is_steady(op: str) -> bool:

@@ -273,7 +273,7 @@ class Band(Spread):
     def _as_moved(self, position: int, got: Array) -> Array | None:
         """Compiled code that only moves or picks elements has no last rounding either, though it may flush."""
         value, own = self.values[position], format_of(got.dtype)
-        if self.model.floor is not None or self.steps or (self._jumps and np.any(self._jumps[position])):
+        if not self.model.is_compiled or self.steps or (self._jumps and np.any(self._jumps[position])):
             return None
         if own is None or value is None or value.shape != got.shape or not own.holds(value).all():
             return None

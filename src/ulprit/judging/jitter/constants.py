@@ -36,7 +36,7 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
     1 − lr·wd. It does not hold for over 32 constants, nor where the reference has only 1 − βᵗ.
     """
     own = format_of(suspect.got.dtype)
-    if band.model.floor is None or own not in (FLOAT32, FLOAT64):
+    if band.model.is_compiled or own not in (FLOAT32, FLOAT64):
         return []
     with suppress(NoJudgement):  # another constant can take a step out of its domain
         uses = _uses(band)
@@ -60,7 +60,7 @@ def rounded_constants(band: Band, results: Sequence[Output], suspect: Measure) -
 def may_come_from_many_constants(fit: Fit) -> bool:
     """Where there are too many to fit, as after several steps of an optimiser, only the errors' size is known."""
     own = format_of(fit.misfit.got.dtype)
-    if fit.code.floor is None or own not in (FLOAT32, FLOAT64) or len(uses := _uses(fit.band)) <= MOST_USES:
+    if fit.code.is_compiled or own not in (FLOAT32, FLOAT64) or len(uses := _uses(fit.band)) <= MOST_USES:
         return False
     if own == FLOAT64:  # each is off by u of itself, and their errors are unrelated
         return is_within(fit.misfit, U * math.sqrt(len(uses)))

@@ -198,7 +198,7 @@ def _taking(
 ) -> list[Any]:
     assert isinstance(node.op, Op)
     rule, gives_floats = node.op.rule, any(each.format for each in values_in(node.outputs))
-    if liberties.pivots and node.op.name in traits.PIVOTING:
+    if liberties.pivots and node.op.name == traits.LU:
         return list(options["function"](*args, way=liberties.pivots))
     if liberties.selects and gives_floats and node.op.name == "mul":
         args = [np.where(other == 0, 0.0, own) if _is_mask(other) else own for own, other in (args, args[::-1])]

@@ -249,7 +249,7 @@ def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:
 
 
 def _is_drawn_anew(fit: Fit, narrow: Format) -> bool | None:
-    if fit.code.floor is None and not fit.code.may_cut:  # a compiler keeps the dtypes
+    if fit.code.is_compiled and not fit.code.may_cut:  # a compiler keeps the dtypes
         return False
     if (errors := fit.errors) is not None and not LEAST_DEVIATIONS <= errors.size <= MOST_DEVIATIONS:
         return False

@@ -30,7 +30,7 @@ Nudge = Callable[[str, float], "tuple[Array, Array] | None"]
 class CodeUnderTest:
     """What is known of the code under test."""
 
-    floor: Format | None = None  # as in `Model`: None for a compiler's code
+    floor: Format | None = None  # as in `Model`
     may_cut: bool = False  # its device may have a matrix unit that cuts float32 factors unasked
     nudge: Nudge | None = None
     may_add_narrowly: bool = False  # XLA adds in the dtype that it is given
@@ -39,6 +39,16 @@ class CodeUnderTest:
     may_simplify: bool = False  # turn a product with a mask into a selection, and regroup factors and divisors
     inputs: Sequence[Array] = ()  # which it shares with its reference
     shortcuts: Sequence[Shortcut] = ()  # that it has shown on other inputs, or may have taken there
+
+    @property
+    def is_compiled(self) -> bool:
+        """From its reference, whose dtypes it then has to keep. Other code is written by hand."""
+        return self.floor is None
+
+    @property
+    def may_be_narrow(self) -> bool:
+        """Whether any of its steps may be in 16 bits, whatever its reference has."""
+        return self.floor is not None and self.floor.bits < FLOAT32.bits
 
     def errors(self, name: str, share: float) -> tuple[Array, Array] | None:
         return None if self.nudge is None else self.nudge(name, share)

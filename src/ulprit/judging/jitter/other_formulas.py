@@ -67,7 +67,7 @@ def may_come_from_a_table(fit: Fit) -> bool:
     a longer one, so for that only the second limit holds.
     """
     misfit, own = fit.misfit, format_of(fit.misfit.got.dtype)
-    if own is None or not is_wide(misfit) or fit.code.floor is None or fit.is_a_trend:
+    if own is None or not is_wide(misfit) or fit.code.is_compiled or fit.is_a_trend:
         return False
     if not is_within(misfit, own.u ** (1 / 3)) or is_systematic(misfit):
         return False
@@ -78,7 +78,7 @@ def may_come_from_a_table(fit: Fit) -> bool:
 def may_come_from_unseen_steps(fit: Fit) -> bool:
     """A step without a rule has only an estimate of its rounding, so a third of the digits must be lost to accuse."""
     own = format_of(fit.misfit.got.dtype)
-    if own is None or not is_wide(fit.misfit) or fit.code.floor is None or not is_within(fit.misfit, own.u ** (2 / 3)):
+    if own is None or not is_wide(fit.misfit) or fit.code.is_compiled or not is_within(fit.misfit, own.u ** (2 / 3)):
         return False
     fit.band.run(census := _Census(fit.band.model, fit.code.inputs))
     return census.has_unseen_steps
@@ -93,7 +93,7 @@ def may_come_from_cancellation(fit: Fit) -> bool:
     """
     misfit, own = fit.misfit, format_of(fit.misfit.got.dtype)
     sizes = np.abs(finite(misfit.expected))
-    if own is None or fit.code.floor is None or not sizes.any():
+    if own is None or fit.code.is_compiled or not sizes.any():
         return False
     if not np.any(sizes % 1) and (not is_wide(misfit) or np.max(misfit.error) >= 1 / 2):
         return False  # whole numbers round in no formula but a transform's, which leaves them recognisable

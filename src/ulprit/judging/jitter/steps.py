@@ -12,12 +12,12 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Node, Op, values_in
+from ulprit.judging.jitter import lu
 from ulprit.numerics.ball import Ball, Radius, distance
 from ulprit.numerics.formats import FLOAT32, Array, Format, are_small_integers, is_float, widen
-from ulprit.numerics.noise import Noise, Sharing, finite
+from ulprit.numerics.noise import Noise, Sharing
 from ulprit.rules import traits
 from ulprit.rules.call import Call, Output, arrays_in, map_arrays
-from ulprit.rules.linalg.lu import unpacked
 from ulprit.rules.maps import EXACT, MAPS, MOVED, in_float64
 from ulprit.rules.rule import Property
 from ulprit.verdicts import Kind
@@ -71,8 +71,8 @@ class Step:
                 radius, wide = known.radii.get(at), widen(result)
                 if radius is not None:
                     results[at] = noise.step(wide, radius, self._sharing(wide, args))
-                elif self._name in traits.TWO_TRIANGLES:
-                    results[at] = _jittered_lu(wide, noise)
+                elif self._name == traits.LU:
+                    results[at] = lu.jittered(wide, noise)
                 else:
                     results[at] = noise.hidden_result(wide)
         return results
@@ -126,10 +126,9 @@ class Step:
     def _disturbed(self, args: list[Any], noise: Noise) -> list[Any]:
         """Inputs, for steps whose errors show only through those: ties, cut operands, or no rule at all."""
         rule, count = self._rule, sum(each is not None for each in self._node.outputs)
-        if self._name in traits.TWO_TRIANGLES and self._is_hidden and not noise.is_true:
+        if self._name == traits.LU and self._is_hidden and not noise.is_true:
             packed, _, order = self._by_the_kernel(args, {"function": _going(self._op.options["function"], 0.0)})
-            size = np.take_along_axis(_lu_terms(packed), np.argsort(order)[..., None], -2)
-            return [args[0] + (noise.hidden_input(size) - size) * np.where(args[0].real < 0, -1, 1)]  # ties stay
+            return [lu.disturbed(args[0], packed, order, noise)]
         if self._is_hidden:
             change = noise.hidden_input
         elif self._name in traits.PLACES:
@@ -147,7 +146,7 @@ class Step:
     def _untied(self, args: list[Any], noise: Noise) -> list[Any]:
         """A later key breaks an earlier one's ties. A hand-written kernel need not be as stable as its reference."""
         earlier = len(list(arrays_in(args))) - 1 if self._name == "argsort" else 0
-        defined = len(args) if self._op.first_wins and noise.model.floor is None else earlier
+        defined = len(args) if self._op.first_wins and noise.model.is_compiled else earlier
         return [map_arrays(noise.ordered if at < defined else noise.untied, each) for at, each in enumerate(args)]
 
     def _results(
@@ -237,17 +236,6 @@ class Step:
         if own is None or (sources and all(each == own for each in sources)) or own.holds(widen(value)).all():
             return None
         return np.asarray(noise.arithmetic().step * np.nan_to_num(np.abs(value), posinf=0))
-
-
-def _lu_terms(packed: Array) -> Array:
-    """|L|·|U|. LU is exact for a matrix that is off by some u of it (Wilkinson), far more than u·|A| after fill-in."""
-    return np.asarray(np.matmul(*unpacked(np.abs(finite(packed)))))
-
-
-def _jittered_lu(packed: Array, noise: Noise) -> Array:
-    """L has no scale. An element of U errs by a share of its terms, even where they cancel."""
-    terms, lower = np.triu(_lu_terms(packed)), np.tril(noise.hidden_result(np.tril(packed, -1)), -1)
-    return np.asarray(lower + np.triu(packed + (noise.hidden_result(terms) - terms)))
 
 
 def _going(function: Callable[..., Any], way: float) -> Callable[..., Any]:

@@ -106,7 +106,7 @@ def _worst_lines(figures: Array, axis: int) -> Iterator[Index]:
 
 
 def _tests(band: Band, outputs: list[Errors], derivatives: Derivatives) -> Iterator[_Test]:
-    least = COMPILED_PROBED_FROM if band.model.floor is None else PROBED_FROM
+    least = COMPILED_PROBED_FROM if band.model.is_compiled else PROBED_FROM
     probed = derivatives.of(band, outputs) if any(each.size > least for each in outputs) else []
     for errors in outputs:
         if np.max(np.abs(errors.scores)) <= ROUGH * LEAST_DEVIATIONS:
@@ -172,7 +172,7 @@ def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend
     def suspects(share: float) -> list[_Test]:
         return _beyond_bias(band, list(_tests(band, errors_of(band, comparison.measures), derivatives)), share)
 
-    if band.model.floor is None and not any(map(_may_lean, comparison.measures)):
+    if band.model.is_compiled and not any(map(_may_lean, comparison.measures)):
         return None
     directions = min(MOST_PROBES, 4 * band.steps) + len(comparison.measures)
     try:

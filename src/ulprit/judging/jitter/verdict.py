@@ -37,7 +37,7 @@ from ulprit.numerics.error_shape import (
     lost_elements,
     misfits_one_way,
 )
-from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
+from ulprit.numerics.formats import BFLOAT16, FLOAT32, Array, Format, format_of, is_float, widen
 from ulprit.numerics.noise import Evaluation, Model
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
@@ -118,7 +118,7 @@ class _FunctionJudge:
                 f"on these inputs rounding alone could change {blind.name}, or a part of it, by as much as its size"
             )
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
-        for measure in comparison.measures if self.code.floor in (FLOAT16, BFLOAT16) else ():
+        for measure in comparison.measures if self.code.may_be_narrow else ():
             if jumps_together(band, measure):
                 reason = (
                     f"more of {measure.name} jumps than in any rounded run of the reference, as under another limit"
@@ -148,7 +148,7 @@ class _FunctionJudge:
 
     def _lost_to_the_floor(self, band: Band, comparison: Comparison) -> Measure | None:
         """An output that fits, but is nearly all error somewhere, and would not be with the reference's own dtypes."""
-        if self.code.floor is None or self.code.floor.bits >= FLOAT32.bits or band.may_jump:
+        if not self.code.may_be_narrow or band.may_jump:
             return None
         floats = (each for each in comparison.measures if is_float(each.got) and not could_be_zeros(each))
         if not (names := {each.name for each in floats if lost_elements(each).any()}):
@@ -159,7 +159,7 @@ class _FunctionJudge:
     def _within_a_drift(self, comparison: Comparison) -> Measure | None:
         """An output that fits only by a running mean's drift, which differs between rows, and yet has one direction."""
         names = {each.name for each in comparison.measures if is_wide(each) and not each.matches}
-        if self.code.floor is None or not self.lawful.notes.has_a_far_mean or not names:
+        if self.code.is_compiled or not self.lawful.notes.has_a_far_mean or not names:
             return None
         band = Band(self.evaluate, replace(self.lawful, has_running_means=False))
         for measure in (each for each in band.settle(self.outputs).measures if each.name in names):
@@ -175,7 +175,7 @@ class _FunctionJudge:
 
     def _undefined(self, band: Band, measure: Measure) -> Array:
         """Where a kernel may be more careful than its reference. A compiler's code has to do what the user wrote."""
-        if self.code.floor is None or not self.code.inputs or not is_float(measure.got):
+        if self.code.is_compiled or not self.code.inputs or not is_float(measure.got):
             return np.asarray(False)
         found = measure.wrong & ~np.isfinite(measure.expected) & np.isfinite(widen(measure.got))
         if not found.any() or any(np.isnan(widen(each)).any() for each in self.code.inputs):
@@ -259,14 +259,14 @@ class _FunctionJudge:
             problem = replace(problem, kind=Kind.WRONG_RESULT, summary=found.summary, evidence=[evidence])
         elif guess or curve:
             problem = replace(problem, evidence=[*problem.evidence, guess or f"a guess: {curve}"])
-        elif is_finite and self.code.floor is not None and keeps_half_its_digits(suspect):
+        elif is_finite and not self.code.is_compiled and keeps_half_its_digits(suspect):
             problem = replace(problem, evidence=[*problem.evidence, SMALL])
         if self.lawful.notes.has_a_narrow_truth:
             problem = replace(problem, evidence=[*problem.evidence, NARROW_TRUTH])
         return Outcome(Judgement.of(problem), has_a_direction=guess is not None)
 
     def _curve_of(self, suspect: Measure) -> str | None:
-        if self.code.floor is None or suspect.wrong_count < suspect.got.size / 16:
+        if self.code.is_compiled or suspect.wrong_count < suspect.got.size / 16:
             return None
         band = Band(self.evaluate, self.lawful)  # anew, for the same reason as above
         band.settle(self.outputs, with_jumps=False)
@@ -277,7 +277,7 @@ class _FunctionJudge:
         shortcut, model = candidate.shortcut, candidate.model
         is_a_guess = not is_reproduced(shortcut, fit)
         has_room = (
-            is_a_guess and self.code.floor is not None and not model.scalars
+            is_a_guess and not self.code.is_compiled and not model.scalars
         )  # fitted constants keep the lawful band
         if has_room and (curve := other_activation(fit.band, fit.measure)) is not None:
             return _in_doubt(fit.misfit, shortcut.description, curve, [shortcut])

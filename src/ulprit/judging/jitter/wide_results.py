@@ -26,7 +26,7 @@ def in_their_own_format(outputs: Sequence[Output], code: CodeUnderTest, judge: J
     """
     sizes = {each.name: each.value.size for each in outputs if each.value is not None and _is_wide(each.value)}
     wide = {name for name, size in sizes.items() if size >= fewest}
-    if code.floor is None or code.floor.bits >= FLOAT32.bits or not wide:
+    if not code.may_be_narrow or not wide:
         return judge(outputs, code)
 
     def strictly(names: set[str]) -> Outcome:
