@@ -204,13 +204,39 @@ def by_hand(function, result, *inputs):
 
 
 @pytest.mark.parametrize("divisor", [48000, 60000])
-def test_a_reciprocal_that_float16_cannot_hold_is_named_and_excuses_nothing_else(divisor):
+def test_a_reciprocal_that_float16_cannot_hold_is_named_only_if_it_gives_the_result(divisor):
     x = np.linspace(7500, 30000, 256, dtype=np.float16)
     result = x * np.float16(1 / float(np.float16(divisor)))
     [problem] = by_hand(lambda a: a / divisor, result, x).problems
     assert problem.verdict == "imprecise" and "reciprocal" in problem.summary
     result[7] *= 1.02
-    assert by_hand(lambda a: a / divisor, result, x).verdict == "bug"
+    assert by_hand(lambda a: a / divisor, result, x).verdict == "unchecked"
+
+
+LARGE = np.random.default_rng(0).uniform(15000, 60000, (16, 64)).astype(np.float16)
+REGROUPED = {
+    "by a row's largest": (lambda a: a / a.max(1, keepdims=True), [LARGE]),
+    "by a constant vector": (lambda a: a / np.linspace(40000, 60000, 64).astype(np.float16), [LARGE]),
+    "by a broadcast": (lambda a, b: a / jnp.broadcast_to(b, a.shape), [LARGE, LARGE[0]]),
+    "beside flushing": (lambda a, b: (a / 3e38, b * 2 + b), [np.float32([1e38]), np.float32([1e-40])]),
+    "only constants": (lambda a, b: (a * 1e-20 * 1e-20, a * b * b), [np.float32([1e30, 2e30]), np.float32(1e-20)]),
+}
+
+
+@pytest.mark.parametrize(("function", "inputs"), REGROUPED.values(), ids=REGROUPED)
+def test_what_xla_regroups_is_no_bug(function, inputs):
+    assert checked(jax.jit(function), *inputs).verdict in ("exact", "rounding", "imprecise")
+
+
+def test_an_argument_of_equal_numbers_is_no_broadcast():
+    a, b = np.full((2, 8), 3e38, np.float32)
+    assert by_hand(lambda a, b: a / b + 0 * a, np.zeros_like(a), a, b).verdict == "bug"
+
+
+def test_a_subnormal_constant_is_flushed_and_not_joined():
+    x = np.linspace(1e20, 2e20, 64, dtype=np.float32)
+    [problem] = by_hand(lambda a: a * 1e-40 + 0 * a, np.zeros_like(x), x).problems
+    assert problem.cause == "flush-to-zero"
 
 
 def test_a_reciprocal_that_overflows_is_not_taken_for_flushing():

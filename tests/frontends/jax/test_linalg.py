@@ -188,3 +188,14 @@ def test_pivots_of_opposite_signs_hide_no_fault_of_a_determinant():
     a = np.float32([[3, 1, 2, 0], [-3, 2, 1, 1], [1, -2, 3, 2], [3, 0, -1, 3]])
     assert verdict(jnp.linalg.det, a) in PASSED
     assert verdict(jnp.linalg.det, a, change=lambda result: [np.array(result * np.float32(1.05))]) == "bug"
+
+
+def test_lu_of_nan_hides_no_fault_in_another_result():
+    a, x = np.float32([[1, 2], [np.nan, 3]]), np.linspace(1, 2, 8, dtype=np.float32)
+
+    def function(a, x):
+        return jnp.linalg.inv(a), jnp.tanh(x)
+
+    inverse, curve = map(np.array, jax.jit(function)(a, x))
+    executable = Executable("", jax.make_jaxpr(function)(a, x), [a, x], None)
+    assert Judge().of_graph(executable.ran([a, x], [inverse, 2 * curve], "cpu")).judgement.verdict == "bug"

@@ -93,6 +93,17 @@ def test_a_planted_fault_gets_its_stage_its_op_and_a_repro(tmp_path):
     assert finding.script.reproduces and finding.script.values is None
 
 
+@pytest.mark.parametrize("fault", ["inf", "nan"])
+def test_a_repro_of_what_is_not_finite_lets_other_roundings_pass(fault):
+    @torch._dynamo.register_backend(name=f"makes_{fault}")
+    def backend(graph, _):
+        return lambda x: [graph(x)[0].index_fill(0, torch.tensor(3), float(fault))]
+
+    with ulprit.check(quiet=True, diagnose=5) as report:
+        torch.compile(lambda x: x.tanh() * 2, backend=f"makes_{fault}")(torch.randn(8))
+    assert "atol=1e+38" in report.findings[0].script.script
+
+
 @pytest.mark.parametrize("stable", [True, False])
 def test_only_a_stable_sort_has_to_keep_the_order_of_ties(stable):
     def backwards(x):

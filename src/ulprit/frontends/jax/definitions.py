@@ -97,6 +97,12 @@ def triangular_solve(p: Parameters, a: Array, b: Array) -> Array:
 
 def _lu(way: float, a: Array) -> tuple[Array, Array, Array]:
     """Either way, the rows are weighted just enough for the first or the last of equal pivots to win."""
+    if way and not np.isfinite(a).all():  # any pivot may be taken, so all of this result has to depend on the way
+        return (
+            np.full_like(a, way),
+            np.full(min(a.shape), (len(a) - 1) * (way > 0)),
+            np.arange(len(a))[:: 1 if way > 0 else -1],
+        )
     weights = 1 + way * 2.0**-40 * np.arange(len(a))[:, None]
     packed, pivots = scipy.linalg.lu_factor(a * weights if way else a, check_finite=False)
     order = row_order(pivots + 1, len(a))
@@ -110,8 +116,6 @@ def fft(p: Parameters, x: Array) -> Array:
 
 
 def lu(p: Parameters, a: Array, way: float) -> Any:
-    if way and not np.isfinite(a).all():
-        raise NoJudgement("which pivot LU takes beside NaN or infinity is unspecified", Kind.INCONCLUSIVE)
     return np.vectorize(partial(_lu, way), signature="(m,n)->(m,n),(k),(m)")(a)
 
 

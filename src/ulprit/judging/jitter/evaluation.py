@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,31 +14,18 @@ from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Flow, Graph, Node, Op, Value, map_values, values_in
 from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.rewrites import Liberties, Rewritten
 from ulprit.judging.jitter.steps import Step
-from ulprit.numerics.formats import FLOAT32, Array, DType, complex_of, format_of, is_float, widen
-from ulprit.numerics.nested import leaves
-from ulprit.numerics.noise import Model, Noise, finite
+from ulprit.numerics.formats import Array, DType, format_of
+from ulprit.numerics.noise import Model, Noise
 from ulprit.rules import traits
-from ulprit.rules.maps import MOVED, in_float64
+from ulprit.rules.maps import in_float64
 from ulprit.verdicts import Kind
 
 LOOP_SECONDS = 20.0  # chosen: what a user will wait for the loops of one call, in all of its runs together
 FREE_TURNS = 128  # chosen: a loop over a model's layers is never cut short
 SPARE_TURNS = 8  # chosen: beyond twice those of the true run, for loops that are short
 UNKNOWN_CODE = CodeUnderTest()
-
-
-@dataclass(frozen=True)
-class Liberties:
-    """What a compiler has done to every step, beyond rounding it."""
-
-    flushed: float | None = None  # the zero by which subnormal numbers are multiplied
-    selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
-    joins_divisions: bool = False  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
-    inverts_scalars: bool = False  # a/c is a·(1/c)
-    joins_scalars: bool = False  # so too, and a·b·c is a·(b·c)
-    open_zero: float | None = None  # what a step gives for a zero whose sign is open
-    pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
 
 class _Schedule:
@@ -92,7 +79,7 @@ class Jitter:
             raise graph.refusal
         if (schedule := self._schedules.get(graph)) is None:
             schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
-        memory, fractions, scaled = _Memory(graph, schedule, noise), dict[Any, Any](), dict[Any, Any]()
+        memory, rewritten = _Memory(graph, schedule, noise), Rewritten(graph, liberties)
         for value, array in zip(graph.inputs, inputs, strict=True):
             memory.write(value, array)
         for node in schedule.nodes:
@@ -102,13 +89,7 @@ class Jitter:
             else:
                 options = map_values(memory.read, dict(node.op.options))
                 noise.reach(node)
-                results = _taking(liberties, schedule.steps[node], node, args, options, noise)
-            if liberties.joins_divisions and node.op.name == "div":
-                results = [_joined(node, args, results[0], fractions)]
-            if (liberties.inverts_scalars or liberties.joins_scalars) and node.op.name in ("mul", "div"):
-                results = [_scaled(node, args, results[0], scaled if liberties.joins_scalars else {})]
-            if liberties.open_zero is not None and isinstance(node.op, Op) and node.op.rule is not MOVED:
-                results = [_opened(liberties.open_zero, node.op.name, args, each) for each in results]
+                results = rewritten.results(schedule.steps[node], node, args, options, noise)
             for output, result in zip(node.outputs, results, strict=False):
                 if output is not None and result is not None:
                     memory.write(output, result)
@@ -191,84 +172,3 @@ def _signed(value: Value, array: Array) -> Array:
     assert value.view is not None
     array = np.asarray(np.conj(array)) if value.view.is_conjugate else array
     return np.asarray(-array) if value.view.is_negated else array
-
-
-def _taking(
-    liberties: Liberties, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise
-) -> list[Any]:
-    assert isinstance(node.op, Op)
-    rule, gives_floats = node.op.rule, any(each.format for each in values_in(node.outputs))
-    if liberties.pivots and node.op.name == traits.LU:
-        return list(options["function"](*args, way=liberties.pivots))
-    if liberties.selects and gives_floats and node.op.name == "mul":
-        args = [np.where(other == 0, 0.0, own) if _is_mask(other) else own for own, other in (args, args[::-1])]
-    elif liberties.selects and gives_floats and node.op.name in ("mm", "matmul"):  # a small one becomes such products
-        args = [finite(own) if _is_mask(other) else own for own, other in (args, args[::-1])]
-    if liberties.flushed is None or rule is MOVED:
-        return step(args, options, noise, liberties)
-    args = [_flushed(liberties.flushed, *pair) for pair in zip(args, node.args, strict=True)]
-    return [
-        _flushed(liberties.flushed, *pair)
-        for pair in zip(step(args, options, noise, liberties), node.outputs, strict=True)
-    ]
-
-
-def _joined(node: Node, args: list[Any], quotient: Array, fractions: dict[Any, Any]) -> Array:
-    """It differs only where a product leaves the format's range. `fractions` are the earlier quotients' two parts."""
-    [output] = values_in(node.outputs)
-    if output.format is None or output.dtype.kind == "c":
-        return quotient
-    (a, b), (c, d) = (fractions.get(own, (value, 1.0)) for own, value in zip(node.args, args, strict=True))
-    true = fractions[output] = np.asarray(a * d), np.asarray(b * c)
-    if fractions.keys().isdisjoint(node.args):
-        return quotient
-    stored = [_flushed(0.0, widen(each.astype(output.dtype)), output) for each in true]
-    is_lost = [np.isinf(own) | (np.abs(own) < output.format.smallest_normal) for own in stored]
-    return np.where(is_lost[0] | is_lost[1], stored[0] / stored[1], quotient)
-
-
-def _scaled(node: Node, args: list[Any], result: Array, scaled: dict[Any, Any]) -> Array:
-    """It differs only where the one factor leaves the normal range. `scaled` has earlier results' array and factor."""
-    [output] = values_in(node.outputs)
-    pairs = list(zip(node.args, args, strict=True))
-    (source, array), (_, scalar) = pairs[::-1] if node.op.name == "mul" and not _is_scalar(args[1]) else pairs
-    if output.format is None or output.dtype.kind == "c" or not _is_scalar(scalar):
-        return result
-    own = np.ravel(scalar)[0]
-    array, earlier = scaled.get(source, (array, 1.0))
-    factor = np.asarray(earlier * own if node.op.name == "mul" else earlier / own)
-    scaled[output] = array, factor
-    if factor == own or output.format.smallest_normal <= abs(factor) <= output.format.largest:
-        return result
-    return np.broadcast_to(array * _flushed(0.0, widen(factor.astype(output.dtype)), output), output.shape)
-
-
-def _is_scalar(operand: Any) -> bool:
-    """Or a broadcast one."""
-    return np.size(operand) > 0 and bool(np.all(operand == np.ravel(operand)[0]))
-
-
-def _opened(zero: float, op: str, args: list[Any], result: Any) -> Any:
-    """Only a term of −0 leaves the sign open, which a product makes of 0 and a negative factor.
-
-    Each part of a complex result may be such a sum.
-    """
-    if np.iscomplexobj(result):
-        return complex_of(*(np.where(part == 0, zero, part) for part in (result.real, result.imag)))
-    terms = leaves((np.ndarray, float), args) if op in traits.OPEN_ZEROS and is_float(result) else ()
-    is_open = any(np.any(np.signbit(np.real(each)) & ((each == 0) | (op in traits.CONTRACTIONS))) for each in terms)
-    return np.where(result == 0, zero, result) if is_open else result
-
-
-def _is_mask(factor: Array) -> bool:
-    return bool(np.isin(factor, (0, 1)).all())
-
-
-def _flushed(zero: float, array: Any, value: Any) -> Any:
-    """Narrower types are computed in float32, so only what is subnormal there is flushed."""
-    if not isinstance(value, Value) or (own := value.format) is None:
-        return array
-    array, least = np.array(array), min(own.smallest_normal, FLOAT32.smallest_normal)
-    for part in (array.real, array.imag) if np.iscomplexobj(array) else (array,):
-        part[(np.abs(part) < least) & (part != 0)] *= zero
-    return array

@@ -12,8 +12,9 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Graph, Op
-from ulprit.judging.jitter.evaluation import Jitter, Liberties
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.rewrites import Liberties, Regrouping
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
@@ -25,9 +26,10 @@ from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
-OF_SCALARS: dict[Any, str] = {
-    "inverts_scalars": "a division by a scalar becomes a product with its reciprocal, which is out of the normal range",
-    "joins_scalars": "scalar factors are joined into one, which is out of the normal range",
+REGROUPINGS = {
+    Regrouping.RECIPROCALS: "a division becomes a product with the divisor's reciprocal, which is out of range",
+    Regrouping.CONSTANTS: "constant factors are joined into one, which is out of range",
+    Regrouping.DIVISIONS: "a/b/c or a/(b/c) becomes one division, of a product out of range",
 }
 
 
@@ -76,10 +78,10 @@ class _Excuses:
         if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
         for excused, is_allowed, verdicts in (
-            (self._with_scalars_moved, code.may_simplify, [*NO_PASS, Verdict.IMPRECISE]),
+            (self._with_regrouping, code.may_simplify, [*NO_PASS, Verdict.IMPRECISE]),
             (self._with_flushing, code.may_flush, NO_PASS),
             (self._with_selections, code.may_simplify, [Verdict.BUG]),
-            (self._with_joined_divisions, code.may_simplify, [Verdict.BUG]),
+            (self._with_some_regrouping, code.may_simplify, [Verdict.BUG]),
             (self._with_other_pivots, graph.may_pivot, [Verdict.BUG]),
             (self._with_other_zeros, True, [Verdict.BUG]),
         ):
@@ -91,8 +93,8 @@ class _Excuses:
     def _true(self, **liberties: Any) -> list[Array | None]:
         return self.plain(Noise(Model(), 0), Liberties(**liberties))
 
-    def _passes(self, **liberties: Any) -> bool:
-        return self.judge(partial(self.plain, liberties=Liberties(**liberties))).judgement.verdict not in NO_PASS
+    def _judged(self, **liberties: Any) -> Judgement:
+        return self.judge(partial(self.plain, liberties=Liberties(**liberties))).judgement
 
     def _outside(self, masks: Sequence[Array | bool], excuse: Outcome, **liberties: Any) -> Outcome:
         """A bug beside the masked elements stands."""
@@ -106,14 +108,14 @@ class _Excuses:
         rest = self.judge(elsewhere)
         return rest if rest.judgement.verdict is Verdict.BUG or rest.is_suspect else excuse
 
-    def _with_scalars_moved(self, found: Outcome, measure: Measure) -> Outcome:
-        """XLA divides by a scalar through its reciprocal, and makes one factor of several. That may be out of range."""
-        if not any(map(np.any, _changed(self._true(), *(self._true(**{each: True}) for each in OF_SCALARS)))):
-            return found
-        for liberty, description in OF_SCALARS.items():
-            outcome = self.judge(partial(self.plain, liberties=Liberties(**{liberty: True})))
-            if not outcome.judgement.problems:
-                return _because(description, Kind.UNSTABLE_ALGORITHM, Cause.OVERFLOW, measure)
+    def _with_regrouping(self, found: Outcome, measure: Measure) -> Outcome:
+        """XLA regroups products and quotients. If doing so wherever it can gives the result, that is the cause."""
+        true = self._true()
+        for regrouping, description in REGROUPINGS.items():
+            if any(map(np.any, _changed(true, self._true(regrouping=regrouping)))):
+                judgement = self._judged(regrouping=regrouping)
+                if not judgement.problems or (judgement.verdict not in NO_PASS and found.judgement.verdict in NO_PASS):
+                    return _because(description, Kind.UNSTABLE_ALGORITHM, Cause.OVERFLOW, measure)
         return found
 
     def _with_flushing(self, found: Outcome, measure: Measure) -> Outcome:
@@ -126,7 +128,7 @@ class _Excuses:
         changed = _changed(*(self._true(flushed=zero) for zero in (None, 0.0, -0.0)))
         if not any(map(np.any, changed)):
             return found
-        if self._passes(flushed=0.0):
+        if self._judged(flushed=0.0).verdict not in NO_PASS:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
         return self._outside(changed, _depending_on("which of its steps flush subnormal numbers to zero"))
 
@@ -142,16 +144,14 @@ class _Excuses:
         )
         return self._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason)), selects=True)
 
-    def _with_joined_divisions(self, found: Outcome, measure: Measure) -> Outcome:
-        """XLA makes one division of two, and the product that this takes may overflow or underflow. It spares some."""
-        true, joined = self._true(), self._true(joins_divisions=True)
-        if not any(map(np.any, _changed(true, joined))):
+    def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
+        """It spares some steps, and may flush as well."""
+        true, runs = self._true(), [self._true(regrouping=each) for each in Regrouping]
+        if not any(map(np.any, _changed(true, *runs))):
             return found
-        if self._passes(joins_divisions=True):
-            cause = "a/b/c or a/(b/c) becomes one division, of a product out of range"
-            return _because(cause, Kind.UNSTABLE_ALGORITHM, Cause.OVERFLOW, measure)
-        changed = _changed(true, joined, self._true(joins_divisions=True, flushed=0.0))
-        return self._outside(changed, _depending_on("which of its divisions are joined, as a/b/c into a/(b·c)"))
+        runs += [self._true(regrouping=each, flushed=0.0) for each in Regrouping]
+        excuse = _depending_on("which products and quotients are regrouped, as a/b into a·(1/b), and leave their range")
+        return self._outside(_changed(true, *runs), excuse)
 
     def _with_other_pivots(self, found: Outcome, _: Measure) -> Outcome:
         """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""

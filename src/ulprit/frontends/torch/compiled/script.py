@@ -20,6 +20,7 @@ from ulprit.frontends.torch.runtime.tensors import Layout, dtype_name, read
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Kind, Problem
 
+ANY_FINITE_ERROR = 1e38  # nearly all that float32 holds, where the fault is a NaN or an infinity
 GRADIENTS = (
     "roots = [each for each in results if each.requires_grad]",
     'leaves = [each for each in inputs if getattr(each, "requires_grad", False)]',
@@ -90,7 +91,7 @@ def script_for(
     foreign = [name for name in code.globals.keys() - {"torch", "math", "inf", "nan", "device"} if name in function]
     if foreign or "self." in function:
         return None
-    is_of_types, error = fault.kind is Kind.WRONG_METADATA, fault.example.error if fault.example else None
+    is_of_types, error = fault.kind is Kind.WRONG_METADATA, fault.example.error if fault.example else 0.0
     body = (
         "torch.manual_seed(0)",
         f"inputs = [{inputs.spelled()}]",
@@ -103,7 +104,7 @@ def script_for(
         *(f'run("{trial.device}", factor={factor})' for factor in history),
         f'expected = run("{trial.device}", f)',
     )
-    wrong = UNEQUAL if is_of_types else CLOSE.format(f"{(error or 0.0) / 4:.3g}")
+    wrong = UNEQUAL if is_of_types else CLOSE.format(f"{ANY_FINITE_ERROR if error is None else error / 4:.3g}")
     check = Check(body, wrong, expected, ", function=compiled, factor=1")
     lines = [*function.splitlines(), "", f"compiled = torch.compile(f, {options})", ""]
     lines += repro.testing(source.building(trial), check, "", trial.device)
