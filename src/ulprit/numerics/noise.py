@@ -78,7 +78,7 @@ class Noise:
         self.edges = 0  # operands of steps that jump, so far
         self.is_blind = False  # values have left the steps that can be seen
         self.scalars, self.uses, self._counts = dict(model.scalars), list[Use](), Counter[float]()
-        self._draws = np.random.default_rng(abs(run))
+        self._draws, self._is_odd = np.random.default_rng(abs(run)), run % 2 == 1
         self._arithmetics: dict[Hashable, Arithmetic] = {}
         self._hidden_lengths: set[int] = set()  # of the axes that went into a step without a rule
 
@@ -122,7 +122,8 @@ class Noise:
         r is the radius that the step's rule gives. ξ has variance 1 and is drawn for each element. β is ±1 for the
         whole step, and stands for what all elements share: a truncating adder, a rounded constant, a biased `exp`.
         Where rows share errors, one more ξ is drawn for each row.
-        An element without a bound becomes NaN, so that whatever depends on it has no bound either.
+        An element without a bound becomes NaN, so that whatever depends on it has no bound either. One that is NaN
+        already may be so in the true run too, so every other run makes it 0.
         """
         self.steps += 1
         self.elements += np.size(value)
@@ -155,7 +156,9 @@ class Noise:
         if not np.max(np.abs(result), initial=0.0) <= largest:
             result = np.where(np.isfinite(value), result, value)
             result = np.where((np.abs(result) > largest) & (self.steps != self._last_step), result * np.inf, result)
-        return np.where(is_unbounded, np.where(np.isnan(value), 0, np.nan), result) if is_unbounded.any() else result
+        if not is_unbounded.any():
+            return result
+        return np.where(is_unbounded, np.where(np.isnan(value) & self._is_odd, 0, np.nan), result)
 
     def _by_value(self, value: Array) -> Array:
         """Uniform, with variance 1. Equal values round alike, so their errors add up where independent ones cancel.

@@ -228,6 +228,27 @@ def test_what_xla_regroups_is_no_bug(function, inputs):
     assert checked(jax.jit(function), *inputs).verdict in ("exact", "rounding", "imprecise")
 
 
+@pytest.mark.parametrize(("dtype", "large", "beyond"), [("float32", 300, 89), ("float16", 130, 12)])
+def test_infinity_over_infinity_is_no_bug_and_hides_no_fault_beside_it(dtype, large, beyond):
+    a, b = np.array([[large, 1, 2, 3], [beyond, 2, 1, 1]], dtype)
+    with np.errstate(all="ignore"):
+        result = np.exp(a) / np.exp(b)
+    assert by_hand(lambda a, b: jnp.exp(a) / jnp.exp(b), result, a, b).verdict == "unchecked"
+    result[2] *= 1.1
+    assert by_hand(lambda a, b: jnp.exp(a) / jnp.exp(b), result, a, b).verdict == "bug"
+
+
+def test_a_complex_sigmoid_is_judged_by_its_rule_and_a_complex_atan2_is_not():
+    z = (X + 1j * X.T).astype(np.complex64)
+    result = np.array(jax.jit(jax.nn.silu)(z))
+    assert [by_hand(jax.nn.silu, result * each, z).verdict for each in (1, 1.001)] == ["rounding", "bug"]
+    assert [each.kind for each in checked(jax.jit(lambda z: lax.atan2(z, z.T)), z).findings] == ["no-reference"]
+
+
+def test_a_case_out_of_range_is_no_bug():
+    assert checked(lax.select_n, np.int32([-1, 0, 1, 7]), X[0, :4], X[1, :4]).verdict == "exact"
+
+
 def test_an_argument_of_equal_numbers_is_no_broadcast():
     a, b = np.full((2, 8), 3e38, np.float32)
     assert by_hand(lambda a, b: a / b + 0 * a, np.zeros_like(a), a, b).verdict == "bug"

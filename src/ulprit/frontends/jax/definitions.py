@@ -119,6 +119,11 @@ def lu(p: Parameters, a: Array, way: float) -> Any:
     return np.vectorize(partial(_lu, way), signature="(m,n)->(m,n),(k),(m)")(a)
 
 
+def selected(p: Parameters, which: Array, *cases: Array) -> Array:
+    """JAX looks for the case by bisection, so a number out of range takes the nearest."""
+    return np.asarray(np.select([which <= at for at in range(len(cases))], cases, cases[-1]))
+
+
 def to_integers(p: Parameters, x: Array) -> Array:
     """A float saturates."""
     dtype = np.dtype(p["new_dtype"])

@@ -98,7 +98,9 @@ def routine(name: str, kernel: Callable[..., Any] | None = None, is_approximatio
     def translated(e: Equation) -> list[Value]:
         if kernel is not None and not e.gives_floats:
             return exact(name, lambda p, *args: kernel(*args))(e)
-        op = Op.named(name, kernel and (lambda *args: kernel(*map(np.asarray, args))))
+        is_real = isinstance(kernel, np.ufunc) and not any("D" in each for each in kernel.types)
+        own = None if is_real and e.types[0][1].kind == "c" else kernel
+        op = Op.named(name, own and (lambda *args: own(*map(np.asarray, args))))
         return e.add(replace(op, is_approximation=is_approximation), *e.args)
 
     return translated

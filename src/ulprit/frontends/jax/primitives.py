@@ -51,6 +51,10 @@ def _one_minus_square(e: Equation) -> list[Value]:
     return routine("mul", np.multiply)(replace(e, args=factors))
 
 
+def _atan2(e: Equation) -> list[Value]:
+    return e.add(Op("complex atan2", None), *e.args) if e.types[0][1].kind == "c" else routine("atan2", np.arctan2)(e)
+
+
 def _sum(e: Equation) -> list[Value]:
     if not (e.gives_floats and e.params["axes"]):
         return exact("sum", lambda p, x: x.sum(tuple(p["axes"])))(e)
@@ -215,7 +219,7 @@ PRIMITIVES: dict[str, Entry] = {
     **{f"a{name}": expanded(f"a{name}", getattr(np, f"arc{name}")) for name in ("sin", "cos", "sinh", "cosh", "tanh")},
     **{name: expanded(name, getattr(scipy.special, name)) for name in ("erfc", "digamma")},
     "atan": routine("atan", np.arctan),
-    "atan2": routine("atan2", np.arctan2),
+    "atan2": _atan2,
     "erf": routine("erf", scipy.special.erf),
     "add_any": routine("add", np.add),
     "sub": routine("sub", np.subtract),
@@ -296,9 +300,7 @@ PRIMITIVES: dict[str, Entry] = {
     "complex": moving(_plain(complex_of)),
     "bitcast_convert_type": _bits,
     "nextafter": _next,
-    "select_n": moving(
-        lambda p, which, *cases: np.select([which == at for at in range(len(cases))], cases, cases[0].dtype.type(0))
-    ),
+    "select_n": moving(xla.selected),
     "broadcast_in_dim": moving(xla.broadcast),
     "reshape": moving(
         lambda p, x: (x if p["dimensions"] is None else x.transpose(p["dimensions"])).reshape(p["new_sizes"])

@@ -23,6 +23,8 @@ from ulprit.session.session import Sessions
 from ulprit.session.trace.writer import Writer
 from ulprit.verdicts import Cause, Judgement, Problem
 
+CURE = "'highest' avoids it, unless the call names a precision of its own"
+
 
 class Watcher(Frontend):
     def __init__(self) -> None:
@@ -87,7 +89,7 @@ class Watcher(Frontend):
     def switches(self, problem: Problem) -> list[str]:
         setting = jax.config.jax_default_matmul_precision or "unset"  # type: ignore[attr-defined]
         may_help = problem.cause is Cause.OPERANDS and setting not in ("highest", "float32")
-        return [f"jax_default_matmul_precision is {setting}; 'highest' avoids it"] * may_help
+        return [f"jax_default_matmul_precision is {setting}; {CURE}"] * may_help
 
     def environment(self, device: str) -> dict[str, Any]:
         return {**describe_host(), "devices": {device: {"name": device_named(device).device_kind}}}

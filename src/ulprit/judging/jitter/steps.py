@@ -231,7 +231,8 @@ class Step:
         """A cast is exact in float64, and so is a constant, but neither is in the dtype that the step really has."""
         own = self._formats[position] if self._formats else None
         if np.any(radius):
-            return np.asarray(radius, np.float32) if own and own.bits <= FLOAT32.bits else radius
+            saves_memory = own and own.bits <= FLOAT32.bits and np.max(radius) <= FLOAT32.largest
+            return np.asarray(radius, np.float32) if saves_memory else radius
         sources = [each.format for each in self._node.inputs if each.format]
         if own is None or (sources and all(each == own for each in sources)) or own.holds(widen(value)).all():
             return None
