@@ -25,7 +25,7 @@ from ulprit.verdicts import Kind
 
 EXPERIMENTS_SHARE = 0.8  # chosen: of the budget. The rest is for writing the repro.
 SCRIPT_SECONDS = 4.0  # chosen: the repro is worth more than keeping to a small budget
-NO_SIZES = "sizes were not varied: it shows only in the program's own process, which a crashing kernel would end"
+NO_SIZES = "sizes were not varied: no child process showed it, and a crashing kernel would end the program's own"
 
 
 @dataclass(frozen=True)

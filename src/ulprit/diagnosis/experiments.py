@@ -278,6 +278,6 @@ class Experiments:
             return TrialOutcome()
         outcome = self.harness.run(trial, runs, failures, self.deadline)
         self.has_recurred = self.has_recurred or (outcome.failures > 0 and trial.device == self.subject.trial.device)
-        if not outcome.is_complete and failures == 1:
+        if not outcome.is_complete and (failures == 1 or not outcome.runs):
             self._has_time(0)
         return outcome

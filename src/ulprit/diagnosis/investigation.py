@@ -43,7 +43,8 @@ def investigate(experiments: Experiments) -> Results:
     results.rate = results.smallest_rate = experiments.rate
     is_large = start.elements > CHEAP_ELEMENTS
     if not repeated.failures and (repeated.runs or not is_large):
-        missing = "it could not be run again" if not repeated.runs else "the call went wrong once and did not again"
+        missing = "there was no time to run it again" if experiments.ran_out else "it could not be run again"
+        missing = "the call went wrong once and did not again" if repeated.runs else missing
         results.notes.append(f"{missing}, so no trigger is known and the repro is not shrunk")
         return results
 

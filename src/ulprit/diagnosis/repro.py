@@ -176,7 +176,7 @@ def testing(building: Sequence[str], check: Check, call: str, device: str, attem
         "    raise SystemExit(1)",
     ]
     if attempts > 1:
-        test = [f"for attempt in range(1, {attempts + 1}):  # it is not wrong every time", *indented(test)]
+        test = [f"for attempt in range(1, {attempts + 1}):  # in case it is not wrong every time", *indented(test)]
     return [f"def run(device{check.parameters}):", *indented(inside), "", *check.expected, *test, 'print("right")']
 
 

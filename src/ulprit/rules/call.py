@@ -40,6 +40,7 @@ class Output:
     value: Array | None
     before: Array | None = None
     is_gradient: bool = False
+    path: str | None = None  # to it, in a result that is a tree of arrays
 
 
 def result_names(count: int) -> list[str]:

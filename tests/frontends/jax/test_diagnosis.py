@@ -152,6 +152,15 @@ def test_unrolled_it_has_the_ops_of_its_bodies(name, op):
     assert op in ops and not {"scan", "while", "cond"} & set(ops) and listing.run(given, "cpu")
 
 
+def test_an_unrolled_scan_gives_its_carry_although_a_sum_uses_it():
+    def scanned(x):
+        return lax.scan(lambda h, _: (h := jnp.tanh(h), h.mean()), x, length=4)
+
+    whole = Executable("", jax.make_jaxpr(scanned)(X), [X], None).unrolled()
+    listing, given = whole.part(range(len(whole.statements([X]))), [X])
+    assert X.shape in [each.shape for each in listing.run(given, "cpu")]
+
+
 @pytest.mark.slow
 def test_taking_a_function_apart_gives_an_endless_loop_up():
     endless = jax.make_jaxpr(lambda x: lax.map(partial(lax.while_loop, lambda y: y == y, jnp.sin), x))(X[0])

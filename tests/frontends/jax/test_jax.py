@@ -245,6 +245,15 @@ def test_a_complex_sigmoid_is_judged_by_its_rule_and_a_complex_atan2_is_not():
     assert [each.kind for each in checked(jax.jit(lambda z: lax.atan2(z, z.T)), z).findings] == ["no-reference"]
 
 
+def test_a_result_that_is_all_rounding_is_named_by_its_place_in_the_tree():
+    def step(x):
+        noise = (x - x.mean(0)).sum(0)
+        return {"weight": x * 2, "bias": 0.1 + noise / (abs(noise) + 1e-8)}
+
+    [finding] = checked(jax.jit(step), X).findings
+    assert finding.verdict == "unchecked" and "could change result['bias']" in finding.summary
+
+
 def test_a_case_out_of_range_is_no_bug():
     assert checked(lax.select_n, np.int32([-1, 0, 1, 7]), X[0, :4], X[1, :4]).verdict == "exact"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from ulprit.frontends.jax.translation import graph_of, judged_graph
 from ulprit.frontends.jax.values import judged_among, to_jax, to_numpy, type_of
 from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.evaluation import Jitter
+from ulprit.judging.judge import GraphRun
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model, Noise
 from ulprit.report.source_lines import Owner, owner_of
@@ -105,10 +106,11 @@ class _Unrolled(_Flattened):
     """What follows a scan still gets the whole scan's results."""
 
     def __init__(self, closed: Any, inputs: Sequence[Array]) -> None:
+        self._carried: list[str] = []  # out of a scan's last turn here, which only a sum may go on to use
         super().__init__(closed, inputs)
         # A comparison hides most errors, as in a loop's condition, so what enters one is a result too.
         compared = (each for each in self.spelled if any(self.values[name].dtype == bool for name in each.targets))
-        self.results += [name for each in compared for name in each.uses]
+        self.results += [name for each in compared for name in each.uses] + self._carried
 
     def _results(self, equation: Any, given: list[Any]) -> list[Any]:
         match equation.primitive.name, equation.params:
@@ -125,6 +127,7 @@ class _Unrolled(_Flattened):
                 for at in control.turns(p)[:FIRST_TURNS]:
                     rows = [self._new(self._value(each)[at]) for each in sequences]
                     carry = self._inlined(p["jaxpr"], [*constants, *carry, *rows])[: len(carry)]
+                self._carried += [each for each in carry if isinstance(each, str)]
                 return self._bound(equation, given)
         return super()._results(equation, given)
 
@@ -156,6 +159,12 @@ class Executable(JaxComputation):
 
     def graph(self, inputs: Sequence[Array]) -> Graph:
         return judged_graph(self.jaxpr)
+
+    def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
+        ran, paths = super().ran(inputs, results, device), hooks.result_paths(self.jaxpr)
+        if len(paths) != len(results):
+            return ran
+        return replace(ran, outputs=[replace(each, path=path) for each, path in zip(ran.outputs, paths, strict=True)])
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
         if [each.dtype for each in inputs] != [type_of(each)[1] for each in self.jaxpr.in_avals]:

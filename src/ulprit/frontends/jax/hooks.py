@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax._src import core, pjit
@@ -60,6 +60,12 @@ def scan_groups(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
     return len(constants), len(carry)
+
+
+def result_paths(closed: Any) -> Sequence[str]:
+    """Like "result[0]['bias']". Not every jaxpr has them."""
+    paths = closed.jaxpr.debug_info.result_paths
+    return paths if isinstance(paths, tuple) else ()
 
 
 def may_not_end(equation: Any) -> bool:

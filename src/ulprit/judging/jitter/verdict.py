@@ -114,10 +114,7 @@ class _FunctionJudge:
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
             return self._outside_the_band(band, Comparison([found.measure]), found)
         if (blind := next(filter(band.is_blind, comparison.measures), None)) is not None:
-            reason = (
-                f"on these inputs rounding alone could change {blind.name}, or a part of it, by as much as its size"
-            )
-            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too"))
+            return self._blind_to(self.outputs[band.position_of(blind)])
         for measure in comparison.measures if self.code.may_be_narrow else ():
             if jumps_together(band, measure):
                 reason = (
@@ -145,6 +142,14 @@ class _FunctionJudge:
         is_exact = comparison.is_exact and not self.lawful.notes.has_a_narrow_truth
         judgement = Judgement(Verdict.EXACT if is_exact else Verdict.ROUNDING, closeness=comparison.closeness)
         return Outcome(judgement, _missable(comparison), any(map(could_be_zeros, comparison.measures)))
+
+    def _blind_to(self, output: Output) -> Outcome:
+        has_others = len(self.outputs) > 1
+        reason = (
+            f"on these inputs rounding alone could change {(has_others and output.path) or output.name}, or a part of "
+            f"it, by as much as its size, so a wrong result would fit too{'. The other results fit' * has_others}"
+        )
+        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
     def _lost_to_the_floor(self, band: Band, comparison: Comparison) -> Measure | None:
         """An output that fits, but is nearly all error somewhere, and would not be with the reference's own dtypes."""
