@@ -209,8 +209,9 @@ def test_a_reciprocal_that_float16_cannot_hold_is_named_only_if_it_gives_the_res
     result = x * np.float16(1 / float(np.float16(divisor)))
     [problem] = by_hand(lambda a: a / divisor, result, x).problems
     assert problem.verdict == "imprecise" and "reciprocal" in problem.summary
-    result[7] *= 1.02
-    assert by_hand(lambda a: a / divisor, result, x).verdict == "unchecked"
+    for factor, verdict in ((1.01, "unchecked"), (1.05, "bug"), (0, "bug"), (np.nan, "bug")):
+        wrong = np.where(np.arange(256) == 7, result * factor, result)
+        assert by_hand(lambda a: a / divisor, wrong, x).verdict == verdict
 
 
 LARGE = np.random.default_rng(0).uniform(15000, 60000, (16, 64)).astype(np.float16)
@@ -218,6 +219,11 @@ REGROUPED = {
     "by a row's largest": (lambda a: a / a.max(1, keepdims=True), [LARGE]),
     "by a constant vector": (lambda a: a / np.linspace(40000, 60000, 64).astype(np.float16), [LARGE]),
     "by a broadcast": (lambda a, b: a / jnp.broadcast_to(b, a.shape), [LARGE, LARGE[0]]),
+    "through other ops": (lambda a, b: a / abs(jnp.full_like(a, b)), [LARGE, np.float16(59000)]),
+    "into a loop": (lambda a: lax.map(lambda row: row / np.full(64, 59000, np.float16), a), [LARGE]),
+    "constants apart": (lambda a, b: a / b / 0.0457 / 0.000152, [np.float16([0.019, 0.03]), np.float16(3820)]),
+    "a constant within": (lambda a, b: (b / a) / (a / 5.53e13), [np.float32([4e-17, 5e-17]), np.float32([3e-28] * 2)]),
+    "across a division": (lambda a: 0.00104 / (372 / a), [np.float16([38.8, 50, 60])]),
     "beside flushing": (lambda a, b: (a / 3e38, b * 2 + b), [np.float32([1e38]), np.float32([1e-40])]),
     "only constants": (lambda a, b: (a * 1e-20 * 1e-20, a * b * b), [np.float32([1e30, 2e30]), np.float32(1e-20)]),
 }

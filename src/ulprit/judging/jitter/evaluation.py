@@ -79,7 +79,7 @@ class Jitter:
             raise graph.refusal
         if (schedule := self._schedules.get(graph)) is None:
             schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
-        memory, rewritten = _Memory(graph, schedule, noise), Rewritten(graph, liberties)
+        memory, rewritten = _Memory(graph, schedule, noise), Rewritten(graph, liberties, graph is not self.graph)
         for value, array in zip(graph.inputs, inputs, strict=True):
             memory.write(value, array)
         for node in schedule.nodes:

@@ -26,6 +26,7 @@ from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
+# XLA joins broadcast factors in too few places for that to be a cause by itself.
 REGROUPINGS = {
     Regrouping.RECIPROCALS: "a division becomes a product with the divisor's reciprocal, which is out of range",
     Regrouping.CONSTANTS: "constant factors are joined into one, which is out of range",
@@ -140,18 +141,19 @@ class _Excuses:
         kept = [_kept(true, got.value) for true, got in zip(as_written, self.outputs, strict=True)]
         reason = (
             "without jit a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a "
-            "mask into a selection. Write that product as jnp.where"
+            "mask into a selection. Write that product as a `where`"
         )
         return self._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason)), selects=True)
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
-        """It spares some steps, and may flush as well."""
+        """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
         true, runs = self._true(), [self._true(regrouping=each) for each in Regrouping]
         if not any(map(np.any, _changed(true, *runs))):
             return found
         runs += [self._true(regrouping=each, flushed=0.0) for each in Regrouping]
+        masks = [_within_reach(got.value, *own) for got, *own in zip(self.outputs, true, *runs, strict=True)]
         excuse = _depending_on("which products and quotients are regrouped, as a/b into a·(1/b), and leave their range")
-        return self._outside(_changed(true, *runs), excuse)
+        return self._outside(masks, excuse)
 
     def _with_other_pivots(self, found: Outcome, _: Measure) -> Outcome:
         """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""
@@ -215,6 +217,15 @@ def _changed(first: Sequence[Array | None], *others: Sequence[Array | None]) -> 
         true is not None and np.any([distance(widen(true), widen(np.asarray(each))) > 0 for each in rest], 0)
         for true, *rest in zip(first, *others, strict=True)
     ]
+
+
+def _within_reach(got: Array | None, true: Array | None, *runs: Array | None) -> Array | bool:
+    """Where some run differs from the true one, and the result by at most twice as much and half of its digits."""
+    if got is None or true is None:
+        return False
+    reach, own = np.max([distance(widen(true), widen(np.asarray(each))) for each in runs], 0), format_of(got.dtype)
+    limit = math.inf if own is None else 2 * reach + math.sqrt(own.u) * np.abs(finite(true))
+    return np.asarray((reach > 0) & (distance(widen(got), widen(true)) <= limit))
 
 
 def _has_its_size(got: Array | None, run: Array | None) -> Array | bool:

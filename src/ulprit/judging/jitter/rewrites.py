@@ -22,7 +22,7 @@ from ulprit.rules.maps import MOVED
 class Regrouping(Enum):
     """Of products and quotients. A result changes only where a new intermediate value leaves the normal range."""
 
-    RECIPROCALS = auto()  # a/b is a·(1/b), where b is constant or broadcast
+    RECIPROCALS = auto()  # a/b is a·(1/b)
     CONSTANTS = auto()  # that, and a·b·c is a·(b·c), where b and c are constant
     BROADCASTS = auto()  # that, and where they are broadcast too
     DIVISIONS = auto()  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
@@ -40,8 +40,8 @@ class Liberties:
 
 
 class Rewritten:
-    def __init__(self, graph: Graph, liberties: Liberties) -> None:
-        self._graph, self._liberties = graph, liberties
+    def __init__(self, graph: Graph, liberties: Liberties, is_a_body: bool) -> None:
+        self._graph, self._liberties, self._arguments = graph, liberties, () if is_a_body else graph.inputs
         self._parts: dict[Any, tuple[Any, Any]] = {}  # of earlier results: a fraction's two, or an array and its factor
 
     def results(self, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise) -> list[Any]:
@@ -71,7 +71,7 @@ class Rewritten:
         return [_flushed(liberties.flushed, *pair) for pair in results]
 
     def _joined(self, node: Node, output: Value, args: list[Any], result: Array) -> Array:
-        if node.op.name != "div":
+        if node.op.name != "div" or self._joins(node.args[1], output):  # a constant divisor has become a factor by then
             return result
         (a, b), (c, d) = (self._parts.get(own, (value, 1.0)) for own, value in zip(node.args, args, strict=True))
         true = self._parts[output] = np.asarray(a * d), np.asarray(b * c)
@@ -81,42 +81,37 @@ class Rewritten:
         return np.where(is_lost | is_lost_too, above / below, result)
 
     def _scaled(self, node: Node, output: Value, args: list[Any], result: Array) -> Array:
-        regrouping, divides = self._liberties.regrouping, node.op.name == "div"
-
         def parts(operand: Any, array: Any) -> tuple[Any, Any]:
-            if regrouping is Regrouping.RECIPROCALS:
-                return array, 1.0
-            joins = self._is_shared(operand, output) if regrouping is Regrouping.BROADCASTS else self._is_fixed(operand)
-            return (1.0, array) if joins else self._parts.get(operand, (array, 1.0))
+            return (1.0, array) if self._joins(operand, output) else self._parts.get(operand, (array, 1.0))
 
+        def unless_lost(array: Any, factor: Any, is_new: Any) -> Array:
+            stored, is_lost = _stored(np.asarray(factor), output)
+            # An operand that is flushed itself gives the same, and then that is the cause.
+            return np.where(is_lost & is_new & (_flushed(0.0, args[1], output) != 0), array * stored, result)
+
+        # A compiler follows a broadcast through other ops and into loops, but not into its caller.
+        is_opaque = node.args[1] in self._arguments and _size(node.args[1]) == _size(output)
+        if node.op.name == "div" and not is_opaque:
+            result = unless_lost(args[0], np.divide(1.0, args[1]), True)
         (a, b), (c, d) = map(parts, node.args, args)
-        if divides:
-            is_inverted = self._is_shared(node.args[1], output)
-            c, d = (1.0, np.divide(1.0, args[1])) if is_inverted else (np.divide(1.0, args[1]), 1.0)
-        array, factor = self._parts[output] = a * c, np.asarray(b * d)
-        stored, is_lost = _stored(factor, output)
-        is_new = (factor != b) & (factor != args[1])
-        return np.where(is_lost & is_new, array * stored, result)
+        combined = np.multiply if node.op.name == "mul" else np.divide
+        array, factor = self._parts[output] = combined(a, c), combined(b, d)
+        return unless_lost(array, factor, (b != 1) & (d != 1))
 
-    def _is_fixed(self, operand: Any) -> bool:
-        return not isinstance(operand, Value) or operand.buffer in self._sources[0]
-
-    def _is_shared(self, operand: Any, output: Value) -> bool:
-        """Whether it is constant, or has fewer values of its own than the output has elements."""
-        return self._is_fixed(operand) or operand.buffer in self._sources[1] or _size(operand) < _size(output)
+    def _joins(self, operand: Any, output: Value) -> bool:
+        if (regrouping := self._liberties.regrouping) is Regrouping.RECIPROCALS:
+            return False
+        is_fixed = not isinstance(operand, Value) or operand.buffer in self._fixed
+        return is_fixed or (regrouping is Regrouping.BROADCASTS and _size(operand) < _size(output))
 
     @cached_property
-    def _sources(self) -> tuple[set[int], set[int]]:
-        """The buffers that depend on constants alone, and those that hold a broadcast."""
-        fixed, broadcast = set(self._graph.constants), set[int]()
+    def _fixed(self) -> set[int]:
+        """The buffers that depend on constants alone."""
+        fixed = set(self._graph.constants)
         for node in self._graph.nodes:
-            for output in values_in(node.outputs):
-                if all(each.buffer in fixed for each in node.inputs):
-                    fixed.add(output.buffer)
-                elif node.op.name in ("copy", "_to_copy") and len(node.inputs) == 1:
-                    [source] = node.inputs
-                    broadcast.update([output.buffer] * (source.buffer in broadcast or _size(source) < _size(output)))
-        return fixed, broadcast
+            if all(each.buffer in fixed for each in node.inputs):
+                fixed.update(each.buffer for each in values_in(node.outputs))
+        return fixed
 
 
 def _size(value: Value) -> int:

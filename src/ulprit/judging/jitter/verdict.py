@@ -113,8 +113,8 @@ class _FunctionJudge:
             return self._outside_the_band(band, comparison, None)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
             return self._outside_the_band(band, Comparison([found.measure]), found)
-        if (blind := next(filter(band.is_blind, comparison.measures), None)) is not None:
-            return self._blind_to(self.outputs[band.position_of(blind)])
+        if blind := [self.outputs[band.position_of(each)] for each in comparison.measures if band.is_blind(each)]:
+            return self._blind_to(blind)
         for measure in comparison.measures if self.code.may_be_narrow else ():
             if jumps_together(band, measure):
                 reason = (
@@ -143,13 +143,12 @@ class _FunctionJudge:
         judgement = Judgement(Verdict.EXACT if is_exact else Verdict.ROUNDING, closeness=comparison.closeness)
         return Outcome(judgement, _missable(comparison), any(map(could_be_zeros, comparison.measures)))
 
-    def _blind_to(self, output: Output) -> Outcome:
-        has_others = len(self.outputs) > 1
-        reason = (
-            f"on these inputs rounding alone could change {(has_others and output.path) or output.name}, or a part of "
-            f"it, by as much as its size, so a wrong result would fit too{'. The other results fit' * has_others}"
-        )
-        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
+    def _blind_to(self, outputs: Sequence[Output]) -> Outcome:
+        first, more = outputs[0], len(outputs) - 1
+        name = first.path if first.path and len(self.outputs) > 1 else first.name
+        reason = f"on these inputs rounding alone could change {name}, or a part of it, by as much as its size"
+        others = f". The same goes for {more} more of its {len(self.outputs)} results" * (more > 0)
+        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too{others}"))
 
     def _lost_to_the_floor(self, band: Band, comparison: Comparison) -> Measure | None:
         """An output that fits, but is nearly all error somewhere, and would not be with the reference's own dtypes."""
