@@ -59,14 +59,19 @@ def replayed(cases):
     with tempfile.TemporaryDirectory() as folder:
         journal = CaseJournal(Path(folder))
         tester = Tester(journal, torch.device(simulator.NAME, 0), RECIPES, 0, [])
+        outgrown = set()
         try:
             for case in cases:
-                before = dict(journal.counts)
+                series, before = case.rpartition("/")[0], dict(journal.counts)
+                if series in outgrown:
+                    continue
                 signal.alarm(SLOWEST)
                 try:
                     tester.run(SeededCase.parse(case))
                 except TooSlow:
                     print("too slow:", case, file=sys.stderr)
+                    if series.startswith("large/"):  # the next is larger, and the alarm waits for the op to end
+                        outgrown.add(series)
                     continue
                 finally:
                     signal.alarm(0)

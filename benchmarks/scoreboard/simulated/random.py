@@ -78,7 +78,7 @@ def drawn_in_float32(dtype):
 
 
 def _box_muller(op, x, mean, scale):
-    radius, angle = torch.empty(2, len(x), dtype=x.dtype).uniform_()
+    radius, angle = torch.empty(2, *x.shape, dtype=x.dtype).uniform_()
     return x.copy_((-2 * (1 - radius).log()).sqrt() * (2 * torch.pi * angle).cos() * scale + mean)
 
 
