@@ -55,6 +55,8 @@ def test_passes(): faulty()
     assert "1 skipped, 2 xfailed, 3 warnings" in output and "BUG in aten.exp.default" in output, output
 
 
-def test_it_loads_nothing_when_off(tmp_path):
+def test_it_loads_nothing_when_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # other plug-ins may load NumPy
+    monkeypatch.setenv("PYTEST_PLUGINS", "ulprit.pytest_plugin")
     source = "import sys\ndef test_light(): assert not {'numpy', 'torch'} & set(sys.modules)"
     assert "1 passed" in run(tmp_path, source)

@@ -36,6 +36,11 @@ _GAPS = [
         "a float8 product on the CPU",
         ["test_float8[[]*", "*without_its_fault*float8_product*"],
     ),
+    (
+        _RELEASE == "2.11",
+        "a scale for each row in the CPU's float8 product",
+        ["test_float8[[]scale_shapes1*", "*without_its_fault*float8_product*"],
+    ),
     (not hasattr(torch.ops.aten, "_grouped_mm"), "grouped products", ["test_grouped_products*"]),
     (not _has_half_smooth_l1_gradient(), "smooth_l1's gradient in float16", ["*losses-flipped_bit_in_a*-float16]"]),
     (not CPU_ATTENTION_GROUPS_HEADS, "grouped heads in the CPU's attention", ["*without_its_fault*grouped_heads*"]),
