@@ -169,13 +169,15 @@ class Scan:
             subject += f", with {' and '.join(map(str, merged))} at 1"
         elif merged:
             names = (f"({each})" if len(each.slots) > 1 else str(each) for each in [self.dimension, *merged])
-            subject = f"at least {self.threshold} elements, in {' times '.join(names)}"
+            least = f"at least {self.threshold}" if self._below + 1 == self.threshold else "enough"
+            subject = f"{least} elements, in {' times '.join(names)}"
         if self.threshold is not None:
             first, below, misfit = self.threshold, self._below, self.outcomes[self.threshold].misfit
             text = f"right up to {below}, wrong {'at' if self.spared else 'from'} {first}"
             if self.experiments.subject.is_imprecise or (misfit is not None and misfit.ratio < GRADUAL):
                 return [f"{subject}: on the repro's values, the error passes the allowance near {first}"]
-            text += "" if self.is_confirmed else " (tried on one set of values)"
+            if not self.is_confirmed:
+                subject, text = f"perhaps {subject}", f"{text} (tried on one set of values, which may be the cause)"
             parts.append(text + " (nothing is known of the sizes between)" * (below < first - 1))
         if self.spared:
             parts.append(self._irregularity(self.spared))

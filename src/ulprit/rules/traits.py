@@ -34,12 +34,13 @@ OPEN_ZEROS = frozenset(
     {"add", "sub", "rsub", "sum", "mean", "cumsum", *CONTRACTIONS}
     | {"maximum", "minimum", "amax", "amin", "max", "min", "clamp", "clamp_min", "clamp_max", "relu"}
 )
+BIT_CAST = "view"
 LU = "lu"  # it has two ways: the first or the last of equal pivots wins
 
 
 def is_steady(op: str) -> bool:
     """Whether it gives integers or booleans that no rounding of its inputs changes."""
-    return op in ("isin", "isfinite", "view") or op.endswith("_like") or op.startswith("new_")
+    return op in ("isin", "isfinite", BIT_CAST) or op.endswith("_like") or op.startswith("new_")
 
 
 def is_attention(op: str) -> bool:

@@ -209,9 +209,9 @@ def test_a_reciprocal_that_float16_cannot_hold_is_named_only_if_it_gives_the_res
     result = x * np.float16(1 / float(np.float16(divisor)))
     [problem] = by_hand(lambda a: a / divisor, result, x).problems
     assert problem.verdict == "imprecise" and "reciprocal" in problem.summary
-    for factor, verdict in ((1.01, "unchecked"), (1.05, "bug"), (0, "bug"), (np.nan, "bug")):
+    for factor in (1.02, 0, np.nan):
         wrong = np.where(np.arange(256) == 7, result * factor, result)
-        assert by_hand(lambda a: a / divisor, wrong, x).verdict == verdict
+        assert by_hand(lambda a: a / divisor, wrong, x).verdict == "bug"
 
 
 LARGE = np.random.default_rng(0).uniform(15000, 60000, (16, 64)).astype(np.float16)
@@ -224,6 +224,8 @@ REGROUPED = {
     "constants apart": (lambda a, b: a / b / 0.0457 / 0.000152, [np.float16([0.019, 0.03]), np.float16(3820)]),
     "a constant within": (lambda a, b: (b / a) / (a / 5.53e13), [np.float32([4e-17, 5e-17]), np.float32([3e-28] * 2)]),
     "across a division": (lambda a: 0.00104 / (372 / a), [np.float16([38.8, 50, 60])]),
+    "a lost epsilon": (lambda a: jnp.log(1 - a + 1e-10), [np.float32([0.5, 1])]),
+    "a sampler": (lambda key: jax.random.logistic(key, (40, 30), jnp.float16), [jax.random.key(0)]),
     "beside flushing": (lambda a, b: (a / 3e38, b * 2 + b), [np.float32([1e38]), np.float32([1e-40])]),
     "only constants": (lambda a, b: (a * 1e-20 * 1e-20, a * b * b), [np.float32([1e30, 2e30]), np.float32(1e-20)]),
 }
@@ -258,6 +260,14 @@ def test_a_result_that_is_all_rounding_is_named_by_its_place_in_the_tree():
 
     [finding] = checked(jax.jit(step), X).findings
     assert finding.verdict == "unchecked" and "could change result['bias']" in finding.summary
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_sampler_has_exact_uniform_draws_so_a_wrong_temperature_shows(dtype):
+    key, logits = jax.random.key(1), jnp.asarray(np.random.default_rng(0).normal(size=(64, 50)), dtype)
+    tokens = [jax.random.categorical(key, logits * each) for each in (1, 1.5)]
+    sound, faulty = (complaint(each, jax.random.categorical, (key, logits))[0] for each in tokens)
+    assert sound in ("exact", "rounding") and faulty == "bug"
 
 
 def test_a_case_out_of_range_is_no_bug():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,8 @@ class _Schedule:
     def __init__(self, graph: Graph, is_a_body: bool) -> None:
         self.nodes = graph.needed()
         has_gradient = any(each.op.name == traits.SOFTMAX_BACKWARD for each in self.nodes)
-        self.steps = {each: Step(each, not is_a_body, has_gradient) for each in self.nodes if isinstance(each.op, Op)}
+        ops, scaling = (each for each in self.nodes if isinstance(each.op, Op)), set(_scaling_bits(self.nodes))
+        self.steps = {each: Step(each, not is_a_body, has_gradient, each in scaling) for each in ops}
         last_use = {each.buffer: node for node in self.nodes for each in (*node.inputs, *values_in(node.outputs))}
         kept = {each.buffer for each in values_in(graph.outputs)}
         self.dying: dict[Node, list[int]] = {node: [] for node in self.nodes}
@@ -40,6 +41,23 @@ class _Schedule:
             self.dying[last_use[buffer]].append(buffer)
         self.written = {each.buffer for node in self.nodes for each in values_in(node.outputs)}
         self.constants = {buffer: in_float64(each) for buffer, each in graph.constants.items()}
+
+
+def _scaling_bits(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The steps from a view of integers on that take only scalars besides, and those that give these scalars."""
+    drawn, makers = set[int](), dict[int, Node]()
+    for node in nodes:
+        outputs, arrays = (
+            [each.buffer for each in values_in(node.outputs)],
+            [each for each in node.inputs if math.prod(each.shape) > 1],
+        )
+        if node.op.name == traits.BIT_CAST and not any(each.format for each in node.inputs):
+            drawn.update(outputs)
+        elif node.op.name in traits.ONE_ROUNDING and not arrays:
+            makers.update(dict.fromkeys(outputs, node))
+        elif node.op.name in traits.ONE_ROUNDING and len(arrays) == 1 and arrays[0].buffer in drawn:
+            drawn.update(outputs)
+            yield from [node, *(makers[each.buffer] for each in node.inputs if each.buffer in makers)]
 
 
 class Jitter:

@@ -25,12 +25,14 @@ from ulprit.numerics.noise import Evaluation, Model, Noise, finite
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
+REACH = 4  # chosen: times what regrouping changes. Of a larger error, most is rounding, which the band allows
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
 # XLA joins broadcast factors in too few places for that to be a cause by itself.
 REGROUPINGS = {
     Regrouping.RECIPROCALS: "a division becomes a product with the divisor's reciprocal, which is out of range",
     Regrouping.CONSTANTS: "constant factors are joined into one, which is out of range",
     Regrouping.DIVISIONS: "a/b/c or a/(b/c) becomes one division, of a product out of range",
+    Regrouping.ADDENDS: "constants that are added in turn are joined and rounded, as 1 - x + eps into (1 + eps) - x",
 }
 
 
@@ -110,13 +112,14 @@ class _Excuses:
         return rest if rest.judgement.verdict is Verdict.BUG or rest.is_suspect else excuse
 
     def _with_regrouping(self, found: Outcome, measure: Measure) -> Outcome:
-        """XLA regroups products and quotients. If doing so wherever it can gives the result, that is the cause."""
+        """XLA regroups steps. If doing so wherever it can gives the result, that is the cause."""
         true = self._true()
         for regrouping, description in REGROUPINGS.items():
             if any(map(np.any, _changed(true, self._true(regrouping=regrouping)))):
                 judgement = self._judged(regrouping=regrouping)
                 if not judgement.problems or (judgement.verdict not in NO_PASS and found.judgement.verdict in NO_PASS):
-                    return _because(description, Kind.UNSTABLE_ALGORITHM, Cause.OVERFLOW, measure)
+                    cause = Cause.FORMULA if regrouping is Regrouping.ADDENDS else Cause.OVERFLOW
+                    return _because(description, Kind.UNSTABLE_ALGORITHM, cause, measure)
         return found
 
     def _with_flushing(self, found: Outcome, measure: Measure) -> Outcome:
@@ -152,7 +155,7 @@ class _Excuses:
             return found
         runs += [self._true(regrouping=each, flushed=0.0) for each in Regrouping]
         masks = [_within_reach(got.value, *own) for got, *own in zip(self.outputs, true, *runs, strict=True)]
-        excuse = _depending_on("which products and quotients are regrouped, as a/b into a·(1/b), and leave their range")
+        excuse = _depending_on("which of its steps the compiler has regrouped, as a/b into a·(1/b)")
         return self._outside(masks, excuse)
 
     def _with_other_pivots(self, found: Outcome, _: Measure) -> Outcome:
@@ -220,11 +223,11 @@ def _changed(first: Sequence[Array | None], *others: Sequence[Array | None]) -> 
 
 
 def _within_reach(got: Array | None, true: Array | None, *runs: Array | None) -> Array | bool:
-    """Where some run differs from the true one, and the result by at most twice as much and half of its digits."""
+    """Where some run differs from the true one, and the result not by far more."""
     if got is None or true is None:
         return False
-    reach, own = np.max([distance(widen(true), widen(np.asarray(each))) for each in runs], 0), format_of(got.dtype)
-    limit = math.inf if own is None else 2 * reach + math.sqrt(own.u) * np.abs(finite(true))
+    reach = np.max([distance(widen(true), widen(np.asarray(each))) for each in runs], 0)
+    limit = REACH * reach if format_of(got.dtype) else math.inf
     return np.asarray((reach > 0) & (distance(widen(got), widen(true)) <= limit))
 
 

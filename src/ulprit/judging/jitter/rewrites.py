@@ -20,12 +20,13 @@ from ulprit.rules.maps import MOVED
 
 
 class Regrouping(Enum):
-    """Of products and quotients. A result changes only where a new intermediate value leaves the normal range."""
+    """All but the last change a result only where a new intermediate value leaves the normal range."""
 
     RECIPROCALS = auto()  # a/b is a·(1/b)
     CONSTANTS = auto()  # that, and a·b·c is a·(b·c), where b and c are constant
     BROADCASTS = auto()  # that, and where they are broadcast too
     DIVISIONS = auto()  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
+    ADDENDS = auto()  # a + b + c is a + (b + c), where b and c are constant
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,16 @@ class Liberties:
 class Rewritten:
     def __init__(self, graph: Graph, liberties: Liberties, is_a_body: bool) -> None:
         self._graph, self._liberties, self._arguments = graph, liberties, () if is_a_body else graph.inputs
-        self._parts: dict[Any, tuple[Any, Any]] = {}  # of earlier results: a fraction's two, or an array and its factor
+        self._parts: dict[Any, tuple[Any, Any]] = {}  # of earlier results: a fraction's two, or an array and a constant
 
     def results(self, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise) -> list[Any]:
         assert isinstance(node.op, Op)
         liberties, name = self._liberties, node.op.name
         results = self._stepped(step, node, args, options, noise)
-        if liberties.regrouping is not None and name in ("mul", "div"):
+        if liberties.regrouping is not None and name in ("mul", "div", "add", "sub"):
             [output] = values_in(node.outputs)
-            regrouped = self._joined if liberties.regrouping is Regrouping.DIVISIONS else self._scaled
             if output.format is not None and output.dtype.kind != "c":
-                results = [regrouped(node, output, args, results[0])]
+                results = [self._regrouped(node, output, args, results[0], noise)]
         if liberties.open_zero is not None and node.op.rule is not MOVED:
             results = [_opened(liberties.open_zero, name, args, each) for each in results]
         return results
@@ -69,6 +69,31 @@ class Rewritten:
         args = [_flushed(liberties.flushed, *pair) for pair in zip(args, node.args, strict=True)]
         results = zip(step(args, options, noise, liberties), node.outputs, strict=True)
         return [_flushed(liberties.flushed, *pair) for pair in results]
+
+    def _regrouped(self, node: Node, output: Value, args: list[Any], result: Array, noise: Noise) -> Array:
+        if (regrouping := self._liberties.regrouping) is Regrouping.ADDENDS:
+            return self._shifted(node, output, args, result, noise)
+        if node.op.name not in ("mul", "div"):
+            return result
+        return (self._joined if regrouping is Regrouping.DIVISIONS else self._scaled)(node, output, args, result)
+
+    def _shifted(self, node: Node, output: Value, args: list[Any], result: Array, noise: Noise) -> Array:
+        are_fixed = [self._joins(each, output) for each in node.args]
+        if sum(are_fixed) != 1:
+            return result
+        fixed, other = are_fixed.index(True), are_fixed.index(False)
+        array, earlier = self._parts.get(node.args[other], (args[other], 0.0))
+        if node.op.name in ("mul", "div"):
+            if np.all(widen(np.asarray(args[fixed]).astype(output.dtype)) == 1) and (node.op.name == "mul" or fixed):
+                self._parts[output] = array, earlier  # a factor of 1 is dropped
+            return result
+        signs = 1, -1 if node.op.name == "sub" else 1
+        array, offset = signs[other] * array, np.asarray(signs[other] * earlier + signs[fixed] * args[fixed])
+        stored = widen(offset.astype(output.dtype)) if np.any(earlier) else offset
+        self._parts[output] = array, stored
+        if not np.any(earlier):
+            return result
+        return np.asarray(array + stored if noise.is_true else result + (stored - offset))
 
     def _joined(self, node: Node, output: Value, args: list[Any], result: Array) -> Array:
         if node.op.name != "div" or self._joins(node.args[1], output):  # a constant divisor has become a factor by then

@@ -36,12 +36,18 @@ class Step:
 
     The other runs reuse its radii and run the kernel, unless the node is in a loop or is evaluated only once.
     A node without outputs has no dtypes of its own, as in a NumPy reference.
+
+    One that `scales_bits` shifts or scales numbers that were made of bits, as uniform draws are. If its format holds
+    all of its results, it has no error: any sampler that is to give the same draws has to take the same steps.
     """
 
-    def __init__(self, node: Node, remembers: bool = False, feeds_a_gradient: bool = False) -> None:
+    def __init__(
+        self, node: Node, remembers: bool = False, feeds_a_gradient: bool = False, scales_bits: bool = False
+    ) -> None:
         assert isinstance(node.op, Op)
         self._node, self._op, self._name, self._rule = node, node.op, node.op.name, node.op.rule
         self._remembers, self._feeds_a_gradient = remembers, feeds_a_gradient
+        self._scales_bits = scales_bits
         self._formats = [None if each is None else each.format for each in node.outputs]
         self._gives_floats = (
             any(self._formats) if node.outputs else self._name not in traits.COMPARISONS | traits.PLACES
@@ -230,6 +236,8 @@ class Step:
     def _radius(self, position: int, value: Array, radius: Radius, noise: Noise) -> Radius | None:
         """A cast is exact in float64, and so is a constant, but neither is in the dtype that the step really has."""
         own = self._formats[position] if self._formats else None
+        if self._scales_bits and noise.stored.holds(widen(value)).all():
+            return None
         if np.any(radius):
             saves_memory = own and own.bits <= FLOAT32.bits and np.max(radius) <= FLOAT32.largest
             return np.asarray(radius, np.float32) if saves_memory else radius
