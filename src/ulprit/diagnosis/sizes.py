@@ -217,7 +217,7 @@ class Scan:
             for size, outcome in sorted(self.outcomes.items())
             if outcome.is_wrong or outcome.is_right
         ]
-        return SizeScan(str(self.dimension), self.original, points, self.threshold)
+        return SizeScan(str(self.dimension), self.original, points, self.threshold if self.is_confirmed else None)
 
 
 def _some(sizes: list[int]) -> str:

@@ -225,6 +225,9 @@ REGROUPED = {
     "a constant within": (lambda a, b: (b / a) / (a / 5.53e13), [np.float32([4e-17, 5e-17]), np.float32([3e-28] * 2)]),
     "across a division": (lambda a: 0.00104 / (372 / a), [np.float16([38.8, 50, 60])]),
     "a lost epsilon": (lambda a: jnp.log(1 - a + 1e-10), [np.float32([0.5, 1])]),
+    "lost across a move": (lambda a: jnp.log((1 - a)[:, None] + 1e-10), [np.float32([0.5, 1])]),
+    "joined across a move": (lambda a: (a * 256).reshape(2, 1) * 256, [np.float16([0.1, 0.2])]),
+    "one of two divisors": (lambda a, b: a / 3e38 - a / abs(b), [np.float32([1e38, 2e38]), np.float32([2e38, 3e38])]),
     "a sampler": (lambda key: jax.random.logistic(key, (40, 30), jnp.float16), [jax.random.key(0)]),
     "beside flushing": (lambda a, b: (a / 3e38, b * 2 + b), [np.float32([1e38]), np.float32([1e-40])]),
     "only constants": (lambda a, b: (a * 1e-20 * 1e-20, a * b * b), [np.float32([1e30, 2e30]), np.float32(1e-20)]),
@@ -268,6 +271,16 @@ def test_a_sampler_has_exact_uniform_draws_so_a_wrong_temperature_shows(dtype):
     tokens = [jax.random.categorical(key, logits * each) for each in (1, 1.5)]
     sound, faulty = (complaint(each, jax.random.categorical, (key, logits))[0] for each in tokens)
     assert sound in ("exact", "rounding") and faulty == "bug"
+
+
+def test_a_forgotten_epsilon_does_not_pass_for_a_compilers_doing():
+    def reference(p):
+        return jnp.log(1 - p + 1e-10)
+
+    p = jnp.linspace(0, 1, 16)
+    verdict, text = complaint(jnp.log(1 - p), reference, (p,))
+    assert verdict == "unchecked" and "left out" in text
+    assert complaint(reference(p).at[-1].set(777), reference, (p,))[0] == "bug"
 
 
 def test_a_case_out_of_range_is_no_bug():

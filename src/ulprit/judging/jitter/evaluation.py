@@ -33,7 +33,7 @@ class _Schedule:
         self.nodes = graph.needed()
         has_gradient = any(each.op.name == traits.SOFTMAX_BACKWARD for each in self.nodes)
         ops, scaling = (each for each in self.nodes if isinstance(each.op, Op)), set(_scaling_bits(self.nodes))
-        self.steps = {each: Step(each, not is_a_body, has_gradient, each in scaling) for each in ops}
+        self.steps = {each: Step(each, not is_a_body, has_gradient, scales_bits=each in scaling) for each in ops}
         last_use = {each.buffer: node for node in self.nodes for each in (*node.inputs, *values_in(node.outputs))}
         kept = {each.buffer for each in values_in(graph.outputs)}
         self.dying: dict[Node, list[int]] = {node: [] for node in self.nodes}
@@ -44,7 +44,7 @@ class _Schedule:
 
 
 def _scaling_bits(nodes: Sequence[Node]) -> Iterator[Node]:
-    """The steps from a view of integers on that take only scalars besides, and those that give these scalars."""
+    """The steps that shift or scale a bit cast of integers by scalars, and the steps that compute those scalars."""
     drawn, makers = set[int](), dict[int, Node]()
     for node in nodes:
         outputs, arrays = (
@@ -97,7 +97,10 @@ class Jitter:
             raise graph.refusal
         if (schedule := self._schedules.get(graph)) is None:
             schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
-        memory, rewritten = _Memory(graph, schedule, noise), Rewritten(graph, liberties, graph is not self.graph)
+        memory, rewritten = (
+            _Memory(graph, schedule, noise),
+            Rewritten(graph, liberties, graph.inputs if graph is self.graph else (), noise),
+        )
         for value, array in zip(graph.inputs, inputs, strict=True):
             memory.write(value, array)
         for node in schedule.nodes:

@@ -14,7 +14,8 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Graph, Op
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
-from ulprit.judging.jitter.rewrites import Liberties, Regrouping
+from ulprit.judging.jitter.regrouping import Regrouping
+from ulprit.judging.jitter.rewrites import Liberties
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
@@ -27,12 +28,17 @@ from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REACH = 4  # chosen: times what regrouping changes. Of a larger error, most is rounding, which the band allows
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
+_RECIPROCAL = "a division becomes a product with the divisor's reciprocal, which is out of range"
 # XLA joins broadcast factors in too few places for that to be a cause by itself.
 REGROUPINGS = {
-    Regrouping.RECIPROCALS: "a division becomes a product with the divisor's reciprocal, which is out of range",
-    Regrouping.CONSTANTS: "constant factors are joined into one, which is out of range",
-    Regrouping.DIVISIONS: "a/b/c or a/(b/c) becomes one division, of a product out of range",
-    Regrouping.ADDENDS: "constants that are added in turn are joined and rounded, as 1 - x + eps into (1 + eps) - x",
+    Regrouping.RECIPROCALS: (Cause.OVERFLOW, _RECIPROCAL),
+    Regrouping.COMPUTED_RECIPROCALS: (Cause.OVERFLOW, _RECIPROCAL),
+    Regrouping.CONSTANTS: (Cause.OVERFLOW, "constant factors are joined into one, which is out of range"),
+    Regrouping.DIVISIONS: (Cause.OVERFLOW, "a/b/c or a/(b/c) becomes one division, of a product out of range"),
+    Regrouping.ADDENDS: (
+        Cause.FORMULA,
+        "constants that are added in turn are joined and rounded, as 1 - x + eps into (1 + eps) - x",
+    ),
 }
 
 
@@ -112,14 +118,21 @@ class _Excuses:
         return rest if rest.judgement.verdict is Verdict.BUG or rest.is_suspect else excuse
 
     def _with_regrouping(self, found: Outcome, measure: Measure) -> Outcome:
-        """XLA regroups steps. If doing so wherever it can gives the result, that is the cause."""
+        """XLA regroups steps. If doing so wherever it can gives the result, that is the cause.
+
+        Code that is not compiled from the reference may instead have forgotten the constant that this would lose.
+        """
         true = self._true()
-        for regrouping, description in REGROUPINGS.items():
-            if any(map(np.any, _changed(true, self._true(regrouping=regrouping)))):
-                judgement = self._judged(regrouping=regrouping)
-                if not judgement.problems or (judgement.verdict not in NO_PASS and found.judgement.verdict in NO_PASS):
-                    cause = Cause.FORMULA if regrouping is Regrouping.ADDENDS else Cause.OVERFLOW
-                    return _because(description, Kind.UNSTABLE_ALGORITHM, cause, measure)
+        for regrouping, (cause, description) in REGROUPINGS.items():
+            if not any(map(np.any, _changed(true, self._true(regrouping=regrouping)))):
+                continue
+            judgement = self._judged(regrouping=regrouping)
+            if judgement.verdict in NO_PASS or (judgement.problems and found.judgement.verdict not in NO_PASS):
+                continue
+            if regrouping is Regrouping.ADDENDS and not self.code.is_compiled:
+                reason = f"it is as if a small constant were left out. Under jit that can be because {description}"
+                return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
+            return _because(description, Kind.UNSTABLE_ALGORITHM, cause, measure)
         return found
 
     def _with_flushing(self, found: Outcome, measure: Measure) -> Outcome:
@@ -155,7 +168,7 @@ class _Excuses:
             return found
         runs += [self._true(regrouping=each, flushed=0.0) for each in Regrouping]
         masks = [_within_reach(got.value, *own) for got, *own in zip(self.outputs, true, *runs, strict=True)]
-        excuse = _depending_on("which of its steps the compiler has regrouped, as a/b into a·(1/b)")
+        excuse = _depending_on("which of its steps a compiler may have regrouped")
         return self._outside(masks, excuse)
 
     def _with_other_pivots(self, found: Outcome, _: Measure) -> Outcome:
@@ -223,12 +236,15 @@ def _changed(first: Sequence[Array | None], *others: Sequence[Array | None]) -> 
 
 
 def _within_reach(got: Array | None, true: Array | None, *runs: Array | None) -> Array | bool:
-    """Where some run differs from the true one, and the result not by far more."""
+    """Where some run differs from the true one, and the result not by far more. An infinity excuses no number."""
     if got is None or true is None:
         return False
-    reach = np.max([distance(widen(true), widen(np.asarray(each))) for each in runs], 0)
-    limit = REACH * reach if format_of(got.dtype) else math.inf
-    return np.asarray((reach > 0) & (distance(widen(got), widen(true)) <= limit))
+    changes = [distance(widen(true), widen(np.asarray(each))) for each in runs]
+    if format_of(got.dtype) is None:
+        return np.asarray(np.max(changes, 0) > 0)
+    error = distance(widen(got), widen(true))
+    reach = np.max([np.where(np.isfinite(error), finite(each), each) for each in changes], 0)
+    return np.asarray((reach > 0) & (error <= REACH * reach))
 
 
 def _has_its_size(got: Array | None, run: Array | None) -> Array | bool:
