@@ -217,7 +217,8 @@ class Scan:
             for size, outcome in sorted(self.outcomes.items())
             if outcome.is_wrong or outcome.is_right
         ]
-        return SizeScan(str(self.dimension), self.original, points, self.threshold if self.is_confirmed else None)
+        is_known = self.is_confirmed or self.experiments.subject.is_imprecise  # which is not tried on other values
+        return SizeScan(str(self.dimension), self.original, points, self.threshold if is_known else None)
 
 
 def _some(sizes: list[int]) -> str:

@@ -273,6 +273,31 @@ def test_a_sampler_has_exact_uniform_draws_so_a_wrong_temperature_shows(dtype):
     assert sound in ("exact", "rounding") and faulty == "bug"
 
 
+MOVES = {
+    "negation": jnp.negative,
+    "reversal": jnp.flip,
+    "slice": lambda a: a[1:],
+    "reshape": lambda a: a.reshape(2, 2),
+    "device_put": lambda a: jax.device_put(a).reshape(2, 2),
+    "split": lambda a: jnp.split(a, 1)[0].reshape(2, 2),
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_constants_may_be_joined_across_a_move_or_not(move):
+    def added(a):
+        return (1 - move(a) + 1e-10) / (move(1 - a) + 1e-10)
+
+    def multiplied(a):
+        return jnp.tanh(move(a) * 256 * 256 / 1e4) + move(a * 256) * 256 / 1e4
+
+    for function, x in ((added, np.float32([0.5, 1, 0.25, 1])), (multiplied, np.float16([0.1, 0.2, 0.3, 0.15]))):
+        report = checked(jax.jit(function), x)
+        assert report.verdict != "bug" and not report.own_failures
+    x = np.float32([0.1, 0.2, 0.3, 0.4])
+    assert by_hand(multiplied, np.array(multiplied(x)) + 0.5, x).verdict == "bug"
+
+
 def test_a_forgotten_epsilon_does_not_pass_for_a_compilers_doing():
     def reference(p):
         return jnp.log(1 - p + 1e-10)

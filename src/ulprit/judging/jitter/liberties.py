@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -123,14 +124,14 @@ class _Excuses:
         Code that is not compiled from the reference may instead have forgotten the constant that this would lose.
         """
         true = self._true()
-        for regrouping, (cause, description) in REGROUPINGS.items():
-            if not any(map(np.any, _changed(true, self._true(regrouping=regrouping)))):
+        for moves, (regrouping, (cause, description)) in itertools.product((False, True), REGROUPINGS.items()):
+            if not any(map(np.any, _changed(true, self._true(regrouping=regrouping, follows_moves=moves)))):
                 continue
-            judgement = self._judged(regrouping=regrouping)
+            judgement = self._judged(regrouping=regrouping, follows_moves=moves)
             if judgement.verdict in NO_PASS or (judgement.problems and found.judgement.verdict not in NO_PASS):
                 continue
             if regrouping is Regrouping.ADDENDS and not self.code.is_compiled:
-                reason = f"it is as if a small constant were left out. Under jit that can be because {description}"
+                reason = f"{misfit(measure)}, as if a small constant were left out. Under jit, {description}"
                 return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
             return _because(description, Kind.UNSTABLE_ALGORITHM, cause, measure)
         return found
@@ -163,10 +164,11 @@ class _Excuses:
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
-        true, runs = self._true(), [self._true(regrouping=each) for each in Regrouping]
+        ways = list(itertools.product(Regrouping, (False, True)))
+        true, runs = self._true(), [self._true(regrouping=each, follows_moves=moves) for each, moves in ways]
         if not any(map(np.any, _changed(true, *runs))):
             return found
-        runs += [self._true(regrouping=each, flushed=0.0) for each in Regrouping]
+        runs += [self._true(regrouping=each, follows_moves=moves, flushed=0.0) for each, moves in ways]
         masks = [_within_reach(got.value, *own) for got, *own in zip(self.outputs, true, *runs, strict=True)]
         excuse = _depending_on("which of its steps a compiler may have regrouped")
         return self._outside(masks, excuse)
@@ -244,7 +246,9 @@ def _within_reach(got: Array | None, true: Array | None, *runs: Array | None) ->
         return np.asarray(np.max(changes, 0) > 0)
     error = distance(widen(got), widen(true))
     reach = np.max([np.where(np.isfinite(error), finite(each), each) for each in changes], 0)
-    return np.asarray((reach > 0) & (error <= REACH * reach))
+    # A run's 0/0 says nothing of what regrouping only one side would give.
+    is_open = np.any([np.isnan(widen(np.asarray(each))) for each in runs], 0) & ~np.isnan(widen(true))
+    return np.asarray(is_open | ((reach > 0) & (error <= REACH * reach)))
 
 
 def _has_its_size(got: Array | None, run: Array | None) -> Array | bool:

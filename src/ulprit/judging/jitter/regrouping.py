@@ -23,12 +23,12 @@ from ulprit.rules.maps import MOVED
 
 
 class Regrouping(Enum):
-    """All but the last change a result only where a new intermediate value leaves the normal range."""
+    """All but ADDENDS change a result only where a new intermediate value leaves the normal range."""
 
     RECIPROCALS = auto()  # a/b is a·(1/b), where b is constant or smaller than a
     COMPUTED_RECIPROCALS = auto()  # and where it is computed, since a compiler sees a broadcast behind other ops
-    CONSTANTS = auto()  # the first, and a·b·c is a·(b·c), where b and c are constant
-    BROADCASTS = auto()  # the second, and a·b·c is a·(b·c), where b and c are constant or smaller than a
+    CONSTANTS = auto()  # RECIPROCALS, and a·b·c is a·(b·c), where b and c are constant
+    BROADCASTS = auto()  # COMPUTED_RECIPROCALS, and a·b·c is a·(b·c), where b and c are constant or smaller
     DIVISIONS = auto()  # a/b/c is a/(b·c), and a/(b/c) is (a·c)/b
     ADDENDS = auto()  # a + b + c is a + (b + c), where b and c are constant
 
@@ -57,7 +57,7 @@ class Regrouper(ABC):
         if op.rule is MOVED and op.name == "copy" and len(args) == 1 and node.args[0] in self._parts:
 
             def moved(part: Any) -> Array:
-                return np.asarray(op.options["function"](np.broadcast_to(part, np.shape(args[0]))))
+                return np.reshape(op.options["function"](np.broadcast_to(part, np.shape(args[0]))), outputs[0].shape)
 
             first, second = self._parts[node.args[0]]
             self._parts[outputs[0]] = moved(first), self._second_part(moved, second)

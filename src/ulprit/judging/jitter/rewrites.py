@@ -26,6 +26,7 @@ class Liberties:
     flushed: float | None = None  # the zero by which subnormal numbers are multiplied
     selects: bool = False  # a product with a mask is 0 where the mask is, whatever the other factor
     regrouping: Regrouping | None = None
+    follows_moves: bool = False  # it regroups across reshapes and the like, as a compiler does across some
     open_zero: float | None = None  # what a step gives for a zero whose sign is open
     pivots: float = 0.0  # its sign says whether the first or the last of equal ones wins
 
@@ -39,7 +40,7 @@ class Rewritten:
         assert isinstance(node.op, Op)
         liberties, name = self._liberties, node.op.name
         results = self._stepped(step, node, args, options, noise)
-        if self._regrouper is not None:
+        if self._regrouper is not None and (liberties.follows_moves or node.op.rule is not MOVED):
             results = self._regrouper.results(node, args, results)
         if liberties.open_zero is not None and node.op.rule is not MOVED:
             results = [_opened(liberties.open_zero, name, args, each) for each in results]
