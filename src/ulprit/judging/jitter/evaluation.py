@@ -47,10 +47,8 @@ def _scaling_bits(nodes: Sequence[Node]) -> Iterator[Node]:
     """The steps that shift or scale a bit cast of integers by scalars, and the steps that compute those scalars."""
     drawn, makers = set[int](), dict[int, Node]()
     for node in nodes:
-        outputs, arrays = (
-            [each.buffer for each in values_in(node.outputs)],
-            [each for each in node.inputs if math.prod(each.shape) > 1],
-        )
+        outputs = [each.buffer for each in values_in(node.outputs)]
+        arrays = [each for each in node.inputs if math.prod(each.shape) > 1]
         if node.op.name == traits.BIT_CAST and not any(each.format for each in node.inputs):
             drawn.update(outputs)
         elif node.op.name in traits.ONE_ROUNDING and not arrays:
@@ -97,10 +95,8 @@ class Jitter:
             raise graph.refusal
         if (schedule := self._schedules.get(graph)) is None:
             schedule = self._schedules[graph] = _Schedule(graph, is_a_body=True)
-        memory, rewritten = (
-            _Memory(graph, schedule, noise),
-            Rewritten(graph, liberties, graph.inputs if graph is self.graph else (), noise),
-        )
+        memory = _Memory(graph, schedule, noise)
+        rewritten = Rewritten(graph, liberties, graph.inputs if graph is self.graph else (), noise)
         for value, array in zip(graph.inputs, inputs, strict=True):
             memory.write(value, array)
         for node in schedule.nodes:

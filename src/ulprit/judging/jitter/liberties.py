@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +28,7 @@ from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REACH = 4  # chosen: times what regrouping changes. Of a larger error, most is rounding, which the band allows
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
+REGROUPED = [Liberties(regrouping=each, follows_moves=moves) for moves in (False, True) for each in Regrouping]
 _RECIPROCAL = "a division becomes a product with the divisor's reciprocal, which is out of range"
 # XLA joins broadcast factors in too few places for that to be a cause by itself.
 REGROUPINGS = {
@@ -103,8 +103,8 @@ class _Excuses:
     def _true(self, **liberties: Any) -> list[Array | None]:
         return self.plain(Noise(Model(), 0), Liberties(**liberties))
 
-    def _judged(self, **liberties: Any) -> Judgement:
-        return self.judge(partial(self.plain, liberties=Liberties(**liberties))).judgement
+    def _judged(self, liberties: Liberties) -> Judgement:
+        return self.judge(partial(self.plain, liberties=liberties)).judgement
 
     def _outside(self, masks: Sequence[Array | bool], excuse: Outcome, **liberties: Any) -> Outcome:
         """A bug beside the masked elements stands."""
@@ -118,16 +118,21 @@ class _Excuses:
         rest = self.judge(elsewhere)
         return rest if rest.judgement.verdict is Verdict.BUG or rest.is_suspect else excuse
 
+    @cached_property
+    def _telling_regroupings(self) -> list[Liberties]:
+        """Those that change some result."""
+        true = self._true()
+        return [each for each in REGROUPED if any(map(np.any, _changed(true, self.plain(Noise(Model(), 0), each))))]
+
     def _with_regrouping(self, found: Outcome, measure: Measure) -> Outcome:
         """XLA regroups steps. If doing so wherever it can gives the result, that is the cause.
 
         Code that is not compiled from the reference may instead have forgotten the constant that this would lose.
         """
-        true = self._true()
-        for moves, (regrouping, (cause, description)) in itertools.product((False, True), REGROUPINGS.items()):
-            if not any(map(np.any, _changed(true, self._true(regrouping=regrouping, follows_moves=moves)))):
+        for liberties in self._telling_regroupings:
+            if (regrouping := liberties.regrouping) is None or regrouping not in REGROUPINGS:
                 continue
-            judgement = self._judged(regrouping=regrouping, follows_moves=moves)
+            (cause, description), judgement = REGROUPINGS[regrouping], self._judged(liberties)
             if judgement.verdict in NO_PASS or (judgement.problems and found.judgement.verdict not in NO_PASS):
                 continue
             if regrouping is Regrouping.ADDENDS and not self.code.is_compiled:
@@ -146,7 +151,7 @@ class _Excuses:
         changed = _changed(*(self._true(flushed=zero) for zero in (None, 0.0, -0.0)))
         if not any(map(np.any, changed)):
             return found
-        if self._judged(flushed=0.0).verdict not in NO_PASS:
+        if self._judged(Liberties(flushed=0.0)).verdict not in NO_PASS:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
         return self._outside(changed, _depending_on("which of its steps flush subnormal numbers to zero"))
 
@@ -164,11 +169,10 @@ class _Excuses:
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
-        ways = list(itertools.product(Regrouping, (False, True)))
-        true, runs = self._true(), [self._true(regrouping=each, follows_moves=moves) for each, moves in ways]
-        if not any(map(np.any, _changed(true, *runs))):
+        if not self._telling_regroupings:
             return found
-        runs += [self._true(regrouping=each, follows_moves=moves, flushed=0.0) for each, moves in ways]
+        ways = [*self._telling_regroupings, *(replace(each, flushed=0.0) for each in REGROUPED)]
+        true, runs = self._true(), [self.plain(Noise(Model(), 0), each) for each in ways]
         masks = [_within_reach(got.value, *own) for got, *own in zip(self.outputs, true, *runs, strict=True)]
         excuse = _depending_on("which of its steps a compiler may have regrouped")
         return self._outside(masks, excuse)
