@@ -30,6 +30,14 @@ class Sums(Enum):
     WITNESS = auto()
 
 
+class Drift(Enum):
+    """How far a sum may stray that is kept in its own dtype: one that adds into its output, or one of XLA's."""
+
+    NONE = auto()
+    BY_CHANCE = auto()  # every partial sum is rounded, and those roundings are independent
+    OF_LIKE_TERMS = auto()  # and where terms round alike, they all go one way
+
+
 @dataclass
 class Notes:
     """What an evaluation learns about the rule: its longest sum, and the shortcuts that it knows."""
@@ -51,6 +59,7 @@ class Arithmetic:
     operands: Format | None = None  # to which factors are cut before a matrix unit multiplies them
     inner_operands: Format | None = None  # the same, for only those factors that the op computes itself
     sums: Sums = Sums.TYPICAL
+    drift: Drift = Drift.NONE
     flushes: bool = False  # subnormal numbers may become zero
     has_running_means: bool = True  # a variance may be taken in one sweep, around a mean that drifts
     overflows: bool = False  # an intermediate result beyond the format's range may spoil the result

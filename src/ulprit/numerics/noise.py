@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.numerics.arithmetic import Arithmetic, Notes, Sums
+from ulprit.numerics.arithmetic import Arithmetic, Drift, Notes, Sums
 from ulprit.numerics.ball import Radius
 from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, Format
 
@@ -47,6 +47,7 @@ class Model:
     rounds_inputs: bool = False  # to the floor
     has_narrow_sums: bool = False
     sums: Sums = Sums.TYPICAL
+    drift: Drift = Drift.NONE
     flushes: bool = False
     has_running_means: bool = True
     shortcuts: frozenset[str] = frozenset()
@@ -106,6 +107,7 @@ class Noise:
             accumulator=stored if model.has_narrow_sums else sound.accumulator,
             inner_operands=model.operands,
             sums=Sums.WITNESS if on_integers and model.sums is not Sums.WORST else model.sums,
+            drift=model.drift,
             flushes=model.flushes,
             has_running_means=model.has_running_means,
             shortcuts=model.shortcuts,

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.numerics.arithmetic import REFERENCE_U, Sums, arithmetic
+from ulprit.numerics.arithmetic import REFERENCE_U, Drift, Sums, arithmetic
 from ulprit.numerics.ball import (
     COMPLEX_PRODUCT_STEPS,
     OVERFLOWN,
@@ -22,7 +24,7 @@ from ulprit.numerics.ball import (
     rounded,
 )
 from ulprit.numerics.error_free import sum_of_products
-from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, widen
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, Format, widen
 
 Axes: TypeAlias = "int | Sequence[int] | None"
 
@@ -36,6 +38,7 @@ FEW_TERMS = 16
 # Chosen. The band grows with a sum's length and a blocked kernel's error hardly does, so beyond this a part of it will
 # do.
 LONG_PRODUCT = 1024
+DRIFT_GRIDS = 4  # chosen: a growing sum adds 15 of 16 terms in its last four binades
 
 
 def accumulation_error(
@@ -132,8 +135,32 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
         return Ball(value, carried)
     if arithmetic().is_reference:
         return _compensated(add_up, [x], terms, carried)
-    own = accumulation_error(terms, value, lambda power: add_up(x.magnitude**power), in_place)
+    current = arithmetic()
+    drifts = current.drift is not Drift.NONE and (in_place or current.accumulator.bits < FLOAT32.bits)
+    with replace(current, accumulator=current.steps, sums=Sums.TYPICAL).applied() if drifts else nullcontext():
+        own = accumulation_error(terms, value, lambda power: add_up(x.magnitude**power), in_place)
+    if drifts and current.drift is Drift.OF_LIKE_TERMS:
+        own = own + sum(_drift(add_up, part, terms, current.steps) for part in (x.value.real, x.value.imag))
     return _accumulated(value, carried, own, (carried >= OVERFLOWN) | order_decides(value, add_up, x.value))
+
+
+def _drift(add_up: Callable[[Array], Array], x: Array, terms: Array | int, kept_in: Format) -> Radius:
+    """Adding t to a partial sum rounds it to that sum's grid, and so errs by e = t − round(t/g)·g, for its ULP g.
+
+    Equal terms have equal e, and so do all that are far below g. Where (Σe)² > 16·Σe² on one of the four coarsest
+    grids, as for over 16 equal terms, the errors are not independent, and Σ|e| is added for the ULP of Σ|t|. That holds
+    for every order of adding single terms to nearest, since no finer grid gives a larger |e|.
+    """
+    x = np.where(np.isfinite(x), x, 0.0)
+    sizes = np.asarray(add_up(np.abs(x)))
+    coarsest = np.where((terms > FEW_TERMS) & (sizes > 0), kept_in.ulp(sizes), 0.0)
+    are_alike, bound = np.zeros(sizes.shape, bool), np.zeros(sizes.shape)
+    for grid in np.unique(np.unique(coarsest[coarsest > 0])[:, None] / 2.0 ** np.arange(DRIFT_GRIDS)):
+        errors = x / grid - np.rint(x / grid)
+        is_passed = (grid <= coarsest) & (coarsest < grid * 2**DRIFT_GRIDS)
+        are_alike |= is_passed & (add_up(errors) ** 2 > FEW_TERMS * add_up(errors**2))
+        bound = np.where(coarsest == grid, grid * add_up(np.abs(errors)), bound)
+    return np.where(are_alike, bound, 0.0)
 
 
 def axes_of(ndim: int, axes: Axes) -> tuple[int, ...]:

@@ -38,6 +38,16 @@ def _summed(x: Array, *others: Array, function: Callable[..., Any]) -> Ball:
     return accumulate(lambda terms: function(terms, *others), x, np.abs(function(np.ones(np.shape(x)), *others)))
 
 
+def _added(x: Array, places: Array, terms: Array, *, function: Callable[..., Any]) -> Ball:
+    size, shapes = np.size(x), (np.shape(x), np.shape(terms))
+
+    def add_up(both: Array) -> Any:
+        return function(both[:size].reshape(shapes[0]), places, both[size:].reshape(shapes[1]))
+
+    both = np.append(*in_float64((x, terms)))
+    return accumulate(add_up, both, add_up(np.ones(both.shape)), in_place=True)
+
+
 def _multiplied(*factors: Array, function: Callable[..., Any], terms: int | None = None) -> Ball:
     balls = list(map(floating, factors))
     count = np.abs(function(*(np.ones(each.shape) for each in balls))) if terms is None else terms
@@ -59,8 +69,7 @@ def _chained(*args: Array, function: Callable[..., Any], terms: int) -> Ball:
 EXACT = Rule(_exact)  # nothing is rounded, as in a comparison or a maximum
 MOVED = Rule(_moved)  # every bit stays, even where subnormal numbers are flushed
 SUMMED = Rule(_summed, Witness(factors=(0,)))  # each result is a sum of elements
-MULTIPLIED = Rule(
-    _multiplied, Witness(factors=(0, 1), matrix_unit=True)
-)  # or of products, one element from each factor
+MULTIPLIED = Rule(_multiplied, Witness(factors=(0, 1), matrix_unit=True))  # or of products of two factors' elements
+ADDED = Rule(_added, Witness(factors=(2,), addends=(0,)))  # terms are added into an array, one by one
 CHAINED = Rule(_chained)  # each result is a product of many factors
-MAPS = frozenset({EXACT, MOVED, SUMMED, MULTIPLIED, CHAINED})
+MAPS = frozenset({EXACT, MOVED, SUMMED, MULTIPLIED, ADDED, CHAINED})

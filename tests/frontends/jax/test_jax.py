@@ -463,6 +463,58 @@ def test_a_kernel_may_add_as_narrowly_as_xla_does():
     assert complaint(summed(ones), summed, (ones,))[0] == checked(jax.jit(summed), ones).verdict == "unchecked"
 
 
+def by_segments(x):
+    return jax.ops.segment_sum(x, np.arange(len(x)) * 5 // len(x), 5)
+
+
+SUMS_IN_THEIR_DTYPE = {
+    "scatter": lambda x: by_segments(jnp.tanh(x)),
+    "subtracted": lambda x: jnp.full((5, 8), 40, x.dtype).at[np.arange(len(x)) * 5 // len(x)].subtract(x),
+    "windows": lambda x: lax.reduce_window(x * 3, 0.0, lax.add, (len(x) // 5, 1), (len(x) // 5, 1), "VALID"),
+    "reduction": lambda x: lax.reduce_sum(jnp.tanh(x).T, (1,)),
+}
+
+
+def like_terms(groups, count, dtype):
+    return jnp.asarray(np.repeat(np.random.default_rng(count).normal(size=(groups, 8)), count, 0), dtype)
+
+
+@pytest.mark.parametrize("name", SUMS_IN_THEIR_DTYPE)
+@pytest.mark.parametrize(
+    ("groups", "count", "dtype"),
+    [(5, 25, "bfloat16"), (5, 1000, "bfloat16"), (15, 70, "bfloat16"), (5, 200, "float16"), (15, 333, "float32")],
+)
+def test_like_terms_that_round_one_way_are_no_bug(name, groups, count, dtype):
+    function, x = SUMS_IN_THEIR_DTYPE[name], like_terms(groups, count, dtype)
+    assert checked(jax.jit(function), x).verdict != "bug"
+    assert complaint(jax.jit(function)(x), function, (x,))[0] != "bug"
+
+
+@pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.4), ("float16", 0.05), ("float32", 1e-4)])
+def test_a_drift_excuses_neither_unlike_terms_nor_more_than_it_can_give(dtype, share):
+    unlike = jnp.asarray(np.random.default_rng(0).normal(size=(500, 8)), dtype)
+    for x, factor in ((unlike, 1 + share), (like_terms(5, 30, dtype), 1 + 2 * share)):
+        assert by_hand(by_segments, np.asarray(by_segments(x)) * np.asarray(factor, x.dtype), x).verdict == "bug"
+
+
+def test_numpy_s_add_at_is_a_reference_for_a_scatter():
+    def reference(x):
+        np.add.at(result := np.zeros((5, 8)), np.arange(len(x)) * 5 // len(x), x)
+        return result
+
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(1000, 8)), "float32")
+    ulprit.assert_correct(by_segments(x), reference, (x,))
+    assert complaint(by_segments(x.at[0].set(0)), reference, (x,))[0] == "bug"
+    for narrow in (x.astype("bfloat16"), like_terms(5, 200, "bfloat16")):
+        assert complaint(by_segments(narrow), reference, (narrow,))[0] != "bug"
+
+
+def test_a_scatter_by_itself_is_judged_as_in_pytorch():
+    assert checked(by_segments, like_terms(5, 30, "bfloat16")).verdict == "rounding"
+    [finding] = checked(by_segments, like_terms(5, 500, "bfloat16")).findings
+    assert finding.verdict == "imprecise" and "accumulates in bfloat16" in finding.summary
+
+
 TIMES = 1.7e9 + 7.3 * np.arange(200.0)
 
 

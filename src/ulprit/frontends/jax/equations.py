@@ -120,7 +120,7 @@ def moving(function: Callable[..., Any]) -> Entry:
 
 
 def summing(function: Callable[..., Any]) -> Entry:
-    return lambda e: e.add(e.op("sum", SUMMED, function), *e.args)
+    return lambda e: e.add(replace(e.op("sum", SUMMED, function), adds_in_its_dtype=True), *e.args)
 
 
 def multiplying(name: str, function: Callable[..., Any], terms: int | None = None) -> Entry:

@@ -31,7 +31,7 @@ from ulprit.numerics.ball import Ball, floating, where
 from ulprit.numerics.formats import Array, complex_of, is_float, widen
 from ulprit.numerics.noise import finite
 from ulprit.rules import RULES
-from ulprit.rules.maps import EXACT, MOVED, SUMMED, in_float64
+from ulprit.rules.maps import ADDED, EXACT, MOVED, in_float64
 from ulprit.rules.rule import Rule
 
 PLACE = np.dtype(np.int64)
@@ -58,13 +58,14 @@ def _atan2(e: Equation) -> list[Value]:
 def _sum(e: Equation) -> list[Value]:
     if not (e.gives_floats and e.params["axes"]):
         return exact("sum", lambda p, x: x.sum(tuple(p["axes"])))(e)
-    return e.add(Op.named("sum", lambda x, axes, _: x.sum(tuple(axes))), *e.args, list(e.params["axes"]), False)
+    op = replace(Op.named("sum", lambda x, axes, _: x.sum(tuple(axes))), adds_in_its_dtype=True)
+    return e.add(op, *e.args, list(e.params["axes"]), False)
 
 
 def _cumsum(e: Equation) -> list[Value]:
     if not e.gives_floats or e.params["reverse"]:
         return summing(partial(xla.scanned, np.cumsum))(e)
-    return e.add(Op.named("cumsum", np.cumsum), *e.args, e.params["axis"])
+    return e.add(replace(Op.named("cumsum", np.cumsum), adds_in_its_dtype=True), *e.args, e.params["axis"])
 
 
 def _dot(e: Equation) -> list[Value]:
@@ -151,19 +152,18 @@ def _totally_compared(name: str) -> Entry:
     return exact(name, compared, MOVED, has_two_ways=True)
 
 
-def _scatter_add(sign: int, e: Equation) -> list[Value]:
-    def listed(p: xla.Parameters, x: Array, indices: Array, updates: Array) -> list[Array]:
-        places = np.append(np.arange(x.size), xla.targets(updates.shape, p, indices))
-        return [np.append(x, updates if sign > 0 else -updates), places]
+def _scatter_add(e: Equation) -> list[Value]:
+    return e.add(e.op("sum", ADDED, partial(xla.scattered, np.add)), *e.args)
 
-    shape = (math.prod(_shape(e)) + math.prod(_shape(e, 2)),)
-    pairs = e.add(e.op("copy", MOVED, listed), *e.args, types=[(shape, e.types[0][1]), (shape, PLACE)])
-    return e.add(e.op("sum", SUMMED, xla.added_at), *pairs)
+
+def _scatter_sub(e: Equation) -> list[Value]:
+    negated = e.add(e.op("copy", MOVED, _plain(np.negative)), e.args[2], types=[(_shape(e, 2), e.types[0][1])])
+    return _scatter_add(replace(e, args=[*e.args[:2], *negated]))
 
 
 def _pooling_gradient(e: Equation) -> list[Value]:
     places = e.add(e.op("argmax", EXACT, xla.selected_places), e.args[1], types=[(_shape(e), PLACE)])
-    return e.add(e.op("sum", SUMMED, xla.added_at), e.args[0], *places)
+    return summing(xla.added_at)(replace(e, args=[e.args[0], *places]))
 
 
 def _random_bits(e: Equation) -> list[Value]:
@@ -252,8 +252,8 @@ PRIMITIVES: dict[str, Entry] = {
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "reduce_window_sum": summing(lambda p, x: np.sum(*windows.pooled(p, x, 0))),
-    "scatter-add": partial(_scatter_add, 1),
-    "scatter-sub": partial(_scatter_add, -1),
+    "scatter-add": _scatter_add,
+    "scatter-sub": _scatter_sub,
     "select_and_scatter_add": _pooling_gradient,
     "integer_pow": chaining(
         "pow", lambda p, x: x ** (float(p["y"]) if is_float(x) else p["y"]), lambda e: abs(e.params["y"]) + 1

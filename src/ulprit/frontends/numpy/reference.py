@@ -22,7 +22,7 @@ from ulprit.numerics.formats import FLOAT64, Array, format_of, is_float
 from ulprit.numerics.nested import like, map_leaves
 from ulprit.numerics.noise import Noise
 from ulprit.rules.call import arrays_in, map_arrays
-from ulprit.rules.maps import CHAINED, MULTIPLIED, SUMMED, in_float64
+from ulprit.rules.maps import ADDED, CHAINED, MULTIPLIED, SUMMED, in_float64
 from ulprit.verdicts import Kind
 
 AS_FUNCTIONS = functions.SUMS | functions.PICKING | {"mean", "var", "std", "prod", "cumprod", "dot"}
@@ -77,9 +77,7 @@ class Jittered(NDArrayOperatorsMixin):
         args = in_float64(_plain(map_arrays(noise.given, in_float64(operands)) if noise.changes_inputs else operands))
         function = partial(getattr(ufunc, method), **_plain(options))
         if method == "at":
-            function(*_plain(inputs))
-            self.values[...] = noise.hidden_result(self.values)
-            return None
+            return self._at(name, function, inputs[0], args)
         if out is not None and "where" in options:
             function = partial(function, out=_plain(out[0]).copy())
         is_exact = name in functions.EXACT_UFUNCS and not (name in ("absolute", "sign") and np.iscomplexobj(args[0]))
@@ -101,6 +99,18 @@ class Jittered(NDArrayOperatorsMixin):
         noise.is_blind = noise.is_blind or not isinstance(out[0], Jittered)
         _plain(out[0])[...] = result
         return out[0]
+
+    def _at(self, name: str, function: Callable[..., None], given: Any, args: list[Any]) -> None:
+        def changed(x: Array, *others: Any) -> Array:
+            function(result := x.copy(), *others)
+            return result
+
+        noise, target = self._noise, _plain(given)
+        noise.is_blind = noise.is_blind or not isinstance(given, Jittered)
+        if name == "add" and is_float(target):
+            target[...] = _stepped(noise, Op.of_family("sum", ADDED, changed), [*args[:2], np.asarray(args[2])])
+        else:
+            target[...] = noise.hidden_result(changed(*args))
 
     def __array_function__(self, function: Any, types: Any, given: Any, named: Any) -> Any:
         name, args = function.__name__, _plain(list(given))

@@ -13,7 +13,8 @@ from ulprit.judging.jitter.fit import CodeUnderTest, Fit, is_wide
 from ulprit.judging.jitter.runs import Cut, Narrowed, ParameterKind, Probe, Rounding
 from ulprit.judging.ladder import Rung, Shortcut, ladder
 from ulprit.judging.problems import NARROW
-from ulprit.numerics.arithmetic import Sums
+from ulprit.numerics.arithmetic import Drift, Sums
+from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.error_shape import (
     ENOUGH_ELEMENTS,
@@ -36,7 +37,7 @@ from ulprit.numerics.error_shape import (
     stands_out,
 )
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
-from ulprit.numerics.noise import Model
+from ulprit.numerics.noise import Model, Noise
 from ulprit.verdicts import Cause
 
 OF_PRECISION = (Rung.LONG_SUM, Rung.NARROW_STEPS, Rung.INNER_STEPS, Rung.NARROW_SUMS)  # none excuses a total loss
@@ -106,6 +107,8 @@ def _modelled(
             return JitteredShortcut(shortcut, model, partial(_shows_narrow_sums, narrow))
         case Rung.STALL if code.may_add_narrowly:
             return JitteredShortcut(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
+        case Rung.DRIFT:
+            return JitteredShortcut(shortcut, replace(lawful, drift=Drift.OF_LIKE_TERMS), _may_drift)
     return None
 
 
@@ -160,6 +163,14 @@ def _may_stall(fit: Fit) -> bool | None:
     own = format_of(fit.measure.got.dtype)
     assert own is not None
     return None if may_have_stalled(fit.measure, 1 / (2 * own.u * fit.band.model.notes.longest_sum)) else False
+
+
+def _may_drift(fit: Fit) -> bool | None:
+    """A drift has a direction, as a mistake has. So all that can show is whether one reaches the worst element."""
+    models = fit.band.model, replace(fit.band.model, drift=Drift.BY_CHANCE)
+    one, other = (fit.band.run(Noise(each, 1))[fit.band.position_of(fit.measure)] for each in models)
+    is_reached = np.broadcast_to(distance(one, other) > 0, fit.misfit.got.shape)
+    return None if is_reached.flat[np.argmax(fit.misfit.ratio)] else False
 
 
 def _piles_up(fit: Fit) -> bool | None:

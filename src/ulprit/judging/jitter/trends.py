@@ -16,6 +16,7 @@ from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.directions import MOST_PROBES, Derivatives, Errors, Sensitivity, dot, errors_of, itself
 from ulprit.judging.jitter.fit import ONE_DIRECTION
 from ulprit.judging.jitter.runs import REALLY_ROUNDED, Biased, Ranked, Scattered
+from ulprit.numerics.arithmetic import Drift
 from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, ENOUGH_FOR_A_FACTOR
@@ -172,6 +173,8 @@ def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend
     def suspects(share: float) -> list[_Test]:
         return _beyond_bias(band, list(_tests(band, errors_of(band, comparison.measures), derivatives)), share)
 
+    if band.model.drift is not Drift.NONE:  # that has a direction itself
+        return None
     if band.model.is_compiled and not any(map(_may_lean, comparison.measures)):
         return None
     directions = min(MOST_PROBES, 4 * band.steps) + len(comparison.measures)
