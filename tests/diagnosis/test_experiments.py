@@ -11,7 +11,7 @@ from diagnosing import diagnosed, exit_code, only_if
 from scoreboard import reported
 from scoreboard.repros import planted_cases
 
-from ulprit.diagnosis import case
+from ulprit.diagnosis import case, sizes
 from ulprit.frontends.torch.experiments.source import literal
 from ulprit.simulator import faults
 
@@ -52,6 +52,18 @@ def test_the_one_trigger_is_named_with_its_workaround(name):
     script = finding.script.script
     assert "torch.atan(self)" in script and finding.script.values is None
     assert (exit_code(script, kernels), exit_code(script, {})) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_threshold_is_marked_if_there_was_no_time_for_other_values(monkeypatch):
+    def out_of_time(scan, size):
+        scan.experiments.ran_out = True
+        return []
+
+    monkeypatch.setattr(sizes.Scan, "_on_other_values", out_of_time)
+    finding, _ = diagnosed({"atan": only_if(lambda x: len(x) >= 64, HALVED)}, normal(300).atan)
+    [trigger] = finding.triggers
+    assert trigger.startswith("perhaps the size of") and "wrong from 64 (tried on one set of values" in trigger
 
 
 def test_setting_is_a_trigger_and_goes_into_the_repro():

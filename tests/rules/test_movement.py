@@ -168,3 +168,10 @@ def test_segments_and_their_gradients(how):
 def test_sequences_are_packed_by_time_step():
     x = torch.randn(3, 5, 2)
     assert_sound(lambda: aten._pack_padded_sequence(x, torch.tensor([4, 2, 2]), True))
+
+
+@pytest.mark.parametrize("count", [8, 12, 15])
+def test_a_few_like_updates_that_all_round_away_are_imprecise(count):
+    x, index = torch.linspace(1, 1.9, 64).bfloat16(), torch.arange(64).repeat_interleave(count)
+    report = checked(lambda: x.index_add(0, index, torch.full(index.shape, 0.0035).bfloat16()))
+    assert report.verdict == "imprecise" and "like terms round one way" in report.findings[0].summary

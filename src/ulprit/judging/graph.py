@@ -54,7 +54,6 @@ class Op:
     has_two_ways: bool = False
     is_approximation: bool = False  # a library builds it from a formula, and documents no accuracy
     first_wins: bool = False  # among equal elements, as in a stable sort
-    adds_in_its_dtype: bool = False  # even in 16 bits, as XLA's sums may
 
     @staticmethod
     def named(name: str, kernel: Callable[..., Any] | None = None) -> Op:

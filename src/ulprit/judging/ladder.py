@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from ulprit.numerics.arithmetic import Arithmetic, Notes
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
-from ulprit.numerics.sums import FEW_TERMS
+from ulprit.numerics.sums import DRIFTING_TERMS
 from ulprit.verdicts import Cause
 
 
@@ -97,7 +97,5 @@ def ladder(storage: Format | None, notes: Notes) -> Iterator[Shortcut]:
         yield Shortcut(Rung.NARROW_SUMS, Cause.ACCUMULATOR, description, narrow)
     if storage.bits < FLOAT32.bits and terms * storage.u > 1:
         yield Shortcut(Rung.STALL, Cause.ACCUMULATOR, f"a long sum in {storage.name} has stopped growing", storage)
-    if terms > FEW_TERMS:
-        yield Shortcut(
-            Rung.DRIFT, Cause.ACCUMULATOR, "a sum were kept in its own dtype, where like terms round one way"
-        )
+    if terms > DRIFTING_TERMS:
+        yield Shortcut(Rung.DRIFT, Cause.ACCUMULATOR, "a sum is kept in its own dtype, where like terms round one way")

@@ -31,11 +31,11 @@ class Sums(Enum):
 
 
 class Drift(Enum):
-    """How far a sum may stray that is kept in its own dtype: one that adds into its output, or one of XLA's."""
+    """How far a sum may stray that is kept in its own dtype: one that adds into its output, or whose rule says so."""
 
     NONE = auto()
-    BY_CHANCE = auto()  # every partial sum is rounded, and those roundings are independent
-    OF_LIKE_TERMS = auto()  # and where terms round alike, they all go one way
+    OF_ALL = auto()  # every term's rounding may go the same way
+    OF_UNLIKE_TERMS = auto()  # which none does. What differs between these two is reached by a sum of like terms
 
 
 @dataclass
@@ -60,6 +60,7 @@ class Arithmetic:
     inner_operands: Format | None = None  # the same, for only those factors that the op computes itself
     sums: Sums = Sums.TYPICAL
     drift: Drift = Drift.NONE
+    adds_in_its_dtype: bool = False  # as a rule says of all its sums
     flushes: bool = False  # subnormal numbers may become zero
     has_running_means: bool = True  # a variance may be taken in one sweep, around a mean that drifts
     overflows: bool = False  # an intermediate result beyond the format's range may spoil the result
@@ -97,6 +98,9 @@ class Arithmetic:
         if self.flushes:
             return max(self.steps.smallest_normal, self.storage.smallest_normal)
         return self.steps.smallest
+
+    def drifts(self, in_place: bool = False) -> bool:
+        return self.drift is not Drift.NONE and (in_place or self.adds_in_its_dtype)
 
     def ulps(self, count: float) -> float:
         """The relative error of a library function documented to `count` ULP in float32 and float64.

@@ -90,6 +90,9 @@ class Measure:
         with np.errstate(all="ignore"):
             return not distance(widen(self.got), widen(expected.astype(self.got.dtype))).any()
 
+    def holds_at_its_worst(self, condition: Array) -> bool:
+        return bool(np.broadcast_to(condition, self.ratio.shape).flat[np.argmax(self.ratio)])
+
     def example(self) -> Example:
         index = np.unravel_index(np.argmax(self.ratio), self.ratio.shape)
         own = format_of(self.got.dtype)

@@ -38,7 +38,7 @@ FEW_TERMS = 16
 # Chosen. The band grows with a sum's length and a blocked kernel's error hardly does, so beyond this a part of it will
 # do.
 LONG_PRODUCT = 1024
-DRIFT_GRIDS = 4  # chosen: a growing sum adds 15 of 16 terms in its last four binades
+DRIFTING_TERMS = 5  # up to here, the 2√m roundings of a short sum cover all m = n − 1
 
 
 def accumulation_error(
@@ -127,6 +127,7 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
     """Any map whose outputs are plain sums of input elements: a reduction, scan, window or scatter.
 
     `terms` is how many elements go into each output. `in_place` marks ops that add into their output.
+    Under a `Drift`, such a sum has the typical band of its own dtype, plus what `_drift` gives.
     """
     x = ball(x)
     value = np.asarray(add_up(x.value))
@@ -136,31 +137,35 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
     if arithmetic().is_reference:
         return _compensated(add_up, [x], terms, carried)
     current = arithmetic()
-    drifts = current.drift is not Drift.NONE and (in_place or current.accumulator.bits < FLOAT32.bits)
+    drifts = current.drifts(in_place)
     with replace(current, accumulator=current.steps, sums=Sums.TYPICAL).applied() if drifts else nullcontext():
         own = accumulation_error(terms, value, lambda power: add_up(x.magnitude**power), in_place)
-    if drifts and current.drift is Drift.OF_LIKE_TERMS:
-        own = own + sum(_drift(add_up, part, terms, current.steps) for part in (x.value.real, x.value.imag))
+    for part in (x.value.real, x.value.imag)[: 1 + x.is_complex] if drifts else ():
+        own = own + _drift(add_up, part, terms, current.steps, current.drift)
     return _accumulated(value, carried, own, (carried >= OVERFLOWN) | order_decides(value, add_up, x.value))
 
 
-def _drift(add_up: Callable[[Array], Array], x: Array, terms: Array | int, kept_in: Format) -> Radius:
-    """Adding t to a partial sum rounds it to that sum's grid, and so errs by e = t − round(t/g)·g, for its ULP g.
+def _drift(add_up: Callable[[Array], Array], x: Array, terms: Array | int, kept_in: Format, drift: Drift) -> Radius:
+    """Σ|e|, where e = t − round(t/g)·g, and g is the ULP of Σ|t|.
 
-    Equal terms have equal e, and so do all that are far below g. Where (Σe)² > 16·Σe² on one of the four coarsest
-    grids, as for over 16 equal terms, the errors are not independent, and Σ|e| is added for the ULP of Σ|t|. That holds
-    for every order of adding single terms to nearest, since no finer grid gives a larger |e|.
+    Adding t to a partial sum rounds it to that sum's grid, and no finer grid gives a larger |e|. So this holds for
+    every order of adding single terms to nearest.
+
+    Equal terms have equal e, and so do all that are far below g. Terms count as alike if (Σe)² > min(16, n/2)·Σe² on
+    some grid from g down to g/n. That misses groups whose errors cancel on all of them, like many 1s and as many −1s.
     """
     x = np.where(np.isfinite(x), x, 0.0)
     sizes = np.asarray(add_up(np.abs(x)))
-    coarsest = np.where((terms > FEW_TERMS) & (sizes > 0), kept_in.ulp(sizes), 0.0)
+    coarsest = np.where((terms > DRIFTING_TERMS) & (sizes > 0), kept_in.ulp(sizes), 0.0)
     are_alike, bound = np.zeros(sizes.shape, bool), np.zeros(sizes.shape)
-    for grid in np.unique(np.unique(coarsest[coarsest > 0])[:, None] / 2.0 ** np.arange(DRIFT_GRIDS)):
+    halvings = np.arange(int(np.max(terms, initial=0)).bit_length() if drift is Drift.OF_UNLIKE_TERMS else 1)
+    for grid in np.unique(np.unique(coarsest[coarsest > 0])[:, None] / 2.0**halvings):
         errors = x / grid - np.rint(x / grid)
-        is_passed = (grid <= coarsest) & (coarsest < grid * 2**DRIFT_GRIDS)
-        are_alike |= is_passed & (add_up(errors) ** 2 > FEW_TERMS * add_up(errors**2))
         bound = np.where(coarsest == grid, grid * add_up(np.abs(errors)), bound)
-    return np.where(are_alike, bound, 0.0)
+        if drift is Drift.OF_UNLIKE_TERMS:
+            is_passed = (grid <= coarsest) & (coarsest <= grid * terms)
+            are_alike |= is_passed & (add_up(errors) ** 2 > np.minimum(FEW_TERMS, terms / 2) * add_up(errors**2))
+    return np.where(are_alike, 0.0, bound)
 
 
 def axes_of(ndim: int, axes: Axes) -> tuple[int, ...]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import arithmetic
 from ulprit.numerics.ball import Ball, ball
 from ulprit.numerics.formats import Array
 from ulprit.rules.call import Call
@@ -74,6 +76,7 @@ class Rule:
     each_tensor: bool = False  # the op takes lists of tensors, and `define` takes one of each
     reference: Reference = Reference.RULE
     splits: Callable[[Call], Sequence[Split]] | None = None
+    adds_in_its_dtype: bool = field(default=False, compare=False)  # even in 16 bits, as XLA's sums may
 
     @cached_property
     def _parameters(self) -> dict[str, inspect.Parameter]:
@@ -108,7 +111,8 @@ class Rule:
                 raise NoJudgement(f"its rule does not cover the option {name}")
         if self.accepts_several_answers:
             options["got"] = [output.value for output in call.outputs]
-        result = self.define(*args, *call.args[len(args) :], **options)
+        with replace(arithmetic(), adds_in_its_dtype=True).applied() if self.adds_in_its_dtype else nullcontext():
+            result = self.define(*args, *call.args[len(args) :], **options)
         return list(result) if isinstance(result, tuple | list) else [result]
 
 

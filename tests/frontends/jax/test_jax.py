@@ -13,12 +13,14 @@ from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.runs import ParameterKind, Probe
 from ulprit.judging.judge import Judge
 from ulprit.numerics.noise import Model
+from ulprit.verdicts import Cause, Kind, Problem, Verdict
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
 
 from ulprit.frontends.jax.executable import Executable  # noqa: E402
 from ulprit.frontends.jax.translation import graph_of  # noqa: E402
+from ulprit.frontends.jax.watcher import frontend  # noqa: E402
 
 DRAWS = np.random.default_rng(0)
 X, IMAGES = DRAWS.standard_normal((12, 12), np.float32), DRAWS.standard_normal((2, 4, 9, 9), np.float32)
@@ -263,6 +265,14 @@ def test_a_result_that_is_all_rounding_is_named_by_its_place_in_the_tree():
 
     [finding] = checked(jax.jit(step), X).findings
     assert finding.verdict == "unchecked" and "could change result['bias']" in finding.summary
+    assert finding.summary.endswith("Its other results fit")
+
+
+@pytest.mark.parametrize(("setting", "is_advised"), [("bfloat16", True), ("highest", False), ("float32", False)])
+def test_the_highest_precision_is_advised_only_where_it_is_not_set(setting, is_advised):
+    cut = Problem(Verdict.IMPRECISE, Kind.REDUCED_PRECISION, "", cause=Cause.OPERANDS)
+    with jax.default_matmul_precision(setting):
+        assert ("'highest' avoids it" in str(frontend().switches(cut))) == is_advised
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -497,9 +507,10 @@ def test_a_drift_excuses_neither_unlike_terms_nor_more_than_it_can_give(dtype, s
         assert by_hand(by_segments, np.asarray(by_segments(x)) * np.asarray(factor, x.dtype), x).verdict == "bug"
 
 
-def test_numpy_s_add_at_is_a_reference_for_a_scatter():
+@pytest.mark.parametrize(("ufunc", "sign"), [(np.add, 1), (np.subtract, -1)])
+def test_numpy_s_at_is_a_reference_for_a_scatter(ufunc, sign):
     def reference(x):
-        np.add.at(result := np.zeros((5, 8)), np.arange(len(x)) * 5 // len(x), x)
+        ufunc.at(result := np.zeros((5, 8)), np.arange(len(x)) * 5 // len(x), sign * x)
         return result
 
     x = jnp.asarray(np.random.default_rng(0).normal(size=(1000, 8)), "float32")
@@ -507,6 +518,24 @@ def test_numpy_s_add_at_is_a_reference_for_a_scatter():
     assert complaint(by_segments(x.at[0].set(0)), reference, (x,))[0] == "bug"
     for narrow in (x.astype("bfloat16"), like_terms(5, 200, "bfloat16")):
         assert complaint(by_segments(narrow), reference, (narrow,))[0] != "bug"
+
+
+@pytest.mark.parametrize("count", [4, 8, 12, 15])
+@pytest.mark.parametrize(("dtype", "start"), [("bfloat16", 2**8), ("float16", 2**11), ("float32", 2**24)])
+def test_a_few_updates_that_are_too_small_to_show_are_no_bug(count, dtype, start):
+    def updated(x, terms):
+        return x.at[np.repeat(np.arange(64), count)].add(terms)
+
+    for x, term in ((np.full(64, start), 1), (np.linspace(start, 1.9 * start, 64), 0.9)):
+        args = jnp.asarray(x, dtype), jnp.full(64 * count, term, dtype)
+        assert "bug" not in (checked(updated, *args).verdict, checked(jax.jit(updated), *args).verdict)
+        assert complaint(updated(*args), updated, args)[0] != "bug"
+
+
+@pytest.mark.parametrize("add_up", [lambda x: lax.cumsum(x, 0), lambda x: lax.reduce_sum(x, (0,))])
+def test_a_lone_sum_of_like_terms_is_no_bug(add_up):
+    for count in (30, 300):
+        assert checked(add_up, like_terms(5, count, "bfloat16")).verdict in ("rounding", "imprecise")
 
 
 def test_a_scatter_by_itself_is_judged_as_in_pytorch():

@@ -58,14 +58,14 @@ def _atan2(e: Equation) -> list[Value]:
 def _sum(e: Equation) -> list[Value]:
     if not (e.gives_floats and e.params["axes"]):
         return exact("sum", lambda p, x: x.sum(tuple(p["axes"])))(e)
-    op = replace(Op.named("sum", lambda x, axes, _: x.sum(tuple(axes))), adds_in_its_dtype=True)
+    op = e.as_xla_adds(Op.named("sum", lambda x, axes, _: x.sum(tuple(axes))))
     return e.add(op, *e.args, list(e.params["axes"]), False)
 
 
 def _cumsum(e: Equation) -> list[Value]:
     if not e.gives_floats or e.params["reverse"]:
         return summing(partial(xla.scanned, np.cumsum))(e)
-    return e.add(replace(Op.named("cumsum", np.cumsum), adds_in_its_dtype=True), *e.args, e.params["axis"])
+    return e.add(e.as_xla_adds(Op.named("cumsum", np.cumsum)), *e.args, e.params["axis"])
 
 
 def _dot(e: Equation) -> list[Value]:

@@ -77,7 +77,7 @@ class Jittered(NDArrayOperatorsMixin):
         args = in_float64(_plain(map_arrays(noise.given, in_float64(operands)) if noise.changes_inputs else operands))
         function = partial(getattr(ufunc, method), **_plain(options))
         if method == "at":
-            return self._at(name, function, inputs[0], args)
+            return self._at(ufunc, inputs[0], args)
         if out is not None and "where" in options:
             function = partial(function, out=_plain(out[0]).copy())
         is_exact = name in functions.EXACT_UFUNCS and not (name in ("absolute", "sign") and np.iscomplexobj(args[0]))
@@ -100,17 +100,14 @@ class Jittered(NDArrayOperatorsMixin):
         _plain(out[0])[...] = result
         return out[0]
 
-    def _at(self, name: str, function: Callable[..., None], given: Any, args: list[Any]) -> None:
-        def changed(x: Array, *others: Any) -> Array:
-            function(result := x.copy(), *others)
-            return result
-
+    def _at(self, ufunc: Any, given: Any, args: list[Any]) -> None:
         noise, target = self._noise, _plain(given)
         noise.is_blind = noise.is_blind or not isinstance(given, Jittered)
-        if name == "add" and is_float(target):
-            target[...] = _stepped(noise, Op.of_family("sum", ADDED, changed), [*args[:2], np.asarray(args[2])])
+        if ufunc in (np.add, np.subtract) and is_float(target):
+            op, terms = Op.of_family("sum", ADDED, partial(_applied_at, np.add)), ufunc(0.0, args[2])
+            target[...] = _stepped(noise, op, [*args[:2], np.asarray(terms)])
         else:
-            target[...] = noise.hidden_result(changed(*args))
+            target[...] = noise.hidden_result(_applied_at(ufunc, *args))
 
     def __array_function__(self, function: Any, types: Any, given: Any, named: Any) -> Any:
         name, args = function.__name__, _plain(list(given))
@@ -175,6 +172,11 @@ class Jittered(NDArrayOperatorsMixin):
 
     def __float__(self) -> float:
         return float(self.__array__())
+
+
+def _applied_at(ufunc: Any, x: Array, *others: Any) -> Array:
+    ufunc.at(result := x.copy(), *others)
+    return result
 
 
 def _moment(name: str, x: Any, axis: Any = None, keepdims: bool = False, ddof: int = 0, dtype: Any = None) -> Any:

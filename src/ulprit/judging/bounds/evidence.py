@@ -16,7 +16,7 @@ from ulprit.judging.bounds.expectations import compare
 from ulprit.judging.bounds.witness import WitnessTest
 from ulprit.judging.ladder import Rung, Shortcut, ladder, narrow_steps, of_the_rule
 from ulprit.judging.problems import NARROW
-from ulprit.numerics.arithmetic import Arithmetic, Sums
+from ulprit.numerics.arithmetic import Arithmetic, Drift, Sums
 from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import (
@@ -116,7 +116,7 @@ def candidates(
 def _modelled(
     call: Call, rule: Rule, witness: WitnessTest | None, shortcut: Shortcut, lawful: Arithmetic
 ) -> Iterator[Candidate]:
-    """The witness has measured a cut already."""
+    """The witness has measured a cut and a stall already, and one op has no steps that could be seen."""
     rung, narrow = shortcut.rung, shortcut.format
     if rung in (Rung.FLUSH, Rung.OVERFLOW):
         yield Candidate(shortcut, replace(lawful, overflows=rung is Rung.OVERFLOW))
@@ -128,6 +128,8 @@ def _modelled(
         yield Candidate(shortcut, assumed, partial(_shows, call, rule, assumed, causes))
     elif rung is Rung.LONG_SUM:
         yield Candidate(shortcut, replace(lawful, sums=Sums.WORST), lambda measure: not stands_out(measure))
+    elif rung is Rung.DRIFT:
+        yield Candidate(shortcut, replace(lawful, drift=Drift.OF_ALL), partial(_drifts, call, rule, lawful))
     elif narrow is not None and rung is (Rung.NARROW_SUMS if lawful.notes.longest_sum > 1 else Rung.INNER_STEPS):
         assumed = replace(lawful, steps=narrow, accumulator=narrow, sums=Sums.TYPICAL)
         can_be_measured = witness is not None and rung is Rung.NARROW_SUMS and narrow != FLOAT32
@@ -137,6 +139,15 @@ def _modelled(
             yield Candidate(
                 shortcut, replace(assumed, sums=Sums.WORST), lambda _: bool(witness and witness.has_narrow_sums)
             )
+
+
+def _drifts(call: Call, rule: Rule, lawful: Arithmetic, measure: Measure) -> bool:
+    """Whether the worst element is a sum of like terms."""
+    misfit, unlike = (
+        next(each for each in compare(call, rule, assumed).measures if each.name == measure.name)
+        for assumed in (lawful, replace(lawful, drift=Drift.OF_UNLIKE_TERMS))
+    )
+    return misfit.holds_at_its_worst(measure.allowance > unlike.allowance)
 
 
 def recurs(call: Call, suspect: Measure) -> bool:

@@ -108,7 +108,7 @@ def _modelled(
         case Rung.STALL if code.may_add_narrowly:
             return JitteredShortcut(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
         case Rung.DRIFT:
-            return JitteredShortcut(shortcut, replace(lawful, drift=Drift.OF_LIKE_TERMS), _may_drift)
+            return JitteredShortcut(shortcut, replace(lawful, drift=Drift.OF_ALL), _may_drift)
     return None
 
 
@@ -166,11 +166,10 @@ def _may_stall(fit: Fit) -> bool | None:
 
 
 def _may_drift(fit: Fit) -> bool | None:
-    """A drift has a direction, as a mistake has. So all that can show is whether one reaches the worst element."""
-    models = fit.band.model, replace(fit.band.model, drift=Drift.BY_CHANCE)
+    """A drift has a direction, as a mistake has. So all that can show is whether like terms reach the worst element."""
+    models = fit.band.model, replace(fit.band.model, drift=Drift.OF_UNLIKE_TERMS)
     one, other = (fit.band.run(Noise(each, 1))[fit.band.position_of(fit.measure)] for each in models)
-    is_reached = np.broadcast_to(distance(one, other) > 0, fit.misfit.got.shape)
-    return None if is_reached.flat[np.argmax(fit.misfit.ratio)] else False
+    return None if fit.misfit.holds_at_its_worst(distance(one, other) > 0) else False
 
 
 def _piles_up(fit: Fit) -> bool | None:

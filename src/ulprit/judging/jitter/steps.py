@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,6 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Node, Op, values_in
 from ulprit.judging.jitter import lu
-from ulprit.numerics.arithmetic import Drift
 from ulprit.numerics.ball import Ball, Radius, distance
 from ulprit.numerics.formats import FLOAT32, Array, Format, are_small_integers, is_float, widen
 from ulprit.numerics.noise import Noise, Sharing
@@ -220,14 +219,13 @@ class Step:
     ) -> list[Ball | Array | None]:
         assert self._rule is not None
         witness = self._rule.witness
-        factors = [args[at] for at in witness.factors if at < len(args)] if witness else []
+        # A bias is added to a finished product, and other addends are a sum's first term.
+        terms = (*witness.factors, *(() if witness.matrix_unit else witness.addends)) if witness else ()
+        factors = [args[at] for at in terms if at < len(args)]
         # Attention's weights are no integers, whatever its inputs are.
         on_integers = not traits.is_attention(self._name) and are_small_integers(list(filter(is_float, factors)))
         call = Call(self._name, tuple(args), tuple(Output("", each) for each in got), options)
-        assumed = noise.arithmetic(on_integers)
-        if assumed.drift is not Drift.NONE and self._op.adds_in_its_dtype and self._nominal is not None:
-            assumed = replace(assumed, accumulator=self._nominal) if self._nominal.bits < FLOAT32.bits else assumed
-        with assumed.applied(), self._refusing():
+        with noise.arithmetic(on_integers).applied(), self._refusing():
             return [each for each in self._rule.expect(call) if not isinstance(each, Property)]
 
     def _further_error(self, args: list[Any], value: Array, noise: Noise) -> Radius:

@@ -148,7 +148,9 @@ class _FunctionJudge:
         name = first.path if first.path and len(self.outputs) > 1 else first.name
         reason = f"on these inputs rounding alone could change {name}, or a part of it, by as much as its size"
         others = f". The same goes for {more} more of its {len(self.outputs)} results" * (more > 0)
-        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, f"{reason}, so a wrong result would fit too{others}"))
+        rest = ". Its other results fit" * (sum(each.value is not None for each in self.outputs) > len(outputs))
+        reason = f"{reason}, so a wrong result would fit too{others}{rest}"
+        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
 
     def _lost_to_the_floor(self, band: Band, comparison: Comparison) -> Measure | None:
         """An output that fits, but is nearly all error somewhere, and would not be with the reference's own dtypes."""

@@ -98,7 +98,8 @@ def total_of(term: Formula, operands: Sequence[Source], axes: Axes = None, in_pl
     There is no bound where finite terms overflow float64, since another order may not.
     """
     # chosen: up to 64 blocks, the reference's terms are taken to fit in memory at once.
-    if arithmetic().is_reference and math.prod(shape := shape_of(operands)) <= 64 * BLOCK_ELEMENTS:
+    shape, current = shape_of(operands), arithmetic()
+    if (current.is_reference and math.prod(shape) <= 64 * BLOCK_ELEMENTS) or current.drifts():
         return total(term(*map(ball, operands)).broadcast_to(shape), axes, keepdims=True)
 
     def parts_of(terms: Ball) -> list[Array]:
@@ -114,7 +115,7 @@ def total_of(term: Formula, operands: Sequence[Source], axes: Axes = None, in_pl
     own = accumulation_error(count_of(operands, axes), value, lambda power: sums[power - 1], in_place)
     unbounded = carried >= OVERFLOWN
     if not np.isfinite(sums[0]).all():
-        [excess], current = _folded(np.add, 0, _sizes_but_infinities, term, operands, axes), arithmetic()
+        [excess] = _folded(np.add, 0, _sizes_but_infinities, term, operands, axes)
         # Partial sums that overflow turn an infinity of the other sign into NaN.
         largest = min(current.accumulator.largest, current.steps.largest) if current.overflows else OVERFLOWN
         unbounded = unbounded | (excess > largest)
