@@ -25,6 +25,7 @@ class Rung(Enum):
     INNER_STEPS = auto()  # inside of one op
     NARROW_SUMS = auto()
     STALL = auto()
+    OWN_DTYPE = auto()  # of a sum that is known to be kept in it
     DRIFT = auto()
     # These need no search: the errors themselves say what they would have to be.
     SATURATION = auto()
@@ -48,6 +49,10 @@ SATURATION = Shortcut(
     Cause.ROUNDING_MODE,
     "a result that overflows stops at the largest finite number, as under rounding toward zero",
 )
+IN_THEIR_DTYPE = (
+    Shortcut(Rung.OWN_DTYPE, Cause.ACCUMULATOR, "a sum is kept in its own dtype"),
+    Shortcut(Rung.DRIFT, Cause.ACCUMULATOR, "a sum is kept in its own dtype, where like terms round one way"),
+)
 
 
 def cut(to: Format) -> Shortcut:
@@ -66,11 +71,12 @@ def of_the_rule(notes: Notes) -> Iterator[Shortcut]:
 
 
 def ladder(storage: Format | None, notes: Notes) -> Iterator[Shortcut]:
-    """The most specific come first. `storage` is None for integers, which only a cut of the factors may move."""
+    """The most specific come first. `storage` is None for integers, which only a cut or a coarse sum may move."""
     terms = notes.longest_sum
     cuts = [cut(TF32), cut(BFLOAT16)] * (terms > 1 and storage in (FLOAT32, None))
+    in_their_dtype = IN_THEIR_DTYPE * (terms > DRIFTING_TERMS and notes.has_sums_in_their_dtype)
     if storage is None:
-        yield from cuts
+        yield from (*cuts, *in_their_dtype)
         return
     yield FLUSH
     yield from of_the_rule(notes)
@@ -97,5 +103,4 @@ def ladder(storage: Format | None, notes: Notes) -> Iterator[Shortcut]:
         yield Shortcut(Rung.NARROW_SUMS, Cause.ACCUMULATOR, description, narrow)
     if storage.bits < FLOAT32.bits and terms * storage.u > 1:
         yield Shortcut(Rung.STALL, Cause.ACCUMULATOR, f"a long sum in {storage.name} has stopped growing", storage)
-    if terms > DRIFTING_TERMS:
-        yield Shortcut(Rung.DRIFT, Cause.ACCUMULATOR, "a sum is kept in its own dtype, where like terms round one way")
+    yield from in_their_dtype

@@ -31,9 +31,10 @@ class Sums(Enum):
 
 
 class Drift(Enum):
-    """How far a sum may stray that is kept in its own dtype: one that adds into its output, or whose rule says so."""
+    """How far a sum may stray that is kept in its own dtype: a scatter's, or one whose rule says so."""
 
     NONE = auto()
+    BY_CHANCE = auto()  # every partial sum is rounded, and those roundings are independent
     OF_ALL = auto()  # every term's rounding may go the same way
     OF_UNLIKE_TERMS = auto()  # which none does. What differs between these two is reached by a sum of like terms
 
@@ -42,6 +43,7 @@ class Drift(Enum):
 class Notes:
     """What an evaluation learns about the rule: its longest sum, and the shortcuts that it knows."""
 
+    has_sums_in_their_dtype: bool = False
     longest_sum: int = 0
     shortcuts: dict[str, Cause] = field(default_factory=dict)
     loose: set[str] = field(default_factory=set)  # those whose bounds have room for common mistakes

@@ -138,9 +138,12 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
         return _compensated(add_up, [x], terms, carried)
     current = arithmetic()
     drifts = current.drifts(in_place)
+    current.notes.has_sums_in_their_dtype |= in_place
     with replace(current, accumulator=current.steps, sums=Sums.TYPICAL).applied() if drifts else nullcontext():
         own = accumulation_error(terms, value, lambda power: add_up(x.magnitude**power), in_place)
-    for part in (x.value.real, x.value.imag)[: 1 + x.is_complex] if drifts else ():
+    for part in (
+        (x.value.real, x.value.imag)[: 1 + x.is_complex] if drifts and current.drift is not Drift.BY_CHANCE else ()
+    ):
         own = own + _drift(add_up, part, terms, current.steps, current.drift)
     return _accumulated(value, carried, own, (carried >= OVERFLOWN) | order_decides(value, add_up, x.value))
 

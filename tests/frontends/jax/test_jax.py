@@ -505,6 +505,23 @@ def test_a_drift_excuses_neither_unlike_terms_nor_more_than_it_can_give(dtype, s
     unlike = jnp.asarray(np.random.default_rng(0).normal(size=(500, 8)), dtype)
     for x, factor in ((unlike, 1 + share), (like_terms(5, 30, dtype), 1 + 2 * share)):
         assert by_hand(by_segments, np.asarray(by_segments(x)) * np.asarray(factor, x.dtype), x).verdict == "bug"
+        function = SUMS_IN_THEIR_DTYPE["scatter"]  # a rounded step comes first
+        assert complaint(function(x) * jnp.asarray(factor, dtype), function, (x,))[0] == "bug"
+
+
+@pytest.mark.parametrize(
+    "after", [lambda x: x > 0, lambda x: x.argmax(-1), lambda x: x.astype("float32").mean(0), jax.nn.softmax]
+)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_scatter_of_unlike_terms_is_no_bug_after_any_step(after, dtype):
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(4000, 64)), dtype)
+    assert checked(jax.jit(lambda x: after(by_segments(x))), x).verdict != "bug"
+
+
+@pytest.mark.parametrize("after", [lax.rsqrt, jnp.reciprocal, jnp.log, lambda x: jnp.exp(-x / 100)])
+@pytest.mark.parametrize(("dtype", "count"), [("bfloat16", 1000), ("bfloat16", 8000), ("float16", 10_000)])
+def test_a_sum_that_has_stopped_growing_is_no_bug_after_any_step(after, dtype, count):
+    assert checked(jax.jit(lambda x: after(by_segments(x))), jnp.ones(5 * count, dtype)).verdict != "bug"
 
 
 @pytest.mark.parametrize(("ufunc", "sign"), [(np.add, 1), (np.subtract, -1)])

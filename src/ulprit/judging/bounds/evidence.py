@@ -116,7 +116,7 @@ def candidates(
 def _modelled(
     call: Call, rule: Rule, witness: WitnessTest | None, shortcut: Shortcut, lawful: Arithmetic
 ) -> Iterator[Candidate]:
-    """The witness has measured a cut and a stall already, and one op has no steps that could be seen."""
+    """The witness has measured a cut and a stall already, and narrow sums cover an op's own dtype."""
     rung, narrow = shortcut.rung, shortcut.format
     if rung in (Rung.FLUSH, Rung.OVERFLOW):
         yield Candidate(shortcut, replace(lawful, overflows=rung is Rung.OVERFLOW))

@@ -13,7 +13,7 @@ from ulprit.numerics.arithmetic import Arithmetic, Sums
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import BFLOAT16, FLOAT32, TF32, Array, Format, is_float, widen
-from ulprit.rules.call import Call, Rerun
+from ulprit.rules.call import Call, Rerun, arrays_in
 from ulprit.rules.rule import Rule, Witness
 
 # bfloat16 holds every integer up to 256, so sums of about this many ones are exact in any accumulator.
@@ -119,7 +119,8 @@ class WitnessTest:
     @cached_property
     def has_narrow_sums(self) -> bool:
         """Lost updates spoil long sums too. But only a narrow accumulator also cuts the digits of a few terms."""
-        if not self._loses_positive_sums():
+        are_few = sum(each.size for each in arrays_in([own.value for own in self.call.outputs])) < ENOUGH_ELEMENTS
+        if not any(self._loses_positive_sums() for _ in range(SPARSE_TRIALS if are_few else 1)):  # or right by chance
             return False
         if self.call.storage.bits < FLOAT32.bits:
             return True

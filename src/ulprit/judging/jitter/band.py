@@ -16,6 +16,7 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.jitter.runs import (
     REALLY_ROUNDED,
     Biased,
+    Drifted,
     Edges,
     Flipped,
     Pushed,
@@ -26,7 +27,7 @@ from ulprit.judging.jitter.runs import (
     Tamed,
     Watching,
 )
-from ulprit.numerics.arithmetic import Arithmetic
+from ulprit.numerics.arithmetic import Arithmetic, Drift
 from ulprit.numerics.ball import Ball, distance
 from ulprit.numerics.comparison import Comparison, Measure, measure
 from ulprit.numerics.error_shape import usual_size
@@ -144,6 +145,9 @@ class Band(Spread):
         for way in (1, -1) if elements else ():
             with suppress(NoJudgement):
                 yield self.run(Ranked(self.model, way))
+        for way in (1, -1) if self.model.drift is Drift.OF_ALL else ():  # too far for a linear estimate, as in 1/x
+            with suppress(NoJudgement):
+                yield self.run(Drifted(self.model, way))
         for run in range(MOST_RUNS + 1, MOST_RUNS + 1 + MIRRORED_PAIRS):
             with suppress(NoJudgement):  # so much noise can take a step out of its domain
                 one = [each.copy() for each in self.run(Noise(self.model, run, GAIN))]

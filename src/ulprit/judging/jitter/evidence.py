@@ -36,7 +36,7 @@ from ulprit.numerics.error_shape import (
     spares_many,
     stands_out,
 )
-from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, format_of
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Array, Format, format_of
 from ulprit.numerics.noise import Model, Noise
 from ulprit.verdicts import Cause
 
@@ -107,6 +107,8 @@ def _modelled(
             return JitteredShortcut(shortcut, model, partial(_shows_narrow_sums, narrow))
         case Rung.STALL if code.may_add_narrowly:
             return JitteredShortcut(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
+        case Rung.OWN_DTYPE:
+            return JitteredShortcut(shortcut, replace(lawful, drift=Drift.BY_CHANCE), _may_be_in_its_dtype)
         case Rung.DRIFT:
             return JitteredShortcut(shortcut, replace(lawful, drift=Drift.OF_ALL), _may_drift)
     return None
@@ -165,11 +167,26 @@ def _may_stall(fit: Fit) -> bool | None:
     return None if may_have_stalled(fit.measure, 1 / (2 * own.u * fit.band.model.notes.longest_sum)) else False
 
 
+def _may_have_jumped(fit: Fit) -> bool:
+    """A flipped comparison or pick changes few elements, and shows nothing of what flipped it."""
+    is_few = fit.misfit.wrong_count < max(ENOUGH_ELEMENTS, fit.misfit.got.size / 4)
+    return is_few and fit.band.may_jump and not fit.is_a_trend
+
+
+def _may_be_in_its_dtype(fit: Fit) -> bool | None:
+    """Later steps give those errors any shape, and sums of different lengths make some stand out."""
+    return None if _may_have_jumped(fit) or fit.guess() is None else False
+
+
 def _may_drift(fit: Fit) -> bool | None:
     """A drift has a direction, as a mistake has. So all that can show is whether like terms reach the worst element."""
-    models = fit.band.model, replace(fit.band.model, drift=Drift.OF_UNLIKE_TERMS)
-    one, other = (fit.band.run(Noise(each, 1))[fit.band.position_of(fit.measure)] for each in models)
-    return None if fit.misfit.holds_at_its_worst(distance(one, other) > 0) else False
+
+    def jittered(model: Model) -> Array:
+        fit.band.run(Noise(model, 0))  # both take their radii from true values, or they would differ everywhere
+        return fit.band.run(Noise(model, 1))[fit.band.position_of(fit.measure)]
+
+    runs = map(jittered, (replace(fit.band.model, drift=Drift.OF_UNLIKE_TERMS), fit.band.model))
+    return None if _may_have_jumped(fit) or fit.misfit.holds_at_its_worst(distance(*runs) > 0) else False
 
 
 def _piles_up(fit: Fit) -> bool | None:

@@ -224,6 +224,17 @@ class Scattered(Noise):
         return self._by_value(self._by_value(value).sum(axis, keepdims=True))
 
 
+class Drifted(Quiet):
+    """Each step errs by its whole radius: away from zero, or toward it and no further."""
+
+    def __init__(self, model: Model, way: float) -> None:
+        super().__init__(model)
+        self._way = way
+
+    def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
+        return np.asarray(np.sign(value) * np.maximum(np.abs(value) + self._way * finite(radius), 0))
+
+
 class Cut(Quiet):
     """Every product's factors are really cut to a format."""
 

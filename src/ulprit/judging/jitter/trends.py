@@ -173,7 +173,7 @@ def trend(band: Band, comparison: Comparison, derivatives: Derivatives) -> Trend
     def suspects(share: float) -> list[_Test]:
         return _beyond_bias(band, list(_tests(band, errors_of(band, comparison.measures), derivatives)), share)
 
-    if band.model.drift is not Drift.NONE:  # that has a direction itself
+    if band.model.drift is Drift.OF_ALL:  # that has a direction itself
         return None
     if band.model.is_compiled and not any(map(_may_lean, comparison.measures)):
         return None
