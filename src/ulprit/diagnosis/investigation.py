@@ -80,14 +80,16 @@ def investigate(experiments: Experiments) -> Results:
     results.needed_settings = triggers.needed_settings
     results.sizes = [scan.result() for scan in shrinker.scans if scan.is_clear and experiments.rate]
     if results.sizes and not sizes and all(scan.is_always_wrong for scan in shrinker.scans):
-        varied = {(slot.name, slot.position) for scan in shrinker.scans for slot in scan.dimension.slots}
-        is_every_axis = all(
-            (each.name, at) in varied for each in shrinker.best.operands for at in range(len(each.shape))
-        )
-        results.irrelevant += (
-            ["the sizes"] if is_every_axis else [f"the size of {scan.dimension}" for scan in shrinker.scans]
-        )
+        results.irrelevant += _irrelevant_sizes(shrinker)
     return results
+
+
+def _irrelevant_sizes(shrinker: Shrinker) -> list[str]:
+    varied = {(slot.name, slot.position) for scan in shrinker.scans for slot in scan.dimension.slots}
+    is_every_axis = all((each.name, at) in varied for each in shrinker.best.operands for at in range(len(each.shape)))
+    if is_every_axis and not any(1 in scan.right for scan in shrinker.scans):
+        return ["the sizes"]
+    return [f"the size of {scan.dimension}" + ", from 2 on (right at 1)" * (1 in scan.right) for scan in shrinker.scans]
 
 
 def _size_triggers(shrinker: Shrinker) -> list[str]:

@@ -56,6 +56,7 @@ def of_the_call(finding: Finding) -> Rows:
 
 
 _UNHEALED = "; for the others there is no one right result to put in place"
+LARGEST_RATIO = 2.0**53  # beyond float64's digits, a ratio only says that the true value is zero
 
 
 def _example(example: Example) -> Rows:
@@ -63,7 +64,9 @@ def _example(example: Example) -> Rows:
     rows = [("worst", f"{element}: got {example.got}, expected {example.expected}")]
     if example.error is None or example.allowance is None:
         return rows
-    if example.error_over_allowance is not None and example.error_over_allowance > 1:
+    if (example.error_over_allowance or 0) > LARGEST_RATIO:
+        rows.append(("error", f"{example.error:.3g}, where the allowance is {example.allowance:.3g}"))
+    elif example.error_over_allowance is not None and example.error_over_allowance > 1:
         times = f"{example.error_over_allowance:.3g}"
         rows.append(("error", f"{example.error:.3g}, which is {times} times the allowance of {example.allowance:.3g}"))
     elif example.error and example.allowance == 0:

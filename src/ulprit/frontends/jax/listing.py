@@ -24,7 +24,11 @@ from ulprit.numerics.formats import Array, DType
 IMPORTS: tuple[str, ...] = "import jax", "import jax.numpy as jnp", "from jax import lax"
 XLA = CodeUnderTest(may_add_narrowly=True, may_flush=True, may_simplify=True)
 JIT = Setting(
-    "jit", True, False, "its ops are compiled together (right one by one)", "running it op by op, without jit,"
+    "jit",
+    True,
+    False,
+    "its ops are compiled together (right under jax.disable_jit())",
+    "running it under jax.disable_jit()",
 )
 
 
