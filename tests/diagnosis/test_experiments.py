@@ -67,9 +67,7 @@ def test_a_threshold_is_marked_if_there_was_no_time_for_other_values(monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("least", "claim"), [(1, "the sizes"), (2, "the size of dim 0 of self, from 2 on (right at 1)")]
-)
+@pytest.mark.parametrize(("least", "claim"), [(1, "the sizes"), (2, "the size of dim 0 of self, from 2 on")])
 def test_sizes_do_not_matter_only_as_far_as_it_is_wrong_at_them(least, claim):
     finding, _ = diagnosed({"atan": only_if(lambda x: len(x) >= least, HALVED)}, normal(8, 6).atan)
     assert claim in finding.diagnosis.irrelevant and ("the sizes" in finding.diagnosis.irrelevant) == (least == 1)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from ulprit import simulator
 from ulprit.judging.judge import Judge
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output
@@ -175,3 +176,15 @@ def test_a_few_like_updates_that_all_round_away_are_imprecise(count):
     x, index = torch.linspace(1, 1.9, 64).bfloat16(), torch.arange(64).repeat_interleave(count)
     report = checked(lambda: x.index_add(0, index, torch.full(index.shape, 0.0035).bfloat16()))
     assert report.verdict == "imprecise" and "like terms round one way" in report.findings[0].summary
+
+
+@pytest.mark.parametrize("lost", [2, 4, 6])
+@pytest.mark.parametrize("count", [100, 101, 102, 103])
+def test_lost_updates_are_found_although_their_signs_may_cancel_in_one_witness(lost, count):
+    def dropping(op, x, dim, index, source, **options):
+        return op(x, dim, index[:-lost], source[:-lost], **options)
+
+    x, index = torch.zeros(5).to(NAME), torch.arange(5).repeat_interleave(count).to(NAME)
+    terms = (torch.rand(5 * count) + 1).to(NAME)
+    with simulator.replaced({"index_add": dropping}):
+        assert checked(lambda: x.index_add(0, index, terms)).verdict == "bug"

@@ -89,7 +89,7 @@ def _irrelevant_sizes(shrinker: Shrinker) -> list[str]:
     is_every_axis = all((each.name, at) in varied for each in shrinker.best.operands for at in range(len(each.shape)))
     if is_every_axis and not any(1 in scan.right for scan in shrinker.scans):
         return ["the sizes"]
-    return [f"the size of {scan.dimension}" + ", from 2 on (right at 1)" * (1 in scan.right) for scan in shrinker.scans]
+    return [f"the size of {scan.dimension}" + ", from 2 on" * (1 in scan.right) for scan in shrinker.scans]
 
 
 def _size_triggers(shrinker: Shrinker) -> list[str]:

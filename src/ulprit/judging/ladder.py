@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ulprit.numerics.arithmetic import Arithmetic, Notes
+from ulprit.numerics.drift import DRIFTING_TERMS
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
-from ulprit.numerics.sums import DRIFTING_TERMS
 from ulprit.verdicts import Cause
 
 

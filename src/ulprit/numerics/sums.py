@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from ulprit.numerics.arithmetic import REFERENCE_U, Drift, Sums, arithmetic
+from ulprit.numerics.arithmetic import REFERENCE_U, Sums, arithmetic
 from ulprit.numerics.ball import (
     COMPLEX_PRODUCT_STEPS,
     OVERFLOWN,
@@ -23,8 +23,9 @@ from ulprit.numerics.ball import (
     overflowed,
     rounded,
 )
+from ulprit.numerics.drift import in_its_dtype
 from ulprit.numerics.error_free import sum_of_products
-from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, Format, widen
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, widen
 
 Axes: TypeAlias = "int | Sequence[int] | None"
 
@@ -38,7 +39,6 @@ FEW_TERMS = 16
 # Chosen. The band grows with a sum's length and a blocked kernel's error hardly does, so beyond this a part of it will
 # do.
 LONG_PRODUCT = 1024
-DRIFTING_TERMS = 5  # up to here, the 2√m roundings of a short sum cover all m = n − 1
 
 
 def accumulation_error(
@@ -127,48 +127,23 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
     """Any map whose outputs are plain sums of input elements: a reduction, scan, window or scatter.
 
     `terms` is how many elements go into each output. `in_place` marks ops that add into their output.
-    Under a `Drift`, such a sum has the typical band of its own dtype, plus what `_drift` gives.
     """
-    x = ball(x)
+    x, current = ball(x), arithmetic()
     value = np.asarray(add_up(x.value))
     carried = 0.0 if x.is_exact else np.asarray(add_up(x.radii))
     if x.is_integer:
         return Ball(value, carried)
-    if arithmetic().is_reference:
+    if current.is_reference:
         return _compensated(add_up, [x], terms, carried)
-    current = arithmetic()
-    drifts = current.drifts(in_place)
+    error = partial(accumulation_error, terms, value, lambda power: add_up(x.magnitude**power), in_place)
     current.notes.has_sums_in_their_dtype |= in_place
-    with replace(current, accumulator=current.steps, sums=Sums.TYPICAL).applied() if drifts else nullcontext():
-        own = accumulation_error(terms, value, lambda power: add_up(x.magnitude**power), in_place)
-    for part in (
-        (x.value.real, x.value.imag)[: 1 + x.is_complex] if drifts and current.drift is not Drift.BY_CHANCE else ()
-    ):
-        own = own + _drift(add_up, part, terms, current.steps, current.drift)
+    own = error()
+    if current.drifts(in_place):
+        with replace(current, accumulator=current.steps, sums=Sums.TYPICAL).applied():
+            by_chance = error()
+        for part in (x.value.real, x.value.imag)[: 1 + x.is_complex]:
+            own = own + in_its_dtype(add_up, part, terms, by_chance)
     return _accumulated(value, carried, own, (carried >= OVERFLOWN) | order_decides(value, add_up, x.value))
-
-
-def _drift(add_up: Callable[[Array], Array], x: Array, terms: Array | int, kept_in: Format, drift: Drift) -> Radius:
-    """Σ|e|, where e = t − round(t/g)·g, and g is the ULP of Σ|t|.
-
-    Adding t to a partial sum rounds it to that sum's grid, and no finer grid gives a larger |e|. So this holds for
-    every order of adding single terms to nearest.
-
-    Equal terms have equal e, and so do all that are far below g. Terms count as alike if (Σe)² > min(16, n/2)·Σe² on
-    some grid from g down to g/n. That misses groups whose errors cancel on all of them, like many 1s and as many −1s.
-    """
-    x = np.where(np.isfinite(x), x, 0.0)
-    sizes = np.asarray(add_up(np.abs(x)))
-    coarsest = np.where((terms > DRIFTING_TERMS) & (sizes > 0), kept_in.ulp(sizes), 0.0)
-    are_alike, bound = np.zeros(sizes.shape, bool), np.zeros(sizes.shape)
-    halvings = np.arange(int(np.max(terms, initial=0)).bit_length() if drift is Drift.OF_UNLIKE_TERMS else 1)
-    for grid in np.unique(np.unique(coarsest[coarsest > 0])[:, None] / 2.0**halvings):
-        errors = x / grid - np.rint(x / grid)
-        bound = np.where(coarsest == grid, grid * add_up(np.abs(errors)), bound)
-        if drift is Drift.OF_UNLIKE_TERMS:
-            is_passed = (grid <= coarsest) & (coarsest <= grid * terms)
-            are_alike |= is_passed & (add_up(errors) ** 2 > np.minimum(FEW_TERMS, terms / 2) * add_up(errors**2))
-    return np.where(are_alike, 0.0, bound)
 
 
 def axes_of(ndim: int, axes: Axes) -> tuple[int, ...]:

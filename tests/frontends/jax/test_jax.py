@@ -518,7 +518,7 @@ def test_a_16_bit_scatter_of_unlike_terms_is_no_bug_after_any_step(after, dtype)
     assert checked(jax.jit(lambda x: after(by_segments(x))), x).verdict != "bug"
 
 
-@pytest.mark.parametrize("after", [lax.rsqrt, jnp.reciprocal, jnp.log, lambda x: jnp.exp(-x / 100)])
+@pytest.mark.parametrize("after", [lax.rsqrt, jnp.reciprocal, jnp.log, lambda x: x.astype("int32"), lambda x: x > 3000])
 @pytest.mark.parametrize(("dtype", "count"), [("bfloat16", 1000), ("bfloat16", 8000), ("float16", 10_000)])
 def test_a_sum_that_has_stopped_growing_is_no_bug_after_any_step(after, dtype, count):
     assert checked(jax.jit(lambda x: after(by_segments(x))), jnp.ones(5 * count, dtype)).verdict != "bug"
@@ -553,6 +553,17 @@ def test_a_few_updates_that_are_too_small_to_show_are_no_bug(count, dtype, start
 def test_a_lone_sum_of_like_terms_is_no_bug(add_up):
     for count in (30, 300):
         assert checked(add_up, like_terms(5, count, "bfloat16")).verdict in ("rounding", "imprecise")
+
+
+@pytest.mark.parametrize("terms", [(1, -1), (0.3, -0.3), (1, -1, -1, 1), (1, 1, -2)])
+def test_like_terms_of_both_signs_are_no_bug(terms):
+    x = jnp.asarray(np.tile(np.repeat(terms, 500), 5), "bfloat16")
+    assert checked(jax.jit(by_segments), x).verdict != "bug"
+
+
+def test_a_sum_that_is_exact_in_any_order_has_no_drift():
+    ones = jnp.ones(100, "bfloat16")
+    assert by_hand(by_segments, by_segments(ones.at[0].set(0)), ones).verdict == "bug"
 
 
 def test_a_scatter_by_itself_is_judged_as_in_pytorch():

@@ -129,7 +129,7 @@ class OpJudge:
             return self._without_an_error_model(suspect)
         if self._reference_is_to_blame(suspect):
             return Judgement(Verdict.ROUNDING)
-        proof = self._witness_proof() or self._repeat_proof(typical)
+        proof = self._witness_proof(suspect) or self._repeat_proof(typical)
         if proof:
             return self._bug(suspect, proof)
 
@@ -254,9 +254,11 @@ class OpJudge:
             part = select(self.call, shape, np.unravel_index(chosen, shape))
         return compare(part, self.rule, replace(self.sound, precise=True)).fits
 
-    def _witness_proof(self) -> str | None:
-        fault = self.witnessed.fault
-        if fault is None:
+    def _witness_proof(self, suspect: Measure) -> str | None:
+        known, test = self.witnessed, self.witness_test
+        if test is not None and not (known.fault or known.is_repeated) and suspect.wrong_count < ENOUGH_ELEMENTS:
+            known.fault, known.is_repeated = test.fault_on_other_signs(), True
+        if (fault := known.fault) is None:
             return None
         return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
 

@@ -33,6 +33,7 @@ class WitnessResult:
 
     fault: Measure | None = None  # the witness's mismatch
     operands: Format | None = None  # the narrower format to which factors are cut
+    is_repeated: bool = False  # the witness was, on other signs
 
 
 @dataclass
@@ -54,6 +55,10 @@ class WitnessTest:
     def examine(self) -> WitnessResult:
         fault = self._exact_mismatch()
         return WitnessResult(fault, self.operand_format() if fault is None else None)
+
+    def fault_on_other_signs(self) -> Measure | None:
+        """An even number of lost terms cancels in up to half of all draws, so one draw can miss a few wrong sums."""
+        return next(filter(None, (self._exact_mismatch() for _ in range(SPARSE_TRIALS))), None)
 
     def _exact_mismatch(self) -> Measure | None:
         """The exact witness: on entries of ±1, every order, FMA, truncation and operand format gives the same bits.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import NoJudgement
+from ulprit.numerics.arithmetic import Drift
 from ulprit.numerics.ball import Radius
 from ulprit.numerics.formats import FLOAT32, Array, Format
 from ulprit.numerics.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing, finite
@@ -315,8 +316,8 @@ class Tainted(Quiet):
     """Whatever a rounding may touch becomes NaN. `clean` gets the operands of jumping steps that stay free of it.
 
     An addition or a product rounds nothing if the format holds all of its results, nor does a sum that gives whole
-    numbers. A quotient may be taken as a product with a rounded reciprocal, so it is never exact. A jump would hide
-    the NaN, so the run ends at the first operand that has one.
+    numbers and does not drift. A quotient may be taken as a product with a rounded reciprocal, so it is never exact.
+    A jump would hide the NaN, so the run ends at the first operand that has one.
     """
 
     def __init__(self, model: Model) -> None:
@@ -328,7 +329,8 @@ class Tainted(Quiet):
         return bool(min(self.stored, FLOAT32, key=lambda each: each.bits).holds(value).all())
 
     def changed(self, value: Array, radius: Radius, sharing: Sharing) -> Array:
-        may_be_exact = self.name in ONE_ROUNDING or (self.name in SUMS and np.array_equal(value, np.rint(value)))
+        is_a_wide_sum = self.name in SUMS and self.model.drift is Drift.NONE
+        may_be_exact = self.name in ONE_ROUNDING or (is_a_wide_sum and np.array_equal(value, np.rint(value)))
         return value if may_be_exact and self._holds(value) else np.full(value.shape, np.nan)
 
     def constant(self, value: float) -> float:
