@@ -104,7 +104,7 @@ class TrialCase(Case):
         if script is None and not is_program_fault:
             notes.append("no repro: no short script was found that shows it")
         if experiments.ran_out:
-            notes.append(response.lacking(f"some experiments did not fit into {budget:g} s"))
+            notes.append(response.lacking("some experiments were left out for lack of time"))
         diagnosis = Diagnosis(
             rate=None if subject.is_derivative else results.rate,
             irrelevant=results.irrelevant,

@@ -18,11 +18,9 @@ from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.judge import GraphRun
 from ulprit.numerics.formats import Array
-from ulprit.report.findings import GraphOp
+from ulprit.report.findings import MOST_LISTED, GraphOp
 from ulprit.report.source_lines import where
 from ulprit.rules.call import named_outputs
-
-MOST_LISTED = 50  # chosen: ops: what a reader can use
 
 
 @dataclass(frozen=True)

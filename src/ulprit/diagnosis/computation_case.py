@@ -24,7 +24,7 @@ from ulprit.diagnosis.trial import HOST, Operand, Trial, anchor_of, with_limits
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Graph, Op
 from ulprit.judging.jitter.evaluation import Jitter
-from ulprit.judging.judge import Judge, sole_node
+from ulprit.judging.judge import Judge, misfits, sole_node
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model
 from ulprit.numerics.spread import MOST_RUNS, Spread
@@ -34,7 +34,7 @@ from ulprit.rules.call import result_names
 from ulprit.settings import Response
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-FEWEST_SHARE = 0.4  # chosen: of the budget
+FEWEST_SHARE = 0.7  # chosen: of the budget, at most. The op is worth more than its triggers
 MOST_LITERALS = 256  # chosen: expected values that a script may list
 REPRO_MARGIN = 4  # chosen: times the largest allowance, so that a sound device is well clear of the limit
 NOT_RUN = "no child process showed it, and in the program's own its loop might never end"
@@ -77,6 +77,12 @@ class ComputationCase(Case):
         def everything(of: Computation) -> list[int]:
             return list(range(len(of.statements(inputs))))
 
+        def is_suspect(of: Computation, chosen: list[int]) -> bool:
+            with suppress(NoJudgement):
+                part, own = of.part(chosen, inputs)
+                return not part.may_not_end and misfits(part.ran(own, part.run(own, self.device), self.device))
+            return False
+
         def fails(of: Computation, chosen: list[int]) -> bool:
             started = clock.monotonic()
             with suppress(NoJudgement):
@@ -92,6 +98,13 @@ class ComputationCase(Case):
             return False
 
         self.computation, self.inputs = whole.part(everything(whole), inputs)
+        with suppress(Exception):  # the quick way, in which only the last part gets a verdict
+            of = unrolled or whole
+            if len(kept := everything(of)) > 1 and is_suspect(of, kept):
+                kept, is_fewest = fewest(kept, partial(is_suspect, of), deadline)
+                if fails(of, kept):
+                    self._statements = listed([of.statements(inputs)[at] for at in kept], root)
+                    return is_fewest
         with suppress(Exception):  # the function as it stands is still worth the experiments
             whole = unrolled if unrolled is not None and fails(unrolled, everything(unrolled)) else whole
         kept, is_fewest, statements = everything(whole), True, whole.statements(inputs)

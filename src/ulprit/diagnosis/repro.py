@@ -10,7 +10,7 @@ import re
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Check:
     expected: tuple[str, ...] = ()
     parameters: str = ""  # of `run`, after the device
     trusts_the_host: bool = False  # its kernel, on the same dtypes
+    may_share_the_fault: bool = False  # as in `Baseline`
 
     @staticmethod
     def against_the_host(body: tuple[str, ...], wrong: str) -> Check:
@@ -61,6 +62,7 @@ class Baseline:
 
     expected: tuple[str, ...]
     parameters: str = ""
+    may_share_the_fault: bool = False  # it runs the same kernels, so it has to be seen to differ
 
 
 def value_checks(got: str, trial: Trial, misfit: Misfit, baselines: Sequence[Baseline] = ()) -> Iterator[Check]:
@@ -70,7 +72,8 @@ def value_checks(got: str, trial: Trial, misfit: Misfit, baselines: Sequence[Bas
     if trial.device != HOST and misfit.error > 4 * misfit.largest_allowance:
         yield Check.against_the_host(whole, _beyond(misfit, 2 * misfit.largest_allowance))
     for baseline in baselines if misfit.error > 2 * misfit.largest_allowance else ():
-        yield Check(whole, _beyond(misfit, misfit.largest_allowance), baseline.expected, baseline.parameters)
+        check = Check(whole, _beyond(misfit, misfit.largest_allowance), baseline.expected, baseline.parameters)
+        yield replace(check, may_share_the_fault=baseline.may_share_the_fault)
     element = f"[{', '.join(map(str, misfit.index))}]" * bool(misfit.index)
     expected = (f"expected = np.array({number(misfit.expected)})  # by the definition, in float64",)
     yield Check(("result = CALL", f"return {got}{element}"), _beyond(misfit, misfit.allowance), expected)
@@ -126,6 +129,8 @@ class ReproWriter(ABC):
             return None
         candidates = list(self.checks(trial, results.misfit or Misfit.without_measure()))
         is_too_large = trial.elements > CHEAP_ELEMENTS and rate is None  # to be tried before the fresh process does
+        if is_too_large or not results.has_recurred:
+            candidates = [each for each in candidates if not each.may_share_the_fault]
         for call, check in itertools.product(list(self.calls(trial, not is_too_large)), candidates):
             if clock.monotonic() > self.deadline and not is_too_large:
                 return None

@@ -17,11 +17,14 @@ from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.bounds.verdict import OpJudge
 from ulprit.judging.bounds.witness import WitnessResult
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values
+from ulprit.judging.jitter.band import Band
+from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.liberties import with_liberties
 from ulprit.judging.jitter.verdict import Outcome, judge_function
 from ulprit.numerics.comparison import WrongShapeError
 from ulprit.numerics.formats import Array
+from ulprit.numerics.noise import Model
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output, named_outputs
 from ulprit.rules.maps import MAPS
@@ -90,6 +93,12 @@ class Judge:
             reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"
             return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
         return outcome
+
+
+def misfits(ran: GraphRun) -> bool:
+    """Whether it errs beyond rounding. That is no verdict, and takes far fewer runs than ruling out excuses."""
+    with np.errstate(all="ignore"):
+        return not Band(Jitter(ran.graph, ran.inputs, ran.code), Model(ran.code.floor)).settle(ran.outputs).fits
 
 
 def sole_node(graph: Graph) -> Node | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ulprit.report.diagnosis import Repro
-from ulprit.report.findings import Finding
+from ulprit.report.findings import MOST_LISTED, Finding
 from ulprit.verdicts import Example
 
 Rows: TypeAlias = list[tuple[str, str]]
@@ -27,6 +27,7 @@ def _filled(rows: Iterable[tuple[str, object]]) -> Rows:
 def in_the_program(finding: Finding) -> Rows:
     """These name the user's files and modules, so they stay out of a bug report."""
     where, ops = finding.where, finding.graph[:MOST_OPS]
+    more = f"{'at least ' * (len(finding.graph) == MOST_LISTED)}{len(finding.graph) - len(ops)}"
     return _filled(
         [
             ("at", not finding.subject and (f"{where}: {where.code}" if where.code else str(where))),
@@ -34,7 +35,7 @@ def in_the_program(finding: Finding) -> Rows:
             ("module", finding.module),
             ("through", finding.library),
             *(("op", f"{each.op}{f' at {each.where}: {each.where.code}' if each.where else ''}") for each in ops),
-            ("op", len(finding.graph) > len(ops) and f"and {len(finding.graph) - len(ops)} more"),
+            ("op", len(finding.graph) > len(ops) and f"and {more} more"),
         ]
     )
 

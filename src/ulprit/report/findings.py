@@ -8,6 +8,8 @@ from typing import Any
 from ulprit.report.diagnosis import Diagnosis, Repro
 from ulprit.verdicts import Cause, Example, Kind, Problem, Verdict
 
+MOST_LISTED = 50  # chosen: ops of a graph: what a reader can use
+
 
 @dataclass(frozen=True)
 class Where:

@@ -86,7 +86,7 @@ class Listing(JaxComputation):
             return judged_among(_compiled(tuple(self._text.on(inputs)))(*map(jax.numpy.asarray, inputs)))
 
     def source(self, inputs: Sequence[Array], device: str) -> Source:
-        op_by_op = Baseline(("with jax.disable_jit():", f'    expected = run("{device}")'))
+        op_by_op = Baseline(("with jax.disable_jit():", f'    expected = run("{device}")'), may_share_the_fault=True)
         call = f"jax.jit(f)({', '.join(f'x{at}' for at in range(len(inputs)))})"
         return Source(
             on_its_device(call, self._in_64_bits(inputs)),
