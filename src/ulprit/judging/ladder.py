@@ -49,10 +49,8 @@ SATURATION = Shortcut(
     Cause.ROUNDING_MODE,
     "a result that overflows stops at the largest finite number, as under rounding toward zero",
 )
-IN_THEIR_DTYPE = (
-    Shortcut(Rung.OWN_DTYPE, Cause.ACCUMULATOR, "a sum is kept in its own dtype"),
-    Shortcut(Rung.DRIFT, Cause.ACCUMULATOR, "a sum is kept in its own dtype, where like terms round one way"),
-)
+OWN_DTYPE = Shortcut(Rung.OWN_DTYPE, Cause.ACCUMULATOR, "a sum is kept in its own dtype")
+DRIFT = Shortcut(Rung.DRIFT, Cause.ACCUMULATOR, f"{OWN_DTYPE.description}, where like terms round one way")
 
 
 def cut(to: Format) -> Shortcut:
@@ -74,7 +72,8 @@ def ladder(storage: Format | None, notes: Notes) -> Iterator[Shortcut]:
     """The most specific come first. `storage` is None for integers, which only a cut or a coarse sum may move."""
     terms = notes.longest_sum
     cuts = [cut(TF32), cut(BFLOAT16)] * (terms > 1 and storage in (FLOAT32, None))
-    in_their_dtype = IN_THEIR_DTYPE * (terms > DRIFTING_TERMS and notes.has_sums_in_their_dtype)
+    kept_in = notes.sums_kept_in if terms > DRIFTING_TERMS else set()
+    in_their_dtype = [OWN_DTYPE] * any(each.bits < FLOAT32.bits for each in kept_in) + [DRIFT] * bool(kept_in)
     if storage is None:
         yield from (*cuts, *in_their_dtype)
         return

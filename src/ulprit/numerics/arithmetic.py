@@ -43,8 +43,8 @@ class Drift(Enum):
 class Notes:
     """What an evaluation learns about the rule: its longest sum, and the shortcuts that it knows."""
 
-    has_sums_in_their_dtype: bool = False
     longest_sum: int = 0
+    sums_kept_in: set[Format] = field(default_factory=set)  # of those that may drift
     shortcuts: dict[str, Cause] = field(default_factory=dict)
     loose: set[str] = field(default_factory=set)  # those whose bounds have room for common mistakes
     has_a_far_mean: bool = False  # beyond its data's deviation, in a variance

@@ -136,7 +136,8 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
     if current.is_reference:
         return _compensated(add_up, [x], terms, carried)
     error = partial(accumulation_error, terms, value, lambda power: add_up(x.magnitude**power), in_place)
-    current.notes.has_sums_in_their_dtype |= in_place
+    if in_place:
+        current.notes.sums_kept_in.add(current.storage)
     own = error()
     if current.drifts(in_place):
         with replace(current, accumulator=current.steps, sums=Sums.TYPICAL).applied():

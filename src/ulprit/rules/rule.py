@@ -111,7 +111,8 @@ class Rule:
                 raise NoJudgement(f"its rule does not cover the option {name}")
         if self.accepts_several_answers:
             options["got"] = [output.value for output in call.outputs]
-        arithmetic().notes.has_sums_in_their_dtype |= self.adds_in_its_dtype
+        if self.adds_in_its_dtype:
+            arithmetic().notes.sums_kept_in.add(arithmetic().storage)
         with replace(arithmetic(), adds_in_its_dtype=True).applied() if self.adds_in_its_dtype else nullcontext():
             result = self.define(*args, *call.args[len(args) :], **options)
         return list(result) if isinstance(result, tuple | list) else [result]

@@ -50,6 +50,28 @@ def diagnosed(folder, line, plugin=PLUGIN):
 
 
 @pytest.mark.slow
+def test_a_repro_that_there_was_no_time_to_try_does_not_rely_on_the_same_kernel(tmp_path):
+    write(tmp_path, PLUGIN, "card.py")
+    program = write(tmp_path, START + "jax.jit(lambda x: jnp.tanh(x * 2) + 1)(x)")
+    run(tmp_path, "--import", "card", program, diagnose=0.01)
+    repro = report_in(tmp_path)["findings"][0]["diagnosis"]["repro"]
+    assert repro["reproduces"] and "disable_jit" not in repro["script"]
+
+
+@pytest.mark.slow
+def test_a_long_function_is_narrowed_down_without_a_verdict_on_each_part(tmp_path):
+    counting = (
+        "from ulprit.judging.judge import Judge\nof_graph = Judge.of_graph\n"
+        "Judge.of_graph = lambda *args: (len(args[1].graph.nodes) > 1 and print('judged'), of_graph(*args))[1]\n"
+    )
+    line = "jax.jit(lambda x: sum(jnp.sin(x * at) for at in range(20)) + jnp.tanh(x))(x)"
+    write(tmp_path, PLUGIN, "card.py")
+    result = run(tmp_path, "--import", "card", write(tmp_path, START + counting + line), diagnose=200)
+    assert [each["op"] for each in report_in(tmp_path)["findings"][0]["graph"]] == ["tanh"]
+    assert result.stdout.count("judged") == 1
+
+
+@pytest.mark.slow
 def test_one_primitive_is_put_to_the_witness(tmp_path):
     finding = diagnosed(tmp_path, "jnp.matmul(x[:6], x[:, :5])")
     assert "wrong on small integers" in finding["evidence"][0]

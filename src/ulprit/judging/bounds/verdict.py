@@ -350,7 +350,7 @@ class OpJudge:
         storage, suspect = self.call.storage, self.blocks.framed(suspect, self.part, in_full=False)
         cut = self.witnessed.operands if shortcut.cause is Cause.OPERANDS else None
         lost = None if cut is None else storage.bits - cut.bits
-        is_a_guess = (self.call.is_saved and shortcut.cause in ONLY_FITTED) or shortcut.rung is ladder.Rung.DRIFT
+        is_a_guess = (self.call.is_saved and shortcut.cause in ONLY_FITTED) or shortcut == ladder.DRIFT
         return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost, is_a_guess))
 
 

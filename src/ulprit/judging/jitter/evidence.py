@@ -53,6 +53,7 @@ class JitteredShortcut:
     shortcut: Shortcut
     model: Model
     shown_by: Callable[[Fit], bool | None]
+    may_jump: bool = False  # it flips masks and picks, or errs too far for the jitter's estimate
 
 
 def candidates(
@@ -82,9 +83,10 @@ def _modelled(
                 shortcut,
                 replace(lawful, shortcuts=shortcut.declared),
                 of_a_step if shortcut.cause in NARROW else of_a_formula,
+                may_jump=shortcut.cause is Cause.OPERANDS,
             )
         case Rung.CUT:
-            return JitteredShortcut(shortcut, replace(lawful, operands=narrow), _shows_a_cut)
+            return JitteredShortcut(shortcut, replace(lawful, operands=narrow), _shows_a_cut, may_jump=True)
         case Rung.LONG_SUM:
             return JitteredShortcut(shortcut, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
         case Rung.NARROW_STEPS:
@@ -108,9 +110,11 @@ def _modelled(
         case Rung.STALL if code.may_add_narrowly:
             return JitteredShortcut(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
         case Rung.OWN_DTYPE:
-            return JitteredShortcut(shortcut, replace(lawful, drift=Drift.BY_CHANCE), _may_be_in_its_dtype)
+            return JitteredShortcut(
+                shortcut, replace(lawful, drift=Drift.BY_CHANCE), _may_be_in_its_dtype, may_jump=True
+            )
         case Rung.DRIFT:
-            return JitteredShortcut(shortcut, replace(lawful, drift=Drift.OF_ALL), _may_drift)
+            return JitteredShortcut(shortcut, replace(lawful, drift=Drift.OF_ALL), _may_drift, may_jump=True)
     return None
 
 

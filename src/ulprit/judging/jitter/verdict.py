@@ -26,7 +26,7 @@ from ulprit.judging.jitter.other_formulas import (
 )
 from ulprit.judging.jitter.ties import is_rearranged, may_have_other_winners
 from ulprit.judging.jitter.trends import LEAST_DEVIATIONS, Trend, jumps_together, leaning, trend
-from ulprit.judging.ladder import IN_THEIR_DTYPE, Shortcut
+from ulprit.judging.ladder import Shortcut
 from ulprit.judging.problems import imprecise, wrong_result
 from ulprit.numerics.comparison import Comparison, Measure, WrongShapeError
 from ulprit.numerics.error_shape import (
@@ -227,10 +227,9 @@ class _FunctionJudge:
             band, shortcut = Band(self.evaluate, candidate.model), candidate.shortcut
             explained = band.settle(self.outputs, with_jumps=False)
             fit = self._fit(band, explained, suspect, found)
-            # Cut factors flip masks, and a drift goes far. Looking for that is costly, so they have to be likely first.
+            # Looking for jumps is costly, so the shortcut has to be likely first.
             is_known = is_in_range and shortcut in self.code.shortcuts
-            may_jump = shortcut.cause is Cause.OPERANDS or shortcut in IN_THEIR_DTYPE
-            if not explained.fits and (is_known or (may_jump and candidate.shown_by(fit) is not False)):
+            if not explained.fits and (is_known or (candidate.may_jump and candidate.shown_by(fit) is not False)):
                 explained = band.settle(self.outputs)
                 fit = self._fit(band, explained, suspect, found)
             if not explained.fits:
