@@ -62,7 +62,7 @@ class Baseline:
 
     expected: tuple[str, ...]
     parameters: str = ""
-    may_share_the_fault: bool = False  # it runs the same kernels, so it has to be seen to differ
+    may_share_the_fault: bool = False  # it runs on the same backend, so it has to be seen to differ
 
 
 def value_checks(got: str, trial: Trial, misfit: Misfit, baselines: Sequence[Baseline] = ()) -> Iterator[Check]:

@@ -142,8 +142,7 @@ def accumulate(add_up: Callable[[Array], Array], x: Operand, terms: Array | int,
     if current.drifts(in_place):
         with replace(current, accumulator=current.steps, sums=Sums.TYPICAL).applied():
             by_chance = error()
-        for part in (x.value.real, x.value.imag)[: 1 + x.is_complex]:
-            own = own + in_its_dtype(add_up, part, terms, by_chance)
+        own = np.maximum(own, in_its_dtype(add_up, x.value, terms, by_chance))
     return _accumulated(value, carried, own, (carried >= OVERFLOWN) | order_decides(value, add_up, x.value))
 
 

@@ -561,6 +561,19 @@ def test_like_terms_of_both_signs_are_no_bug(terms):
     assert checked(jax.jit(by_segments), x).verdict != "bug"
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("periods", [0, 1, 3])
+def test_terms_whose_signs_come_in_runs_are_no_bug(dtype, periods):
+    terms = np.sin(np.linspace(0, 2 * np.pi * periods, 1000)) + 0.05 * np.random.default_rng(0).normal(size=(5, 1000))
+    x = jnp.asarray((terms if periods else np.sort(terms)).ravel(), dtype)
+    assert checked(jax.jit(by_segments), x).verdict != "bug"
+
+
+def test_signs_in_any_order_have_no_drift():
+    x = jnp.asarray(np.random.default_rng(0).choice([-1, 1], (1500, 8)), "bfloat16")
+    assert by_hand(by_segments, -by_segments(x), x).verdict == "bug"
+
+
 def test_a_sum_that_is_exact_in_any_order_has_no_drift():
     ones = jnp.ones(100, "bfloat16")
     assert by_hand(by_segments, by_segments(ones.at[0].set(0)), ones).verdict == "bug"

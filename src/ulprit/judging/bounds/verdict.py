@@ -256,7 +256,8 @@ class OpJudge:
 
     def _witness_proof(self, suspect: Measure) -> str | None:
         known, test = self.witnessed, self.witness_test
-        if test is not None and not (known.fault or known.is_repeated) and suspect.wrong_count < ENOUGH_ELEMENTS:
+        may_have_missed = suspect.wrong_count < ENOUGH_ELEMENTS and not (known.fault or known.is_repeated)
+        if test is not None and may_have_missed and _is_cheap_to_repeat(self.whole):
             known.fault, known.is_repeated = test.fault_on_other_signs(), True
         if (fault := known.fault) is None:
             return None

@@ -18,6 +18,7 @@ from ulprit.rules.rule import Rule, Witness
 
 # bfloat16 holds every integer up to 256, so sums of about this many ones are exact in any accumulator.
 ALWAYS_EXACT_TERMS = 128
+REPEATS = 8  # chosen: what shows in half of all draws is then missed once in 500 times
 SPARSE_TRIALS = 8  # chosen: each thinned out differently, so that more terms take part
 # Chosen. Beyond this scatter around the integers, a transformed convolution could round to the wrong one.
 CLEAR_SCATTER = 0.1
@@ -58,7 +59,7 @@ class WitnessTest:
 
     def fault_on_other_signs(self) -> Measure | None:
         """An even number of lost terms cancels in up to half of all draws, so one draw can miss a few wrong sums."""
-        return next(filter(None, (self._exact_mismatch() for _ in range(SPARSE_TRIALS))), None)
+        return next(filter(None, (self._exact_mismatch() for _ in range(REPEATS))), None)
 
     def _exact_mismatch(self) -> Measure | None:
         """The exact witness: on entries of ±1, every order, FMA, truncation and operand format gives the same bits.
@@ -125,7 +126,7 @@ class WitnessTest:
     def has_narrow_sums(self) -> bool:
         """Lost updates spoil long sums too. But only a narrow accumulator also cuts the digits of a few terms."""
         are_few = sum(each.size for each in arrays_in([own.value for own in self.call.outputs])) < ENOUGH_ELEMENTS
-        if not any(self._loses_positive_sums() for _ in range(SPARSE_TRIALS if are_few else 1)):  # or right by chance
+        if not any(self._loses_positive_sums() for _ in range(REPEATS if are_few else 1)):  # or right by chance
             return False
         if self.call.storage.bits < FLOAT32.bits:
             return True

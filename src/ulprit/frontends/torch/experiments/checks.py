@@ -11,7 +11,7 @@ import numpy as np
 
 from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Misfit, Subject
 from ulprit.diagnosis.repro import CLOSE, UNEQUAL, Baseline, Check, value_checks
-from ulprit.diagnosis.trial import Operand, Trial
+from ulprit.diagnosis.trial import HOST, Operand, Trial
 from ulprit.frontends.torch.contracts.derivatives import DOMAINS
 from ulprit.frontends.torch.experiments.capture import has_opaque_buffer
 from ulprit.frontends.torch.experiments.runner import direction_of
@@ -78,7 +78,8 @@ def _outputs(schema: Schema, trial: Trial, name: str | None) -> Iterator[str]:
 
 def _values(schema: Schema, trial: Trial, misfit: Misfit) -> Iterator[Check]:
     precision = _precision(trial)
-    wider = [Baseline((f'expected = run("cpu", {precision})',), WITH_PRECISION)] if precision else []
+    expected = (f'expected = run("cpu", {precision})',)
+    wider = [Baseline(expected, WITH_PRECISION, may_share_the_fault=trial.device == HOST)] if precision else []
     for output in _outputs(schema, trial, misfit.output):
         # A list of millions of elements is slow.
         is_large = trial.elements > CHEAP_ELEMENTS and "complex" not in str(trial.dtype)
