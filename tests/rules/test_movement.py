@@ -175,7 +175,7 @@ def test_sequences_are_packed_by_time_step():
 def test_a_few_like_updates_that_all_round_away_are_imprecise(count):
     x, index = torch.linspace(1, 1.9, 64).bfloat16(), torch.arange(64).repeat_interleave(count)
     report = checked(lambda: x.index_add(0, index, torch.full(index.shape, 0.0035).bfloat16()))
-    assert report.verdict == "imprecise" and "like terms round one way" in report.findings[0].summary
+    assert report.verdict == "imprecise" and "round one way" in report.findings[0].summary
 
 
 @pytest.mark.parametrize("lost", [2, 4, 6])

@@ -50,7 +50,9 @@ SATURATION = Shortcut(
     "a result that overflows stops at the largest finite number, as under rounding toward zero",
 )
 OWN_DTYPE = Shortcut(Rung.OWN_DTYPE, Cause.ACCUMULATOR, "a sum is kept in its own dtype")
-DRIFT = Shortcut(Rung.DRIFT, Cause.ACCUMULATOR, f"{OWN_DTYPE.description}, where like terms round one way")
+DRIFT = Shortcut(
+    Rung.DRIFT, Cause.ACCUMULATOR, f"{OWN_DTYPE.description}, where like terms, or runs of one sign, round one way"
+)
 
 
 def cut(to: Format) -> Shortcut:

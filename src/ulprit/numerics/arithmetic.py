@@ -36,7 +36,7 @@ class Drift(Enum):
     NONE = auto()
     BY_CHANCE = auto()  # every partial sum is rounded, and those roundings are independent
     OF_ALL = auto()  # every term's rounding may go the same way
-    OF_UNLIKE_TERMS = auto()  # which none does. What differs between these two is reached by a sum of like terms
+    OF_UNLIKE_TERMS = auto()  # which none does. What differs between these two is reached by like terms, or by runs
 
 
 @dataclass

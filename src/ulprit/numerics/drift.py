@@ -13,6 +13,7 @@ from ulprit.numerics.formats import Array
 
 DRIFTING_TERMS = 5  # up to here, the 2√m roundings of a short sum cover all m = n − 1
 BEYOND_CHANCE = 16  # chosen: four deviations, squared
+SHORTEST_RUN = 16  # chosen: shorter ones raise partial sums less than the typical band allows for
 BLOCKS_PER_DOUBLING = 2  # chosen: lengths: time against the chance to miss a run
 
 AddUp: TypeAlias = Callable[[Array], Array]
@@ -53,15 +54,17 @@ def _are_alike(add_up: AddUp, x: Array, terms: Array | int, coarsest: Array) -> 
 
 
 def _come_in_runs(add_up: AddUp, x: Array) -> Array:
-    """Whether partial sums outgrow √Σt² + |S|, as for sorted terms or a wave. The errors of such runs may cancel in Σe.
+    """Whether |Σφ·t|² > 16·Σt² + 2·S², as for sorted terms or a wave, whose errors may cancel in Σe.
 
-    Each block of neighbours gets a random phase, which keeps the runs of about its length from cancelling. Blocks of
-    every length are tried, so a run of a hundred terms is nearly always found, and a shorter one hardly matters.
+    φ is a random phase for each block of neighbours in C order, which is taken for the order of addition. It keeps runs
+    of about the block's length from cancelling. One huge term would hide all runs, so their signs are tried alone too.
     """
     draws, places = np.random.default_rng(0), np.arange(x.size).reshape(x.shape)
-    least = BEYOND_CHANCE * add_up(np.abs(x) ** 2) + 2 * np.abs(add_up(x)) ** 2
-    found = np.zeros(np.shape(least), bool)
-    for length in np.geomspace(BEYOND_CHANCE, max(x.size, 1), BLOCKS_PER_DOUBLING * x.size.bit_length(), dtype=int):
-        phases = np.exp(2j * np.pi * draws.random(x.size // length + 1))
-        found |= np.abs(add_up(x * phases[places // length])) ** 2 > least
+    lengths = np.geomspace(SHORTEST_RUN, max(x.size, 1), BLOCKS_PER_DOUBLING * x.size.bit_length(), dtype=int)
+    found = np.asarray(False)
+    for terms in (x, np.sign(x)):
+        least = BEYOND_CHANCE * add_up(np.abs(terms) ** 2) + 2 * np.abs(add_up(terms)) ** 2
+        for length in lengths:
+            phases = np.exp(2j * np.pi * draws.random(x.size // length + 1))
+            found = found | (np.abs(add_up(terms * phases[places // length])) ** 2 > least)
     return found

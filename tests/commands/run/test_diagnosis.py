@@ -58,6 +58,14 @@ def test_boundary_story(examples):
 
 
 @pytest.mark.slow
+def test_untried_repro_does_not_rely_on_the_faulty_host_in_float64(tmp_path):
+    plugin = 'L = torch.library.Library("aten", "IMPL")\nL.impl("tanh", lambda x: 2.02 * (2 * x).sigmoid() - 1, "CPU")'
+    write(tmp_path, f"import torch\n{plugin}", "card.py")
+    run(tmp_path, "--import", "card", write(tmp_path, "import torch; torch.randn(50, 50).tanh()"), diagnose=0.01)
+    assert report_in(tmp_path)["findings"][0]["diagnosis"]["repro"]["reproduces"]
+
+
+@pytest.mark.slow
 def test_repro_that_does_not_fail_alone_says_so(tmp_path):
     result = run(tmp_path, write(tmp_path, "torch.ones(3).neg()", faulty=True), diagnose=AMPLE)
     [finding] = report_in(tmp_path)["findings"]

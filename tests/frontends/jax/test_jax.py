@@ -569,6 +569,16 @@ def test_terms_whose_signs_come_in_runs_are_no_bug(dtype, periods):
     assert checked(jax.jit(by_segments), x).verdict != "bug"
 
 
+@pytest.mark.parametrize(("dtype", "start", "count"), [("bfloat16", 256, 100), ("float16", 2048, 1000)])
+def test_runs_that_are_added_to_a_large_value_are_no_bug(dtype, start, count):
+    def updated(x, terms):
+        return x.at[np.repeat(np.arange(5), 2 * count)].add(terms)
+
+    for run in (np.ones(count), np.random.default_rng(0).uniform(0.5, 1, count)):
+        args = jnp.full(5, start, dtype), jnp.asarray(np.tile(np.append(run, -run), 5), dtype)
+        assert "bug" not in (checked(jax.jit(updated), *args).verdict, complaint(updated(*args), updated, args)[0])
+
+
 def test_signs_in_any_order_have_no_drift():
     x = jnp.asarray(np.random.default_rng(0).choice([-1, 1], (1500, 8)), "bfloat16")
     assert by_hand(by_segments, -by_segments(x), x).verdict == "bug"

@@ -142,7 +142,7 @@ def _modelled(
 
 
 def _drifts(call: Call, rule: Rule, lawful: Arithmetic, measure: Measure) -> bool:
-    """Whether the worst element is a sum of like terms."""
+    """Whether the worst element is a sum of like terms, or of runs."""
     misfit, unlike = (
         next(each for each in compare(call, rule, assumed).measures if each.name == measure.name)
         for assumed in (lawful, replace(lawful, drift=Drift.OF_UNLIKE_TERMS))
