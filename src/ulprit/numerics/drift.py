@@ -13,7 +13,7 @@ from ulprit.numerics.formats import Array
 
 DRIFTING_TERMS = 5  # up to here, the 2√m roundings of a short sum cover all m = n − 1
 BEYOND_CHANCE = 16  # chosen: four deviations, squared
-SHORTEST_RUN = 16  # chosen: shorter ones raise partial sums less than the typical band allows for
+SHORTEST_RUN = 16  # chosen: elements of the flat array. A run of fewer terms stays within the typical band
 BLOCKS_PER_DOUBLING = 2  # chosen: lengths: time against the chance to miss a run
 
 AddUp: TypeAlias = Callable[[Array], Array]
@@ -57,7 +57,8 @@ def _come_in_runs(add_up: AddUp, x: Array) -> Array:
     """Whether |Σφ·t|² > 16·Σt² + 2·S², as for sorted terms or a wave, whose errors may cancel in Σe.
 
     φ is a random phase for each block of neighbours in C order, which is taken for the order of addition. It keeps runs
-    of about the block's length from cancelling. One huge term would hide all runs, so their signs are tried alone too.
+    of about the block's length from cancelling. One huge term hides all runs, so their signs are tried alone too.
+    That still misses runs that show only in the terms' mean, beside a huge term.
     """
     draws, places = np.random.default_rng(0), np.arange(x.size).reshape(x.shape)
     lengths = np.geomspace(SHORTEST_RUN, max(x.size, 1), BLOCKS_PER_DOUBLING * x.size.bit_length(), dtype=int)
