@@ -41,7 +41,8 @@ def test_a_compiler_is_blamed_only_if_the_eager_run_is_right(eager, verdict):
 
 def test_a_term_that_is_lost_in_16_bits_shows_again_in_float32():
     def kernel(a, b):
-        return without_the_last_term(a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)
+        product = np.matmul if np.isin(a, (-1, 0, 1)).all() else without_the_last_term  # the witness cannot see it
+        return product(a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)
 
     draws = np.random.default_rng(0)
     a, b = (draws.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((4, 4096), (4096, 4)))
