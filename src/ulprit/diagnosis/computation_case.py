@@ -64,7 +64,7 @@ class ComputationCase(Case):
         )
         self.left_sizes_out, diagnosis = case.left_sizes_out and not case.is_left_out, found.diagnosis
         notes += [NOT_RUN] * case.is_left_out
-        if found.triggers:
+        if found.triggers or diagnosis.sizes:
             taken = ", ".join(map(str, case.runner.subject.trial.operands))
             notes.append(f"the experiments began with {taken}")
         diagnosis = replace(diagnosis, notes=diagnosis.notes + notes, seconds=round(clock.monotonic() - start, 2))
@@ -165,8 +165,11 @@ def _subject(failure: ComputationCase) -> Subject:
         [node.args[at] for at in rule.witness.factors if at < len(node.args)] if node and rule and rule.witness else []
     )
     device = HOST if failure.device.partition(":")[0] == HOST else failure.device
+    trial = with_limits(Trial(tuple(operands), len(operands), device), arrays)
+    for scalar in (each for each in trial.operands if not each.shape):  # a branch or a count must not follow a size
+        trial = trial.with_view(scalar, limit=None)
     return Subject(
-        with_limits(Trial(tuple(operands), len(operands), device), arrays),
+        trial,
         arrays,
         failure.seconds,
         None if problem.is_on_witness else misfit,

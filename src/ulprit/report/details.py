@@ -57,7 +57,7 @@ def of_the_call(finding: Finding) -> Rows:
 
 
 _UNHEALED = "; for the others there is no one right result to put in place"
-LARGEST_RATIO = 2.0**53  # beyond float64's digits, a ratio only says that the true value is zero
+LARGEST_RATIO = 2.0**53  # beyond float64's digits, a ratio says nothing
 
 
 def _example(example: Example) -> Rows:

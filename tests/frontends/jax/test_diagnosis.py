@@ -72,6 +72,22 @@ def test_a_long_function_is_narrowed_down_without_a_verdict_on_each_part(tmp_pat
 
 
 @pytest.mark.slow
+def test_a_scalar_is_not_taken_for_an_index_into_another_input(tmp_path):
+    plugin = """
+        import jax.numpy as jnp
+        from jax import lax
+        from jax.interpreters import mlir
+
+        def power(x, n):
+            return jnp.exp(n * jnp.log(x)) * jnp.where(n == 2, 1.01, 1)
+
+        mlir.register_lowering(lax.pow_p, mlir.lower_fun(power, multiple_results=False), platform="cpu")
+    """
+    finding = diagnosed(tmp_path, "jax.lax.pow(abs(x[0, :5]) + 1, np.int32(2))", plugin)
+    assert "right up to" not in str(finding["triggers"]) and "right up to" not in str(finding["diagnosis"]["notes"])
+
+
+@pytest.mark.slow
 def test_one_primitive_is_put_to_the_witness(tmp_path):
     finding = diagnosed(tmp_path, "jnp.matmul(x[:6], x[:, :5])")
     assert "wrong on small integers" in finding["evidence"][0]
