@@ -28,6 +28,8 @@ def in_its_dtype(add_up: AddUp, x: Array, terms: Array | int, by_chance: Radius)
     """
     x, current = np.where(np.isfinite(x), x, 0.0), arithmetic()
     sizes = np.asarray(add_up(np.abs(x)))
+    if current.drift is Drift.BY_CHANCE:  # partial sums then stay within four deviations of the total
+        sizes = np.minimum(sizes, np.sqrt(BEYOND_CHANCE * add_up(np.abs(x) ** 2)) + np.abs(add_up(x)))
     coarsest = np.where((terms > DRIFTING_TERMS) & (sizes > 0), current.steps.ulp(sizes), 0.0)
     bound = np.zeros(sizes.shape)
     for grid in np.unique(coarsest[coarsest > 0]):
