@@ -12,7 +12,11 @@ from ulprit import rules
 
 
 def in_tiers(cases):
-    return [pytest.param(each, marks=[pytest.mark.slow] * bool(at % 5)) for at, each in enumerate(cases)]
+    """Every fifth is quick, but for a recurrence of hundreds of steps."""
+    are_slow = (bool(at % 5) or "chaotic" in str(each) for at, each in enumerate(cases))
+    return [
+        pytest.param(each, marks=[pytest.mark.slow] * is_slow) for each, is_slow in zip(cases, are_slow, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("case", in_tiers(FAULTS), ids=str)

@@ -24,7 +24,7 @@ from ulprit.diagnosis.trial import HOST, Operand, Trial, anchor_of, with_limits
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Graph, Op
 from ulprit.judging.jitter.evaluation import Jitter
-from ulprit.judging.judge import Judge, misfits, sole_node
+from ulprit.judging.judge import GraphRun, Judge, misfits, sole_node
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model
 from ulprit.numerics.spread import MOST_RUNS, Spread
@@ -77,22 +77,24 @@ class ComputationCase(Case):
         def everything(of: Computation) -> list[int]:
             return list(range(len(of.statements(inputs))))
 
+        def tried(of: Computation, chosen: list[int]) -> tuple[Computation, GraphRun]:
+            part, own = of.part(chosen, inputs)
+            if part.may_not_end:
+                raise NoJudgement(NOT_RUN)
+            return part, part.ran(own, part.run(own, self.device), self.device)
+
         def is_suspect(of: Computation, chosen: list[int]) -> bool:
             with suppress(NoJudgement):
-                part, own = of.part(chosen, inputs)
-                return not part.may_not_end and misfits(part.ran(own, part.run(own, self.device), self.device))
+                return misfits(tried(of, chosen)[1])
             return False
 
         def fails(of: Computation, chosen: list[int]) -> bool:
             started = clock.monotonic()
             with suppress(NoJudgement):
-                part, own = of.part(chosen, inputs)
-                if part.may_not_end:
-                    return False
-                found = Judge().of_graph(part.ran(own, part.run(own, self.device), self.device)).judgement
-                for problem in found.problems:
+                part, ran = tried(of, chosen)
+                for problem in Judge().of_graph(ran).judgement.problems:
                     if problem.is_a_fault and problem.verdict is self.problem.verdict:
-                        self.computation, self.inputs, self.problem = part, own, problem
+                        self.computation, self.inputs, self.problem = part, ran.inputs, problem
                         self.seconds = clock.monotonic() - started
                         return True
             return False
@@ -165,7 +167,8 @@ def _subject(failure: ComputationCase) -> Subject:
         [node.args[at] for at in rule.witness.factors if at < len(node.args)] if node and rule and rule.witness else []
     )
     device = HOST if failure.device.partition(":")[0] == HOST else failure.device
-    trial = with_limits(Trial(tuple(operands), len(operands), device), arrays)
+    trial = Trial(tuple(operands), len(operands), device)
+    trial = with_limits(trial, arrays) if graph.has_indices else trial
     for scalar in (each for each in trial.operands if not each.shape):  # a branch or a count must not follow a size
         trial = trial.with_view(scalar, limit=None)
     return Subject(

@@ -100,6 +100,7 @@ class Graph:
     refusal: NoJudgement | None = None  # why a body has no translation, which matters only if it is entered
     may_decompose: bool = False  # a compiler may take even one op apart, so that no kernel's bound holds for it
     may_pivot: bool = False  # any of equal pivots may be taken, in it or in a body
+    has_indices: bool = False  # integers say which elements are read or written, in it or in a body
     stepwise: Graph | None = None  # the graph that gives its values, where its one node only tests residuals
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # its kernels run inside this
     _count: int = 0

@@ -115,7 +115,8 @@ class Frontend:
             event.device = self.device_of(results)
             if inputs is not None:
                 ran = computation.ran(inputs, self.read_results(results), event.device)
-                outcome = self._judge.of_graph(ran, Limits(claim=require_room))
+                with sessions.working_on(f"the check of {event.op}"):
+                    outcome = self._judge.of_graph(ran, Limits(claim=require_room))
                 event.judgement, event.missable = outcome.judgement, outcome.missable
                 event.reference, event.method = ran.reference, Method.FULL
                 if not ran.graph.nodes and event.judgement.verdict is Verdict.EXACT:  # it only hands arrays on

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -169,16 +169,22 @@ class Sessions:
         for session in self._members:
             session.ledger.note_running(work)
 
+    @contextmanager
+    def working_on(self, work: str) -> Iterator[None]:
+        """For work of the checker's that may take long. A status line names it, and so does a signal's report."""
+        self.note_running(work)
+        try:
+            yield
+        finally:
+            self.note_running("")
+
     def diagnose(self, event: Event, fault: Callable[[Problem], Fault]) -> None:
         """Its problems share the experiments on the first, which is the likely cause of the others."""
         for session, problem in ((each, problem) for each in self._members for problem in event.faults):
             finding = session.ledger.entries.get(key := event.key(problem, session.root))
             if isinstance(finding, Finding) and finding.diagnosis is None:
-                session.ledger.note_running(f"experiments on {event.op}")
-                try:
+                with self.working_on(f"experiments on {event.op}"):
                     found = self.diagnosed(session, finding, problem, fault(event.faults[0]))
-                finally:
-                    session.ledger.note_running("")
                 session.ledger.amend(key, found)
 
     def diagnosed(self, session: Session, finding: Finding, problem: Problem, fault: Fault) -> Finding:

@@ -1,5 +1,6 @@
 """Findings survive however the program ends."""
 
+import os
 import signal
 import subprocess
 
@@ -61,3 +62,24 @@ def test_failure_before_any_op_is_the_programs_own(tmp_path):
     assert result.returncode == 3
     assert "SyntaxError" in result.stderr
     assert "ulprit/" not in result.stderr
+
+
+@pytest.mark.slow
+def test_a_long_check_is_named_on_a_terminal_and_after_a_signal(tmp_path):
+    pytest.importorskip("jax")
+    source = """
+        import time, jax, numpy as np
+        from ulprit.judging.judge import Judge
+        Judge.of_graph = lambda *_: time.sleep(300)
+        jax.lax.tanh(np.float32(1))
+    """
+    reader, terminal = os.openpty()
+    with subprocess.Popen([*ULPRIT, "run", write(tmp_path, source)], cwd=tmp_path, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        while b"waiting for the check of jax.tanh" not in shown:
+            shown += os.read(reader, 1000)
+        process.terminate()
+    os.close(reader)
+    assert process.returncode == 3
+    assert report_in(tmp_path)["program"]["during"] == "the check of jax.tanh"

@@ -72,18 +72,19 @@ def test_a_long_function_is_narrowed_down_without_a_verdict_on_each_part(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_scalar_is_not_taken_for_an_index_into_another_input(tmp_path):
+@pytest.mark.parametrize("powers", ["np.int32(6)", "np.full((3, 1), 6, np.int32)"])
+def test_an_integer_that_is_no_index_follows_no_size(tmp_path, powers):
     plugin = """
         import jax.numpy as jnp
         from jax import lax
         from jax.interpreters import mlir
 
         def power(x, n):
-            return jnp.exp(n * jnp.log(x)) * jnp.where(n == 2, 1.01, 1)
+            return jnp.exp(n * jnp.log(x)) * jnp.where(n == 6, 1.01, 1)
 
         mlir.register_lowering(lax.pow_p, mlir.lower_fun(power, multiple_results=False), platform="cpu")
     """
-    finding = diagnosed(tmp_path, "jax.lax.pow(abs(x[0, :5]) + 1, np.int32(2))", plugin)
+    finding = diagnosed(tmp_path, f"jax.lax.pow(abs(x[:3, :9]) + 1, {powers})", plugin)
     assert "right up to" not in str(finding["triggers"]) and "right up to" not in str(finding["diagnosis"]["notes"])
 
 
@@ -225,7 +226,7 @@ def test_a_loop_may_run_on_to_its_limit_where_float64_converges(returned):
     assert Judge().of_graph(ran).judgement.verdict != "bug"
 
 
-@pytest.mark.parametrize(("change", "verdict"), [(0, "rounding"), (0.01, "bug")])
+@pytest.mark.parametrize(("change", "verdict"), [(0, "rounding"), pytest.param(0.01, "bug", marks=pytest.mark.slow)])
 def test_a_loop_that_runs_to_convergence_is_judged(change, verdict):
     def solve(x):
         def step(pair):

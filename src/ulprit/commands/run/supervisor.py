@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -28,6 +28,7 @@ from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.journal import JournalReader
 from ulprit.report.journals import Journals
+from ulprit.report.ledger import Ledger
 from ulprit.report.live import Announcer
 from ulprit.report.model import Ending, Report
 from ulprit.report.storage import CALLS_FILE, TRACE_FILES
@@ -124,7 +125,7 @@ def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder
         with suppress(Exception):  # it would end the program too. What lasts is said once, at the end
             report = so_far()
             announcer.update(report.findings)
-            progress.update(report)
+            progress.update(report, _running(child, report.ledgers))
             folder.save(report)
         pause = max(POLL_SECONDS, (clock.process_time() - started) / BUSIEST)
         with suppress(subprocess.TimeoutExpired):
@@ -134,5 +135,8 @@ def _follow(child: subprocess.Popen[bytes], so_far: Callable[[], Report], folder
 def _ending(child: subprocess.Popen[bytes], ledgers: list[JournalReader]) -> Ending:
     if child.returncode >= 0:
         return Ending(exit_code=child.returncode)
-    during = next((ledger.running for ledger in ledgers if ledger.pid == child.pid), None)
-    return Ending(signal=signal_name(child.returncode), during=during or None)
+    return Ending(signal=signal_name(child.returncode), during=_running(child, ledgers) or None)
+
+
+def _running(child: subprocess.Popen[bytes], ledgers: Sequence[Ledger]) -> str:
+    return next((each.running for each in ledgers if isinstance(each, JournalReader) and each.pid == child.pid), "")

@@ -30,6 +30,7 @@ def graph_of(closed: Any, outer: Graph | None = None) -> Graph:
         graph.refusal = refusal
     if outer is not None:
         outer.may_pivot |= graph.may_pivot
+        outer.has_indices |= graph.has_indices
     return graph
 
 
@@ -44,6 +45,7 @@ def _translated(graph: Graph, equation: Any, given: list[Any]) -> list[Value]:
     e = Equation(equation, graph, given, partial(graph_of, outer=graph))
     name, avals = e.source.primitive.name, [each.aval for each in (*e.source.invars, *e.source.outvars)]
     e.graph.may_pivot |= name == "lu"
+    e.graph.has_indices |= name.startswith(("gather", "scatter", "dynamic_"))
     has_floats = any(format_of(type_of(each)[1]) for each in avals)
     if name in control.FLOWS or (name in control.FOLDS and not has_floats and control.can_fold(e.params)):
         return {**control.FLOWS, **control.FOLDS}[name](e)

@@ -60,12 +60,20 @@ def candidates(
     lawful: Model, code: CodeUnderTest, storage: Format | None, suspect: Measure
 ) -> Iterator[JitteredShortcut]:
     for shortcut in ladder(storage, lawful.notes):
-        if (candidate := _modelled(shortcut, lawful, code, storage)) is None:
+        if _cannot_show(shortcut, code, suspect) or (candidate := _modelled(shortcut, lawful, code, storage)) is None:
             continue
         if shortcut.rung not in OF_PRECISION or not is_total_loss(suspect):
             yield candidate
         elif candidate.shortcut in code.shortcuts:
             yield replace(candidate, shown_by=lambda _: False)
+
+
+def _cannot_show(shortcut: Shortcut, code: CodeUnderTest, suspect: Measure) -> bool:
+    """What `shown_by` would answer, where that is known before any run of the shortcut's band."""
+    narrow = shortcut.format
+    if not code.keeps_its_dtypes or narrow is None or narrow == format_of(suspect.got.dtype):
+        return False
+    return shortcut.rung is Rung.INNER_STEPS or (shortcut.rung is Rung.NARROW_SUMS and not is_held_by(suspect, narrow))
 
 
 def _modelled(
@@ -280,7 +288,7 @@ def _without_a_likeness(fit: Fit, narrow: Format) -> bool | None:
 
 
 def _is_drawn_anew(fit: Fit, narrow: Format) -> bool | None:
-    if fit.code.is_compiled and not fit.code.may_cut:  # a compiler keeps the dtypes
+    if fit.code.keeps_its_dtypes:
         return False
     if (errors := fit.errors) is not None and not LEAST_DEVIATIONS <= errors.size <= MOST_DEVIATIONS:
         return False

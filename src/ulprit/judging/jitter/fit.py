@@ -46,6 +46,11 @@ class CodeUnderTest:
         return self.floor is None
 
     @property
+    def keeps_its_dtypes(self) -> bool:
+        """Whether no step can be narrower than its reference's without showing in the result's own bits."""
+        return self.is_compiled and not self.may_cut
+
+    @property
     def may_be_narrow(self) -> bool:
         """Whether any of its steps may be in 16 bits, whatever its reference has."""
         return self.floor is not None and self.floor.bits < FLOAT32.bits

@@ -106,6 +106,13 @@ class _Excuses:
     def _judged(self, liberties: Liberties) -> Judgement:
         return self.judge(partial(self.plain, liberties=liberties)).judgement
 
+    def _spares_the_misfits(self, masks: Sequence[Array | bool], found: Outcome) -> bool:
+        """A liberty that changes only elements which fit anyway would get the same verdict, at the same cost again."""
+        if (misfits := found.misfits) is None:
+            return False
+        pairs = zip(self.outputs, masks, strict=True)
+        return not any(np.any(misfits.get(output.name, True) & mask) for output, mask in pairs)
+
     def _outside(self, masks: Sequence[Array | bool], excuse: Outcome, **liberties: Any) -> Outcome:
         """A bug beside the masked elements stands."""
 
@@ -119,18 +126,20 @@ class _Excuses:
         return rest if rest.judgement.verdict is Verdict.BUG or rest.is_suspect else excuse
 
     @cached_property
-    def _telling_regroupings(self) -> list[Liberties]:
-        """Those that change some result."""
+    def _telling_regroupings(self) -> dict[Liberties, list[Array | bool]]:
+        """Those that change some result, and where."""
         true = self._true()
-        return [each for each in REGROUPED if any(map(np.any, _changed(true, self.plain(Noise(Model(), 0), each))))]
+        changes = ((each, _changed(true, self.plain(Noise(Model(), 0), each))) for each in REGROUPED)
+        return {each: changed for each, changed in changes if any(map(np.any, changed))}
 
     def _with_regrouping(self, found: Outcome, measure: Measure) -> Outcome:
         """XLA regroups steps. If doing so wherever it can gives the result, that is the cause.
 
         Code that is not compiled from the reference may instead have forgotten the constant that this would lose.
         """
-        for liberties in self._telling_regroupings:
-            if (regrouping := liberties.regrouping) is None or regrouping not in REGROUPINGS:
+        for liberties, changed in self._telling_regroupings.items():
+            regrouping = liberties.regrouping
+            if regrouping is None or regrouping not in REGROUPINGS or self._spares_the_misfits(changed, found):
                 continue
             (cause, description), judgement = REGROUPINGS[regrouping], self._judged(liberties)
             if judgement.verdict in NO_PASS or (judgement.problems and found.judgement.verdict not in NO_PASS):
@@ -149,7 +158,7 @@ class _Excuses:
         subnormal number may take it for a zero of the other sign.
         """
         changed = _changed(*(self._true(flushed=zero) for zero in (None, 0.0, -0.0)))
-        if not any(map(np.any, changed)):
+        if not any(map(np.any, changed)) or self._spares_the_misfits(changed, found):
             return found
         if self._judged(Liberties(flushed=0.0)).verdict not in NO_PASS:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
@@ -175,7 +184,7 @@ class _Excuses:
         true, runs = self._true(), [self.plain(Noise(Model(), 0), each) for each in ways]
         masks = [_within_reach(got.value, *own) for got, *own in zip(self.outputs, true, *runs, strict=True)]
         excuse = _depending_on("which of its steps a compiler may have regrouped")
-        return self._outside(masks, excuse)
+        return found if self._spares_the_misfits(masks, found) else self._outside(masks, excuse)
 
     def _with_other_pivots(self, found: Outcome, _: Measure) -> Outcome:
         """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -62,6 +62,7 @@ class Outcome:
     is_suspect: bool = False  # it is unchecked, and errs by more than rounding
     shortcuts: Sequence[Shortcut] = ()  # that it shows, or else those that it may have taken
     has_a_direction: bool = False  # it is a bug, and one changed number accounts for its errors
+    misfits: Mapping[str, Array] | None = None  # of each output, by name, where single elements are outside the band
 
 
 def narrowest(arrays: Sequence[Array | None]) -> Format | None:
@@ -110,7 +111,8 @@ class _FunctionJudge:
             reason = "it differs as much as another winner among equal values would. Break ties alike in both"
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=is_suspect)
         if not comparison.fits:
-            return self._outside_the_band(band, comparison, None)
+            misfits = {each.name: each.wrong for each in comparison.measures}
+            return replace(self._outside_the_band(band, comparison, None), misfits=misfits)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
             return self._outside_the_band(band, Comparison([found.measure]), found)
         if blind := [self.outputs[band.position_of(each)] for each in comparison.measures if band.is_blind(each)]:
@@ -265,6 +267,8 @@ class _FunctionJudge:
             problem = replace(problem, evidence=[*problem.evidence, guess or f"a guess: {curve}"])
         elif is_finite and not self.code.is_compiled and keeps_half_its_digits(suspect):
             problem = replace(problem, evidence=[*problem.evidence, SMALL])
+        if (path := self.outputs[lawful.position_of(suspect)].path) and len(self.outputs) > 1:
+            problem = replace(problem, evidence=[*problem.evidence, f"{suspect.name} is the function's {path}"])
         if self.lawful.notes.has_a_narrow_truth:
             problem = replace(problem, evidence=[*problem.evidence, NARROW_TRUTH])
         return Outcome(Judgement.of(problem), has_a_direction=guess is not None)

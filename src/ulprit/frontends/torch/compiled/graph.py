@@ -198,7 +198,8 @@ class CheckedGraph:
             return
         self._pipeline.planner.count_warm_up(tape.elements)
         self._seen.add(_signature(args, which))
-        outcome = runs.on_the_host(pairs, tape, which)
+        with self._pipeline.sessions.working_on(f"the check of {OP}"):
+            outcome = runs.on_the_host(pairs, tape, which)
         event.judgement, event.method, event.missable = outcome.judgement, Method.FULL, outcome.missable
         problems = tuple(replace(each, measure=None) for each in outcome.judgement.problems)
         self._presumed[which] = Judgement.of(*problems) if problems else UNSUSPICIOUS

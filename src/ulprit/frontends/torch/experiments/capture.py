@@ -35,9 +35,9 @@ def capture(observation: Observation, problem: Problem, device: torch.device, se
     names = [*schema.positional[: observation.passed[0]], *observation.passed[1]]
     capturing = _Capturing(observation, str(device), problem, misfit)
     arguments = tuple((name, capturing.described(name, observation.before[name])) for name in names)
-    trial = with_limits(_rebased(Trial(arguments, observation.passed[0], str(device))), capturing.values)
+    trial, rule = _rebased(Trial(arguments, observation.passed[0], str(device))), schema.rule
+    trial = trial if rule and rule.elementwise else with_limits(trial, capturing.values)
     is_derivative = problem.kind is Kind.WRONG_GRADIENT
-    rule = schema.rule
     witness = rule and rule.witness
 
     def named(positions: tuple[int, ...]) -> list[str]:
