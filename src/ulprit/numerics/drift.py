@@ -25,6 +25,7 @@ def in_its_dtype(add_up: AddUp, x: Array, terms: Array | int, by_chance: Radius)
     e = t − round(t/g)·g, where g is the ULP of Σ|t|. Adding t to a partial sum rounds it to that sum's grid, and no
     finer grid gives a larger |e|. So this holds for every order of adding single terms to nearest, and a sum whose
     terms all lie on that grid is exact. It does not hold for a truncating adder.
+    Under `BY_CHANCE`, g only says which sums are exact, and is the ULP of the largest likely partial sum.
     """
     x, current = np.where(np.isfinite(x), x, 0.0), arithmetic()
     sizes = np.asarray(add_up(np.abs(x)))
