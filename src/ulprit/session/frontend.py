@@ -109,7 +109,8 @@ class Frontend:
             inputs = event.arrays = computation.inputs_of(args)  # now, since they may be overwritten
         budget.charge(clock.monotonic() - started)
         execution.function = partial(self._awaited, execution.function)
-        results = execution()
+        with sessions.working_on(event.op):
+            results = execution()
         started = clock.monotonic()
         with contained(self.unwatched, event.fail):
             event.device = self.device_of(results)

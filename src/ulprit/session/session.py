@@ -171,7 +171,7 @@ class Sessions:
 
     @contextmanager
     def working_on(self, work: str) -> Iterator[None]:
-        """For work of the checker's that may take long. A status line names it, and so does a signal's report."""
+        """A status line names work that takes long, and the report names that in which a signal came."""
         self.note_running(work)
         try:
             yield

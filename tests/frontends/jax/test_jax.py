@@ -9,7 +9,6 @@ from checking import checked
 
 import ulprit
 from ulprit.commands.verify.assertion import complaint
-from ulprit.judging import judge as judging
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.runs import ParameterKind, Probe
 from ulprit.judging.judge import Judge
@@ -699,18 +698,3 @@ def test_lu_may_err_where_it_fills_in():
         a = draws.standard_normal((150, 150)) * 10 ** draws.uniform(-3, 3, (150, 1))
         sparse = np.float32(a * ((draws.random(a.shape) < 0.15) | np.eye(150, dtype=bool)))
         assert checked(jax.jit(lambda a: (jnp.linalg.inv(a), jax.scipy.linalg.lu(a))), sparse).verdict != "bug"
-
-
-def test_a_liberty_that_changes_no_misfit_costs_no_second_verdict(monkeypatch):
-    """The second result is subnormal, so flushing changes it, and it fits either way."""
-    verdicts, judge = [], judging.judge_function
-    monkeypatch.setattr(judging, "judge_function", lambda *args, **more: verdicts.append(1) or judge(*args, **more))
-
-    def function(a):
-        return {"sine": jnp.sin(2 * a), "tiny": a * 1e-20 * a * 1e-20}
-
-    executable = Executable("", jax.make_jaxpr(function)(X), [X], None)
-    results = [np.sin(2 * X) * np.float32(1.01), X * np.float32(1e-20) * X * np.float32(1e-20)]
-    [problem] = Judge().of_graph(executable.ran([X], results, "cpu")).judgement.problems
-    assert problem.verdict == "bug" and len(verdicts) == 1
-    assert "result 0 is the function's result['sine']" in problem.evidence

@@ -60,7 +60,7 @@ def candidates(
     lawful: Model, code: CodeUnderTest, storage: Format | None, suspect: Measure
 ) -> Iterator[JitteredShortcut]:
     for shortcut in ladder(storage, lawful.notes):
-        if _cannot_show(shortcut, code, suspect) or (candidate := _modelled(shortcut, lawful, code, storage)) is None:
+        if (candidate := _modelled(shortcut, lawful, code, storage, suspect)) is None:
             continue
         if shortcut.rung not in OF_PRECISION or not is_total_loss(suspect):
             yield candidate
@@ -68,18 +68,10 @@ def candidates(
             yield replace(candidate, shown_by=lambda _: False)
 
 
-def _cannot_show(shortcut: Shortcut, code: CodeUnderTest, suspect: Measure) -> bool:
-    """What `shown_by` would answer, where that is known before any run of the shortcut's band."""
-    narrow = shortcut.format
-    if not code.keeps_its_dtypes or narrow is None or narrow == format_of(suspect.got.dtype):
-        return False
-    return shortcut.rung is Rung.INNER_STEPS or (shortcut.rung is Rung.NARROW_SUMS and not is_held_by(suspect, narrow))
-
-
 def _modelled(
-    shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: Format | None
+    shortcut: Shortcut, lawful: Model, code: CodeUnderTest, storage: Format | None, suspect: Measure
 ) -> JitteredShortcut | None:
-    """Every run lets its steps overflow already."""
+    """None for one that could not show. Every run lets its steps overflow already."""
     narrow, notes = shortcut.format, lawful.notes
     match shortcut.rung:
         case Rung.FLUSH:
@@ -99,7 +91,7 @@ def _modelled(
             return JitteredShortcut(shortcut, replace(lawful, sums=Sums.ONE_SIDED), _piles_up)
         case Rung.NARROW_STEPS:
             return JitteredShortcut(shortcut, replace(lawful, floor=narrow, rounds_inputs=True), _shows_narrow_steps)
-        case Rung.INNER_STEPS:
+        case Rung.INNER_STEPS if not code.keeps_its_dtypes:
             # The runs of the rungs before have shown which of their own steps the rules know to be rounded so.
             named = frozenset(text for text, cause in notes.shortcuts.items() if cause is Cause.INTERMEDIATES)
             # Their errors do not tell the two 16-bit formats apart, so those are one shortcut.
@@ -108,6 +100,8 @@ def _modelled(
             model = replace(lawful, floor=narrow, shortcuts=named - notes.loose)
             return JitteredShortcut(replace(shortcut, description=description, format=width), model, _shows_inner_steps)
         case Rung.NARROW_SUMS if narrow is not None and narrow != FLOAT32:
+            if code.keeps_its_dtypes and narrow != storage and not is_held_by(suspect, narrow):
+                return None
             if narrow == storage:  # nothing tells these two apart
                 description = (
                     f"it accumulates in {narrow.name}, or rounds a step to it that its reference does not have"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from ulprit.judging.jitter.rewrites import Liberties
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
-from ulprit.numerics.ball import distance
+from ulprit.numerics.ball import Radius, distance
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import FLOAT32, Array, format_of, widen
 from ulprit.numerics.noise import Evaluation, Model, Noise, finite
@@ -28,6 +28,7 @@ from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REACH = 4  # chosen: times what regrouping changes. Of a larger error, most is rounding, which the band allows
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
+NONE = Liberties()
 REGROUPED = [Liberties(regrouping=each, follows_moves=moves) for moves in (False, True) for each in Regrouping]
 _RECIPROCAL = "a division becomes a product with the divisor's reciprocal, which is out of range"
 # XLA joins broadcast factors in too few places for that to be a cause by itself.
@@ -68,14 +69,17 @@ def with_liberties(
     return outcome
 
 
-@dataclass(frozen=True)
 class _Excuses:
-    """Each `_with` method takes the outcome so far, and its misfit."""
+    """Each `_with` method takes the outcome so far, and its misfit.
 
-    outputs: Sequence[Output]
-    plain: Jitter
-    code: CodeUnderTest
-    judge: JudgeBy
+    A compiler may take several liberties in one function. So what one excuse has granted or masked holds for the next.
+    """
+
+    def __init__(self, outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, judge: JudgeBy) -> None:
+        self.outputs, self.plain, self.code, self.judge = outputs, plain, code, judge
+        self._selects, self._masks_a_suspect = False, False
+        self._telling: list[Liberties] | None = None
+        self._masks: list[Array | bool] = [False] * len(outputs)
 
     def decide(self, by_its_rule: Callable[[], Outcome] | None) -> Outcome:
         graph, code = self.plain.graph, self.code
@@ -88,9 +92,9 @@ class _Excuses:
         if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
         for excused, is_allowed, verdicts in (
+            (self._with_selections, code.may_simplify, [Verdict.BUG]),
             (self._with_regrouping, code.may_simplify, [*NO_PASS, Verdict.IMPRECISE]),
             (self._with_flushing, code.may_flush, NO_PASS),
-            (self._with_selections, code.may_simplify, [Verdict.BUG]),
             (self._with_some_regrouping, code.may_simplify, [Verdict.BUG]),
             (self._with_other_pivots, graph.may_pivot, [Verdict.BUG]),
             (self._with_other_zeros, True, [Verdict.BUG]),
@@ -100,48 +104,52 @@ class _Excuses:
                 found = excused(found, measure)
         return found
 
-    def _true(self, **liberties: Any) -> list[Array | None]:
-        return self.plain(Noise(Model(), 0), Liberties(**liberties))
+    def _true(self, liberties: Liberties = NONE, **more: Any) -> list[Array | None]:
+        return self._run(Noise(Model(), 0), replace(liberties, **more))
 
-    def _judged(self, liberties: Liberties) -> Judgement:
-        return self.judge(partial(self.plain, liberties=liberties)).judgement
+    def _run(self, noise: Noise, liberties: Liberties) -> list[Array | None]:
+        return self.plain(noise, replace(liberties, selects=liberties.selects or self._selects))
 
-    def _spares_the_misfits(self, masks: Sequence[Array | bool], found: Outcome) -> bool:
-        """A liberty that changes only elements which fit anyway would get the same verdict, at the same cost again."""
-        if (misfits := found.misfits) is None:
-            return False
-        pairs = zip(self.outputs, masks, strict=True)
-        return not any(np.any(misfits.get(output.name, True) & mask) for output, mask in pairs)
-
-    def _outside(self, masks: Sequence[Array | bool], excuse: Outcome, **liberties: Any) -> Outcome:
-        """A bug beside the masked elements stands."""
-
-        def elsewhere(noise: Noise) -> list[Array | None]:
-            triples = zip(self.plain(noise, Liberties(**liberties)), self.outputs, masks, strict=True)
+    def _judged(self, liberties: Liberties) -> Outcome:
+        def beside_the_masks(noise: Noise) -> list[Array | None]:
+            triples = zip(self._run(noise, liberties), self.outputs, self._masks, strict=True)
             return [
-                own if own is None or got.value is None else _put(mask, got.value, own) for own, got, mask in triples
+                _put(mask, got.value, own) if own is not None and got.value is not None and np.any(mask) else own
+                for own, got, mask in triples
             ]
 
-        rest = self.judge(elsewhere)
-        return rest if rest.judgement.verdict is Verdict.BUG or rest.is_suspect else excuse
+        return self.judge(beside_the_masks)
 
-    @cached_property
-    def _telling_regroupings(self) -> dict[Liberties, list[Array | bool]]:
-        """Those that change some result, and where."""
-        true = self._true()
-        changes = ((each, _changed(true, self.plain(Noise(Model(), 0), each))) for each in REGROUPED)
-        return {each: changed for each, changed in changes if any(map(np.any, changed))}
+    def _is_negligible(self, found: Outcome, true: Sequence[Array | None], *runs: Sequence[Array | None]) -> bool:
+        """Whether a liberty would only give the same outcome, at the same cost again."""
+        slack = [found.slack.get(each.name, 0) for each in self.outputs]
+        return not any(map(np.any, _changed(true, *runs, slack=slack)))
+
+    def _outside(self, masks: Sequence[Array | bool], excuse: Outcome) -> Outcome:
+        """A bug beside the masked elements stands."""
+        self._masks = [old | new for old, new in zip(self._masks, masks, strict=True)]
+        self._masks_a_suspect |= excuse.is_suspect
+        rest = self._judged(NONE)
+        if rest.judgement.verdict is Verdict.BUG or rest.is_suspect:
+            return rest
+        return replace(excuse, is_suspect=self._masks_a_suspect)
+
+    def _telling_regroupings(self, found: Outcome) -> list[Liberties]:
+        """Those that change some result. They are sought once, when a selection has been granted or ruled out."""
+        if self._telling is None:
+            true = self._true()
+            self._telling = [each for each in REGROUPED if not self._is_negligible(found, true, self._true(each))]
+        return self._telling
 
     def _with_regrouping(self, found: Outcome, measure: Measure) -> Outcome:
         """XLA regroups steps. If doing so wherever it can gives the result, that is the cause.
 
         Code that is not compiled from the reference may instead have forgotten the constant that this would lose.
         """
-        for liberties, changed in self._telling_regroupings.items():
-            regrouping = liberties.regrouping
-            if regrouping is None or regrouping not in REGROUPINGS or self._spares_the_misfits(changed, found):
+        for liberties in self._telling_regroupings(found):
+            if (regrouping := liberties.regrouping) is None or regrouping not in REGROUPINGS:
                 continue
-            (cause, description), judgement = REGROUPINGS[regrouping], self._judged(liberties)
+            (cause, description), judgement = REGROUPINGS[regrouping], self._judged(liberties).judgement
             if judgement.verdict in NO_PASS or (judgement.problems and found.judgement.verdict not in NO_PASS):
                 continue
             if regrouping is Regrouping.ADDENDS and not self.code.is_compiled:
@@ -157,34 +165,35 @@ class _Excuses:
         so there is no verdict if only elements misfit that flushing changes. A library that tests `x > 0` on a
         subnormal number may take it for a zero of the other sign.
         """
-        changed = _changed(*(self._true(flushed=zero) for zero in (None, 0.0, -0.0)))
-        if not any(map(np.any, changed)) or self._spares_the_misfits(changed, found):
+        runs = [self._true(flushed=zero) for zero in (None, 0.0, -0.0)]
+        if self._is_negligible(found, *runs):
             return found
-        if self._judged(Liberties(flushed=0.0)).verdict not in NO_PASS:
+        if self._judged(Liberties(flushed=0.0)).judgement.verdict not in NO_PASS:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
-        return self._outside(changed, _depending_on("which of its steps flush subnormal numbers to zero"))
+        return self._outside(_changed(*runs), _depending_on("which of its steps flush subnormal numbers to zero"))
 
     def _with_selections(self, found: Outcome, _: Measure) -> Outcome:
         """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
         as_written = self._true()
-        if not any(map(np.any, _changed(as_written, self._true(selects=True)))):
+        changed = _changed(as_written, self._true(selects=True))
+        kept = [_kept(true, got.value, at) for true, got, at in zip(as_written, self.outputs, changed, strict=True)]
+        if not any(np.any(at & np.logical_not(same)) for at, same in zip(changed, kept, strict=True)):
             return found
-        kept = [_kept(true, got.value) for true, got in zip(as_written, self.outputs, strict=True)]
         reason = (
             "without jit a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a "
             "mask into a selection. Write that product as a `where`"
         )
-        return self._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason)), selects=True)
+        self._selects = True
+        return self._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason)))
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
-        if not self._telling_regroupings:
+        if not (telling := self._telling_regroupings(found)):
             return found
-        ways = [*self._telling_regroupings, *(replace(each, flushed=0.0) for each in REGROUPED)]
-        true, runs = self._true(), [self.plain(Noise(Model(), 0), each) for each in ways]
+        true, runs = self._true(), [*map(self._true, telling), *(self._true(each, flushed=0.0) for each in REGROUPED)]
         masks = [_within_reach(got.value, *own) for got, *own in zip(self.outputs, true, *runs, strict=True)]
         excuse = _depending_on("which of its steps a compiler may have regrouped")
-        return found if self._spares_the_misfits(masks, found) else self._outside(masks, excuse)
+        return self._outside(masks, excuse)
 
     def _with_other_pivots(self, found: Outcome, _: Measure) -> Outcome:
         """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""
@@ -242,11 +251,13 @@ def _depending_on(choice: str) -> Outcome:
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
 
 
-def _changed(first: Sequence[Array | None], *others: Sequence[Array | None]) -> list[Array | bool]:
+def _changed(
+    first: Sequence[Array | None], *others: Sequence[Array | None], slack: Iterable[Radius] = repeat(0.0)
+) -> list[Array | bool]:
     """Of each output: where any other run differs from the first."""
     return [
-        true is not None and np.any([distance(widen(true), widen(np.asarray(each))) > 0 for each in rest], 0)
-        for true, *rest in zip(first, *others, strict=True)
+        true is not None and np.any([distance(widen(true), widen(np.asarray(each))) > least for each in rest], 0)
+        for (true, *rest), least in zip(zip(first, *others, strict=True), slack, strict=False)
     ]
 
 
@@ -272,9 +283,11 @@ def _has_its_size(got: Array | None, run: Array | None) -> Array | bool:
     return np.isclose(np.abs(widen(got)), np.abs(widen(run)), math.sqrt(own.u) if own else 0, 0, equal_nan=True)
 
 
-def _kept(true: Array | None, got: Array | None) -> Array | bool:
-    """Where the result is as little finite as it is without jit."""
-    return true is not None and got is not None and np.asarray(~np.isfinite(widen(true)) & ~np.isfinite(widen(got)))
+def _kept(true: Array | None, got: Array | None, changed: Array | bool) -> Array | bool:
+    """Where the result is as little finite as it is without jit, or has what a later step made of that NaN."""
+    if true is None or got is None:
+        return False
+    return np.asarray((~np.isfinite(widen(true)) & ~np.isfinite(widen(got))) | (changed & _has_its_size(got, true)))
 
 
 def _put(mask: Array | bool, got: Array, own: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -42,6 +42,7 @@ from ulprit.numerics.noise import Evaluation, Model
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
+SLACK = 2.0**-20  # chosen: of an allowance: far below the lawful bias that the test for a trend allows
 BEFORE_AMPLIFIED = (Cause.FLUSH, Cause.OPERANDS, Cause.FORMULA, Cause.LONG_SUM)
 SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
 OF_THE_REFERENCE = {
@@ -62,7 +63,8 @@ class Outcome:
     is_suspect: bool = False  # it is unchecked, and errs by more than rounding
     shortcuts: Sequence[Shortcut] = ()  # that it shows, or else those that it may have taken
     has_a_direction: bool = False  # it is a bug, and one changed number accounts for its errors
-    misfits: Mapping[str, Array] | None = None  # of each output, by name, where single elements are outside the band
+    # Where elements misfit: by output, how far each true value may move and leave the outcome as it is.
+    slack: Mapping[str, Array] = field(default_factory=dict)
 
 
 def narrowest(arrays: Sequence[Array | None]) -> Format | None:
@@ -111,8 +113,8 @@ class _FunctionJudge:
             reason = "it differs as much as another winner among equal values would. Break ties alike in both"
             return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=is_suspect)
         if not comparison.fits:
-            misfits = {each.name: each.wrong for each in comparison.measures}
-            return replace(self._outside_the_band(band, comparison, None), misfits=misfits)
+            slack = {each.name: np.where(each.wrong, 0, SLACK * each.allowance) for each in comparison.measures}
+            return replace(self._outside_the_band(band, comparison, None), slack=slack)
         if not comparison.matches and (found := trend(band, comparison, self.derivatives)) is not None:
             return self._outside_the_band(band, Comparison([found.measure]), found)
         if blind := [self.outputs[band.position_of(each)] for each in comparison.measures if band.is_blind(each)]:

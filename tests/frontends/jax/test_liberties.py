@@ -1,0 +1,63 @@
+"""Several of XLA's liberties in one function."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ulprit.judging import judge as judging
+from ulprit.judging.judge import Judge
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+from ulprit.frontends.jax.executable import Executable  # noqa: E402
+
+X = np.random.default_rng(0).standard_normal((16, 16), np.float32)
+HALVES = np.linspace(7500, 30000, 256, dtype=np.float16)
+LIBERTIES = {
+    "a flushed comparison": (lambda a: jnp.where(a * a > 0, 1.0, -1.0), X * np.float32(1e-20)),
+    "a reciprocal": (lambda a: a / 48000, HALVES),
+    "joined addends": (lambda a: jnp.log(1 - a + 1e-8), np.minimum(abs(X), 1)),
+    "joined divisions": (lambda a: a / (a * 2) / (a * 3), (abs(X) + 1) * np.float32(1e20)),
+    "a selection": (lambda a: (a > 0) * jnp.log(a), X),
+    "a NaN that is replaced": (lambda a: jnp.nan_to_num(jnp.floor(a.clip(0, 1)) * jnp.log(a) + 1), X),
+    "the sign of a zero": (lambda a: 1 / (a * -0.0).sum(1), abs(X)),
+}
+
+
+def judged(function, results, *inputs):
+    ran = Executable("", jax.make_jaxpr(function)(*inputs), inputs, None).ran(inputs, results, "cpu")
+    return Judge().of_graph(ran).judgement
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", list(itertools.combinations(LIBERTIES, 2)), ids=" and ".join)
+def test_two_liberties_are_no_bug_and_hide_none(pair):
+    (first, x), (second, y) = map(LIBERTIES.get, pair)
+
+    def function(x, y, z):
+        return first(x), second(y), jnp.sin(z)
+
+    *results, sine = map(np.asarray, jax.jit(function)(x, y, X))
+    assert judged(function, [*results, sine], x, y, X).verdict != "bug"
+    assert judged(function, [*results, np.where(X[3, 3] == X, -sine, sine)], x, y, X).verdict == "bug"
+
+
+def test_a_liberty_whose_errors_each_fit_does_not_hide_a_shortcut_beside_it():
+    cut = ((X.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)  # to TF32
+    results = [cut @ cut * 2, np.asarray(jax.jit(lambda h: h / 48000)(HALVES))]
+    assert judged(lambda x, h: (x @ x * 2, h / 48000), results, X, HALVES).verdict == "imprecise"
+
+
+def test_a_negligible_liberty_costs_no_second_verdict(monkeypatch):
+    """Flushing changes the second result by far less than its rounding."""
+    verdicts, judge = [], judging.judge_function
+    monkeypatch.setattr(judging, "judge_function", lambda *args, **more: verdicts.append(1) or judge(*args, **more))
+
+    def function(a):
+        return {"sine": jnp.sin(2 * a), "zero": jnp.sin(a) - jnp.sin(a) + a * a * 1e-20 * a * 1e-20}
+
+    [problem] = judged(function, [np.sin(2 * X) * np.float32(1.01), np.zeros_like(X)], X).problems
+    assert problem.verdict == "bug" and len(verdicts) == 1
+    assert "result 0 is the function's result['sine']" in problem.evidence
