@@ -698,3 +698,28 @@ def test_lu_may_err_where_it_fills_in():
         a = draws.standard_normal((150, 150)) * 10 ** draws.uniform(-3, 3, (150, 1))
         sparse = np.float32(a * ((draws.random(a.shape) < 0.15) | np.eye(150, dtype=bool)))
         assert checked(jax.jit(lambda a: (jnp.linalg.inv(a), jax.scipy.linalg.lu(a))), sparse).verdict != "bug"
+
+
+@pytest.mark.parametrize("op", [jnp.sum, lambda x: x @ x], ids=["sum", "product"])
+def test_a_callback_beside_one_op_runs_once(op):
+    seen = []
+
+    @jax.jit
+    def function(x):
+        jax.debug.callback(seen.append, result := op(x))
+        return result
+
+    report = checked(lambda: function(X))
+    jax.effects_barrier()
+    assert len(seen) == 1 and report.coverage.checked == 1 and not report.findings
+
+
+@pytest.mark.parametrize(("is_cut", "verdict"), [(True, "imprecise"), (False, "bug")])
+def test_one_large_element_that_agrees_with_a_cut_shows_none(is_cut, verdict):
+    x = X * np.float32([1000] + [1] * 11)[:, None] * np.float32([1000] + [1] * 11)
+    x[0, 1:], x[1:, 0] = 0, 0
+    narrow = x.astype(jnp.bfloat16).astype(np.float32)
+    result = narrow @ narrow * 2
+    if not is_cut:
+        result[1:] = (x @ x * np.float32(2.002))[1:]
+    assert by_hand(lambda a: a @ a * 2, result, x).verdict == verdict

@@ -162,11 +162,13 @@ class Executable(JaxComputation):
 
     def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
         ran, paths = super().ran(inputs, results, device), hooks.result_paths(self.jaxpr)
+        ran = replace(ran, again=None) if self.jaxpr.effects else ran
         if len(paths) != len(results):
             return ran
         return replace(ran, outputs=[replace(each, path=path) for each, path in zip(ran.outputs, paths, strict=True)])
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
+        self._require_no_effects()
         if [each.dtype for each in inputs] != [type_of(each)[1] for each in self.jaxpr.in_avals]:
             return self._in_other_dtypes(inputs, device)
         triples = zip(inputs, self.jaxpr.in_avals, self._places, strict=True)
@@ -185,9 +187,12 @@ class Executable(JaxComputation):
     def source(self, inputs: Sequence[Array], device: str) -> Source:
         return self.part(range(len(self.statements(inputs))), inputs)[0].source(inputs, device)
 
-    def _flat(self, inputs: Sequence[Array]) -> _Flattened:
+    def _require_no_effects(self) -> None:
         if self.jaxpr.effects:
             raise NoJudgement("it has side effects, like a print or a callback, so it is not run again")
+
+    def _flat(self, inputs: Sequence[Array]) -> _Flattened:
+        self._require_no_effects()
         self._flattened = self._flattened or self._flatten(self.jaxpr, inputs)
         if not self._flattened.spelled:
             raise NoJudgement("none of its primitives can be written out")

@@ -61,7 +61,9 @@ def judged_among(results: Any) -> list[Array | None]:
 
 
 def device_of(arrays: Any) -> Any:
-    return next((each for array in arrays for each in getattr(array, "devices", tuple)()), jax.devices()[0])
+    """Of a sharded array, the first."""
+    held = (min(each.devices(), key=lambda device: device.id) for each in arrays if hasattr(each, "devices"))
+    return next(held, jax.devices()[0])
 
 
 def name_of(device: Any) -> str:

@@ -14,7 +14,7 @@ from ulprit.judging.ladder import Shortcut
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, are_alike, are_unrelated, is_the_same_error, is_total_loss
 from ulprit.numerics.formats import FLOAT32, Array, Format, format_of, widen
-from ulprit.numerics.noise import Noise
+from ulprit.numerics.noise import Noise, finite
 
 CHANCE, UNRELATED_RUNS = 5.0, 12  # chosen: deviations of the cosine between unrelated errors, which is at least 1/√N
 LEAST_LIKENESS = 0.1  # chosen: a smaller part of the error explains nothing, however certain it is
@@ -136,9 +136,13 @@ class Fit:
         return errors.likeness(pattern - common) > CHANCE * math.sqrt(max(float(chance), 1 / errors.count))
 
     def is_nearly(self, results: list[Array]) -> bool:
+        """A few large elements may agree by chance, so the misfits have to agree in their own deviations too."""
         own = results[self.band.position_of(self.measure)]
-        rest = np.nan_to_num(np.abs(widen(self.measure.got) - own), posinf=0)
-        return bool(np.linalg.norm(rest) <= SAME * np.linalg.norm(np.nan_to_num(self.measure.error, posinf=0)))
+        rest, errors = np.abs(widen(self.measure.got) - own), self.errors
+        pairs = [(finite(rest), finite(self.measure.error))]
+        if errors is not None and not self.is_a_trend:
+            pairs.append((errors.in_deviations(rest)[self.misfit.wrong], errors.scores[self.misfit.wrong]))
+        return all(np.linalg.norm(left) <= SAME * np.linalg.norm(whole) for left, whole in pairs)
 
 
 def _spread(pattern: Array) -> float:

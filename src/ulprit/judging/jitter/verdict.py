@@ -269,7 +269,8 @@ class _FunctionJudge:
             problem = replace(problem, evidence=[*problem.evidence, guess or f"a guess: {curve}"])
         elif is_finite and not self.code.is_compiled and keeps_half_its_digits(suspect):
             problem = replace(problem, evidence=[*problem.evidence, SMALL])
-        if (path := self.outputs[lawful.position_of(suspect)].path) and len(self.outputs) > 1:
+        position = lawful.position_of(suspect)
+        if (path := self.outputs[position].path) not in (None, "", "result", f"result[{position}]"):
             problem = replace(problem, evidence=[*problem.evidence, f"{suspect.name} is the function's {path}"])
         if self.lawful.notes.has_a_narrow_truth:
             problem = replace(problem, evidence=[*problem.evidence, NARROW_TRUTH])
