@@ -15,6 +15,7 @@ from ulprit.frontends.jax.executable import Executable  # noqa: E402
 
 X = np.random.default_rng(0).standard_normal((16, 16), np.float32)
 HALVES = np.linspace(7500, 30000, 256, dtype=np.float16)
+WEIGHTS = np.random.default_rng(1).standard_normal((16, 256)).astype(np.float16)
 LIBERTIES = {
     "a flushed comparison": (lambda a: jnp.where(a * a > 0, 1.0, -1.0), X * np.float32(1e-20)),
     "a reciprocal": (lambda a: a / 48000, HALVES),
@@ -22,6 +23,11 @@ LIBERTIES = {
     "joined divisions": (lambda a: a / (a * 2) / (a * 3), (abs(X) + 1) * np.float32(1e20)),
     "a selection": (lambda a: (a > 0) * jnp.log(a), X),
     "a NaN that is replaced": (lambda a: jnp.nan_to_num(jnp.floor(a.clip(0, 1)) * jnp.log(a) + 1), X),
+    "a selection in a sum that is infinite": (lambda a: ((a < 2) * jnp.log(a % 2)).sum(), np.float32([0.5, 0, 2])),
+    "a product of replaced NaN": (
+        lambda a: jnp.nan_to_num(jnp.floor(a.clip(0, 1)) * jnp.log(a) + a + 1) @ WEIGHTS,
+        X.astype(np.float16),
+    ),
     "the sign of a zero": (lambda a: 1 / (a * -0.0).sum(1), abs(X)),
 }
 

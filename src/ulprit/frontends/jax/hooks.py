@@ -62,10 +62,11 @@ def scan_groups(params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def result_paths(closed: Any) -> Sequence[str]:
-    """Like "result[0]['bias']". Not every jaxpr has them."""
+def result_paths(closed: Any) -> Sequence[str | None]:
+    """Like "result[0]['bias']", where that says more than a result's number. Not every jaxpr has them."""
     paths = closed.jaxpr.debug_info.result_paths
-    return paths if isinstance(paths, tuple) else ()
+    own = paths if isinstance(paths, tuple) and len(paths) > 1 else ()
+    return [None if path == f"result[{at}]" else path for at, path in enumerate(own)]
 
 
 def may_not_end(equation: Any) -> bool:

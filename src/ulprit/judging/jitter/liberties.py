@@ -70,14 +70,17 @@ def with_liberties(
 
 
 class _Excuses:
-    """Each `_with` method takes the outcome so far, and its misfit.
+    """Each `_with` method takes the outcome so far.
 
-    A compiler may take several liberties in one function. So what one excuse has granted or masked holds for the next.
+    A compiler may take several liberties in one function. So what one excuse has masked stays masked.
+    A selection changes the reference for all of them, so they are tried without it first.
     """
 
-    def __init__(self, outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, judge: JudgeBy) -> None:
-        self.outputs, self.plain, self.code, self.judge = outputs, plain, code, judge
-        self._selects, self._masks_a_suspect = False, False
+    def __init__(
+        self, outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, judge: JudgeBy, selects: bool = False
+    ) -> None:
+        self.outputs, self.plain, self.code, self.judge, self._selects = outputs, plain, code, judge, selects
+        self._masks_a_suspect = False
         self._telling: list[Liberties] | None = None
         self._masks: list[Array | bool] = [False] * len(outputs)
 
@@ -91,8 +94,13 @@ class _Excuses:
         # On the witness's ±1 nothing is subnormal or infinite.
         if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
+        found = self._excused(found)
+        is_due = code.may_simplify and found.judgement.verdict is Verdict.BUG
+        return self._with_selections(found) if is_due and found.judgement.problems[0].measure is not None else found
+
+    def _excused(self, found: Outcome) -> Outcome:
+        graph, code = self.plain.graph, self.code
         for excused, is_allowed, verdicts in (
-            (self._with_selections, code.may_simplify, [Verdict.BUG]),
             (self._with_regrouping, code.may_simplify, [*NO_PASS, Verdict.IMPRECISE]),
             (self._with_flushing, code.may_flush, NO_PASS),
             (self._with_some_regrouping, code.may_simplify, [Verdict.BUG]),
@@ -135,7 +143,7 @@ class _Excuses:
         return replace(excuse, is_suspect=self._masks_a_suspect)
 
     def _telling_regroupings(self, found: Outcome) -> list[Liberties]:
-        """Those that change some result. They are sought once, when a selection has been granted or ruled out."""
+        """Those that change some result."""
         if self._telling is None:
             true = self._true()
             self._telling = [each for each in REGROUPED if not self._is_negligible(found, true, self._true(each))]
@@ -172,19 +180,26 @@ class _Excuses:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
         return self._outside(_changed(*runs), _depending_on("which of its steps flush subnormal numbers to zero"))
 
-    def _with_selections(self, found: Outcome, _: Measure) -> Outcome:
+    def _with_selections(self, found: Outcome) -> Outcome:
         """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
         as_written = self._true()
         changed = _changed(as_written, self._true(selects=True))
-        kept = [_kept(true, got.value, at) for true, got, at in zip(as_written, self.outputs, changed, strict=True)]
-        if not any(np.any(at & np.logical_not(same)) for at, same in zip(changed, kept, strict=True)):
+        if not any(map(np.any, changed)):
             return found
+        kept = [_kept(true, got.value) for true, got in zip(as_written, self.outputs, strict=True)]
         reason = (
-            "without jit a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a "
+            "as written, a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a "
             "mask into a selection. Write that product as a `where`"
         )
-        self._selects = True
-        return self._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason)))
+        selecting = _Excuses(self.outputs, self.plain, self.code, self.judge, selects=True)
+        rest = selecting._excused(selecting._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))))
+        # Where a later step replaces the NaN, nothing shows which products have become selections.
+        hidden = [
+            true is not None and at & np.isfinite(widen(true)) for at, true in zip(changed, as_written, strict=True)
+        ]
+        if rest.judgement.verdict is not Verdict.BUG or not any(map(np.any, hidden)):
+            return rest
+        return selecting._outside(hidden, _depending_on("which of its products with a mask have become selections"))
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
@@ -283,11 +298,9 @@ def _has_its_size(got: Array | None, run: Array | None) -> Array | bool:
     return np.isclose(np.abs(widen(got)), np.abs(widen(run)), math.sqrt(own.u) if own else 0, 0, equal_nan=True)
 
 
-def _kept(true: Array | None, got: Array | None, changed: Array | bool) -> Array | bool:
-    """Where the result is as little finite as it is without jit, or has what a later step made of that NaN."""
-    if true is None or got is None:
-        return False
-    return np.asarray((~np.isfinite(widen(true)) & ~np.isfinite(widen(got))) | (changed & _has_its_size(got, true)))
+def _kept(true: Array | None, got: Array | None) -> Array | bool:
+    """Where the result is as little finite as the written one."""
+    return true is not None and got is not None and np.asarray(~np.isfinite(widen(true)) & ~np.isfinite(widen(got)))
 
 
 def _put(mask: Array | bool, got: Array, own: Array) -> Array:

@@ -149,7 +149,7 @@ class _FunctionJudge:
 
     def _blind_to(self, outputs: Sequence[Output]) -> Outcome:
         first, more = outputs[0], len(outputs) - 1
-        name = first.path if first.path and len(self.outputs) > 1 else first.name
+        name = first.path or first.name
         reason = f"on these inputs rounding alone could change {name}, or a part of it, by as much as its size"
         others = f". The same goes for {more} more of its {len(self.outputs)} results" * (more > 0)
         rest = ". Its other results fit" * (sum(each.value is not None for each in self.outputs) > len(outputs))
@@ -269,8 +269,7 @@ class _FunctionJudge:
             problem = replace(problem, evidence=[*problem.evidence, guess or f"a guess: {curve}"])
         elif is_finite and not self.code.is_compiled and keeps_half_its_digits(suspect):
             problem = replace(problem, evidence=[*problem.evidence, SMALL])
-        position = lawful.position_of(suspect)
-        if (path := self.outputs[position].path) not in (None, "", "result", f"result[{position}]"):
+        if path := self.outputs[lawful.position_of(suspect)].path:
             problem = replace(problem, evidence=[*problem.evidence, f"{suspect.name} is the function's {path}"])
         if self.lawful.notes.has_a_narrow_truth:
             problem = replace(problem, evidence=[*problem.evidence, NARROW_TRUTH])
