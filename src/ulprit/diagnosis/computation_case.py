@@ -63,7 +63,9 @@ class ComputationCase(Case):
             replace(response, seconds=max(0.0, response.seconds - round(clock.monotonic() - start))), root, may_crash
         )
         self.left_sizes_out, diagnosis = case.left_sizes_out and not case.is_left_out, found.diagnosis
-        notes += [NOT_RUN] * case.is_left_out
+        if case.is_left_out:
+            is_late = clock.monotonic() - start >= response.seconds - 1  # the trials' share is rounded to seconds
+            notes += [NOT_RUN, *[response.lacking("a child process may show it")] * is_late]
         if found.triggers or diagnosis.sizes:
             taken = ", ".join(map(str, case.runner.subject.trial.operands))
             notes.append(f"the experiments began with {taken}")

@@ -194,8 +194,8 @@ class Executable(JaxComputation):
     def _flat(self, inputs: Sequence[Array]) -> _Flattened:
         self._require_no_effects()
         self._flattened = self._flattened or self._flatten(self.jaxpr, inputs)
-        if not self._flattened.spelled:
-            raise NoJudgement("none of its primitives can be written out")
+        if not (self._flattened.spelled or self._flattened.left_out):
+            raise NoJudgement("it has no primitives to write out")
         return self._flattened
 
     def outline(self) -> Sequence[Statement]:
