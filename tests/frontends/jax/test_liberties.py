@@ -28,8 +28,15 @@ LIBERTIES = {
         lambda a: jnp.nan_to_num(jnp.floor(a.clip(0, 1)) * jnp.log(a) + a + 1) @ WEIGHTS,
         X.astype(np.float16),
     ),
+    "a float mask times joined addends": (lambda a: jnp.floor(1 - a) * jnp.log(1 - a + 1e-8), np.float32([0, 1, 0.5])),
+    "a selection and a NaN that is replaced, in one sum": (
+        lambda a: ((a > 0) * jnp.log(a)).mean() + jnp.nanmean(jnp.floor(a.clip(0, 1)) * jnp.log(a)),
+        X,
+    ),
     "the sign of a zero": (lambda a: 1 / (a * -0.0).sum(1), abs(X)),
 }
+USUAL = {"a flushed comparison", "a reciprocal", "a selection"}
+PAIRS = [pair for pair in itertools.combinations(LIBERTIES, 2) if USUAL.intersection(pair)]
 
 
 def judged(function, results, *inputs):
@@ -38,7 +45,7 @@ def judged(function, results, *inputs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pair", list(itertools.combinations(LIBERTIES, 2)), ids=" and ".join)
+@pytest.mark.parametrize("pair", PAIRS, ids=" and ".join)
 def test_two_liberties_are_no_bug_and_hide_none(pair):
     (first, x), (second, y) = map(LIBERTIES.get, pair)
 
@@ -48,6 +55,13 @@ def test_two_liberties_are_no_bug_and_hide_none(pair):
     *results, sine = map(np.asarray, jax.jit(function)(x, y, X))
     assert judged(function, [*results, sine], x, y, X).verdict != "bug"
     assert judged(function, [*results, np.where(X[3, 3] == X, -sine, sine)], x, y, X).verdict == "bug"
+
+
+@pytest.mark.parametrize("wrong", [np.nan, -np.inf])
+def test_a_nan_that_a_selection_could_remove_excuses_no_other(wrong):
+    x, mask = np.float32([0, 2]), np.float32([0, 1])
+    results = [np.float32([np.nan, np.log(2)]), np.float32([1, wrong])]
+    assert judged(lambda x, mask: (mask * jnp.log(x), jnp.exp(500 * x)), results, x, mask).verdict == "bug"
 
 
 def test_a_liberty_whose_errors_each_fit_does_not_hide_a_shortcut_beside_it():

@@ -185,6 +185,8 @@ class Executable(JaxComputation):
         return listing.run(inputs, device)
 
     def source(self, inputs: Sequence[Array], device: str) -> Source:
+        if left_out := self.left_out(inputs):
+            raise NoJudgement(f"{left_out[0]} cannot be written out")
         return self.part(range(len(self.statements(inputs))), inputs)[0].source(inputs, device)
 
     def _require_no_effects(self) -> None:

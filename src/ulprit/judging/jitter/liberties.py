@@ -15,7 +15,7 @@ from ulprit.judging.graph import Graph, Op
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.regrouping import Regrouping
-from ulprit.judging.jitter.rewrites import Liberties
+from ulprit.judging.jitter.rewrites import Liberties, Masks
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
@@ -77,7 +77,12 @@ class _Excuses:
     """
 
     def __init__(
-        self, outputs: Sequence[Output], plain: Jitter, code: CodeUnderTest, judge: JudgeBy, selects: bool = False
+        self,
+        outputs: Sequence[Output],
+        plain: Jitter,
+        code: CodeUnderTest,
+        judge: JudgeBy,
+        selects: Masks | None = None,
     ) -> None:
         self.outputs, self.plain, self.code, self.judge, self._selects = outputs, plain, code, judge, selects
         self._masks_a_suspect = False
@@ -95,8 +100,10 @@ class _Excuses:
         if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
         found = self._excused(found)
-        is_due = code.may_simplify and found.judgement.verdict is Verdict.BUG
-        return self._with_selections(found) if is_due and found.judgement.problems[0].measure is not None else found
+        for masks in Masks if code.may_simplify else ():
+            if found.judgement.verdict is Verdict.BUG and found.judgement.problems[0].measure is not None:
+                found = self._with_selections(found, masks)
+        return found
 
     def _excused(self, found: Outcome) -> Outcome:
         graph, code = self.plain.graph, self.code
@@ -180,18 +187,18 @@ class _Excuses:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
         return self._outside(_changed(*runs), _depending_on("which of its steps flush subnormal numbers to zero"))
 
-    def _with_selections(self, found: Outcome) -> Outcome:
+    def _with_selections(self, found: Outcome, masks: Masks) -> Outcome:
         """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
         as_written = self._true()
-        changed = _changed(as_written, self._true(selects=True))
+        changed = _changed(as_written, self._true(selects=masks))
         if not any(map(np.any, changed)):
             return found
-        kept = [_kept(true, got.value) for true, got in zip(as_written, self.outputs, strict=True)]
+        kept = [at & _kept(true, got.value) for at, true, got in zip(changed, as_written, self.outputs, strict=True)]
         reason = (
             "as written, a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a "
             "mask into a selection. Write that product as a `where`"
         )
-        selecting = _Excuses(self.outputs, self.plain, self.code, self.judge, selects=True)
+        selecting = _Excuses(self.outputs, self.plain, self.code, self.judge, selects=masks)
         rest = selecting._excused(selecting._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))))
         # Where a later step replaces the NaN, nothing shows which products have become selections.
         hidden = [
