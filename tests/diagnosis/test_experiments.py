@@ -214,7 +214,17 @@ FURTHER_FAULTS = {
     "integers": (
         {"neg": lambda op, x: op(x.float()).long()},
         lambda: (torch.arange(9) + 2**25).to("sim").neg(),
-        "the values of self: they reach 33554440 in size",
+        "the values of self: they run from 33554432 to 33554440",
+    ),
+    "negative integers": (
+        {"neg": lambda op, x: op(x.abs())},
+        lambda: (torch.arange(9) - 3).to("sim").neg(),
+        "the values of self: they run from -3 to 5 (right on values from 1 to 8)",
+    ),
+    "values that a draw has by luck": (
+        {"amax": lambda op, x, *args: op(x, *args).clamp(min=0)},
+        lambda: torch.tensor([-2.0, -1.0]).to("sim").amax(0),
+        "only on some draws of standard normal ones",
     ),
     "stray write that keeps zeros": (
         {"clamp_": _clamps_whole_vectors},
@@ -265,7 +275,11 @@ def test_real_bug_gets_a_repro(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "signature"),
-    [(faults.scaled(0.75), "a constant factor of 0.75"), (lambda op, a, b: op(a[:, 3:], b[3:]), "3 terms missing")],
+    [
+        (faults.scaled(0.75), "a constant factor of 0.75"),
+        (lambda op, a, b: op(a[:, 3:], b[3:]), "3 terms missing"),
+        (lambda op, a, b: op(a[:, :48], b[:48]), "16 terms missing"),
+    ],
 )
 def test_a_factor_is_told_from_lost_terms(kernel, signature):
     finding, _ = diagnosed(

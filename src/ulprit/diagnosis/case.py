@@ -103,7 +103,7 @@ class TrialCase(Case):
             notes.append(f"the kernel crashed on {plural(len(crashes), 'changed call')}, first on {crashes[0]}")
         if script is None and not is_program_fault:
             notes.append("no repro: no short script was found that shows it")
-        if experiments.ran_out:
+        if experiments.ran_out or (script is None and clock.monotonic() >= start + budget):
             notes.append(response.lacking("some experiments were left out for lack of time"))
         diagnosis = Diagnosis(
             rate=None if subject.is_derivative else results.rate,

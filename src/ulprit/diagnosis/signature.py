@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulprit.diagnosis import values
-from ulprit.diagnosis.experiments import Experiments, Misfit
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Experiments, Misfit
 from ulprit.diagnosis.trial import Trial
 from ulprit.numerics.ball import distance
 from ulprit.numerics.bits import bits_of
@@ -141,7 +141,13 @@ def _offset(sample: _Sample) -> str | None:
     )
 
 
-def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
+def lost_terms(experiments: Experiments, shrunk: Trial) -> str | None:
+    """Of the program's own call, where that is cheap: shrinking cuts a lost tail down to one term."""
+    own = experiments.subject.trial
+    return (_lost_in(experiments, own) if own.elements <= CHEAP_ELEMENTS else None) or _lost_in(experiments, shrunk)
+
+
+def _lost_in(experiments: Experiments, trial: Trial) -> str | None:
     """On factors of ±1, a sum that lacks one term is off by exactly one, and on ones it is too small."""
     subject = experiments.subject
     if not subject.factors:
@@ -159,12 +165,14 @@ def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
     ones = misfit_on(values.ONES)
     if ones is not None and ones.difference is not None and abs(ones.expected) <= 2 * abs(ones.difference):
         # Half of its terms or more, as in an element that is zeroed or doubled. Only a longer sum can tell.
-        return None if trial == subject.trial else lost_terms(experiments, subject.trial)
+        return None if trial == subject.trial else _lost_in(experiments, subject.trial)
     signs = misfit_on(values.SIGNS)
+    is_shrunk = [each.shape for each in trial.operands] != [each.shape for each in subject.trial.operands]
+    sums = "the wrong sums" + " of the shrunk call" * is_shrunk
     on_ones, on_signs = difference(ones), difference(signs)
     is_one = on_signs is not None and abs(abs(on_signs) - 1) < 0.1
     if on_ones is None:  # a long sum of ones may round the loss away
-        return "one term missing or counted twice: on factors of ±1 the wrong sums are off by 1" if is_one else None
+        return f"one term missing or counted twice: on factors of ±1 {sums} are off by 1" if is_one else None
     count = round(on_ones.real)
     if abs(on_ones - count) > 0.1 or not count or (abs(count) == 1 and not is_one):
         return None
@@ -172,7 +180,7 @@ def lost_terms(experiments: Experiments, trial: Trial) -> str | None:
         return None
     terms = "one term" if abs(count) == 1 else f"{abs(count)} terms"
     amiss, side = ("missing", "small") if count < 0 else ("too many", "large")
-    return f"{terms} {amiss}: on factors of ones the wrong sums are too {side} by {abs(count)}"
+    return f"{terms} {amiss}: on factors of ones {sums} are too {side} by {abs(count)}"
 
 
 def _is_of_terms(on_ones: Misfit | None, on_signs: Misfit | None) -> bool:

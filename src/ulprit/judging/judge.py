@@ -23,6 +23,7 @@ from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.liberties import with_liberties
 from ulprit.judging.jitter.verdict import Outcome, judge_function
 from ulprit.numerics.comparison import WrongShapeError
+from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model
 from ulprit.rules import RULES
@@ -96,9 +97,15 @@ class Judge:
 
 
 def misfits(ran: GraphRun) -> bool:
-    """Whether it errs beyond rounding. That is no verdict, and takes far fewer runs than ruling out excuses."""
+    """Whether it errs beyond rounding. That is no verdict, and takes far fewer runs than ruling out excuses.
+
+    Jumps take the most runs and seldom reach many elements, so they are sought only where few misfit.
+    """
     with np.errstate(all="ignore"):
-        return not Band(Jitter(ran.graph, ran.inputs, ran.code), Model(ran.code.floor)).settle(ran.outputs).fits
+        band = Band(Jitter(ran.graph, ran.inputs, ran.code), Model(ran.code.floor))
+        measures = band.settle(ran.outputs, with_jumps=False).measures
+        is_broad = any(each.wrong_count >= max(ENOUGH_ELEMENTS, each.got.size / 8) for each in measures)
+        return is_broad or not band.settle(ran.outputs).fits
 
 
 def sole_node(graph: Graph) -> Node | None:
