@@ -289,6 +289,14 @@ def test_a_factor_is_told_from_lost_terms(kernel, signature):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("terms", "lost"), [(300, 3), (768, 7)])
+def test_the_rounding_of_a_sum_of_ones_is_no_lost_term(terms, lost):
+    kernel = only_if(lambda a, b: a.shape[1] >= 48, lambda op, a, b: op(a[:, lost:], b[lost:]))
+    finding, _ = diagnosed({"mm": kernel}, lambda: normal(16, terms).bfloat16() @ normal(terms, 8).bfloat16())
+    assert finding.diagnosis.signature.startswith(f"{lost} terms missing")
+
+
+@pytest.mark.slow
 def test_a_doubled_product_has_no_term_too_many():
     finding, _ = diagnosed({"mm": faults.scaled(2.0)}, lambda: normal(16, 64) @ normal(64, 8))
     assert finding.diagnosis.signature == "a constant factor of 2"

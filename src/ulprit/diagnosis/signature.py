@@ -11,6 +11,7 @@ import numpy as np
 from ulprit.diagnosis import values
 from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Experiments, Misfit
 from ulprit.diagnosis.trial import Trial
+from ulprit.diagnosis.triggers import BITS
 from ulprit.numerics.ball import distance
 from ulprit.numerics.bits import bits_of
 from ulprit.numerics.comparison import Measure
@@ -142,31 +143,40 @@ def _offset(sample: _Sample) -> str | None:
 
 
 def lost_terms(experiments: Experiments, shrunk: Trial) -> str | None:
-    """Of the program's own call, where that is cheap: shrinking cuts a lost tail down to one term."""
+    """Of the program's own call, where that is cheap and counts exactly: shrinking cuts a lost tail to one term."""
     own = experiments.subject.trial
-    return (_lost_in(experiments, own) if own.elements <= CHEAP_ELEMENTS else None) or _lost_in(experiments, shrunk)
+    if not experiments.subject.factors:
+        return None
+    if own.elements <= CHEAP_ELEMENTS and _counts_exactly(own, _misfit_on(experiments, own, values.ONES)):
+        return _lost_in(experiments, own) or _lost_in(experiments, shrunk)
+    return _lost_in(experiments, shrunk)
+
+
+def _misfit_on(experiments: Experiments, trial: Trial, fill: str) -> Misfit | None:
+    subject = experiments.subject
+    filled = trial.changed(lambda each: each.name in subject.factors, fill=fill)
+    return experiments.outcome(filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)).misfit
+
+
+def _counts_exactly(trial: Trial, ones: Misfit | None) -> bool:
+    """Whether its dtype holds the true sum of ones and the wrong one."""
+    return ones is not None and abs(ones.expected) + ones.error <= 2 ** BITS.get(trial.dtype or "", math.inf)
 
 
 def _lost_in(experiments: Experiments, trial: Trial) -> str | None:
     """On factors of ±1, a sum that lacks one term is off by exactly one, and on ones it is too small."""
     subject = experiments.subject
-    if not subject.factors:
-        return None
-
-    def misfit_on(fill: str) -> Misfit | None:
-        filled = trial.changed(lambda each: each.name in subject.factors, fill=fill)
-        return experiments.outcome(filled.changed(lambda each: each.name in subject.addends, fill=values.ZEROS)).misfit
 
     def difference(misfit: Misfit | None) -> complex | None:
         if misfit is None or misfit.difference is None:
             return None
         return -misfit.difference if misfit.expected.real < 0 else misfit.difference
 
-    ones = misfit_on(values.ONES)
+    ones = _misfit_on(experiments, trial, values.ONES)
     if ones is not None and ones.difference is not None and abs(ones.expected) <= 2 * abs(ones.difference):
         # Half of its terms or more, as in an element that is zeroed or doubled. Only a longer sum can tell.
         return None if trial == subject.trial else _lost_in(experiments, subject.trial)
-    signs = misfit_on(values.SIGNS)
+    signs = _misfit_on(experiments, trial, values.SIGNS)
     is_shrunk = [each.shape for each in trial.operands] != [each.shape for each in subject.trial.operands]
     sums = "the wrong sums" + " of the shrunk call" * is_shrunk
     on_ones, on_signs = difference(ones), difference(signs)
@@ -178,7 +188,8 @@ def _lost_in(experiments: Experiments, trial: Trial) -> str | None:
         return None
     if abs(count) > 1 and not _is_of_terms(ones, signs):
         return None
-    terms = "one term" if abs(count) == 1 else f"{abs(count)} terms"
+    about = "" if _counts_exactly(trial, ones) else "about "
+    terms = "one term" if abs(count) == 1 else f"{about}{abs(count)} terms"
     amiss, side = ("missing", "small") if count < 0 else ("too many", "large")
     return f"{terms} {amiss}: on factors of ones {sums} are too {side} by {abs(count)}"
 

@@ -33,6 +33,7 @@ from ulprit.rules.rule import Reference, Rule
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 REMEMBERED_SIGNATURES = 20_000  # chosen: a few megabytes
+BROAD = 1 / 8  # chosen: of an output's elements. A wrong guess only costs time, since a verdict follows
 NO_LIMITS = Limits()
 EAGER_TOO = "it is far from its float64 reference, but so is the eager run: check that without compiling"
 
@@ -104,7 +105,7 @@ def misfits(ran: GraphRun) -> bool:
     with np.errstate(all="ignore"):
         band = Band(Jitter(ran.graph, ran.inputs, ran.code), Model(ran.code.floor))
         measures = band.settle(ran.outputs, with_jumps=False).measures
-        is_broad = any(each.wrong_count >= max(ENOUGH_ELEMENTS, each.got.size / 8) for each in measures)
+        is_broad = any(each.wrong_count >= max(ENOUGH_ELEMENTS, BROAD * each.got.size) for each in measures)
         return is_broad or not band.settle(ran.outputs).fits
 
 

@@ -21,10 +21,10 @@ from ulprit.rules.maps import MOVED
 
 
 class Masks(Enum):
-    """The factors of 0 and 1 whose products become selections. A compiler sees through more than casts at times."""
+    """The factors of 0 and 1 whose products become selections, in the order in which they are tried."""
 
     CAST_FROM_BOOLEANS = auto()
-    ALL = auto()
+    ALL = auto()  # a compiler may see through more than casts
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,13 @@ class Rewritten:
             results = [_opened(liberties.open_zero, name, args, each) for each in results]
         return results
 
-    def _selected(self, node: Node, args: list[Any]) -> list[Any]:
-        assert isinstance(node.op, Op)
-        is_moved, name = node.op.rule is MOVED, node.op.name
+    def _follow_booleans(self, node: Node) -> None:
+        is_moved = isinstance(node.op, Op) and node.op.rule is MOVED
         if node.inputs and all(each.dtype == bool or (is_moved and each in self._booleans) for each in node.inputs):
             self._booleans.update(values_in(node.outputs))
+
+    def _selected(self, node: Node, args: list[Any]) -> list[Any]:
+        name = node.op.name
         if name not in ("mul", "mm", "matmul") or not any(each.format for each in values_in(node.outputs)):
             return args
         are_masks = [
@@ -78,6 +80,7 @@ class Rewritten:
         if liberties.pivots and name == traits.LU:
             return list(options["function"](*args, way=liberties.pivots))
         if liberties.selects is not None:
+            self._follow_booleans(node)
             args = self._selected(node, args)
         if liberties.flushed is None or node.op.rule is MOVED:
             return step(args, options, noise, liberties)
