@@ -106,9 +106,12 @@ class ComputationCase(Case):
             of = unrolled or whole
             if len(kept := everything(of)) > 1 and is_suspect(of, kept):
                 kept, is_fewest = fewest(kept, partial(is_suspect, of), deadline)
-                if fails(of, kept):
-                    self._statements = listed([of.statements(inputs)[at] for at in kept], root)
-                    return is_fewest
+                # One op's rule is stricter than the band that has led here.
+                alone = [[at] for at in kept if is_fewest and len(kept) > 1 and self.problem.verdict is Verdict.BUG]
+                for chosen in [*alone, kept]:
+                    if (chosen is kept or clock.monotonic() < deadline) and fails(of, chosen):
+                        self._statements = listed([of.statements(inputs)[at] for at in chosen], root)
+                        return is_fewest
         with suppress(Exception):  # the function as it stands is still worth the experiments
             whole = unrolled if unrolled is not None and fails(unrolled, everything(unrolled)) else whole
         kept, is_fewest, statements = everything(whole), True, whole.statements(inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -89,8 +90,8 @@ class Noise:
 
     @property
     def stored(self) -> Format:
-        known = [each for each in (self.nominal, self.model.floor) if each is not None]
-        return min(known, key=lambda each: each.bits, default=FLOAT64)
+        nominal, floor = self.nominal, self.model.floor
+        return nominal if nominal and not (floor and floor.bits < nominal.bits) else floor or FLOAT64
 
     def arithmetic(self, on_integers: bool = False) -> Arithmetic:
         """For the current step's rule. Sums of small integers are exact in any accumulator, until it stalls."""
@@ -140,25 +141,28 @@ class Noise:
         return self._jittered(np.asarray(value), radius)
 
     def _jittered(self, value: Array, radius: Radius) -> Array:
-        stored, bias = self.stored, self.gain * self._draws.choice([-0.5, 0.5])
-        is_unbounded = np.isinf(radius)
-        radius = np.where(np.isfinite(radius), radius, 0) if not np.isfinite(np.max(radius, initial=0)) else radius
+        """A recurrence calls this for thousands of small arrays, so it takes few NumPy calls."""
+        stored, bias = self.stored, self.gain * (int(self._draws.integers(2)) - 0.5)
+        radius, is_unbounded = np.asarray(radius), None
+        if not math.isfinite(radius.max(initial=0)):
+            radius, is_unbounded = np.where(np.isfinite(radius), radius, 0), np.isinf(radius)
         if stored.bits < FLOAT32.bits:
             shared = np.minimum(radius / NARROW_DEVIATIONS, stored.u * np.abs(value))
             error = self._by_value(value) * (radius / NARROW_DEVIATIONS) + bias * np.sign(value) * shared
             if self.steps != self._last_step:  # the last rounding is no matter of chance, and the comparison adds it
                 error += self._rounding(value, stored)
         else:
-            error = self._draws.random(value.shape, np.float32) - np.float32(0.5)
-            error *= np.float32(self.gain * math.sqrt(12) / DEVIATIONS)
-            error += np.copysign(np.float32(1 / DEVIATIONS), value, dtype=np.float32) * np.float32(bias)
-            error = error * np.asarray(radius, np.float64)
+            error = self._draws.random(value.shape, np.float32)
+            error -= 0.5
+            error *= self.gain * math.sqrt(12) / DEVIATIONS
+            error += np.copysign(abs(bias) / DEVIATIONS, value if bias > 0 else -value, dtype=np.float32)
+            error = np.multiply(error, radius, dtype=np.float64)
         result = np.asarray(value + error)
-        largest = (self.nominal or Arithmetic.sound(stored).steps).largest
-        if not np.max(np.abs(result), initial=0.0) <= largest:
+        largest = (self.nominal or (FLOAT32 if stored.bits < FLOAT32.bits else stored)).largest
+        if not np.abs(result).max(initial=0.0) <= largest:
             result = np.where(np.isfinite(value), result, value)
             result = np.where((np.abs(result) > largest) & (self.steps != self._last_step), result * np.inf, result)
-        if not is_unbounded.any():
+        if is_unbounded is None:
             return result
         return np.where(is_unbounded, np.where(np.isnan(value) & self._is_odd, 0, np.nan), result)
 
@@ -291,4 +295,6 @@ Evaluation: TypeAlias = "Callable[[Noise], list[Array | None]]"
 
 def finite(values: Radius) -> Array:
     """With zero in place of NaN and infinity."""
-    return np.asarray(values if np.isfinite(np.sum(values)) else np.nan_to_num(values, posinf=0, neginf=0))
+    return np.asarray(
+        values if cmath.isfinite(np.add.reduce(values, None)) else np.nan_to_num(values, posinf=0, neginf=0)
+    )

@@ -115,6 +115,23 @@ def test_a_fault_inside_a_loop_that_draws_random_numbers_gets_its_op(tmp_path):
 
 
 @pytest.mark.slow
+def test_one_op_is_named_whose_fault_only_its_own_rule_shows(tmp_path):
+    plugin = """
+        from jax.interpreters import mlir
+        from jax import lax
+
+        def product(a, b, **_):
+            return ((a[:, :, None].astype("float32") * b).sum(1) * 1.05).astype(a.dtype)
+
+        mlir.register_lowering(lax.dot_general_p, mlir.lower_fun(product, multiple_results=False), platform="cpu")
+    """
+    layers = "(lambda y: y + jax.nn.relu(y @ w))(x + jax.nn.relu(x @ w))"
+    inputs = "jnp.bfloat16(x[:8, :16]), jnp.bfloat16(x[:16, 16:32] / 4)"
+    finding = diagnosed(tmp_path, f"jax.jit(lambda x, w: {layers})({inputs})", plugin)
+    assert [each["op"] for each in finding["graph"]] == ["dot_general"]
+
+
+@pytest.mark.slow
 def test_a_fault_inside_a_solve_gets_its_op_and_a_repro_that_passes_without_it(tmp_path):
     plugin = """
         from jax import lax
