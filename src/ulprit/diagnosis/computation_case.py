@@ -109,7 +109,9 @@ class ComputationCase(Case):
                 # One op's rule is stricter than the band that has led here.
                 alone = [[at] for at in kept if is_fewest and len(kept) > 1 and self.problem.verdict is Verdict.BUG]
                 for chosen in [*alone, kept]:
-                    if (chosen is kept or clock.monotonic() < deadline) and fails(of, chosen):
+                    if chosen is not kept and clock.monotonic() > deadline:
+                        is_fewest = False
+                    elif fails(of, chosen):
                         self._statements = listed([of.statements(inputs)[at] for at in chosen], root)
                         return is_fewest
         with suppress(Exception):  # the function as it stands is still worth the experiments

@@ -90,6 +90,7 @@ class Noise:
 
     @property
     def stored(self) -> Format:
+        """The coarser of the step's dtype and the floor. Every step asks, so it builds no list."""
         nominal, floor = self.nominal, self.model.floor
         return nominal if nominal and not (floor and floor.bits < nominal.bits) else floor or FLOAT64
 
