@@ -199,14 +199,7 @@ class _Excuses:
             "mask into a selection. Write that product as a `where`"
         )
         selecting = _Excuses(self.outputs, self.plain, self.code, self.judge, selects=masks)
-        rest = selecting._excused(selecting._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))))
-        # Where a later step replaces the NaN, nothing shows which products have become selections.
-        hidden = [
-            true is not None and at & np.isfinite(widen(true)) for at, true in zip(changed, as_written, strict=True)
-        ]
-        if rest.judgement.verdict is not Verdict.BUG or not any(map(np.any, hidden)):
-            return rest
-        return selecting._outside(hidden, _depending_on("which of its products with a mask have become selections"))
+        return selecting._excused(selecting._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))))
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
