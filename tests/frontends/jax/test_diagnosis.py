@@ -109,7 +109,7 @@ def test_a_fault_inside_a_loop_gets_its_op_if_the_first_turns_show_it(tmp_path, 
 def test_a_fault_inside_a_loop_that_draws_random_numbers_gets_its_op(tmp_path):
     step = "lambda h, key: (jnp.tanh(h) * jax.random.bernoulli(key, 0.9, h.shape), None)"
     loop = f"jax.jit(lambda x, key: jax.lax.scan({step}, x, jax.random.split(key, 3))[0])"
-    finding = diagnosed(tmp_path, f"{loop}(x[0], jax.random.key(0))")
+    finding = diagnosed(tmp_path, f"{loop}(1 + abs(x[0]), jax.random.key(0))")
     assert [each["op"] for each in finding["graph"]] == ["tanh"]
     assert any(each.endswith("right up to 23, wrong from 24") for each in finding["triggers"])
 
