@@ -157,11 +157,11 @@ def models(pattern=""):
 def repros():
     from scoreboard.repros import rows
 
-    measured, missed = rows()
+    measured, *lists = rows()
+    missed, with_values = (", ".join(f"`{name}`" for name in names) or "none" for names in lists)
     header = ["", "cases", "working repro", "lines, median / most", "seconds, median / most", "synthetic", "public API"]
-    return (
-        f"{table(header, measured)}\n\nWithout a working repro: {', '.join(f'`{name}`' for name in missed) or 'none'}."
-    )
+    notes = f"With the program's values: {with_values}.\n\nWithout a working repro: {missed}."
+    return f"{table(header, measured)}\n\n{notes}"
 
 
 def depths():

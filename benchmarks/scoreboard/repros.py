@@ -53,7 +53,7 @@ def planted_cases():
 
 
 def rows():
-    """The table's rows, and the cases that got no working repro."""
+    """The table's rows, the cases that got no working repro, and those whose repro needs the program's values."""
     simulated = ["--import", "scoreboard.planted", "-m", "scoreboard.planted"]
     bugs = [case for case in reported.CASES if not case.is_harmless]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -61,8 +61,10 @@ def rows():
             "Real bugs": list(pool.map(lambda case: measure(case, [reported.FOLDER / case.file], False), bugs)),
             "Simulated faults": list(pool.map(lambda case: measure(case, simulated, True), planted_cases())),
         }
-    missed = [result.case for results in groups.values() for result in results if not result.works]
-    return [_row(title, results) for title, results in groups.items()], missed
+    every = [result for results in groups.values() for result in results]
+    missed = [result.case for result in every if not result.works]
+    with_values = [result.case for result in every if result.works and not result.is_synthetic]
+    return [_row(title, results) for title, results in groups.items()], missed, with_values
 
 
 def _row(title, results):

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ulprit.diagnosis import values
-from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Experiments
+from ulprit.diagnosis.experiments import CHEAP_ELEMENTS, Experiments, TrialOutcome
 from ulprit.diagnosis.trial import HOST, Operand, Trial, row_major
-from ulprit.numerics.formats import widen
+from ulprit.numerics.formats import format_of, widen
 
 REAL_TYPES = ("float16", "bfloat16", "float32", "float64")
 COMPLEX_TYPES = ("complex64", "complex128")
-BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53, "complex64": 24, "complex128": 53}
+BITS = {name: own.bits for name in (*REAL_TYPES, *COMPLEX_TYPES) if (own := format_of(np.dtype(name)))}
 OTHER_DRAWS = 7  # chosen: with the first, they miss a fault that strikes every other draw once in 256 times
 ALIGNED = 64  # elements; the widest vector loads take 128 bytes
 
@@ -156,16 +156,18 @@ class Triggers:
     def _vary_integers(self, operands: list[Operand]) -> None:
         names = [each.name for each in operands]
         small = self.base.changed(lambda each: each.name in names, fill=values.SMALL_INTEGERS)
-        if names and self.experiments.outcome(small).is_right and not self._fails_on_other_draws(small):
+        if names and self.experiments.outcome(small).is_right and self._on_other_draws(small).is_right:
             own = [widen(self.experiments.subject.values[name]) for name in names]
             span = f"from {min(map(np.min, own))} to {max(map(np.max, own))}"
             self.found.append(f"the values of {', '.join(names)}: they run {span} (right on values from 1 to 8)")
 
-    def _fails_on_other_draws(self, trial: Trial) -> bool:
-        """A few random values may miss the fault by luck."""
+    def _on_other_draws(self, trial: Trial) -> TrialOutcome:
+        """The first that is not right, or else the last. A few random values may miss the fault by luck."""
         runs = math.ceil(self.experiments.repeats / OTHER_DRAWS)
-        others = (replace(trial, seed=trial.seed + 1 + at) for at in range(OTHER_DRAWS))
-        return any(self.experiments.outcome(each, runs).is_wrong for each in others)
+        for at in range(OTHER_DRAWS):
+            if not (outcome := self.experiments.outcome(replace(trial, seed=trial.seed + 1 + at), runs)).is_right:
+                break
+        return outcome
 
     def _peculiarity(self, operand: Operand) -> str:
         subject = self.experiments.subject
@@ -173,8 +175,10 @@ class Triggers:
         sample = widen(own.flat[:: max(1, own.size // CHEAP_ELEMENTS)]).real
         specials = [name for name, (_, is_special) in values.SPECIAL_VALUES.items() if is_special(sample).any()]
         ordinary = "right on standard normal values, and on values from 1 to 2"
-        if self._fails_on_other_draws(self.base.with_fill(operand.memory, values.NORMAL)):
+        if (others := self._on_other_draws(self.base.with_fill(operand.memory, values.NORMAL))).is_wrong:
             ordinary = "right on values from 1 to 2, but only on some draws of standard normal ones"
+        elif not others.is_right:
+            ordinary = "right on values from 1 to 2, and on one draw of standard normal ones"
         if specials:
             return f"they include {' and '.join(specials)} ({ordinary})"
         if subject.is_elementwise:

@@ -76,8 +76,7 @@ class Arithmetic:
     @staticmethod
     def sound(storage: Format) -> Arithmetic:
         """The best usual practice: work in float32 or wider, and round to the storage format once."""
-        work = storage if storage.bits >= FLOAT32.bits else FLOAT32
-        return Arithmetic(storage, steps=work, accumulator=work)
+        return Arithmetic(storage, steps=storage.working, accumulator=storage.working)
 
     @property
     def is_narrow(self) -> bool:

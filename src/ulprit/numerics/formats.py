@@ -33,6 +33,11 @@ class Format:
     def smallest(self) -> float:
         return self.smallest_normal * 2.0 ** (1 - self.bits)
 
+    @property
+    def working(self) -> Format:
+        """The format in which kernels usually compute on this one."""
+        return self if self.bits >= FLOAT32.bits else FLOAT32
+
     def ulp(self, values: Array) -> Array:
         """The spacing of this format at each value."""
         sizes = np.asarray(np.maximum(np.abs(values), self.smallest_normal), np.float64)

@@ -159,7 +159,7 @@ class Noise:
             error += np.copysign(abs(bias) / DEVIATIONS, value if bias > 0 else -value, dtype=np.float32)
             error = np.multiply(error, radius, dtype=np.float64)
         result = np.asarray(value + error)
-        largest = (self.nominal or (FLOAT32 if stored.bits < FLOAT32.bits else stored)).largest
+        largest = (self.nominal or stored.working).largest
         if not np.abs(result).max(initial=0.0) <= largest:
             result = np.where(np.isfinite(value), result, value)
             result = np.where((np.abs(result) > largest) & (self.steps != self._last_step), result * np.inf, result)
