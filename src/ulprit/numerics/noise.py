@@ -78,6 +78,7 @@ class Noise:
         self.name = ""
         self.steps, self.elements, self._last_step = 0, 0, last_step
         self.edges = 0  # operands of steps that jump, so far
+        self.masked_products: dict[Hashable, None] = {}  # of a mask and a factor that is not finite, in their order
         self.is_blind = False  # values have left the steps that can be seen
         self.scalars, self.uses, self._counts = dict(model.scalars), list[Use](), Counter[float]()
         self._draws, self._is_odd = np.random.default_rng(abs(run)), run % 2 == 1

@@ -81,3 +81,32 @@ def test_a_negligible_liberty_costs_no_second_verdict(monkeypatch):
     [problem] = judged(function, [np.sin(2 * X) * np.float32(1.01), np.zeros_like(X)], X).problems
     assert problem.verdict == "bug" and len(verdicts) == 1
     assert "result 0 is the function's result['sine']" in problem.evidence
+
+
+def _replaced(product):
+    return jnp.nan_to_num(product + 1)
+
+
+SELECTIONS = {
+    "an infinity that the mask lets through": lambda x, m: jnp.exp(jnp.einsum("ij,ij->i", jnp.log(abs(x) // 1), m)),
+    "a boolean mask and a float one": lambda x, m: _replaced(m * jnp.log(x)) + _replaced((x.clip(0) // 9) * x**0.5),
+    "a full mask and a broadcast one": lambda x, m: (m * jnp.log(x)).mean() + jnp.nanmean(m[:, :1] * jnp.log(x)),
+    "two boolean masks, replaced": lambda x, m: _replaced(m[:, :1] * jnp.log(x)) + _replaced(m * jnp.sqrt(x)),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_any_choice_of_selections_is_no_bug_and_hides_none(name):
+    x = np.float32([[2, -0.5, 3], [-0.5, 1.5, 4], [3, 2, 0.5]])
+    function, inputs = SELECTIONS[name], (x, x > 0)
+    result = np.asarray(jax.jit(function)(*inputs))
+    assert judged(function, [result], *inputs).verdict != "bug"
+    assert judged(function, [np.asarray(result + 7)], *inputs).verdict == "bug"
+
+
+def test_too_many_masked_products_to_try_leave_no_verdict():
+    def function(x, m):
+        return sum(_replaced((m[:, :1] if at % 2 else m) * jnp.log(x * at)) for at in range(1, 9))
+
+    inputs = X[:4, :4], X[:4, :4] > 0
+    assert judged(function, [np.asarray(jax.jit(function)(*inputs))], *inputs).verdict == "unchecked"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from itertools import repeat
+from functools import partial
+from itertools import combinations, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from ulprit.judging.graph import Graph, Op
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.regrouping import Regrouping
-from ulprit.judging.jitter.rewrites import Liberties, Masks
+from ulprit.judging.jitter.rewrites import Liberties, Masks, Selections
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
@@ -27,6 +28,7 @@ from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REACH = 4  # chosen: times what regrouping changes. Of a larger error, most is rounding, which the band allows
+MOST_PRODUCTS = 6  # chosen: with a mask, each choice among which takes one run
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
 NONE = Liberties()
 REGROUPED = [Liberties(regrouping=each, follows_moves=moves) for moves in (False, True) for each in Regrouping]
@@ -82,7 +84,7 @@ class _Excuses:
         plain: Jitter,
         code: CodeUnderTest,
         judge: JudgeBy,
-        selects: Masks | None = None,
+        selects: Selections | None = None,
     ) -> None:
         self.outputs, self.plain, self.code, self.judge, self._selects = outputs, plain, code, judge, selects
         self._masks_a_suspect = False
@@ -100,9 +102,10 @@ class _Excuses:
         if graph.stepwise is not None or any(each.is_on_witness for each in found.judgement.problems):
             return found
         found = self._excused(found)
-        for masks in Masks if code.may_simplify else ():
+        selections: list[Callable[[Outcome], Outcome]] = [partial(self._with_selections, masks=each) for each in Masks]
+        for excused in [*selections, self._with_some_selections] if code.may_simplify else ():
             if found.judgement.verdict is Verdict.BUG and found.judgement.problems[0].measure is not None:
-                found = self._with_selections(found, masks)
+                found = excused(found)
         return found
 
     def _excused(self, found: Outcome) -> Outcome:
@@ -123,7 +126,7 @@ class _Excuses:
         return self._run(Noise(Model(), 0), replace(liberties, **more))
 
     def _run(self, noise: Noise, liberties: Liberties) -> list[Array | None]:
-        return self.plain(noise, replace(liberties, selects=liberties.selects or self._selects))
+        return self.plain(noise, replace(liberties, selects=self._selects or liberties.selects))
 
     def _judged(self, liberties: Liberties) -> Outcome:
         def beside_the_masks(noise: Noise) -> list[Array | None]:
@@ -187,7 +190,7 @@ class _Excuses:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
         return self._outside(_changed(*runs), _depending_on("which of its steps flush subnormal numbers to zero"))
 
-    def _with_selections(self, found: Outcome, masks: Masks) -> Outcome:
+    def _with_selections(self, found: Outcome, masks: Selections) -> Outcome:
         """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
         as_written = self._true()
         changed = _changed(as_written, self._true(selects=masks))
@@ -200,6 +203,16 @@ class _Excuses:
         )
         selecting = _Excuses(self.outputs, self.plain, self.code, self.judge, selects=masks)
         return selecting._excused(selecting._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))))
+
+    def _with_some_selections(self, found: Outcome) -> Outcome:
+        """Of several such products any few may have become selections. The choice nearest to the result is judged."""
+        noise = Noise(Model(), 0)
+        runs = [self._run(noise, Liberties(selects=each)) for each in (frozenset[Hashable](), Masks.ALL)]
+        if len(products := noise.masked_products) > MOST_PRODUCTS:
+            return self._outside(_changed(*runs), _depending_on("which of its products with a mask are selections"))
+        choices = [frozenset(each) for count in range(1, len(products)) for each in combinations(products, count)]
+        nearest = min(choices, key=lambda each: _gap(self.outputs, self._true(selects=each)), default=None)
+        return found if nearest is None else self._with_selections(found, nearest)
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
@@ -274,6 +287,14 @@ def _changed(
         true is not None and np.any([distance(widen(true), widen(np.asarray(each))) > least for each in rest], 0)
         for (true, *rest), least in zip(zip(first, *others, strict=True), slack, strict=False)
     ]
+
+
+def _gap(outputs: Sequence[Output], run: Sequence[Array | None]) -> float:
+    """The sum of the elements' relative distances, each at most one."""
+    pairs = [(got.value, own) for got, own in zip(outputs, run, strict=True) if own is not None]
+    wide = [(widen(got), widen(own)) for got, own in pairs if got is not None and got.shape == own.shape]
+    shares = [np.where((gap := distance(a, b)) == 0, 0, np.fmin(gap / (abs(a) + abs(b)), 1)) for a, b in wide]
+    return float(sum(map(np.sum, shares)))
 
 
 def _within_reach(got: Array | None, true: Array | None, *runs: Array | None) -> Array | bool:

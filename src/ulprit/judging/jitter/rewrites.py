@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,9 +16,12 @@ from ulprit.judging.jitter.regrouping import Regrouper, Regrouping
 from ulprit.judging.jitter.steps import Step
 from ulprit.numerics.formats import complex_of, is_float
 from ulprit.numerics.nested import leaves
-from ulprit.numerics.noise import Noise, finite
+from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules import traits
 from ulprit.rules.maps import MOVED
+
+# A small product of matrices becomes products of elements, and those selections.
+PRODUCTS = ("mul", "mm", "matmul")
 
 
 class Masks(Enum):
@@ -27,12 +31,15 @@ class Masks(Enum):
     ALL = auto()  # a compiler may see through more than casts
 
 
+Selections: TypeAlias = Masks | frozenset[Hashable]  # or the very products
+
+
 @dataclass(frozen=True)
 class Liberties:
     """What a compiler has done to every step, beyond rounding it."""
 
     flushed: float | None = None  # the zero by which subnormal numbers are multiplied
-    selects: Masks | None = None  # a product with a mask is 0 where the mask is, whatever the other factor
+    selects: Selections | None = None  # a product with a mask is 0 where the mask is, whatever the other factor
     regrouping: Regrouping | None = None
     follows_moves: bool = False  # it regroups across reshapes and the like, as a compiler does across some
     open_zero: float | None = None  # what a step gives for a zero whose sign is open
@@ -60,19 +67,17 @@ class Rewritten:
         if node.inputs and all(each.dtype == bool or (is_moved and each in self._booleans) for each in node.inputs):
             self._booleans.update(values_in(node.outputs))
 
-    def _selected(self, node: Node, args: list[Any]) -> list[Any]:
-        name = node.op.name
-        if name not in ("mul", "mm", "matmul") or not any(each.format for each in values_in(node.outputs)):
-            return args
-        are_masks = [
-            (self._liberties.selects is Masks.ALL or value in self._booleans) and np.isin(array, (0, 1)).all()
-            for value, array in zip(node.args, args, strict=True)
-        ]
-        # A small product of matrices becomes products of elements.
-        return [
-            own if not is_masked else np.where(other == 0, 0.0, own) if name == "mul" else finite(own)
-            for own, other, is_masked in zip(args, args[::-1], are_masks[::-1], strict=True)
-        ]
+    def _masked_factor(self, node: Node, args: list[Any], noise: Noise) -> int | None:
+        """The position of a factor that is not finite, where the other is a mask that selects."""
+        selects = self._liberties.selects
+        if node.op.name not in PRODUCTS or not any(each.format for each in values_in(node.outputs)):
+            return None
+        for at in (0, 1):
+            may_select = selects is not Masks.CAST_FROM_BOOLEANS or node.args[1 - at] in self._booleans
+            if may_select and not np.isfinite(args[at]).all() and np.isin(args[1 - at], (0, 1)).all():
+                noise.masked_products[node] = None
+                return None if isinstance(selects, frozenset) and node not in selects else at
+        return None
 
     def _stepped(self, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise) -> list[Any]:
         assert isinstance(node.op, Op)
@@ -81,12 +86,35 @@ class Rewritten:
             return list(options["function"](*args, way=liberties.pivots))
         if liberties.selects is not None:
             self._follow_booleans(node)
-            args = self._selected(node, args)
+            if (at := self._masked_factor(node, args, noise)) is not None:
+                [result] = self._flushed(step, node, _with(args, at, finite(args[at])), options, noise)
+                # A step of its own, since the other remembers the radii of its true run.
+                exactly = partial(Step(node), options=options, noise=Noise(Model(), 0))
+                return [result + _selected_infinities(lambda factors: exactly(factors)[0], args, at)]
+        return self._flushed(step, node, args, options, noise)
+
+    def _flushed(self, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise) -> list[Any]:
+        assert isinstance(node.op, Op)
+        liberties = self._liberties
         if liberties.flushed is None or node.op.rule is MOVED:
             return step(args, options, noise, liberties)
         args = [flushed(liberties.flushed, *pair) for pair in zip(args, node.args, strict=True)]
         results = zip(step(args, options, noise, liberties), node.outputs, strict=True)
         return [flushed(liberties.flushed, *pair) for pair in results]
+
+
+def _with(args: list[Any], at: int, value: Any) -> list[Any]:
+    return [*args[:at], value, *args[at + 1 :]]
+
+
+def _selected_infinities(product: Callable[[list[Any]], Any], args: list[Any], at: int) -> Any:
+    """What the terms add that are not finite and that the mask lets through."""
+    if np.iscomplexobj(args[at]):
+        parts = (_selected_infinities(product, _with(args, at, part(args[at])), at) for part in (np.real, np.imag))
+        return complex_of(*parts)
+    places = {np.inf: np.isposinf(args[at]), -np.inf: np.isneginf(args[at]), np.nan: np.isnan(args[at])}
+    counts = {value: product(_with(args, at, np.asarray(where, float))) for value, where in places.items()}
+    return sum(np.where(count != 0, value, 0.0) for value, count in counts.items())
 
 
 def _opened(zero: float, op: str, args: list[Any], result: Any) -> Any:
