@@ -723,3 +723,12 @@ def test_one_large_element_that_agrees_with_a_cut_shows_none(is_cut, verdict):
     if not is_cut:
         result[1:] = (x @ x * np.float32(2.002))[1:]
     assert by_hand(lambda a: a @ a * 2, result, x).verdict == verdict
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_infinities_in_a_reference_set_off_no_warning():
+    def masked(x, mask):
+        return jax.nn.softmax(jnp.where(mask, x, -jnp.inf))
+
+    args = jnp.asarray(np.random.default_rng(0).standard_normal((8, 40), np.float32)), jnp.tri(8, 40, 5, bool)
+    assert ulprit.verify(masked, masked, args, quiet=True).verdict == "rounding"

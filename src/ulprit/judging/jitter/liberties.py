@@ -198,8 +198,8 @@ class _Excuses:
             return found
         kept = [at & _kept(true, got.value) for at, true, got in zip(changed, as_written, self.outputs, strict=True)]
         reason = (
-            "as written, a step makes NaN of 0·∞ or 0·NaN, and here it has not, as where XLA turns a product with a "
-            "mask into a selection. Write that product as a `where`"
+            "as written, a product with 0 gives NaN or −0, and here it has given 0, as where XLA turns a product with "
+            "a mask into a selection. Write that product as a `where`"
         )
         selecting = _Excuses(self.outputs, self.plain, self.code, self.judge, selects=masks)
         return selecting._excused(selecting._outside(kept, Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))))

@@ -68,15 +68,17 @@ class Rewritten:
             self._booleans.update(values_in(node.outputs))
 
     def _masked_factor(self, node: Node, args: list[Any], noise: Noise) -> int | None:
-        """The position of a factor that is not finite, where the other is a mask that selects."""
+        """The position of a factor from which the other, a mask, selects."""
         selects = self._liberties.selects
         if node.op.name not in PRODUCTS or not any(each.format for each in values_in(node.outputs)):
             return None
-        for at in (0, 1):
-            may_select = selects is not Masks.CAST_FROM_BOOLEANS or node.args[1 - at] in self._booleans
-            if may_select and not np.isfinite(args[at]).all() and np.isin(args[1 - at], (0, 1)).all():
+        for at in (at for at in (0, 1) if np.isin(args[1 - at], (0, 1)).all()):
+            is_chosen = selects is Masks.ALL or node.args[1 - at] in self._booleans
+            if not np.isfinite(args[at]).all():
                 noise.masked_products[node] = None
-                return None if isinstance(selects, frozenset) and node not in selects else at
+                is_chosen = node in selects if isinstance(selects, frozenset) else is_chosen
+            if is_chosen:
+                return at
         return None
 
     def _stepped(self, step: Step, node: Node, args: list[Any], options: dict[str, Any], noise: Noise) -> list[Any]:
@@ -86,7 +88,9 @@ class Rewritten:
             return list(options["function"](*args, way=liberties.pivots))
         if liberties.selects is not None:
             self._follow_booleans(node)
-            if (at := self._masked_factor(node, args, noise)) is not None:
+            if (at := self._masked_factor(node, args, noise)) is not None and name == "mul":
+                args = _with(args, at, np.where(args[1 - at] == 0, 0.0, args[at]))  # which also makes 0 of −0
+            elif at is not None and not np.isfinite(args[at]).all():
                 [result] = self._flushed(step, node, _with(args, at, finite(args[at])), options, noise)
                 # A step of its own, since the other remembers the radii of its true run.
                 exactly = partial(Step(node), options=options, noise=Noise(Model(), 0))
