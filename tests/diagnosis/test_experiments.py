@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import warnings
 
 import numpy as np
@@ -300,3 +301,13 @@ def test_the_rounding_of_a_sum_of_ones_is_no_lost_term(terms, lost):
 def test_a_doubled_product_has_no_term_too_many():
     finding, _ = diagnosed({"mm": faults.scaled(2.0)}, lambda: normal(16, 64) @ normal(64, 8))
     assert finding.diagnosis.signature == "a constant factor of 2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(16, 50), (12, 45)])
+def test_a_fault_that_strikes_few_draws_gets_no_pattern_of_sizes(shape):
+    def without_its_tail(op, x, *args):
+        return op(x[:, : x.shape[1] // 32 * 32] if x.ndim == 2 and x.shape[1] > 32 else x, *args)
+
+    finding, _ = diagnosed({"amax": without_its_tail}, lambda: normal(*shape).amax(1))
+    assert not re.search("only at multiples|right again|not monotonic", " ".join(finding.triggers))

@@ -118,8 +118,7 @@ class Scan:
             self.threshold = first if first > TRIVIAL and below else None
             return []
         if first > TRIVIAL and below:
-            reseeded = (replace(self.at(first), seed=self.trial.seed + step) for step in range(1, 1 + OTHER_SEEDS))
-            is_lucky = sum(self.experiments.outcome(trial).is_right for trial in reseeded) > OTHER_SEEDS // 2
+            is_lucky = self._is_wrong_by_luck(first)
             if struck := [trial for trial, outcome in self._on_other_values(below) if outcome.failures]:
                 return struck
             others = [outcome for _, outcome in self._on_other_values(below)]
@@ -133,9 +132,15 @@ class Scan:
             is_clear
             and self.wrong[-1:] > [TRIVIAL]
             and all(map(self._is_right_on_other_values, later[:CONFIRMED_SIZES]))
+            and not (later and any(map(self._is_wrong_by_luck, {first, self.wrong[-1]})))
         ):
             self.spared = later
         return []
+
+    def _is_wrong_by_luck(self, size: int) -> bool:
+        """Then the sizes that were right may be so by luck as well."""
+        reseeded = (replace(self.at(size), seed=self.trial.seed + step) for step in range(1, 1 + OTHER_SEEDS))
+        return sum(self.experiments.outcome(trial).is_right for trial in reseeded) > OTHER_SEEDS // 2
 
     def _on_other_values(self, size: int) -> list[tuple[Trial, TrialOutcome]]:
         if size < TRIVIAL or self.experiments.subject.is_imprecise:

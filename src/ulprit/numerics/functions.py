@@ -91,7 +91,7 @@ class Function:
         change = reduce(np.maximum, (distance(each, value) for each in moved))
         if self.swing:
             change = np.where(x.radii > 1, np.maximum(change, self.swing), change)
-        if x.is_complex:  # adding nothing can still change the sign of a zero, and so the side of a branch cut
+        if x.is_complex or len(xs) > 1:  # adding nothing can change a zero's sign, and so the side of a branch cut
             change = np.where(x.radii == 0, 0.0, change)
         return np.where(np.isinf(x.radius), np.inf, change)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TypeAlias
@@ -69,7 +69,7 @@ class Noise:
     `Step` calls these methods, so a subclass, as in runs.py, is an experiment on every graph.
     """
 
-    changes_inputs = False  # whether the last six methods do anything, which spares the usual runs their cost
+    changes_inputs = False  # whether the last five methods do anything, which spares the usual runs their cost
 
     def __init__(self, model: Model, run: int, gain: float = 1.0, last_step: int = -1) -> None:
         self.model, self.is_true, self.gain = model, run == 0, math.copysign(gain, run)
@@ -78,7 +78,7 @@ class Noise:
         self.name = ""
         self.steps, self.elements, self._last_step = 0, 0, last_step
         self.edges = 0  # operands of steps that jump, so far
-        self.masked_products: dict[Hashable, None] = {}  # of a mask and a factor that is not finite, in their order
+        self.masked_products: dict[Hashable, None] = {}  # those that a selection would change, in their order
         self.is_blind = False  # values have left the steps that can be seen
         self.scalars, self.uses, self._counts = dict(model.scalars), list[Use](), Counter[float]()
         self._draws, self._is_odd = np.random.default_rng(abs(run)), run % 2 == 1
@@ -269,9 +269,6 @@ class Noise:
     def entering(self, value: Array) -> Array:
         """Into a step with steps of its own, which may scale it first, as a softmax does its scores."""
         return value
-
-    def reading(self, operands: Iterable[Array]) -> None:
-        """Before any step, for a run that changes inputs."""
 
     def activating(self, argument: Array) -> None:
         """Before a step among the activations, for a run that changes inputs."""

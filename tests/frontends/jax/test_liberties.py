@@ -91,6 +91,7 @@ def _replaced(product):
 SELECTIONS = {
     "an infinity that the mask lets through": lambda x, m: jnp.exp(jnp.einsum("ij,ij->i", jnp.log(abs(x) // 1), m)),
     "the sign of a masked zero": lambda x, m: jnp.exp(-1 / (x * m)),
+    "the signs of two": lambda x, m: jnp.exp(-1 / (x * m)).clip(0, 3) + jnp.tanh(1 / (x * m[:, :1])),
     "a boolean mask and a float one": lambda x, m: _replaced(m * jnp.log(x)) + _replaced((x.clip(0) // 9) * x**0.5),
     "a full mask and a broadcast one": lambda x, m: (m * jnp.log(x)).mean() + jnp.nanmean(m[:, :1] * jnp.log(x)),
     "two boolean masks, replaced": lambda x, m: _replaced(m[:, :1] * jnp.log(x)) + _replaced(m * jnp.sqrt(x)),
@@ -114,10 +115,11 @@ def test_too_many_masked_products_to_try_leave_no_verdict():
     assert judged(function, [np.asarray(jax.jit(function)(*inputs))], *inputs).verdict == "unchecked"
 
 
-def test_no_flush_is_named_where_nothing_is_tiny():
+@pytest.mark.parametrize("spoil", [lambda r: r + 1, lambda r: r.at[-1].set(0)])
+def test_no_flush_is_named_where_nothing_is_tiny(spoil):
     def angle(x):
         return jnp.arctan2(x * (x > 0), -1.0)
 
-    x = jnp.asarray(X[:4, :4])
+    x = jnp.asarray(-abs(X))
     with pytest.raises(AssertionError):
-        ulprit.assert_correct(jax.jit(angle)(x) + 1, angle, [x])
+        ulprit.assert_correct(spoil(jax.jit(angle)(x)), angle, [x])

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ulprit.containment.failures import describe_failure, failure_of
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import NoJudgement, UsageError
@@ -111,7 +109,6 @@ def _is_off_the_cpu(value: Any) -> bool:
     return any("cpu" not in each.lower() for each in devices)
 
 
-@np.errstate(all="ignore")
 def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
     require_function("reference", reference)
     args = as_arguments(args)

@@ -112,7 +112,7 @@ class Trials:
         """Whether it is a softmax, or a function of one, along the rows that differ between the trials."""
         if not self._may_be_a_softmax or any(self._kernel.refusal_of_the_reference(each.arguments) for each in both):
             return False
-        with suppress(NoJudgement):
+        with suppress(NoJudgement), np.errstate(all="ignore"):
             lowered, plain = (stated(reference, self._kernel.new_args(each.arguments)) for each in both)
             true = np.array(plain.evaluate(Noise(Model(), 0))[0])
             plain.evaluate(softmaxes := levels.Softmaxes())

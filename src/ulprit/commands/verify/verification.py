@@ -49,7 +49,6 @@ class Verification:
         self._unfinished: list[str] = []  # why the kernel as a whole cannot pass
         self._has_a_bug = False
 
-    @np.errstate(all="ignore")  # hostile inputs are meant to overflow
     def run(self, sizes: bool | Mapping[int, Sequence[int]], layouts: bool) -> Report:
         trials = Trials(self._kernel, self._notes)
         lengths = trials.lengths(sizes)

@@ -83,7 +83,7 @@ class Jitter:
         if liberties.flushed is None and noise.model.flushes and self._code.may_flush:
             liberties = replace(liberties, flushed=0.0)
         inputs = [noise.given(in_float64(each)) if noise.changes_inputs else each for each in self.inputs]
-        with self.graph.around():
+        with self.graph.around(), np.errstate(all="ignore"):
             return self._run(self.graph, inputs, noise, liberties)
 
     def require_time(self) -> None:

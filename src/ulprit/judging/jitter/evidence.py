@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.judging.jitter.band import Band
 from ulprit.judging.jitter.fit import CodeUnderTest, Fit, is_wide
-from ulprit.judging.jitter.runs import Cut, Narrowed, ParameterKind, Probe, Rounding, TinyOperands
+from ulprit.judging.jitter.runs import Cut, Narrowed, ParameterKind, Probe, Rounding
 from ulprit.judging.ladder import Rung, Shortcut, ladder
 from ulprit.judging.problems import NARROW
 from ulprit.numerics.arithmetic import Drift, Sums
@@ -120,16 +120,10 @@ def _modelled(
     return None
 
 
-def _shows_a_flush(fit: Fit) -> bool | None:
-    """float16's subnormals are large enough to cover other errors by chance.
-
-    The band also moves exact zeros, so before a branch cut it is wide although there is nothing to flush.
-    """
+def _shows_a_flush(fit: Fit) -> bool:
+    """float16's subnormals are large enough to cover other errors by chance."""
     got, expected = fit.measure.got, fit.measure.expected
-    if (has_zeros := bool(np.any((got == 0) & (expected != 0)))) or format_of(got.dtype) == FLOAT16:
-        return has_zeros
-    fit.band.run(seen := TinyOperands(replace(fit.band.model, flushes=False)))
-    return seen.has_one or None
+    return format_of(got.dtype) != FLOAT16 or bool(np.any((got == 0) & (expected != 0)))
 
 
 def _is_no_factor(fit: Fit) -> bool | None:

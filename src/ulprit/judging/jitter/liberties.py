@@ -208,8 +208,10 @@ class _Excuses:
         """Of several such products any few may have become selections. The choice nearest to the result is judged."""
         noise = Noise(Model(), 0)
         runs = [self._run(noise, Liberties(selects=each)) for each in (frozenset[Hashable](), Masks.ALL)]
+        if not any(map(np.any, changed := _changed(*runs))):
+            return found
         if len(products := noise.masked_products) > MOST_PRODUCTS:
-            return self._outside(_changed(*runs), _depending_on("which of its products with a mask are selections"))
+            return self._outside(changed, _depending_on("which of its products with a mask are selections"))
         choices = [frozenset(each) for count in range(1, len(products)) for each in combinations(products, count)]
         nearest = min(choices, key=lambda each: _gap(self.outputs, self._true(selects=each)), default=None)
         return found if nearest is None else self._with_selections(found, nearest)

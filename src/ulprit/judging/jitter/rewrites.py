@@ -74,7 +74,8 @@ class Rewritten:
             return None
         for at in (at for at in (0, 1) if np.isin(args[1 - at], (0, 1)).all()):
             is_chosen = selects is Masks.ALL or node.args[1 - at] in self._booleans
-            if not np.isfinite(args[at]).all():
+            makes_minus_zero = node.op.name == "mul" and np.any(np.signbit(np.real(args[at])) & (args[1 - at] == 0))
+            if makes_minus_zero or not np.isfinite(args[at]).all():
                 noise.masked_products[node] = None
                 is_chosen = node in selects if isinstance(selects, frozenset) else is_chosen
             if is_chosen:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.numerics.arithmetic import Drift
 from ulprit.numerics.ball import Radius
-from ulprit.numerics.formats import FLOAT32, Array, Format, widen
+from ulprit.numerics.formats import FLOAT32, Array, Format
 from ulprit.numerics.noise import DEVIATIONS, NARROW_DEVIATIONS, Model, Noise, Sharing, finite
 from ulprit.rules.traits import ONE_ROUNDING, SUMS
 
@@ -451,17 +451,3 @@ class Sized(Quiet):
             return value
         self.size = max(self.size, float(np.quantile(np.abs(finite(value)), 0.5, method="lower")))
         return np.asarray(value * self._draws.uniform(0.5, 1, value.shape))  # a probability stays valid
-
-
-class TinyOperands(Noise):
-    """A true run that looks for an operand whose square underflows, as it may inside of its step."""
-
-    changes_inputs = True
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model, 0)
-        self.has_one = False
-
-    def reading(self, operands: Iterable[Array]) -> None:
-        sizes = (np.abs(widen(each)) for each in operands)
-        self.has_one |= any(np.any((each > 0) & (each < math.sqrt(self.stored.smallest_normal))) for each in sizes)

@@ -61,8 +61,6 @@ class Step:
         """`variant` is whatever else than the noise's model the radii depend on."""
         noise.nominal, noise.name = self._nominal, self._name
         args, options = self._varied(list(args), options, noise)
-        if noise.changes_inputs:
-            noise.reading(arrays_in(args))
         if noise.changes_inputs and self._name in traits.ACTIVATIONS and np.asarray(args[0]).dtype == np.float64:
             noise.activating(np.asarray(args[0]))
         disturbed = self._disturbed(args, noise)
