@@ -198,6 +198,8 @@ class Scan:
     def doubts(self) -> list[str]:
         if self.threshold is not None or self._below < TRIVIAL or self._below != self.wrong[0] - 1:
             return []
+        if self.original <= self._below:  # then it has grown while others shrank
+            return []
         edge = f"right up to {self._below} and wrong at {self.wrong[0]}"
         return [f"in {self.dimension} it was {edge}, but other values did not confirm that as a threshold"]
 

@@ -123,3 +123,18 @@ def test_no_flush_is_named_where_nothing_is_tiny(spoil):
     x = jnp.asarray(-abs(X))
     with pytest.raises(AssertionError):
         ulprit.assert_correct(spoil(jax.jit(angle)(x)), angle, [x])
+
+
+@pytest.mark.parametrize("layers", [0, 7])
+def test_selections_that_cancel_are_no_bug_beside_any_number_of_ordinary_masks(layers):
+    def function(x, rows, full):
+        hidden = x
+        for _ in range(layers):
+            hidden = jnp.tanh(hidden + x) * full
+        return jnp.nan_to_num(rows * jnp.log(x), nan=3.0) - jnp.nan_to_num(full * jnp.log(x), nan=3.0) + hidden
+
+    rows = np.arange(4)[:, None] % 2 == 0
+    inputs = X[:4, :6], rows, np.tile(rows, (1, 6))
+    result = np.asarray(jax.jit(function)(*inputs))
+    assert judged(function, [result], *inputs).verdict != "bug"
+    assert judged(function, [result + 100 * ~rows], *inputs).verdict == "bug"

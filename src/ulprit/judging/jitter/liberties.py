@@ -206,12 +206,15 @@ class _Excuses:
 
     def _with_some_selections(self, found: Outcome) -> Outcome:
         """Of several such products any few may have become selections. The choice nearest to the result is judged."""
-        noise = Noise(Model(), 0)
-        runs = [self._run(noise, Liberties(selects=each)) for each in (frozenset[Hashable](), Masks.ALL)]
-        if not any(map(np.any, changed := _changed(*runs))):
-            return found
-        if len(products := noise.masked_products) > MOST_PRODUCTS:
-            return self._outside(changed, _depending_on("which of its products with a mask are selections"))
+        noise, changes = Noise(Model(), 0), {}
+        none, every = (self._run(noise, Liberties(selects=each)) for each in (frozenset[Hashable](), Masks.ALL))
+        for each in noise.masked_products if len(noise.masked_products) > 1 else ():
+            alone, others = (self._true(selects=own) for own in _alone_and_others(each, noise.masked_products))
+            changes[each] = [a | b for a, b in zip(_changed(none, alone), _changed(every, others), strict=True)]
+        products = [each for each, changed in changes.items() if any(map(np.any, changed))]
+        if len(products) > MOST_PRODUCTS:
+            masks = [np.any(own, 0) for own in zip(_changed(none, every), *changes.values(), strict=True)]
+            return self._outside(masks, _depending_on("which of its products with a mask are selections"))
         choices = [frozenset(each) for count in range(1, len(products)) for each in combinations(products, count)]
         nearest = min(choices, key=lambda each: _gap(self.outputs, self._true(selects=each)), default=None)
         return found if nearest is None else self._with_selections(found, nearest)
@@ -289,6 +292,10 @@ def _changed(
         true is not None and np.any([distance(widen(true), widen(np.asarray(each))) > least for each in rest], 0)
         for (true, *rest), least in zip(zip(first, *others, strict=True), slack, strict=False)
     ]
+
+
+def _alone_and_others(one: Hashable, among: Iterable[Hashable]) -> tuple[Selections, Selections]:
+    return frozenset([one]), frozenset(among) - {one}
 
 
 def _gap(outputs: Sequence[Output], run: Sequence[Array | None]) -> float:
