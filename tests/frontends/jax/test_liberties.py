@@ -92,6 +92,10 @@ SELECTIONS = {
     "an infinity that the mask lets through": lambda x, m: jnp.exp(jnp.einsum("ij,ij->i", jnp.log(abs(x) // 1), m)),
     "the sign of a masked zero": lambda x, m: jnp.exp(-1 / (x * m)),
     "the signs of two": lambda x, m: jnp.exp(-1 / (x * m)).clip(0, 3) + jnp.tanh(1 / (x * m[:, :1])),
+    "two that matter only together": lambda x, m: (
+        jnp.fmax(m * jnp.log(x) + m * jnp.sqrt(x), m[:, :1] * jnp.log(x) + m[:, :1] * jnp.sqrt(x)).clip(-9)
+        + _replaced(m[:, :1] * jnp.log(2 * x))
+    ),
     "a boolean mask and a float one": lambda x, m: _replaced(m * jnp.log(x)) + _replaced((x.clip(0) // 9) * x**0.5),
     "a full mask and a broadcast one": lambda x, m: (m * jnp.log(x)).mean() + jnp.nanmean(m[:, :1] * jnp.log(x)),
     "two boolean masks, replaced": lambda x, m: _replaced(m[:, :1] * jnp.log(x)) + _replaced(m * jnp.sqrt(x)),

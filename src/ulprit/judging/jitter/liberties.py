@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,11 +15,12 @@ from ulprit.judging.graph import Graph, Op
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.regrouping import Regrouping
-from ulprit.judging.jitter.rewrites import Liberties, Masks, Selections
+from ulprit.judging.jitter.rewrites import Liberties, Masks, Selections, changed
+from ulprit.judging.jitter.selections import some_selections
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import FLUSH
 from ulprit.judging.problems import imprecise, misfit
-from ulprit.numerics.ball import Radius, distance
+from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import FLOAT32, Array, format_of, widen
 from ulprit.numerics.noise import Evaluation, Model, Noise, finite
@@ -28,7 +28,6 @@ from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 REACH = 4  # chosen: times what regrouping changes. Of a larger error, most is rounding, which the band allows
-MOST_PRODUCTS = 6  # chosen: with a mask, each choice among which takes one run
 NO_PASS = (Verdict.BUG, Verdict.UNCHECKED)
 NONE = Liberties()
 REGROUPED = [Liberties(regrouping=each, follows_moves=moves) for moves in (False, True) for each in Regrouping]
@@ -141,7 +140,7 @@ class _Excuses:
     def _is_negligible(self, found: Outcome, true: Sequence[Array | None], *runs: Sequence[Array | None]) -> bool:
         """Whether a liberty would only give the same outcome, at the same cost again."""
         slack = [found.slack.get(each.name, 0) for each in self.outputs]
-        return not any(map(np.any, _changed(true, *runs, slack=slack)))
+        return not any(map(np.any, changed(true, *runs, slack=slack)))
 
     def _outside(self, masks: Sequence[Array | bool], excuse: Outcome) -> Outcome:
         """A bug beside the masked elements stands."""
@@ -188,15 +187,15 @@ class _Excuses:
             return found
         if self._judged(Liberties(flushed=0.0)).judgement.verdict not in NO_PASS:
             return _because(FLUSH.description, Kind.REDUCED_PRECISION, Cause.FLUSH, measure)
-        return self._outside(_changed(*runs), _depending_on("which of its steps flush subnormal numbers to zero"))
+        return self._outside(changed(*runs), _depending_on("which of its steps flush subnormal numbers to zero"))
 
     def _with_selections(self, found: Outcome, masks: Selections) -> Outcome:
         """XLA may turn a product with a boolean mask into a selection, so 0·∞ is 0. A NaN shows that it has not."""
         as_written = self._true()
-        changed = _changed(as_written, self._true(selects=masks))
-        if not any(map(np.any, changed)):
+        moved = changed(as_written, self._true(selects=masks))
+        if not any(map(np.any, moved)):
             return found
-        kept = [at & _kept(true, got.value) for at, true, got in zip(changed, as_written, self.outputs, strict=True)]
+        kept = [at & _kept(true, got.value) for at, true, got in zip(moved, as_written, self.outputs, strict=True)]
         reason = (
             "as written, a product with 0 gives NaN or −0, and here it has given 0, as where XLA turns a product with "
             "a mask into a selection. Write that product as a `where`"
@@ -206,18 +205,10 @@ class _Excuses:
 
     def _with_some_selections(self, found: Outcome) -> Outcome:
         """Of several such products any few may have become selections. The choice nearest to the result is judged."""
-        noise, changes = Noise(Model(), 0), {}
-        none, every = (self._run(noise, Liberties(selects=each)) for each in (frozenset[Hashable](), Masks.ALL))
-        for each in noise.masked_products if len(noise.masked_products) > 1 else ():
-            alone, others = (self._true(selects=own) for own in _alone_and_others(each, noise.masked_products))
-            changes[each] = [a | b for a, b in zip(_changed(none, alone), _changed(every, others), strict=True)]
-        products = [each for each, changed in changes.items() if any(map(np.any, changed))]
-        if len(products) > MOST_PRODUCTS:
-            masks = [np.any(own, 0) for own in zip(_changed(none, every), *changes.values(), strict=True)]
-            return self._outside(masks, _depending_on("which of its products with a mask are selections"))
-        choices = [frozenset(each) for count in range(1, len(products)) for each in combinations(products, count)]
-        nearest = min(choices, key=lambda each: _gap(self.outputs, self._true(selects=each)), default=None)
-        return found if nearest is None else self._with_selections(found, nearest)
+        choice = some_selections(self.outputs, lambda noise, chosen: self._run(noise, Liberties(selects=chosen)))
+        if choice.open_elements is not None:
+            return self._outside(choice.open_elements, _depending_on("which of its masked products are selections"))
+        return found if choice.nearest is None else self._with_selections(found, choice.nearest)
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""
@@ -230,18 +221,18 @@ class _Excuses:
 
     def _with_other_pivots(self, found: Outcome, _: Measure) -> Outcome:
         """Ties have more winners than a band has runs. So an output that depends on them is left out whole."""
-        changed = [
+        moved = [
             a is not None
             and b is not None
             and bool(np.any(distance(widen(a), widen(b)) > FLOAT32.u * abs(finite(a)).max(initial=0)))
             for a, b in zip(self._true(pivots=-2), self._true(pivots=2), strict=True)
         ]
-        return self._outside(changed, _depending_on("which of equal pivots LU takes")) if any(changed) else found
+        return self._outside(moved, _depending_on("which of equal pivots LU takes")) if any(moved) else found
 
     def _with_other_zeros(self, found: Outcome, _: Measure) -> Outcome:
         """A sum of −0 is 0 or −0, by whether it starts from 0. A later 1/x or atan2 shows which."""
         runs = self._true(open_zero=0.0), self._true(open_zero=-0.0)
-        quadruples = zip(_changed(*runs), self.outputs, *runs, strict=True)
+        quadruples = zip(changed(*runs), self.outputs, *runs, strict=True)
         explained = [
             mask & (_has_its_size(got.value, a) | _has_its_size(got.value, b)) for mask, got, a, b in quadruples
         ]
@@ -282,28 +273,6 @@ def _depending_on(choice: str) -> Outcome:
     """The elements that depend on it could hold anything, so it is suspect."""
     reason = f"it misfits only where the result depends on {choice}"
     return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
-
-
-def _changed(
-    first: Sequence[Array | None], *others: Sequence[Array | None], slack: Iterable[Radius] = repeat(0.0)
-) -> list[Array | bool]:
-    """Of each output: where any other run differs from the first."""
-    return [
-        true is not None and np.any([distance(widen(true), widen(np.asarray(each))) > least for each in rest], 0)
-        for (true, *rest), least in zip(zip(first, *others, strict=True), slack, strict=False)
-    ]
-
-
-def _alone_and_others(one: Hashable, among: Iterable[Hashable]) -> tuple[Selections, Selections]:
-    return frozenset([one]), frozenset(among) - {one}
-
-
-def _gap(outputs: Sequence[Output], run: Sequence[Array | None]) -> float:
-    """The sum of the elements' relative distances, each at most one."""
-    pairs = [(got.value, own) for got, own in zip(outputs, run, strict=True) if own is not None]
-    wide = [(widen(got), widen(own)) for got, own in pairs if got is not None and got.shape == own.shape]
-    shares = [np.where((gap := distance(a, b)) == 0, 0, np.fmin(gap / (abs(a) + abs(b)), 1)) for a, b in wide]
-    return float(sum(map(np.sum, shares)))
 
 
 def _within_reach(got: Array | None, true: Array | None, *runs: Array | None) -> Array | bool:

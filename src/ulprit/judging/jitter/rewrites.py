@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,8 @@ from ulprit.judging.graph import Graph, Node, Op, Value, values_in
 from ulprit.judging.jitter.flushing import flushed
 from ulprit.judging.jitter.regrouping import Regrouper, Regrouping
 from ulprit.judging.jitter.steps import Step
-from ulprit.numerics.formats import complex_of, is_float
+from ulprit.numerics.ball import Radius, distance
+from ulprit.numerics.formats import Array, complex_of, is_float, widen
 from ulprit.numerics.nested import leaves
 from ulprit.numerics.noise import Model, Noise, finite
 from ulprit.rules import traits
@@ -31,6 +33,7 @@ class Masks(Enum):
     ALL = auto()  # a compiler may see through more than casts
 
 
+Results: TypeAlias = "Sequence[Array | None]"
 Selections: TypeAlias = Masks | frozenset[Hashable]  # or the very products
 
 
@@ -75,8 +78,8 @@ class Rewritten:
         for at in (at for at in (0, 1) if np.isin(args[1 - at], (0, 1)).all()):
             is_chosen = selects is Masks.ALL or node.args[1 - at] in self._booleans
             makes_minus_zero = node.op.name == "mul" and np.any(np.signbit(np.real(args[at])) & (args[1 - at] == 0))
-            if makes_minus_zero or not np.isfinite(args[at]).all():
-                noise.masked_products[node] = None
+            if (has_infinities := not np.isfinite(args[at]).all()) or makes_minus_zero:
+                noise.masked_products[node] = has_infinities or noise.masked_products.get(node, False)
                 is_chosen = node in selects if isinstance(selects, frozenset) else is_chosen
             if is_chosen:
                 return at
@@ -132,3 +135,11 @@ def _opened(zero: float, op: str, args: list[Any], result: Any) -> Any:
     terms = leaves((np.ndarray, float), args) if op in traits.OPEN_ZEROS and is_float(result) else ()
     is_open = any(np.any(np.signbit(np.real(each)) & ((each == 0) | (op in traits.CONTRACTIONS))) for each in terms)
     return np.where(result == 0, zero, result) if is_open else result
+
+
+def changed(first: Results, *others: Results, slack: Iterable[Radius] = repeat(0.0)) -> list[Array | bool]:
+    """Of each output: where any other run differs from the first."""
+    return [
+        true is not None and np.any([distance(widen(true), widen(np.asarray(each))) > least for each in rest], 0)
+        for (true, *rest), least in zip(zip(first, *others, strict=True), slack, strict=False)
+    ]
