@@ -78,7 +78,8 @@ class Noise:
         self.name = ""
         self.steps, self.elements, self._last_step = 0, 0, last_step
         self.edges = 0  # operands of steps that jump, so far
-        self.masked_products: dict[Hashable, bool] = {}  # that a selection would change: beyond a zero's sign?
+        # The products that a selection would change, and whether it would hide a NaN or only a zero's sign.
+        self.masked_products: dict[Hashable, bool] = {}
         self.is_blind = False  # values have left the steps that can be seen
         self.scalars, self.uses, self._counts = dict(model.scalars), list[Use](), Counter[float]()
         self._draws, self._is_odd = np.random.default_rng(abs(run)), run % 2 == 1

@@ -206,9 +206,11 @@ class _Excuses:
     def _with_some_selections(self, found: Outcome) -> Outcome:
         """Of several such products any few may have become selections. The choice nearest to the result is judged."""
         choice = some_selections(self.outputs, lambda noise, chosen: self._run(noise, Liberties(selects=chosen)))
-        if choice.open_elements is not None:
-            return self._outside(choice.open_elements, _depending_on("which of its masked products are selections"))
-        return found if choice.nearest is None else self._with_selections(found, choice.nearest)
+        found = found if choice.nearest is None else self._with_selections(found, choice.nearest)
+        if choice.is_complete or found.judgement.verdict is not Verdict.BUG:
+            return found
+        reason = "it misfits, but has too many products with a mask to try which of them XLA has turned into selections"
+        return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason), is_suspect=True)
 
     def _with_some_regrouping(self, found: Outcome, _: Measure) -> Outcome:
         """It spares some steps, and may flush as well. That excuses no error far beyond what regrouping changes."""

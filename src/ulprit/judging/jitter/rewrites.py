@@ -77,9 +77,10 @@ class Rewritten:
             return None
         for at in (at for at in (0, 1) if np.isin(args[1 - at], (0, 1)).all()):
             is_chosen = selects is Masks.ALL or node.args[1 - at] in self._booleans
-            makes_minus_zero = node.op.name == "mul" and np.any(np.signbit(np.real(args[at])) & (args[1 - at] == 0))
-            if (has_infinities := not np.isfinite(args[at]).all()) or makes_minus_zero:
-                noise.masked_products[node] = has_infinities or noise.masked_products.get(node, False)
+            masked = args[1 - at] == 0 if node.op.name == "mul" else np.any(args[1 - at] == 0)
+            hides_a_nan = bool(np.any(masked & ~np.isfinite(args[at])))
+            if hides_a_nan or (node.op.name == "mul" and np.any(masked & np.signbit(np.real(args[at])))):
+                noise.masked_products[node] = hides_a_nan or noise.masked_products.get(node, False)
                 is_chosen = node in selects if isinstance(selects, frozenset) else is_chosen
             if is_chosen:
                 return at

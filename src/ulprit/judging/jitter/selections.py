@@ -10,7 +10,7 @@ import numpy as np
 
 from ulprit.judging.jitter.rewrites import Masks, Results, Selections, changed
 from ulprit.numerics.ball import distance
-from ulprit.numerics.formats import Array, widen
+from ulprit.numerics.formats import widen
 from ulprit.numerics.noise import Model, Noise
 from ulprit.rules.call import Output
 
@@ -19,33 +19,30 @@ MOST_PRODUCTS = 6  # chosen: each choice among them takes one run
 
 @dataclass(frozen=True)
 class Choice:
-    """Some but not all products, if there are several. With too many to try, the elements that they change."""
-
-    nearest: Selections | None = None
-    open_elements: list[Array | bool] | None = None
+    nearest: Selections | None  # some products but not all, if there are several
+    is_complete: bool  # no other choice is left that could explain the result
 
 
 def some_selections(outputs: Sequence[Output], run: Callable[[Noise, Selections], Results]) -> Choice:
     """The choice that comes nearest to the outputs.
 
-    A product is left out only where there are too many, it changes nothing but signs of zeros, and neither selecting
-    it alone nor sparing it alone changes a result. Every padding mask is of that kind.
+    Of too many products, only those are tried that change a result if they alone are selected, or alone spared.
+    That counts as complete if the others change nothing but signs of zeros, as every padding mask does.
     """
     noise, nothing = Noise(Model(), 0), frozenset[Hashable]()
     none, every = run(noise, nothing), run(noise, Masks.ALL)
-    hides_infinities = dict(noise.masked_products)
-    products, changes = list(hides_infinities), {}
-    for each in products if len(products) > MOST_PRODUCTS else ():
-        alone, others = run(noise, nothing | {each}), run(noise, frozenset(products) - {each})
-        changes[each] = [a | b for a, b in zip(changed(none, alone), changed(every, others), strict=True)]
-    if changes:
-        products = [each for each in products if hides_infinities[each] or any(map(np.any, changes[each]))]
-    if len(products) > MOST_PRODUCTS:
-        return Choice(
-            open_elements=[np.any(own, 0) for own in zip(changed(none, every), *changes.values(), strict=True)]
-        )
-    choices = [frozenset(each) for count in range(1, len(products)) for each in combinations(products, count)]
-    return Choice(min(choices, key=lambda each: _gap(outputs, run(noise, each)), default=None))
+    hides_a_nan = dict(noise.masked_products)
+
+    def matters(product: Hashable) -> bool:
+        alone, others = run(noise, nothing | {product}), run(noise, frozenset(hides_a_nan) - {product})
+        return any(map(np.any, [*changed(none, alone), *changed(every, others)]))
+
+    tried = [each for each in hides_a_nan if len(hides_a_nan) <= MOST_PRODUCTS or matters(each)]
+    if len(tried) > MOST_PRODUCTS:
+        return Choice(None, is_complete=False)
+    choices = [frozenset(each) for count in range(1, len(tried)) for each in combinations(tried, count)]
+    nearest = min(choices, key=lambda each: _gap(outputs, run(noise, each)), default=None)
+    return Choice(nearest, is_complete=not any(hides_a_nan[each] for each in hides_a_nan.keys() - tried))
 
 
 def _gap(outputs: Sequence[Output], run: Results) -> float:
