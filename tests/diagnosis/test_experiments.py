@@ -311,3 +311,10 @@ def test_a_fault_that_strikes_few_draws_gets_no_pattern_of_sizes(shape):
 
     finding, _ = diagnosed({"amax": without_its_tail}, lambda: normal(*shape).amax(1))
     assert not re.search("only at multiples|right again|not monotonic", " ".join(finding.triggers))
+
+
+@pytest.mark.slow
+def test_a_threshold_says_so_if_time_ran_out_in_its_sweep(monkeypatch):
+    monkeypatch.setattr(sizes.Scan, "_sweep", lambda scan, start: setattr(scan.experiments, "ran_out", True))
+    finding, _ = diagnosed({"tanh": only_if(lambda x: len(x) > 32, HALVED)}, lambda: normal(45).tanh())
+    assert "wrong from 33; larger sizes were not swept" in finding.triggers[0]

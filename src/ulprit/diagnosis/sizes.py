@@ -34,6 +34,7 @@ class Scan:
     outcomes: dict[int, TrialOutcome] = field(default_factory=dict)
     threshold: int | None = None  # the smallest wrong size, if smaller ones are right whatever the values
     is_confirmed: bool = False  # there was time for other values
+    is_swept: bool = False  # and for the sizes around each power of two
     spared: list[int] = field(default_factory=list)  # larger sizes that are right whatever the values
 
     def at(self, size: int) -> Trial:
@@ -66,9 +67,10 @@ class Scan:
         if thorough:
             with self.experiments.share(0.5):
                 self._on_other_values(self._below)  # for `confirm`, ahead of the sweep, which is worth less
-            ran_out = self.experiments.ran_out
+            ran_out, self.experiments.ran_out = self.experiments.ran_out, False
             with self.experiments.share(0.3):
                 self._sweep(start)
+            self.is_swept = not self.experiments.ran_out
             self.experiments.ran_out = ran_out  # the sweep takes whatever time there is
             self._bisect()
             self._find_upper_edge()
@@ -184,6 +186,7 @@ class Scan:
             if not self.is_confirmed:
                 subject, text = f"perhaps {subject}", f"{text} (tried on one set of values, which may be the cause)"
             parts.append(text + " (nothing is known of the sizes between)" * (below < first - 1))
+            parts += ["larger sizes were not swept, and some may be right"] * (not self.is_swept and not self.spared)
         if self.spared:
             parts.append(self._irregularity(self.spared))
         return [f"{subject}: {'; '.join(parts)}"] if parts else []

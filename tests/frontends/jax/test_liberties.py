@@ -142,3 +142,13 @@ def test_selections_that_cancel_are_no_bug_beside_any_number_of_ordinary_masks(l
     result = np.asarray(jax.jit(function)(*inputs))
     assert judged(function, [result], *inputs).verdict != "bug"
     assert judged(function, [result + 100 * ~rows], *inputs).verdict == "bug"
+
+
+def test_a_choice_of_selections_that_is_left_untried_accuses_nothing():
+    def function(x, m):
+        idle = sum(jnp.where(x > 0, m * jnp.log(k * x), 0) for k in range(1, 8))
+        return idle + _replaced(m * jnp.log(x))
+
+    inputs = X[:4, :4], X[:4, :4] > 0
+    [problem] = judged(function, [np.asarray(jax.jit(function)(*inputs)) + 7], *inputs).problems
+    assert problem.verdict == "unchecked" and "too many products" in problem.summary
