@@ -318,3 +318,13 @@ def test_a_threshold_says_so_if_time_ran_out_in_its_sweep(monkeypatch):
     monkeypatch.setattr(sizes.Scan, "_sweep", lambda scan, start: setattr(scan.experiments, "ran_out", True))
     finding, _ = diagnosed({"tanh": only_if(lambda x: len(x) > 32, HALVED)}, lambda: normal(45).tanh())
     assert "wrong from 33; larger sizes were not swept" in finding.triggers[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("is_wrong", "trigger"),
+    [(lambda n: 32 < n < 64, "from 33 to 63, and right again from 64"), (lambda n: n % 3 == 0, "multiples of 3")],
+)
+def test_a_range_of_wrong_sizes_is_told_from_a_period(is_wrong, trigger):
+    finding, _ = diagnosed({"sin": only_if(lambda x: is_wrong(len(x)), HALVED)}, lambda: normal(45).sin())
+    assert trigger in finding.triggers[0]

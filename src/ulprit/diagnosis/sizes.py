@@ -210,7 +210,8 @@ class Scan:
         wrong, step = self.wrong, math.gcd(*spared)
         if step > 1 and len(spared) > 1 and all(size % step for size in wrong):
             return f"right at multiples of {step}, and wrong at the other sizes tried"
-        if len(wrong) > 1 and (step := math.gcd(*wrong)) > 1 and all(size % step for size in spared):
+        is_periodic = len(wrong) > 1 and (step := math.gcd(*wrong)) > 1 and all(size % step for size in spared)
+        if is_periodic and self._holds_beside(wrong[0], step):
             return f"wrong only at multiples of {step}"
         if spared[0] > wrong[-1]:
             span = (
@@ -220,6 +221,11 @@ class Scan:
             )
             return f"wrong at {span}, and right again from {spared[0]}"
         return f"not monotonic, wrong at {_some(wrong)} but right at {_some(spared)}"
+
+    def _holds_beside(self, first: int, step: int) -> bool:
+        """A few sizes may share a factor by chance, as 33, 48 and 63 do. So the period has to predict two more."""
+        between, following = (self.experiments.outcome(self.at(first + each)) for each in (1, step))
+        return between.is_right and following.is_wrong
 
     def result(self) -> SizeScan:
         points = [
