@@ -323,7 +323,12 @@ def test_a_threshold_says_so_if_time_ran_out_in_its_sweep(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_wrong", "trigger"),
-    [(lambda n: 32 < n < 64, "from 33 to 63, and right again from 64"), (lambda n: n % 3 == 0, "multiples of 3")],
+    [
+        (lambda n: 32 < n < 64, "from 33 to 63, and right again from 64"),
+        (lambda n: n % 3 == 0, "wrong only at multiples of 3"),
+        (lambda n: n >= 34 and not 48 <= n < 64, "not monotonic"),
+        (lambda n: n > 32 and n % 2, "right at multiples of 2,"),
+    ],
 )
 def test_a_range_of_wrong_sizes_is_told_from_a_period(is_wrong, trigger):
     finding, _ = diagnosed({"sin": only_if(lambda x: is_wrong(len(x)), HALVED)}, lambda: normal(45).sin())

@@ -73,6 +73,7 @@ class Scan:
             self.is_swept = not self.experiments.ran_out
             self.experiments.ran_out = ran_out  # the sweep takes whatever time there is
             self._bisect()
+            self._try_periods()
             self._find_upper_edge()
         smallest = next((size for size in self.wrong if self.experiments.shows(self.at(size))), start)
         ratios = [each.misfit.ratio for size, each in self.outcomes.items() if each.misfit and size < start]
@@ -96,6 +97,17 @@ class Scan:
             sizes = [size for size in dict.fromkeys(nearby) if low < size < high and size not in self.outcomes]
             if not any(each.is_right or each.is_wrong for each in map(self._test, sizes)) and not untried:
                 return
+
+    def _try_periods(self) -> None:
+        """A few sizes may share a factor by chance, as 33, 48 and 63 do. So a period has to predict more."""
+        while True:
+            groups = self.wrong, [size for size in self.right if size > self.wrong[0]]
+            steps = [(sizes[0], math.gcd(*sizes)) for sizes in groups if len(sizes) > 1]
+            predicted = {first + each for first, step in steps if step > 1 for each in (1, step // 2, step)}
+            if not (untried := sorted(predicted - set(self.outcomes))):
+                return
+            for size in untried:
+                self._test(size)
 
     def _find_upper_edge(self) -> None:
         while later := [size for size in self.right if size > self.wrong[-1]]:
@@ -207,11 +219,10 @@ class Scan:
         return [f"in {self.dimension} it was {edge}, but other values did not confirm that as a threshold"]
 
     def _irregularity(self, spared: list[int]) -> str:
-        wrong, step = self.wrong, math.gcd(*spared)
-        if step > 1 and len(spared) > 1 and all(size % step for size in wrong):
+        wrong = self.wrong
+        if step := _period(spared, wrong):
             return f"right at multiples of {step}, and wrong at the other sizes tried"
-        is_periodic = len(wrong) > 1 and (step := math.gcd(*wrong)) > 1 and all(size % step for size in spared)
-        if is_periodic and self._holds_beside(wrong[0], step):
+        if step := _period(wrong, spared):
             return f"wrong only at multiples of {step}"
         if spared[0] > wrong[-1]:
             span = (
@@ -222,11 +233,6 @@ class Scan:
             return f"wrong at {span}, and right again from {spared[0]}"
         return f"not monotonic, wrong at {_some(wrong)} but right at {_some(spared)}"
 
-    def _holds_beside(self, first: int, step: int) -> bool:
-        """A few sizes may share a factor by chance, as 33, 48 and 63 do. So the period has to predict two more."""
-        between, following = (self.experiments.outcome(self.at(first + each)) for each in (1, step))
-        return between.is_right and following.is_wrong
-
     def result(self) -> SizeScan:
         points = [
             SizePoint(size, outcome.failures or int(outcome.is_hidden), outcome.runs)
@@ -235,6 +241,13 @@ class Scan:
         ]
         is_known = self.is_confirmed or self.experiments.subject.is_imprecise  # which is not tried on other values
         return SizeScan(str(self.dimension), self.original, points, self.threshold if is_known else None)
+
+
+def _period(sizes: list[int], others: list[int]) -> int | None:
+    """Of which all these sizes are multiples, the next one too, and none of the others."""
+    step = math.gcd(*sizes)
+    has_predicted = sizes[0] + step in sizes and sizes[0] + 1 in others
+    return step if step > 1 and has_predicted and all(size % step for size in others) else None
 
 
 def _some(sizes: list[int]) -> str:
