@@ -20,6 +20,8 @@ class Word(str, Enum):
     def __repr__(self) -> str:
         return repr(self.value)
 
+    __hash__ = str.__hash__  # Enum's own is written in Python, and these are in the key of every call
+
 
 class Verdict(Word):
     """What a result amounts to. Members are ordered from the worst to no judgement at all."""

@@ -50,10 +50,10 @@ class Journal(Ledger):
             raise
         self._pid = os.getpid()
 
-    def count(self, key: Hashable, describe: Callable[[], Tally | Finding]) -> None:
+    def count(self, key: Hashable, describe: Callable[[], Tally | Finding], times: int = 1) -> None:
         if self._pid != os.getpid():  # a fork must not write over its parent's records
             Journal.__init__(self, self._folder)
-        super().count(key, describe)
+        super().count(key, describe, times)
 
     def note_environment(self, environment: dict[str, Any]) -> None:
         super().note_environment(environment)

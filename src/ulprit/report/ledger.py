@@ -22,6 +22,7 @@ class Method(Word):
     CHECKSUM = "checksum"
     REPEAT = "repeat"
     EAGER = "eager"  # a compiled graph beside its eager run
+    BETWEEN = "between"  # not looked at itself: calls of its signature before and after it were screened
     CONTRACTS = "contracts"  # only that it leaves its inputs alone
     SKIPPED = "skipped"
 
@@ -57,14 +58,14 @@ class Ledger:
         self.attachments: dict[str, bytes | Path] = {}
         self._lock = threading.RLock()
 
-    def count(self, key: Hashable, describe: Callable[[], Tally | Finding]) -> None:
-        """Count one more of `key`. Only the first is described."""
+    def count(self, key: Hashable, describe: Callable[[], Tally | Finding], times: int = 1) -> None:
+        """Count more of `key`. Only the first is described."""
         with self._lock:
             if key not in self.entries:
                 entry = self.entries[key] = describe()
                 if isinstance(entry, Finding):
                     self.on_finding(entry)
-            self.counts[key] += 1
+            self.counts[key] += times
             self._counted(key)
 
     def amend(self, key: Hashable, finding: Finding) -> None:

@@ -18,7 +18,7 @@ from ulprit.verdicts import Cause, Verdict, worst
 __all__ = ["FORMAT", "Coverage", "Ending", "Finding", "Report"]
 
 FORMAT = 1  # of report.json; docs/report.md says when it changes
-SCREENS = (Method.SAMPLE, Method.CHECKSUM, Method.REPEAT, Method.EAGER)
+SCREENS = (Method.SAMPLE, Method.CHECKSUM, Method.REPEAT, Method.EAGER, Method.BETWEEN)
 SCREENED = "screened"  # in place of a verdict: no suspicion, which is less than `rounding`
 
 

@@ -210,7 +210,7 @@ def describe_coverage(coverage: Coverage) -> str:
 
 def describe_depth(report: Report) -> str:
     """What could have been missed."""
-    by_op = {each.op for each in report.screens if each.method is not Method.EAGER}
+    by_op = {each.op for each in report.screens if each.method not in (Method.EAGER, Method.BETWEEN)}
     error, op = max(((error, op) for op, error in report.missable.items() if op not in by_op), default=(0, ""))
     size = f"of up to {error:.1g} of the result's largest value" if error < 1 else "larger than one result's values"
     fused = f"In {op}, on the given inputs, an error {size} could have gone unseen."
@@ -222,12 +222,16 @@ def _describe_screens(report: Report) -> str:
     if not coverage.screened and not coverage.skipped:
         return ""
     text = f"Depth: {coverage.full:,} judged in full, {coverage.screened:,} screened, {coverage.skipped:,} skipped."
+    if between := sum(each.calls for each in screens if each.method is Method.BETWEEN):
+        text += (
+            f" Of the screened calls, {between:,} were not looked at themselves: only a fault that recurs shows there."
+        )
     checksums = [(each.missable or 0.0, each.op) for each in screens if each.method is Method.CHECKSUM]
     if checksums:
         error, op = max(checksums)
         text += f" A checksum could miss an error in one element of up to {error:.1g} of its row's typical size ({op})."
     if any(each.method is Method.REPEAT for each in screens):
-        text += " A repeat could miss an error of any size that is the same both times."
+        text += " A repeat could miss an error of any size that is the same both times, and spares its known answer."
     if any(each.method is Method.SAMPLE for each in screens):
         text += " A sample could miss an error of any size outside it."
     return text + " --depth full judges every element." * bool(screens)

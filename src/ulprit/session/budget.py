@@ -8,20 +8,21 @@ from ulprit.containment import clock
 
 RESERVE_SECONDS = 10.0  # chosen: of the program's time, whose share is there at the start and can be saved up
 PAY_SECONDS = 0.05  # chosen: how often the account is brought up to date
-PASSING_SECONDS = 25e-6  # chosen: what seeing a call costs, whether it is checked or not
+PASSING_SECONDS = 10e-6  # chosen: what seeing a call costs, whether it is checked or not
 
 
 class Budget:
     """An account that the program's time pays into, and checks are paid from.
 
-    A signature that has been checked often needs a fuller account than one that has been checked rarely or never,
-    so checks spread over all signatures. A random margin keeps them from always falling on the same call of a step.
+    A signature that has had much of the time needs a fuller account than one that has had little or none, so the time
+    spreads over all signatures.
+    A random margin keeps them from always falling on the same call of a step.
     """
 
     def __init__(self, percent: float, reserve_seconds: float = RESERVE_SECONDS) -> None:
         self.percent, self._share = percent, percent / 100
         self._reserve = self._balance = self._share * reserve_seconds
-        self._latest, self._calls, self._most_checks = clock.monotonic(), 0, 0
+        self._latest, self._calls, self._most_spent = clock.monotonic(), 0, 0.0
         self._draws = random.Random(0)
 
     def is_spent(self) -> bool:
@@ -34,10 +35,10 @@ class Budget:
             self._balance, self._latest, self._calls = min(self._balance + earned, 2 * self._reserve), now, 0
         return self._balance <= 0
 
-    def affords(self, checks: int) -> bool:
-        """One more check of a signature that has had so many."""
-        self._most_checks = max(self._most_checks, checks)
-        return self._balance >= self._reserve * checks / (self._most_checks + 1) * self._draws.uniform(0.5, 1.5)
+    def affords(self, spent: float) -> bool:
+        """One more check of a signature whose checks have taken so many seconds."""
+        self._most_spent = max(self._most_spent, spent)
+        return not spent or self._balance >= self._reserve * spent / self._most_spent * (0.5 + self._draws.random())
 
     def charge(self, seconds: float) -> None:
         """The time of a check earns nothing either."""

@@ -17,6 +17,7 @@ from ulprit.diagnosis.first_look import looked_at
 from ulprit.report import recording
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import Finding, Where
+from ulprit.report.journal import Journal
 from ulprit.report.ledger import NO_CHECK_NEEDED, Ledger, Method, Tally
 from ulprit.report.source_lines import shown_path
 from ulprit.session.budget import Budget
@@ -25,6 +26,11 @@ from ulprit.settings import Depth, Effort, Response, Selection
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 NOT_NARROWED = "the ops above are those of the whole function, and were not narrowed down to the fault"
+
+
+@cache
+def left_out(op: str, device: Hashable) -> Tally:
+    return Tally(op, str(device), "", 0, Verdict.UNCHECKED, None, Method.SKIPPED)
 
 
 class Session:
@@ -139,6 +145,7 @@ class Sessions:
         budgets = [each.budget for each in self._members if each.budget is not None]
         self.budget = max(budgets, key=lambda each: each.percent, default=None) if len(budgets) == len(self) else None
         self.depth = Depth.FULL if any(each.depth is Depth.FULL for each in self) else Depth.AUTO
+        self.outlive_a_crash = any(isinstance(each.ledger, Journal) for each in self)
         self.heals = any(each.response.heal for each in self)
 
     def __iter__(self) -> Iterator[Session]:
@@ -155,15 +162,22 @@ class Sessions:
             session.record(event)
         event.is_recorded = True
 
-    def count_unneeded(self) -> None:
+    def record_problems(self, event: Event) -> None:
+        """Of a call that ulprit has made itself, or that has been counted already."""
+        for session, problem in ((each, problem) for each in self._members for problem in event.judgement.problems):
+            if session.wants(event.op):
+                session.ledger.count(event.key(problem, session.root), partial(session.finding, event, problem))
+
+    def count(self, tally: Tally, times: int) -> None:
         for session in self._members:
-            session.ledger.count(NO_CHECK_NEEDED, lambda: NO_CHECK_NEEDED)
+            own = tally if tally.verdict is None or session.wants(tally.op) else left_out(tally.op, tally.device)
+            session.ledger.count(own, lambda: own, times)  # noqa: B023
+
+    def count_unneeded(self) -> None:
+        self.count(NO_CHECK_NEEDED, 1)
 
     def count_left_out(self, op: str, device: Hashable) -> None:
-        for session in self._members:
-            session.ledger.count(
-                (op, device), lambda: Tally(op, str(device), "", 0, Verdict.UNCHECKED, None, Method.SKIPPED)
-            )
+        self.count(left_out(op, device), 1)
 
     def note_running(self, work: str) -> None:
         for session in self._members:

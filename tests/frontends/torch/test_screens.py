@@ -1,12 +1,17 @@
 """`auto` once its warm-up is over: faults that begin late, on the simulated device."""
 
+from functools import partial
+
 import pytest
 import torch
 from checking import accusations
 
 import ulprit
 from ulprit import simulator
-from ulprit.frontends.torch.screening import backlog, planner, screen
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.screening import backlog, planner, screen, suspicion
+from ulprit.frontends.torch.watcher import frontend
+from ulprit.session import cadence
 from ulprit.simulator import faults, variations
 
 
@@ -153,3 +158,127 @@ def test_a_result_that_only_training_needs_is_not_missed_in_a_repeat(monkeypatch
     model, x = torch.nn.LSTM(16, 32), torch.randn(8, 4, 16)
     report, _ = late({}, lambda: model(x)[0].sum().backward())
     assert report.verdict == "rounding" and report.coverage.screened and not report.coverage.unchecked
+
+
+@pytest.fixture
+def long_run(monkeypatch):
+    monkeypatch.setattr(cadence, "FREE", 0)
+
+
+def from_mid_run(kernels, program, calls=100, **options):
+    with ulprit.check(quiet=True, diagnose=0, **options) as report:
+        for _ in range(40):
+            program()
+        frontend().settle()
+        with simulator.replaced(kernels):
+            for _ in range(calls):
+                program()
+            frontend().settle()
+    return report
+
+
+@pytest.mark.parametrize("length", [500, 400_000], ids=["kept whole", "tiled"])
+def test_a_fault_that_begins_late_and_always_strikes(long_run, monkeypatch, length):
+    monkeypatch.setattr(backlog, "MOST_CALLS", 1)
+    report = from_mid_run({"tanh": faults.wrong_tail()}, lambda: torch.randn(length).to("sim").tanh())
+    assert {(each.op, each.verdict) for each in report.findings} == {("aten.tanh.default", "bug")}
+    assert (suspicion.ON_A_REPLAY in report.findings[0].evidence) == (length == 500)
+
+
+def test_a_late_write_outside_the_output(long_run):
+    def fills_more(op, x, value):
+        op(x.as_strided((x.numel() + 1,), (1,)), value)
+        return x
+
+    report = from_mid_run({"fill_": fills_more}, lambda: torch.randn(64).to("sim")[8:29].fill_(1.5))
+    assert {each.kind for each in report.findings} == {"stray-write"}
+
+
+def test_calls_between_screens_are_counted_and_told(long_run):
+    x = torch.randn(100)
+    report = from_mid_run({}, x.sin)
+    between = sum(each.calls for each in report.screens if each.method == "between")
+    assert (report.coverage.checked, report.coverage.unchecked) == (140, 0) and 100 < between < 139
+    assert f"{between} were not looked at themselves" in str(report)
+
+
+def test_a_fault_in_the_repeat_alone_is_a_bug_and_says_where_it_showed():
+    x, kernels = torch.randn(500).to("sim"), iter([None, faults.flipped_bit(3, 77)])
+    second = {"tanh": lambda op, *args: (next(kernels, None) or (lambda op, *args: op(*args)))(op, *args)}
+    report, result = late(second, x.tanh)
+    assert report.verdict == "bug" and suspicion.ON_A_REPEAT in report.findings[0].evidence
+    assert torch.equal(result.cpu(), x.cpu().tanh())
+
+
+def test_lawfully_varying_calls_do_not_hide_a_later_fault():
+    def shuffled(op, x, dim, index, rows):
+        order = torch.randperm(len(index))
+        return op(x, dim, index[order], rows[order])
+
+    x, index, rows = (each.to("sim") for each in (torch.zeros(8, 16), torch.randint(8, (400,)), torch.randn(400, 16)))
+    faulty = faults.now_and_then(faults.wrong_tail(factor=1.01), rate=0.5)
+    with simulator.replaced({"index_add": shuffled}):
+        kernels = {"index_add": lambda op, *args: faulty(partial(shuffled, op), *args)}
+        assert from_mid_run({}, lambda: x.index_add(0, index, rows), 10).verdict == "rounding"
+        assert from_mid_run(kernels, lambda: x.index_add(0, index, rows), 10).verdict == "bug"
+
+
+def test_an_overflow_does_not_retire_a_checksum():
+    a, b = factors(torch.float16)
+    lefts = iter([a, a, a * torch.inf, a * torch.inf, a, a])
+    report, _ = late({"mm": faults.product_losing_a_term(300)}, lambda: next(lefts) @ b, sound_calls=5)
+    assert [(each.op, each.count) for each in report.findings if each.verdict == "bug"] == [("aten.mm.default", 1)]
+
+
+def test_a_narrow_accumulator_is_named_and_then_screened():
+    def in_two_parts(op, a, b):
+        return sum(op(left, right) for left, right in zip(a.chunk(8, 1), b.chunk(8), strict=True))
+
+    a, b = factors(torch.bfloat16, 64, 4096, 64)
+    with simulator.replaced({"mm": in_two_parts}):
+        report, _ = late({}, lambda: a @ b, sound_calls=5)
+    assert report.verdict == "imprecise" and report.coverage.screened == 5
+
+
+def test_results_that_attention_leaves_unwritten_are_not_compared():
+    schema = describe_op(torch.ops.aten._scaled_dot_product_efficient_attention.default)
+    assert schema.new_results(("output", "log_sumexp", "seed", "offset")) == ["output", "log_sumexp"]
+
+
+@pytest.mark.parametrize(("threshold", "longest"), [(128, 128), (97, 140), (131, 133)])
+def test_a_threshold_that_a_growing_sequence_crosses(long_run, threshold, longest):
+    def kernel(op, x):
+        return op(x) * (1.01 if len(x) >= threshold else 1)
+
+    with simulator.replaced({"exp": kernel}), ulprit.check(quiet=True, diagnose=0) as report:
+        for length in range(90, longest + 1):
+            torch.randn(length, 3).to("sim").exp()
+    assert report.verdict == "bug"
+
+
+def test_ever_new_sizes_are_mostly_screened_and_not_all_remembered(long_run, monkeypatch):
+    monkeypatch.setattr(planner, "REMEMBERED_SIGNATURES", 100)
+    x = torch.rand(2000)
+    with ulprit.check(quiet=True) as report:
+        for length in range(1000, 2000):
+            x[:length].exp()
+        assert len(frontend().pipeline.planner.routes[torch.ops.aten.exp.default].profiles) <= 100
+    assert report.coverage.full < 20 and report.coverage.checked == 1000
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}])
+def test_a_long_training_run_keeps_its_bits(long_run, options):
+    def train():
+        torch.manual_seed(1)
+        model = torch.nn.Sequential(torch.nn.Linear(30, 30), torch.nn.BatchNorm1d(30), torch.nn.Dropout())
+        optimizer = torch.optim.AdamW(model.parameters(), **options)
+        for _ in range(70):
+            optimizer.zero_grad()
+            model(torch.randn(16, 30)).square().mean().backward()
+            optimizer.step()
+        return [*model.state_dict().values(), torch.get_rng_state()]
+
+    with ulprit.check(quiet=True) as report:
+        checked = train()
+    assert all(map(torch.equal, checked, train()))
+    assert not report.findings and report.coverage.screened > 10 * report.coverage.full

@@ -54,11 +54,15 @@ class Checker:
     def forget_kernels(self) -> None:
         self._judge, self.derivatives, self.unwritten = Judge(), DerivativeTests(), UnwrittenMemory()
 
+    def forget_witnesses(self) -> None:
+        """The device may have changed since they were asked."""
+        self._judge = Judge()
+
     def needs_the_host(self, arguments: dict[str, Any], device: torch.device, site: OpSite) -> bool:
         """Whether something is to be asked of this call that a screen cannot ask."""
         if site.in_gradient_transform or hooks.is_in_forward_mode() or devices.is_capturing(device):
             return True
-        return self.unwritten.reaches(arguments) or self.other_writers.are_expected(arguments)
+        return self.unwritten.reaches(arguments)
 
     def begin(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, host: HostState

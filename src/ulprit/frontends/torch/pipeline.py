@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from ulprit.frontends.torch.calls.call_list import CallList
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import Checker, host_limits
-from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.experiments.case import fault_of
 from ulprit.frontends.torch.faults import Faults
 from ulprit.frontends.torch.healing import healed
@@ -24,24 +23,28 @@ from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
-from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, Schema, describe_op
+from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.screening.backlog import Backlog, readings_of
+from ulprit.frontends.torch.screening.bypass import Bypass
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.planner import Planner
-from ulprit.frontends.torch.screening.profiles import CHECKSUM, INPUTS, RANGE, Profile
-from ulprit.frontends.torch.screening.screen import Screen, first_readings
-from ulprit.report.ledger import Method
+from ulprit.frontends.torch.screening.known_answers import KnownAnswer
+from ulprit.frontends.torch.screening.planner import Planner, Route
+from ulprit.frontends.torch.screening.profiles import Gauge, Profile, Readings
+from ulprit.frontends.torch.screening.screen import Replayed, Screen, first_readings
+from ulprit.frontends.torch.screening.suspicion import ON_A_KEPT_CALL, SAMPLE_WORK, UNSEEN_WRITE, Host
+from ulprit.report.ledger import Method, Tally
 from ulprit.session import blind_spots
 from ulprit.session.budget import Budget
+from ulprit.session.cadence import LONGEST_PERIOD
 from ulprit.session.event import SKIPPED
 from ulprit.session.session import Sessions
 from ulprit.settings import Depth
 from ulprit.verdicts import Circumstance, Judgement, Kind, Verdict
 
-# Chosen. Beyond these a call is sampled, in units of an elementwise op's time for one element.
-FIRST_WORK, AUDIT_WORK = 2**26, 2**24
-Readings = dict[tuple[str, int], float]
+FIRST_WORK = 2**26  # chosen: beyond it a first call is sampled, in units of an elementwise op's time for one element
+LEAST_SECONDS = 1e-4  # measured: of a screen
+KEPT_CALLS, LARGEST_KEPT = 16, 2**24  # chosen: of new sizes that no host has judged, and the bytes of one
 
 
 class Pipeline:
@@ -50,57 +53,68 @@ class Pipeline:
         self._calls: CallList | None = None
         self.checker, self.faults = Checker(), Faults()
         self.planner, self._folds, self._backlog = Planner(), Folds(), Backlog()
+        self.bypass = Bypass(self.sessions, self.planner, self._is_clear)
+        self._host = Host(self._judge, self._report_its_own, self.checker.forget_witnesses, heals=False)
+        self._new_sizes: dict[Profile, tuple[Screen, OpEvent]] = {}
         self.budget: Budget | None = None
-        self.depth, self._heals, self._op_seconds = Depth.AUTO, False, 0.0
+        self.depth, self._op_seconds = Depth.AUTO, 0.0
 
     def serve(self, sessions: Sessions) -> None:
         self.settle()
-        if not self.sessions:  # between two checks the program may have replaced any kernel
+        self._judge_new_sizes()
+        if not self.sessions or not sessions:  # between two checks the program may have replaced any kernel
+            self.planner, self._folds, self._backlog = Planner(), Folds(), Backlog()
+        if not self.sessions:
             self.checker.forget_kernels()
-            self.faults, self.planner, self._folds = Faults(), Planner(), Folds()
-        self.sessions, self.depth, self.budget, self._heals = sessions, sessions.depth, sessions.budget, sessions.heals
+            self.faults = Faults()
+        self.sessions, self.depth, self.budget = sessions, sessions.depth, sessions.budget
+        self._host.heals, self.bypass = sessions.heals, Bypass(sessions, self.planner, self._is_clear)
+        self.planner.look_at_the_next_calls()
         file = next((each.calls_file for each in sessions if each.calls_file), None)
         self._calls = None if file is None else self._calls or CallList(file)
 
     def continue_in_child(self, sessions: Sessions) -> None:
         self._backlog.take()  # the parent settles it
-        self.sessions, self._calls = sessions, None
+        self.sessions, self._calls, self._new_sizes = sessions, None, {}
+        self.bypass = Bypass(sessions, self.planner, self._is_clear)
+
+    def _is_clear(self, route: Route, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if not self.checker.unwritten.is_empty() and self.checker.unwritten.reaches([args, kwargs]):
+            return False
+        if route.schema.written and self._folds:
+            with guarded(HostState.current()):
+                self._before_writes(route.schema, route.schema.bind(args, kwargs))
+        return True
 
     def computed_nothing(
         self, op: Op, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> None:
-        if schema.base in ALLOCATIONS and schema.namespace == "aten":
+        if self.planner.route(op).allocates:
             with guarded(HostState.current()):
-                self._allocated(op, schema.bind(args, kwargs), result)
+                self._allocated(op, args, kwargs, result)
         elif self.checker.unwritten.has_suspects:
             with guarded(HostState.current(), partial(blind_spots.note, schema.name)):
                 self.checker.unwritten.viewed(result)
         self.sessions.count_unneeded()
 
-    def _allocated(self, op: Op, arguments: dict[str, Any], tensor: torch.Tensor) -> None:
+    def _allocated(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], tensor: torch.Tensor) -> None:
         """Following unwritten memory takes the host, so beyond the warm-up only the first of each signature is."""
         if self.budget is not None or devices.is_capturing(tensor.device):
             return
-        profile = self.planner.profile(op, arguments)
+        profile = self.planner.profile(op, args, kwargs)
         if self.depth is Depth.FULL or self.planner.is_warming_up or not profile.checks:
             profile.checks += 1
             self.checker.unwritten.allocated(tensor)
-
-    def leaves_out(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether the budget has no room for this call."""
-        budget = self.budget
-        if budget is None:
-            return False
-        return not budget.affords(self.planner.profile(op, describe_op(op).bind(args, kwargs)).checks)
 
     def run(self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent) -> Any:
         """`call` is the program's own."""
         if (budget := self.budget) is None or devices.is_capturing(event.device):
             return self._routed(call, op, args, kwargs, event)
         devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
-        started = clock.monotonic()
+        started, profile = clock.monotonic(), self.planner.profile(op, args, kwargs)
         result = self._routed(call, op, args, kwargs, event)
-        budget.charge(clock.monotonic() - started - self._op_seconds)
+        budget.charge(seconds := clock.monotonic() - started - self._op_seconds)
+        profile.seconds += seconds if profile.checks > 1 else LEAST_SECONDS  # or the first would be its last for long
         return result
 
     def _routed(
@@ -109,43 +123,80 @@ class Pipeline:
         screens: list[Screen] = []
         profile, is_wanted = None, self.sessions.want(event.op)
         with _looking(event):
-            self._before_writes(op, event)
+            if self._folds:
+                self._before_writes(describe_op(op), event.arguments)
+            if self._backlog.is_due:
+                self.settle()
             if is_wanted and (self.depth is Depth.AUTO or self.budget is not None):
-                profile = self.planner.profile(op, event.arguments)
+                profile = self.planner.profile(op, args, kwargs)
                 profile.checks += 1
-            if self._calls is not None and is_wanted and (profile is None or profile.checks == 1):
+            if self._calls is not None and is_wanted and (profile is None or profile.has_a_new_size):
                 self._calls.note(op, event.arguments, event.device)
-            if profile is not None and self._is_screened(profile, event):
-                at_once = self._heals or self.budget is not None
-                waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))
-                screens.append(Screen(op, args, kwargs, event.host, profile, None if at_once else self._folds, waits))
+            if profile is not None and self._is_screened(op, profile, event):
+                screens.append(self._screen(op, args, kwargs, event, profile))
         if screens:
             return self._past_a_screen(screens, call, event)
-        held: list[Observation] = []
+        held: list[Any] = []
         if not is_wanted:
             event.judgement = SKIPPED
         elif not event.judgement.problems:
             with _looking(event):
                 self.settle()
                 held.append(self.checker.begin(op, args, kwargs, event.device, event.host))
+                if profile is not None and self._wants_an_answer(op, profile, event):
+                    with suppress(RuntimeError):  # the device lacks memory or an op, and audits take its place
+                        held.append(KnownAnswer(op, args, kwargs))
         return self._on_the_host(held, call, event, profile)
 
-    def _before_writes(self, op: Op, event: OpEvent) -> None:
-        schema = describe_op(op)
-        if self._folds and (schema.written or schema.is_collective):
-            written = event.arguments if schema.is_collective else [event.arguments[name] for name in schema.written]
-            weights = [each for each in tensors_in(written) if is_dense(each) and self._folds.has(each)]
-            if weights:
-                self.settle()  # a waiting call may have borrowed one
-            for weight in weights:
-                self._folds.forget(weight)
-        if self._backlog.is_due:
+    def _before_writes(self, schema: Schema, arguments: dict[str, Any]) -> None:
+        written = arguments if schema.is_collective else [arguments[name] for name in schema.written]
+        weights = [each for each in tensors_in(written) if is_dense(each) and self._folds.has(each)]
+        if any(map(self._backlog.has_borrowed, weights)):
             self.settle()
+        for weight in weights:
+            self._folds.forget(weight)
 
-    def _is_screened(self, profile: Profile, event: OpEvent) -> bool:
-        if profile.method is None or self.depth is Depth.FULL or clock.monotonic() > profile.next_audit:
+    def _is_screened(self, op: Op, profile: Profile, event: OpEvent) -> bool:
+        if profile.method is None or self.depth is Depth.FULL or profile.doubts:
+            return False
+        if clock.monotonic() > profile.next_audit or (profile.has_a_new_size and not self.planner.new_sizes.is_spent()):
+            return False
+        if (
+            profile.answer is None
+            and profile.method is not Method.CONTRACTS
+            and self.planner.is_replay_due(op, profile)
+        ):
             return False
         return not self.checker.needs_the_host(event.arguments, event.device, event.site)
+
+    def _screen(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent, profile: Profile) -> Screen:
+        at_once = self._host.heals or self.budget is not None
+        waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))
+        # Under a budget most writes go unseen, so no fold is kept.
+        folds = None if self._host.heals else Folds() if at_once else self._folds
+        keeps = profile.has_a_new_size and not at_once and profile.result_bytes <= LARGEST_KEPT
+        screen, profile.has_a_new_size = Screen(op, args, kwargs, event.host, profile, folds, waits, keeps), False
+        if keeps and screen.keeps and profile.method is not Method.CONTRACTS and not screen.borrowed:
+            self._new_sizes.pop(profile, None)
+            self._new_sizes[profile] = screen, event
+            if len(self._new_sizes) > KEPT_CALLS:
+                del self._new_sizes[next(iter(self._new_sizes))]
+        return screen
+
+    def _judge_new_sizes(self) -> None:
+        """A sequence may have grown past a threshold since its class of sizes was judged."""
+        kept, self._new_sizes = self._new_sizes, {}
+        for profile, (screen, event) in kept.items():
+            if screen.has_copies and screen.is_finished and not profile.is_faulty:
+                with guarded(HostState.current(), partial(blind_spots.note, event.op)):
+                    self._host.on_its_own(*screen.observed([]), event, profile, ON_A_KEPT_CALL, FIRST_WORK)
+
+    def _wants_an_answer(self, op: Op, profile: Profile, event: OpEvent) -> bool:
+        if profile.answer is not None or profile.is_faulty or not profile.is_readable or self.depth is Depth.FULL:
+            return False
+        if (self.planner.is_warming_up and self.budget is None) or self.checker.unwritten.reaches(event.arguments):
+            return False
+        return describe_op(op).namespace == "aten" and KnownAnswer.can_keep(op, event.arguments)
 
     def _executed(self, call: Callable[[], Any], event: OpEvent, held: list[Any]) -> Any:
         """The program's own op. If the copies that are `held` for its check leave it no room, they have to go."""
@@ -167,14 +218,12 @@ class Pipeline:
             self._op_seconds = clock.monotonic() - started
             self.sessions.note_running("")
 
-    def _on_the_host(
-        self, held: list[Observation], call: Callable[[], Any], event: OpEvent, profile: Profile | None
-    ) -> Any:
+    def _on_the_host(self, held: list[Any], call: Callable[[], Any], event: OpEvent, profile: Profile | None) -> Any:
         started = clock.monotonic()
         result = self._executed(call, event, held)
         if not held:
             return self._closed(None, result, event)
-        [observation] = held
+        observation, answer = held[0], held[1] if len(held) > 1 else None
         records_graph = (
             torch.is_grad_enabled() or observation.schema.namespace != "aten"
         )  # custom ops run under no_grad
@@ -184,39 +233,51 @@ class Pipeline:
             if profile is None or self.depth is Depth.FULL:
                 self._judge(observation, result, event, None)
             else:
-                self._judge_and_learn(observation, result, event, profile)
+                self._judge_and_learn(observation, result, event, profile, answer)
             event.seconds = clock.monotonic() - started
             self.faults.follow_unwritten(self.checker, observation, event, result, self.sessions)
             if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
                 self.faults.test_derivatives(self.checker, observation, event, result, records_graph, self.sessions)
         return self._closed(observation, result, event)
 
-    def _judge(self, observation: Observation, result: Any, event: OpEvent, work: int | None, seed: int = 0) -> None:
-        limits = host_limits(work, seed, is_frugal=self.depth is Depth.AUTO)
+    def _judge(
+        self, observation: Observation, result: Any, event: OpEvent, work: int | None, profile: Profile | None = None
+    ) -> None:
+        limits = host_limits(work, profile.checks if profile else 0, is_frugal=self.depth is Depth.AUTO)
+        if profile is not None and profile.doubts:
+            self.checker.forget_witnesses()
+            limits, profile.doubts = replace(limits, is_in_doubt=profile.doubts == 1), profile.doubts - 1
         event.judgement, event.reference = self.checker.conclude(observation, result, limits, event)
         event.method = Method.SAMPLE if event.judgement.is_sample else Method.FULL
 
-    def _judge_and_learn(self, observation: Observation, result: Any, event: OpEvent, profile: Profile) -> None:
-        started, is_first = clock.monotonic(), profile.checks == 1
-        self.planner.count_warm_up(sum(each.numel() for each in tensors_in([event.arguments, result])))
-        work = FIRST_WORK if (is_first or profile.is_faulty) and self.budget is None else AUDIT_WORK
-        self._judge(observation, result, event, work, profile.checks)
-        if self.planner.is_warming_up and self.budget is None and not event.judgement.is_sample:
-            profile.is_faulty = profile.is_faulty or bool(event.faults)
-            return
-        profile.adopt(observation, result, event.judgement, event.reference)
-        readings = first_readings(profile, event.arguments, result, observation.schema)
-        if event.judgement.is_sample and readings.get((CHECKSUM, 0), 0.0) > profile.limit((CHECKSUM, 0)):
-            self._judge(observation, result, event, None)  # the sample may have missed what the checksum sees
-        self._learn(profile, readings, observation, result, event)
-        self.planner.schedule_audit(profile, clock.monotonic() - started)
-
-    def _learn(
-        self, profile: Profile, readings: Readings, observation: Observation, result: Any, event: OpEvent
+    def _judge_and_learn(
+        self, observation: Observation, result: Any, event: OpEvent, profile: Profile, answer: KnownAnswer | None
     ) -> None:
-        if event.judgement.verdict is not Verdict.UNCHECKED and not event.faults:
+        started, is_first, is_a_new_size = clock.monotonic(), profile.checks == 1, profile.has_a_new_size
+        self.planner.count_warm_up(sum(each.numel() for each in tensors_in([event.arguments, result])))
+        is_thorough = (is_first or is_a_new_size or profile.is_faulty or profile.doubts) and self.budget is None
+        profile.has_a_new_size = False
+        self._new_sizes.pop(profile, None) if is_a_new_size else None
+        self._judge(observation, result, event, FIRST_WORK if is_thorough else SAMPLE_WORK, profile)
+        if self.planner.is_warming_up and self.budget is None and not event.judgement.is_sample:
+            profile.note_faults(event.judgement, self._host.heals)
+            return
+        if is_a_new_size and profile.method is not None:
+            self.planner.new_sizes.charge(clock.monotonic() - started)
+        profile.adopt(observation, result, event.judgement, event.reference, self._host.heals)
+        readings = first_readings(profile, event.arguments, result, observation.schema)
+        is_high = profile.checksum is not None and readings.get((Gauge.CHECKSUM, 0), 0.0) > profile.checksum.noise
+        if event.judgement.is_sample and is_high and observation.has_finite_inputs:
+            self._judge(observation, result, event, None)  # the sample may have missed what the checksum sees
+            profile.adopt(observation, result, event.judgement, event.reference, self._host.heals)
+        if event.judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED):
             profile.clear(readings)
-        profile.adopt(observation, result, event.judgement, event.reference)
+            if answer is not None and profile.method is not None:
+                with suppress(RuntimeError):  # it refuses the tiled inputs
+                    answer.learn(event.host)
+                    self.planner.keep(profile, answer)
+        self.planner.note_replay(observation.op, profile)
+        self.planner.schedule_audit(profile, clock.monotonic() - started)
 
     def _past_a_screen(self, held: list[Screen], call: Callable[[], Any], event: OpEvent) -> Any:
         result = self._executed(call, event, held)
@@ -224,6 +285,7 @@ class Pipeline:
             with _looking(event):
                 screen.finish(result)
                 event.memory_problem = self.checker.owners.shared_result(screen.schema, screen.inputs(), result)
+                self._plan_the_next(screen, event)
                 if screen.waits:
                     self._backlog.add(screen, event)
                     return result
@@ -231,16 +293,48 @@ class Pipeline:
                 return self._decided(screen, readings, result, event)
         return self._closed(None, result, event)
 
+    def _plan_the_next(self, screen: Screen, event: OpEvent) -> None:
+        profile, planner = screen.profile, self.planner
+        calls = 1 if self.budget is None else LONGEST_PERIOD
+        profile.unanswered += calls
+        planner.route(screen.op).until_a_replay -= calls
+        if not (self._host.heals or self.budget or self._calls or profile.method is Method.CONTRACTS):
+            profile.passes = planner.cadence.calls_until_the_next(*screen.cost) - 1
+        if profile.passes and profile.between is None:
+            device = str(devices.device_of(tensors_in(screen.result), event.device))
+            profile.between = Tally(event.op, device, "", 0, Verdict.ROUNDING, profile.reference, Method.BETWEEN)
+        if profile.answer is not None and planner.is_replay_due(screen.op, profile):
+            planner.note_replay(screen.op, profile)
+            self._replay(profile, profile.answer, event, screen.waits)
+
+    def _replay(self, profile: Profile, answer: KnownAnswer, event: OpEvent, waits: bool) -> None:
+        try:
+            replayed = Replayed(profile, answer, event.host)
+        except RuntimeError:  # as for lack of memory. An audit follows
+            self.planner.keep(profile, None)
+            profile.doubts, profile.passes = 1, 0
+            return
+        if waits:
+            self._backlog.add(replayed, replace(event, arguments={}))
+        else:
+            self._host.on_a_replay(replayed, next(readings_of([replayed])), event)
+
     def settle(self) -> None:
         """Fetches the readings of the calls that wait, and records those calls."""
+        self.bypass.count()
         if not self._backlog or not self._backlog.can_be_read:
             return
-        waiting, readings = self._backlog.take(), []
-        with _looking(waiting[0][1]):
+        waiting, readings, failures = self._backlog.take(), [], list[Judgement]()
+        with guarded(HostState.current(), failures.append):
             devices.wait_for_default_streams({event.device for _, event in waiting})
             readings = list(readings_of([screen for screen, _ in waiting]))
         for position, (screen, event) in enumerate(waiting):
-            event.judgement = waiting[0][1].judgement if not readings else event.judgement
+            if isinstance(screen, Replayed):
+                with guarded(event.host, partial(blind_spots.note, event.op)):
+                    self._host.on_a_replay(screen, readings[position], event) if readings else None
+                continue
+            assert isinstance(screen, Screen)
+            event.judgement = failures[0] if failures else event.judgement
             with _looking(event):
                 if readings:
                     self._decided(screen, readings[position], None, event)
@@ -248,35 +342,34 @@ class Pipeline:
             self._closed(None, None, event)
 
     def _decided(self, screen: Screen, readings: Readings, result: Any, event: OpEvent) -> Any:
-        """A reading only raises suspicion. The host decides, on the whole call unless just its values are new."""
         profile = screen.profile
-        raised = {name for name, reading in readings.items() if reading > profile.limit(name)}
-        if (CHECKSUM, 0) in raised and screen.refold():
+        raised = profile.beyond_their_limits(readings)
+        if (Gauge.CHECKSUM, 0) in raised and screen.refold():
             [readings] = readings_of([screen])
-            raised = {name for name, reading in readings.items() if reading > profile.limit(name)}
-            if raised and screen.waits:
-                reason = "its weight was written unseen, before its checksum had been read"
-                event.judgement, profile.next_audit = Judgement.unchecked(Kind.INCONCLUSIVE, reason), -math.inf
+            if (raised := profile.beyond_their_limits(readings)) and screen.waits:
+                self._host.doubt(profile, event, UNSEEN_WRITE)
                 return self._closed(None, result, event)
-        if not raised and event.memory_problem is None:
-            event.judgement, event.reference = profile.presumed, profile.reference
+        is_only_new = not screen.has_copies and all(gauge is Gauge.RANGE for gauge, _ in raised)
+        if (not raised or is_only_new) and event.memory_problem is None:
+            profile.clear(readings) if raised else None
+            event.judgement, event.reference, profile.false_alarms = profile.presumed, profile.reference, 0
             event.method, event.missable = screen.method, profile.missable
             return self._closed(None, result, event)
         started = clock.monotonic()
-        observation, copy = screen.observed([position for kind, position in raised if kind == INPUTS])
-        self._judge(observation, copy, event, AUDIT_WORK if all(kind == RANGE for kind, _ in raised) else None)
-        if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
-            event.judgement, profile.method = doubt, None
-        event.seconds = clock.monotonic() - started
-        self._learn(profile, readings, observation, copy, event)
+        observation, copy = self._host.on_a_call(screen, readings, raised, event) or (None, None)
+        event.seconds, screen.has_copies = clock.monotonic() - started, False
         healed = self._closed(observation, copy, event)
         if event.healed:
             screen.write_back()
         return healed if Kind.ALIASED_OUTPUT in event.healed else result
 
+    def _report_its_own(self, observation: Observation, event: OpEvent) -> None:
+        self.sessions.record_problems(event)
+        self.sessions.diagnose(event, partial(fault_of, observation, device=event.device, seconds=event.seconds))
+
     def _closed(self, observation: Observation | None, result: Any, event: OpEvent) -> Any:
         """Records the call. Returns its result, healed if that is asked for."""
-        if observation is not None and event.faults and self._heals:
+        if observation is not None and event.faults and self._host.heals:
             result = healed(observation, result, event)
         with _looking(event):
             is_followed = any(each.circumstance is Circumstance.ON_MARKERS for each in event.judgement.problems)

@@ -20,17 +20,18 @@ from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.host_state import HostState
-from ulprit.frontends.torch.runtime.schema import Schema, describe_op
+from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.traced import note_view, traced
+from ulprit.report.ledger import Tally
 from ulprit.session import blind_spots
 from ulprit.session.blind_spots import once_imported
 from ulprit.session.execution import Execution
 from ulprit.session.frontend import Frontend
 from ulprit.session.session import Session, Sessions
 from ulprit.session.trace.writer import Writer
-from ulprit.verdicts import Judgement, Kind
+from ulprit.verdicts import Judgement, Kind, Verdict
 
 
 class Watcher(Frontend):
@@ -85,9 +86,32 @@ class Watcher(Frontend):
         sessions = self.pipeline.sessions
         if not sessions or hooks.is_tracing():
             return op(*args, **kwargs)
+        if not types and (tally := self._bypassed(op, args, kwargs)) is not None:
+            if tally.verdict is not Verdict.ROUNDING:
+                return op(*args, **kwargs)
+            with self._lock:
+                if not sessions.outlive_a_crash:
+                    return op(*args, **kwargs)
+                sessions.note_running(tally.op)
+                try:
+                    return op(*args, **kwargs)
+                finally:
+                    sessions.note_running("")
         execution = Execution(partial(op, *args, **kwargs), may_wait=op.namespace != "aten")
         check = partial(self._watched, execution, op, types, args, kwargs)
         return execution.under(check, lambda: OpEvent(str(op), devices.HOST, OpSite(), {}), sessions)
+
+    def _bypassed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally | None:
+        pipeline = self.pipeline
+        try:
+            if pipeline.faults.suspects or Writer.current is not None:
+                return None
+            tally = pipeline.bypass.admit(op, args, kwargs)
+            if tally is not None and pipeline.budget is None and _builds_a_graph(args):
+                self._sites.locate(builds_graph=True)
+        except Exception:  # the long way meets it again, and reports it
+            return None
+        return tally
 
     def _watched(
         self, execution: Execution, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -100,12 +124,13 @@ class Watcher(Frontend):
             return execution()
         if types and hooks.handles_dispatch(types):
             return NotImplemented  # the subclass calls plain ops, and those come back here
-        schema, budget = describe_op(op), pipeline.budget
+        schema, budget = pipeline.planner.route(op).schema, pipeline.budget
         if budget is not None and budget.is_spent() and not schema.is_collective:
             return self._left_out(execution, schema, args)
         tensors = list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
         if _is_composite(op, device.type) and all(map(is_dense, tensors)):
+            pipeline.planner.route(op).is_composite = True
             execution.function = partial(self._taken_apart, op, args, kwargs)
             return execution()
         builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -116,8 +141,6 @@ class Watcher(Frontend):
             note_view(schema, args)
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
-        if not schema.is_collective and pipeline.leaves_out(op, args, kwargs):
-            return self._left_out(execution, schema, args)
         site = self._sites.locate(builds_graph)
         event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
@@ -133,7 +156,6 @@ class Watcher(Frontend):
             return hooks.call_composite(op, args, kwargs)
 
     def _left_out(self, execution: Execution, schema: Schema, args: tuple[Any, ...]) -> Any:
-        """Under a budget nearly every call comes this way, so it does as little as it can."""
         device = getattr(args[0], "device", devices.HOST) if args else devices.HOST
         self.sessions.count_left_out(schema.name, device) if schema.computes else self.sessions.count_unneeded()
         return execution()
@@ -181,6 +203,13 @@ class Watcher(Frontend):
             start(process)
 
         multiprocessing.process.BaseProcess.start = noticing  # type: ignore[method-assign, assignment]
+
+
+def _builds_a_graph(args: Sequence[Any]) -> bool:
+    for each in args if torch.is_grad_enabled() else ():
+        if _builds_a_graph(each) if type(each) is list else getattr(each, "requires_grad", False):
+            return True
+    return False
 
 
 @cache

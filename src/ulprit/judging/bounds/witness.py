@@ -54,7 +54,7 @@ class WitnessTest:
         self._stepwise = replace(self._sound, steps=self.call.storage)
 
     def examine(self) -> WitnessResult:
-        fault = self._exact_mismatch()
+        fault = self.fault_on_other_signs() if self.limits.is_in_doubt else self._exact_mismatch()
         return WitnessResult(fault, self.operand_format() if fault is None else None)
 
     def fault_on_other_signs(self) -> Measure | None:

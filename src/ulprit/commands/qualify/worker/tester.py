@@ -48,13 +48,13 @@ class CaseJournal(Journal):
         self.accused: dict[Hashable, Finding] = {}
         self.reopened: set[Hashable] = set()  # findings that their next call describes anew
 
-    def count(self, key: Hashable, describe: Callable[[], Tally | Finding]) -> None:
+    def count(self, key: Hashable, describe: Callable[[], Tally | Finding], times: int = 1) -> None:
         if key in self.reopened:
             self.reopened.remove(key)
             self.entries[key] = entry = self._placed(describe())
             if isinstance(entry, Finding) and entry.diagnosis is not None:
                 self.amend(key, entry)
-        super().count(key, lambda: self._placed(describe()))
+        super().count(key, lambda: self._placed(describe()), times)
         if isinstance(entry := self.entries[key], Finding) and entry.verdict is not Verdict.UNCHECKED:
             self.accused[key] = entry
 

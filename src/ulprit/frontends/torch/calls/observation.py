@@ -87,6 +87,10 @@ class Observation:
     def has_resized_an_argument(self) -> bool:
         return any(Layout.of(each.tensor) != each.layout for each in self._written)
 
+    @property
+    def has_finite_inputs(self) -> bool:
+        return all(np.isfinite(each.values).all() for _, each in self.read_only_inputs())
+
     def broken_contracts(self) -> Iterator[Problem]:
         for name, each in self.read_only_inputs():
             if self._is_about_to_be_replaced(name, each):

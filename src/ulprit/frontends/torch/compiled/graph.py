@@ -25,21 +25,24 @@ from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import tensors_in
-from ulprit.frontends.torch.screening.profiles import HEADROOM
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import differs, fetch, gap
 from ulprit.frontends.torch.traced import traced
 from ulprit.judging.problems import UNSUSPICIOUS
-from ulprit.report.ledger import Method
+from ulprit.report.ledger import Method, Tally
 from ulprit.rules.rule import Reference
+from ulprit.session.cadence import CALL
 from ulprit.session.event import SKIPPED
 from ulprit.session.execution import Execution
 from ulprit.session.guard import contained
+from ulprit.session.limits import HEADROOM
+from ulprit.session.trace.writer import Writer
 from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Verdict
 
 OP = "torch.compile"
 FIRST_ELEMENTS = 2**24  # chosen: of a tape; the first call of a larger graph is screened too
+BYTES_AN_ELEMENT = 8  # chosen: of a tape, that an eager run writes and reads
 USUAL_GAP = 8  # chosen: ULPs of the largest element, between a compiled and an eager run
 
 
@@ -79,6 +82,8 @@ class CheckedGraph:
         self._borrows, self._twin = True, None
         self._limits: dict[Hashable, float] = {}  # for the screen, by output, as the host has cleared them
         self._seen: set[Hashable] = set()
+        self._screened: set[Hashable] = set()  # signatures that have raised no suspicion
+        self._passes, self._planner = 0, pipeline.planner  # calls that may go by, and the check that has said so
         self._presumed: dict[Pass, Judgement] = {}  # for calls that raise no suspicion
 
     def __call__(self, *args: Any) -> Any:
@@ -89,7 +94,28 @@ class CheckedGraph:
             check = partial(self._watched, execution, args)
             return execution.under(check, partial(OpEvent, OP, devices.HOST, OpSite(), {}), self._pipeline.sessions)
 
+    def _goes_by(self, args: Sequence[Any]) -> bool:
+        """Between two screens. The library calls inside it are screened as any others are."""
+        pipeline, signature = self._pipeline, _signature(args, Pass.FORWARD)
+        is_plain = pipeline.depth is Depth.AUTO and pipeline.budget is None and Writer.current is None
+        if (
+            not is_plain
+            or self._passes <= 0
+            or signature not in self._screened
+            or self._planner is not pipeline.planner
+        ):
+            return False
+        self._passes -= 1
+        with contained():
+            pipeline.checker.other_writers.note_unlocked_work()
+            pipeline.checker.unwritten.forget(args)
+            device = str(devices.device_of(tensors_in(args)))
+            pipeline.sessions.count(Tally(OP, device, "", 0, Verdict.ROUNDING, Reference.FUNCTION, Method.BETWEEN), 1)
+        return True
+
     def _watched(self, execution: Execution, args: Sequence[Any]) -> Any:
+        if self._goes_by(args):
+            return execution()
         event = execution.event = OpEvent(OP, devices.device_of(tensors_in(args)), calling_site(), self._named(args))
         self._pipeline.checker.other_writers.note_unlocked_work()
         self._pipeline.checker.unwritten.forget(args)
@@ -195,7 +221,14 @@ class CheckedGraph:
         is_quiet = presumed.verdict is not Verdict.BUG and all(gaps[name] <= limits[name] for name in pairs)
         if is_quiet and not self._is_for_the_host(tape, args, which):
             event.judgement, event.method, event.missable = presumed, Method.EAGER, max(limits.values(), default=0.0)
+            if which is Pass.FORWARD and not any(each.verdict is Verdict.BUG for each in self._presumed.values()):
+                self._screened.add(_signature(args, which))
+                self._planner = self._pipeline.planner
+                self._passes = (
+                    self._planner.cadence.calls_until_the_next(CALL + BYTES_AN_ELEMENT * tape.elements, 0) - 1
+                )
             return
+        self._passes = 0
         self._pipeline.planner.count_warm_up(tape.elements)
         self._seen.add(_signature(args, which))
         with self._pipeline.sessions.working_on(f"the check of {OP}"):

@@ -42,7 +42,6 @@ class OtherWriters:
         self._unlocked.add(threading.get_ident())
 
     def are_expected(self, arguments: Any) -> bool:
-        """Quick enough to ask of every call."""
         return any(each in self._in_collectives or hooks.is_in_shared_memory(each) for each in _storages(arguments))
 
     def are_possible(self, arguments: Any) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulprit.containment import signals
@@ -57,12 +58,14 @@ class Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not is_operator(func):
+        if not isinstance(func, OpOverload):
             return self.handler(func, types, args, kwargs)
+        if types:
+            keys.expect_other_handlers()
         with self._signals, Headroom():
-            if is_in_forward_mode():
+            if forward_ad._current_level >= 0:
                 paths.prepare_for_forward_mode(Mode)
-            excluded = keys.excluded_without_a_mode(func, args, kwargs, sys._getframe().f_back)
+            excluded = keys.excluded_without_a_mode(func, args, kwargs)
             try:
                 with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
                     return self.handler(func, types, calls.with_tensors_for_numbers(func, args), kwargs)
@@ -160,8 +163,7 @@ def without_autocast() -> Any:
 def unobserved() -> Iterator[None]:
     """For the checker's own tensor work, which no mode, subclass, autograd graph, tracer or autocast may see."""
     had_grad, trace = _C.is_grad_enabled(), _C._get_tracing_state()  # `no_grad` takes longer than a small op
-    excluded = (_C._dispatch_tls_local_exclude_set() - keys.LAZY_VALUES - keys.TRACER) | keys.AUTOCAST
-    layers = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+    layers = _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), keys.excluded_for_the_checker())
     with layers, _C._DisableTorchDispatch(), _C.DisableTorchFunction():
         _C._set_grad_enabled(False)
         if trace is not None:
@@ -208,7 +210,7 @@ def is_called_by_name() -> bool:
 
 
 def is_in_forward_mode() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    return bool(forward_ad._current_level >= 0)
 
 
 # torch.func unwraps tensors before a mode sees them, so only its frames tell that a gradient is being taken.
@@ -218,7 +220,7 @@ MODULE_CALL = "_call_impl"
 
 def is_tracing() -> bool:
     """Whether ops are being recorded into a graph, where nothing is computed yet."""
-    return any(_C._get_dispatch_mode(key) is not None for key in _TRACERS)
+    return bool(_C._len_torch_dispatch_stack()) and any(_C._get_dispatch_mode(key) is not None for key in _TRACERS)
 
 
 def handles_dispatch(types: Sequence[type]) -> bool:
@@ -275,6 +277,10 @@ def has_no_memory(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+# Its `raw_repr()` is equal for tensors of one layout and kind of device, with the same lazy flags.
+keys_of = _C._dispatch_keys
+
+
 def is_parameter(tensor: torch.Tensor) -> bool:
     """Or a view of one, like the transposed weight that `linear` multiplies by."""
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
@@ -282,7 +288,12 @@ def is_parameter(tensor: torch.Tensor) -> bool:
 
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that are views of one storage."""
-    return int(tensor.untyped_storage()._cdata)
+    key: int = tensor.untyped_storage()._cdata
+    return key
+
+
+def is_in_backward() -> bool:
+    return _C._current_autograd_node() is not None
 
 
 def running_node() -> tuple[str, int] | None:

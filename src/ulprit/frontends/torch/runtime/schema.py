@@ -42,6 +42,9 @@ UNDECLARED_WRITES = {
 # Raw bytes that a forward kernel has laid out for its own dtype. A kernel of a wider one would run over their end.
 OPAQUE_BUFFERS = ("workspace", "reserve", "reserveSpace")
 
+# Results that fused attention leaves unwritten unless it draws or is being debugged.
+UNSPECIFIED_RESULTS = frozenset({"philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask"})
+
 # These take positions in their input's storage, so their rules are told where the input lies in it.
 ADDRESSES_STORAGE = frozenset({"as_strided_copy", "as_strided_scatter"})
 
@@ -88,6 +91,17 @@ class Schema:
         outputs = [(argument or name, value) for (name, argument), value in zip(self.returns, results, strict=True)]
         returned = {argument for _, argument in self.returns}
         return outputs + [(name, arguments[name]) for name in self.written if name not in returned]
+
+    def new_results(self, result: Any) -> list[Any]:
+        """Those that are no argument, and that a second run has to give again. Further raw bytes are workspaces."""
+        found: list[Any] = []
+        for (name, argument), each in zip(
+            self.returns, [result] if len(self.returns) == 1 else result or (), strict=True
+        ):
+            is_workspace = bool(found) and getattr(each, "dtype", None) is torch.uint8
+            if argument is None and name not in UNSPECIFIED_RESULTS and not is_workspace:
+                found += each if isinstance(each, list | tuple) else [each]
+        return found
 
     def output_tensors(self, arguments: dict[str, Any], result: Any) -> dict[str, torch.Tensor]:
         named = {}

@@ -55,7 +55,10 @@ def read_all() -> dict[str, Any]:
 
 
 def operand_precisions() -> Hashable:
-    return tuple([_operand_switch(owner)[1] for owner in ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")])
+    """Every product asks, so it goes past the properties of `torch.backends`."""
+    if (read := getattr(torch._C, "_get_fp32_precision_getter", None)) is None:  # before PyTorch 2.9
+        return torch.get_float32_matmul_precision(), torch._C._get_cudnn_allow_tf32()
+    return read("cuda", "matmul"), read("cuda", "conv"), read("mkldnn", "matmul"), read("mkldnn", "conv")
 
 
 def is_cpu_product_precise() -> bool:

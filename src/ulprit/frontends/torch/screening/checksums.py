@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulprit.frontends.torch.runtime import switches
+from ulprit.frontends.torch.runtime import hooks, switches
 from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import Layout
 from ulprit.frontends.torch.screening.readings import PIECE, Reading
@@ -49,6 +49,7 @@ class Checksum:
     width: int  # of the groups that are folded
     is_coarse: bool
     uses_blas: bool
+    multiplications: int
     noise: float  # a reading that sound kernels stay well below
 
     @staticmethod
@@ -62,14 +63,20 @@ class Checksum:
         if is_convolution and (arguments["groups"] != 1 or arguments["transposed"] or left.ndim != right.ndim):
             return None
         columns, terms = (len(right), right[0].numel()) if is_convolution else (right.shape[-1], right.shape[-2])
-        if result.numel() * terms < SMALLEST or columns < 8:
+        is_a_weight = hooks.is_parameter(right) and right.numel() >= SMALLEST // 8  # whose fold is kept
+        if (result.numel() * terms < SMALLEST and not is_a_weight) or columns < 8:
             return None
         is_coarse = cuts_operands or left.element_size() < 4
         width = math.ceil(columns / (math.ceil(columns / NARROW_GROUP) if is_coarse else 1 + (columns >= LONG_ROW)))
         u = torch.finfo(torch.bfloat16 if cuts_operands else left.dtype).eps / 2
         noise = 16 * u + 8 * math.sqrt(terms) * torch.finfo(_wide(left)).eps / 2
         uses_blas = left.is_cpu and not is_coarse and switches.is_cpu_product_precise()
-        return Checksum(*names, is_convolution, width, is_coarse, uses_blas, noise)
+        return Checksum(*names, is_convolution, width, is_coarse, uses_blas, result.numel() * terms, noise)
+
+    @property
+    def folding(self) -> tuple[Hashable, ...]:
+        """What a fold depends on."""
+        return self.is_convolution, self.width, self.is_coarse
 
     def folded_right(self, right: torch.Tensor) -> torch.Tensor:
         if self.is_convolution:
@@ -110,11 +117,11 @@ class Checksum:
         return torch.stack([self._times(left, column.contiguous()) for column in folded.unbind(-1)], -1)
 
     def _fold(self, x: torch.Tensor) -> torch.Tensor:
-        signs = _signs(x.shape[-1], x.dtype, x.device)
+        own = signs(x.shape[-1], x.dtype, x.device)
         if self.is_coarse:
-            return _by_rows(lambda rows: self._grouped(rows * signs).sum(-1, dtype=torch.float32), x)
-        halves = zip(x.split(self.width, -1), signs.split(self.width), strict=True)
-        return torch.stack([self._times(half, own) for half, own in halves], -1)
+            return _by_rows(lambda rows: self._grouped(rows * own).sum(-1, dtype=torch.float32), x)
+        halves = zip(x.split(self.width, -1), own.split(self.width), strict=True)
+        return torch.stack([self._times(*pair) for pair in halves], -1)
 
     def _norms(self, x: torch.Tensor) -> torch.Tensor:
         if self.is_coarse:
@@ -147,7 +154,7 @@ def _wide(tensor: torch.Tensor) -> torch.dtype:
 
 
 @lru_cache(maxsize=256)
-def _signs(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def signs(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(count).choice([-1.0, 1.0], count)).to(dtype).to(device)
 
 
@@ -164,7 +171,10 @@ class Folds:
         return bool(self._kept)
 
     def of(self, weight: torch.Tensor, checksum: Checksum) -> torch.Tensor:
-        folds, key = self._kept.setdefault(weight.untyped_storage(), {}), (Layout.of(weight), weight.dtype, checksum)
+        folds, key = (
+            self._kept.setdefault(weight.untyped_storage(), {}),
+            (Layout.of(weight), weight.dtype, *checksum.folding),
+        )
         if (folded := folds.get(key)) is None:
             folded = checksum.folded_right(weight)
             if self._bytes + folded.nbytes > KEPT_FOLDS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from ulprit.frontends.torch.calls.snapshots import ALIGNMENT, GUARD_ELEMENTS
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import Layout, storage_length
 from ulprit.numerics import scratch
+
+Copier = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -33,30 +35,6 @@ class Extent:
         return replace(self, copy=_clone(self.copy))
 
 
-def copied(tensors: Iterable[torch.Tensor], written: Collection[int]) -> list[Extent]:
-    """`written` has the ids of the tensors that the op may write."""
-    groups: dict[tuple[int, torch.dtype], dict[int, torch.Tensor]] = {}
-    for tensor in tensors:
-        if tensor.numel():
-            groups.setdefault((hooks.storage_key(tensor), tensor.dtype), {})[id(tensor)] = tensor
-    return [run for group in groups.values() for run in _runs(list(group.values()), written)]
-
-
-def _runs(tensors: list[torch.Tensor], written: Collection[int]) -> list[Extent]:
-    first, is_written = tensors[0], any(id(each) in written for each in tensors)
-    length = storage_length(first)
-    if len(tensors) == 1 and length == first.numel() and first.is_contiguous():
-        return [Extent(first, _clone(first), is_written)]
-    layouts, margin = {id(each): Layout.of(each) for each in tensors}, GUARD_ELEMENTS * is_written
-    start = max(0, min(each.offset for each in layouts.values()) - margin) // ALIGNMENT * ALIGNMENT
-    end = min(length, max(each.end for each in layouts.values()) + margin)
-    if Layout((end - start,), (1,), start).is_thin(sum(each.numel() for each in tensors)):
-        return [Extent(each, each.clone(), id(each) in written) for each in tensors]
-    live = first.as_strided((end - start,), (1,), start)
-    members = {key: replace(each, offset=each.offset - start) for key, each in layouts.items()}
-    return [Extent(live, _clone(live), is_written, members)]
-
-
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
     if not (tensor.is_cpu and tensor.nbytes >= scratch.SMALLEST and tensor.is_contiguous()):
         return tensor.clone()
@@ -64,17 +42,41 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
+def copied(tensors: Iterable[torch.Tensor], written: Collection[int], copy: Copier = _clone) -> list[Extent]:
+    """`written` has the ids of the tensors that the op may write."""
+    groups: dict[tuple[int, torch.dtype], dict[int, torch.Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel():
+            groups.setdefault((hooks.storage_key(tensor), tensor.dtype), {})[id(tensor)] = tensor
+    return [run for group in groups.values() for run in _runs(list(group.values()), written, copy)]
+
+
+def _runs(tensors: list[torch.Tensor], written: Collection[int], copy: Copier) -> list[Extent]:
+    first, is_written = tensors[0], any(id(each) in written for each in tensors)
+    length = storage_length(first)
+    if len(tensors) == 1 and length == first.numel() and first.is_contiguous():
+        return [Extent(first, copy(first), is_written)]
+    layouts, margin = {id(each): Layout.of(each) for each in tensors}, GUARD_ELEMENTS * is_written
+    start = max(0, min(each.offset for each in layouts.values()) - margin) // ALIGNMENT * ALIGNMENT
+    end = min(length, max(each.end for each in layouts.values()) + margin)
+    if Layout((end - start,), (1,), start).is_thin(sum(each.numel() for each in tensors)):
+        return [Extent(each, copy(each), id(each) in written) for each in tensors]
+    live = first.as_strided((end - start,), (1,), start)
+    members = {key: replace(each, offset=each.offset - start) for key, each in layouts.items()}
+    return [Extent(live, copy(live), is_written, members)]
+
+
 def substituted(value: Any, runs: Iterable[Extent]) -> Any:
     """Arguments or results, with the copies in place of the program's tensors."""
-    return _swapped(value, {key: view for run in runs for key, view in run.views().items()})
+    return swapped(value, {key: view for run in runs for key, view in run.views().items()})
 
 
-def _swapped(item: Any, views: dict[int, torch.Tensor]) -> Any:
+def swapped(item: Any, views: dict[int, Any]) -> Any:
     """Not a closure: one that calls itself would keep the copies alive until the garbage collector comes."""
     if isinstance(item, list | tuple):
-        return type(item)([_swapped(each, views) for each in item])
+        return type(item)([swapped(each, views) for each in item])
     if isinstance(item, dict):
-        return {name: _swapped(each, views) for name, each in item.items()}
+        return {name: swapped(each, views) for name, each in item.items()}
     return views.get(id(item), item)
 
 

@@ -1,10 +1,11 @@
-"""What is known of one signature: how it is screened, and which readings the host has cleared."""
+"""What is known of the calls of one op at one class of sizes: how they are screened, and within which limits."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from enum import Enum, auto
+from typing import Any, TypeAlias
 
 import torch
 
@@ -13,75 +14,123 @@ from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.frontends.torch.screening.checksums import Checksum
 from ulprit.frontends.torch.screening.copies import size_in_bytes
+from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.random_state import can_replay
 from ulprit.frontends.torch.screening.readings import can_compare
 from ulprit.judging.problems import UNSUSPICIOUS
-from ulprit.report.ledger import Method
+from ulprit.report.ledger import Method, Tally
 from ulprit.rules.rule import Reference
+from ulprit.session.limits import HEADROOM, Limit
 from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
-CHECKSUM, INPUTS, RANGE, REPEAT = "checksum", "inputs", "range", "repeat"
-HEADROOM = 4  # chosen: over the largest reading that the host has cleared
-USELESS = 2.0**-3  # chosen: a screen that lets this much through is given up
+USELESS = 2.0**-3  # chosen: no limit on an error grows beyond this
 LARGEST_REPEAT = 2**27  # chosen: bytes of a result that may exist twice
+OF_THE_KERNEL = {Cause.OPERANDS, Cause.ACCUMULATOR}  # shortcuts that every call takes, whatever its values
 
 
-@dataclass
+class Gauge(Enum):
+    """What a reading measures. Flags are 0 or 1, and never become a limit."""
+
+    CHECKSUM = auto()
+    INPUT_CHANGED = auto()  # a flag
+    RANGE = auto()
+    REPEAT_DIFFERS = auto()  # a flag
+    REPEAT_GAP = auto()
+    ANSWER_DIFFERS = auto()  # a flag
+    ANSWER_GAP = auto()
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+
+FLAGS = (Gauge.INPUT_CHANGED, Gauge.REPEAT_DIFFERS, Gauge.ANSWER_DIFFERS)
+Name: TypeAlias = tuple[Gauge, int]  # with the position of the tensor
+Readings: TypeAlias = dict[Name, float]
+
+
+@dataclass(eq=False)
 class Profile:
     is_readable: bool = True
     method: Method | None = None  # None sends every call to the host
     presumed: Judgement = UNSUSPICIOUS  # of the calls that raise no suspicion
     reference: Reference | None = None
     checksum: Checksum | None = None
-    # By the kind of reading and its position. A repeat has none for as long as it gives the same bits.
-    limits: dict[tuple[str, int], float] = field(default_factory=dict)
+    answer: KnownAnswer | None = None
+    limits: dict[Name, Limit] = field(default_factory=dict)
+    varies: bool = False  # lawfully, so repeats are measured and not only compared
     result_bytes: int = 0
-    is_faulty: bool = False
+    is_faulty: bool = False  # a bug, or a fault that is to be healed
+    between: Tally | None = None  # counts the calls between two screens
     checks: int = 0
+    seconds: float = 0.0  # that its checks have taken, under a budget
+    has_a_new_size: bool = False
+    passes: int = 0  # calls that may go by before the next screen
+    unanswered: int = 0  # calls since the known answer was replayed
+    doubts: int = 0  # calls that go to the host, since a screen has raised suspicion that could not be settled
+    false_alarms: int = 0  # in a row
     next_audit: float = 0.0
 
-    def limit(self, name: tuple[str, int]) -> float:
-        return self.limits.get(name, self.checksum.noise if self.checksum and name[0] == CHECKSUM else 0.0)
+    def beyond_their_limits(self, readings: Readings) -> set[Name]:
+        return {
+            name
+            for name, each in readings.items()
+            if (each > 0 if name[0] in FLAGS else not self.limit(name).admits(each))
+        }
+
+    def limit(self, name: Name, usual: float | None = None) -> Limit:
+        """`usual` is a first reading that the host has cleared."""
+        if (limit := self.limits.get(name)) is None:
+            noise = self.checksum.noise if self.checksum and name[0] is Gauge.CHECKSUM else 0.0
+            most = math.inf if name[0] is Gauge.RANGE else max(USELESS, 2 * noise)
+            first = min(HEADROOM * usual, most) if usual is not None and usual <= most else noise
+            limit = self.limits[name] = Limit(first, most)
+        return limit
 
     @property
     def missable(self) -> float | None:
         """The largest error in one element that passes: over its neighbours' typical size, or a repeat's largest."""
         if self.method is Method.CHECKSUM and self.checksum is not None:
-            return self.limit((CHECKSUM, 0)) * math.sqrt(self.checksum.width)
-        return self.limit((REPEAT, 0)) if self.method is Method.REPEAT else None
+            return self.limit((Gauge.CHECKSUM, 0)).value * math.sqrt(self.checksum.width)
+        return self.limit((Gauge.REPEAT_GAP, 0)).value if self.method is Method.REPEAT else None
 
-    def adopt(self, observation: Observation, result: Any, judgement: Judgement, reference: Reference | None) -> None:
+    def adopt(
+        self, observation: Observation, result: Any, judgement: Judgement, reference: Reference | None, heals: bool
+    ) -> None:
         """The host has judged a call, and the next ones are screened accordingly."""
-        self.is_faulty = self.is_faulty or any(problem.is_a_fault for problem in judgement.problems)
+        self.note_faults(judgement, heals)
         kinds, causes = ({getattr(each, name) for each in judgement.problems} for name in ("kind", "cause"))
-        cuts_operands = causes == {Cause.OPERANDS}
         if self.is_faulty or not self.is_readable or not _is_plain(observation, result):
             self.method = None
         elif kinds in ({Kind.NO_REFERENCE}, {Kind.TOO_LARGE}):
             self.method, self.presumed = Method.CONTRACTS, judgement
         elif judgement.verdict is not Verdict.UNCHECKED:
-            problems = tuple(replace(each, measure=None) for each in judgement.problems) if cuts_operands else ()
+            problems = [replace(each, measure=None) for each in judgement.problems if causes <= OF_THE_KERNEL]
             self.presumed, self.reference = Judgement.of(*problems) if problems else UNSUSPICIOUS, reference
             self.result_bytes = size_in_bytes(tensors_in(result))
-            self.checksum = Checksum.for_call(observation.schema, observation.arguments, result, cuts_operands)
+            self.checksum = Checksum.for_call(
+                observation.schema, observation.arguments, result, Cause.OPERANDS in causes
+            )
             self.method = self._best_method(observation)
+        self.passes = 0
+
+    def note_faults(self, judgement: Judgement, heals: bool) -> None:
+        if any(each.is_a_fault and (heals or each.verdict is Verdict.BUG) for each in judgement.problems):
+            self.is_faulty, self.method, self.passes = True, None, 0
 
     def _best_method(self, observation: Observation) -> Method | None:
-        if self.checksum is not None and self.limit((CHECKSUM, 0)) < max(USELESS, 2 * self.checksum.noise):
+        if self.checksum is not None:
             return Method.CHECKSUM
-        schema, variation = observation.schema, self.limits.get((REPEAT, 0))
+        schema = observation.schema
         if schema.namespace != "aten" or (schema.is_random and not can_replay(observation.arguments)):
             return None
-        is_too_varied = variation is not None and (variation > USELESS or self.result_bytes > LARGEST_REPEAT)
-        return None if is_too_varied else Method.REPEAT
+        return None if self.varies and self.result_bytes > LARGEST_REPEAT else Method.REPEAT
 
-    def clear(self, readings: dict[tuple[str, int], float]) -> None:
+    def clear(self, readings: Readings) -> None:
         """The host has found no fault in a call with these readings."""
         for name, reading in readings.items():
-            if name[0] == REPEAT and name not in self.limits:
-                self.limits.update({name: 0.0} if reading else {})  # from now on its differences are measured
-            elif name[0] != INPUTS and (name not in self.limits or reading > self.limits[name]):
-                self.limits[name] = HEADROOM * reading
+            if name[0] not in FLAGS:
+                limit = self.limit(name, reading if name[0] in (Gauge.CHECKSUM, Gauge.RANGE) else None)
+                limit.clear(reading, at_once=name[0] is Gauge.RANGE and reading < math.inf)
+            self.varies |= name[0] is Gauge.REPEAT_DIFFERS and reading > 0
 
 
 def _is_plain(observation: Observation, result: Any) -> bool:

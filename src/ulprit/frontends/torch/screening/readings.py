@@ -14,6 +14,7 @@ from ulprit.numerics.bits import same_bytes
 Reading: TypeAlias = "float | torch.Tensor"
 
 PIECE = 2**24  # chosen: elements; no temporary is larger
+DIGEST = 1021  # chosen: a prime, so that elements that change places change the sums
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -66,6 +67,16 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     """Wrapping sums of its bits along its last axis, for results that are too large to have twice."""
     bits = _bits(tensor)
     return bits.sum(-1, dtype=bits.dtype)
+
+
+def digest(tensor: torch.Tensor, of_values: bool) -> torch.Tensor:
+    """A small tensor's copy, or the sums of every 1021st element: of their bits, or `of_values` in float32."""
+    if tensor.numel() <= 4 * DIGEST:
+        return tensor.clone()
+    flat = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1)
+    flat = flat if of_values and flat.is_floating_point() else _bits(flat).reshape(-1)
+    dtype, whole = torch.float32 if flat.is_floating_point() else flat.dtype, len(flat) // DIGEST * DIGEST
+    return torch.cat([flat[:whole].view(-1, DIGEST).sum(0, dtype=dtype), flat[whole:].to(dtype)])
 
 
 def extremes(tensor: torch.Tensor) -> list[Reading]:

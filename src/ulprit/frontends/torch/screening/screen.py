@@ -17,34 +17,38 @@ from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.tensors import map_tensors, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.copies import Extent, copied, size_in_bytes, substituted
-from ulprit.frontends.torch.screening.profiles import CHECKSUM, INPUTS, LARGEST_REPEAT, RANGE, REPEAT, Profile
+from ulprit.frontends.torch.screening.copies import Extent, copied, size_in_bytes, substituted, swapped
+from ulprit.frontends.torch.screening.known_answers import KnownAnswer
+from ulprit.frontends.torch.screening.profiles import LARGEST_REPEAT, Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import Reading, differs, extremes, fetch, fingerprint, gap
 from ulprit.report.ledger import Method
+from ulprit.session.cadence import CALL
 
 LARGE_WEIGHT = 2**16  # chosen: elements from which a weight is not copied
 LARGEST_WAITING = 2**27  # chosen: bytes of a call; a larger one takes far longer than a wait for the device
+CHECKSUM_SHARE = 1 / 8  # chosen: of a product's time
+PRODUCTS_PER_BYTE = 4  # measured on a CPU: multiplications in the time that it takes to move one
 MOST_RANGES = 4  # chosen: inputs of a call
 
 
-def first_readings(
-    profile: Profile, arguments: dict[str, Any], result: Any, schema: Schema
-) -> dict[tuple[str, int], float]:
+def first_readings(profile: Profile, arguments: dict[str, Any], result: Any, schema: Schema) -> Readings:
     """Of a call that the host has judged, to show what is usual."""
     readings = dict(_ranges(arguments, schema)) if profile.method is Method.REPEAT else {}
     if profile.method is Method.CHECKSUM and (checksum := profile.checksum) is not None:
-        readings[CHECKSUM, 0] = checksum.reading(arguments, checksum.folded_right(arguments[checksum.right]), result)
+        readings[Gauge.CHECKSUM, 0] = checksum.reading(
+            arguments, checksum.folded_right(arguments[checksum.right]), result
+        )
     return dict(zip(readings, fetch(list(readings.values())), strict=True))
 
 
-def _ranges(arguments: dict[str, Any], schema: Schema) -> Iterator[tuple[tuple[str, int], Reading]]:
+def _ranges(arguments: dict[str, Any], schema: Schema) -> Iterator[tuple[Name, Reading]]:
     """A repeat cannot see a fault that certain values set off, so values beyond those seen so far go to the host."""
     read = [value for name, value in arguments.items() if name not in schema.unread]
     inputs = [each for each in tensors_in(read) if each.is_floating_point() and each.element_size() > 1]
     for position, tensor in enumerate(inputs[:MOST_RANGES]):
         if tensor.numel() and not _is_large_weight(tensor):
-            yield from zip([(RANGE, 2 * position), (RANGE, 2 * position + 1)], extremes(tensor), strict=True)
+            yield from zip([(Gauge.RANGE, 2 * position + at) for at in (0, 1)], extremes(tensor), strict=True)
 
 
 def _is_large_weight(tensor: torch.Tensor) -> bool:
@@ -54,7 +58,8 @@ def _is_large_weight(tensor: torch.Tensor) -> bool:
 class Screen:
     """Make it before the op runs, and call `finish` afterwards.
 
-    With `folds`, large weights are borrowed and not copied. One that `waits` is read after the program has gone on.
+    With `folds`, large weights are borrowed and not copied. One that `waits` is read after the program has gone on,
+    and one that `keeps` its call can be judged then.
     """
 
     def __init__(
@@ -66,47 +71,55 @@ class Screen:
         profile: Profile,
         folds: Folds | None,
         waits: bool,
+        keeps: bool = False,
     ) -> None:
         self.op, self.schema, self._host, self.profile = op, describe_op(op), host, profile
         self._args, self._kwargs, self._folds = args, kwargs, folds
         self.arguments, self.method = self.schema.bind(args, kwargs), profile.method
-        self.readings: dict[tuple[str, int], Reading] = {}
+        self.readings: dict[Name, Reading] = {}
         self._checksum = profile.checksum if self.method is Method.CHECKSUM else None
         written = {id(each) for name in self.schema.written for each in tensors_in(self.arguments[name])}
         tensors = list(tensors_in(self.arguments))
-        self.waits = waits = waits and profile.result_bytes + size_in_bytes(tensors) <= LARGEST_WAITING
+        self._bytes = profile.result_bytes + size_in_bytes(tensors)
+        self.waits, self.has_copies = waits and self._bytes <= LARGEST_WAITING, True
+        self.keeps = (waits or keeps) and self._bytes <= LARGEST_WAITING
         # Later, only a fold can show that a weight is still what the op read.
-        lendable = [self.arguments[self._checksum.right]] if self._checksum else [] if waits else tensors
-        self._borrowed = {
-            id(each) for each in lendable if folds is not None and id(each) not in written and _is_large_weight(each)
-        }
+        lendable = [self.arguments[self._checksum.right]] if self._checksum else [] if self.keeps else tensors
+        self.borrowed = [
+            each for each in lendable if folds is not None and id(each) not in written and _is_large_weight(each)
+        ]
+        self._borrowed = set(map(id, self.borrowed))
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written)
         self._after: list[Extent] = []
-        self._result: Any = None
+        self.result: Any = None
+        self.is_finished = False
         self._fingerprints: list[Any] | None = None
+        self._repeat: tuple[list[Extent], Any] | None = None
         if self.method is Method.REPEAT:
             self.readings.update(_ranges(self.arguments, self.schema))
             self._random = RandomState(self.arguments) if self.schema.is_random else None
             if profile.result_bytes > LARGEST_REPEAT and not written:
                 self._fingerprints = map_tensors(fingerprint, self._repeated())
+                self._repeat = None
 
     def finish(self, result: Any) -> None:
-        self._result = result
+        self.result = result
         for position, run in enumerate(self._runs):
             if not run.is_written:
-                self.readings[INPUTS, position] = differs(run.live, run.copy)
+                self.readings[Gauge.INPUT_CHANGED, position] = differs(run.live, run.copy)
         if self._checksum is not None:
             self._take_checksum(self.arguments)
         elif self.method is Method.REPEAT and (self.waits or not self._has_changed_an_input()):
             self._compare_with_a_repeat()
-        if self.waits:
+        if self.keeps:
             self._after = [replace(run, copy=run.live.clone()) for run in self._runs if run.is_written]
             inputs = set(map(id, tensors_in(self.arguments)))
-            self._result = map_tensors(lambda each: each if id(each) in inputs else each.clone(), result)
+            self.result = map_tensors(lambda each: each if id(each) in inputs else each.clone(), result)
+        self.is_finished = True
 
     def _has_changed_an_input(self) -> bool:
         """A repeat would then spoil the copies too."""
-        return any(fetch([each for name, each in self.readings.items() if name[0] == INPUTS]))
+        return any(fetch([each for name, each in self.readings.items() if name[0] is Gauge.INPUT_CHANGED]))
 
     def inputs(self) -> Iterator[tuple[str, torch.Tensor]]:
         named = self.arguments.items()
@@ -115,7 +128,28 @@ class Screen:
     @property
     def bytes_held(self) -> int:
         copies = size_in_bytes(run.copy for run in self._runs)
-        return 2 * copies + size_in_bytes(tensors_in(self._result))
+        return (2 + 2 * bool(self._repeat)) * (copies + size_in_bytes(tensors_in(self.result)))
+
+    def drop_its_copies(self) -> None:
+        self.has_copies, self._runs, self._after, self.result, self._repeat = False, [], [], None, None
+        self._args, self._kwargs, self.arguments, self.borrowed = (), {}, {}, []
+
+    @property
+    def cost(self) -> tuple[float, float]:
+        """In bytes that are moved: what it takes, and what each call can afford. Few repeats are worth it each time."""
+        if self._checksum is None:
+            cost = CALL + 4 * self._bytes
+            return cost, cost * self._is_at_risk
+        unread = size_in_bytes(self.borrowed)
+        own = self._checksum.multiplications / PRODUCTS_PER_BYTE + self._bytes
+        return 2 * CALL + 3 * (self._bytes - unread), CHECKSUM_SHARE * own
+
+    @property
+    def _is_at_risk(self) -> bool:
+        """A kernel that moves elements may overwrite what it has yet to read, if its arguments share memory."""
+        rule, tensors = self.schema.rule, list(tensors_in(self.arguments))
+        is_shared = len(set(map(hooks.storage_key, tensors))) < len(tensors)
+        return is_shared and self._bytes <= CALL and rule is not None and not (rule.elementwise or rule.witness)
 
     def _take_checksum(self, arguments: dict[str, Any]) -> None:
         assert self._checksum is not None
@@ -124,47 +158,36 @@ class Screen:
         self._fold = (
             folds.of(right, self._checksum) if folds is not None and is_kept else self._checksum.folded_right(right)
         )
-        self.readings[CHECKSUM, 0] = self._checksum.reading(arguments, self._fold, self._result)
+        self.readings[Gauge.CHECKSUM, 0] = self._checksum.reading(arguments, self._fold, self.result)
 
     def refold(self) -> bool:
         """Takes the checksum again if the borrowed weight has been written unseen, and says whether it has."""
-        if self._checksum is None or self._folds is None or not self._borrowed:
+        if self._checksum is None or self._folds is None or not self.borrowed:
             return False
         right, earlier = self.arguments[self._checksum.right], self._fold
         self._folds.forget(right)
         if not differs(earlier, self._folds.of(right, self._checksum)):
             return False
-        self._result = substituted(self._result, self._after)
+        self.result = substituted(self.result, self._after)
         self._take_checksum(substituted(self.arguments, self._runs))
         return True
 
     def _repeated(self) -> list[Any]:
         """What the op returns and writes when it runs on the copies."""
-        runs = [run.duplicate() if run.is_written or self.waits else run for run in self._runs]
+        runs = [run.duplicate() if run.is_written or self.keeps else run for run in self._runs]
         args, kwargs = substituted((self._args, self._kwargs), runs)
         with self._host.restored(), self._random.replayed() if self._random else nullcontext():
             result = call_with_own_warnings(self.op, args, kwargs)
-        return [*self._new_in(result), *(run.copy for run in runs if run.is_written)]
-
-    def _new_in(self, result: Any) -> Iterator[Any]:
-        results = [result] if len(self.schema.returns) == 1 else result or ()
-        for (_, argument), each in zip(self.schema.returns, results, strict=True):
-            if argument is None:
-                yield from each if isinstance(each, list | tuple) else [each]
+        self._repeat = runs, (args, kwargs, result)
+        return [*self.schema.new_results(result), *(run.copy for run in runs if run.is_written)]
 
     def _compare_with_a_repeat(self) -> None:
-        own = [*self._new_in(self._result), *(run.live for run in self._runs if run.is_written)]
+        own = [*self.schema.new_results(self.result), *(run.live for run in self._runs if run.is_written)]
         if self._fingerprints is not None:
             own = map_tensors(fingerprint, own)
         again = self._repeated() if self._fingerprints is None else self._fingerprints
-        for position, (first, second) in enumerate(zip(own, again, strict=True)):
-            name = REPEAT, position
-            if second is None:  # a repeat runs without gradients, so it may lack a workspace for the backward pass
-                continue
-            if isinstance(first, torch.Tensor):
-                self.readings[name] = (gap if name in self.profile.limits else differs)(first, second)
-            else:
-                self.readings[name] = float(repr(first) != repr(second))
+        is_measured = self.profile.varies and self._fingerprints is None
+        self.readings.update(_compared(own, again, Gauge.REPEAT_GAP if is_measured else Gauge.REPEAT_DIFFERS))
 
     def observed(self, overwritten: Sequence[int]) -> tuple[Observation, Any]:
         """The call for the host, played back on the copies. `overwritten` are the positions of inputs that changed."""
@@ -173,8 +196,23 @@ class Screen:
         after = iter(self._after)
         for position, run in enumerate(self._runs):
             if run.is_written or position in overwritten:
-                run.copy.copy_(next(after).copy if run.is_written and self.waits else run.live)
-        result = substituted(self._result, self._runs)
+                run.copy.copy_(next(after).copy if run.is_written and self.keeps else run.live)
+        result = substituted(self.result, self._runs)
+        observation.finish(result)
+        return observation, result
+
+    def observed_repeat(self) -> tuple[Observation, Any] | None:
+        """The repeat for the host. Ask before `observed`, which uses up the copies."""
+        if self._repeat is None:
+            return None
+        repeated, (*arguments, result) = self._repeat
+        runs = [run.duplicate() for run in self._runs]
+        args, kwargs = substituted((self._args, self._kwargs), runs)
+        observation = Observation(self.op, args, kwargs, self._host)
+        for run, later in zip(runs, repeated, strict=True):
+            run.copy.copy_(later.copy)
+        same = zip(tensors_in(arguments), tensors_in([args, kwargs]), strict=True)
+        result = swapped(result, {id(earlier): own for earlier, own in same})
         observation.finish(result)
         return observation, result
 
@@ -183,3 +221,30 @@ class Screen:
         for run in self._runs:
             if differs(run.live, run.copy):
                 run.live.copy_(run.copy)
+
+
+class Replayed:
+    """A known answer that has been asked for again."""
+
+    borrowed: Sequence[torch.Tensor] = ()
+
+    def __init__(self, profile: Profile, answer: KnownAnswer, host: HostState) -> None:
+        self.profile, self.answer, self.replay = profile, answer, answer.replayed(host)
+        gauge = Gauge.ANSWER_GAP if answer.varies else Gauge.ANSWER_DIFFERS
+        self.readings = dict(_compared(self.replay.digests, answer.digests, gauge))
+
+    @property
+    def bytes_held(self) -> int:
+        return size_in_bytes(tensors_in(self.replay.evidence))
+
+    def drop_its_copies(self) -> None:
+        self.replay = replace(self.replay, evidence=None)
+
+
+def _compared(own: list[Any], others: list[Any], gauge: Gauge) -> Iterator[tuple[Name, Reading]]:
+    measured = gap if gauge in (Gauge.REPEAT_GAP, Gauge.ANSWER_GAP) else differs
+    for position, (first, second) in enumerate(zip(own, others, strict=False)):
+        if second is None:  # a repeat runs without gradients, so it may lack a workspace for the backward pass
+            continue
+        is_tensor = isinstance(first, torch.Tensor)
+        yield (gauge, position), measured(first, second) if is_tensor else float(repr(first) != repr(second))

@@ -62,6 +62,7 @@ class _Dependence:
 class UnwrittenMemory:
     def __init__(self) -> None:
         self._unwritten, self._dependent, self._outcomes = Shadows(), Shadows(self._reinterpreted), Dependents()
+        self._is_empty = True
 
     def _reinterpreted(self, shadow: Shadow) -> None:
         self._outcomes[shadow].suspect.leave_open("the result has been resized, or viewed in another dtype")
@@ -71,12 +72,18 @@ class UnwrittenMemory:
             return
         if torch.are_deterministic_algorithms_enabled() or Layout.of(tensor).may_overlap_itself:
             return  # deterministic mode promises NaN
+        self._is_empty = False
         tensor.fill_(MARKERS[tensor.dtype])
         self._unwritten.mark(tensor, np.True_, np.asarray(MARKERS[tensor.dtype], numpy_dtype(tensor.dtype)))
 
     @property
     def has_suspects(self) -> bool:
         return bool(self._dependent)
+
+    def is_empty(self) -> bool:
+        """Asked of every call, so it counts only while there may be something."""
+        self._is_empty = self._is_empty or not (self._unwritten or self._dependent)
+        return self._is_empty
 
     def reaches(self, arguments: Any) -> bool:
         tensors = tensors_in(arguments) if self._unwritten or self._dependent else ()

@@ -9,12 +9,13 @@ from __future__ import annotations
 import operator
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, partial, reduce
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ulprit.containment.quiet import Silenced
 
@@ -50,13 +51,33 @@ class _Autocast(threading.local):
 _autocast = _Autocast()
 
 
-def excluded_without_a_mode(op: Any, args: Sequence[Any], kwargs: dict[str, Any], caller: FrameType | None) -> Any:
+_worked_out: dict[Hashable, Any] = {}  # the answers of the two functions below, which every op asks
+_subclasses: set[bool] = set()
+
+
+def expect_other_handlers() -> None:
+    """A subclass has come, which leaves no other sign that its handler is running."""
+    _subclasses.add(True)
+
+
+def excluded_without_a_mode(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     excluded = _C._dispatch_tls_local_exclude_set()
-    if _is_another_handler(caller):
+    if (_subclasses or is_in_torch_dispatch_mode()) and _is_another_handler(sys._getframe(2)):
         return excluded
-    restored = _RESTORED | _FUNCTIONALIZE if _makes_a_lazy_tensor(args, kwargs) else _RESTORED
-    excluded = _as_at_entry(excluded, restored)
-    return excluded | _cast_by(op) if not _autocast.depth else excluded | AUTOCAST
+    with _C._RestorePythonTLSSnapshot():
+        at_entry = _C._dispatch_tls_local_exclude_set()
+    is_lazy, is_cast = "device" in kwargs and _makes_a_lazy_tensor(args, kwargs), _autocast.depth > 0
+    if (found := _worked_out.get(key := (op, excluded.raw_repr(), at_entry.raw_repr(), is_lazy, is_cast))) is None:
+        excluded = _as_at_entry(excluded, _RESTORED | _FUNCTIONALIZE if is_lazy else _RESTORED)
+        found = _worked_out[key] = excluded | (AUTOCAST if is_cast else _cast_by(op))
+    return found
+
+
+def excluded_for_the_checker() -> Any:
+    excluded = _C._dispatch_tls_local_exclude_set()
+    if (found := _worked_out.get(key := excluded.raw_repr())) is None:
+        found = _worked_out[key] = (excluded - LAZY_VALUES - TRACER) | AUTOCAST
+    return found
 
 
 def excluded_with_autocast() -> Any:

@@ -1,0 +1,140 @@
+"""One call of a signature, kept with its answer and run again now and then. Other bits show a changed device.
+
+This finds what no repeat can: a fault that begins in mid-run and then strikes every call alike.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.hooks import Op
+from ulprit.frontends.torch.runtime.host_state import HostState
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.tensors import Layout, tensors_in
+from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
+from ulprit.frontends.torch.screening.checksums import signs
+from ulprit.frontends.torch.screening.copies import copied, size_in_bytes, swapped
+from ulprit.frontends.torch.screening.random_state import RandomState
+from ulprit.frontends.torch.screening.readings import digest
+
+LARGEST_WHOLE = 2**20  # chosen: bytes of a call whose inputs are kept as they are
+LARGEST_INDICES = 2**22  # chosen: bytes of integers, which mean nothing unless they are kept whole
+TILE = 4099  # chosen: a prime number of elements, which is repeated in place of a large input
+NEEDS_WHOLE_ROWS = frozenset({"multinomial"})  # a row of zeros would fail an assertion on the device
+
+
+@dataclass(frozen=True, eq=False)
+class _Memory:
+    """As an `Extent`, but it holds nothing of the program's. `kept` is flat."""
+
+    kept: torch.Tensor
+    shape: torch.Size
+    places: list[tuple[_Place, Layout | None]]
+
+    def rebuilt(self) -> torch.Tensor:
+        count = self.shape.numel()
+        copies = math.ceil(count / len(self.kept))
+        return (self.kept.clone() if copies == 1 else self.kept.repeat(copies)[:count]).view(self.shape)
+
+
+class _Place:
+    """Of a tensor among the arguments."""
+
+
+class KnownAnswer:
+    """Make it before the program's call, and call `learn` once the host has found no fault in that."""
+
+    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._op, self._schema = op, describe_op(op)
+        arguments = self._schema.bind(args, kwargs)
+        tensors, written = list(tensors_in(arguments)), tensors_in([arguments[name] for name in self._schema.written])
+        self.is_small = size_in_bytes(tensors) <= LARGEST_WHOLE
+        places = {id(each): _Place() for each in tensors if each.numel()}
+        witness = self._schema.rule and self._schema.rule.witness
+        factors = (
+            [arguments[self._schema.positional[at]] for at in witness.factors if at < len(args)] if witness else []
+        )
+        self._summed = {hooks.storage_key(each) for each in tensors_in(factors) if each.is_floating_point()}
+        self._memories = []
+        for run in copied(tensors, set(map(id, written)), self._kept):
+            members: dict[int, Layout | None] = {**run.members} if run.members else {id(run.live): None}
+            own = [(places[key], layout) for key, layout in members.items()]
+            self._memories.append(_Memory(run.copy, run.live.shape, own))
+        empty = {id(each): torch.empty_like(each) for each in tensors if not each.numel()}
+        self._arguments = swapped((args, kwargs), {**places, **empty})
+        self._random = RandomState(arguments) if self._schema.is_random else None
+        self.digests: list[Any] = []
+        self.varies = False  # lawfully, so its digests are of values
+
+    @staticmethod
+    def can_keep(op: Op, arguments: dict[str, Any]) -> bool:
+        schema, tensors = describe_op(op), list(tensors_in(arguments))
+        if size_in_bytes(each for each in tensors if not _may_be_tiled(each)) > LARGEST_INDICES:
+            return False
+        return schema.base not in NEEDS_WHOLE_ROWS or size_in_bytes(tensors) <= LARGEST_WHOLE // 8
+
+    def _kept(self, live: torch.Tensor) -> torch.Tensor:
+        flat = live.reshape(-1)
+        flat = flat if self.is_small or not _may_be_tiled(live) else flat[:TILE]
+        if hooks.storage_key(live) not in self._summed or live.element_size() == 1:
+            return flat.clone()
+        # A sum of terms of one sign would round a lost one away.
+        return flat * signs(TILE, flat.dtype, flat.device).repeat(math.ceil(len(flat) / TILE))[: len(flat)]
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes([*(each.kept for each in self._memories), *tensors_in(self.digests)])
+
+    def learn(self, host: HostState) -> None:
+        self.digests = self.replayed(host).digests
+
+    def replayed(self, host: HostState) -> Replay:
+        memories = [each.rebuilt() for each in self._memories]
+        args, kwargs = self._on(memories)
+        with host.restored(), self._random.replayed() if self._random else nullcontext():
+            result = call_with_own_warnings(self._op, args, kwargs)
+        # The inputs count too, with their surroundings, since the op may write where it has no right to.
+        made = [*self._schema.new_results(result), *memories]
+        digests = [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
+        return Replay(digests, (memories, result) if self.is_small else None)
+
+    def observed(self, replay: Replay, host: HostState) -> tuple[Observation, Any]:
+        """A small call's replay, for the host."""
+        assert replay.evidence is not None
+        (after, result), memories = replay.evidence, [each.rebuilt() for each in self._memories]
+        observation = Observation(self._op, *self._on(memories), host)
+        for memory, later in zip(memories, after, strict=True):
+            memory.copy_(later)
+        returned = self._schema.outputs(observation.arguments, result)[: len(self._schema.returns)]
+        pairs = zip(self._schema.returns, returned, strict=True)
+        own = [observation.arguments[argument] if argument else value for (_, argument), (_, value) in pairs]
+        result = own[0] if len(own) == 1 else tuple(own)
+        observation.finish(result)
+        return observation, result
+
+    def _on(self, memories: list[torch.Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
+        views = {
+            id(place): memory if layout is None else memory.as_strided(layout.shape, layout.strides, layout.offset)
+            for memory, each in zip(memories, self._memories, strict=True)
+            for place, layout in each.places
+        }
+        args, kwargs = swapped(self._arguments, views)
+        return args, kwargs
+
+
+@dataclass(frozen=True)
+class Replay:
+    digests: list[Any]
+    evidence: tuple[list[torch.Tensor], Any] | None  # the memory afterwards, and the result
+
+
+def _may_be_tiled(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex() or tensor.element_size() == 1

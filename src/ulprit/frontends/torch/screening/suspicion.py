@@ -1,0 +1,104 @@
+"""What follows from a screen's readings. They only raise suspicion: the host decides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ulprit.frontends.torch.calls.event import OpEvent
+from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.contracts.transfers import unreliable_clones
+from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
+from ulprit.frontends.torch.screening.screen import Replayed, Screen
+from ulprit.verdicts import Judgement, Kind, Verdict
+
+SAMPLE_WORK = 2**24  # chosen: in units of an elementwise op's time for one element
+DOUBTS = 4  # chosen: calls that the host judges in place of one that it could not
+PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only a sample
+ON_A_REPEAT = "this result is of ulprit's own repeat of the call, on copies of the same inputs"
+ON_A_REPLAY = "this result is of ulprit's own replay of a call like it, which gave other bits earlier in the run"
+ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
+UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
+WITHOUT_COPIES = (
+    "its screen raised suspicion, but there had been no room to keep its inputs. The host judged later calls"
+)
+
+
+@dataclass
+class Host:
+    """`judge` gives an event its judgement, of a sample beyond that much work. `report` is for ulprit's own calls."""
+
+    judge: Callable[[Observation, Any, OpEvent, int | None], None]
+    report: Callable[[Observation, OpEvent], None]
+    forget_witnesses: Callable[[], None]
+    heals: bool
+
+    def on_a_call(
+        self, screen: Screen, readings: Readings, raised: set[Name], event: OpEvent
+    ) -> tuple[Any, Any] | None:
+        """The program's own call on the screen's copies, and its result. The event has the judgement."""
+        profile, gauges = screen.profile, {gauge for gauge, _ in raised}
+        if not screen.has_copies:
+            self.doubt(profile, event, WITHOUT_COPIES)
+            profile.clear({name: each for name, each in readings.items() if name[0] is Gauge.RANGE})
+            return None
+        repeat = screen.observed_repeat() if gauges & {Gauge.REPEAT_DIFFERS, Gauge.REPEAT_GAP} else None
+        observation, result = screen.observed([position for gauge, position in raised if gauge is Gauge.INPUT_CHANGED])
+        # New values and overflows are no sign of a fault in one place, so a sample will do.
+        has_overflowed = readings.get((Gauge.CHECKSUM, 0)) == math.inf and not observation.has_finite_inputs
+        is_vague = gauges == {Gauge.RANGE} or has_overflowed or profile.false_alarms >= PATIENCE
+        if gauges != {Gauge.RANGE} and not is_vague:
+            self.forget_witnesses()
+        self._judged(observation, result, event, profile, SAMPLE_WORK if is_vague else None)
+        is_sound = event.judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED)
+        if is_sound and repeat is not None:
+            is_sound = self.on_its_own(*repeat, event, profile, ON_A_REPEAT, SAMPLE_WORK if is_vague else None)
+        if repeat is not None and (not profile.varies or not is_sound):  # a kernel has begun to vary
+            profile.doubts = DOUBTS
+        if is_sound:
+            profile.clear(readings)
+            profile.false_alarms += gauges != {Gauge.RANGE} and not has_overflowed
+        profile.adopt(observation, result, event.judgement, event.reference, self.heals)
+        return observation, result
+
+    def on_a_replay(self, replayed: Replayed, readings: Readings, event: OpEvent) -> None:
+        profile, answer = replayed.profile, replayed.answer
+        if not profile.beyond_their_limits(readings) or profile.answer is not answer:
+            return
+        self.forget_witnesses()
+        profile.doubts, profile.passes = DOUBTS if replayed.replay.evidence is None else 1, 0
+        if replayed.replay.evidence is not None:
+            observation, result = answer.observed(replayed.replay, event.host)
+            if not self.on_its_own(observation, result, event, profile, ON_A_REPLAY):
+                return
+        profile.clear(readings)
+        # One that is the same twice in a row was changed by a setting, like the number of threads.
+        answer.learn(event.host)
+        if not answer.varies and any(Replayed(profile, answer, event.host).readings.values()):
+            answer.varies = True
+            answer.learn(event.host)
+
+    def on_its_own(
+        self, observation: Observation, result: Any, like: OpEvent, profile: Profile, how: str, work: int | None = None
+    ) -> bool:
+        """Judges a call that is not counted. Says whether it is as good as the earlier ones."""
+        event = replace(like, arguments=observation.arguments, memory_problem=None, healed=set(), is_autocast=False)
+        self._judged(observation, result, event, profile, work)
+        if bugs := [each for each in event.judgement.problems if each.verdict is Verdict.BUG]:
+            event.judgement = Judgement.of(*(replace(each, evidence=[*each.evidence, how]) for each in bugs))
+            profile.note_faults(event.judgement, self.heals)
+            self.report(observation, event)
+        return event.judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING, profile.presumed.verdict)
+
+    def _judged(
+        self, observation: Observation, result: Any, event: OpEvent, profile: Profile, work: int | None
+    ) -> None:
+        self.judge(observation, result, event, work)
+        if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
+            event.judgement, profile.method, profile.passes = doubt, None, 0
+
+    def doubt(self, profile: Profile, event: OpEvent, reason: str) -> None:
+        event.judgement, profile.doubts, profile.passes = Judgement.unchecked(Kind.INCONCLUSIVE, reason), DOUBTS, 0
+        self.forget_witnesses()
