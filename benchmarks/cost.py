@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+import timeit
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ import scipy.io
 import torch
 from pages import DOCS, rows_of, table, write_section
 from scoreboard import yardsticks
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ulprit
 from ulprit.commands.compare.judging import by_its_op
@@ -32,7 +34,7 @@ from ulprit.commands.compare.spelling import Library
 PAGE = DOCS / "cost.md"
 LEAST_SECONDS = 6
 WARM_UP = 2  # the first step creates the optimizer's state, so the second has new signatures too
-BUDGET_STEPS = 200
+BUDGET_STEPS, SMALL_CALLS = 200, 100_000
 
 
 def language(batch, length, device, trains=False, compiles=False):
@@ -60,6 +62,22 @@ def vision(batch, device):
 
     model = load("AutoModelForImageClassification", "microsoft/resnet-50", torch.float32).to(device)
     return model, partial(torch.no_grad()(model), images(batch, torch.float32).to(device))
+
+
+def generation(device):
+    """Each step goes on from the last one's tokens, so every length is new."""
+    from scoreboard.models import load
+
+    model = load("AutoModelForCausalLM", "distilbert/distilgpt2", torch.float32).to(device)
+    prompt = torch.randint(model.config.vocab_size, (1, 16)).to(device)
+    tokens = [prompt]
+
+    def step():
+        counts = {"min_new_tokens": 40, "max_new_tokens": 40}
+        tokens[0] = model.generate(tokens[0], attention_mask=torch.ones_like(tokens[0]), pad_token_id=0, **counts)
+
+    step.restart = lambda: tokens.__setitem__(0, prompt)
+    return model, step
 
 
 def product(size, device):
@@ -226,7 +244,54 @@ def workspace_row(name, _):
     return cells
 
 
+def generation_row(_, device):
+    """The same five steps with and without the check, since later ones take longer. The first is the warm-up."""
+    _, step = generation(device)
+
+    def times():
+        step.restart()
+        return [seconds(step, device) for _ in range(5)]
+
+    with sound_check():
+        step()
+    before = times()
+    with sound_check():
+        checked = times()
+    plain = np.mean([before, times()], 0)
+    return [f"{sum(plain[1:]):.1f} s", f"{sum(checked[1:]) / sum(plain[1:]):.2f}", f"{checked[0] / plain[0]:.2f}"]
+
+
+class Empty(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+SMALL_OPS = {"relu of 64 elements": lambda x, y: x.relu(), "the sum of two such tensors": torch.add}
+
+
+def small_row(name, device):
+    x, y = torch.randn(2, 64, device=device).unbind()
+    call = partial(SMALL_OPS[name], x.clone(), y.clone())
+    each_call = []
+    for watching in (Empty, sound_check, Empty):
+        with watching():
+            timeit.timeit(call, number=SMALL_CALLS // 10)
+            each_call.append(timeit.timeit(call, number=SMALL_CALLS) / SMALL_CALLS)
+    empty = (each_call[0] + each_call[2]) / 2
+    return [f"{1e6 * empty:.1f} µs", f"{1e6 * each_call[1]:.1f} µs", f"{each_call[1] / empty:.1f}"]
+
+
+def traffic_row(name, _):
+    from scoreboard.traffic import row
+
+    return row(WIDTHS[name])
+
+
+WIDTHS = {"0.4 million parameters": 300, "5.8 million parameters": 1200}
 PARTS = {
+    "generation": (generation_row, ["distilgpt2 `generate`, 160 tokens"], ["plain", "auto", "auto, first 40 tokens"]),
+    "small": (small_row, SMALL_OPS, ["an empty dispatch mode", "auto", "ratio"]),
+    "traffic": (traffic_row, WIDTHS, ["kernels, plain", "kernels, checked", "waits", "bytes read", "calls judged"]),
     "time": (time_row, WORK, ["plain", "auto", "auto, first step", "full", "float64 replay", "msprobe's dump"]),
     "budget": (budget_row, [f"{BUDGET_STEPS} training steps, 1 × 64 tokens"], ["plain", "--budget 5", "calls checked"]),
     "memory": (memory_row, SIZES, ["inputs", "plain", "auto", "extra memory", "full", "extra memory"]),

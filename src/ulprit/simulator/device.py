@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeAlias
 
@@ -40,6 +41,35 @@ def replaced(kernels: dict[str, Kernel]) -> Iterator[None]:
     finally:
         _replacements.clear()
         _replacements.update(earlier)
+
+
+@dataclass
+class Traffic:
+    """What the host has asked of the device. A read makes the host wait for everything before it."""
+
+    kernels: int = 0
+    reads: int = 0
+    bytes_read: int = 0
+
+    def note(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        sources = [each for each in tree_leaves(args[op == "copy_" :]) if _is_on_device(each)]
+        target = args[0].device if op == "copy_" else kwargs.get("device")
+        if sources and (op in ("_local_scalar_dense", "equal") or (target is not None and target.type == "cpu")):
+            self.reads, self.bytes_read = self.reads + 1, self.bytes_read + sources[0].nbytes
+        else:
+            self.kernels += not op.startswith("empty")
+
+
+_traffic: list[Traffic] = []
+
+
+@contextmanager
+def counted() -> Iterator[Traffic]:
+    _traffic.append(traffic := Traffic())
+    try:
+        yield traffic
+    finally:
+        _traffic.pop()
 
 
 class _Module:
@@ -158,6 +188,8 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     if (op.is_view or base == "set_") and _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU"):
         return op.redispatch(_CPU_KEYS, *args, **kwargs)
     with _as_on_the_cpu():
+        if _traffic:
+            _traffic[-1].note(base, args, kwargs)
         views = {id(each): (each, _host_view(each)) for each in tree_leaves((args, kwargs)) if _is_on_device(each)}
 
         def to_host(value: Any) -> Any:

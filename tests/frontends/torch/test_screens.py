@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 from checking import accusations
+from scoreboard import depths, traffic
+from scoreboard.simulated import FAULTS
 
 import ulprit
 from ulprit import simulator
@@ -282,3 +284,15 @@ def test_a_long_training_run_keeps_its_bits(long_run, options):
         checked = train()
     assert all(map(torch.equal, checked, train()))
     assert not report.findings and report.coverage.screened > 10 * report.coverage.full
+
+
+@pytest.mark.slow
+def test_a_steady_training_step_waits_for_the_device_once_at_most():
+    seen, _ = traffic.steady_steps(800)
+    assert 0 < seen.reads <= traffic.STEPS and seen.bytes_read < 800 * 800
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [each for each in FAULTS[::12] if "rare" not in each.name], ids=str)
+def test_simulated_faults_that_begin_late(case):
+    assert depths.late(case)

@@ -141,7 +141,8 @@ class Pipeline:
             event.judgement = SKIPPED
         elif not event.judgement.problems:
             with _looking(event):
-                self.settle()
+                if event.device.type != "cpu" and not describe_op(op).is_collective:  # the host has to wait anyway
+                    self.settle()
                 held.append(self.checker.begin(op, args, kwargs, event.device, event.host))
                 if profile is not None and self._wants_an_answer(op, profile, event):
                     with suppress(RuntimeError):  # the device lacks memory or an op, and audits take its place
@@ -194,7 +195,7 @@ class Pipeline:
     def _wants_an_answer(self, op: Op, profile: Profile, event: OpEvent) -> bool:
         if profile.answer is not None or profile.is_faulty or not profile.is_readable or self.depth is Depth.FULL:
             return False
-        if (self.planner.is_warming_up and self.budget is None) or self.checker.unwritten.reaches(event.arguments):
+        if self.planner.is_warming_up and self.budget is None:
             return False
         return describe_op(op).namespace == "aten" and KnownAnswer.can_keep(op, event.arguments)
 

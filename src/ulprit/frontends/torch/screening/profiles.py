@@ -25,6 +25,7 @@ from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
 USELESS = 2.0**-3  # chosen: no limit on an error grows beyond this
 LARGEST_REPEAT = 2**27  # chosen: bytes of a result that may exist twice
+ORDINARY = 1.0  # chosen: values up to this size are never new, although an optimizer's grow for long
 OF_THE_KERNEL = {Cause.OPERANDS, Cause.ACCUMULATOR}  # shortcuts that every call takes, whatever its values
 
 
@@ -70,11 +71,12 @@ class Profile:
     next_audit: float = 0.0
 
     def beyond_their_limits(self, readings: Readings) -> set[Name]:
-        return {
-            name
-            for name, each in readings.items()
-            if (each > 0 if name[0] in FLAGS else not self.limit(name).admits(each))
-        }
+        return {name for name, reading in readings.items() if not self._admits(name, reading)}
+
+    def _admits(self, name: Name, reading: float) -> bool:
+        if name[0] in FLAGS:
+            return reading == 0
+        return self.limit(name).admits(reading) or (name[0] is Gauge.RANGE and reading <= ORDINARY)
 
     def limit(self, name: Name, usual: float | None = None) -> Limit:
         """`usual` is a first reading that the host has cleared."""
