@@ -65,19 +65,16 @@ def vision(batch, device):
 
 
 def generation(device):
-    """Each step goes on from the last one's tokens, so every length is new."""
     from scoreboard.models import load
 
     model = load("AutoModelForCausalLM", "distilbert/distilgpt2", torch.float32).to(device)
     prompt = torch.randint(model.config.vocab_size, (1, 16)).to(device)
-    tokens = [prompt]
 
-    def step():
-        counts = {"min_new_tokens": 40, "max_new_tokens": 40}
-        tokens[0] = model.generate(tokens[0], attention_mask=torch.ones_like(tokens[0]), pad_token_id=0, **counts)
+    def step(count):
+        counts = {"min_new_tokens": count, "max_new_tokens": count}
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **counts)
 
-    step.restart = lambda: tokens.__setitem__(0, prompt)
-    return model, step
+    return step
 
 
 def product(size, device):
@@ -245,20 +242,18 @@ def workspace_row(name, _):
 
 
 def generation_row(_, device):
-    """The same five steps with and without the check, since later ones take longer. The first is the warm-up."""
-    _, step = generation(device)
-
-    def times():
-        step.restart()
-        return [seconds(step, device) for _ in range(5)]
-
+    """Two short runs are the warm-up, as for the other rows. In the long one every further length is new."""
+    step = generation(device)
+    short, long = partial(step, 4), partial(step, 200)
     with sound_check():
-        step()
-    before = times()
+        short()
+    plain = [seconds(long, device)]
     with sound_check():
-        checked = times()
-    plain = np.mean([before, times()], 0)
-    return [f"{sum(plain[1:]):.1f} s", f"{sum(checked[1:]) / sum(plain[1:]):.2f}", f"{checked[0] / plain[0]:.2f}"]
+        for _ in range(WARM_UP):
+            short()
+        checked = seconds(long, device)
+    plain.append(seconds(long, device))
+    return [f"{statistics.mean(plain):.1f} s", f"{checked / statistics.mean(plain):.2f}"]
 
 
 class Empty(TorchDispatchMode):
@@ -289,7 +284,7 @@ def traffic_row(name, _):
 
 WIDTHS = {"0.4 million parameters": 300, "5.8 million parameters": 1200}
 PARTS = {
-    "generation": (generation_row, ["distilgpt2 `generate`, 160 tokens"], ["plain", "auto", "auto, first 40 tokens"]),
+    "generation": (generation_row, ["distilgpt2 `generate`, 200 tokens"], ["plain", "auto"]),
     "small": (small_row, SMALL_OPS, ["an empty dispatch mode", "auto", "ratio"]),
     "traffic": (traffic_row, WIDTHS, ["kernels, plain", "kernels, checked", "waits", "bytes read", "calls judged"]),
     "time": (time_row, WORK, ["plain", "auto", "auto, first step", "full", "float64 replay", "msprobe's dump"]),

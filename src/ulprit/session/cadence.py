@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 
-LONGEST_PERIOD = 16  # chosen: calls, of which one is screened on average
+LONGEST_PERIOD = 24  # chosen: calls, of which one is screened on average
 CALL = 2**20  # measured: the host's work for one screen takes about as long as moving so many bytes
 FREE = 2**11 * CALL  # chosen: a run's first screens, a few tenths of a second in all, leave out no call
 

@@ -38,8 +38,14 @@ class Extent:
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
     if not (tensor.is_cpu and tensor.nbytes >= scratch.SMALLEST and tensor.is_contiguous()):
         return tensor.clone()
-    flat = torch.frombuffer(scratch.borrowed(tensor.nbytes), dtype=tensor.dtype)
-    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    return reused(tensor.numel(), tensor).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def reused(count: int, like: torch.Tensor) -> torch.Tensor:
+    """Flat memory of any content. An accelerator's allocator keeps its own."""
+    if not like.is_cpu:
+        return like.new_empty(count)
+    return torch.frombuffer(scratch.borrowed(count * like.element_size()), dtype=like.dtype)
 
 
 def copied(tensors: Iterable[torch.Tensor], written: Collection[int], copy: Copier = _clone) -> list[Extent]:

@@ -21,7 +21,7 @@ from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import Layout, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import signs
-from ulprit.frontends.torch.screening.copies import copied, size_in_bytes, swapped
+from ulprit.frontends.torch.screening.copies import copied, reused, size_in_bytes, swapped
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import digest
 
@@ -37,12 +37,17 @@ class _Memory:
 
     kept: torch.Tensor
     shape: torch.Size
+    is_watched: bool  # a large input is not, since its digest would take as long as a product with it
     places: list[tuple[_Place, Layout | None]]
 
     def rebuilt(self) -> torch.Tensor:
-        count = self.shape.numel()
-        copies = math.ceil(count / len(self.kept))
-        return (self.kept.clone() if copies == 1 else self.kept.repeat(copies)[:count]).view(self.shape)
+        count, kept = self.shape.numel(), self.kept
+        if count == len(kept):
+            return kept.clone().view(self.shape)
+        memory, whole = reused(count, kept), count // TILE * TILE
+        memory[:whole].view(-1, TILE).copy_(kept)
+        memory[whole:].copy_(kept[: count - whole])
+        return memory.view(self.shape)
 
 
 class _Place:
@@ -67,7 +72,9 @@ class KnownAnswer:
         for run in copied(tensors, set(map(id, written)), self._kept):
             members: dict[int, Layout | None] = {**run.members} if run.members else {id(run.live): None}
             own = [(places[key], layout) for key, layout in members.items()]
-            self._memories.append(_Memory(run.copy, run.live.shape, own))
+            self._memories.append(
+                _Memory(run.copy, run.live.shape, run.is_written or run.live.nbytes <= LARGEST_INDICES, own)
+            )
         empty = {id(each): torch.empty_like(each) for each in tensors if not each.numel()}
         self._arguments = swapped((args, kwargs), {**places, **empty})
         self._random = RandomState(arguments) if self._schema.is_random else None
@@ -102,7 +109,8 @@ class KnownAnswer:
         with host.restored(), self._random.replayed() if self._random else nullcontext():
             result = call_with_own_warnings(self._op, args, kwargs)
         # The inputs count too, with their surroundings, since the op may write where it has no right to.
-        made = [*self._schema.new_results(result), *memories]
+        watched = (memory for memory, each in zip(memories, self._memories, strict=True) if each.is_watched)
+        made = [*self._schema.new_results(result), *watched]
         digests = [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
         return Replay(digests, (memories, result) if self.is_small else None)
 

@@ -24,7 +24,7 @@ AUDIT_SHARE = 0.01  # chosen: of the time, for judging calls that raised no susp
 NEW_SIZES_RESERVE = 50.0  # chosen: seconds of the program's, whose share is there at the start
 EARLIEST_AUDIT = 30.0  # chosen: seconds after a signature's last
 # Chosen. Calls after which a known answer is replayed: of an op, and of a small or a large signature.
-OP_REPLAYS, SMALL_REPLAYS, LARGE_REPLAYS = 88, 32, 128
+OP_REPLAYS, SMALL_REPLAYS, LARGE_REPLAYS = 88, 40, 128
 SMALL = 2**18  # chosen: bytes of a result
 
 

@@ -27,8 +27,10 @@ from ulprit.session.cadence import CALL
 
 LARGE_WEIGHT = 2**16  # chosen: elements from which a weight is not copied
 LARGEST_WAITING = 2**27  # chosen: bytes of a call; a larger one takes far longer than a wait for the device
-CHECKSUM_SHARE = 1 / 8  # chosen: of a product's time
+CHECKSUM_SHARE = 1 / 12  # chosen: of a product's time
 PRODUCTS_PER_BYTE = 4  # measured on a CPU: multiplications in the time that it takes to move one
+# Measured on a CPU. A checksum takes as long as so many small screens, and so many passes over its tensors.
+CHECKSUM_CALLS, PRODUCT_PASSES, CONVOLUTION_PASSES = 6, 3, 8
 MOST_RANGES = 4  # chosen: inputs of a call
 
 
@@ -142,7 +144,8 @@ class Screen:
             return cost, cost * self._is_at_risk
         unread = size_in_bytes(self.borrowed)
         own = self._checksum.multiplications / PRODUCTS_PER_BYTE + self._bytes
-        return 2 * CALL + 3 * (self._bytes - unread), CHECKSUM_SHARE * own
+        passes = CONVOLUTION_PASSES if self._checksum.is_convolution else PRODUCT_PASSES
+        return CHECKSUM_CALLS * CALL + passes * (self._bytes - unread), CHECKSUM_SHARE * own
 
     @property
     def _is_at_risk(self) -> bool:
