@@ -22,7 +22,7 @@ class Method(Word):
     CHECKSUM = "checksum"
     REPEAT = "repeat"
     EAGER = "eager"  # a compiled graph beside its eager run
-    BETWEEN = "between"  # not looked at itself: calls of its signature before and after it were screened
+    BETWEEN = "between"  # not looked at itself: other calls of its signature were screened
     CONTRACTS = "contracts"  # only that it leaves its inputs alone
     SKIPPED = "skipped"
 

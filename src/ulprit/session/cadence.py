@@ -1,4 +1,4 @@
-"""Which of a signature's calls are screened. It counts bytes and not seconds, so every run chooses the same calls."""
+"""Which of a signature's calls are screened. It counts bytes, since timing a device would mean waiting for it."""
 
 from __future__ import annotations
 

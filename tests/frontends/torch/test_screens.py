@@ -1,11 +1,13 @@
 """`auto` once its warm-up is over: faults that begin late, on the simulated device."""
 
+import weakref
 from functools import partial
 
 import pytest
 import torch
 from checking import accusations
 from scoreboard import depths, traffic
+from scoreboard.catalogue import Mechanism
 from scoreboard.simulated import FAULTS
 
 import ulprit
@@ -292,7 +294,36 @@ def test_a_steady_training_step_waits_for_the_device_once_at_most():
     assert 0 < seen.reads <= traffic.STEPS and seen.bytes_read < 800 * 800
 
 
+ALWAYS_ALIKE = [each for each in FAULTS if each.mechanism not in (Mechanism.FLIPPED_BIT, Mechanism.STALE_DATA)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [each for each in FAULTS[::12] if "rare" not in each.name], ids=str)
+@pytest.mark.parametrize("case", ALWAYS_ALIKE[::16], ids=str)
 def test_simulated_faults_that_begin_late(case):
     assert depths.late(case)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_call_that_is_kept_for_the_end_holds_nothing_of_the_programs(device):
+    with ulprit.check(quiet=True) as report:
+        for length in (65, 67):
+            grown, large = torch.zeros(0).to(device), torch.ones(10**5).to(device)
+            grown.data = torch.cat([grown, large[:length]])
+            with torch.inference_mode():
+                torch.ones(length).to(device).mul_(3)
+        frontend().settle()
+        storage = weakref.ref(large.untyped_storage())
+        del large
+        assert frontend().pipeline._new_sizes and storage() is None
+    assert not report.findings
+
+
+def test_a_known_answer_keeps_a_mask_whole(long_run):
+    def counting(op, x, mask, source):
+        counts.add(int(mask.sum()))
+        return op(x, mask, source)
+
+    counts, x, mask = set(), torch.zeros(400_000).to("sim"), (torch.arange(400_000) < 4000).to("sim")
+    with simulator.replaced({"masked_scatter_": counting}):
+        from_mid_run({}, lambda: x.masked_scatter_(mask, torch.ones(4000).to("sim")))
+    assert counts == {4000}

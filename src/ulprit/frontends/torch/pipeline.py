@@ -19,7 +19,7 @@ from ulprit.frontends.torch.checker import Checker, host_limits
 from ulprit.frontends.torch.experiments.case import fault_of
 from ulprit.frontends.torch.faults import Faults
 from ulprit.frontends.torch.healing import healed
-from ulprit.frontends.torch.runtime import devices
+from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
@@ -43,6 +43,7 @@ from ulprit.settings import Depth
 from ulprit.verdicts import Circumstance, Judgement, Kind, Verdict
 
 FIRST_WORK = 2**26  # chosen: beyond it a first call is sampled, in units of an elementwise op's time for one element
+REFUSALS = RuntimeError, IndexError, ValueError
 LEAST_SECONDS = 1e-4  # measured: of a screen
 KEPT_CALLS, LARGEST_KEPT = 16, 2**24  # chosen: of new sizes that no host has judged, and the bytes of one
 
@@ -76,7 +77,7 @@ class Pipeline:
     def continue_in_child(self, sessions: Sessions) -> None:
         self._backlog.take()  # the parent settles it
         self.sessions, self._calls, self._new_sizes = sessions, None, {}
-        self.bypass = Bypass(sessions, self.planner, self._is_clear)
+        self.bypass = Bypass(sessions, self.planner, self._is_clear, gathers=False)  # a fork ends without notice
 
     def _is_clear(self, route: Route, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if not self.checker.unwritten.is_empty() and self.checker.unwritten.reaches([args, kwargs]):
@@ -176,20 +177,23 @@ class Pipeline:
         # Under a budget most writes go unseen, so no fold is kept.
         folds = None if self._host.heals else Folds() if at_once else self._folds
         keeps = profile.has_a_new_size and not at_once and profile.result_bytes <= LARGEST_KEPT
-        screen, profile.has_a_new_size = Screen(op, args, kwargs, event.host, profile, folds, waits, keeps), False
-        if keeps and screen.keeps and profile.method is not Method.CONTRACTS and not screen.borrowed:
-            self._new_sizes.pop(profile, None)
-            self._new_sizes[profile] = screen, event
+        profile.has_a_new_size = False
+        return Screen(op, args, kwargs, event.host, profile, folds, waits, keeps)
+
+    def _keep_for_the_end(self, screen: Screen, event: OpEvent) -> None:
+        if screen.keeps and screen.has_copies and screen.method is not Method.CONTRACTS and not screen.borrowed:
+            screen.let_go()
+            self._new_sizes.pop(screen.profile, None)
+            self._new_sizes[screen.profile] = screen, replace(event, arguments={})
             if len(self._new_sizes) > KEPT_CALLS:
                 del self._new_sizes[next(iter(self._new_sizes))]
-        return screen
 
     def _judge_new_sizes(self) -> None:
         """A sequence may have grown past a threshold since its class of sizes was judged."""
         kept, self._new_sizes = self._new_sizes, {}
         for profile, (screen, event) in kept.items():
-            if screen.has_copies and screen.is_finished and not profile.is_faulty:
-                with guarded(HostState.current(), partial(blind_spots.note, event.op)):
+            if not profile.is_faulty:
+                with guarded(HostState.current(), partial(blind_spots.note, event.op)), hooks.without_versions():
                     self._host.on_its_own(*screen.observed([]), event, profile, ON_A_KEPT_CALL, FIRST_WORK)
 
     def _wants_an_answer(self, op: Op, profile: Profile, event: OpEvent) -> bool:
@@ -274,7 +278,7 @@ class Pipeline:
         if event.judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED):
             profile.clear(readings)
             if answer is not None and profile.method is not None:
-                with suppress(RuntimeError):  # it refuses the tiled inputs
+                with suppress(*REFUSALS):  # of the tiled inputs
                     answer.learn(event.host)
                     self.planner.keep(profile, answer)
         self.planner.note_replay(observation.op, profile)
@@ -311,7 +315,7 @@ class Pipeline:
     def _replay(self, profile: Profile, answer: KnownAnswer, event: OpEvent, waits: bool) -> None:
         try:
             replayed = Replayed(profile, answer, event.host)
-        except RuntimeError:  # as for lack of memory. An audit follows
+        except REFUSALS:  # as for lack of memory. An audit follows
             self.planner.keep(profile, None)
             profile.doubts, profile.passes = 1, 0
             return
@@ -331,12 +335,12 @@ class Pipeline:
             readings = list(readings_of([screen for screen, _ in waiting]))
         for position, (screen, event) in enumerate(waiting):
             if isinstance(screen, Replayed):
-                with guarded(event.host, partial(blind_spots.note, event.op)):
+                with guarded(event.host, partial(blind_spots.note, event.op)), hooks.without_versions():
                     self._host.on_a_replay(screen, readings[position], event) if readings else None
                 continue
             assert isinstance(screen, Screen)
             event.judgement = failures[0] if failures else event.judgement
-            with _looking(event):
+            with _looking(event), hooks.without_versions():
                 if readings:
                     self._decided(screen, readings[position], None, event)
                     continue
@@ -355,6 +359,8 @@ class Pipeline:
             profile.clear(readings) if raised else None
             event.judgement, event.reference, profile.false_alarms = profile.presumed, profile.reference, 0
             event.method, event.missable = screen.method, profile.missable
+            if screen.is_a_new_size:
+                self._keep_for_the_end(screen, event)
             return self._closed(None, result, event)
         started = clock.monotonic()
         observation, copy = self._host.on_a_call(screen, readings, raised, event) or (None, None)

@@ -104,9 +104,10 @@ class Watcher(Frontend):
     def _bypassed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally | None:
         pipeline = self.pipeline
         try:
-            if pipeline.faults.suspects or Writer.current is not None:
+            if pipeline.faults.suspects or Writer.current is not None or hooks.jit_trace() is not None:
                 return None
-            tally = pipeline.bypass.admit(op, args, kwargs)
+            with self._lock:
+                tally = pipeline.bypass.admit(op, args, kwargs)
             if tally is not None and pipeline.budget is None and _builds_a_graph(args):
                 self._sites.locate(builds_graph=True)
         except Exception:  # the long way meets it again, and reports it

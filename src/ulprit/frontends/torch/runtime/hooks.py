@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
@@ -294,6 +294,22 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 def is_in_backward() -> bool:
     return _C._current_autograd_node() is not None
+
+
+def operand_precisions() -> Hashable:
+    """Every product asks, so it goes past the properties of `torch.backends`."""
+    if (read := getattr(_C, "_get_fp32_precision_getter", None)) is None:  # before PyTorch 2.9
+        return torch.get_float32_matmul_precision(), _C._get_cudnn_allow_tf32()
+    return read("cuda", "matmul"), read("cuda", "conv"), read("mkldnn", "matmul"), read("mkldnn", "conv")
+
+
+def without_versions() -> Any:
+    """As inside a handler, where an inference tensor may be written at any time."""
+    return _C._AutoDispatchBelowADInplaceOrView()
+
+
+# Not None under torch.jit.trace, which records even a look at a tensor's sizes.
+jit_trace = _C._get_tracing_state
 
 
 def running_node() -> tuple[str, int] | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ulprit.frontends.torch.runtime import hooks, switches
+from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense
@@ -44,7 +44,7 @@ class Signer:
         return self._signed(args, kwargs, _roughly, size_class)
 
     def _signed(self, args: Sequence[Any], kwargs: dict[str, Any], layout: _Layout, size: _Size) -> Hashable:
-        parts: list[Hashable] = [self._has_a_matrix_unit and switches.operand_precisions()]
+        parts: list[Hashable] = [self._has_a_matrix_unit and hooks.operand_precisions()]
         storages: list[int] = []
         try:
             _describe(zip(args, self._by_position, strict=False), parts, storages, layout, size)

@@ -54,13 +54,6 @@ def read_all() -> dict[str, Any]:
     return {**switches, "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled()}
 
 
-def operand_precisions() -> Hashable:
-    """Every product asks, so it goes past the properties of `torch.backends`."""
-    if (read := getattr(torch._C, "_get_fp32_precision_getter", None)) is None:  # before PyTorch 2.9
-        return torch.get_float32_matmul_precision(), torch._C._get_cudnn_allow_tf32()
-    return read("cuda", "matmul"), read("cuda", "conv"), read("mkldnn", "matmul"), read("mkldnn", "conv")
-
-
 def is_cpu_product_precise() -> bool:
     return _operand_switch("mkldnn.matmul")[1] not in _NARROW
 

@@ -50,6 +50,7 @@ class Backlog:
             self._has_gradients, self._latest_gradient = True, clock.monotonic()
         if self._is_training and self._bytes + screen.bytes_held > MOST_BYTES:
             screen.drop_its_copies()
+            event.arguments = {}
         self._waiting.append((screen, event))
         self._bytes += screen.bytes_held
         self._borrowed.update(map(hooks.storage_key, screen.borrowed))

@@ -24,10 +24,12 @@ COUNTING_SECONDS = 0.05  # chosen: for which counts are gathered before the ledg
 class Bypass:
     """`is_clear` says whether nothing else has to follow a call's tensors."""
 
-    def __init__(self, sessions: Sessions, planner: Planner, is_clear: Callable[[Route, Any, Any], bool]) -> None:
+    def __init__(
+        self, sessions: Sessions, planner: Planner, is_clear: Callable[[Route, Any, Any], bool], gathers: bool = True
+    ) -> None:
         self._sessions, self._budget, self._planner, self._is_clear = sessions, sessions.budget, planner, is_clear
         self._counts: defaultdict[Tally, int] = defaultdict(int)
-        self._next_count = 0.0
+        self._next_count, self._gathering = 0.0, COUNTING_SECONDS * gathers
 
     def admit(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tally | None:
         """What the call counts as, if it may come this way."""
@@ -43,7 +45,7 @@ class Bypass:
             tally = self._between_screens(route, args, kwargs)
         if tally is not None:
             self._counts[tally] += 1
-            if clock.monotonic() > self._next_count:
+            if clock.monotonic() >= self._next_count:
                 self.count()
         return tally
 
@@ -67,6 +69,6 @@ class Bypass:
 
     def count(self) -> None:
         counts, self._counts = self._counts, defaultdict(int)
-        self._next_count = clock.monotonic() + COUNTING_SECONDS
+        self._next_count = clock.monotonic() + self._gathering
         for tally, times in list(counts.items()):
             self._sessions.count(tally, times)

@@ -31,6 +31,11 @@ class Extent:
             return {id(self.live): self.copy}
         return {key: self.copy.as_strided(each.shape, each.strides, each.offset) for key, each in self.members.items()}
 
+    def standing_in(self, views: dict[int, torch.Tensor]) -> Extent:
+        """With these of its `views` in place of the program's tensors."""
+        members = self.members and {id(views[key]): each for key, each in self.members.items()}
+        return replace(self, live=self.copy, members=members)
+
     def duplicate(self) -> Extent:
         return replace(self, copy=_clone(self.copy))
 

@@ -26,9 +26,10 @@ from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import digest
 
 LARGEST_WHOLE = 2**20  # chosen: bytes of a call whose inputs are kept as they are
-LARGEST_INDICES = 2**22  # chosen: bytes of integers, which mean nothing unless they are kept whole
+LARGEST_INDICES = 2**22  # chosen: bytes of integers and masks, which mean nothing unless they are kept whole
 TILE = 4099  # chosen: a prime number of elements, which is repeated in place of a large input
-NEEDS_WHOLE_ROWS = frozenset({"multinomial"})  # a row of zeros would fail an assertion on the device
+# These assert something of their values on the device, where a failure would end the program.
+ASSERTING = frozenset({"multinomial", "bernoulli", "poisson", "normal", "binary_cross_entropy"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,8 @@ class KnownAnswer:
         schema, tensors = describe_op(op), list(tensors_in(arguments))
         if size_in_bytes(each for each in tensors if not _may_be_tiled(each)) > LARGEST_INDICES:
             return False
-        return schema.base not in NEEDS_WHOLE_ROWS or size_in_bytes(tensors) <= LARGEST_WHOLE // 8
+        reads = any(True for _ in tensors_in([each for name, each in arguments.items() if name not in schema.unread]))
+        return not (schema.base in ASSERTING and reads) or size_in_bytes(tensors) <= LARGEST_WHOLE
 
     def _kept(self, live: torch.Tensor) -> torch.Tensor:
         flat = live.reshape(-1)
@@ -145,4 +147,4 @@ class Replay:
 
 
 def _may_be_tiled(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex() or tensor.element_size() == 1
+    return tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.int8

@@ -92,9 +92,11 @@ class Screen:
         ]
         self._borrowed = set(map(id, self.borrowed))
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written)
+        if empty := {id(each): torch.empty_like(each) for each in tensors if self.keeps and not each.numel()}:
+            self._args, self._kwargs = swapped((args, kwargs), empty)  # the program's may have grown by then
+        self.is_a_new_size = keeps
         self._after: list[Extent] = []
         self.result: Any = None
-        self.is_finished = False
         self._fingerprints: list[Any] | None = None
         self._repeat: tuple[list[Extent], Any] | None = None
         if self.method is Method.REPEAT:
@@ -117,7 +119,6 @@ class Screen:
             self._after = [replace(run, copy=run.live.clone()) for run in self._runs if run.is_written]
             inputs = set(map(id, tensors_in(self.arguments)))
             self.result = map_tensors(lambda each: each if id(each) in inputs else each.clone(), result)
-        self.is_finished = True
 
     def _has_changed_an_input(self) -> bool:
         """A repeat would then spoil the copies too."""
@@ -131,6 +132,15 @@ class Screen:
     def bytes_held(self) -> int:
         copies = size_in_bytes(run.copy for run in self._runs)
         return (2 + 2 * bool(self._repeat)) * (copies + size_in_bytes(tensors_in(self.result)))
+
+    def let_go(self) -> None:
+        """Of the program's tensors, with their storages and graphs. The copies take their place."""
+        views = [run.views() for run in self._runs]
+        everything = {key: view for own in views for key, view in own.items()}
+        self._args, self._kwargs, self.result = swapped((self._args, self._kwargs, self.result), everything)
+        self._runs = [run.standing_in(own) for run, own in zip(self._runs, views, strict=True)]
+        self._after = [replace(run, live=run.copy) for run in self._after]
+        self.arguments, self._repeat = self.schema.bind(self._args, self._kwargs), None
 
     def drop_its_copies(self) -> None:
         self.has_copies, self._runs, self._after, self.result, self._repeat = False, [], [], None, None
