@@ -15,8 +15,7 @@ class Budget:
     """An account that the program's time pays into, and checks are paid from.
 
     A signature that has had much of the time needs a fuller account than one that has had little or none, so the time
-    spreads over all signatures.
-    A random margin keeps them from always falling on the same call of a step.
+    spreads over all signatures. A random margin keeps them from always falling on the same call of a step.
     """
 
     def __init__(self, percent: float, reserve_seconds: float = RESERVE_SECONDS) -> None:

@@ -262,7 +262,8 @@ class Pipeline:
         self.planner.count_warm_up(sum(each.numel() for each in tensors_in([event.arguments, result])))
         is_thorough = (is_first or is_a_new_size or profile.is_faulty or profile.doubts) and self.budget is None
         profile.has_a_new_size = False
-        self._new_sizes.pop(profile, None) if is_a_new_size else None
+        if is_a_new_size:
+            self._new_sizes.pop(profile, None)
         self._judge(observation, result, event, FIRST_WORK if is_thorough else SAMPLE_WORK, profile)
         if self.planner.is_warming_up and self.budget is None and not event.judgement.is_sample:
             profile.note_faults(event.judgement, self._host.heals)
@@ -336,7 +337,8 @@ class Pipeline:
         for position, (screen, event) in enumerate(waiting):
             if isinstance(screen, Replayed):
                 with guarded(event.host, partial(blind_spots.note, event.op)), hooks.without_versions():
-                    self._host.on_a_replay(screen, readings[position], event) if readings else None
+                    if readings:
+                        self._host.on_a_replay(screen, readings[position], event)
                 continue
             assert isinstance(screen, Screen)
             event.judgement = failures[0] if failures else event.judgement
@@ -356,7 +358,8 @@ class Pipeline:
                 return self._closed(None, result, event)
         is_only_new = not screen.has_copies and all(gauge is Gauge.RANGE for gauge, _ in raised)
         if (not raised or is_only_new) and event.memory_problem is None:
-            profile.clear(readings) if raised else None
+            if raised:
+                profile.clear(readings)
             event.judgement, event.reference, profile.false_alarms = profile.presumed, profile.reference, 0
             event.method, event.missable = screen.method, profile.missable
             if screen.is_a_new_size:

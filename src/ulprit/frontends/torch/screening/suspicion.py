@@ -49,7 +49,7 @@ class Host:
         # New values and overflows are no sign of a fault in one place, so a sample will do.
         has_overflowed = readings.get((Gauge.CHECKSUM, 0)) == math.inf and not observation.has_finite_inputs
         is_vague = gauges == {Gauge.RANGE} or has_overflowed or profile.false_alarms >= PATIENCE
-        if gauges != {Gauge.RANGE} and not is_vague:
+        if not is_vague:
             self.forget_witnesses()
         self._judged(observation, result, event, profile, SAMPLE_WORK if is_vague else None)
         is_sound = event.judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED)
