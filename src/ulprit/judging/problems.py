@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,15 @@ from ulprit.numerics.formats import FLOAT32, Array, Format, widen
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 UNSUSPICIOUS = Judgement(Verdict.ROUNDING)  # of a screened call, which the report tells from a judged one
+OF_THE_KERNEL = {Cause.OPERANDS, Cause.ACCUMULATOR}  # shortcuts that every call takes, whatever its values
 NARROW = frozenset({Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR})  # the causes that are a narrow format
+
+
+def presumed_after(judged: Judgement) -> Judgement:
+    """Of later calls that raise no suspicion. They are no better checked, and take the same shortcuts of the kernel."""
+    are_shared = judged.verdict is Verdict.UNCHECKED or {each.cause for each in judged.problems} <= OF_THE_KERNEL
+    problems = [replace(each, measure=None) for each in judged.problems if are_shared]
+    return Judgement.of(*problems) if problems else UNSUSPICIOUS
 
 
 def wrong_result(suspect: Measure, proof: str) -> Problem:

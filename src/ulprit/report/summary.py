@@ -210,7 +210,7 @@ def describe_coverage(coverage: Coverage) -> str:
 
 def describe_depth(report: Report) -> str:
     """What could have been missed."""
-    by_op = {each.op for each in report.screens if each.method not in (Method.EAGER, Method.BETWEEN)}
+    by_op = {each.op for each in report.screens if each.method is Method.CHECKSUM}
     error, op = max(((error, op) for op, error in report.missable.items() if op not in by_op), default=(0, ""))
     size = f"of up to {error:.1g} of the result's largest value" if error < 1 else "larger than one result's values"
     fused = f"In {op}, on the given inputs, an error {size} could have gone unseen."
@@ -231,7 +231,7 @@ def _describe_screens(report: Report) -> str:
         error, op = max(checksums)
         text += f" A checksum could miss an error in one element of up to {error:.1g} of its row's typical size ({op})."
     if any(each.method is Method.REPEAT for each in screens):
-        text += " A repeat could miss an error of any size that is the same both times, and spares its known answer."
+        text += " A repeat could miss an error of any size that only certain values set off, each time alike."
     if any(each.method is Method.SAMPLE for each in screens):
         text += " A sample could miss an error of any size outside it."
     return text + " --depth full judges every element." * bool(screens)

@@ -6,6 +6,7 @@ import math
 import random
 
 LONGEST_PERIOD = 24  # chosen: calls, of which one is screened on average
+REPLAY_PERIOD = 88  # chosen: calls of an op, after which a known answer is replayed
 CALL = 2**20  # measured: the host's work for one screen takes about as long as moving so many bytes
 FREE = 2**11 * CALL  # chosen: a run's first screens, a few tenths of a second in all, leave out no call
 

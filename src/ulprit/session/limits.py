@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 HEADROOM = 4  # chosen: over the readings that the host has cleared
+USELESS = 2.0**-3  # chosen: no limit on an error grows beyond this
+ORDINARY = 1.0  # chosen: values up to this size are never new, although an optimizer's grow for long
 WINDOW = 32  # chosen: readings, after which a limit comes back down to what they needed
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +31,7 @@ LARGEST_CALL = 2**27  # chosen: elements of all intermediate results together: 1
 FIRST_TURNS = 2  # chosen: the first often starts from zeros, which hide a fault
 LOOPS_AND_BRANCHES = ("scan", "while", "cond")
 _VARIABLE = re.compile(r"\bv\d+\b")
+_sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # of each jaxpr's intermediate results
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,10 @@ class Executable(JaxComputation):
         self._flattened: _Flattened | None = None
 
     def inputs_of(self, args: Sequence[Any]) -> list[Array]:
-        if sum(getattr(each.aval, "size", 0) for e in equations(self.jaxpr) for each in e.outvars) > LARGEST_CALL:
+        if (size := _sizes.get(self.jaxpr)) is None:
+            results = (each for equation in equations(self.jaxpr) for each in equation.outvars)
+            size = _sizes[self.jaxpr] = sum(getattr(each.aval, "size", 0) for each in results)
+        if size > LARGEST_CALL:
             raise NoJudgement(f"its intermediate results have more than {LARGEST_CALL:,} elements", Kind.TOO_LARGE)
         return list(map(to_numpy, args, self.jaxpr.in_avals))
 

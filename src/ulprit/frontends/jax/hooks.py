@@ -12,7 +12,7 @@ _pjit: Any = pjit
 
 
 def watch_executables(is_watching: Callable[[], bool], run: Callable[..., Any]) -> None:
-    """`run(call, jaxpr, name, args)` gets every eager primitive and jitted call. `call(*args)` gives its outputs."""
+    """`run(call, jaxpr, name, args, donated)` gets every eager primitive and jitted call. `call(*args)` runs it."""
     execute, fast_path = _pjit._pjit_call_impl_python, _pjit._get_fastpath_data
 
     def watched(*args: Any, **params: Any) -> Any:
@@ -24,7 +24,7 @@ def watch_executables(is_watching: Callable[[], bool], run: Callable[..., Any]) 
             outputs, *rest[:] = execute(*own, **params)
             return outputs
 
-        return run(call, params["jaxpr"], params["name"], args), *rest
+        return run(call, params["jaxpr"], params["name"], args, params["donated_invars"]), *rest
 
     _pjit._pjit_call_impl_python = watched
     _pjit._get_fastpath_data = lambda *args, **kwargs: None if is_watching() else fast_path(*args, **kwargs)

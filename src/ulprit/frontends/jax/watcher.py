@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -13,6 +12,7 @@ import jax
 
 from ulprit.frontends.jax import hooks, special
 from ulprit.frontends.jax.executable import Executable
+from ulprit.frontends.jax.resident import OnItsDevice
 from ulprit.frontends.jax.traced import Tracing
 from ulprit.frontends.jax.values import device_named, device_of, judged_among, name_of
 from ulprit.numerics.formats import Array
@@ -30,13 +30,11 @@ class Watcher(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self._own = threading.local()
-        self._judged: weakref.WeakSet[Any] = weakref.WeakSet()
         hooks.watch_executables(self.is_watching, self._run)
         special.watch(self.is_watching, self._run_special)
 
     def _serve(self, sessions: Sessions) -> None:
         super()._serve(sessions)
-        self._judged = weakref.WeakSet()
         if sessions:
             hooks.leave_the_fast_path()
 
@@ -55,7 +53,9 @@ class Watcher(Frontend):
             if self.sessions:
                 hooks.leave_the_fast_path()
 
-    def _run(self, call: Callable[..., Any], jaxpr: Any, name: str, args: Sequence[Any]) -> Any:
+    def _run(
+        self, call: Callable[..., Any], jaxpr: Any, name: str, args: Sequence[Any], donated: Sequence[bool]
+    ) -> Any:
         executable, writer, tracing = Executable(f"jax.{name}", jaxpr, args, call), Writer.current, None
 
         def give_up(failure: Judgement) -> None:
@@ -65,8 +65,8 @@ class Watcher(Frontend):
         if writer is not None:
             with contained(self.unwatched, give_up):
                 tracing = Tracing(executable.name, jaxpr, args)
-        results, judgement = self.observe(executable, args, partial(call, *args), is_new=jaxpr not in self._judged)
-        self._judged.add(jaxpr)
+        resident = OnItsDevice(jaxpr, call, donated)
+        results, judgement = self.observe(executable, args, partial(call, *args), resident)
         if tracing is not None:
             with contained(self.unwatched, give_up):
                 tracing.finish(results, judgement)

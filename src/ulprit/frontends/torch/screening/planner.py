@@ -13,7 +13,7 @@ from ulprit.frontends.torch.runtime.signatures import signer_of
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Profile
 from ulprit.session.budget import Budget
-from ulprit.session.cadence import Cadence
+from ulprit.session.cadence import REPLAY_PERIOD, Cadence
 
 REMEMBERED_SIGNATURES = 8192  # chosen: a few megabytes
 KEPT_ANSWERS = 2**26  # chosen: bytes of the device's memory
@@ -23,8 +23,7 @@ LEAST_CHARGE = 2**14  # chosen: for a call, whatever its size
 AUDIT_SHARE = 0.01  # chosen: of the time, for judging calls that raised no suspicion, and as much for new sizes
 NEW_SIZES_RESERVE = 50.0  # chosen: seconds of the program's, whose share is there at the start
 EARLIEST_AUDIT = 30.0  # chosen: seconds after a signature's last
-# Chosen. Calls after which a known answer is replayed: of an op, and of a small or a large signature.
-OP_REPLAYS, SMALL_REPLAYS, LARGE_REPLAYS = 88, 40, 128
+SMALL_REPLAYS, LARGE_REPLAYS = 40, 128  # chosen: calls of a signature, after which its known answer is replayed
 SMALL = 2**18  # chosen: bytes of a result
 
 
@@ -37,7 +36,7 @@ class Route:
         self.is_composite = False  # on some device, where the ops inside it have to be seen
         self.profiles: dict[Hashable, Profile] = {}  # by exact signature
         self.classes: dict[Hashable, Profile] = {}
-        self.until_a_replay = OP_REPLAYS
+        self.until_a_replay = REPLAY_PERIOD
 
 
 class Planner:
@@ -94,7 +93,7 @@ class Planner:
 
     def note_replay(self, op: Op, profile: Profile) -> None:
         """Or a check on the host, which does as well."""
-        self.routes[op].until_a_replay, profile.unanswered = OP_REPLAYS, 0
+        self.routes[op].until_a_replay, profile.unanswered = REPLAY_PERIOD, 0
         if profile in self._answers:
             self._answers.move_to_end(profile)
 

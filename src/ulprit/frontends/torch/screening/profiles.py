@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
@@ -17,16 +17,13 @@ from ulprit.frontends.torch.screening.copies import size_in_bytes
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.random_state import can_replay
 from ulprit.frontends.torch.screening.readings import can_compare
-from ulprit.judging.problems import UNSUSPICIOUS
+from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
 from ulprit.report.ledger import Method, Tally
 from ulprit.rules.rule import Reference
-from ulprit.session.limits import HEADROOM, Limit
+from ulprit.session.limits import HEADROOM, ORDINARY, USELESS, Limit
 from ulprit.verdicts import Cause, Judgement, Kind, Verdict
 
-USELESS = 2.0**-3  # chosen: no limit on an error grows beyond this
 LARGEST_REPEAT = 2**27  # chosen: bytes of a result that may exist twice
-ORDINARY = 1.0  # chosen: values up to this size are never new, although an optimizer's grow for long
-OF_THE_KERNEL = {Cause.OPERANDS, Cause.ACCUMULATOR}  # shortcuts that every call takes, whatever its values
 
 
 class Gauge(Enum):
@@ -105,8 +102,7 @@ class Profile:
         elif kinds in ({Kind.NO_REFERENCE}, {Kind.TOO_LARGE}):
             self.method, self.presumed = Method.CONTRACTS, judgement
         elif judgement.verdict is not Verdict.UNCHECKED:
-            problems = [replace(each, measure=None) for each in judgement.problems if causes <= OF_THE_KERNEL]
-            self.presumed, self.reference = Judgement.of(*problems) if problems else UNSUSPICIOUS, reference
+            self.presumed, self.reference = presumed_after(judgement), reference
             self.result_bytes = size_in_bytes(tensors_in(result))
             self.checksum = Checksum.for_call(
                 observation.schema, observation.arguments, result, Cause.OPERANDS in causes

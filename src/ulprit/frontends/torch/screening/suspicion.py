@@ -12,13 +12,12 @@ from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
+from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
 from ulprit.verdicts import Judgement, Kind, Verdict
 
 SAMPLE_WORK = 2**24  # chosen: in units of an elementwise op's time for one element
 DOUBTS = 4  # chosen: calls that the host judges in place of one that it could not
 PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only a sample
-ON_A_REPEAT = "this result is of ulprit's own repeat of the call, on copies of the same inputs"
-ON_A_REPLAY = "this result is of ulprit's own replay of a call like it, which gave other bits earlier in the run"
 ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
 UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
 WITHOUT_COPIES = (
