@@ -30,6 +30,7 @@ import ulprit
 from ulprit.commands.compare.judging import by_its_op
 from ulprit.commands.compare.operations import Given
 from ulprit.commands.compare.spelling import Library
+from ulprit.session import screens
 
 PAGE = DOCS / "cost.md"
 LEAST_SECONDS = 6
@@ -256,6 +257,24 @@ def generation_row(_, device):
     return [f"{statistics.mean(plain):.1f} s", f"{checked / statistics.mean(plain):.2f}"]
 
 
+JITTED = {"a transformer of 0.1 million parameters": (64, 8, 32), "one of 1.7 million": (256, 8, 64)}
+
+
+def jitted_row(name, _):
+    """The warm-up lasts until the host has had its first ten seconds."""
+    from scoreboard.jitted import training
+
+    step = training(*JITTED[name])
+    plain = [steady(step, "cpu", WARM_UP)[0]]
+    with sound_check():
+        first, started = seconds(step, "cpu"), time.perf_counter()
+        while time.perf_counter() - started < screens.AUDIT_PERCENT / 100 * screens.AUDIT_RESERVE_SECONDS + 2 - first:
+            step()
+        checked = statistics.mean(steady(step, "cpu")[0] for _ in range(5))
+    plain.append(steady(step, "cpu")[0])
+    return [f"{1e3 * statistics.mean(plain):.1f} ms", f"{checked / statistics.mean(plain):.2f}", f"{first:.1f} s"]
+
+
 class Empty(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         return op(*args, **(kwargs or {}))
@@ -285,6 +304,7 @@ def traffic_row(name, _):
 WIDTHS = {"0.4 million parameters": 300, "5.8 million parameters": 1200}
 PARTS = {
     "generation": (generation_row, ["distilgpt2 `generate`, 200 tokens"], ["plain", "auto"]),
+    "jitted": (jitted_row, JITTED, ["plain", "auto", "auto, first step"]),
     "small": (small_row, SMALL_OPS, ["an empty dispatch mode", "auto", "ratio"]),
     "traffic": (traffic_row, WIDTHS, ["kernels, plain", "kernels, checked", "waits", "bytes read", "calls judged"]),
     "time": (time_row, WORK, ["plain", "auto", "auto, first step", "full", "float64 replay", "msprobe's dump"]),
