@@ -71,6 +71,8 @@ def accumulation_error(
     worst = np.minimum(2 * u * terms, 1.0)
     if current.sums in (Sums.TYPICAL, Sums.WITNESS):
         factor = np.minimum(np.minimum(BAND_WIDTH * u * np.sqrt(terms), worst), max(math.sqrt(u) / 2, 32 * u))
+        if current.is_fast_path and current.sums is Sums.WITNESS and of_products:  # a sound one is exact anyway
+            return np.asarray(np.minimum(factor * np.abs(value), WITNESS_SLACK))
         error = factor * (np.sqrt(power_sum(2)) + np.abs(value))
         if current.is_fast_path and current.sums is Sums.TYPICAL and not current.is_narrow:
             return np.asarray(error)

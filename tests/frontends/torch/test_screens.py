@@ -100,6 +100,19 @@ def test_tf32_is_named_once_and_hides_no_dropped_term():
     assert sound.coverage.screened == 3 and faulty.verdict == "bug"
 
 
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_tf32_is_named_on_a_large_call_even_if_its_data_hide_it(is_hidden):
+    a, b = (each.bfloat16().float() if is_hidden else each for each in factors(rows=700, inner=64, columns=700))
+    report, _ = late({"mm": variations.cut_operands(11)}, lambda: a @ b, sound_calls=0)
+    assert [each.verdict for each in report.findings] == ["imprecise"] and "TF32" in report.findings[0].summary
+
+
+def test_tf32_that_begins_after_a_large_call_has_shown_none_is_no_bug():
+    a, b = factors(rows=700, inner=64, columns=700)
+    report, _ = late({"mm": variations.cut_operands(11)}, lambda: a @ b, sound_calls=1, depth="full")
+    assert [(each.verdict, each.count) for each in report.findings] == [("imprecise", 1)]
+
+
 def test_healing_is_at_once():
     a, b = factors()
     report, result = late({"mm": faults.wrong_tail()}, lambda: a @ b, heal=True)

@@ -30,7 +30,7 @@ from ulprit.numerics.error_shape import (
     piles_up,
     stands_out,
 )
-from ulprit.numerics.formats import FLOAT32, are_small_integers, is_float, widen
+from ulprit.numerics.formats import FLOAT32, Format, are_small_integers, is_float, widen
 from ulprit.rules.call import Call, arrays_in, map_arrays
 from ulprit.rules.parts import Part
 from ulprit.rules.rule import Reference, Rule
@@ -89,20 +89,23 @@ class OpJudge:
         """The user's data can hide a fault or a shortcut, so the kernel is examined even now."""
         first_of_its_kind = self.whole.signature not in self.remembered
         if first_of_its_kind and self.blocks.is_large and not _is_cheap_to_repeat(self.whole):
-            self.witnessed = WitnessResult()
+            self.witnessed = WitnessResult(knows_operands=True)
         fault = self.witnessed.fault
         if fault is not None and first_of_its_kind:
             summary = f"wrong on small integers, where no rounding occurs: {misfit(fault)}"
             evidence = "the values shown are from that test; on the program's data the error hides in the rounding"
             problem = Problem(Verdict.BUG, Kind.WRONG_RESULT, summary, fault.example(), [evidence])
             return Judgement.of(replace(problem, measure=fault, is_on_witness=True))
+        if first_of_its_kind and found.closest and self.witness_test and not self.witnessed.knows_operands:
+            self.witnessed.has_shown_no_cut = self.witness_test.would_show_a_cut(found.closest.of(self.whole))
         if found.is_exact:
             return Judgement(Verdict.EXACT)
         return self._lawful(lambda: self._look_at(found.closest, found).worst)
 
     def _lawful(self, worst: Callable[[], Measure]) -> Judgement:
         """Rounding, unless the device is known to round worse than the dtype asks for."""
-        cut, mode = self.witnessed.operands, self.whole.rounding_mode
+        cut = self.witnessed.operands if self.witnessed.has_shown_no_cut else self._operands
+        mode = self.whole.rounding_mode
         if cut is not None:
             return self._imprecise(ladder.cut(cut), worst())
         if mode is not None:
@@ -133,7 +136,7 @@ class OpJudge:
         if proof:
             return self._bug(suspect, proof)
 
-        lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self.witnessed.operands)
+        lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self._operands)
         loosest = self._compare(lawful)
         if not loosest.fits and evidence.saturates(loosest):
             self.explained_by = lawful
@@ -240,6 +243,13 @@ class OpJudge:
         if signature is not None:
             self.remembered[signature] = witnessed
         return witnessed
+
+    @property
+    def _operands(self) -> Format | None:
+        known = self.witnessed
+        if not known.knows_operands and known.fault is None and self.witness_test is not None:
+            known.operands, known.knows_operands = self.witness_test.operand_format(), True
+        return known.operands
 
     def _reference_is_to_blame(self, suspect: Measure) -> bool:
         """Whether the worst elements fit after all, once functions are evaluated with mpmath."""

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Blockwise, Limits
+from ulprit.judging.bounds.expectations import compare
 from ulprit.numerics.arithmetic import Arithmetic, Sums
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
@@ -34,6 +35,8 @@ class WitnessResult:
 
     fault: Measure | None = None  # the witness's mismatch
     operands: Format | None = None  # the narrower format to which factors are cut
+    knows_operands: bool = False
+    has_shown_no_cut: bool = False  # on the program's own data, which spares the question while its calls fit
     is_repeated: bool = False  # the witness was, on other signs
 
 
@@ -54,8 +57,7 @@ class WitnessTest:
         self._stepwise = replace(self._sound, steps=self.call.storage)
 
     def examine(self) -> WitnessResult:
-        fault = self.fault_on_other_signs() if self.limits.is_in_doubt else self._exact_mismatch()
-        return WitnessResult(fault, self.operand_format() if fault is None else None)
+        return WitnessResult(self.fault_on_other_signs() if self.limits.is_in_doubt else self._exact_mismatch())
 
     def fault_on_other_signs(self) -> Measure | None:
         """An even number of lost terms cancels in up to half of all draws, so one draw can miss a few wrong sums."""
@@ -105,7 +107,7 @@ class WitnessTest:
 
     def operand_format(self) -> Format | None:
         """Measure the factors' precision on full significands, with so few terms that sums add no error."""
-        if not self.witness.matrix_unit or self.call.storage != FLOAT32 or len(self._factors) < 2:
+        if not self._may_be_cut:
             return None
         blocks = self._few_terms()
         if not blocks.under(self._sound).misfits:
@@ -115,6 +117,18 @@ class WitnessTest:
             if comparison.fits:
                 return cut if any(map(_uses_its_allowance, comparison.measures)) else None
         return None
+
+    @property
+    def _may_be_cut(self) -> bool:
+        return self.witness.matrix_unit and self.call.storage == FLOAT32 and len(self._factors) >= 2
+
+    def would_show_a_cut(self, part: Call) -> bool:
+        """Whether most of a part that fits would not, had its factors been rounded to TF32."""
+        if not self._may_be_cut or any(part.args[position].dtype != np.float32 for position in self._factors):
+            return False
+        args = [_as_tf32(each) if at in self._factors else each for at, each in enumerate(part.args)]
+        measures = compare(replace(part, args=tuple(args)), self.rule, self._sound).measures
+        return all(np.count_nonzero(each.wrong) > max(ENOUGH_ELEMENTS, each.got.size / 2) for each in measures)
 
     def _few_terms(self) -> Blockwise:
         values = {position: self._signs(position) * self._significands(position) for position in self._factors}
@@ -171,7 +185,10 @@ class WitnessTest:
     def _signs(self, position: int) -> Array:
         like = self.call.args[position]
         bits = np.unpackbits(np.frombuffer(self._random.bytes(like.size // 8 + 1), np.uint8), count=like.size)
-        return _laid_out_like(like, bits.view(np.int8) * 2 - 1)
+        signs = bits.view(np.int8)
+        signs += signs
+        signs -= 1
+        return _laid_out_like(like, signs)
 
     def _significands(self, position: int) -> Array:
         # Small enough that float16 holds their sum.
@@ -186,6 +203,11 @@ class WitnessTest:
 
     def _uniform(self, like: Array) -> Array:
         return _laid_out_like(like, self._random.random(like.size, dtype=np.float32))
+
+
+def _as_tf32(values: Array) -> Array:
+    step = 1 << (FLOAT32.bits - TF32.bits)
+    return np.asarray((values.view(np.int32) + step // 2) & -step).view(np.float32)
 
 
 def _laid_out_like(like: Array, flat: Array) -> Array:

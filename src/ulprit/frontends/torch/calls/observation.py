@@ -36,9 +36,19 @@ class _Slot:
 
 
 class Observation:
-    """Make it before the op runs, and call `finish` afterwards. Both read tensors, so run them unobserved."""
+    """Make it before the op runs, and call `finish` afterwards. Both read tensors, so run them unobserved.
 
-    def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], host: HostState) -> None:
+    `sources` are arrays from which tensors have been filled, by the tensors' ids.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        host: HostState,
+        sources: dict[int, Any] | None = None,
+    ) -> None:
         self.op, self.schema, self._host = op, describe_op(op), host
         self.passed = len(args), list(kwargs)
         self.arguments = self.schema.bind(args, kwargs)
@@ -46,7 +56,7 @@ class Observation:
 
         def snapshot(tensor: torch.Tensor) -> Snapshot:
             if id(tensor) not in taken:
-                taken[id(tensor)] = Snapshot.take(tensor)
+                taken[id(tensor)] = Snapshot.take(tensor, (sources or {}).get(id(tensor)))
             return taken[id(tensor)]
 
         self.before = map_tensors(snapshot, self.arguments)
@@ -175,8 +185,9 @@ class Observation:
     def repeated(self, values: dict[str, Any], same_memory: bool = True) -> Observation:
         """The op run once more on private tensors, with other values for some arguments."""
         try:
-            args, kwargs = self.as_passed(rebuild(self.before, values, same_memory))
-            again = Observation(self.op, args, kwargs, self._host)
+            arguments = rebuild(self.before, values, same_memory)
+            args, kwargs = self.as_passed(arguments)
+            again = Observation(self.op, args, kwargs, self._host, {id(arguments[at]): values[at] for at in values})
             if self._has_opaque_buffer and again._dtypes != self._dtypes:
                 raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
             with self._host.restored(), Silenced():

@@ -19,6 +19,7 @@ from ulprit.verdicts import Problem
 
 GUARD_ELEMENTS = 2**14  # chosen: how far on each side of an output stray writes are noticed
 LONGEST_WATCHED_RUN = 2**26  # chosen: elements, beyond which a thin view's gaps are not watched
+LARGE_SOURCE = 2**22  # chosen: bytes
 ALIGNMENT = 256  # chosen: elements; kernels pick vectorised paths by an address's low bits
 
 
@@ -30,8 +31,13 @@ class Snapshot:
     storage: int | None  # None where there is no memory to share
 
     @staticmethod
-    def take(tensor: torch.Tensor) -> Snapshot:
-        values = read(tensor)
+    def take(tensor: torch.Tensor, source: Any = None) -> Snapshot:
+        """A large `source` that has the tensor's values spares a copy."""
+        may_spare = tensor.is_cpu and isinstance(source, np.ndarray) and source.nbytes >= LARGE_SOURCE
+        values = read(tensor, keep=not may_spare)
+        if may_spare:
+            is_alike = values.dtype == source.dtype and values.strides == source.strides
+            values = source if is_alike and same_bits(values, source) else read(tensor)
         return Snapshot(
             tensor, values, Layout.of(tensor), hooks.storage_key(tensor) if is_addressable(tensor) else None
         )
