@@ -5,7 +5,9 @@ Needs transformers, and mindstudio-probe for msprobe's column. Each row is one p
 
 import argparse
 import importlib.util
+import itertools
 import json
+import math
 import re
 import statistics
 import subprocess
@@ -14,7 +16,7 @@ import tempfile
 import threading
 import time
 import timeit
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -24,18 +26,20 @@ import scipy.io
 import torch
 from pages import DOCS, rows_of, table, write_section
 from scoreboard import yardsticks
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import ulprit
 from ulprit.commands.compare.judging import by_its_op
 from ulprit.commands.compare.operations import Given
 from ulprit.commands.compare.spelling import Library
+from ulprit.containment import clock
+from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import screens
 
 PAGE = DOCS / "cost.md"
 LEAST_SECONDS = 6
 WARM_UP = 2  # the first step creates the optimizer's state, so the second has new signatures too
-BUDGET_STEPS, SMALL_CALLS = 200, 100_000
+SMALL_CALLS = 100_000
 
 
 def language(batch, length, device, trains=False, compiles=False):
@@ -153,15 +157,34 @@ def time_row(name, device):
     return [f"{base:.2f} s", *("not run" if each is None else f"{each / base:.2f}" for each in others)]
 
 
-def budget_row(_, device):
-    """Plain steps come before and after, since the machine's speed drifts by about as much as is measured."""
-    _, step = language(1, 64, device, trains=True)
+BUDGETED = {"200 training steps, 1 × 64 tokens": (200, 1, 64), "48 of 4 × 256 tokens": (48, 4, 256)}
+
+
+def budget_row(name, device):
+    """The machine's speed drifts by more than is measured. So other steps come between, and earn the budget nothing."""
+    count, *size = BUDGETED[name]
+    _, step = language(*size, device, trains=True)
     steady(step, device, 1)
-    plain = sum(seconds(step, device) for _ in range(BUDGET_STEPS // 8))
+    with sound_check():
+        torch.ones(3).exp()
+    checked, others = [], {nullcontext: [], Empty: []}
+    paused, clock.monotonic = 0.0, lambda: time.monotonic() - paused
     with sound_check(budget=5) as report:
-        checked = sum(seconds(step, device) for _ in range(BUDGET_STEPS))
-    plain += sum(seconds(step, device) for _ in range(BUDGET_STEPS // 8))
-    return [f"{4 * plain:.0f} s", f"{checked / (4 * plain):.3f}", f"{report.coverage.percent:.1f}%"]
+        for _, (mode, times) in zip(range(count), itertools.cycle(others.items()), strict=False):
+            checked.append(seconds(step, device))
+            with _disable_current_modes(), mode():
+                times.append(seconds(step, device))
+            paused += times[-1]
+        routes = frontend().pipeline.planner.routes.values()
+        are_checked = [each.checks > 0 for route in routes for each in route.classes.values()]
+    plain, empty = map(statistics.mean, others.values())
+    ratios = f"{empty / plain:.3f}", f"{statistics.mean(checked) / plain:.3f}"
+    return [
+        f"{count * plain:.0f} s",
+        *ratios,
+        f"{report.coverage.percent:.1f}%",
+        f"{sum(are_checked)} of {len(are_checked)}",
+    ]
 
 
 def peak(step, device):
@@ -195,6 +218,17 @@ def many_calls(count, device):
     return step, 0
 
 
+def new_shapes(count, device):
+    """No shape comes twice."""
+    x = torch.ones(1000 * 1000, dtype=torch.int8, device=device)
+
+    def step():
+        for shape in itertools.islice(itertools.product(range(1, 1001), repeat=2), count):
+            x[: math.prod(shape)].view(shape).neg()
+
+    return step, 0
+
+
 SIZES = {
     "distilgpt2's last product, 10,240 × 768 × 50,257": partial(
         large_call, torch.mm, torch.float32, (10_240, 768), (768, 50_257)
@@ -203,6 +237,8 @@ SIZES = {
     "neg of 2³¹ + 2²⁰ int8 elements": partial(large_call, torch.neg, torch.int8, (2**31 + 2**20,)),
     "100,000 small calls": partial(many_calls, 10**5),
     "1,000,000 small calls": partial(many_calls, 10**6),
+    "100,000 with ever new shapes": partial(new_shapes, 10**5),
+    "1,000,000 with ever new shapes": partial(new_shapes, 10**6),
 }
 
 
@@ -308,7 +344,7 @@ PARTS = {
     "small": (small_row, SMALL_OPS, ["an empty dispatch mode", "auto", "ratio"]),
     "traffic": (traffic_row, WIDTHS, ["kernels, plain", "kernels, checked", "waits", "bytes read", "calls judged"]),
     "time": (time_row, WORK, ["plain", "auto", "auto, first step", "full", "float64 replay", "msprobe's dump"]),
-    "budget": (budget_row, [f"{BUDGET_STEPS} training steps, 1 × 64 tokens"], ["plain", "--budget 5", "calls checked"]),
+    "budget": (budget_row, BUDGETED, ["plain", "an empty dispatch mode", "--budget 5", "calls checked", "signatures"]),
     "memory": (memory_row, SIZES, ["inputs", "plain", "auto", "extra memory", "full", "extra memory"]),
     "workspace": (workspace_row, WORKSPACES, ["the product", "reordered", "one term lost"]),
 }

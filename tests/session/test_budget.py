@@ -1,4 +1,5 @@
 import collections
+import itertools
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 import ulprit
 from ulprit import simulator
 from ulprit.errors import UsageError
+from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import budget
 from ulprit.simulator import faults
 
@@ -18,13 +20,39 @@ def test_checks_take_their_share_and_spread_over_signatures_and_time(monkeypatch
     for step in range(20_000):
         for signature in range(10):
             clock[0] += 0.002 + budget.PASSING_SECONDS
-            if not account.is_spent() and account.affords(checks[signature]):
+            if not account.is_spent() and account.affords(1 + checks[signature]):
                 checks[signature] += 1
                 steps.add(step // 1000)
                 clock[0] += 0.002 * (1 + signature)
                 account.charge(0.002 * (1 + signature))
     assert clock[0] / 400 == pytest.approx(1.05, abs=0.005)
     assert min(checks[each] for each in range(10)) > max(checks.values()) / 3 and len(steps) == 20
+
+
+def test_a_costly_first_check_does_not_hold_up_the_later_checks_of_others(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(budget.clock, "monotonic", lambda: clock[0])
+    account = budget.Budget(5)
+    assert account.affords_a_first(estimate=100)
+    account.charge_a_first(3)
+    assert not account.is_spent() and account.affords(1) and not account.affords_a_first(0.001)
+    clock[0] += 80
+    assert not account.is_spent() and account.affords_a_first(0.001) and not account.affords_a_first(100)
+
+
+def test_every_signature_has_its_turn_beside_one_that_would_take_all_the_time(monkeypatch):
+    """On a made-up clock, which moves 1 ms whenever it is read."""
+    ticks = itertools.count()
+    monkeypatch.setattr(budget.clock, "monotonic", lambda: next(ticks) / 1000)
+    monkeypatch.setattr(budget, "RESERVE_SECONDS", 0.5)
+    x, rare = torch.randn(64), [torch.randn(2**bits) for bits in range(10)]
+    with ulprit.check(budget=5, quiet=True) as report:
+        for _ in range(150):
+            for each in rare:
+                x.exp(), x.exp(), x.exp(), x.exp(), each.sin()
+        signatures = frontend().pipeline.planner.route(torch.ops.aten.sin.default).classes.values()
+        assert [each.checks > 0 for each in signatures] == [True] * len(rare)
+    assert 0 < report.coverage.percent < 20
 
 
 def test_calls_that_are_left_out_count_as_skipped_and_not_as_passes():

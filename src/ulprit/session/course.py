@@ -19,7 +19,7 @@ from ulprit.numerics.formats import Array
 from ulprit.report.findings import Finding
 from ulprit.report.ledger import Method, Tally
 from ulprit.rules.call import described
-from ulprit.session.budget import Budget
+from ulprit.session.budget import Account
 from ulprit.session.event import Event, Site, first_few
 from ulprit.session.execution import Execution
 from ulprit.session.guard import contained
@@ -38,7 +38,7 @@ REPEATS_PERCENT, REPEATS_RESERVE_SECONDS = 50, 40.0
 
 class Host:
     def __init__(self) -> None:
-        self.judge, self.repeats = Judge(), Budget(REPEATS_PERCENT, REPEATS_RESERVE_SECONDS)
+        self.judge, self.repeats = Judge(), Account(REPEATS_PERCENT, REPEATS_RESERVE_SECONDS)
 
 
 @dataclass
@@ -105,7 +105,7 @@ class Course:
             self._sessions.count_left_out(op, device)
 
     @contextmanager
-    def _paid(self, account: Budget | None, on_failure: Callable[[Judgement], object]) -> Iterator[None]:
+    def _paid(self, account: Account | None, on_failure: Callable[[Judgement], object]) -> Iterator[None]:
         started = clock.monotonic()
         with contained(self._frontend.unwatched, on_failure):
             yield
@@ -134,7 +134,7 @@ class Course:
         with self._sessions.working_on(self._event.op):
             return self._execution()
 
-    def _on_the_host(self, args: Sequence[Any], account: Budget) -> Any:
+    def _on_the_host(self, args: Sequence[Any], account: Account) -> Any:
         event, inputs, self._profile.is_new = self._event, None, False
         with self._paid(account, event.fail):
             event.site = Site.here()

@@ -14,7 +14,7 @@ import numpy as np
 from ulprit.judging.problems import presumed_after
 from ulprit.numerics.formats import Array, is_float
 from ulprit.rules.rule import Reference
-from ulprit.session.budget import Budget
+from ulprit.session.budget import Account, Budget
 from ulprit.session.cadence import CALL, LONGEST_PERIOD, REPLAY_PERIOD, Cadence
 from ulprit.session.limits import ORDINARY, USELESS, Limit
 from ulprit.verdicts import Judgement, Kind, Verdict
@@ -99,7 +99,7 @@ class Screens:
         self._profiles: weakref.WeakKeyDictionary[Any, dict[Hashable, Profile]] = weakref.WeakKeyDictionary()
         self._cadence, self._has_a_budget = Cadence(), budget is not None
         self._answers: OrderedDict[Profile, int] = OrderedDict()  # with their bytes, the latest in use last
-        self.audits = Budget(AUDIT_PERCENT, AUDIT_RESERVE_SECONDS) if budget is None else Budget(budget.percent / 5)
+        self.audits = Account(AUDIT_PERCENT, AUDIT_RESERVE_SECONDS) if budget is None else Account(budget.percent / 5)
 
     def profile(self, code: Any, place: Hashable) -> Profile:
         places = self._profiles.setdefault(code, {})

@@ -44,7 +44,6 @@ from ulprit.verdicts import Circumstance, Judgement, Kind, Verdict
 
 FIRST_WORK = 2**26  # chosen: beyond it a first call is sampled, in units of an elementwise op's time for one element
 REFUSALS = RuntimeError, IndexError, ValueError
-LEAST_SECONDS = 1e-4  # measured: of a screen
 KEPT_CALLS, LARGEST_KEPT = 16, 2**24  # chosen: of new sizes that no host has judged, and the bytes of one
 
 
@@ -109,13 +108,12 @@ class Pipeline:
 
     def run(self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent) -> Any:
         """`call` is the program's own."""
-        if (budget := self.budget) is None or devices.is_capturing(event.device):
+        if (rations := self.bypass.rations) is None or devices.is_capturing(event.device):
             return self._routed(call, op, args, kwargs, event)
         devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
         started, profile = clock.monotonic(), self.planner.profile(op, args, kwargs)
         result = self._routed(call, op, args, kwargs, event)
-        budget.charge(seconds := clock.monotonic() - started - self._op_seconds)
-        profile.seconds += seconds if profile.checks > 1 else LEAST_SECONDS  # or the first would be its last for long
+        rations.charge(profile, clock.monotonic() - started - self._op_seconds)
         return result
 
     def _routed(

@@ -20,7 +20,6 @@ from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.host_state import HostState
-from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.traced import note_view, traced
@@ -125,10 +124,7 @@ class Watcher(Frontend):
             return execution()
         if types and hooks.handles_dispatch(types):
             return NotImplemented  # the subclass calls plain ops, and those come back here
-        schema, budget = pipeline.planner.route(op).schema, pipeline.budget
-        if budget is not None and budget.is_spent() and not schema.is_collective:
-            return self._left_out(execution, schema, args)
-        tensors = list(tensors_in([args, kwargs]))
+        schema, tensors = pipeline.planner.route(op).schema, list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
         if _is_composite(op, device.type) and all(map(is_dense, tensors)):
             pipeline.planner.route(op).is_composite = True
@@ -142,6 +138,8 @@ class Watcher(Frontend):
             note_view(schema, args)
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
+        if pipeline.budget is not None and self._is_left_out(op, args, kwargs):
+            return execution()
         site = self._sites.locate(builds_graph)
         event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
@@ -156,10 +154,9 @@ class Watcher(Frontend):
         with self.mode.pushed():
             return hooks.call_composite(op, args, kwargs)
 
-    def _left_out(self, execution: Execution, schema: Schema, args: tuple[Any, ...]) -> Any:
-        device = getattr(args[0], "device", devices.HOST) if args else devices.HOST
-        self.sessions.count_left_out(schema.name, device) if schema.computes else self.sessions.count_unneeded()
-        return execution()
+    def _is_left_out(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        with self._lock:
+            return self.pipeline.bypass.leaves_out(op, args, kwargs)
 
     def notice(self, what: str, reason: str, sessions: Sequence[Session] | None = None) -> None:
         """Count work that escapes the check as one unchecked call."""

@@ -15,6 +15,7 @@ from ulprit.containment import clock
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.screening.planner import Planner, Route
+from ulprit.frontends.torch.screening.rations import Rations
 from ulprit.report.ledger import NO_CHECK_NEEDED, Tally
 from ulprit.session.session import Sessions, left_out
 
@@ -27,7 +28,8 @@ class Bypass:
     def __init__(
         self, sessions: Sessions, planner: Planner, is_clear: Callable[[Route, Any, Any], bool], gathers: bool = True
     ) -> None:
-        self._sessions, self._budget, self._planner, self._is_clear = sessions, sessions.budget, planner, is_clear
+        self._sessions, self._planner, self._is_clear = sessions, planner, is_clear
+        self.rations = None if sessions.budget is None else Rations(sessions.budget, planner)
         self._counts: defaultdict[Tally, int] = defaultdict(int)
         self._next_count, self._gathering = 0.0, COUNTING_SECONDS * gathers
 
@@ -37,10 +39,10 @@ class Bypass:
         if route is None or route.schema.namespace != "aten" or route.is_composite:
             return None
         if not route.schema.computes:
-            is_free = self._budget is not None or (not route.allocates and self._is_clear(route, args, kwargs))
+            is_free = self.rations is not None or (not route.allocates and self._is_clear(route, args, kwargs))
             tally = NO_CHECK_NEEDED if is_free else None
-        elif self._budget is not None:
-            tally = self._under_a_budget(route, args, kwargs)
+        elif self.rations is not None:
+            tally = self._under_a_budget(op, route, args, kwargs)
         else:
             tally = self._between_screens(route, args, kwargs)
         if tally is not None:
@@ -58,14 +60,21 @@ class Bypass:
         route.until_a_replay -= 1
         return profile.between
 
-    def _under_a_budget(self, route: Route, args: Sequence[Any], kwargs: dict[str, Any]) -> Tally | None:
-        assert self._budget is not None
-        if not self._budget.is_spent():
-            profile = route.profiles.get(route.signer.exact(args, kwargs))
-            if profile is None or self._budget.affords(profile.seconds):
-                return None
+    def _under_a_budget(self, op: Op, route: Route, args: Sequence[Any], kwargs: dict[str, Any]) -> Tally | None:
+        assert self.rations is not None
+        if self.rations.grants(op, args, kwargs) and self._sessions.want(route.schema.name):
+            return None
         first = args[0] if args else None
         return left_out(route.schema.name, first.device if isinstance(first, torch.Tensor) else devices.HOST)
+
+    def leaves_out(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """For a computing call that has come the long way. If so, it has been counted."""
+        route = self._planner.route(op)
+        if self.rations is None or route.schema.is_collective:
+            return False
+        if (tally := self._under_a_budget(op, route, args, kwargs)) is not None:
+            self._sessions.count(tally, 1)
+        return tally is not None
 
     def count(self) -> None:
         counts, self._counts = self._counts, defaultdict(int)

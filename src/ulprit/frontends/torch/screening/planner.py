@@ -12,7 +12,7 @@ from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.signatures import signer_of
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Profile
-from ulprit.session.budget import Budget
+from ulprit.session.budget import Account
 from ulprit.session.cadence import REPLAY_PERIOD, Cadence
 
 REMEMBERED_SIGNATURES = 8192  # chosen: a few megabytes
@@ -43,7 +43,7 @@ class Planner:
     def __init__(self) -> None:
         self.routes: dict[Op, Route] = {}
         self.cadence, self._warm_up, self._signatures = Cadence(), WARM_UP_ELEMENTS, 0
-        self.new_sizes = Budget(100 * AUDIT_SHARE, NEW_SIZES_RESERVE)
+        self.new_sizes = Account(100 * AUDIT_SHARE, NEW_SIZES_RESERVE)
         self._answers: OrderedDict[Profile, int] = OrderedDict()  # with their bytes, the latest in use last
         self._answer_bytes = 0
 
