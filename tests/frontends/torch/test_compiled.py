@@ -62,6 +62,16 @@ def test_a_late_fault_in_a_large_graph_is_screened_out(monkeypatch):
     assert [(each.op, each.count, each.calls) for each in accusations(report)] == [("torch.compile", 1, 4)]
 
 
+def test_one_call_that_cancels_does_not_loosen_a_graphs_screen(monkeypatch):
+    """The backend regroups a sum, which is lawful. In the third call that changes the result by a hundredth."""
+    monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
+    factors, x = iter([1, 1, 1, 1, 1.001]), torch.randn(100)
+    regrouped = lambda x, y: [(x + (y - y * 1.0)) * next(factors)]  # noqa: E731
+    function = torch.compile(lambda x, y: x + y - y * 1.0, backend=lambda *_: regrouped)
+    report = checked(lambda: [function(x, torch.full((100,), size)) for size in (0.5, 0.5, 1e6, 0.5, 0.5)])
+    assert [(each.op, each.count) for each in accusations(report)] == [("torch.compile", 1)]
+
+
 def test_a_custom_op_without_a_reference_runs_once_and_leaves_the_graph_unchecked():
     calls = []
 

@@ -113,6 +113,17 @@ def test_tf32_that_begins_after_a_large_call_has_shown_none_is_no_bug():
     assert [(each.verdict, each.count) for each in report.findings] == [("imprecise", 1)]
 
 
+def test_a_call_that_is_captured_between_two_screens_is_not_counted_as_screened(monkeypatch):
+    monkeypatch.setattr(cadence, "FREE", 0)
+    x = torch.randn(100).to("sim")
+    with ulprit.check(quiet=True) as report:
+        x.sin(), x.sin(), x.sin()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.sim, "is_current_stream_capturing", lambda: True, raising=False)
+            x.sin()
+    assert [each.kind for each in report.findings] == ["not-observable"]
+
+
 def test_healing_is_at_once():
     a, b = factors()
     report, result = late({"mm": faults.wrong_tail()}, lambda: a @ b, heal=True)
@@ -327,7 +338,7 @@ def test_a_call_that_is_kept_for_the_end_holds_nothing_of_the_programs(device):
         frontend().settle()
         storage = weakref.ref(large.untyped_storage())
         del large
-        assert frontend().pipeline._new_sizes and storage() is None
+        assert frontend().pipeline.screener.new_sizes and storage() is None
     assert not report.findings
 
 

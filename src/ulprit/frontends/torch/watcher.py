@@ -130,7 +130,7 @@ class Watcher(Frontend):
             pipeline.planner.route(op).is_composite = True
             execution.function = partial(self._taken_apart, op, args, kwargs)
             return execution()
-        builds_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        builds_graph = _builds_a_graph(tensors)
         if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
             if builds_graph and pipeline.budget is None:
                 self._sites.locate(builds_graph)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -35,7 +36,8 @@ from ulprit.session.cadence import CALL
 from ulprit.session.event import SKIPPED
 from ulprit.session.execution import Execution
 from ulprit.session.guard import contained
-from ulprit.session.limits import HEADROOM
+from ulprit.session.limits import Limit
+from ulprit.session.sizes import size_class
 from ulprit.session.trace.writer import Writer
 from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Verdict
@@ -43,6 +45,7 @@ from ulprit.verdicts import Judgement, Kind, Verdict
 OP = "torch.compile"
 FIRST_ELEMENTS = 2**24  # chosen: of a tape; the first call of a larger graph is screened too
 BYTES_AN_ELEMENT = 8  # chosen: of a tape, that an eager run writes and reads
+REMEMBERED_SHAPES = 4096  # chosen: of one graph
 USUAL_GAP = 8  # chosen: ULPs of the largest element, between a compiled and an eager run
 
 
@@ -80,8 +83,8 @@ class CheckedGraph:
         self._pipeline, self._is_watching = pipeline, is_watching
         self._graph, self._compiled, self._backend = graph, compiled, backend
         self._borrows, self._twin = True, None
-        self._limits: dict[Hashable, float] = {}  # for the screen, by output, as the host has cleared them
-        self._seen: set[Hashable] = set()
+        self._limits: dict[Hashable, Limit] = {}  # for the screen, by output, as the host has cleared them
+        self._seen: set[Hashable] = set()  # classes of sizes that the host has judged
         self._screened: set[Hashable] = set()  # signatures that have raised no suspicion
         self._passes, self._planner = 0, pipeline.planner  # calls that may go by, and the check that has said so
         self._presumed: dict[Pass, Judgement] = {}  # for calls that raise no suspicion
@@ -211,34 +214,41 @@ class CheckedGraph:
         return args
 
     def _is_for_the_host(self, tape: Tape, args: Sequence[Any], which: Pass) -> bool:
-        is_new = _signature(args, which) not in self._seen or self._pipeline.planner.is_warming_up
+        is_new = _signature(args, which, size_class) not in self._seen or self._pipeline.planner.is_warming_up
         return self._pipeline.depth is Depth.FULL or (is_new and tape.elements <= FIRST_ELEMENTS)
 
     def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, which: Pass) -> None:
         gaps = dict(zip(pairs, fetch([gap(*pair) for pair in pairs.values()]), strict=True))
-        limits = {name: self._limits.get(name, _usual_gap(pair[1])) for name, pair in pairs.items()}
+        usual = {name: _usual_gap(pair[1]) for name, pair in pairs.items()}
+        limits = {name: self._limits[name] for name in pairs if name in self._limits}
+        admitted = {name for name, limit in limits.items() if limit.admits(gaps[name])}
         event.reference, presumed = Reference.FUNCTION, self._presumed.get(which, UNSUSPICIOUS)
-        is_quiet = presumed.verdict is not Verdict.BUG and all(gaps[name] <= limits[name] for name in pairs)
-        if is_quiet and not self._is_for_the_host(tape, args, which):
-            event.judgement, event.method, event.missable = presumed, Method.EAGER, max(limits.values(), default=0.0)
+        is_quiet = all(name in admitted or gaps[name] <= usual[name] for name in pairs)
+        if is_quiet and presumed.verdict is not Verdict.BUG and not self._is_for_the_host(tape, args, which):
+            event.judgement, event.method = presumed, Method.EAGER
+            event.missable = max([*usual.values(), *(each.value for each in limits.values())], default=0.0)
             if which is Pass.FORWARD and not any(each.verdict is Verdict.BUG for each in self._presumed.values()):
-                self._screened.add(_signature(args, which))
-                self._planner = self._pipeline.planner
-                self._passes = (
-                    self._planner.cadence.calls_until_the_next(CALL + BYTES_AN_ELEMENT * tape.elements, 0) - 1
-                )
+                self._let_calls_pass(_signature(args, which), CALL + BYTES_AN_ELEMENT * tape.elements)
             return
         self._passes = 0
         self._pipeline.planner.count_warm_up(tape.elements)
-        self._seen.add(_signature(args, which))
+        self._seen.add(_signature(args, which, size_class))
         with self._pipeline.sessions.working_on(f"the check of {OP}"):
             outcome = runs.on_the_host(pairs, tape, which)
         event.judgement, event.method, event.missable = outcome.judgement, Method.FULL, outcome.missable
         problems = tuple(replace(each, measure=None) for each in outcome.judgement.problems)
         self._presumed[which] = Judgement.of(*problems) if problems else UNSUSPICIOUS
-        if outcome.judgement.verdict is not Verdict.BUG:
-            finite = [name for name in pairs if gaps[name] < float("inf") and pairs[name][1].is_floating_point()]
-            self._limits.update({name: max(limits[name], HEADROOM * gaps[name]) for name in finite})
+        for name in pairs if outcome.judgement.verdict is not Verdict.BUG else ():
+            if gaps[name] < math.inf and pairs[name][1].is_floating_point():
+                # It has no ceiling, since an output that cancels is all rounding in every call.
+                self._limits.setdefault(name, Limit(0.0, math.inf)).clear(gaps[name], at_once=name not in limits)
+
+    def _let_calls_pass(self, signature: Hashable, cost: int) -> None:
+        if len(self._screened) >= REMEMBERED_SHAPES:
+            self._screened.clear()
+        self._screened.add(signature)
+        self._planner = self._pipeline.planner
+        self._passes = self._planner.cadence.calls_until_the_next(cost, 0) - 1
 
     def _await_backward(self, call: _Call, results: list[Any], forward: OpEvent) -> None:
         """A backend that leaves autograd alone has no such node, and its backward ops are checked one by one."""
@@ -322,8 +332,8 @@ class _Backward:
         self._expected = self._twins = None
 
 
-def _signature(args: Sequence[Any], which: Pass) -> Hashable:
-    return which, *(each.shape for each in tensors_in(args))
+def _signature(args: Sequence[Any], which: Pass, size: Callable[[int], int] = int) -> Hashable:
+    return which, *(tuple(map(size, each.shape)) for each in tensors_in(args))
 
 
 def _usual_gap(tensor: torch.Tensor) -> float:

@@ -55,6 +55,8 @@ class Bypass:
         profile = route.profiles.get(route.signer.exact(args, kwargs)) if route.until_a_replay > 0 else None
         if profile is None or profile.passes <= 0 or not self._is_clear(route, args, kwargs):
             return None
+        if profile.accelerator is not None and devices.is_capturing(profile.accelerator):
+            return None
         profile.passes -= 1
         profile.unanswered += 1
         route.until_a_replay -= 1

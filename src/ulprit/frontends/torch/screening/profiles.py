@@ -58,6 +58,7 @@ class Profile:
     result_bytes: int = 0
     is_faulty: bool = False  # a bug, or a fault that is to be healed
     between: Tally | None = None  # counts the calls between two screens
+    accelerator: torch.device | None = None
     checks: int = 0
     seconds: float = 0.0  # that its checks have taken, under a budget
     has_a_new_size: bool = False

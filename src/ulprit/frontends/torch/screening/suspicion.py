@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
+from ulprit.frontends.torch.screening.host import SAMPLE_WORK, Host
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
 from ulprit.verdicts import Judgement, Kind, Verdict
 
-SAMPLE_WORK = 2**24  # chosen: in units of an elementwise op's time for one element
 DOUBTS = 4  # chosen: calls that the host judges in place of one that it could not
 PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only a sample
 ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
@@ -25,14 +24,9 @@ WITHOUT_COPIES = (
 )
 
 
-@dataclass
-class Host:
-    """`judge` gives an event its judgement, of a sample beyond that much work. `report` is for ulprit's own calls."""
-
-    judge: Callable[[Observation, Any, OpEvent, int | None], None]
-    report: Callable[[Observation, OpEvent], None]
-    forget_witnesses: Callable[[], None]
-    heals: bool
+class Suspicions:
+    def __init__(self, host: Host) -> None:
+        self._host, self._heals = host, host.sessions.heals
 
     def on_a_call(
         self, screen: Screen, readings: Readings, raised: set[Name], event: OpEvent
@@ -49,7 +43,7 @@ class Host:
         has_overflowed = readings.get((Gauge.CHECKSUM, 0)) == math.inf and not observation.has_finite_inputs
         is_vague = gauges == {Gauge.RANGE} or has_overflowed or profile.false_alarms >= PATIENCE
         if not is_vague:
-            self.forget_witnesses()
+            self._host.checker.forget_witnesses()
         self._judged(observation, result, event, profile, SAMPLE_WORK if is_vague else None)
         is_sound = event.judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED)
         if is_sound and repeat is not None:
@@ -59,14 +53,14 @@ class Host:
         if is_sound:
             profile.clear(readings)
             profile.false_alarms += gauges != {Gauge.RANGE} and not has_overflowed
-        profile.adopt(observation, result, event.judgement, event.reference, self.heals)
+        profile.adopt(observation, result, event.judgement, event.reference, self._heals)
         return observation, result
 
     def on_a_replay(self, replayed: Replayed, readings: Readings, event: OpEvent) -> None:
         profile, answer = replayed.profile, replayed.answer
         if not profile.beyond_their_limits(readings) or profile.answer is not answer:
             return
-        self.forget_witnesses()
+        self._host.checker.forget_witnesses()
         profile.doubts, profile.passes = DOUBTS if replayed.replay.evidence is None else 1, 0
         if replayed.replay.evidence is not None:
             observation, result = answer.observed(replayed.replay, event.host)
@@ -87,17 +81,17 @@ class Host:
         self._judged(observation, result, event, profile, work)
         if bugs := [each for each in event.judgement.problems if each.verdict is Verdict.BUG]:
             event.judgement = Judgement.of(*(replace(each, evidence=[*each.evidence, how]) for each in bugs))
-            profile.note_faults(event.judgement, self.heals)
-            self.report(observation, event)
+            profile.note_faults(event.judgement, self._heals)
+            self._host.report_its_own(observation, event)
         return event.judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING, profile.presumed.verdict)
 
     def _judged(
         self, observation: Observation, result: Any, event: OpEvent, profile: Profile, work: int | None
     ) -> None:
-        self.judge(observation, result, event, work)
+        self._host.judge(observation, result, event, work)
         if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
             event.judgement, profile.method, profile.passes = doubt, None, 0
 
     def doubt(self, profile: Profile, event: OpEvent, reason: str) -> None:
         event.judgement, profile.doubts, profile.passes = Judgement.unchecked(Kind.INCONCLUSIVE, reason), DOUBTS, 0
-        self.forget_witnesses()
+        self._host.checker.forget_witnesses()

@@ -1,0 +1,175 @@
+"""A screened call's way: its screen, the wait for its readings, and the plan for the next calls of its signature."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ulprit.containment import clock
+from ulprit.frontends.torch.calls.event import OpEvent
+from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime.guard import guarded
+from ulprit.frontends.torch.runtime.hooks import Op
+from ulprit.frontends.torch.runtime.host_state import HostState
+from ulprit.frontends.torch.runtime.schema import Schema
+from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
+from ulprit.frontends.torch.screening.backlog import Backlog, readings_of
+from ulprit.frontends.torch.screening.checksums import Folds
+from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, Host, looking
+from ulprit.frontends.torch.screening.known_answers import KnownAnswer
+from ulprit.frontends.torch.screening.profiles import Gauge, Profile, Readings
+from ulprit.frontends.torch.screening.screen import Replayed, Screen
+from ulprit.frontends.torch.screening.suspicion import ON_A_KEPT_CALL, UNSEEN_WRITE, Suspicions
+from ulprit.report.ledger import Method, Tally
+from ulprit.session import blind_spots
+from ulprit.session.cadence import LONGEST_PERIOD
+from ulprit.settings import Depth
+from ulprit.verdicts import Judgement, Kind, Verdict
+
+KEPT_CALLS, LARGEST_KEPT = 16, 2**24  # chosen: of new sizes that no host has judged, and the bytes of one
+
+
+class Screener:
+    """It goes on with what an `earlier` one knows of weights. With `sees_every_call`, none goes by."""
+
+    def __init__(self, host: Host, earlier: Screener | None = None, sees_every_call: bool = False) -> None:
+        self._host, self._suspicions, self._planner = host, Suspicions(host), host.planner
+        self.folds: Folds = earlier.folds if earlier else Folds()
+        self.backlog: Backlog = earlier.backlog if earlier else Backlog()
+        self.new_sizes: dict[Profile, tuple[Screen, OpEvent]] = {}
+        self._heals, self._has_a_budget = host.sessions.heals, host.sessions.budget is not None
+        self._lets_calls_pass = not (self._heals or self._has_a_budget or sees_every_call)
+
+    def before_writes(self, schema: Schema, arguments: dict[str, Any]) -> None:
+        written = arguments if schema.is_collective else [arguments[name] for name in schema.written]
+        weights = [each for each in tensors_in(written) if is_dense(each) and self.folds.has(each)]
+        if any(map(self.backlog.has_borrowed, weights)):
+            self.settle()
+        for weight in weights:
+            self.folds.forget(weight)
+
+    def takes(self, op: Op, profile: Profile, event: OpEvent) -> bool:
+        if profile.method is None or self._host.sessions.depth is Depth.FULL or profile.doubts:
+            return False
+        if clock.monotonic() > profile.next_audit:
+            return False
+        if profile.has_a_new_size and not self._planner.new_sizes.is_spent():
+            return False
+        lacks_an_answer = profile.answer is None and profile.method is not Method.CONTRACTS
+        if lacks_an_answer and self._planner.is_replay_due(op, profile):
+            return False
+        return not self._host.checker.needs_the_host(event.arguments, event.device, event.site)
+
+    def begin(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent, profile: Profile) -> Screen:
+        at_once = self._heals or self._has_a_budget
+        waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))
+        # Under a budget most writes go unseen, so no fold is kept.
+        folds = None if self._heals else Folds() if at_once else self.folds
+        keeps = profile.has_a_new_size and not at_once and profile.result_bytes <= LARGEST_KEPT
+        profile.has_a_new_size = False
+        return Screen(op, args, kwargs, event.host, profile, folds, waits, keeps)
+
+    def finish(self, screen: Screen, result: Any, event: OpEvent) -> Any:
+        """Returns the program's result, healed if that is asked for."""
+        with looking(event):
+            screen.finish(result)
+            event.memory_problem = self._host.checker.owners.shared_result(screen.schema, screen.inputs(), result)
+            self._plan_the_next(screen, event)
+            if screen.waits:
+                self.backlog.add(screen, event)
+                return result
+            [readings] = readings_of([screen])
+            return self._decided(screen, readings, result, event)
+        return self._host.closed(None, result, event)
+
+    def _plan_the_next(self, screen: Screen, event: OpEvent) -> None:
+        profile, planner = screen.profile, self._planner
+        calls = LONGEST_PERIOD if self._has_a_budget else 1
+        profile.unanswered += calls
+        planner.route(screen.op).until_a_replay -= calls
+        if self._lets_calls_pass and profile.method is not Method.CONTRACTS:
+            profile.passes = planner.cadence.calls_until_the_next(*screen.cost) - 1
+        if profile.passes and profile.between is None:
+            device = devices.device_of(tensors_in(screen.result), event.device)
+            profile.accelerator = None if device.type == "cpu" else device
+            profile.between = Tally(event.op, str(device), "", 0, Verdict.ROUNDING, profile.reference, Method.BETWEEN)
+        if profile.answer is not None and planner.is_replay_due(screen.op, profile):
+            planner.note_replay(screen.op, profile)
+            self._replay(profile, profile.answer, event, screen.waits)
+
+    def _replay(self, profile: Profile, answer: KnownAnswer, event: OpEvent, waits: bool) -> None:
+        try:
+            replayed = Replayed(profile, answer, event.host)
+        except REFUSALS:  # as for lack of memory. An audit follows
+            self._planner.keep(profile, None)
+            profile.doubts, profile.passes = 1, 0
+            return
+        if waits:
+            self.backlog.add(replayed, replace(event, arguments={}))
+        else:
+            self._suspicions.on_a_replay(replayed, next(readings_of([replayed])), event)
+
+    def settle(self) -> None:
+        """Fetches the readings of the calls that wait, and records those calls."""
+        if not self.backlog or not self.backlog.can_be_read:
+            return
+        waiting, readings, failures = self.backlog.take(), [], list[Judgement]()
+        with guarded(HostState.current(), failures.append):
+            devices.wait_for_default_streams({event.device for _, event in waiting})
+            readings = list(readings_of([screen for screen, _ in waiting]))
+        for position, (screen, event) in enumerate(waiting):
+            if isinstance(screen, Replayed):
+                with guarded(event.host, partial(blind_spots.note, event.op)), hooks.without_versions():
+                    if readings:
+                        self._suspicions.on_a_replay(screen, readings[position], event)
+                continue
+            assert isinstance(screen, Screen)
+            event.judgement = failures[0] if failures else event.judgement
+            with looking(event), hooks.without_versions():
+                if readings:
+                    self._decided(screen, readings[position], None, event)
+                    continue
+            self._host.closed(None, None, event)
+
+    def _decided(self, screen: Screen, readings: Readings, result: Any, event: OpEvent) -> Any:
+        profile = screen.profile
+        raised = profile.beyond_their_limits(readings)
+        if (Gauge.CHECKSUM, 0) in raised and screen.refold():
+            [readings] = readings_of([screen])
+            if (raised := profile.beyond_their_limits(readings)) and screen.waits:
+                self._suspicions.doubt(profile, event, UNSEEN_WRITE)
+                return self._host.closed(None, result, event)
+        is_only_new = not screen.has_copies and all(gauge is Gauge.RANGE for gauge, _ in raised)
+        if (not raised or is_only_new) and event.memory_problem is None:
+            if raised:
+                profile.clear(readings)
+            event.judgement, event.reference, profile.false_alarms = profile.presumed, profile.reference, 0
+            event.method, event.missable = screen.method, profile.missable
+            if screen.is_a_new_size:
+                self._keep_for_the_end(screen, event)
+            return self._host.closed(None, result, event)
+        started = clock.monotonic()
+        observation, copy = self._suspicions.on_a_call(screen, readings, raised, event) or (None, None)
+        event.seconds, screen.has_copies = clock.monotonic() - started, False
+        healed = self._host.closed(observation, copy, event)
+        if event.healed:
+            screen.write_back()
+        return healed if Kind.ALIASED_OUTPUT in event.healed else result
+
+    def _keep_for_the_end(self, screen: Screen, event: OpEvent) -> None:
+        if screen.keeps and screen.has_copies and screen.method is not Method.CONTRACTS and not screen.borrowed:
+            screen.let_go()
+            self.new_sizes.pop(screen.profile, None)
+            self.new_sizes[screen.profile] = screen, replace(event, arguments={})
+            if len(self.new_sizes) > KEPT_CALLS:
+                del self.new_sizes[next(iter(self.new_sizes))]
+
+    def judge_new_sizes(self) -> None:
+        """A sequence may have grown past a threshold since its class of sizes was judged."""
+        kept, self.new_sizes = self.new_sizes, {}
+        for profile, (screen, event) in kept.items():
+            if not profile.is_faulty:
+                with guarded(HostState.current(), partial(blind_spots.note, event.op)), hooks.without_versions():
+                    self._suspicions.on_its_own(*screen.observed([]), event, profile, ON_A_KEPT_CALL, FIRST_WORK)
