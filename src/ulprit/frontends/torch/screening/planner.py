@@ -88,7 +88,8 @@ class Planner:
         profile.next_audit = clock.monotonic() + max(EARLIEST_AUDIT, seconds * classes / AUDIT_SHARE)
 
     def is_replay_due(self, op: Op, profile: Profile) -> bool:
-        period = SMALL_REPLAYS if profile.answer is not None and profile.result_bytes <= SMALL else LARGE_REPLAYS
+        is_small = profile.answer is not None and profile.answer.is_small and profile.result_bytes <= SMALL
+        period = SMALL_REPLAYS if is_small else LARGE_REPLAYS
         return self.routes[op].until_a_replay <= 0 or profile.unanswered >= period
 
     def note_replay(self, op: Op, profile: Profile) -> None:
