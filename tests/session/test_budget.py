@@ -7,6 +7,7 @@ import torch
 import ulprit
 from ulprit import simulator
 from ulprit.errors import UsageError
+from ulprit.frontends.torch.screening import rations
 from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import budget
 from ulprit.simulator import faults
@@ -76,3 +77,24 @@ def test_a_finding_is_told_as_it_happens(capsys):
 def test_a_senseless_budget_is_refused(percent):
     with pytest.raises(UsageError, match="budget"), ulprit.check(budget=percent):
         pass
+
+
+def test_a_backward_op_has_its_forward_line_although_that_was_left_out(monkeypatch):
+    monkeypatch.setattr(rations.Rations, "grants", lambda self, op, *_: op is torch.ops.aten.tanh_backward.default)
+    x = torch.randn(8).to("sim").requires_grad_()
+    with (
+        simulator.replaced({"tanh_backward": faults.wrong_tail()}),
+        ulprit.check(budget=5, quiet=True, diagnose=0) as report,
+    ):
+        for _ in range(3):
+            y = x.tanh()
+            y.sum().backward()
+    assert [(each.where.code, each.count) for each in report.findings] == [("y = x.tanh()", 3)]
+
+
+def test_a_small_signature_does_not_wait_for_savings_that_a_large_one_has_used_up():
+    x = torch.randn(8)
+    with ulprit.check(budget=100, quiet=True) as report:
+        frontend().sessions.budget.charge_a_first(1000)
+        x.exp(), torch.ones(2**20).exp()
+    assert (report.coverage.checked, report.coverage.skipped) == (2, 1)

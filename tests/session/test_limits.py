@@ -13,6 +13,13 @@ def test_one_cleared_reading_loosens_nothing_and_two_count_as_the_lower():
     assert limit.admits(3e-5) and not limit.admits(5e-5)
 
 
+def test_a_limit_that_has_risen_is_back_within_one_window():
+    limit = Limit(1e-6, most=0.1)
+    assert limit.admits(1e-7)
+    limit.clear(1e-2, at_once=True)
+    assert all(limit.admits(1e-7) for _ in range(WINDOW)) and not limit.admits(1e-6)
+
+
 def test_a_limit_comes_back_down():
     limit = Limit(1e-2, most=0.1)
     assert all(limit.admits(1e-7) for _ in range(WINDOW)) and not limit.admits(1e-6)

@@ -191,7 +191,8 @@ def _some(names: list[str], most: int) -> str:
 
 def percent(coverage: Coverage) -> str:
     """Rounded down, so that 100% means all."""
-    return f"{math.floor(coverage.percent * 10) / 10:g}%"
+    steps = 10 if coverage.percent >= 0.1 else 1000
+    return f"{math.floor(coverage.percent * steps) / steps:g}%"
 
 
 def describe_coverage(coverage: Coverage) -> str:
@@ -212,7 +213,7 @@ def describe_depth(report: Report) -> str:
     """What could have been missed."""
     by_op = {each.op for each in report.screens if each.method is Method.CHECKSUM}
     error, op = max(((error, op) for op, error in report.missable.items() if op not in by_op), default=(0, ""))
-    size = f"of up to {error:.1g} of the result's largest value" if error < 1 else "larger than one result's values"
+    size = f"of up to {error:.1g} of the result's largest value" if error < 1 else "larger than the result's values"
     fused = f"In {op}, on the given inputs, an error {size} could have gone unseen."
     return " ".join(filter(None, [_describe_screens(report), fused if error else ""]))
 

@@ -33,5 +33,5 @@ class Limit:
         if self.value < reading <= self.most:
             earlier, self._cleared = reading if at_once else self._cleared, reading
             if earlier is not None:
-                self._peak, self._cleared = min(earlier, reading), None
-                self.value = min(HEADROOM * self._peak, self.most)
+                self.value = min(HEADROOM * min(earlier, reading), self.most)
+                self._cleared, self._peak, self._count = None, 0.0, 0

@@ -96,3 +96,23 @@ def test_terminal_shows_progress(tmp_path):
     assert process.wait() == 0
     os.close(reader)
     assert b"checked, no bug so far" in shown
+
+
+@pytest.mark.slow
+def test_a_long_run_lets_calls_pass_between_screens(tmp_path):
+    source = "import torch\nx = torch.randn(64)\nfor _ in range(10_000): x.relu()"
+    assert run(tmp_path, write(tmp_path, source)).returncode == 0
+    assert sum(each["calls"] for each in report_in(tmp_path)["ops"] if each["method"] == "between") > 2000
+
+
+@pytest.mark.slow
+def test_a_devices_backward_thread_has_no_python_frame_below_the_check(tmp_path):
+    source = """
+        import torch
+        from ulprit import simulator
+        simulator.install()
+        x = torch.randn(8).to("sim").requires_grad_()
+        x.tanh().sum().backward()
+        print("done")
+    """
+    assert run(tmp_path, "--budget=0.001", write(tmp_path, source)).stdout == "done\n"

@@ -151,3 +151,13 @@ def test_every_kind_of_array_can_be_screened(function):
 def test_a_gap_is_zero_only_for_the_same_bits(first, second, least, most):
     with jax.debug_nans(True), jax.numpy_dtype_promotion("strict"):
         assert least <= resident._gap(np.float32(first), np.float32(second)) <= most
+
+
+def test_a_job_of_several_processes_repeats_nothing(kernel, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    executions, function = [], jax.jit(lambda x: jnp.sin(x) + 1)
+    kernel.change = lambda result, _: executions.append(1) or result
+    with ulprit.check(quiet=True) as report:
+        for _ in range(5):
+            function(X)
+    assert len(executions) == 5 and not report.coverage.screened

@@ -11,6 +11,7 @@ from checking import accusations, checked
 import ulprit
 from ulprit.frontends.torch.compiled import graph
 from ulprit.frontends.torch.screening import planner
+from ulprit.session import cadence
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +71,30 @@ def test_one_call_that_cancels_does_not_loosen_a_graphs_screen(monkeypatch):
     function = torch.compile(lambda x, y: x + y - y * 1.0, backend=lambda *_: regrouped)
     report = checked(lambda: [function(x, torch.full((100,), size)) for size in (0.5, 0.5, 1e6, 0.5, 0.5)])
     assert [(each.op, each.count) for each in accusations(report)] == [("torch.compile", 1)]
+
+
+def test_no_call_of_an_inconclusive_graph_counts_as_checked(monkeypatch):
+    monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
+    monkeypatch.setattr(cadence, "FREE", 0)
+
+    @torch.compile(backend="aot_eager")
+    def chaos(x):
+        for _ in range(40):
+            x = 4 * x * (1 - x)
+        return x
+
+    x = torch.rand(100)
+    report = checked(lambda: [chaos(x) for _ in range(30)])
+    assert {each.method for each in report.screens if each.op == "torch.compile"} <= {"skipped"}
+    assert report.coverage.unchecked == 30 and "torch.compile" not in report.missable
+
+
+def test_what_a_budget_leaves_out_is_not_blamed_on_a_selection():
+    function, x = torch.compile(torch.tanh, backend="aot_eager"), torch.randn(100)
+    with ulprit.check(budget=0.001, quiet=True) as report:
+        for _ in range(20):
+            function(x)
+    assert report.coverage.skipped >= 19 and not report.findings
 
 
 def test_a_custom_op_without_a_reference_runs_once_and_leaves_the_graph_unchecked():

@@ -1,6 +1,8 @@
 """`auto` once its warm-up is over: faults that begin late, on the simulated device."""
 
+import itertools
 import weakref
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -13,7 +15,7 @@ from scoreboard.simulated import FAULTS
 import ulprit
 from ulprit import simulator
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.screening import backlog, planner, screen, suspicion
+from ulprit.frontends.torch.screening import backlog, host, planner, screen, suspicion
 from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import cadence
 from ulprit.simulator import faults, variations
@@ -282,6 +284,89 @@ def test_a_threshold_that_a_growing_sequence_crosses(long_run, threshold, longes
         for length in range(90, longest + 1):
             torch.randn(length, 3).to("sim").exp()
     assert report.verdict == "bug"
+
+
+@pytest.fixture
+def no_time_for_new_sizes(long_run, monkeypatch):
+    monkeypatch.setattr(planner, "NEW_SIZES_RESERVE", 0)
+    monkeypatch.setattr(planner.Account, "is_spent", lambda self: True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_kept_call_is_not_judged_by_a_later_default_dtype(no_time_for_new_sizes, device):
+    try:
+        with ulprit.check(quiet=True, diagnose=0) as report:
+            for length in range(65, 72):
+                torch.arange(length).to(device) / length
+            torch.set_default_dtype(torch.float64)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert not report.findings
+
+
+def test_a_kept_call_is_not_judged_by_a_kernel_that_has_left_its_shortcut(no_time_for_new_sizes):
+    with ulprit.check(quiet=True, diagnose=0) as report, simulator.replaced({"mm": variations.cut_operands(11)}):
+        for rows in range(65, 72):
+            torch.mm(*factors(rows=rows))
+    assert {each.verdict for each in report.findings} == {"imprecise"}
+
+
+def test_a_suspicion_that_is_read_under_other_settings_accuses_nothing():
+    a, b = factors()
+    with ExitStack() as later, ulprit.check(quiet=True, diagnose=0) as report:
+        a @ b
+        with simulator.replaced({"mm": variations.cut_operands(11)}):
+            a @ b
+        later.enter_context(torch.backends.cudnn.flags(benchmark=True))
+    assert [each.summary for each in report.findings] == [suspicion.OTHER_SETTINGS]
+
+
+def test_reading_a_screen_late_does_not_bring_its_flushing_back():
+    x = torch.randn(100).to("sim")
+    with ulprit.check(quiet=True):
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor cannot flush")
+        x.sin(), x.sin()
+        torch.set_flush_denormal(False)
+    is_kept = torch.tensor(1e-40).mul(2).item() > 0
+    torch.set_flush_denormal(False)
+    assert is_kept
+
+
+def test_a_large_known_answer_that_differs_at_the_very_end_is_no_pass(long_run, monkeypatch):
+    monkeypatch.setattr(backlog, "LONGEST_SECONDS", 1e9)
+    x = torch.randn(300_000).to("sim")
+    report = from_mid_run({"tanh": lambda op, x: op(x) + 0.5}, x.tanh)
+    assert [each.summary for each in report.findings] == [suspicion.NO_LATER_CALL] and report.coverage.unchecked == 1
+
+
+def test_a_first_batch_of_zeros_is_not_taken_for_the_known_answer(long_run):
+    batches = itertools.chain([torch.zeros(500)], itertools.repeat(torch.rand(500)))
+    assert from_mid_run({"tanh": lambda op, x: op(x) * 1.25}, lambda: next(batches).to("sim").tanh()).verdict == "bug"
+
+
+def test_no_known_answer_is_kept_of_a_call_that_is_too_large_to_have_twice(monkeypatch):
+    monkeypatch.setattr(host, "LARGEST_ANSWER", 4000)
+    with ulprit.check(quiet=True):
+        torch.ones(1000), torch.ones(1001 * 2)
+        profiles = frontend().pipeline.planner.route(torch.ops.aten.ones.default).classes.values()
+        assert [each.answer is not None for each in profiles] == [True, False]
+
+
+def test_an_overflow_in_the_first_call_does_not_admit_every_value():
+    first = torch.tensor([torch.inf, -torch.inf] * 250)
+    batches = iter([each.to("sim") for each in (first, *(torch.randn(500) * scale for scale in (1, 1, 20)))])
+    kernels = {"exp": lambda op, x: op(x.clamp(max=30))}
+    assert late(kernels, lambda: next(batches).exp())[0].verdict == "bug"
+
+
+def test_a_draw_from_its_own_generator_leaves_the_others_alone(long_run, monkeypatch):
+    """Another thread may be using them."""
+    first, second, written = torch.Generator(), torch.Generator(), []
+    monkeypatch.setattr(torch, "set_rng_state", written.append)
+    generators = itertools.chain([first], itertools.repeat(second))
+    report = from_mid_run({}, lambda: torch.randn(100, generator=next(generators)))
+    assert report.coverage.screened and not report.findings and not written
 
 
 def test_ever_new_sizes_are_mostly_screened_and_not_all_remembered(long_run, monkeypatch):

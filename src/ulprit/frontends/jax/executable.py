@@ -167,7 +167,7 @@ class Executable(JaxComputation):
 
     def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
         ran, paths = super().ran(inputs, results, device), hooks.result_paths(self.jaxpr)
-        ran = replace(ran, again=None) if self.jaxpr.effects else ran
+        ran = replace(ran, again=None) if self.jaxpr.effects or self._spans_processes else ran
         if len(paths) != len(results):
             return ran
         return replace(ran, outputs=[replace(each, path=path) for each, path in zip(ran.outputs, paths, strict=True)])
@@ -194,7 +194,13 @@ class Executable(JaxComputation):
             raise NoJudgement(f"{left_out[0]} cannot be written out")
         return self.part(range(len(self.statements(inputs))), inputs)[0].source(inputs, device)
 
+    @property
+    def _spans_processes(self) -> bool:
+        return not all(getattr(each, "is_fully_addressable", True) for each in self._places)
+
     def _require_no_effects(self) -> None:
+        if self._spans_processes:
+            raise NoJudgement("it would wait for other processes, so it is not run again")
         if self.jaxpr.effects:
             raise NoJudgement("it has side effects, like a print or a callback, so it is not run again")
 

@@ -20,7 +20,9 @@ class OnItsDevice:
     """`call` runs the executable, and uses up the arguments that are `donated`."""
 
     def __init__(self, jaxpr: Any, call: Callable[..., Arrays], donated: Sequence[bool]) -> None:
-        self.code, self.is_repeatable, self._call, self._donated = jaxpr, not jaxpr.effects, call, donated
+        self.code, self._call, self._donated = jaxpr, call, donated
+        # It may wait for a job's other processes, which would not screen the same call.
+        self.is_repeatable = not jaxpr.effects and jax.process_count() == 1
 
     def place(self, args: Arrays) -> Hashable:
         return device_of(args), jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -48,7 +50,7 @@ class OnItsDevice:
 def _copy(value: Any) -> Any:
     if isinstance(value, jax.Array):
         return jax.device_put(value, may_alias=False)
-    return value.copy() if type(value) is np.ndarray else value
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 _range = jax.jit(partial(range_of, jnp))

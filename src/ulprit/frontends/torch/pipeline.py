@@ -62,12 +62,12 @@ class Pipeline:
     def _report_to(self, sessions: Sessions, earlier: Screener | None, gathers: bool = True) -> None:
         self.sessions, self.depth, self.budget = sessions, sessions.depth, sessions.budget
         self._host = Host(self.checker, self.planner, sessions)
-        self.screener = Screener(self._host, earlier, sees_every_call=self._calls is not None)
+        self.screener = Screener(self._host, earlier)
         self.bypass = Bypass(sessions, self.planner, self._is_clear, gathers)
 
     def serve(self, sessions: Sessions) -> None:
         self.settle()
-        self.screener.judge_new_sizes()
+        self.screener.conclude()
         goes_on = bool(self.sessions and sessions)  # between two checks the program may have replaced any kernel
         self.planner = self.planner if goes_on else Planner()
         if not self.sessions:

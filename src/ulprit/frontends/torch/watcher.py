@@ -107,7 +107,7 @@ class Watcher(Frontend):
                 return None
             with self._lock:
                 tally = pipeline.bypass.admit(op, args, kwargs)
-            if tally is not None and pipeline.budget is None and _builds_a_graph(args):
+            if tally is not None and _builds_a_graph(args):
                 self._sites.locate(builds_graph=True)
         except Exception:  # the long way meets it again, and reports it
             return None
@@ -132,15 +132,15 @@ class Watcher(Frontend):
             return execution()
         builds_graph = _builds_a_graph(tensors)
         if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
-            if builds_graph and pipeline.budget is None:
+            if builds_graph:
                 self._sites.locate(builds_graph)
             result = execution()
             note_view(schema, args)
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
+        site = self._sites.locate(builds_graph)
         if pipeline.budget is not None and self._is_left_out(op, args, kwargs):
             return execution()
-        site = self._sites.locate(builds_graph)
         event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":

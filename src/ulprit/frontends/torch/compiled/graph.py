@@ -113,7 +113,11 @@ class CheckedGraph:
             pipeline.checker.other_writers.note_unlocked_work()
             pipeline.checker.unwritten.forget(args)
             device = str(devices.device_of(tensors_in(args)))
-            pipeline.sessions.count(Tally(OP, device, "", 0, Verdict.ROUNDING, Reference.FUNCTION, Method.BETWEEN), 1)
+            if self._presumed.get(Pass.FORWARD, UNSUSPICIOUS).verdict is Verdict.UNCHECKED:
+                pipeline.sessions.count_left_out(OP, device)
+            else:
+                between = Tally(OP, device, "", 0, Verdict.ROUNDING, Reference.FUNCTION, Method.BETWEEN)
+                pipeline.sessions.count(between, 1)
         return True
 
     def _watched(self, execution: Execution, args: Sequence[Any]) -> Any:
@@ -131,7 +135,10 @@ class CheckedGraph:
 
     def _checked(self, execution: Execution, args: Sequence[Any], event: OpEvent) -> Any:
         call, budget = None, self._pipeline.budget
-        if not self._pipeline.sessions.want(OP) or (budget and budget.is_spent()):
+        if budget is not None and budget.is_spent():
+            self._pipeline.sessions.count_left_out(OP, event.device)
+            return execution()
+        if not self._pipeline.sessions.want(OP):
             event.judgement = SKIPPED
         else:
             with self._checking(event):
@@ -226,7 +233,8 @@ class CheckedGraph:
         is_quiet = all(name in admitted or gaps[name] <= usual[name] for name in pairs)
         if is_quiet and presumed.verdict is not Verdict.BUG and not self._is_for_the_host(tape, args, which):
             event.judgement, event.method = presumed, Method.EAGER
-            event.missable = max([*usual.values(), *(each.value for each in limits.values())], default=0.0)
+            if presumed.verdict is not Verdict.UNCHECKED:
+                event.missable = max([*usual.values(), *(each.value for each in limits.values())], default=0.0)
             if which is Pass.FORWARD and not any(each.verdict is Verdict.BUG for each in self._presumed.values()):
                 self._let_calls_pass(_signature(args, which), CALL + BYTES_AN_ELEMENT * tape.elements)
             return

@@ -63,6 +63,11 @@ def kernel_selection() -> Hashable:
     return (*read_all().values(), torch.get_num_threads())
 
 
+def in_force(has_a_witness: bool) -> Hashable:
+    """What a call's judgement depends on, beside the call. A witness runs the kernel again."""
+    return torch.get_default_dtype(), has_a_witness and kernel_selection()
+
+
 def behind(cause: Cause | None, op: str, device: torch.device, dtypes: set[str], host: HostState) -> list[str]:
     """The settings now in force that bring about this kind of shortcut, as the user would write them."""
     if cause is Cause.OPERANDS:

@@ -16,6 +16,7 @@ from ulprit.frontends.torch.healing import healed
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
+from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
@@ -29,12 +30,17 @@ from ulprit.verdicts import Circumstance, Verdict
 
 # Chosen, in units of an elementwise op's time for one element: beyond these a first call is sampled, and any other.
 FIRST_WORK, SAMPLE_WORK = 2**26, 2**24
+LARGEST_ANSWER = 2**28  # chosen: bytes of a call's inputs and result, which a replay holds beside the program's
+MOST_DULL_ANSWERS = 2  # chosen: that are passed over in the hope of a better one
 REFUSALS = RuntimeError, IndexError, ValueError
 
 
 def looking(event: OpEvent) -> AbstractContextManager[None]:
-    """A failure in here leaves the call unchecked, unless a fault has been found already."""
-    return guarded(event.host, event.fail)
+    """A failure in here leaves the call unchecked, unless a fault has been found already.
+
+    A call may be read long after it ran, so its own rounding mode is not the one to go back to.
+    """
+    return guarded(HostState.current(), event.fail)
 
 
 @dataclass(frozen=True)
@@ -89,11 +95,19 @@ class Host:
         if event.judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED):
             profile.clear(readings)
             if answer is not None and profile.method is not None:
-                with suppress(*REFUSALS):  # of the tiled inputs
-                    answer.learn(event.host)
-                    self.planner.keep(profile, answer)
+                self._learn(answer, profile, event)
         self.planner.note_replay(observation.op, profile)
         self.planner.schedule_audit(profile, clock.monotonic() - started)
+
+    def _learn(self, answer: KnownAnswer, profile: Profile, event: OpEvent) -> None:
+        if answer.input_bytes + profile.result_bytes > LARGEST_ANSWER:
+            return
+        if profile.dull_answers < MOST_DULL_ANSWERS and answer.is_dull:
+            profile.dull_answers += 1
+            return
+        with suppress(*REFUSALS):  # of the tiled inputs
+            answer.learn(event.host)
+            self.planner.keep(profile, answer)
 
     def report_its_own(self, observation: Observation, event: OpEvent) -> None:
         self.sessions.record_problems(event)
@@ -113,7 +127,7 @@ class Host:
         if not event.is_recorded:
             self.sessions.record(event)
         if observation is not None and event.faults:  # only now, so that the finding outlives a crash in here
-            with guarded(event.host):
+            with guarded(HostState.current()):
                 self.sessions.diagnose(
                     event, partial(fault_of, observation, device=event.device, seconds=event.seconds)
                 )

@@ -38,6 +38,7 @@ class _Memory:
 
     kept: torch.Tensor
     shape: torch.Size
+    is_data: bool  # an input of floating point that is no weight
     is_watched: bool  # a large input is not, since its digest would take as long as a product with it
     places: list[tuple[_Place, Layout | None]]
 
@@ -59,26 +60,28 @@ class KnownAnswer:
     """Make it before the program's call, and call `learn` once the host has found no fault in that."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._op, self._schema = op, describe_op(op)
-        arguments = self._schema.bind(args, kwargs)
-        tensors, written = list(tensors_in(arguments)), tensors_in([arguments[name] for name in self._schema.written])
-        self.is_small = size_in_bytes(tensors) <= LARGEST_WHOLE
+        self._op, self.schema = op, describe_op(op)
+        arguments = self.schema.bind(args, kwargs)
+        tensors, written = list(tensors_in(arguments)), tensors_in([arguments[name] for name in self.schema.written])
+        self.input_bytes = size_in_bytes(tensors)
+        self.is_small = self.input_bytes <= LARGEST_WHOLE
         places = {id(each): _Place() for each in tensors if each.numel()}
-        witness = self._schema.rule and self._schema.rule.witness
-        factors = (
-            [arguments[self._schema.positional[at]] for at in witness.factors if at < len(args)] if witness else []
-        )
+        witness = self.schema.rule and self.schema.rule.witness
+        factors = [arguments[self.schema.positional[at]] for at in witness.factors if at < len(args)] if witness else []
         self._summed = {hooks.storage_key(each) for each in tensors_in(factors) if each.is_floating_point()}
+        read = tensors_in([each for name, each in arguments.items() if name not in self.schema.unread])
+        data = {id(each) for each in read if _is_data(each)}
         self._memories = []
         for run in copied(tensors, set(map(id, written)), self._kept):
             members: dict[int, Layout | None] = {**run.members} if run.members else {id(run.live): None}
             own = [(places[key], layout) for key, layout in members.items()]
-            self._memories.append(
-                _Memory(run.copy, run.live.shape, run.is_written or run.live.nbytes <= LARGEST_INDICES, own)
-            )
+            is_watched = run.is_written or run.live.nbytes <= LARGEST_INDICES
+            self._memories.append(_Memory(run.copy, run.live.shape, not data.isdisjoint(members), is_watched, own))
         empty = {id(each): torch.empty_like(each) for each in tensors if not each.numel()}
-        self._arguments = swapped((args, kwargs), {**places, **empty})
-        self._random = RandomState(arguments) if self._schema.is_random else None
+        generator = arguments.get("generator")  # a later call of this signature may be another thread's
+        private = {} if generator is None else {id(generator): generator.clone_state()}
+        self._arguments = swapped((args, kwargs), {**places, **empty, **private})
+        self._random = RandomState(swapped(arguments, private)) if self.schema.is_random else None
         self.digests: list[Any] = []
         self.varies = False  # lawfully, so its digests are of values
 
@@ -102,6 +105,12 @@ class KnownAnswer:
     def nbytes(self) -> int:
         return size_in_bytes([*(each.kept for each in self._memories), *tensors_in(self.digests)])
 
+    @property
+    def is_dull(self) -> bool:
+        """It reads an input that is all zeros, like a batch that warms a model up."""
+        inputs = (each.kept for each in self._memories if each.is_data)
+        return any(not each.any() for each in inputs)
+
     def learn(self, host: HostState) -> None:
         self.digests = self.replayed(host).digests
 
@@ -112,7 +121,7 @@ class KnownAnswer:
             result = call_with_own_warnings(self._op, args, kwargs)
         # The inputs count too, with their surroundings, since the op may write where it has no right to.
         watched = (memory for memory, each in zip(memories, self._memories, strict=True) if each.is_watched)
-        made = [*self._schema.new_results(result), *watched]
+        made = [*self.schema.new_results(result), *watched]
         digests = [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
         return Replay(digests, (memories, result) if self.is_small else None)
 
@@ -123,8 +132,8 @@ class KnownAnswer:
         observation = Observation(self._op, *self._on(memories), host)
         for memory, later in zip(memories, after, strict=True):
             memory.copy_(later)
-        returned = self._schema.outputs(observation.arguments, result)[: len(self._schema.returns)]
-        pairs = zip(self._schema.returns, returned, strict=True)
+        returned = self.schema.outputs(observation.arguments, result)[: len(self.schema.returns)]
+        pairs = zip(self.schema.returns, returned, strict=True)
         own = [observation.arguments[argument] if argument else value for (_, argument), (_, value) in pairs]
         result = own[0] if len(own) == 1 else tuple(own)
         observation.finish(result)
@@ -148,3 +157,7 @@ class Replay:
 
 def _may_be_tiled(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.int8
+
+
+def _is_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1 and not hooks.is_parameter(tensor)

@@ -64,6 +64,7 @@ class Profile:
     has_a_new_size: bool = False
     passes: int = 0  # calls that may go by before the next screen
     unanswered: int = 0  # calls since the known answer was replayed
+    dull_answers: int = 0  # that were not kept
     doubts: int = 0  # calls that go to the host, since a screen has raised suspicion that could not be settled
     false_alarms: int = 0  # in a row
     next_audit: float = 0.0
@@ -76,12 +77,12 @@ class Profile:
             return reading == 0
         return self.limit(name).admits(reading) or (name[0] is Gauge.RANGE and reading <= ORDINARY)
 
-    def limit(self, name: Name, usual: float | None = None) -> Limit:
+    def limit(self, name: Name, usual: float = math.inf) -> Limit:
         """`usual` is a first reading that the host has cleared."""
         if (limit := self.limits.get(name)) is None:
             noise = self.checksum.noise if self.checksum and name[0] is Gauge.CHECKSUM else 0.0
             most = math.inf if name[0] is Gauge.RANGE else max(USELESS, 2 * noise)
-            first = min(HEADROOM * usual, most) if usual is not None and usual <= most else noise
+            first = min(HEADROOM * usual, most) if usual <= most and math.isfinite(usual) else noise
             limit = self.limits[name] = Limit(first, most)
         return limit
 
@@ -127,7 +128,7 @@ class Profile:
         """The host has found no fault in a call with these readings."""
         for name, reading in readings.items():
             if name[0] not in FLAGS:
-                limit = self.limit(name, reading if name[0] in (Gauge.CHECKSUM, Gauge.RANGE) else None)
+                limit = self.limit(name, reading if name[0] in (Gauge.CHECKSUM, Gauge.RANGE) else math.inf)
                 limit.clear(reading, at_once=name[0] is Gauge.RANGE and reading < math.inf)
             self.varies |= name[0] is Gauge.REPEAT_DIFFERS and reading > 0
 

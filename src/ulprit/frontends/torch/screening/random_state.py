@@ -25,13 +25,13 @@ def can_replay(arguments: dict[str, Any]) -> bool:
 
 
 class RandomState:
-    """Of every generator that a call may draw from."""
+    """Of every generator that a call may draw from. Any other may be in another thread's use."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._generators: list[_Access] = [(torch.get_rng_state, torch.set_rng_state)]
-        if (own := arguments.get("generator")) is not None:
-            self._generators.append((own.get_state, own.set_state))
-        if (device := _device(arguments)).type != "cpu":
+        if isinstance(own := arguments.get("generator"), torch.Generator):
+            self._generators = [(own.get_state, own.set_state)]
+        elif (device := _device(arguments)).type != "cpu":
             module = getattr(torch, device.type)
             self._generators.append(
                 (partial(module.get_rng_state, device), lambda to: module.set_rng_state(to, device))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime import hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
@@ -57,6 +57,18 @@ def _is_large_weight(tensor: torch.Tensor) -> bool:
     return tensor.numel() >= LARGE_WEIGHT and hooks.is_parameter(tensor)
 
 
+class Settings:
+    """Those of the program when it made a call. Under others, that call can no longer be judged."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._has_a_witness = schema.rule is not None and schema.rule.witness is not None
+        self._then = switches.in_force(self._has_a_witness)
+
+    @property
+    def have_changed(self) -> bool:
+        return switches.in_force(self._has_a_witness) != self._then
+
+
 class Screen:
     """Make it before the op runs, and call `finish` afterwards.
 
@@ -94,7 +106,7 @@ class Screen:
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written)
         if empty := {id(each): torch.empty_like(each) for each in tensors if self.keeps and not each.numel()}:
             self._args, self._kwargs = swapped((args, kwargs), empty)  # the program's may have grown by then
-        self.is_a_new_size = keeps
+        self.is_a_new_size, self.settings = keeps, Settings(self.schema) if waits or keeps else None
         self._after: list[Extent] = []
         self.result: Any = None
         self._fingerprints: list[Any] | None = None
@@ -127,6 +139,10 @@ class Screen:
     def inputs(self) -> Iterator[tuple[str, torch.Tensor]]:
         named = self.arguments.items()
         return ((name, each) for name, value in named if name not in self.schema.written for each in tensors_in(value))
+
+    @property
+    def can_be_judged(self) -> bool:
+        return self.has_copies and not (self.settings is not None and self.settings.have_changed)
 
     @property
     def bytes_held(self) -> int:
@@ -243,6 +259,7 @@ class Replayed:
 
     def __init__(self, profile: Profile, answer: KnownAnswer, host: HostState) -> None:
         self.profile, self.answer, self.replay = profile, answer, answer.replayed(host)
+        self.settings = Settings(answer.schema)
         gauge = Gauge.ANSWER_GAP if answer.varies else Gauge.ANSWER_DIFFERS
         self.readings = dict(_compared(self.replay.digests, answer.digests, gauge))
 

@@ -17,11 +17,11 @@ from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.screening.backlog import Backlog, readings_of
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, Host, looking
+from ulprit.frontends.torch.screening.host import REFUSALS, Host, looking
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
-from ulprit.frontends.torch.screening.suspicion import ON_A_KEPT_CALL, UNSEEN_WRITE, Suspicions
+from ulprit.frontends.torch.screening.suspicion import UNSEEN_WRITE, Suspicions
 from ulprit.report.ledger import Method, Tally
 from ulprit.session import blind_spots
 from ulprit.session.cadence import LONGEST_PERIOD
@@ -32,15 +32,15 @@ KEPT_CALLS, LARGEST_KEPT = 16, 2**24  # chosen: of new sizes that no host has ju
 
 
 class Screener:
-    """It goes on with what an `earlier` one knows of weights. With `sees_every_call`, none goes by."""
+    """It goes on with what an `earlier` one knows of weights."""
 
-    def __init__(self, host: Host, earlier: Screener | None = None, sees_every_call: bool = False) -> None:
+    def __init__(self, host: Host, earlier: Screener | None = None) -> None:
         self._host, self._suspicions, self._planner = host, Suspicions(host), host.planner
         self.folds: Folds = earlier.folds if earlier else Folds()
         self.backlog: Backlog = earlier.backlog if earlier else Backlog()
         self.new_sizes: dict[Profile, tuple[Screen, OpEvent]] = {}
         self._heals, self._has_a_budget = host.sessions.heals, host.sessions.budget is not None
-        self._lets_calls_pass = not (self._heals or self._has_a_budget or sees_every_call)
+        self._is_prompt = self._heals or self._has_a_budget  # each screen is read at once, and lets no call pass
 
     def before_writes(self, schema: Schema, arguments: dict[str, Any]) -> None:
         written = arguments if schema.is_collective else [arguments[name] for name in schema.written]
@@ -63,7 +63,7 @@ class Screener:
         return not self._host.checker.needs_the_host(event.arguments, event.device, event.site)
 
     def begin(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent, profile: Profile) -> Screen:
-        at_once = self._heals or self._has_a_budget
+        at_once = self._is_prompt
         waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))
         # Under a budget most writes go unseen, so no fold is kept.
         folds = None if self._heals else Folds() if at_once else self.folds
@@ -89,7 +89,7 @@ class Screener:
         calls = LONGEST_PERIOD if self._has_a_budget else 1
         profile.unanswered += calls
         planner.route(screen.op).until_a_replay -= calls
-        if self._lets_calls_pass and profile.method is not Method.CONTRACTS:
+        if not self._is_prompt and profile.method is not Method.CONTRACTS:
             profile.passes = planner.cadence.calls_until_the_next(*screen.cost) - 1
         if profile.passes and profile.between is None:
             device = devices.device_of(tensors_in(screen.result), event.device)
@@ -121,7 +121,7 @@ class Screener:
             readings = list(readings_of([screen for screen, _ in waiting]))
         for position, (screen, event) in enumerate(waiting):
             if isinstance(screen, Replayed):
-                with guarded(event.host, partial(blind_spots.note, event.op)), hooks.without_versions():
+                with guarded(HostState.current(), partial(blind_spots.note, event.op)), hooks.without_versions():
                     if readings:
                         self._suspicions.on_a_replay(screen, readings[position], event)
                 continue
@@ -141,8 +141,8 @@ class Screener:
             if (raised := profile.beyond_their_limits(readings)) and screen.waits:
                 self._suspicions.doubt(profile, event, UNSEEN_WRITE)
                 return self._host.closed(None, result, event)
-        is_only_new = not screen.has_copies and all(gauge is Gauge.RANGE for gauge, _ in raised)
-        if (not raised or is_only_new) and event.memory_problem is None:
+        is_only_new = all(gauge is Gauge.RANGE for gauge, _ in raised)
+        if (not raised or (is_only_new and not screen.can_be_judged)) and event.memory_problem is None:
             if raised:
                 profile.clear(readings)
             event.judgement, event.reference, profile.false_alarms = profile.presumed, profile.reference, 0
@@ -166,10 +166,11 @@ class Screener:
             if len(self.new_sizes) > KEPT_CALLS:
                 del self.new_sizes[next(iter(self.new_sizes))]
 
-    def judge_new_sizes(self) -> None:
-        """A sequence may have grown past a threshold since its class of sizes was judged."""
+    def conclude(self) -> None:
+        """At the end of a check. A sequence may have grown past a threshold since its class of sizes was judged."""
         kept, self.new_sizes = self.new_sizes, {}
         for profile, (screen, event) in kept.items():
-            if not profile.is_faulty:
+            if not profile.is_faulty and screen.can_be_judged:
                 with guarded(HostState.current(), partial(blind_spots.note, event.op)), hooks.without_versions():
-                    self._suspicions.on_its_own(*screen.observed([]), event, profile, ON_A_KEPT_CALL, FIRST_WORK)
+                    self._suspicions.on_a_kept_call(screen, event)
+        self._suspicions.conclude()

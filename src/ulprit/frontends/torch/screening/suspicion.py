@@ -8,10 +8,12 @@ from typing import Any
 
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.checker import results_of
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
-from ulprit.frontends.torch.screening.host import SAMPLE_WORK, Host
+from ulprit.frontends.torch.screening.host import FIRST_WORK, SAMPLE_WORK, Host
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
+from ulprit.numerics.bits import same_bits
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
 from ulprit.verdicts import Judgement, Kind, Verdict
 
@@ -19,22 +21,25 @@ DOUBTS = 4  # chosen: calls that the host judges in place of one that it could n
 PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only a sample
 ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
 UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
+OTHER_SETTINGS = "its screen raised suspicion, but the program had changed a precision setting before that was read"
+NO_LATER_CALL = "a replay gave other bits than earlier in the run, and no later call came for the host to judge"
 WITHOUT_COPIES = (
-    "its screen raised suspicion, but there had been no room to keep its inputs. The host judged later calls"
+    "its screen raised suspicion, but there had been no room to keep its inputs. Later calls go to the host"
 )
 
 
 class Suspicions:
     def __init__(self, host: Host) -> None:
         self._host, self._heals = host, host.sessions.heals
+        self._unsettled: dict[Profile, OpEvent] = {}  # replays that differed, and could not be judged themselves
 
     def on_a_call(
         self, screen: Screen, readings: Readings, raised: set[Name], event: OpEvent
     ) -> tuple[Any, Any] | None:
         """The program's own call on the screen's copies, and its result. The event has the judgement."""
         profile, gauges = screen.profile, {gauge for gauge, _ in raised}
-        if not screen.has_copies:
-            self.doubt(profile, event, WITHOUT_COPIES)
+        if not screen.can_be_judged:
+            self.doubt(profile, event, OTHER_SETTINGS if screen.has_copies else WITHOUT_COPIES)
             profile.clear({name: each for name, each in readings.items() if name[0] is Gauge.RANGE})
             return None
         repeat = screen.observed_repeat() if gauges & {Gauge.REPEAT_DIFFERS, Gauge.REPEAT_GAP} else None
@@ -61,8 +66,12 @@ class Suspicions:
         if not profile.beyond_their_limits(readings) or profile.answer is not answer:
             return
         self._host.checker.forget_witnesses()
-        profile.doubts, profile.passes = DOUBTS if replayed.replay.evidence is None else 1, 0
-        if replayed.replay.evidence is not None:
+        # Tiled inputs may break what an op takes for granted, so only the program's next calls can prove a fault.
+        if replayed.replay.evidence is None or replayed.settings.have_changed:
+            profile.doubts, profile.passes = DOUBTS, 0
+            self._unsettled[profile] = replace(event, arguments={}, is_recorded=False)
+        else:
+            profile.doubts, profile.passes = 1, 0
             observation, result = answer.observed(replayed.replay, event.host)
             if not self.on_its_own(observation, result, event, profile, ON_A_REPLAY):
                 return
@@ -72,6 +81,22 @@ class Suspicions:
         if not answer.varies and any(Replayed(profile, answer, event.host).readings.values()):
             answer.varies = True
             answer.learn(event.host)
+
+    def conclude(self) -> None:
+        unsettled, self._unsettled = self._unsettled, {}
+        for profile, event in unsettled.items():
+            if profile.doubts == DOUBTS and not profile.is_faulty:
+                event.judgement, event.missable = Judgement.unchecked(Kind.INCONCLUSIVE, NO_LATER_CALL), None
+                self._host.sessions.record(event)
+
+    def on_a_kept_call(self, screen: Screen, event: OpEvent) -> None:
+        """A shortcut of earlier calls may have been switched off since, by a setting that only its vendor knows."""
+        observation, result = screen.observed([])
+        if screen.profile.presumed.verdict is Verdict.IMPRECISE and observation.is_repeatable:
+            pairs = zip(results_of(observation), results_of(observation.repeated({})), strict=True)
+            if not all(same_bits(*pair) for pair in pairs):
+                return
+        self.on_its_own(observation, result, event, screen.profile, ON_A_KEPT_CALL, FIRST_WORK)
 
     def on_its_own(
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, how: str, work: int | None = None

@@ -62,7 +62,7 @@ def expect_other_handlers() -> None:
 
 def excluded_without_a_mode(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     excluded = _C._dispatch_tls_local_exclude_set()
-    if (_subclasses or is_in_torch_dispatch_mode()) and _is_another_handler(sys._getframe(2)):
+    if (_subclasses or is_in_torch_dispatch_mode()) and _is_another_handler(sys._getframe()):
         return excluded
     with _C._RestorePythonTLSSnapshot():
         at_entry = _C._dispatch_tls_local_exclude_set()
