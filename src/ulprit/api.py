@@ -86,7 +86,8 @@ def check(
     report = Report([ledger], known)
     if not quiet:
         announcer = Announcer(at_once=budget is not None)
-        ledger.on_finding = lambda finding: announcer.update([replace(finding, ignored=known.covers(finding))])
+        ledger.on_finding = lambda finding: announcer.note(replace(finding, ignored=known.covers(finding)))
+        ledger.on_count = announcer.tick
     with _claimed(out) as folder:
         try:
             with _watching(ledger, selection, effort, response, root):

@@ -1,5 +1,6 @@
 import collections
 import itertools
+import threading
 
 import pytest
 import torch
@@ -98,3 +99,26 @@ def test_a_small_signature_does_not_wait_for_savings_that_a_large_one_has_used_u
         frontend().sessions.budget.charge_a_first(1000)
         x.exp(), torch.ones(2**20).exp()
     assert (report.coverage.checked, report.coverage.skipped) == (2, 1)
+
+
+def test_a_draw_that_is_left_out_waits_while_another_thread_has_rewound_the_generator():
+    drawn = []
+    with ulprit.check(budget=0.001, quiet=True):
+        torch.rand(3), torch.rand(3)
+        with frontend()._lock:
+            (thread := threading.Thread(target=lambda: drawn.append(torch.rand(3)))).start()
+            thread.join(0.2)
+            assert not drawn
+        thread.join()
+    assert drawn
+
+
+def test_an_early_finding_is_told_once_the_run_is_no_longer_short(monkeypatch, capsys):
+    x, now = torch.randn(1000).to("sim"), [0.0]
+    monkeypatch.setattr(budget.clock, "monotonic", lambda: now[0])
+    with simulator.replaced({"exp": faults.wrong_tail()}), ulprit.check(diagnose=0):
+        x.exp()
+        assert not capsys.readouterr().err
+        now[0] = 31
+        x.sin()
+        assert "after 31 s: bug in aten.exp.default" in capsys.readouterr().err

@@ -55,6 +55,7 @@ class Ledger:
         self.answer = Answer()
         self.before_reading: Callable[[], None] = lambda: None
         self.on_finding: Callable[[Finding], None] = lambda finding: None
+        self.on_count: Callable[[], None] = lambda: None
         self.attachments: dict[str, bytes | Path] = {}
         self._lock = threading.RLock()
 
@@ -67,6 +68,7 @@ class Ledger:
                     self.on_finding(entry)
             self.counts[key] += times
             self._counted(key)
+            self.on_count()
 
     def amend(self, key: Hashable, finding: Finding) -> None:
         with self._lock:

@@ -17,6 +17,17 @@ class Announcer:
         self._start = clock.monotonic()
         self._silence = 0.0 if at_once else SHORT_RUN
         self._told: set[object] = set()
+        self._early: list[Finding] = []
+
+    def note(self, finding: Finding) -> None:
+        """For a caller that has each finding once, and then calls `tick` now and then."""
+        self._early.append(finding)
+        self.tick()
+
+    def tick(self) -> None:
+        if self._early and clock.monotonic() - self._start >= self._silence:
+            early, self._early = self._early, []
+            self.update(early)
 
     def update(self, findings: Iterable[Finding]) -> None:
         elapsed = clock.monotonic() - self._start

@@ -48,6 +48,9 @@ class Resident(Protocol):
     def gap(self, results: Arrays, others: Arrays) -> float:
         """Zero only for the same bits. Otherwise the largest difference in any array, over its largest element."""
 
+    def are_dull(self, results: Arrays) -> bool:
+        """As `answers.are_dull`. The host has just read them."""
+
     def ranges(self, args: Arrays) -> dict[int, Sequence[float]]:
         """The `range_of` each one of floating point."""
 
@@ -113,7 +116,7 @@ class Screens:
         for position, array in enumerate(inputs):
             for which, reading in enumerate(range_of(np, array) if is_float(array) else ()):
                 profile.range(position, which).clear(float(reading), at_once=True)
-        if run.nbytes <= KEPT_ANSWERS:
+        if run.nbytes <= KEPT_ANSWERS and (profile.answer is None or not resident.are_dull(run.results)):
             self._keep(profile, Run(resident.copied(run.args), resident.copied(run.results)))
         profile.presumed = presumed_after(found)
 

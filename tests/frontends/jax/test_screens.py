@@ -161,3 +161,13 @@ def test_a_job_of_several_processes_repeats_nothing(kernel, monkeypatch):
         for _ in range(5):
             function(X)
     assert len(executions) == 5 and not report.coverage.screened
+
+
+def test_one_call_of_nan_does_not_replace_the_known_answer(kernel):
+    function = jax.jit(lambda x: jnp.tanh(x * x + x))
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        function(X), function(X * np.nan)
+        kernel.change = lambda result, _: result * np.float32(1.25)
+        for _ in range(100):
+            function(X)
+    assert report.verdict == "bug"

@@ -63,13 +63,14 @@ def test_a_late_fault_in_a_large_graph_is_screened_out(monkeypatch):
     assert [(each.op, each.count, each.calls) for each in accusations(report)] == [("torch.compile", 1, 4)]
 
 
-def test_one_call_that_cancels_does_not_loosen_a_graphs_screen(monkeypatch):
-    """The backend regroups a sum, which is lawful. In the third call that changes the result by a hundredth."""
+@pytest.mark.parametrize("sizes", [(0.5, 0.5, 1e6, 0.5, 0.5), (1e6, 0.5, 0.5, 0.5, 0.5)])
+def test_one_call_that_cancels_does_not_loosen_a_graphs_screen(monkeypatch, sizes):
+    """The backend regroups a sum, which is lawful. In one call that changes the result by a hundredth."""
     monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
     factors, x = iter([1, 1, 1, 1, 1.001]), torch.randn(100)
     regrouped = lambda x, y: [(x + (y - y * 1.0)) * next(factors)]  # noqa: E731
     function = torch.compile(lambda x, y: x + y - y * 1.0, backend=lambda *_: regrouped)
-    report = checked(lambda: [function(x, torch.full((100,), size)) for size in (0.5, 0.5, 1e6, 0.5, 0.5)])
+    report = checked(lambda: [function(x, torch.full((100,), size)) for size in sizes])
     assert [(each.op, each.count) for each in accusations(report)] == [("torch.compile", 1)]
 
 
@@ -87,6 +88,18 @@ def test_no_call_of_an_inconclusive_graph_counts_as_checked(monkeypatch):
     report = checked(lambda: [chaos(x) for _ in range(30)])
     assert {each.method for each in report.screens if each.op == "torch.compile"} <= {"skipped"}
     assert report.coverage.unchecked == 30 and "torch.compile" not in report.missable
+
+
+def test_a_backward_pass_does_not_bring_back_the_earlier_flushing():
+    function, x = torch.compile(torch.sin, backend="aot_eager"), torch.randn(10, requires_grad=True)
+    with ulprit.check(quiet=True):
+        torch.set_flush_denormal(True)
+        result = function(x)
+        torch.set_flush_denormal(False)
+        result.sum().backward()
+    is_kept = torch.tensor(1e-40).mul(2).item() > 0
+    torch.set_flush_denormal(False)
+    assert is_kept
 
 
 def test_what_a_budget_leaves_out_is_not_blamed_on_a_selection():

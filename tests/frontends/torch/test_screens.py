@@ -15,7 +15,7 @@ from scoreboard.simulated import FAULTS
 import ulprit
 from ulprit import simulator
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.screening import backlog, host, planner, screen, suspicion
+from ulprit.frontends.torch.screening import backlog, copies, host, planner, screen, suspicion
 from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import cadence
 from ulprit.simulator import faults, variations
@@ -321,6 +321,37 @@ def test_a_suspicion_that_is_read_under_other_settings_accuses_nothing():
     assert [each.summary for each in report.findings] == [suspicion.OTHER_SETTINGS]
 
 
+def test_a_shortcut_that_ends_before_its_screen_is_read_is_no_bug():
+    a, b = factors()
+    report, _ = late({"mm": variations.cut_operands(11)}, lambda: a @ b)
+    assert [(each.verdict, each.kind) for each in report.findings] == [("unchecked", "inconclusive")]
+
+
+@pytest.mark.parametrize("heal", [False, True])
+@pytest.mark.parametrize("turn", range(5))
+def test_one_faulty_copy_of_a_screens_accuses_no_op_and_changes_no_result(turn, heal):
+    x, turns = torch.randn(100).to("sim"), itertools.count()
+    kernels = {"clone": lambda op, *args, **kwargs: op(*args, **kwargs).add_(next(turns) == turn)}
+    expected, before = x.sin().cpu(), x.cpu()
+    report, results = late(kernels, lambda: [x.sin(), x.sin(), x.sin(), x.sin(), x.sin()], heal=heal)
+    assert [each.summary for each in report.findings] == [copies.FAULTY_COPY]
+    assert torch.equal(x.cpu(), before) and all(torch.equal(each.cpu(), expected) for each in results)
+
+
+def test_new_values_whose_copies_were_dropped_send_the_next_call_to_the_host(monkeypatch):
+    monkeypatch.setattr(backlog, "MOST_BYTES", 0)
+    weight, batches = (
+        torch.randn(8).to("sim").requires_grad_(),
+        [torch.randn(500).to("sim") * n for n in (1, 1, 20, 20)],
+    )
+    with simulator.replaced({"exp": lambda op, x: op(x.clamp(max=30))}), ulprit.check(quiet=True, diagnose=0) as report:
+        for each in batches:
+            weight.sin().sum().backward()
+            each.exp()
+            frontend().settle()
+    assert report.verdict == "bug"
+
+
 def test_reading_a_screen_late_does_not_bring_its_flushing_back():
     x = torch.randn(100).to("sim")
     with ulprit.check(quiet=True):
@@ -340,8 +371,9 @@ def test_a_large_known_answer_that_differs_at_the_very_end_is_no_pass(long_run, 
     assert [each.summary for each in report.findings] == [suspicion.NO_LATER_CALL] and report.coverage.unchecked == 1
 
 
-def test_a_first_batch_of_zeros_is_not_taken_for_the_known_answer(long_run):
-    batches = itertools.chain([torch.zeros(500)], itertools.repeat(torch.rand(500)))
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+def test_a_first_batch_of_zeros_or_nan_does_not_stay_the_known_answer(long_run, value):
+    batches = itertools.chain([torch.full((500,), value)], itertools.repeat(torch.rand(500)))
     assert from_mid_run({"tanh": lambda op, x: op(x) * 1.25}, lambda: next(batches).to("sim").tanh()).verdict == "bug"
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ulprit.frontends.jax.values import device_of, is_key
+from ulprit.session.answers import are_dull
 from ulprit.session.screens import Arrays, range_of
 
 _SMALLEST, _LARGEST = (float(each) for each in (np.finfo(np.float32).tiny, np.finfo(np.float32).max))
@@ -39,6 +40,9 @@ class OnItsDevice:
     def gap(self, results: Arrays, others: Arrays) -> float:
         pairs = (pair for pair in zip(results, others, strict=True) if pair[0].dtype != jax.dtypes.float0)
         return float(max(jax.device_get([_gap(*pair) for pair in pairs]), default=0.0))
+
+    def are_dull(self, results: Arrays) -> bool:
+        return are_dull(np, [np.asarray(each) for each in results if jnp.issubdtype(each.dtype, jnp.inexact)])
 
     def ranges(self, args: Arrays) -> dict[int, Sequence[float]]:
         """What comes from the host is measured there."""

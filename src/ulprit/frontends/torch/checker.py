@@ -120,7 +120,7 @@ class Checker:
         keeps_its_dtype = Kind.WRONG_METADATA in kinds and _dtypes(plain) == _dtypes(observation)
         if keeps_its_dtype or self._judged(plain, limits)[0].problems or not _recurs_under_autocast(observation):
             return judgement
-        return under_autocast(judgement, zip(results_of(observation), results_of(plain), strict=True))
+        return under_autocast(judgement, zip(_results(observation), _results(plain), strict=True))
 
     def _others_may_write(self, event: OpEvent, judgement: Judgement) -> bool:
         kinds = {each.kind for each in judgement.problems}
@@ -143,19 +143,19 @@ class Checker:
         return False
 
 
-def results_of(observation: Observation) -> list[Array]:
+def _results(observation: Observation) -> list[Array]:
     return [np.asarray(each.value) for call in observation.calls() for each in call.outputs if each.value is not None]
 
 
 def _dtypes(observation: Observation) -> list[object]:
-    return [each.dtype for each in results_of(observation)]
+    return [each.dtype for each in _results(observation)]
 
 
 def _recurs_under_autocast(observation: Observation) -> bool:
     """Whether it gives the program's result again, as a fault that comes and goes would not."""
     with hooks.autocasting_as_at_entry():
         again = observation.repeated({})
-    return all(map(same_bits, results_of(observation), results_of(again)))
+    return all(map(same_bits, _results(observation), _results(again)))
 
 
 def judge_values(

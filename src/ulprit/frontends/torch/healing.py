@@ -34,7 +34,7 @@ OF_FORMULAS = frozenset({Kind.WRONG_GRADIENT, Kind.UNINITIALIZED_READ})  # no on
 
 def healed(observation: Observation, result: Any, event: OpEvent) -> Any:
     """The result to hand to the program."""
-    with guarded(event.host):
+    with guarded():
         event.judgement = replace(event.judgement, problems=tuple(map(_detached, event.judgement.problems)))
         result, event.healed = _heal(observation, result, event.judgement.problems)
     return result

@@ -20,7 +20,6 @@ from ulprit.frontends.torch.faults import Faults
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.bypass import Bypass
@@ -67,7 +66,8 @@ class Pipeline:
 
     def serve(self, sessions: Sessions) -> None:
         self.settle()
-        self.screener.conclude()
+        if len(sessions) < len(self.sessions):
+            self.screener.conclude()
         goes_on = bool(self.sessions and sessions)  # between two checks the program may have replaced any kernel
         self.planner = self.planner if goes_on else Planner()
         if not self.sessions:
@@ -79,9 +79,9 @@ class Pipeline:
         self._report_to(sessions, self.screener if goes_on else None)
 
     def continue_in_child(self, sessions: Sessions) -> None:
-        self.screener.backlog.take()  # the parent settles it
+        """The parent settles what waits."""
         self._calls = None
-        self._report_to(sessions, self.screener, gathers=False)  # a fork ends without notice
+        self._report_to(sessions, None, gathers=False)  # a fork ends without notice
 
     def settle(self) -> None:
         """Records every call so far."""
@@ -92,7 +92,7 @@ class Pipeline:
         if not self.checker.unwritten.is_empty() and self.checker.unwritten.reaches([args, kwargs]):
             return False
         if route.schema.written and self.screener.folds:
-            with guarded(HostState.current()):
+            with guarded():
                 self.screener.before_writes(route.schema, route.schema.bind(args, kwargs))
         return True
 
@@ -100,10 +100,10 @@ class Pipeline:
         self, op: Op, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> None:
         if self.planner.route(op).allocates:
-            with guarded(HostState.current()):
+            with guarded():
                 self._allocated(op, args, kwargs, result)
         elif self.checker.unwritten.has_suspects:
-            with guarded(HostState.current(), partial(blind_spots.note, schema.name)):
+            with guarded(partial(blind_spots.note, schema.name)):
                 self.checker.unwritten.viewed(result)
         self.sessions.count_unneeded()
 

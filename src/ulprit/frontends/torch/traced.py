@@ -180,7 +180,7 @@ def traced(
     writer = Writer.current
     if writer is None or writer.is_paused or (schema and schema.is_collective) or devices.is_capturing(event.device):
         return run()
-    guard = partial(guarded, event.host, lambda failure: writer.give_up(failure.problems[0].summary))
+    guard = partial(guarded, lambda failure: writer.give_up(failure.problems[0].summary))
     role = _role(schema, event.arguments)
     unread = {*schema.unread, *["self"] * schema.base.endswith("_like")} if schema else set()
     with guard():

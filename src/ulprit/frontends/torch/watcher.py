@@ -19,7 +19,6 @@ from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
-from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.traced import note_view, traced
@@ -58,7 +57,7 @@ class Watcher(Frontend):
             try:
                 yield
             finally:
-                with guarded(HostState.current(), partial(blind_spots.note, "following unwritten memory")):
+                with guarded(partial(blind_spots.note, "following unwritten memory")):
                     checker.unwritten.conclude(session)
         with suppress(Exception):  # a device that has crashed cannot describe itself, and the earlier facts stand
             used = [each for each in session.devices if isinstance(each, torch.device)]
@@ -139,13 +138,13 @@ class Watcher(Frontend):
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
         site = self._sites.locate(builds_graph)
-        if pipeline.budget is not None and self._is_left_out(op, args, kwargs):
-            return execution()
-        event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()
         with self._lock if schema.namespace == "aten" else nullcontext():
+            if pipeline.budget is not None and self._is_left_out(op, args, kwargs):
+                return execution()
+            event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
             run = partial(pipeline.run, execution, op, args, kwargs, event)
             return run() if Writer.current is None else traced(run, schema, event, pipeline.settle)
 
@@ -163,7 +162,7 @@ class Watcher(Frontend):
         event = OpEvent(
             what, devices.HOST, calling_site(), {}, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, reason)
         )
-        with guarded(event.host):
+        with guarded():
             for session in self.sessions if sessions is None else sessions:
                 session.record(event)
 

@@ -38,6 +38,7 @@ class Limits:
     claim: Callable[[int], None] = lambda count: None
     cores: int = 1
     seed: int = 0  # of the sample
+    is_late: bool = False  # the kernel may have been switched since the call
     is_in_doubt: bool = False  # the kernel has varied, so one witness that it gets right proves little
 
 

@@ -28,9 +28,10 @@ from ulprit.numerics.error_shape import (
     is_white,
     may_be_smooth,
     piles_up,
+    spares_many,
     stands_out,
 )
-from ulprit.numerics.formats import FLOAT32, Format, are_small_integers, is_float, widen
+from ulprit.numerics.formats import BFLOAT16, FLOAT32, Format, are_small_integers, is_float, widen
 from ulprit.rules.call import Call, arrays_in, map_arrays
 from ulprit.rules.parts import Part
 from ulprit.rules.rule import Reference, Rule
@@ -132,8 +133,11 @@ class OpJudge:
             return self._without_an_error_model(suspect)
         if self._reference_is_to_blame(suspect):
             return Judgement(Verdict.ROUNDING)
-        proof = self._witness_proof(suspect) or self._repeat_proof(typical)
-        if proof:
+        proof = self._witness_proof(suspect)
+        if not proof and self._may_have_left_a_shortcut(suspect):
+            reason = "it errs as a shortcut may, but was judged later, when its kernel no longer did"
+            return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+        if proof := proof or self._repeat_proof(typical):
             return self._bug(suspect, proof)
 
         lawful = replace(self.sound, steps=self.call.storage, sums=Sums.ONE_SIDED, operands=self._operands)
@@ -159,6 +163,13 @@ class OpJudge:
         ):
             return self._imprecise(evidence.as_far_as_shown(self.call, self.rule, explanation.shortcut), suspect)
         return replace(self._lawful(lambda: suspect), closeness=min(1.0, loosest.closeness))
+
+    def _may_have_left_a_shortcut(self, suspect: Measure) -> bool:
+        """A vendor's own switch leaves no trace. A shortcut touches every element, and no more than 16 bits do."""
+        if not self.limits.is_late or stands_out(suspect) or spares_many(suspect):
+            return False
+        narrow = replace(self.sound, steps=BFLOAT16, accumulator=BFLOAT16, operands=BFLOAT16)
+        return self._compare(narrow).fits and not evidence.recurs(self.call, suspect)
 
     def _without_the_device(self, suspect: Measure, explanation: Candidate | None) -> Judgement | None:
         """For a result that cannot be run again. None where its explanation stands.

@@ -25,6 +25,7 @@ class OpEvent(Event):
     defaults: dict[str, Any] = field(default_factory=dict)
     host: HostState = field(default_factory=HostState.current)
     memory_problem: Problem | None = None  # that its result shows by its address
+    is_late: bool = False  # it is judged after the program has gone on
     is_autocast: bool = field(default_factory=hooks.is_autocasting)  # inside its kernel
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -88,6 +89,7 @@ class CheckedGraph:
         self._screened: set[Hashable] = set()  # signatures that have raised no suspicion
         self._passes, self._planner = 0, pipeline.planner  # calls that may go by, and the check that has said so
         self._presumed: dict[Pass, Judgement] = {}  # for calls that raise no suspicion
+        self._inconclusive: Counter[Pass] = Counter()  # screens under such a judgement
 
     def __call__(self, *args: Any) -> Any:
         if not self._is_watching():
@@ -186,7 +188,7 @@ class CheckedGraph:
             args, results = call.twin.args, call.twin.results
         names = runs.names_of(self._graph)
         pairs = runs.forward_pairs(names, args, results, call.eager, call.tape)
-        with guarded(event.host, event.fail):
+        with guarded(event.fail):
             event.judgement = contracts = runs.broken_contracts(names, args, call.eager, call.tape, pairs)
             self._judge(pairs, call.tape, args, event, Pass.FORWARD)
             event.judgement = Judgement.combine([contracts, event.judgement])
@@ -231,6 +233,10 @@ class CheckedGraph:
         admitted = {name for name, limit in limits.items() if limit.admits(gaps[name])}
         event.reference, presumed = Reference.FUNCTION, self._presumed.get(which, UNSUSPICIOUS)
         is_quiet = all(name in admitted or gaps[name] <= usual[name] for name in pairs)
+        if is_inconclusive := any(each.kind is Kind.INCONCLUSIVE for each in presumed.problems):
+            self._inconclusive[which] += 1
+        # That may have been due to one batch, so the host tries again, ever less often.
+        is_quiet = is_quiet and not (is_inconclusive and self._inconclusive[which].bit_count() == 1)
         if is_quiet and presumed.verdict is not Verdict.BUG and not self._is_for_the_host(tape, args, which):
             event.judgement, event.method = presumed, Method.EAGER
             if presumed.verdict is not Verdict.UNCHECKED:
@@ -249,7 +255,7 @@ class CheckedGraph:
         for name in pairs if outcome.judgement.verdict is not Verdict.BUG else ():
             if gaps[name] < math.inf and pairs[name][1].is_floating_point():
                 # It has no ceiling, since an output that cancels is all rounding in every call.
-                self._limits.setdefault(name, Limit(0.0, math.inf)).clear(gaps[name], at_once=name not in limits)
+                self._limits.setdefault(name, Limit(0.0, math.inf)).clear(gaps[name])
 
     def _let_calls_pass(self, signature: Hashable, cost: int) -> None:
         if len(self._screened) >= REMEMBERED_SHAPES:
@@ -327,7 +333,7 @@ class _Backward:
         graph, call, event, expected = self._graph, self._call, self._event, self._expected
         if not graph._is_watching():
             return
-        with graph._checking(event), guarded(event.host, event.fail):
+        with graph._checking(event), guarded(event.fail):
             if expected is not None:
                 pairs = zip(self._inputs, below, strict=True)
                 own = {at: each for at, each in pairs if at is not None and each is not None}

@@ -16,7 +16,7 @@ from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT, graph_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import dtype_name, read, require_plain, tensors_in
-from ulprit.frontends.torch.screening.copies import copied, substituted
+from ulprit.frontends.torch.screening.copies import FAULTY_COPY, CheckedCopies, copied, substituted
 from ulprit.frontends.torch.screening.readings import differs, fetch
 from ulprit.judging import contract
 from ulprit.judging.jitter.fit import CodeUnderTest
@@ -49,7 +49,12 @@ class Run:
                 raise NoJudgement(f"it takes a {type(tensor).__name__}, which is no plain tensor", Kind.NOT_OBSERVABLE)
             require_plain(tensor)
         with torch.no_grad():
-            runs = copied([each for each in tensors if not (borrows and isinstance(each, torch.nn.Parameter))], ())
+            copy = CheckedCopies()
+            runs = copied(
+                [each for each in tensors if not (borrows and isinstance(each, torch.nn.Parameter))], (), copy
+            )
+            if copy.reading:
+                raise NoJudgement(FAULTY_COPY, Kind.INCONCLUSIVE)
             own = [each.detach() if isinstance(each, torch.Tensor) else each for each in substituted(list(args), runs)]
         leaves = {at: own[at].requires_grad_() for at, each in enumerate(args) if getattr(each, "requires_grad", False)}
         for at, leaf in leaves.items():  # a graph may write an input that is no leaf

@@ -12,9 +12,8 @@ from ulprit.session.guard import contained
 from ulprit.verdicts import Judgement
 
 
-def guarded(
-    host: HostState, on_failure: Callable[[Judgement], object] = lambda _: None
-) -> AbstractContextManager[None]:
+def guarded(on_failure: Callable[[Judgement], object] = lambda _: None) -> AbstractContextManager[None]:
+    host = HostState.current()
     return contained(hooks.unobserved if host is STANDARD else partial(_rounding_to_nearest, host), on_failure)
 
 

@@ -11,9 +11,11 @@ import torch
 from ulprit.frontends.torch.calls.snapshots import ALIGNMENT, GUARD_ELEMENTS
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import Layout, storage_length
+from ulprit.frontends.torch.screening.readings import Reading, differs, largest
 from ulprit.numerics import scratch
 
 Copier = Callable[[torch.Tensor], torch.Tensor]
+FAULTY_COPY = "its device made a faulty copy for the check: a clone had other bits than its source"
 
 
 @dataclass
@@ -36,8 +38,26 @@ class Extent:
         members = self.members and {id(views[key]): each for key, each in self.members.items()}
         return replace(self, live=self.copy, members=members)
 
-    def duplicate(self) -> Extent:
-        return replace(self, copy=_clone(self.copy))
+    def duplicate(self, copy: Copier) -> Extent:
+        return replace(self, copy=copy(self.copy))
+
+
+class CheckedCopies:
+    """Compares each of an accelerator's copies with its source. A wrong one would look like a fault of the op."""
+
+    def __init__(self) -> None:
+        self._readings: list[torch.Tensor] = []
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        copy = _clone(tensor)
+        if not tensor.is_cpu and isinstance(reading := differs(tensor, copy), torch.Tensor):
+            self._readings.append(reading)
+        return copy
+
+    @property
+    def reading(self) -> Reading:
+        """One if any has differed."""
+        return largest([each.to(self._readings[0].device) for each in self._readings]) if self._readings else 0.0
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,7 +73,7 @@ def reused(count: int, like: torch.Tensor) -> torch.Tensor:
     return torch.frombuffer(scratch.borrowed(count * like.element_size()), dtype=like.dtype)
 
 
-def copied(tensors: Iterable[torch.Tensor], written: Collection[int], copy: Copier = _clone) -> list[Extent]:
+def copied(tensors: Iterable[torch.Tensor], written: Collection[int], copy: Copier) -> list[Extent]:
     """`written` has the ids of the tensors that the op may write."""
     groups: dict[tuple[int, torch.dtype], dict[int, torch.Tensor]] = {}
     for tensor in tensors:

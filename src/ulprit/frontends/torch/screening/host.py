@@ -16,7 +16,6 @@ from ulprit.frontends.torch.healing import healed
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
@@ -31,16 +30,12 @@ from ulprit.verdicts import Circumstance, Verdict
 # Chosen, in units of an elementwise op's time for one element: beyond these a first call is sampled, and any other.
 FIRST_WORK, SAMPLE_WORK = 2**26, 2**24
 LARGEST_ANSWER = 2**28  # chosen: bytes of a call's inputs and result, which a replay holds beside the program's
-MOST_DULL_ANSWERS = 2  # chosen: that are passed over in the hope of a better one
 REFUSALS = RuntimeError, IndexError, ValueError
 
 
 def looking(event: OpEvent) -> AbstractContextManager[None]:
-    """A failure in here leaves the call unchecked, unless a fault has been found already.
-
-    A call may be read long after it ran, so its own rounding mode is not the one to go back to.
-    """
-    return guarded(HostState.current(), event.fail)
+    """A failure in here leaves the call unchecked, unless a fault has been found already."""
+    return guarded(event.fail)
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ class Host:
         return self.planner.is_warming_up and self.sessions.budget is None
 
     def wants_an_answer(self, op: Op, profile: Profile, event: OpEvent) -> bool:
-        if profile.answer is not None or profile.is_faulty or not profile.is_readable:
+        if (profile.answer is not None and not profile.answer.is_dull) or profile.is_faulty or not profile.is_readable:
             return False
         if self.sessions.depth is Depth.FULL or self._is_warming_up:
             return False
@@ -68,6 +63,7 @@ class Host:
         if profile is not None and profile.doubts:
             self.checker.forget_witnesses()
             limits, profile.doubts = replace(limits, is_in_doubt=profile.doubts == 1), profile.doubts - 1
+        limits = replace(limits, is_late=event.is_late)
         event.judgement, event.reference = self.checker.conclude(observation, result, limits, event)
         event.method = Method.SAMPLE if event.judgement.is_sample else Method.FULL
 
@@ -102,12 +98,10 @@ class Host:
     def _learn(self, answer: KnownAnswer, profile: Profile, event: OpEvent) -> None:
         if answer.input_bytes + profile.result_bytes > LARGEST_ANSWER:
             return
-        if profile.dull_answers < MOST_DULL_ANSWERS and answer.is_dull:
-            profile.dull_answers += 1
-            return
         with suppress(*REFUSALS):  # of the tiled inputs
             answer.learn(event.host)
-            self.planner.keep(profile, answer)
+            if profile.answer is None or not answer.is_dull:
+                self.planner.keep(profile, answer)
 
     def report_its_own(self, observation: Observation, event: OpEvent) -> None:
         self.sessions.record_problems(event)
@@ -127,7 +121,7 @@ class Host:
         if not event.is_recorded:
             self.sessions.record(event)
         if observation is not None and event.faults:  # only now, so that the finding outlives a crash in here
-            with guarded(HostState.current()):
+            with guarded():
                 self.sessions.diagnose(
                     event, partial(fault_of, observation, device=event.device, seconds=event.seconds)
                 )

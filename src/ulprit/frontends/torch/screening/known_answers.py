@@ -21,9 +21,10 @@ from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import Layout, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import signs
-from ulprit.frontends.torch.screening.copies import copied, reused, size_in_bytes, swapped
+from ulprit.frontends.torch.screening.copies import CheckedCopies, Copier, copied, reused, size_in_bytes, swapped
 from ulprit.frontends.torch.screening.random_state import RandomState
-from ulprit.frontends.torch.screening.readings import digest
+from ulprit.frontends.torch.screening.readings import Reading, digest
+from ulprit.session.answers import are_dull
 
 LARGEST_WHOLE = 2**20  # chosen: bytes of a call whose inputs are kept as they are
 LARGEST_INDICES = 2**22  # chosen: bytes of integers and masks, which mean nothing unless they are kept whole
@@ -42,10 +43,10 @@ class _Memory:
     is_watched: bool  # a large input is not, since its digest would take as long as a product with it
     places: list[tuple[_Place, Layout | None]]
 
-    def rebuilt(self) -> torch.Tensor:
+    def rebuilt(self, copy: Copier = torch.clone) -> torch.Tensor:
         count, kept = self.shape.numel(), self.kept
         if count == len(kept):
-            return kept.clone().view(self.shape)
+            return copy(kept).view(self.shape)
         memory, whole = reused(count, kept), count // TILE * TILE
         memory[:whole].view(-1, TILE).copy_(kept)
         memory[whole:].copy_(kept[: count - whole])
@@ -83,6 +84,7 @@ class KnownAnswer:
         self._arguments = swapped((args, kwargs), {**places, **empty, **private})
         self._random = RandomState(swapped(arguments, private)) if self.schema.is_random else None
         self.digests: list[Any] = []
+        self.is_dull = False
         self.varies = False  # lawfully, so its digests are of values
 
     @staticmethod
@@ -105,17 +107,16 @@ class KnownAnswer:
     def nbytes(self) -> int:
         return size_in_bytes([*(each.kept for each in self._memories), *tensors_in(self.digests)])
 
-    @property
-    def is_dull(self) -> bool:
-        """It reads an input that is all zeros, like a batch that warms a model up."""
-        inputs = (each.kept for each in self._memories if each.is_data)
-        return any(not each.any() for each in inputs)
-
     def learn(self, host: HostState) -> None:
-        self.digests = self.replayed(host).digests
+        replay = self.replayed(host)
+        inputs = [each.kept for each in self._memories if each.is_data]
+        results = list(filter(_is_data, tensors_in(replay.evidence[1]))) if replay.evidence and inputs else []
+        self.digests = replay.digests
+        self.is_dull = any(are_dull(torch, [each]) for each in inputs) or are_dull(torch, results)
 
     def replayed(self, host: HostState) -> Replay:
-        memories = [each.rebuilt() for each in self._memories]
+        copies = CheckedCopies()
+        memories = [each.rebuilt(copies if self.is_small else torch.clone) for each in self._memories]
         args, kwargs = self._on(memories)
         with host.restored(), self._random.replayed() if self._random else nullcontext():
             result = call_with_own_warnings(self._op, args, kwargs)
@@ -123,7 +124,7 @@ class KnownAnswer:
         watched = (memory for memory, each in zip(memories, self._memories, strict=True) if each.is_watched)
         made = [*self.schema.new_results(result), *watched]
         digests = [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
-        return Replay(digests, (memories, result) if self.is_small else None)
+        return Replay(digests, (memories, result) if self.is_small else None, copies.reading)
 
     def observed(self, replay: Replay, host: HostState) -> tuple[Observation, Any]:
         """A small call's replay, for the host."""
@@ -153,6 +154,7 @@ class KnownAnswer:
 class Replay:
     digests: list[Any]
     evidence: tuple[list[torch.Tensor], Any] | None  # the memory afterwards, and the result
+    copy_differs: Reading
 
 
 def _may_be_tiled(tensor: torch.Tensor) -> bool:

@@ -95,6 +95,7 @@ class Planner:
     def note_replay(self, op: Op, profile: Profile) -> None:
         """Or a check on the host, which does as well."""
         self.routes[op].until_a_replay, profile.unanswered = REPLAY_PERIOD, 0
+        profile.replays += 1
         if profile in self._answers:
             self._answers.move_to_end(profile)
 

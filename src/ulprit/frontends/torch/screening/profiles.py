@@ -30,6 +30,7 @@ class Gauge(Enum):
     """What a reading measures. Flags are 0 or 1, and never become a limit."""
 
     CHECKSUM = auto()
+    COPY_DIFFERS = auto()  # a flag
     INPUT_CHANGED = auto()  # a flag
     RANGE = auto()
     REPEAT_DIFFERS = auto()  # a flag
@@ -40,7 +41,7 @@ class Gauge(Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python
 
 
-FLAGS = (Gauge.INPUT_CHANGED, Gauge.REPEAT_DIFFERS, Gauge.ANSWER_DIFFERS)
+FLAGS = (Gauge.COPY_DIFFERS, Gauge.INPUT_CHANGED, Gauge.REPEAT_DIFFERS, Gauge.ANSWER_DIFFERS)
 Name: TypeAlias = tuple[Gauge, int]  # with the position of the tensor
 Readings: TypeAlias = dict[Name, float]
 
@@ -64,7 +65,7 @@ class Profile:
     has_a_new_size: bool = False
     passes: int = 0  # calls that may go by before the next screen
     unanswered: int = 0  # calls since the known answer was replayed
-    dull_answers: int = 0  # that were not kept
+    replays: int = 0  # or checks on the host in their place
     doubts: int = 0  # calls that go to the host, since a screen has raised suspicion that could not be settled
     false_alarms: int = 0  # in a row
     next_audit: float = 0.0
@@ -85,6 +86,13 @@ class Profile:
             first = min(HEADROOM * usual, most) if usual <= most and math.isfinite(usual) else noise
             limit = self.limits[name] = Limit(first, most)
         return limit
+
+    @property
+    def lacks_an_answer(self) -> bool:
+        """A better one than a dull one is looked for ever less often."""
+        if self.answer is None:
+            return self.method is not Method.CONTRACTS
+        return self.answer.is_dull and self.replays.bit_count() <= 1
 
     @property
     def missable(self) -> float | None:

@@ -17,7 +17,7 @@ from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.tensors import map_tensors, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.copies import Extent, copied, size_in_bytes, substituted, swapped
+from ulprit.frontends.torch.screening.copies import CheckedCopies, Extent, copied, size_in_bytes, substituted, swapped
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import LARGEST_REPEAT, Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.random_state import RandomState
@@ -103,7 +103,8 @@ class Screen:
             each for each in lendable if folds is not None and id(each) not in written and _is_large_weight(each)
         ]
         self._borrowed = set(map(id, self.borrowed))
-        self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written)
+        self._copy = CheckedCopies()
+        self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written, self._copy)
         if empty := {id(each): torch.empty_like(each) for each in tensors if self.keeps and not each.numel()}:
             self._args, self._kwargs = swapped((args, kwargs), empty)  # the program's may have grown by then
         self.is_a_new_size, self.settings = keeps, Settings(self.schema) if waits or keeps else None
@@ -128,9 +129,10 @@ class Screen:
         elif self.method is Method.REPEAT and (self.waits or not self._has_changed_an_input()):
             self._compare_with_a_repeat()
         if self.keeps:
-            self._after = [replace(run, copy=run.live.clone()) for run in self._runs if run.is_written]
+            self._after = [replace(run, copy=self._copy(run.live)) for run in self._runs if run.is_written]
             inputs = set(map(id, tensors_in(self.arguments)))
-            self.result = map_tensors(lambda each: each if id(each) in inputs else each.clone(), result)
+            self.result = map_tensors(lambda each: each if id(each) in inputs else self._copy(each), result)
+        self.readings[Gauge.COPY_DIFFERS, 0] = self._copy.reading
 
     def _has_changed_an_input(self) -> bool:
         """A repeat would then spoil the copies too."""
@@ -203,7 +205,7 @@ class Screen:
 
     def _repeated(self) -> list[Any]:
         """What the op returns and writes when it runs on the copies."""
-        runs = [run.duplicate() if run.is_written or self.keeps else run for run in self._runs]
+        runs = [run.duplicate(self._copy) if run.is_written or self.keeps else run for run in self._runs]
         args, kwargs = substituted((self._args, self._kwargs), runs)
         with self._host.restored(), self._random.replayed() if self._random else nullcontext():
             result = call_with_own_warnings(self.op, args, kwargs)
@@ -235,7 +237,7 @@ class Screen:
         if self._repeat is None:
             return None
         repeated, (*arguments, result) = self._repeat
-        runs = [run.duplicate() for run in self._runs]
+        runs = [run.duplicate(torch.clone) for run in self._runs]
         args, kwargs = substituted((self._args, self._kwargs), runs)
         observation = Observation(self.op, args, kwargs, self._host)
         for run, later in zip(runs, repeated, strict=True):
@@ -262,6 +264,7 @@ class Replayed:
         self.settings = Settings(answer.schema)
         gauge = Gauge.ANSWER_GAP if answer.varies else Gauge.ANSWER_DIFFERS
         self.readings = dict(_compared(self.replay.digests, answer.digests, gauge))
+        self.readings[Gauge.COPY_DIFFERS, 0] = self.replay.copy_differs
 
     @property
     def bytes_held(self) -> int:

@@ -12,16 +12,15 @@ from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.screening.backlog import Backlog, readings_of
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.host import REFUSALS, Host, looking
+from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, Host, looking
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
-from ulprit.frontends.torch.screening.suspicion import UNSEEN_WRITE, Suspicions
+from ulprit.frontends.torch.screening.suspicion import ON_A_KEPT_CALL, UNSEEN_WRITE, Suspicions
 from ulprit.report.ledger import Method, Tally
 from ulprit.session import blind_spots
 from ulprit.session.cadence import LONGEST_PERIOD
@@ -35,10 +34,11 @@ class Screener:
     """It goes on with what an `earlier` one knows of weights."""
 
     def __init__(self, host: Host, earlier: Screener | None = None) -> None:
-        self._host, self._suspicions, self._planner = host, Suspicions(host), host.planner
+        self._host, self._planner = host, host.planner
+        self._suspicions: Suspicions = Suspicions(host, earlier._suspicions if earlier else None)
         self.folds: Folds = earlier.folds if earlier else Folds()
         self.backlog: Backlog = earlier.backlog if earlier else Backlog()
-        self.new_sizes: dict[Profile, tuple[Screen, OpEvent]] = {}
+        self.new_sizes: dict[Profile, tuple[Screen, OpEvent]] = earlier.new_sizes if earlier else {}
         self._heals, self._has_a_budget = host.sessions.heals, host.sessions.budget is not None
         self._is_prompt = self._heals or self._has_a_budget  # each screen is read at once, and lets no call pass
 
@@ -57,8 +57,7 @@ class Screener:
             return False
         if profile.has_a_new_size and not self._planner.new_sizes.is_spent():
             return False
-        lacks_an_answer = profile.answer is None and profile.method is not Method.CONTRACTS
-        if lacks_an_answer and self._planner.is_replay_due(op, profile):
+        if profile.lacks_an_answer and self._planner.is_replay_due(op, profile):
             return False
         return not self._host.checker.needs_the_host(event.arguments, event.device, event.site)
 
@@ -95,7 +94,7 @@ class Screener:
             device = devices.device_of(tensors_in(screen.result), event.device)
             profile.accelerator = None if device.type == "cpu" else device
             profile.between = Tally(event.op, str(device), "", 0, Verdict.ROUNDING, profile.reference, Method.BETWEEN)
-        if profile.answer is not None and planner.is_replay_due(screen.op, profile):
+        if profile.answer is not None and not profile.lacks_an_answer and planner.is_replay_due(screen.op, profile):
             planner.note_replay(screen.op, profile)
             self._replay(profile, profile.answer, event, screen.waits)
 
@@ -116,12 +115,13 @@ class Screener:
         if not self.backlog or not self.backlog.can_be_read:
             return
         waiting, readings, failures = self.backlog.take(), [], list[Judgement]()
-        with guarded(HostState.current(), failures.append):
+        with guarded(failures.append):
             devices.wait_for_default_streams({event.device for _, event in waiting})
             readings = list(readings_of([screen for screen, _ in waiting]))
         for position, (screen, event) in enumerate(waiting):
+            event.is_late = True
             if isinstance(screen, Replayed):
-                with guarded(HostState.current(), partial(blind_spots.note, event.op)), hooks.without_versions():
+                with guarded(partial(blind_spots.note, event.op)), hooks.without_versions():
                     if readings:
                         self._suspicions.on_a_replay(screen, readings[position], event)
                 continue
@@ -143,8 +143,8 @@ class Screener:
                 return self._host.closed(None, result, event)
         is_only_new = all(gauge is Gauge.RANGE for gauge, _ in raised)
         if (not raised or (is_only_new and not screen.can_be_judged)) and event.memory_problem is None:
-            if raised:
-                profile.clear(readings)
+            if raised:  # the next call stands in for it, as far as the time for new sizes goes
+                profile.has_a_new_size, profile.passes = True, 0
             event.judgement, event.reference, profile.false_alarms = profile.presumed, profile.reference, 0
             event.method, event.missable = screen.method, profile.missable
             if screen.is_a_new_size:
@@ -162,7 +162,7 @@ class Screener:
         if screen.keeps and screen.has_copies and screen.method is not Method.CONTRACTS and not screen.borrowed:
             screen.let_go()
             self.new_sizes.pop(screen.profile, None)
-            self.new_sizes[screen.profile] = screen, replace(event, arguments={})
+            self.new_sizes[screen.profile] = screen, replace(event, arguments={}, is_late=True)
             if len(self.new_sizes) > KEPT_CALLS:
                 del self.new_sizes[next(iter(self.new_sizes))]
 
@@ -171,6 +171,6 @@ class Screener:
         kept, self.new_sizes = self.new_sizes, {}
         for profile, (screen, event) in kept.items():
             if not profile.is_faulty and screen.can_be_judged:
-                with guarded(HostState.current(), partial(blind_spots.note, event.op)), hooks.without_versions():
-                    self._suspicions.on_a_kept_call(screen, event)
+                with guarded(partial(blind_spots.note, event.op)), hooks.without_versions():
+                    self._suspicions.on_its_own(*screen.observed([]), event, profile, ON_A_KEPT_CALL, FIRST_WORK)
         self._suspicions.conclude()

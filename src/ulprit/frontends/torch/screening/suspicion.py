@@ -8,12 +8,11 @@ from typing import Any
 
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.checker import results_of
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
-from ulprit.frontends.torch.screening.host import FIRST_WORK, SAMPLE_WORK, Host
+from ulprit.frontends.torch.screening.copies import FAULTY_COPY
+from ulprit.frontends.torch.screening.host import SAMPLE_WORK, Host
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
-from ulprit.numerics.bits import same_bits
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
 from ulprit.verdicts import Judgement, Kind, Verdict
 
@@ -22,25 +21,30 @@ PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only 
 ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
 UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
 OTHER_SETTINGS = "its screen raised suspicion, but the program had changed a precision setting before that was read"
-NO_LATER_CALL = "a replay gave other bits than earlier in the run, and no later call came for the host to judge"
+NO_LATER_CALL = (
+    "a replay gave other bits than earlier in the run, and a check ended before the host could judge a later call"
+)
 WITHOUT_COPIES = (
     "its screen raised suspicion, but there had been no room to keep its inputs. Later calls go to the host"
 )
 
 
 class Suspicions:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, earlier: Suspicions | None) -> None:
         self._host, self._heals = host, host.sessions.heals
-        self._unsettled: dict[Profile, OpEvent] = {}  # replays that differed, and could not be judged themselves
+        # Replays that differed, and could not be judged themselves.
+        self._unsettled: dict[Profile, OpEvent] = earlier._unsettled if earlier else {}
 
     def on_a_call(
         self, screen: Screen, readings: Readings, raised: set[Name], event: OpEvent
     ) -> tuple[Any, Any] | None:
         """The program's own call on the screen's copies, and its result. The event has the judgement."""
         profile, gauges = screen.profile, {gauge for gauge, _ in raised}
+        if Gauge.COPY_DIFFERS in gauges:
+            self.doubt(profile, event, FAULTY_COPY)
+            return None
         if not screen.can_be_judged:
             self.doubt(profile, event, OTHER_SETTINGS if screen.has_copies else WITHOUT_COPIES)
-            profile.clear({name: each for name, each in readings.items() if name[0] is Gauge.RANGE})
             return None
         repeat = screen.observed_repeat() if gauges & {Gauge.REPEAT_DIFFERS, Gauge.REPEAT_GAP} else None
         observation, result = screen.observed([position for gauge, position in raised if gauge is Gauge.INPUT_CHANGED])
@@ -65,6 +69,10 @@ class Suspicions:
         profile, answer = replayed.profile, replayed.answer
         if not profile.beyond_their_limits(readings) or profile.answer is not answer:
             return
+        if readings[Gauge.COPY_DIFFERS, 0]:
+            self.doubt(profile, own := replace(event, arguments={}, missable=None), FAULTY_COPY)
+            self._host.sessions.record(own)
+            return
         self._host.checker.forget_witnesses()
         # Tiled inputs may break what an op takes for granted, so only the program's next calls can prove a fault.
         if replayed.replay.evidence is None or replayed.settings.have_changed:
@@ -88,15 +96,6 @@ class Suspicions:
             if profile.doubts == DOUBTS and not profile.is_faulty:
                 event.judgement, event.missable = Judgement.unchecked(Kind.INCONCLUSIVE, NO_LATER_CALL), None
                 self._host.sessions.record(event)
-
-    def on_a_kept_call(self, screen: Screen, event: OpEvent) -> None:
-        """A shortcut of earlier calls may have been switched off since, by a setting that only its vendor knows."""
-        observation, result = screen.observed([])
-        if screen.profile.presumed.verdict is Verdict.IMPRECISE and observation.is_repeatable:
-            pairs = zip(results_of(observation), results_of(observation.repeated({})), strict=True)
-            if not all(same_bits(*pair) for pair in pairs):
-                return
-        self.on_its_own(observation, result, event, screen.profile, ON_A_KEPT_CALL, FIRST_WORK)
 
     def on_its_own(
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, how: str, work: int | None = None
