@@ -1,6 +1,7 @@
 import collections
 import itertools
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -101,12 +102,13 @@ def test_a_small_signature_does_not_wait_for_savings_that_a_large_one_has_used_u
     assert (report.coverage.checked, report.coverage.skipped) == (2, 1)
 
 
-def test_a_draw_that_is_left_out_waits_while_another_thread_has_rewound_the_generator():
+@pytest.mark.parametrize("call", [partial(torch.rand, 3), torch.ones(3).neg_])
+def test_a_call_that_is_left_out_waits_while_another_threads_is_checked(call):
     drawn = []
     with ulprit.check(budget=0.001, quiet=True):
-        torch.rand(3), torch.rand(3)
+        call(), call()
         with frontend()._lock:
-            (thread := threading.Thread(target=lambda: drawn.append(torch.rand(3)))).start()
+            (thread := threading.Thread(target=lambda: drawn.append(call()))).start()
             thread.join(0.2)
             assert not drawn
         thread.join()

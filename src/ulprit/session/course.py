@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 # Chosen. Repeated work that cannot be screened is sampled, and so are suspicions that keep coming. That may add half to
 # the program's time, and the first 20 s of it are free.
 REPEATS_PERCENT, REPEATS_RESERVE_SECONDS = 50, 40.0
+MOST_FAILURES = 8  # chosen
 
 
 class Host:
@@ -113,11 +114,12 @@ class Course:
             each.charge(clock.monotonic() - started)
 
     def _without_screens(self, failure: Judgement) -> None:
-        """As for lack of memory. The host samples the calls instead."""
-        self._profile.presumed, self._profile.cannot_be_screened = None, True
+        """The host takes the next call, and samples all of them if this keeps happening."""
+        profile = self._profile
+        profile.presumed, profile.answer, profile.failures = None, None, profile.failures + 1
 
     def _saved(self, args: Sequence[Any]) -> Sequence[Any] | None:
-        if self._resident is not None and self._resident.is_repeatable and not self._profile.cannot_be_screened:
+        if self._resident is not None and self._resident.is_repeatable and self._profile.failures < MOST_FAILURES:
             with self._paid(None, self._without_screens):
                 return self._resident.saved(args)
         return None

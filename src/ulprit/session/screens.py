@@ -81,7 +81,7 @@ class Profile:
     ranges: dict[tuple[int, int], Limit] = field(default_factory=dict)
     varies: bool = False  # lawfully
     is_in_doubt: bool = False  # the host has had no time for its latest suspicion
-    cannot_be_screened: bool = False
+    failures: int = 0  # of screens, as for lack of memory
     passes: int = 0  # calls that may go by before the next screen
     unanswered: int = 0  # calls since the known answer was replayed
 

@@ -15,7 +15,7 @@ from scoreboard.simulated import FAULTS
 import ulprit
 from ulprit import simulator
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.screening import backlog, copies, host, planner, screen, suspicion
+from ulprit.frontends.torch.screening import backlog, copies, host, planner, screen, screener, suspicion
 from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import cadence
 from ulprit.simulator import faults, variations
@@ -350,6 +350,38 @@ def test_new_values_whose_copies_were_dropped_send_the_next_call_to_the_host(mon
             each.exp()
             frontend().settle()
     assert report.verdict == "bug"
+
+
+def test_a_spell_of_lawful_variation_does_not_weaken_a_known_answer_for_good(long_run):
+    def shifted(size):
+        def kernel(op, x):
+            result = op(x)
+            result[77] += size()
+            return result
+
+        return {"tanh": kernel}
+
+    x, turns = torch.rand(10_000).add(1).to("sim"), itertools.count()
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        for kernels, calls in ({}, 3), (shifted(lambda: next(turns) % 2 * 2.0**-24), 200), ({}, 600):
+            with simulator.replaced(kernels):
+                for _ in range(calls):
+                    x.tanh()
+                    frontend().settle()
+        assert not accusations(report)
+        profile = next(iter(frontend().pipeline.planner.route(torch.ops.aten.tanh.default).classes.values()))
+        assert profile.varies and not profile.answer.varies
+
+
+def test_kept_calls_hold_a_bounded_number_of_bytes(no_time_for_new_sizes, monkeypatch):
+    monkeypatch.setattr(screener, "KEPT_BYTES", 10_000)
+    with ulprit.check(quiet=True):
+        for length in (1025, 1026):
+            (x := torch.ones(length)).amax(), x.amin(), x.sum()
+        assert [event.op for _, event in frontend().pipeline.screener.new_sizes.values()] == [
+            "aten.amin.default",
+            "aten.sum.default",
+        ]
 
 
 def test_reading_a_screen_late_does_not_bring_its_flushing_back():

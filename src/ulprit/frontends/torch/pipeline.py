@@ -168,6 +168,7 @@ class Pipeline:
                     raise
             held.screen = held.observation = held.answer = None
             self.settle()
+            self.screener.new_sizes.clear()
             event.judgement = OUT_OF_MEMORY
             return call()
         finally:

@@ -22,14 +22,14 @@ from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.traced import note_view, traced
-from ulprit.report.ledger import Tally
+from ulprit.report.ledger import NO_CHECK_NEEDED, Tally
 from ulprit.session import blind_spots
 from ulprit.session.blind_spots import once_imported
 from ulprit.session.execution import Execution
 from ulprit.session.frontend import Frontend
 from ulprit.session.session import Session, Sessions
 from ulprit.session.trace.writer import Writer
-from ulprit.verdicts import Judgement, Kind, Verdict
+from ulprit.verdicts import Judgement, Kind
 
 
 class Watcher(Frontend):
@@ -38,7 +38,8 @@ class Watcher(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self.mode, self.pipeline, self._sites = hooks.Mode(self._dispatch), Pipeline(), Sites()
-        # While an op is checked, no other thread's op may change the memory that is being compared.
+        # While an op is checked, no other thread's op may change the memory that is being compared, or draw from a
+        # generator that has been rewound.
         self._lock = threading.RLock()
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.sessions))
         self.pipeline.checker.other_writers.watched_threads = self._threads
@@ -85,10 +86,10 @@ class Watcher(Frontend):
         if not sessions or hooks.is_tracing():
             return op(*args, **kwargs)
         if not types and (tally := self._bypassed(op, args, kwargs)) is not None:
-            if tally.verdict is not Verdict.ROUNDING:
+            if tally is NO_CHECK_NEEDED:
                 return op(*args, **kwargs)
             with self._lock:
-                if not sessions.outlive_a_crash:
+                if not sessions.outlive_a_crash or sessions.budget is not None:
                     return op(*args, **kwargs)
                 sessions.note_running(tally.op)
                 try:

@@ -30,7 +30,7 @@ from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import differs, fetch, gap
 from ulprit.frontends.torch.traced import traced
-from ulprit.judging.problems import UNSUSPICIOUS
+from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
 from ulprit.report.ledger import Method, Tally
 from ulprit.rules.rule import Reference
 from ulprit.session.cadence import CALL
@@ -251,8 +251,9 @@ class CheckedGraph:
             outcome = runs.on_the_host(pairs, tape, which)
         event.judgement, event.method, event.missable = outcome.judgement, Method.FULL, outcome.missable
         problems = tuple(replace(each, measure=None) for each in outcome.judgement.problems)
-        self._presumed[which] = Judgement.of(*problems) if problems else UNSUSPICIOUS
-        for name in pairs if outcome.judgement.verdict is not Verdict.BUG else ():
+        is_a_bug = outcome.judgement.verdict is Verdict.BUG
+        self._presumed[which] = Judgement.of(*problems) if is_a_bug else presumed_after(outcome.judgement)
+        for name in () if is_a_bug else pairs:
             if gaps[name] < math.inf and pairs[name][1].is_floating_point():
                 # It has no ceiling, since an output that cancels is all rounding in every call.
                 self._limits.setdefault(name, Limit(0.0, math.inf)).clear(gaps[name])

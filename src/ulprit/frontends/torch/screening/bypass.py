@@ -41,8 +41,8 @@ class Bypass:
         if not route.schema.computes:
             is_free = self.rations is not None or (not route.allocates and self._is_clear(route, args, kwargs))
             tally = NO_CHECK_NEEDED if is_free else None
-        elif self.rations is not None:  # a draw needs the lock, since another thread's repeat rewinds the generator
-            tally = None if route.schema.is_random else self._under_a_budget(op, route, args, kwargs)
+        elif self.rations is not None:
+            tally = self._under_a_budget(op, route, args, kwargs)
         else:
             tally = self._between_screens(route, args, kwargs)
         if tally is not None:

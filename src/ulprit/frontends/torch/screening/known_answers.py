@@ -28,6 +28,7 @@ from ulprit.session.answers import are_dull
 
 LARGEST_WHOLE = 2**20  # chosen: bytes of a call whose inputs are kept as they are
 LARGEST_INDICES = 2**22  # chosen: bytes of integers and masks, which mean nothing unless they are kept whole
+STEADY_REPLAYS = 3  # chosen
 TILE = 4099  # chosen: a prime number of elements, which is repeated in place of a large input
 # These assert something of their values on the device, where a failure would end the program.
 ASSERTING = frozenset({"multinomial", "bernoulli", "poisson", "normal", "binary_cross_entropy"})
@@ -86,6 +87,12 @@ class KnownAnswer:
         self.digests: list[Any] = []
         self.is_dull = False
         self.varies = False  # lawfully, so its digests are of values
+        self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come
+
+    def has_stopped_varying(self, readings: list[float]) -> bool:
+        """Ask once for each replay."""
+        self._latest = readings, self._latest[1] + 1 if readings == self._latest[0] else 1
+        return self.varies and self._latest[1] >= STEADY_REPLAYS
 
     @staticmethod
     def can_keep(op: Op, arguments: dict[str, Any]) -> bool:

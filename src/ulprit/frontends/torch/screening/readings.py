@@ -70,12 +70,13 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def digest(tensor: torch.Tensor, of_values: bool) -> torch.Tensor:
-    """A small tensor's copy, or the sums of every 1021st element: of their bits, or `of_values` in float32."""
+    """A small tensor's copy, or the sums of every 1021st element: of their bits, or `of_values`."""
     if tensor.numel() <= 4 * DIGEST:
         return tensor.clone()
     flat = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1)
     flat = flat if of_values and flat.is_floating_point() else _bits(flat).reshape(-1)
-    dtype, whole = torch.float32 if flat.is_floating_point() else flat.dtype, len(flat) // DIGEST * DIGEST
+    dtype = torch.float32 if flat.is_floating_point() and flat.element_size() < 4 else flat.dtype
+    whole = len(flat) // DIGEST * DIGEST
     return torch.cat([flat[:whole].view(-1, DIGEST).sum(0, dtype=dtype), flat[whole:].to(dtype)])
 
 

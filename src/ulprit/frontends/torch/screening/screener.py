@@ -27,7 +27,8 @@ from ulprit.session.cadence import LONGEST_PERIOD
 from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Verdict
 
-KEPT_CALLS, LARGEST_KEPT = 16, 2**24  # chosen: of new sizes that no host has judged, and the bytes of one
+# Chosen. Of calls of new sizes that no host has judged: how many are kept, all their bytes, and those of one result.
+KEPT_CALLS, KEPT_BYTES, LARGEST_KEPT = 16, 2**27, 2**24
 
 
 class Screener:
@@ -163,7 +164,9 @@ class Screener:
             screen.let_go()
             self.new_sizes.pop(screen.profile, None)
             self.new_sizes[screen.profile] = screen, replace(event, arguments={}, is_late=True)
-            if len(self.new_sizes) > KEPT_CALLS:
+            while (
+                len(self.new_sizes) > KEPT_CALLS or sum(each.bytes for each, _ in self.new_sizes.values()) > KEPT_BYTES
+            ):
                 del self.new_sizes[next(iter(self.new_sizes))]
 
     def conclude(self) -> None:

@@ -67,7 +67,11 @@ class Suspicions:
 
     def on_a_replay(self, replayed: Replayed, readings: Readings, event: OpEvent) -> None:
         profile, answer = replayed.profile, replayed.answer
-        if not profile.beyond_their_limits(readings) or profile.answer is not answer:
+        if profile.answer is not answer:
+            return
+        if not profile.beyond_their_limits(readings):
+            if answer.has_stopped_varying(list(readings.values())):
+                self._host.planner.keep(profile, None)  # the next one is held to its bits again
             return
         if readings[Gauge.COPY_DIFFERS, 0]:
             self.doubt(profile, own := replace(event, arguments={}, missable=None), FAULTY_COPY)
