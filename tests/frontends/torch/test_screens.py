@@ -134,8 +134,8 @@ def test_healing_is_at_once():
 
 
 def test_an_accelerator_is_not_waited_for_after_each_call(monkeypatch):
-    fetches, fetch = [], backlog.fetch
-    monkeypatch.setattr(backlog, "fetch", lambda readings: fetches.append(1) or fetch(readings))
+    fetches, fetch = [], backlog.fetch_with_controls
+    monkeypatch.setattr(backlog, "fetch_with_controls", lambda readings: fetches.append(1) or fetch(readings))
     monkeypatch.setattr(backlog, "LONGEST_SECONDS", 1e9)
     x = torch.randn(100).to("sim")
     report, _ = late({}, x.sin, sound_calls=100)
@@ -382,6 +382,23 @@ def test_kept_calls_hold_a_bounded_number_of_bytes(no_time_for_new_sizes, monkey
             "aten.amin.default",
             "aten.sum.default",
         ]
+
+
+@pytest.mark.parametrize("stuck", ["ne", "any", "amax"])
+def test_a_comparison_that_sticks_at_equal_hides_no_fault(long_run, stuck):
+    x = torch.randn(100).to("sim")
+    kernels = {stuck: lambda op, *args: op(*args).zero_(), "tanh": lambda op, x: op(x) + 0.5}
+    report = from_mid_run(kernels, lambda: (x.tanh(), frontend().settle()))
+    assert {(each.op, each.verdict) for each in report.findings} == {
+        ("aten.tanh.default", each) for each in ("bug", "unchecked")
+    }
+
+
+def test_the_warm_up_samples_no_call_that_it_could_judge_as_a_first(monkeypatch):
+    monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 2**26)
+    monkeypatch.setattr(host, "SAMPLE_WORK", 1)
+    report, _ = late({}, torch.ones(2**20, dtype=torch.int8).neg)
+    assert report.coverage.full == 4
 
 
 def test_reading_a_screen_late_does_not_bring_its_flushing_back():

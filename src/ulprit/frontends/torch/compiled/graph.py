@@ -28,7 +28,7 @@ from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.random_state import RandomState
-from ulprit.frontends.torch.screening.readings import differs, fetch, gap
+from ulprit.frontends.torch.screening.readings import differs, fetch_with_controls, gap
 from ulprit.frontends.torch.traced import traced
 from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
 from ulprit.report.ledger import Method, Tally
@@ -227,7 +227,7 @@ class CheckedGraph:
         return self._pipeline.depth is Depth.FULL or (is_new and tape.elements <= FIRST_ELEMENTS)
 
     def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, which: Pass) -> None:
-        gaps = dict(zip(pairs, fetch([gap(*pair) for pair in pairs.values()]), strict=True))
+        gaps = dict(zip(pairs, fetch_with_controls([gap(*pair) for pair in pairs.values()]), strict=True))
         usual = {name: _usual_gap(pair[1]) for name, pair in pairs.items()}
         limits = {name: self._limits[name] for name in pairs if name in self._limits}
         admitted = {name for name, limit in limits.items() if limit.admits(gaps[name])}

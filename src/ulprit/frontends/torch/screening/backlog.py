@@ -12,7 +12,7 @@ from ulprit.containment import clock
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.screening.profiles import Name, Readings
-from ulprit.frontends.torch.screening.readings import Reading, fetch
+from ulprit.frontends.torch.screening.readings import Reading, fetch_with_controls
 
 MOST_BYTES = 2**28  # chosen: of the device's memory that waiting calls may hold
 MOST_CALLS = 256  # chosen: that share one wait for the device
@@ -83,5 +83,5 @@ class Backlog:
 
 
 def readings_of(screens: Sequence[Waiting]) -> Iterator[Readings]:
-    values = iter(fetch([reading for screen in screens for reading in screen.readings.values()]))
+    values = iter(fetch_with_controls([reading for screen in screens for reading in screen.readings.values()]))
     return (dict(zip(each.readings, islice(values, len(each.readings)), strict=True)) for each in screens)

@@ -15,7 +15,7 @@ from ulprit.frontends.torch.screening.readings import Reading, differs, largest
 from ulprit.numerics import scratch
 
 Copier = Callable[[torch.Tensor], torch.Tensor]
-FAULTY_COPY = "its device made a faulty copy for the check: a clone had other bits than its source"
+FAULTY_COPY = "a copy that its device made for the check did not compare equal to its source there"
 
 
 @dataclass

@@ -71,10 +71,10 @@ class Host:
         self, observation: Observation, result: Any, event: OpEvent, profile: Profile, answer: KnownAnswer | None
     ) -> None:
         started, is_first, is_a_new_size = clock.monotonic(), profile.checks == 1, profile.has_a_new_size
+        is_early = self._is_warming_up
         self.planner.count_warm_up(sum(each.numel() for each in tensors_in([event.arguments, result])))
-        is_thorough = (
-            is_first or is_a_new_size or profile.is_faulty or profile.doubts
-        ) and self.sessions.budget is None
+        is_called_for = is_early or is_first or is_a_new_size or profile.is_faulty or profile.doubts
+        is_thorough = is_called_for and self.sessions.budget is None
         profile.has_a_new_size = False
         self.judge(observation, result, event, FIRST_WORK if is_thorough else SAMPLE_WORK, profile)
         if self._is_warming_up and not event.judgement.is_sample:

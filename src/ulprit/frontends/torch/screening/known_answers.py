@@ -117,9 +117,9 @@ class KnownAnswer:
     def learn(self, host: HostState) -> None:
         replay = self.replayed(host)
         inputs = [each.kept for each in self._memories if each.is_data]
-        results = list(filter(_is_data, tensors_in(replay.evidence[1]))) if replay.evidence and inputs else []
+        results = list(filter(_is_data, tensors_in(replay.evidence[1])))[:1] if replay.evidence and inputs else []
         self.digests = replay.digests
-        self.is_dull = any(are_dull(torch, [each]) for each in inputs) or are_dull(torch, results)
+        self.is_dull = any(are_dull(torch, [each.cpu()]) for each in (*inputs, *results))
 
     def replayed(self, host: HostState) -> Replay:
         copies = CheckedCopies()

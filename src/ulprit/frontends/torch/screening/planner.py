@@ -46,6 +46,7 @@ class Planner:
         self.new_sizes = Account(100 * AUDIT_SHARE, NEW_SIZES_RESERVE)
         self._answers: OrderedDict[Profile, int] = OrderedDict()  # with their bytes, the latest in use last
         self._answer_bytes = 0
+        self.blind_devices: set[Hashable] = set()  # whose calls all go to the host
 
     def route(self, op: Op) -> Route:
         return self.routes.get(op) or self.routes.setdefault(op, Route(op))
@@ -71,7 +72,7 @@ class Planner:
             route.classes = {key: each for key, each in route.classes.items() if each in kept}
 
     def look_at_the_next_calls(self) -> None:
-        """The effort has changed."""
+        """The effort has changed, or a device."""
         for profile in (each for route in self.routes.values() for each in route.classes.values()):
             profile.passes = 0
 

@@ -9,12 +9,15 @@ from typing import TypeAlias
 
 import torch
 
+from ulprit.errors import NoJudgement
 from ulprit.numerics.bits import same_bytes
+from ulprit.verdicts import Kind
 
 Reading: TypeAlias = "float | torch.Tensor"
 
 PIECE = 2**24  # chosen: elements; no temporary is larger
 DIGEST = 1021  # chosen: a prime, so that elements that change places change the sums
+CONTROLS = 1, 0.5, 1, 1.5  # what `_controls` have to read
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -98,14 +101,44 @@ def fetch(readings: Sequence[Reading]) -> list[float]:
     return [math.inf if math.isnan(each) else abs(float(each)) for each in values]
 
 
+class BlindDeviceError(NoJudgement):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__("its device's own comparisons have gone wrong, so its screens show nothing", Kind.INCONCLUSIVE)
+        self.device = device
+
+
+def fetch_with_controls(readings: Sequence[Reading]) -> list[float]:
+    """A comparison that has stuck at "equal" would pass everything, so known differences are fetched along."""
+    used = list({each.device for each in readings if isinstance(each, torch.Tensor) and not each.is_cpu})
+    values = fetch([*readings, *(each for device in used for each in _controls(device))])
+    for position, device in enumerate(used):
+        if not _are_right(values[len(readings) + position * len(CONTROLS) :]):
+            raise BlindDeviceError(device)
+    return values[: len(readings)]
+
+
+@cache
+def _unequal_pair(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    ones, other = torch.ones(2, 2, 1025, dtype=torch.float32, device="cpu").unbind()
+    other[-1, -1] = 1.5
+    return ones.to(device), other.to(device)
+
+
+def _controls(device: torch.device) -> list[Reading]:
+    ones, other = _unequal_pair(device)
+    return [differs(ones, other), gap(other, ones), *extremes(other)]
+
+
+def _are_right(controls: Sequence[float]) -> bool:
+    return all(math.isclose(*pair, rel_tol=0.1) for pair in zip(controls, CONTROLS, strict=False))
+
+
 @cache
 def can_compare(device: torch.device) -> bool:
     """A device whose own comparisons are wrong or missing would pass everything, so its calls all go to the host."""
     try:
-        ones, other = torch.ones(2, 1025), torch.ones(2, 1025)
-        other[-1, -1] = 1.5
-        ones, other = ones.to(device), other.to(device)
-        answers = fetch([differs(ones, ones.clone()), differs(ones, other), gap(other, ones), *extremes(other)])
+        ones, _ = _unequal_pair(device)
+        same, *controls = fetch([differs(ones, ones.clone()), *_controls(device)])
     except RuntimeError:
         return False
-    return answers == [0, 1, 0.5, 1, 1.5]
+    return not same and _are_right(controls)

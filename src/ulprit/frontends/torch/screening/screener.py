@@ -14,11 +14,12 @@ from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
-from ulprit.frontends.torch.screening.backlog import Backlog, readings_of
+from ulprit.frontends.torch.screening.backlog import Backlog, Waiting, readings_of
 from ulprit.frontends.torch.screening.checksums import Folds
 from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, Host, looking
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Profile, Readings
+from ulprit.frontends.torch.screening.readings import BlindDeviceError
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
 from ulprit.frontends.torch.screening.suspicion import ON_A_KEPT_CALL, UNSEEN_WRITE, Suspicions
 from ulprit.report.ledger import Method, Tally
@@ -54,7 +55,7 @@ class Screener:
     def takes(self, op: Op, profile: Profile, event: OpEvent) -> bool:
         if profile.method is None or self._host.sessions.depth is Depth.FULL or profile.doubts:
             return False
-        if clock.monotonic() > profile.next_audit:
+        if clock.monotonic() > profile.next_audit or event.device in self._planner.blind_devices:
             return False
         if profile.has_a_new_size and not self._planner.new_sizes.is_spent():
             return False
@@ -80,7 +81,7 @@ class Screener:
             if screen.waits:
                 self.backlog.add(screen, event)
                 return result
-            [readings] = readings_of([screen])
+            [readings] = self._read([screen])
             return self._decided(screen, readings, result, event)
         return self._host.closed(None, result, event)
 
@@ -109,7 +110,7 @@ class Screener:
         if waits:
             self.backlog.add(replayed, replace(event, arguments={}))
         else:
-            self._suspicions.on_a_replay(replayed, next(readings_of([replayed])), event)
+            self._suspicions.on_a_replay(replayed, self._read([replayed])[0], event)
 
     def settle(self) -> None:
         """Fetches the readings of the calls that wait, and records those calls."""
@@ -118,7 +119,7 @@ class Screener:
         waiting, readings, failures = self.backlog.take(), [], list[Judgement]()
         with guarded(failures.append):
             devices.wait_for_default_streams({event.device for _, event in waiting})
-            readings = list(readings_of([screen for screen, _ in waiting]))
+            readings = self._read([screen for screen, _ in waiting])
         for position, (screen, event) in enumerate(waiting):
             event.is_late = True
             if isinstance(screen, Replayed):
@@ -134,11 +135,19 @@ class Screener:
                     continue
             self._host.closed(None, None, event)
 
+    def _read(self, screens: Sequence[Waiting]) -> list[Readings]:
+        try:
+            return list(readings_of(screens))
+        except BlindDeviceError as error:
+            self._planner.blind_devices.add(error.device)
+            self._planner.look_at_the_next_calls()
+            raise
+
     def _decided(self, screen: Screen, readings: Readings, result: Any, event: OpEvent) -> Any:
         profile = screen.profile
         raised = profile.beyond_their_limits(readings)
         if (Gauge.CHECKSUM, 0) in raised and screen.refold():
-            [readings] = readings_of([screen])
+            [readings] = self._read([screen])
             if (raised := profile.beyond_their_limits(readings)) and screen.waits:
                 self._suspicions.doubt(profile, event, UNSEEN_WRITE)
                 return self._host.closed(None, result, event)
