@@ -107,7 +107,7 @@ def test_a_call_that_is_left_out_waits_while_another_threads_is_checked(call):
     drawn = []
     with ulprit.check(budget=0.001, quiet=True):
         call(), call()
-        with frontend()._lock:
+        with frontend().pipeline.lock:
             (thread := threading.Thread(target=lambda: drawn.append(call()))).start()
             thread.join(0.2)
             assert not drawn

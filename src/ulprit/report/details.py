@@ -56,7 +56,7 @@ def of_the_call(finding: Finding) -> Rows:
     return _filled(rows)
 
 
-_UNHEALED = "; for the others there is no one right result to put in place"
+_UNHEALED = "; the others have no one right result to put in place, or were ulprit's own runs"
 LARGEST_RATIO = 2.0**53  # beyond float64's digits, a ratio says nothing
 
 

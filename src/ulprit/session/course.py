@@ -177,6 +177,7 @@ class Course:
             with self._paid(None, self._without_screens):
                 event.site = Site.here()
                 suspicion = self._screens.look_at(profile, self._resident, Run(saved, results))
+                profile.failures = 0
         if saved is None or suspicion is None:
             self._count(event.device, is_between=False)
         elif not suspicion.is_for_the_host:

@@ -24,7 +24,10 @@ AUDIT_PERCENT, AUDIT_RESERVE_SECONDS = 5, 200.0
 KEPT_ANSWERS, LEAST_ANSWER = 2**28, 2**18  # chosen: bytes of the device's memory, and what any answer counts as
 OF_THE_VALUES = {Kind.INCONCLUSIVE, Kind.REDUCED_PRECISION, Kind.UNSTABLE_ALGORITHM}  # which leave room for a bug
 ON_A_REPEAT = "this result is of ulprit's own repeat of the call, on copies of the same inputs"
-ON_A_REPLAY = "this result is of ulprit's own replay of a call like it, which gave other bits earlier in the run"
+ON_A_REPLAY = (
+    "this result is of ulprit's own replay of a call like it, which gave other bits earlier in the run. "
+    "It counts as one call here, and the program's calls before it may have been wrong unseen"
+)
 
 Arrays = Sequence[Any]  # on the device
 
@@ -81,7 +84,7 @@ class Profile:
     ranges: dict[tuple[int, int], Limit] = field(default_factory=dict)
     varies: bool = False  # lawfully
     is_in_doubt: bool = False  # the host has had no time for its latest suspicion
-    failures: int = 0  # of screens, as for lack of memory
+    failures: int = 0  # of screens in a row, as for lack of memory
     passes: int = 0  # calls that may go by before the next screen
     unanswered: int = 0  # calls since the known answer was replayed
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -53,12 +54,13 @@ def test_graph_breaks_dynamic_shapes_and_mutated_inputs():
     assert not report.findings and compiled_calls(report) == 6, str(report)
 
 
-def test_a_late_fault_in_a_large_graph_is_screened_out(monkeypatch):
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1), (torch.float64, 1e-50)])
+def test_a_late_fault_in_a_large_graph_is_screened_out(monkeypatch, dtype, size):
     monkeypatch.setattr(graph, "FIRST_ELEMENTS", 0)
     monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
     factors = iter([1, 1, 1, 1.001])
     function = torch.compile(torch.tanh, backend=lambda own, _: lambda x: [own(x)[0] * next(factors)])
-    x = torch.randn(100)
+    x = torch.randn(100, dtype=dtype) * size
     report = checked(lambda: [function(x) for _ in range(4)])
     assert [(each.op, each.count, each.calls) for each in accusations(report)] == [("torch.compile", 1, 4)]
 
@@ -100,6 +102,20 @@ def test_a_backward_pass_does_not_bring_back_the_earlier_flushing():
     is_kept = torch.tensor(1e-40).mul(2).item() > 0
     torch.set_flush_denormal(False)
     assert is_kept
+
+
+def test_a_graphs_check_leaves_another_threads_draws_alone():
+    function, x = torch.compile(torch.tanh, backend="aot_eager"), torch.randn(100, requires_grad=True)
+    drawn = []
+    with ulprit.check(quiet=True):
+        function(x).sum().backward()
+        thread = threading.Thread(target=lambda: drawn.extend(torch.rand(4).tolist() for _ in range(300)))
+        torch.manual_seed(0)
+        thread.start()
+        while thread.is_alive():
+            function(x).sum().backward()
+    torch.manual_seed(0)
+    assert drawn == [torch.rand(4).tolist() for _ in range(300)]
 
 
 def test_what_a_budget_leaves_out_is_not_blamed_on_a_selection():

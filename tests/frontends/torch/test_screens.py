@@ -308,7 +308,7 @@ def test_a_kept_call_is_not_judged_by_a_kernel_that_has_left_its_shortcut(no_tim
     with ulprit.check(quiet=True, diagnose=0) as report, simulator.replaced({"mm": variations.cut_operands(11)}):
         for rows in range(65, 72):
             torch.mm(*factors(rows=rows))
-    assert {each.verdict for each in report.findings} == {"imprecise"}
+    assert report.verdict == "imprecise" and {each.verdict for each in report.findings} == {"imprecise", "unchecked"}
 
 
 def test_a_suspicion_that_is_read_under_other_settings_accuses_nothing():
@@ -399,6 +399,21 @@ def test_the_warm_up_samples_no_call_that_it_could_judge_as_a_first(monkeypatch)
     monkeypatch.setattr(host, "SAMPLE_WORK", 1)
     report, _ = late({}, torch.ones(2**20, dtype=torch.int8).neg)
     assert report.coverage.full == 4
+
+
+def test_a_shortcut_that_begins_at_a_size_is_told_from_the_kept_call(no_time_for_new_sizes):
+    kernels = {"tanh": lambda op, x: op(x).half().float() if len(x) >= 1030 else op(x)}
+    with simulator.replaced(kernels), ulprit.check(quiet=True, diagnose=0) as report:
+        for length in range(1025, 1035):
+            torch.randn(length).to("sim").tanh()
+    assert report.verdict == "imprecise" and suspicion.ON_A_KEPT_CALL in report.findings[0].evidence
+
+
+def test_a_known_answer_of_dummy_indices_gives_way(long_run):
+    weight = torch.nn.Parameter(torch.randn(50, 8).to("sim"), requires_grad=False)
+    ids = itertools.chain([torch.zeros(30, dtype=torch.int64)], itertools.repeat(torch.arange(30)))
+    kernels = {"index_select": lambda op, x, dim, index: op(x, dim, index // 2)}
+    assert from_mid_run(kernels, lambda: weight.index_select(0, next(ids).to("sim"))).verdict == "bug"
 
 
 def test_reading_a_screen_late_does_not_bring_its_flushing_back():

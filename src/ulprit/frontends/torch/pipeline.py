@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -56,6 +57,8 @@ class Pipeline:
         self.checker, self.faults, self.planner = Checker(), Faults(), Planner()
         self._calls: CallList | None = None
         self._op_seconds = 0.0
+        # While a call is checked, no other thread's op may write its memory or draw from a generator that is rewound.
+        self.lock = threading.RLock()
         self._report_to(Sessions(), None)
 
     def _report_to(self, sessions: Sessions, earlier: Screener | None, gathers: bool = True) -> None:
@@ -80,7 +83,7 @@ class Pipeline:
 
     def continue_in_child(self, sessions: Sessions) -> None:
         """The parent settles what waits."""
-        self._calls = None
+        self._calls, self.lock = None, threading.RLock()
         self._report_to(sessions, None, gathers=False)  # a fork ends without notice
 
     def settle(self) -> None:

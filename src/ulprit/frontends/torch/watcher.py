@@ -38,9 +38,6 @@ class Watcher(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self.mode, self.pipeline, self._sites = hooks.Mode(self._dispatch), Pipeline(), Sites()
-        # While an op is checked, no other thread's op may change the memory that is being compared, or draw from a
-        # generator that has been rewound.
-        self._lock = threading.RLock()
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.sessions))
         self.pipeline.checker.other_writers.watched_threads = self._threads
         compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
@@ -65,20 +62,19 @@ class Watcher(Frontend):
             session.note_environment(describe_environment(dict.fromkeys([devices.HOST, *used])))
 
     def _serve(self, sessions: Sessions) -> None:
-        with self._lock:
+        with self.pipeline.lock:
             self.pipeline.serve(sessions)
             self.sessions = sessions
 
     def _continue_in_child(self) -> None:
         super()._continue_in_child()
-        self._lock = threading.RLock()
         self.pipeline.continue_in_child(self.sessions)
 
     def unwatched(self) -> AbstractContextManager[Any]:
         return hooks.unobserved()
 
     def settle(self) -> None:
-        with self._lock:
+        with self.pipeline.lock:
             self.pipeline.settle()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,7 +84,7 @@ class Watcher(Frontend):
         if not types and (tally := self._bypassed(op, args, kwargs)) is not None:
             if tally is NO_CHECK_NEEDED:
                 return op(*args, **kwargs)
-            with self._lock:
+            with self.pipeline.lock:
                 if not sessions.outlive_a_crash or sessions.budget is not None:
                     return op(*args, **kwargs)
                 sessions.note_running(tally.op)
@@ -105,7 +101,7 @@ class Watcher(Frontend):
         try:
             if pipeline.faults.suspects or Writer.current is not None or hooks.jit_trace() is not None:
                 return None
-            with self._lock:
+            with self.pipeline.lock:
                 tally = pipeline.bypass.admit(op, args, kwargs)
             if tally is not None and _builds_a_graph(args):
                 self._sites.locate(builds_graph=True)
@@ -142,7 +138,7 @@ class Watcher(Frontend):
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()
-        with self._lock if schema.namespace == "aten" else nullcontext():
+        with self.pipeline.lock if schema.namespace == "aten" else nullcontext():
             if pipeline.budget is not None and self._is_left_out(op, args, kwargs):
                 return execution()
             event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
@@ -155,7 +151,7 @@ class Watcher(Frontend):
             return hooks.call_composite(op, args, kwargs)
 
     def _is_left_out(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        with self._lock:
+        with self.pipeline.lock:
             return self.pipeline.bypass.leaves_out(op, args, kwargs)
 
     def notice(self, what: str, reason: str, sessions: Sequence[Session] | None = None) -> None:

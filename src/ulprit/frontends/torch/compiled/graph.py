@@ -28,7 +28,7 @@ from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.random_state import RandomState
-from ulprit.frontends.torch.screening.readings import differs, fetch_with_controls, gap
+from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, fetch_with_controls, gap
 from ulprit.frontends.torch.traced import traced
 from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
 from ulprit.report.ledger import Method, Tally
@@ -170,7 +170,7 @@ class CheckedGraph:
         borrowed = [*own, *(each for each in args if self._borrows and isinstance(each, torch.nn.Parameter))]
         tape, eager = Tape(set(map(hooks.storage_key, borrowed))), Run.on_copies(args, self._borrows)
         try:
-            with before.replayed():
+            with self._pipeline.lock, before.replayed():
                 with tape.recording():
                     eager.call(self._graph.forward)
                 after = RandomState(event.arguments)
@@ -227,7 +227,10 @@ class CheckedGraph:
         return self._pipeline.depth is Depth.FULL or (is_new and tape.elements <= FIRST_ELEMENTS)
 
     def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, which: Pass) -> None:
-        gaps = dict(zip(pairs, fetch_with_controls([gap(*pair) for pair in pairs.values()]), strict=True))
+        try:
+            gaps = dict(zip(pairs, fetch_with_controls([gap(*pair) for pair in pairs.values()]), strict=True))
+        except BlindDeviceError:
+            gaps = dict.fromkeys(pairs, math.inf)
         usual = {name: _usual_gap(pair[1]) for name, pair in pairs.items()}
         limits = {name: self._limits[name] for name in pairs if name in self._limits}
         admitted = {name for name, limit in limits.items() if limit.admits(gaps[name])}
@@ -316,6 +319,16 @@ class _Backward:
         found = torch.autograd.grad(roots, leaves, [each.clone() for each in given.values()], keep, allow_unused=True)
         return {at: each for at, each in zip(run.leaves, found, strict=True) if each is not None}
 
+    @contextmanager
+    def _draws_undone(self) -> Iterator[None]:
+        """Only if there are any, since another thread may draw meanwhile. Autograd's threads rule out the lock."""
+        state = RandomState({"device": self._event.device})
+        try:
+            yield
+        finally:
+            if self._call.tape.draws:
+                state.restore()
+
     def before(self, above: Sequence[torch.Tensor | None]) -> None:
         call, self._expected, self._event = (
             self._call,
@@ -323,7 +336,7 @@ class _Backward:
             replace(self._event, judgement=Judgement(Verdict.UNCHECKED)),
         )
         if self._graph._is_watching():
-            with self._graph._checking(self._event), RandomState({"device": self._event.device}).replayed():
+            with self._graph._checking(self._event), self._draws_undone():
                 if call.twin is not None:
                     with compiler.own_compilation(with_eager_draws=True):
                         self._twins = self._gradients(call.twin, above)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class _Memory:
 
     kept: torch.Tensor
     shape: torch.Size
-    is_data: bool  # an input of floating point that is no weight
+    is_data: bool  # an input that is no weight
     is_watched: bool  # a large input is not, since its digest would take as long as a product with it
     places: list[tuple[_Place, Layout | None]]
 
@@ -71,8 +72,9 @@ class KnownAnswer:
         witness = self.schema.rule and self.schema.rule.witness
         factors = [arguments[self.schema.positional[at]] for at in witness.factors if at < len(args)] if witness else []
         self._summed = {hooks.storage_key(each) for each in tensors_in(factors) if each.is_floating_point()}
-        read = tensors_in([each for name, each in arguments.items() if name not in self.schema.unread])
-        data = {id(each) for each in read if _is_data(each)}
+        read = list(tensors_in([each for name, each in arguments.items() if name not in self.schema.unread]))
+        self._reads = bool(read)
+        data = {id(each) for each in read if _can_tell(each) and not hooks.is_parameter(each)}
         self._memories = []
         for run in copied(tensors, set(map(id, written)), self._kept):
             members: dict[int, Layout | None] = {**run.members} if run.members else {id(run.live): None}
@@ -115,23 +117,29 @@ class KnownAnswer:
         return size_in_bytes([*(each.kept for each in self._memories), *tensors_in(self.digests)])
 
     def learn(self, host: HostState) -> None:
-        replay = self.replayed(host)
-        inputs = [each.kept for each in self._memories if each.is_data]
-        results = list(filter(_is_data, tensors_in(replay.evidence[1])))[:1] if replay.evidence and inputs else []
-        self.digests = replay.digests
-        self.is_dull = any(are_dull(torch, [each.cpu()]) for each in (*inputs, *results))
+        memories, result = self._run(host, torch.clone)
+        self.digests = self._digests(memories, result)
+        inputs = (each.kept for each in self._memories if each.is_data)
+        first = islice(filter(_can_tell, tensors_in(result)), self._reads)
+        pieces = [*inputs, *(each.reshape(-1)[:TILE] for each in first)]
+        self.is_dull = any(are_dull(torch, [_as_floats(each.cpu())]) for each in pieces)
 
     def replayed(self, host: HostState) -> Replay:
         copies = CheckedCopies()
-        memories = [each.rebuilt(copies if self.is_small else torch.clone) for each in self._memories]
+        memories, result = self._run(host, copies if self.is_small else torch.clone)
+        return Replay(self._digests(memories, result), (memories, result) if self.is_small else None, copies.reading)
+
+    def _run(self, host: HostState, copy: Copier) -> tuple[list[torch.Tensor], Any]:
+        memories = [each.rebuilt(copy) for each in self._memories]
         args, kwargs = self._on(memories)
         with host.restored(), self._random.replayed() if self._random else nullcontext():
-            result = call_with_own_warnings(self._op, args, kwargs)
+            return memories, call_with_own_warnings(self._op, args, kwargs)
+
+    def _digests(self, memories: list[torch.Tensor], result: Any) -> list[Any]:
         # The inputs count too, with their surroundings, since the op may write where it has no right to.
         watched = (memory for memory, each in zip(memories, self._memories, strict=True) if each.is_watched)
         made = [*self.schema.new_results(result), *watched]
-        digests = [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
-        return Replay(digests, (memories, result) if self.is_small else None, copies.reading)
+        return [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
 
     def observed(self, replay: Replay, host: HostState) -> tuple[Observation, Any]:
         """A small call's replay, for the host."""
@@ -168,5 +176,12 @@ def _may_be_tiled(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.int8
 
 
-def _is_data(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1 and not hooks.is_parameter(tensor)
+def _can_tell(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > (0 if tensor.is_floating_point() else 1)
+
+
+def _as_floats(flat: torch.Tensor) -> torch.Tensor:
+    """Integers tell by how they differ, and dummy token ids do not."""
+    if flat.is_complex():
+        return flat.abs()
+    return flat.double() if flat.is_floating_point() else flat.double() - flat[0].double()

@@ -48,6 +48,9 @@ class RandomState:
     def equals(self, other: RandomState) -> bool:
         return all(map(torch.equal, self._states, other._states))
 
+    def restore(self) -> None:
+        self._write(self._states)
+
     @contextmanager
     def replayed(self) -> Iterator[None]:
         latest = self._read()

@@ -63,7 +63,8 @@ def gap(first: torch.Tensor, second: torch.Tensor) -> Reading:
         (one - other).masked_fill_(_bits(one) == _bits(other), 0).abs_().amax() for one, other in pieces(first, second)
     ]
     sizes = [each.nan_to_num(0, 0, 0).abs_().amax() for (each,) in pieces(second)]
-    return largest(gaps).float() / largest(sizes).float().clamp(min=torch.finfo(torch.float32).tiny)
+    wide = torch.float64 if first.dtype is torch.float64 else torch.float32
+    return (largest(gaps).to(wide) / largest(sizes).to(wide).clamp(min=torch.finfo(wide).tiny)).float()
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
@@ -125,8 +126,11 @@ def _unequal_pair(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _controls(device: torch.device) -> list[Reading]:
-    ones, other = _unequal_pair(device)
-    return [differs(ones, other), gap(other, ones), *extremes(other)]
+    try:
+        ones, other = _unequal_pair(device)
+        return [differs(ones, other), gap(other, ones), *extremes(other)]
+    except Exception as error:  # a kernel that is written in Python may raise anything
+        raise BlindDeviceError(device) from error
 
 
 def _are_right(controls: Sequence[float]) -> bool:
@@ -139,6 +143,6 @@ def can_compare(device: torch.device) -> bool:
     try:
         ones, _ = _unequal_pair(device)
         same, *controls = fetch([differs(ones, ones.clone()), *_controls(device)])
-    except RuntimeError:
+    except (RuntimeError, BlindDeviceError):
         return False
     return not same and _are_right(controls)

@@ -94,9 +94,9 @@ class Screen:
         self._checksum = profile.checksum if self.method is Method.CHECKSUM else None
         written = {id(each) for name in self.schema.written for each in tensors_in(self.arguments[name])}
         tensors = list(tensors_in(self.arguments))
-        self.bytes = profile.result_bytes + size_in_bytes(tensors)
-        self.waits, self.has_copies = waits and self.bytes <= LARGEST_WAITING, True
-        self.keeps = (waits or keeps) and self.bytes <= LARGEST_WAITING
+        self._bytes = profile.result_bytes + size_in_bytes(tensors)
+        self.waits, self.has_copies = waits and self._bytes <= LARGEST_WAITING, True
+        self.keeps = (waits or keeps) and self._bytes <= LARGEST_WAITING
         # Later, only a fold can show that a weight is still what the op read.
         lendable = [self.arguments[self._checksum.right]] if self._checksum else [] if self.keeps else tensors
         self.borrowed = [
@@ -151,6 +151,11 @@ class Screen:
         copies = size_in_bytes(run.copy for run in self._runs)
         return (2 + 2 * bool(self._repeat)) * (copies + size_in_bytes(tensors_in(self.result)))
 
+    @property
+    def bytes_kept(self) -> int:
+        """After `let_go`. The copy of a view spans its gaps too."""
+        return size_in_bytes([*(run.copy for run in (*self._runs, *self._after)), *tensors_in(self.result)])
+
     def let_go(self) -> None:
         """Of the program's tensors, with their storages and graphs. The copies take their place."""
         views = [run.views() for run in self._runs]
@@ -168,19 +173,19 @@ class Screen:
     def cost(self) -> tuple[float, float]:
         """In bytes that are moved: what it takes, and what each call can afford. Few repeats are worth it each time."""
         if self._checksum is None:
-            cost = CALL + 4 * self.bytes
+            cost = CALL + 4 * self._bytes
             return cost, cost * self._is_at_risk
         unread = size_in_bytes(self.borrowed)
-        own = self._checksum.multiplications / PRODUCTS_PER_BYTE + self.bytes
+        own = self._checksum.multiplications / PRODUCTS_PER_BYTE + self._bytes
         passes = CONVOLUTION_PASSES if self._checksum.is_convolution else PRODUCT_PASSES
-        return CHECKSUM_CALLS * CALL + passes * (self.bytes - unread), CHECKSUM_SHARE * own
+        return CHECKSUM_CALLS * CALL + passes * (self._bytes - unread), CHECKSUM_SHARE * own
 
     @property
     def _is_at_risk(self) -> bool:
         """A kernel that moves elements may overwrite what it has yet to read, if its arguments share memory."""
         rule, tensors = self.schema.rule, list(tensors_in(self.arguments))
         is_shared = len(set(map(hooks.storage_key, tensors))) < len(tensors)
-        return is_shared and self.bytes <= CALL and rule is not None and not (rule.elementwise or rule.witness)
+        return is_shared and self._bytes <= CALL and rule is not None and not (rule.elementwise or rule.witness)
 
     def _take_checksum(self, arguments: dict[str, Any]) -> None:
         assert self._checksum is not None

@@ -16,12 +16,12 @@ from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.screening.backlog import Backlog, Waiting, readings_of
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, Host, looking
+from ulprit.frontends.torch.screening.host import REFUSALS, Host, looking
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Profile, Readings
 from ulprit.frontends.torch.screening.readings import BlindDeviceError
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
-from ulprit.frontends.torch.screening.suspicion import ON_A_KEPT_CALL, UNSEEN_WRITE, Suspicions
+from ulprit.frontends.torch.screening.suspicion import UNSEEN_WRITE, Suspicions
 from ulprit.report.ledger import Method, Tally
 from ulprit.session import blind_spots
 from ulprit.session.cadence import LONGEST_PERIOD
@@ -174,7 +174,8 @@ class Screener:
             self.new_sizes.pop(screen.profile, None)
             self.new_sizes[screen.profile] = screen, replace(event, arguments={}, is_late=True)
             while (
-                len(self.new_sizes) > KEPT_CALLS or sum(each.bytes for each, _ in self.new_sizes.values()) > KEPT_BYTES
+                len(self.new_sizes) > KEPT_CALLS
+                or sum(each.bytes_kept for each, _ in self.new_sizes.values()) > KEPT_BYTES
             ):
                 del self.new_sizes[next(iter(self.new_sizes))]
 
@@ -184,5 +185,5 @@ class Screener:
         for profile, (screen, event) in kept.items():
             if not profile.is_faulty and screen.can_be_judged:
                 with guarded(partial(blind_spots.note, event.op)), hooks.without_versions():
-                    self._suspicions.on_its_own(*screen.observed([]), event, profile, ON_A_KEPT_CALL, FIRST_WORK)
+                    self._suspicions.on_a_kept_call(screen, event)
         self._suspicions.conclude()

@@ -10,11 +10,11 @@ from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.screening.copies import FAULTY_COPY
-from ulprit.frontends.torch.screening.host import SAMPLE_WORK, Host
+from ulprit.frontends.torch.screening.host import FIRST_WORK, SAMPLE_WORK, Host
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
-from ulprit.verdicts import Judgement, Kind, Verdict
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 DOUBTS = 4  # chosen: calls that the host judges in place of one that it could not
 PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only a sample
@@ -101,17 +101,37 @@ class Suspicions:
                 event.judgement, event.missable = Judgement.unchecked(Kind.INCONCLUSIVE, NO_LATER_CALL), None
                 self._host.sessions.record(event)
 
+    def on_a_kept_call(self, screen: Screen, like: OpEvent) -> None:
+        """It is the program's own, so a shortcut that is new at its size counts too."""
+        profile, (observation, result) = screen.profile, screen.observed([])
+        event = self._judged_apart(observation, result, like, profile, FIRST_WORK)
+        known = {(each.verdict, each.kind, each.cause) for each in profile.presumed.problems}
+        new = [each for each in event.judgement.problems if (each.verdict, each.kind, each.cause) not in known]
+        self._report(observation, event, profile, new, ON_A_KEPT_CALL)
+
     def on_its_own(
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, how: str, work: int | None = None
     ) -> bool:
         """Judges a call that is not counted. Says whether it is as good as the earlier ones."""
+        event = self._judged_apart(observation, result, like, profile, work)
+        bugs = [each for each in event.judgement.problems if each.verdict is Verdict.BUG]
+        self._report(observation, event, profile, bugs, how)
+        return event.judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING, profile.presumed.verdict)
+
+    def _judged_apart(
+        self, observation: Observation, result: Any, like: OpEvent, profile: Profile, work: int | None
+    ) -> OpEvent:
         event = replace(like, arguments=observation.arguments, memory_problem=None, healed=set(), is_autocast=False)
         self._judged(observation, result, event, profile, work)
-        if bugs := [each for each in event.judgement.problems if each.verdict is Verdict.BUG]:
-            event.judgement = Judgement.of(*(replace(each, evidence=[*each.evidence, how]) for each in bugs))
+        return event
+
+    def _report(
+        self, observation: Observation, event: OpEvent, profile: Profile, problems: list[Problem], how: str
+    ) -> None:
+        if problems:
+            event.judgement = Judgement.of(*(replace(each, evidence=[*each.evidence, how]) for each in problems))
             profile.note_faults(event.judgement, self._heals)
             self._host.report_its_own(observation, event)
-        return event.judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING, profile.presumed.verdict)
 
     def _judged(
         self, observation: Observation, result: Any, event: OpEvent, profile: Profile, work: int | None
