@@ -215,7 +215,9 @@ class Course:
             self._sessions.diagnose(event, event.fault)
         else:
             profile.varies = True
-            profile.gap.clear(gap)
+            was_undecided = profile.presumed is not None and profile.presumed.verdict is Verdict.UNCHECKED
+            if was_undecided or event.judgement.verdict is not Verdict.UNCHECKED:
+                profile.gap.clear(gap)
 
     def _record(self) -> None:
         event = self._event

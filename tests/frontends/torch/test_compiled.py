@@ -118,6 +118,20 @@ def test_a_graphs_check_leaves_another_threads_draws_alone():
     assert drawn == [torch.rand(4).tolist() for _ in range(300)]
 
 
+def test_a_reference_inside_a_graph_may_wait_for_threads():
+    def pooled(x: torch.Tensor) -> torch.Tensor:
+        (thread := threading.Thread(target=x.sin, daemon=True)).start()
+        thread.join(20)
+        finished.append(not thread.is_alive())
+        return x.sin()
+
+    finished, op = [], torch.library.custom_op("compiled_test::pooled", pooled, mutates_args=())
+    op.register_fake(torch.empty_like)
+    ulprit.register_reference(op, pooled)
+    checked(torch.compile(lambda x: op(x) + 1, backend="aot_eager"), torch.ones(3))
+    assert len(finished) >= 2 and all(finished)
+
+
 def test_what_a_budget_leaves_out_is_not_blamed_on_a_selection():
     function, x = torch.compile(torch.tanh, backend="aot_eager"), torch.randn(100)
     with ulprit.check(budget=0.001, quiet=True) as report:

@@ -416,6 +416,14 @@ def test_a_known_answer_of_dummy_indices_gives_way(long_run):
     assert from_mid_run(kernels, lambda: weight.index_select(0, next(ids).to("sim"))).verdict == "bug"
 
 
+def test_no_memory_for_the_controls_is_not_blamed_on_the_devices_comparisons():
+    def full_device(op, *args, **kwargs):
+        raise torch.OutOfMemoryError("simulated: out of memory")
+
+    report, _ = late({"nan_to_num": full_device}, torch.randn(100).to("sim").sin, heal=True)
+    assert [each.kind for each in report.findings] == ["check-failed"]
+
+
 def test_reading_a_screen_late_does_not_bring_its_flushing_back():
     x = torch.randn(100).to("sim")
     with ulprit.check(quiet=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -103,6 +104,7 @@ class CheckedGraph:
         """Between two screens. The library calls inside it are screened as any others are."""
         pipeline, signature = self._pipeline, _signature(args, Pass.FORWARD)
         is_plain = pipeline.depth is Depth.AUTO and pipeline.budget is None and Writer.current is None
+        is_plain = is_plain and not pipeline.planner.blind_devices
         if (
             not is_plain
             or self._passes <= 0
@@ -169,11 +171,11 @@ class CheckedGraph:
         before, own = RandomState(event.arguments), [*self._graph.parameters(), *self._graph.buffers()]
         borrowed = [*own, *(each for each in args if self._borrows and isinstance(each, torch.nn.Parameter))]
         tape, eager = Tape(set(map(hooks.storage_key, borrowed))), Run.on_copies(args, self._borrows)
+        after = copy.copy(before)
+        tape.around_a_draw = partial(after.drawn_from, self._pipeline.lock)
         try:
-            with self._pipeline.lock, before.replayed():
-                with tape.recording():
-                    eager.call(self._graph.forward)
-                after = RandomState(event.arguments)
+            with tape.recording():
+                eager.call(self._graph.forward)
         except WritesBorrowedError:
             if not self._borrows:
                 raise NoJudgement("it writes a tensor that is not among its arguments", Kind.NOT_OBSERVABLE) from None
@@ -229,7 +231,8 @@ class CheckedGraph:
     def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, which: Pass) -> None:
         try:
             gaps = dict(zip(pairs, fetch_with_controls([gap(*pair) for pair in pairs.values()]), strict=True))
-        except BlindDeviceError:
+        except BlindDeviceError as error:
+            self._pipeline.planner.note_blindness(error.device)
             gaps = dict.fromkeys(pairs, math.inf)
         usual = {name: _usual_gap(pair[1]) for name, pair in pairs.items()}
         limits = {name: self._limits[name] for name in pairs if name in self._limits}
@@ -319,16 +322,6 @@ class _Backward:
         found = torch.autograd.grad(roots, leaves, [each.clone() for each in given.values()], keep, allow_unused=True)
         return {at: each for at, each in zip(run.leaves, found, strict=True) if each is not None}
 
-    @contextmanager
-    def _draws_undone(self) -> Iterator[None]:
-        """Only if there are any, since another thread may draw meanwhile. Autograd's threads rule out the lock."""
-        state = RandomState({"device": self._event.device})
-        try:
-            yield
-        finally:
-            if self._call.tape.draws:
-                state.restore()
-
     def before(self, above: Sequence[torch.Tensor | None]) -> None:
         call, self._expected, self._event = (
             self._call,
@@ -336,9 +329,11 @@ class _Backward:
             replace(self._event, judgement=Judgement(Verdict.UNCHECKED)),
         )
         if self._graph._is_watching():
-            with self._graph._checking(self._event), self._draws_undone():
+            with self._graph._checking(self._event):
+                state = RandomState({"device": self._event.device})
+                call.tape.around_a_draw = partial(state.drawn_from, self._graph._pipeline.lock)
                 if call.twin is not None:
-                    with compiler.own_compilation(with_eager_draws=True):
+                    with state.replayed(), compiler.own_compilation(with_eager_draws=True):
                         self._twins = self._gradients(call.twin, above)
                 with call.tape.recording():
                     self._expected = self._gradients(call.eager, above)

@@ -71,6 +71,10 @@ class Planner:
             kept = set(route.profiles.values())
             route.classes = {key: each for key, each in route.classes.items() if each in kept}
 
+    def note_blindness(self, device: Hashable) -> None:
+        self.blind_devices.add(device)
+        self.look_at_the_next_calls()
+
     def look_at_the_next_calls(self) -> None:
         """The effort has changed, or a device."""
         for profile in (each for route in self.routes.values() for each in route.classes.values()):

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import torch
 
+from ulprit.containment.failures import is_out_of_memory
 from ulprit.errors import NoJudgement
 from ulprit.numerics.bits import same_bytes
 from ulprit.verdicts import Kind
@@ -130,6 +131,8 @@ def _controls(device: torch.device) -> list[Reading]:
         ones, other = _unequal_pair(device)
         return [differs(ones, other), gap(other, ones), *extremes(other)]
     except Exception as error:  # a kernel that is written in Python may raise anything
+        if is_out_of_memory(error):
+            raise
         raise BlindDeviceError(device) from error
 
 
@@ -143,6 +146,8 @@ def can_compare(device: torch.device) -> bool:
     try:
         ones, _ = _unequal_pair(device)
         same, *controls = fetch([differs(ones, ones.clone()), *_controls(device)])
-    except (RuntimeError, BlindDeviceError):
+    except (RuntimeError, BlindDeviceError) as error:
+        if is_out_of_memory(error):  # which passes, and must not be remembered
+            raise
         return False
     return not same and _are_right(controls)

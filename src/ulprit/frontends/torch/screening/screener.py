@@ -139,8 +139,7 @@ class Screener:
         try:
             return list(readings_of(screens))
         except BlindDeviceError as error:
-            self._planner.blind_devices.add(error.device)
-            self._planner.look_at_the_next_calls()
+            self._planner.note_blindness(error.device)
             raise
 
     def _decided(self, screen: Screen, readings: Readings, result: Any, event: OpEvent) -> Any:
@@ -171,6 +170,8 @@ class Screener:
     def _keep_for_the_end(self, screen: Screen, event: OpEvent) -> None:
         if screen.keeps and screen.has_copies and screen.method is not Method.CONTRACTS and not screen.borrowed:
             screen.let_go()
+            if screen.bytes_kept > KEPT_BYTES:
+                return
             self.new_sizes.pop(screen.profile, None)
             self.new_sizes[screen.profile] = screen, replace(event, arguments={}, is_late=True)
             while (
