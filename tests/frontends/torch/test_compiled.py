@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import accusations, checked
+from torch.utils.checkpoint import checkpoint
 
 import ulprit
 from ulprit.frontends.torch.compiled import graph
@@ -130,6 +131,21 @@ def test_a_reference_inside_a_graph_may_wait_for_threads():
     ulprit.register_reference(op, pooled)
     checked(torch.compile(lambda x: op(x) + 1, backend="aot_eager"), torch.ones(3))
     assert len(finished) >= 2 and all(finished)
+
+
+def test_a_checkpoint_with_dropout_is_no_bug_and_keeps_its_stream():
+    function = torch.compile(
+        lambda x: checkpoint(lambda own: F.dropout(own.sin()) * own, x, use_reentrant=False), backend="aot_eager"
+    )
+
+    def train():
+        torch.manual_seed(0)
+        function(x := torch.randn(64, requires_grad=True)).sum().backward()
+        return x.grad, torch.get_rng_state()
+
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        results = train()
+    assert not accusations(report) and all(map(torch.equal, results, train()))
 
 
 def test_what_a_budget_leaves_out_is_not_blamed_on_a_selection():

@@ -308,7 +308,7 @@ def test_a_kept_call_is_not_judged_by_a_kernel_that_has_left_its_shortcut(no_tim
     with ulprit.check(quiet=True, diagnose=0) as report, simulator.replaced({"mm": variations.cut_operands(11)}):
         for rows in range(65, 72):
             torch.mm(*factors(rows=rows))
-    assert report.verdict == "imprecise" and {each.verdict for each in report.findings} == {"imprecise", "unchecked"}
+    assert {each.verdict for each in report.findings} == {"imprecise"}
 
 
 def test_a_suspicion_that_is_read_under_other_settings_accuses_nothing():
@@ -422,6 +422,18 @@ def test_no_memory_for_the_controls_is_not_blamed_on_the_devices_comparisons():
 
     report, _ = late({"nan_to_num": full_device}, torch.randn(100).to("sim").sin, heal=True)
     assert [each.kind for each in report.findings] == ["check-failed"]
+
+
+def test_an_answer_of_zeros_gives_way_although_its_mask_is_always_dull(long_run):
+    mask = torch.ones(500, dtype=torch.bool).to("sim")
+    batches = itertools.chain([torch.zeros(500)], itertools.repeat(torch.rand(500)))
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        for kernels, calls in ({}, 1100), ({"mul.Tensor": lambda op, *args: op(*args) * 1.5}, 100):
+            with simulator.replaced(kernels):
+                for _ in range(calls):
+                    next(batches).to("sim") * mask
+                    frontend().settle()
+    assert report.verdict == "bug"
 
 
 def test_reading_a_screen_late_does_not_bring_its_flushing_back():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -171,11 +170,11 @@ class CheckedGraph:
         before, own = RandomState(event.arguments), [*self._graph.parameters(), *self._graph.buffers()]
         borrowed = [*own, *(each for each in args if self._borrows and isinstance(each, torch.nn.Parameter))]
         tape, eager = Tape(set(map(hooks.storage_key, borrowed))), Run.on_copies(args, self._borrows)
-        after = copy.copy(before)
-        tape.around_a_draw = partial(after.drawn_from, self._pipeline.lock)
         try:
-            with tape.recording():
-                eager.call(self._graph.forward)
+            with _draws_undone(before, tape):
+                with tape.recording():
+                    eager.call(self._graph.forward)
+                after = RandomState(event.arguments)
         except WritesBorrowedError:
             if not self._borrows:
                 raise NoJudgement("it writes a tensor that is not among its arguments", Kind.NOT_OBSERVABLE) from None
@@ -331,12 +330,16 @@ class _Backward:
         if self._graph._is_watching():
             with self._graph._checking(self._event):
                 state = RandomState({"device": self._event.device})
-                call.tape.around_a_draw = partial(state.drawn_from, self._graph._pipeline.lock)
                 if call.twin is not None:
                     with state.replayed(), compiler.own_compilation(with_eager_draws=True):
                         self._twins = self._gradients(call.twin, above)
-                with call.tape.recording():
-                    self._expected = self._gradients(call.eager, above)
+                earlier = list(call.tape.draws)
+                with _draws_undone(state, call.tape), call.tape.recording():
+                    expected = self._gradients(call.eager, above)
+                for drawn in call.tape.draws[len(earlier) :]:
+                    if all(differs(drawn, each) for each in earlier):  # a compiler sees to a checkpoint's own draws
+                        raise NoJudgement("its eager backward pass draws new random numbers", Kind.NOT_OBSERVABLE)
+                self._expected = expected
 
     def after(self, below: Sequence[torch.Tensor | None], above: object) -> None:
         graph, call, event, expected = self._graph, self._call, self._event, self._expected
@@ -353,6 +356,18 @@ class _Backward:
         with graph._checking(event):
             graph._record(event, call, Pass.BACKWARD)
         self._expected = self._twins = None
+
+
+@contextmanager
+def _draws_undone(state: RandomState, tape: Tape) -> Iterator[None]:
+    """Only if there may be any, since another thread may draw meanwhile. A reference may wait for that, so no lock."""
+    count, is_whole = len(tape.draws), False
+    try:
+        yield
+        is_whole = True
+    finally:
+        if len(tape.draws) > count or not is_whole:
+            state.restore()
 
 
 def _signature(args: Sequence[Any], which: Pass, size: Callable[[int], int] = int) -> Hashable:

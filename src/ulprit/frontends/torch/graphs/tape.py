@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,6 @@ class Tape:
         self._copied: set[int] = set()
         self._computed: set[int] = set()  # storages that come from more than counting
         self._mode = hooks.Mode(self._record)
-        self.around_a_draw: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -97,8 +96,7 @@ class Tape:
         if any(hooks.storage_key(each) in self._borrowed for each in written):
             raise WritesBorrowedError
         self._before(tensors, written)
-        with self.around_a_draw() if schema.is_random else nullcontext():
-            result = op(*args, **kwargs)
+        result = op(*args, **kwargs)
         draws = schema.is_random and arguments.get("dropout_p", 1) != 0
         if draws and "dropout_p" in arguments:
             raise NoJudgement("its fused attention draws a dropout mask that cannot be seen", Kind.NOT_OBSERVABLE)

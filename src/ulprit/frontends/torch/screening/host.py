@@ -49,7 +49,7 @@ class Host:
         return self.planner.is_warming_up and self.sessions.budget is None
 
     def wants_an_answer(self, op: Op, profile: Profile, event: OpEvent) -> bool:
-        if (profile.answer is not None and not profile.answer.is_dull) or profile.is_faulty or not profile.is_readable:
+        if (profile.answer is not None and not profile.answer.dullness) or profile.is_faulty or not profile.is_readable:
             return False
         if self.sessions.depth is Depth.FULL or self._is_warming_up:
             return False
@@ -100,7 +100,7 @@ class Host:
             return
         with suppress(*REFUSALS):  # of the tiled inputs
             answer.learn(event.host)
-            if profile.answer is None or not answer.is_dull:
+            if profile.answer is None or answer.dullness < profile.answer.dullness:
                 self.planner.keep(profile, answer)
 
     def report_its_own(self, observation: Observation, event: OpEvent) -> None:

@@ -87,7 +87,7 @@ class KnownAnswer:
         self._arguments = swapped((args, kwargs), {**places, **empty, **private})
         self._random = RandomState(swapped(arguments, private)) if self.schema.is_random else None
         self.digests: list[Any] = []
-        self.is_dull = False
+        self.dullness = 0  # how many of its inputs, and its result, tell little
         self.varies = False  # lawfully, so its digests are of values
         self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come
 
@@ -122,7 +122,7 @@ class KnownAnswer:
         inputs = (each.kept for each in self._memories if each.is_data)
         first = islice(filter(_can_tell, tensors_in(result)), self._reads)
         pieces = [*inputs, *(each.reshape(-1)[:TILE] for each in first)]
-        self.is_dull = any(are_dull(torch, [_as_floats(each.cpu())]) for each in pieces)
+        self.dullness = sum(are_dull(torch, [_as_floats(each.cpu())]) for each in pieces)
 
     def replayed(self, host: HostState) -> Replay:
         copies = CheckedCopies()

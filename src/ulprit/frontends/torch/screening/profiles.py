@@ -92,7 +92,7 @@ class Profile:
         """A better one than a dull one is looked for ever less often."""
         if self.answer is None:
             return self.method is not Method.CONTRACTS
-        return self.answer.is_dull and self.replays.bit_count() <= 1
+        return self.answer.dullness > 0 and self.replays.bit_count() <= 1
 
     @property
     def missable(self) -> float | None:

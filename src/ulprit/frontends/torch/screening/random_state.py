@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -48,12 +48,8 @@ class RandomState:
     def equals(self, other: RandomState) -> bool:
         return all(map(torch.equal, self._states, other._states))
 
-    @contextmanager
-    def drawn_from(self, lock: AbstractContextManager[Any]) -> Iterator[None]:
-        """Around one op, which moves this state on and not the program's. The lock keeps other threads' ops out."""
-        with lock, self.replayed():
-            yield
-            self._states = self._read()
+    def restore(self) -> None:
+        self._write(self._states)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:

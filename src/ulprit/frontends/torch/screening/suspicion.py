@@ -106,7 +106,8 @@ class Suspicions:
         profile, (observation, result) = screen.profile, screen.observed([])
         event = self._judged_apart(observation, result, like, profile, FIRST_WORK)
         known = {(each.verdict, each.kind, each.cause) for each in profile.presumed.problems}
-        new = [each for each in event.judgement.problems if (each.verdict, each.kind, each.cause) not in known]
+        found = (each for each in event.judgement.problems if each.verdict is not Verdict.UNCHECKED)
+        new = [each for each in found if (each.verdict, each.kind, each.cause) not in known]
         self._report(observation, event, profile, new, ON_A_KEPT_CALL)
 
     def on_its_own(
