@@ -127,13 +127,8 @@ def _unequal_pair(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _controls(device: torch.device) -> list[Reading]:
-    try:
-        ones, other = _unequal_pair(device)
-        return [differs(ones, other), gap(other, ones), *extremes(other)]
-    except Exception as error:  # a kernel that is written in Python may raise anything
-        if is_out_of_memory(error):
-            raise
-        raise BlindDeviceError(device) from error
+    ones, other = _unequal_pair(device)
+    return [differs(ones, other), gap(other, ones), *extremes(other)]
 
 
 def _are_right(controls: Sequence[float]) -> bool:
@@ -146,7 +141,7 @@ def can_compare(device: torch.device) -> bool:
     try:
         ones, _ = _unequal_pair(device)
         same, *controls = fetch([differs(ones, ones.clone()), *_controls(device)])
-    except (RuntimeError, BlindDeviceError) as error:
+    except Exception as error:  # a kernel that is written in Python may raise anything
         if is_out_of_memory(error):  # which passes, and must not be remembered
             raise
         return False

@@ -7,7 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ulprit.containment import clock
+from ulprit.containment.failures import is_out_of_memory
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
@@ -140,6 +143,12 @@ class Screener:
             return list(readings_of(screens))
         except BlindDeviceError as error:
             self._planner.note_blindness(error.device)
+            raise
+        except Exception as error:
+            readings = (each for screen in screens for each in screen.readings.values())
+            for device in {each.device for each in readings if isinstance(each, torch.Tensor) and not each.is_cpu}:
+                if not is_out_of_memory(error):
+                    self._planner.note_blindness(device)
             raise
 
     def _decided(self, screen: Screen, readings: Readings, result: Any, event: OpEvent) -> Any:
