@@ -1,4 +1,3 @@
-import collections
 import itertools
 import threading
 from functools import partial
@@ -15,32 +14,51 @@ from ulprit.session import budget
 from ulprit.simulator import faults
 
 
-def test_checks_take_their_share_and_spread_over_signatures_and_time(monkeypatch):
-    """On a made-up clock: steps of ten calls, whose checks cost from 1 to 10 times the call."""
-    clock = [0.0]
-    monkeypatch.setattr(budget.clock, "monotonic", lambda: clock[0])
-    account, checks, steps = budget.Budget(5), collections.Counter(), set()
-    for step in range(20_000):
-        for signature in range(10):
-            clock[0] += 0.002 + budget.PASSING_SECONDS
-            if not account.is_spent() and account.affords(1 + checks[signature]):
-                checks[signature] += 1
-                steps.add(step // 1000)
-                clock[0] += 0.002 * (1 + signature)
-                account.charge(0.002 * (1 + signature))
-    assert clock[0] / 400 == pytest.approx(1.05, abs=0.005)
-    assert min(checks[each] for each in range(10)) > max(checks.values()) / 3 and len(steps) == 20
+class Signature:
+    pass
 
 
-def test_a_costly_first_check_does_not_hold_up_the_later_checks_of_others(monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr(budget.clock, "monotonic", lambda: clock[0])
-    account = budget.Budget(5)
-    assert account.affords_a_first(estimate=100)
-    account.charge_a_first(3)
-    assert not account.is_spent() and account.affords(1) and not account.affords_a_first(0.001)
-    clock[0] += 80
-    assert not account.is_spent() and account.affords_a_first(0.001) and not account.affords_a_first(100)
+@pytest.fixture
+def now(monkeypatch):
+    """A made-up clock."""
+    now = [0.0]
+    monkeypatch.setattr(budget.clock, "monotonic", lambda: now[0])
+    return now
+
+
+def turns(account, now, prices, steps):
+    """The times of each signature's checks. A step calls each for 2 ms, and `prices` are of its n-th check."""
+    signatures, times = [Signature() for _ in prices], [[] for _ in prices]
+    for _, (signature, price, own) in itertools.product(range(steps), zip(signatures, prices, times, strict=True)):
+        now[0] += 0.002 + budget.PASSING_SECONDS
+        if not account.is_spent() and account.grants(signature, 0.001):
+            now[0] += price(len(own))
+            account.charge_to(signature, price(len(own)))
+            own.append(now[0])
+    return times
+
+
+def test_checks_take_their_share_and_every_signature_gets_as_much_time(now):
+    times = turns(budget.Budget(5), now, [lambda _, at=at: 0.002 * (1 + at) for at in range(10)], 20_000)
+    assert now[0] / 400 == pytest.approx(1.05, abs=0.005)
+    seconds = [len(own) * (1 + at) for at, own in enumerate(times)]
+    assert min(seconds) > max(seconds) * 2 / 3
+
+
+def test_no_signature_waits_for_a_cheaper_one_to_catch_up_with_its_costly_past(now):
+    prices = [lambda _: 0.0002, lambda count: 0.004, lambda count: 0.2 if count == 150 else 0.004]
+    times = turns(budget.Budget(20), now, prices, 10_000)
+    assert max(later - earlier for own in times for earlier, later in itertools.pairwise([*own, now[0]])) < 2
+
+
+def test_a_costly_first_check_does_not_hold_up_the_later_checks_of_others(now):
+    account, (small, large, other, huge) = budget.Budget(5), (Signature() for _ in range(4))
+    for signature, seconds in (small, 0.001), (large, 3):
+        assert account.grants(signature, 0.001)
+        account.charge_to(signature, seconds)
+    assert not account.is_spent() and account.grants(small) and not account.grants(other, 0.001)
+    now[0] += 80
+    assert not account.is_spent() and account.grants(other, 0.001) and not account.grants(huge, 100)
 
 
 def test_every_signature_has_its_turn_beside_one_that_would_take_all_the_time(monkeypatch):
@@ -97,7 +115,9 @@ def test_a_backward_op_has_its_forward_line_although_that_was_left_out(monkeypat
 def test_a_small_signature_does_not_wait_for_savings_that_a_large_one_has_used_up():
     x = torch.randn(8)
     with ulprit.check(budget=100, quiet=True) as report:
-        frontend().sessions.budget.charge_a_first(1000)
+        account, large = frontend().sessions.budget, Signature()
+        assert account.grants(large, 1000)
+        account.charge_to(large, 1000)
         x.exp(), torch.ones(2**20).exp()
     assert (report.coverage.checked, report.coverage.skipped) == (2, 1)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import random
+import math
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from ulprit.containment import clock
 
 RESERVE_SECONDS = 10.0  # chosen: of the program's time, whose share is there at the start and can be saved up
 PAY_SECONDS = 0.05  # chosen: how often an account is brought up to date
 PASSING_SECONDS = 10e-6  # chosen: what seeing a call costs, whether it is checked or not
+SMALL_FIRST = 4e-4  # chosen: seconds of a first check that need not wait for the savings while others are repeated
 
 
 class Account:
@@ -41,6 +44,17 @@ class Account:
         self._balance -= seconds * (1 + self._share)
 
 
+@dataclass
+class _Turns:
+    """Of one signature, graph or executable. Its price is the cheaper of two, so that one audit does not count."""
+
+    earlier: float = math.inf  # seconds
+    latest: float = 0.0
+    ended: float = 0.0
+    is_open: bool = False  # granted, and not yet charged
+    is_from_savings: bool = False
+
+
 class Budget(Account):
     """`--budget`. The first check of a large signature can cost as much as thousands of later checks of small ones.
 
@@ -49,7 +63,8 @@ class Budget(Account):
 
     def __init__(self, percent: float) -> None:
         super().__init__(percent, RESERVE_SECONDS / 2)
-        self._savings, self._most_spent, self._draws = self._reserve, 0.0, random.Random(0)
+        self._savings = self._reserve
+        self._turns: WeakKeyDictionary[object, _Turns] = WeakKeyDictionary()
 
     @property
     def _funds(self) -> float:
@@ -60,17 +75,29 @@ class Budget(Account):
         self._savings += saved
         super()._pay(earned - saved)
 
-    def affords_a_first(self, estimate: float) -> bool:
-        """Cheap ones come first."""
-        return self._savings >= min(estimate, self._reserve)
+    def grants(self, signature: object, estimate: float = 0.0) -> bool:
+        """A turn, unless `is_spent`. It stays granted until it is charged. Of first checks, cheap ones come first."""
+        if (turns := self._turns.get(signature)) is None:
+            is_from_savings = self._savings >= min(estimate, self._reserve)
+            if not (is_from_savings or (estimate <= SMALL_FIRST and self._balance > 0)):
+                return False
+            turns = self._turns[signature] = _Turns(estimate, is_open=True, is_from_savings=is_from_savings)
+        elif not turns.is_open and self._has_waited(turns):
+            turns.earlier, turns.latest, turns.is_open, turns.is_from_savings = turns.latest, 0.0, True, False
+        return turns.is_open
 
-    def charge_a_first(self, seconds: float) -> None:
-        self._savings -= seconds * (1 + self._share)
+    def _has_waited(self, turns: _Turns) -> bool:
+        """Each waits for the same multiple of its price, so all get equal time. It grows as the account runs low."""
+        if self._balance <= 0:
+            return False
+        multiple = ((self._reserve / 2 / self._balance) ** 2 - 1) / self._share
+        return clock.monotonic() - turns.ended >= multiple * min(turns.earlier, turns.latest)
 
-    def affords(self, spent: float) -> bool:
-        """One more check of a signature whose checks have taken so many seconds. The more, the fuller it has to be.
-
-        A random margin keeps the checks from always falling on the same call of a step.
-        """
-        self._most_spent = max(self._most_spent, spent)
-        return self._balance > self._reserve * spent / self._most_spent * self._draws.uniform(0.25, 0.75)
+    def charge_to(self, signature: object, seconds: float) -> None:
+        """Its latest turn, which may be charged in several parts."""
+        turns = self._turns.setdefault(signature, _Turns())
+        turns.latest, turns.ended, turns.is_open = turns.latest + seconds, clock.monotonic(), False
+        if turns.is_from_savings:
+            self._savings -= seconds * (1 + self._share)
+        else:
+            self.charge(seconds)

@@ -80,7 +80,8 @@ class Course:
         if self._resident is not None:
             self._profile = self._screens.profile(self._resident.code, self._resident.place(args))
         profile, budget, audits = self._profile, self._sessions.budget, self._screens.audits
-        if not self._sessions.want(self._event.op) or (budget is not None and budget.is_spent()):
+        is_left_out = budget is not None and (budget.is_spent() or not budget.grants(profile))
+        if is_left_out or not self._sessions.want(self._event.op):
             return self._gone_by(args, is_between=False)
         if profile.is_new:
             return self._on_the_host(args, audits)
@@ -110,8 +111,10 @@ class Course:
         started = clock.monotonic()
         with contained(self._frontend.unwatched, on_failure):
             yield
-        for each in filter(None, (account, self._sessions.budget)):
-            each.charge(clock.monotonic() - started)
+        if account is not None:
+            account.charge(clock.monotonic() - started)
+        if self._sessions.budget is not None:
+            self._sessions.budget.charge_to(self._profile, clock.monotonic() - started)
 
     def _without_screens(self, failure: Judgement) -> None:
         """The host takes the next call, and samples all of them if this keeps happening."""

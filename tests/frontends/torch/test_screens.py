@@ -134,8 +134,8 @@ def test_healing_is_at_once():
 
 
 def test_an_accelerator_is_not_waited_for_after_each_call(monkeypatch):
-    fetches, fetch = [], backlog.fetch_with_controls
-    monkeypatch.setattr(backlog, "fetch_with_controls", lambda readings: fetches.append(1) or fetch(readings))
+    fetches, fetch = [], planner.fetch_with_controls
+    monkeypatch.setattr(planner, "fetch_with_controls", lambda readings: fetches.append(1) or fetch(readings))
     monkeypatch.setattr(backlog, "LONGEST_SECONDS", 1e9)
     x = torch.randn(100).to("sim")
     report, _ = late({}, x.sin, sound_calls=100)
@@ -453,6 +453,14 @@ def test_a_large_known_answer_that_differs_at_the_very_end_is_no_pass(long_run, 
     x = torch.randn(300_000).to("sim")
     report = from_mid_run({"tanh": lambda op, x: op(x) + 0.5}, x.tanh)
     assert [each.summary for each in report.findings] == [suspicion.NO_LATER_CALL] and report.coverage.unchecked == 1
+    assert report.verdict == "unchecked" and "no verdict: aten.tanh.default" in str(report)
+
+
+def test_a_large_known_answer_that_differs_lawfully_at_the_very_end_withholds_no_pass(long_run, monkeypatch):
+    monkeypatch.setattr(backlog, "LONGEST_SECONDS", 1e9)
+    x = torch.randn(300_000).to("sim")
+    report = from_mid_run({"tanh": lambda op, x: op(x.double()).float()}, x.tanh)
+    assert [each.summary for each in report.findings] == [suspicion.NO_LATER_CALL] and report.verdict == "rounding"
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan])

@@ -121,12 +121,12 @@ class Pipeline:
 
     def run(self, call: Callable[[], Any], op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent) -> Any:
         """`call` is the program's own."""
-        if (rations := self.bypass.rations) is None or devices.is_capturing(event.device):
+        if (budget := self.budget) is None or devices.is_capturing(event.device):
             return self._routed(call, op, args, kwargs, event)
         devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
         started, profile = clock.monotonic(), self.planner.profile(op, args, kwargs)
         result = self._routed(call, op, args, kwargs, event)
-        rations.charge(profile, clock.monotonic() - started - self._op_seconds)
+        budget.charge_to(profile, clock.monotonic() - started - self._op_seconds)
         return result
 
     def _routed(

@@ -28,7 +28,7 @@ from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.random_state import RandomState
-from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, fetch_with_controls, gap
+from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, gap
 from ulprit.frontends.torch.traced import traced
 from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
 from ulprit.report.ledger import Method, Tally
@@ -138,7 +138,7 @@ class CheckedGraph:
 
     def _checked(self, execution: Execution, args: Sequence[Any], event: OpEvent) -> Any:
         call, budget = None, self._pipeline.budget
-        if budget is not None and budget.is_spent():
+        if budget is not None and (budget.is_spent() or not budget.grants(self)):
             self._pipeline.sessions.count_left_out(OP, event.device)
             return execution()
         if not self._pipeline.sessions.want(OP):
@@ -162,7 +162,7 @@ class CheckedGraph:
         with contained(hooks.without_modes, event.fail):
             yield
         if self._pipeline.budget is not None:
-            self._pipeline.budget.charge(clock.monotonic() - started)
+            self._pipeline.budget.charge_to(self, clock.monotonic() - started)
 
     def _run_eagerly(self, args: Sequence[Any], event: OpEvent) -> _Call:
         if devices.is_capturing(event.device) or compiler.is_under_a_transform():
@@ -229,9 +229,8 @@ class CheckedGraph:
 
     def _judge(self, pairs: Pairs, tape: Tape, args: Sequence[Any], event: OpEvent, which: Pass) -> None:
         try:
-            gaps = dict(zip(pairs, fetch_with_controls([gap(*pair) for pair in pairs.values()]), strict=True))
-        except BlindDeviceError as error:
-            self._pipeline.planner.note_blindness(error.device)
+            gaps = dict(zip(pairs, self._pipeline.planner.read([gap(*pair) for pair in pairs.values()]), strict=True))
+        except BlindDeviceError:
             gaps = dict.fromkeys(pairs, math.inf)
         usual = {name: _usual_gap(pair[1]) for name, pair in pairs.items()}
         limits = {name: self._limits[name] for name in pairs if name in self._limits}

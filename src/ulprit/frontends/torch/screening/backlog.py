@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -11,8 +10,8 @@ import torch
 from ulprit.containment import clock
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices, hooks
-from ulprit.frontends.torch.screening.profiles import Name, Readings
-from ulprit.frontends.torch.screening.readings import Reading, fetch_with_controls
+from ulprit.frontends.torch.screening.profiles import Name
+from ulprit.frontends.torch.screening.readings import Reading
 
 MOST_BYTES = 2**28  # chosen: of the device's memory that waiting calls may hold
 MOST_CALLS = 256  # chosen: that share one wait for the device
@@ -80,8 +79,3 @@ class Backlog:
     def take(self) -> list[tuple[Waiting, OpEvent]]:
         waiting, self._waiting, self._borrowed, self._bytes, self._has_gradients = self._waiting, [], set(), 0, False
         return waiting
-
-
-def readings_of(screens: Sequence[Waiting]) -> Iterator[Readings]:
-    values = iter(fetch_with_controls([reading for screen in screens for reading in screen.readings.values()]))
-    return (dict(zip(each.readings, islice(values, len(each.readings)), strict=True)) for each in screens)

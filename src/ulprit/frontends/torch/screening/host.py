@@ -105,6 +105,9 @@ class Host:
 
     def report_its_own(self, observation: Observation, event: OpEvent) -> None:
         self.sessions.record_problems(event)
+        self._diagnose(observation, event)
+
+    def _diagnose(self, observation: Observation, event: OpEvent) -> None:
         self.sessions.diagnose(event, partial(fault_of, observation, device=event.device, seconds=event.seconds))
 
     def closed(self, observation: Observation | None, result: Any, event: OpEvent) -> Any:
@@ -122,7 +125,5 @@ class Host:
             self.sessions.record(event)
         if observation is not None and event.faults:  # only now, so that the finding outlives a crash in here
             with guarded():
-                self.sessions.diagnose(
-                    event, partial(fault_of, observation, device=event.device, seconds=event.seconds)
-                )
+                self._diagnose(observation, event)
         return result

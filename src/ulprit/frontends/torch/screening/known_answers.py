@@ -124,10 +124,10 @@ class KnownAnswer:
         pieces = [*inputs, *(each.reshape(-1)[:TILE] for each in first)]
         self.dullness = sum(are_dull(torch, [_as_floats(each.cpu())]) for each in pieces)
 
-    def replayed(self, host: HostState) -> Replay:
-        copies = CheckedCopies()
-        memories, result = self._run(host, copies if self.is_small else torch.clone)
-        return Replay(self._digests(memories, result), (memories, result) if self.is_small else None, copies.reading)
+    def replayed(self, host: HostState, for_the_host: bool = False) -> Replay:
+        copies, keeps = CheckedCopies(), self.is_small or for_the_host
+        memories, result = self._run(host, copies if keeps else torch.clone)
+        return Replay(self._digests(memories, result), (memories, result) if keeps else None, copies.reading)
 
     def _run(self, host: HostState, copy: Copier) -> tuple[list[torch.Tensor], Any]:
         memories = [each.rebuilt(copy) for each in self._memories]
@@ -142,7 +142,7 @@ class KnownAnswer:
         return [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
 
     def observed(self, replay: Replay, host: HostState) -> tuple[Observation, Any]:
-        """A small call's replay, for the host."""
+        """A replay that has kept its evidence, for the host."""
         assert replay.evidence is not None
         (after, result), memories = replay.evidence, [each.rebuilt() for each in self._memories]
         observation = Observation(self._op, *self._on(memories), host)

@@ -7,11 +7,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ulprit.containment import clock
+from ulprit.containment.failures import is_out_of_memory
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.signatures import signer_of
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Profile
+from ulprit.frontends.torch.screening.readings import BlindDeviceError, Reading, fetch_with_controls, places
 from ulprit.session.budget import Account
 from ulprit.session.cadence import REPLAY_PERIOD, Cadence
 
@@ -71,13 +73,19 @@ class Planner:
             kept = set(route.profiles.values())
             route.classes = {key: each for key, each in route.classes.items() if each in kept}
 
-    def note_blindness(self, device: Hashable) -> None:
-        self.blind_devices.add(device)
-        self.look_at_the_next_calls()
+    def read(self, readings: Sequence[Reading]) -> list[float]:
+        """A device that fails at this is not trusted with screens again."""
+        try:
+            return fetch_with_controls(readings)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                self.blind_devices.update([error.device] if isinstance(error, BlindDeviceError) else places(readings))
+                self.look_at_the_next_calls()
+            raise
 
     def look_at_the_next_calls(self) -> None:
         """The effort has changed, or a device."""
-        for profile in (each for route in self.routes.values() for each in route.classes.values()):
+        for profile in [each for route in list(self.routes.values()) for each in list(route.classes.values())]:
             profile.passes = 0
 
     @property

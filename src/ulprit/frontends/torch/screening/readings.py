@@ -109,9 +109,14 @@ class BlindDeviceError(NoJudgement):
         self.device = device
 
 
+def places(readings: Sequence[Reading]) -> list[torch.device]:
+    """The accelerators that hold them."""
+    return list({each.device for each in readings if isinstance(each, torch.Tensor) and not each.is_cpu})
+
+
 def fetch_with_controls(readings: Sequence[Reading]) -> list[float]:
     """A comparison that has stuck at "equal" would pass everything, so known differences are fetched along."""
-    used = list({each.device for each in readings if isinstance(each, torch.Tensor) and not each.is_cpu})
+    used = places(readings)
     values = fetch([*readings, *(each for device in used for each in _controls(device))])
     for position, device in enumerate(used):
         if not _are_right(values[len(readings) + position * len(CONTROLS) :]):
@@ -132,6 +137,7 @@ def _controls(device: torch.device) -> list[Reading]:
 
 
 def _are_right(controls: Sequence[float]) -> bool:
+    """Roughly will do here: a small fault that has begun in these ops blinds no screen, and is found as any other."""
     return all(math.isclose(*pair, rel_tol=0.1) for pair in zip(controls, CONTROLS, strict=False))
 
 
@@ -145,4 +151,4 @@ def can_compare(device: torch.device) -> bool:
         if is_out_of_memory(error):  # which passes, and must not be remembered
             raise
         return False
-    return not same and _are_right(controls)
+    return not same and tuple(controls) == CONTROLS

@@ -5,24 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
-import torch
-
 from ulprit.containment import clock
-from ulprit.containment.failures import is_out_of_memory
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
-from ulprit.frontends.torch.screening.backlog import Backlog, Waiting, readings_of
+from ulprit.frontends.torch.screening.backlog import Backlog, Waiting
 from ulprit.frontends.torch.screening.checksums import Folds
 from ulprit.frontends.torch.screening.host import REFUSALS, Host, looking
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Profile, Readings
-from ulprit.frontends.torch.screening.readings import BlindDeviceError
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
 from ulprit.frontends.torch.screening.suspicion import UNSEEN_WRITE, Suspicions
 from ulprit.report.ledger import Method, Tally
@@ -67,11 +64,10 @@ class Screener:
         return not self._host.checker.needs_the_host(event.arguments, event.device, event.site)
 
     def begin(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent, profile: Profile) -> Screen:
-        at_once = self._is_prompt
-        waits = event.device.type != "cpu" and not (at_once or devices.is_on_side_stream(event.device))
+        waits = event.device.type != "cpu" and not (self._is_prompt or devices.is_on_side_stream(event.device))
         # Under a budget most writes go unseen, so no fold is kept.
-        folds = None if self._heals else Folds() if at_once else self.folds
-        keeps = profile.has_a_new_size and not at_once and profile.result_bytes <= LARGEST_KEPT
+        folds = None if self._heals else Folds() if self._is_prompt else self.folds
+        keeps = profile.has_a_new_size and not self._is_prompt and profile.result_bytes <= LARGEST_KEPT
         profile.has_a_new_size = False
         return Screen(op, args, kwargs, event.host, profile, folds, waits, keeps)
 
@@ -139,17 +135,8 @@ class Screener:
             self._host.closed(None, None, event)
 
     def _read(self, screens: Sequence[Waiting]) -> list[Readings]:
-        try:
-            return list(readings_of(screens))
-        except BlindDeviceError as error:
-            self._planner.note_blindness(error.device)
-            raise
-        except Exception as error:
-            readings = (each for screen in screens for each in screen.readings.values())
-            for device in {each.device for each in readings if isinstance(each, torch.Tensor) and not each.is_cpu}:
-                if not is_out_of_memory(error):
-                    self._planner.note_blindness(device)
-            raise
+        values = iter(self._planner.read([reading for screen in screens for reading in screen.readings.values()]))
+        return [dict(zip(each.readings, islice(values, len(each.readings)), strict=True)) for each in screens]
 
     def _decided(self, screen: Screen, readings: Readings, result: Any, event: OpEvent) -> Any:
         profile = screen.profile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +11,12 @@ from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.screening.copies import FAULTY_COPY
-from ulprit.frontends.torch.screening.host import FIRST_WORK, SAMPLE_WORK, Host
+from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, SAMPLE_WORK, Host
+from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
-from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Example, Judgement, Kind, Problem, Verdict
 
 DOUBTS = 4  # chosen: calls that the host judges in place of one that it could not
 PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only a sample
@@ -81,7 +83,11 @@ class Suspicions:
         # Tiled inputs may break what an op takes for granted, so only the program's next calls can prove a fault.
         if replayed.replay.evidence is None or replayed.settings.have_changed:
             profile.doubts, profile.passes = DOUBTS, 0
-            self._unsettled[profile] = replace(event, arguments={}, is_recorded=False)
+            problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, NO_LATER_CALL)
+            with suppress(*REFUSALS):
+                problem = replace(problem, example=self._error_of_a_replay(answer, profile, event))
+            unsettled = replace(event, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
+            self._unsettled[profile] = unsettled
         else:
             profile.doubts, profile.passes = 1, 0
             observation, result = answer.observed(replayed.replay, event.host)
@@ -98,8 +104,13 @@ class Suspicions:
         unsettled, self._unsettled = self._unsettled, {}
         for profile, event in unsettled.items():
             if profile.doubts == DOUBTS and not profile.is_faulty:
-                event.judgement, event.missable = Judgement.unchecked(Kind.INCONCLUSIVE, NO_LATER_CALL), None
                 self._host.sessions.record(event)
+
+    def _error_of_a_replay(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> Example | None:
+        """It proves no fault, but withholds a pass until a call of the program's has been judged."""
+        observation, result = answer.observed(answer.replayed(like.host, for_the_host=True), like.host)
+        problems = self._judged_apart(observation, result, like, profile, FIRST_WORK).judgement.problems
+        return next((each.example for each in problems if each.verdict is Verdict.BUG and each.example), None)
 
     def on_a_kept_call(self, screen: Screen, like: OpEvent) -> None:
         """It is the program's own, so a shortcut that is new at its size counts too."""
