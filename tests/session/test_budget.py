@@ -13,6 +13,8 @@ from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import budget
 from ulprit.simulator import faults
 
+MEGABYTE = partial(int, 2**20)
+
 
 class Signature:
     pass
@@ -31,7 +33,7 @@ def turns(account, now, prices, steps):
     signatures, times = [Signature() for _ in prices], [[] for _ in prices]
     for _, (signature, price, own) in itertools.product(range(steps), zip(signatures, prices, times, strict=True)):
         now[0] += 0.002 + budget.PASSING_SECONDS
-        if not account.is_spent() and account.grants(signature, 0.001):
+        if account.grants(signature, MEGABYTE):
             now[0] += price(len(own))
             account.charge_to(signature, price(len(own)))
             own.append(now[0])
@@ -54,11 +56,11 @@ def test_no_signature_waits_for_a_cheaper_one_to_catch_up_with_its_costly_past(n
 def test_a_costly_first_check_does_not_hold_up_the_later_checks_of_others(now):
     account, (small, large, other, huge) = budget.Budget(5), (Signature() for _ in range(4))
     for signature, seconds in (small, 0.001), (large, 3):
-        assert account.grants(signature, 0.001)
+        assert account.grants(signature, MEGABYTE)
         account.charge_to(signature, seconds)
-    assert not account.is_spent() and account.grants(small) and not account.grants(other, 0.001)
+    assert account.grants(small, MEGABYTE) and not account.grants(other, MEGABYTE)
     now[0] += 80
-    assert not account.is_spent() and account.grants(other, 0.001) and not account.grants(huge, 100)
+    assert account.grants(other, MEGABYTE) and not account.grants(huge, lambda: 2**40)
 
 
 def test_every_signature_has_its_turn_beside_one_that_would_take_all_the_time(monkeypatch):
@@ -116,7 +118,7 @@ def test_a_small_signature_does_not_wait_for_savings_that_a_large_one_has_used_u
     x = torch.randn(8)
     with ulprit.check(budget=100, quiet=True) as report:
         account, large = frontend().sessions.budget, Signature()
-        assert account.grants(large, 1000)
+        assert account.grants(large, MEGABYTE)
         account.charge_to(large, 1000)
         x.exp(), torch.ones(2**20).exp()
     assert (report.coverage.checked, report.coverage.skipped) == (2, 1)

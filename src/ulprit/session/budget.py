@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -11,7 +12,8 @@ from ulprit.containment import clock
 RESERVE_SECONDS = 10.0  # chosen: of the program's time, whose share is there at the start and can be saved up
 PAY_SECONDS = 0.05  # chosen: how often an account is brought up to date
 PASSING_SECONDS = 10e-6  # chosen: what seeing a call costs, whether it is checked or not
-SMALL_FIRST = 4e-4  # chosen: seconds of a first check that need not wait for the savings while others are repeated
+SECONDS_A_SCREEN, SECONDS_A_BYTE = 2e-4, 2e-9  # measured on a CPU, roughly. They only set the order of first checks
+SMALL_FIRST = 2 * SECONDS_A_SCREEN  # chosen: such a one need not wait for the savings while others are repeated
 
 
 class Account:
@@ -75,9 +77,12 @@ class Budget(Account):
         self._savings += saved
         super()._pay(earned - saved)
 
-    def grants(self, signature: object, estimate: float = 0.0) -> bool:
-        """A turn, unless `is_spent`. It stays granted until it is charged. Of first checks, cheap ones come first."""
+    def grants(self, signature: object, size: Callable[[], int], calls: int = 1) -> bool:
+        """A turn, which stays granted until it is charged. First checks come by the `size` of the inputs, in bytes."""
+        if self.is_spent(calls):
+            return False
         if (turns := self._turns.get(signature)) is None:
+            estimate = SECONDS_A_SCREEN + SECONDS_A_BYTE * size()
             is_from_savings = self._savings >= min(estimate, self._reserve)
             if not (is_from_savings or (estimate <= SMALL_FIRST and self._balance > 0)):
                 return False

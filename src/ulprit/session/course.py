@@ -24,7 +24,7 @@ from ulprit.session.event import Event, Site, first_few
 from ulprit.session.execution import Execution
 from ulprit.session.guard import contained
 from ulprit.session.memory import require_room
-from ulprit.session.screens import Profile, Resident, Run, Screens, Suspicion
+from ulprit.session.screens import Profile, Resident, Run, Screens, Suspicion, size_in_bytes
 from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Problem, Verdict
 
@@ -75,13 +75,14 @@ class Course:
         self._frontend, self._sessions = event.frontend, event.frontend.sessions
         self._resident = resident if self._sessions.depth is Depth.AUTO else None
         self._profile = Profile()
+        self._payer = self._profile if resident is None else resident.code
 
     def run(self, args: Sequence[Any]) -> Any:
         if self._resident is not None:
             self._profile = self._screens.profile(self._resident.code, self._resident.place(args))
         profile, budget, audits = self._profile, self._sessions.budget, self._screens.audits
-        is_left_out = budget is not None and (budget.is_spent() or not budget.grants(profile))
-        if is_left_out or not self._sessions.want(self._event.op):
+        size = partial(size_in_bytes, args)
+        if not self._sessions.want(self._event.op) or not (budget is None or budget.grants(self._payer, size)):
             return self._gone_by(args, is_between=False)
         if profile.is_new:
             return self._on_the_host(args, audits)
@@ -114,7 +115,7 @@ class Course:
         if account is not None:
             account.charge(clock.monotonic() - started)
         if self._sessions.budget is not None:
-            self._sessions.budget.charge_to(self._profile, clock.monotonic() - started)
+            self._sessions.budget.charge_to(self._payer, clock.monotonic() - started)
 
     def _without_screens(self, failure: Judgement) -> None:
         """The host takes the next call, and samples all of them if this keeps happening."""

@@ -58,6 +58,10 @@ class Resident(Protocol):
         """The `range_of` each one of floating point."""
 
 
+def size_in_bytes(arrays: Arrays) -> int:
+    return sum(getattr(each, "nbytes", 0) for each in arrays)
+
+
 def range_of(library: Any, array: Any) -> Sequence[Any]:
     """Its largest finite size, and 2 if it has other elements too. `library` is NumPy or one like it."""
     finite = library.isfinite(array)
@@ -71,7 +75,7 @@ class Run:
 
     @property
     def nbytes(self) -> int:
-        return sum(getattr(each, "nbytes", 0) for each in (*self.args, *self.results))
+        return size_in_bytes([*self.args, *self.results])
 
 
 @dataclass(eq=False)

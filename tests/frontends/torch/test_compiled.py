@@ -148,6 +148,21 @@ def test_a_checkpoint_with_dropout_is_no_bug_and_keeps_its_stream():
     assert not accusations(report) and all(map(torch.equal, results, train()))
 
 
+def test_a_mask_that_is_drawn_anew_is_not_taken_for_another_blocks_equal_one():
+    def block(x):
+        return x + x.tanh() * x.new_empty(2, 1).bernoulli_(0.5)
+
+    def blocks(x):
+        return checkpoint(block, checkpoint(block, x, use_reentrant=False), use_reentrant=False)
+
+    function = torch.compile(blocks, backend="aot_eager")
+    torch.manual_seed(0)
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        for _ in range(40):
+            function(torch.randn(2, 8, requires_grad=True)).sum().backward()
+    assert [(each.verdict, each.count) for each in report.findings if each.op == graph.OP] == [("unchecked", 40)]
+
+
 def test_what_a_budget_leaves_out_is_not_blamed_on_a_selection():
     function, x = torch.compile(torch.tanh, backend="aot_eager"), torch.randn(100)
     with ulprit.check(budget=0.001, quiet=True) as report:

@@ -28,6 +28,7 @@ from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.screening.random_state import RandomState
+from ulprit.frontends.torch.screening.rations import dense_bytes
 from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, gap
 from ulprit.frontends.torch.traced import traced
 from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
@@ -138,11 +139,11 @@ class CheckedGraph:
 
     def _checked(self, execution: Execution, args: Sequence[Any], event: OpEvent) -> Any:
         call, budget = None, self._pipeline.budget
-        if budget is not None and (budget.is_spent() or not budget.grants(self)):
-            self._pipeline.sessions.count_left_out(OP, event.device)
-            return execution()
         if not self._pipeline.sessions.want(OP):
             event.judgement = SKIPPED
+        elif budget is not None and not budget.grants(self, partial(dense_bytes, args)):
+            self._pipeline.sessions.count_left_out(OP, event.device)
+            return execution()
         else:
             with self._checking(event):
                 call = self._run_eagerly(args, event)
@@ -332,12 +333,11 @@ class _Backward:
                 if call.twin is not None:
                     with state.replayed(), compiler.own_compilation(with_eager_draws=True):
                         self._twins = self._gradients(call.twin, above)
-                earlier = list(call.tape.draws)
+                draws = len(call.tape.draws)
                 with _draws_undone(state, call.tape), call.tape.recording():
                     expected = self._gradients(call.eager, above)
-                for drawn in call.tape.draws[len(earlier) :]:
-                    if all(differs(drawn, each) for each in earlier):  # a compiler sees to a checkpoint's own draws
-                        raise NoJudgement("its eager backward pass draws new random numbers", Kind.NOT_OBSERVABLE)
+                if len(call.tape.draws) > draws:  # a captured checkpoint leaves it to the compiler to repeat its draws
+                    raise NoJudgement("its eager backward pass draws new random numbers", Kind.NOT_OBSERVABLE)
                 self._expected = expected
 
     def after(self, below: Sequence[torch.Tensor | None], above: object) -> None:

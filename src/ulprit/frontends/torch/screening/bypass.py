@@ -29,7 +29,7 @@ class Bypass:
         self, sessions: Sessions, planner: Planner, is_clear: Callable[[Route, Any, Any], bool], gathers: bool = True
     ) -> None:
         self._sessions, self._planner, self._is_clear = sessions, planner, is_clear
-        self.rations = None if sessions.budget is None else Rations(sessions.budget, planner)
+        self._rations = None if sessions.budget is None else Rations(sessions.budget, planner)
         self._counts: defaultdict[Tally, int] = defaultdict(int)
         self._next_count, self._gathering = 0.0, COUNTING_SECONDS * gathers
 
@@ -39,9 +39,9 @@ class Bypass:
         if route is None or route.schema.namespace != "aten" or route.is_composite:
             return None
         if not route.schema.computes:
-            is_free = self.rations is not None or (not route.allocates and self._is_clear(route, args, kwargs))
+            is_free = self._rations is not None or (not route.allocates and self._is_clear(route, args, kwargs))
             tally = NO_CHECK_NEEDED if is_free else None
-        elif self.rations is not None:
+        elif self._rations is not None:
             tally = self._under_a_budget(op, route, args, kwargs)
         else:
             tally = self._between_screens(route, args, kwargs)
@@ -63,8 +63,8 @@ class Bypass:
         return profile.between
 
     def _under_a_budget(self, op: Op, route: Route, args: Sequence[Any], kwargs: dict[str, Any]) -> Tally | None:
-        assert self.rations is not None
-        if self.rations.grants(op, args, kwargs) and self._sessions.want(route.schema.name):
+        assert self._rations is not None
+        if self._rations.grants(op, args, kwargs) and self._sessions.want(route.schema.name):
             return None
         first = args[0] if args else None
         return left_out(route.schema.name, first.device if isinstance(first, torch.Tensor) else devices.HOST)
@@ -72,7 +72,7 @@ class Bypass:
     def leaves_out(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """For a computing call that has come the long way. If so, it has been counted."""
         route = self._planner.route(op)
-        if self.rations is None or route.schema.is_collective:
+        if self._rations is None or route.schema.is_collective:
             return False
         if (tally := self._under_a_budget(op, route, args, kwargs)) is not None:
             self._sessions.count(tally, 1)

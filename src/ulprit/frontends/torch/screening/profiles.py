@@ -61,7 +61,6 @@ class Profile:
     between: Tally | None = None  # counts the calls between two screens
     accelerator: torch.device | None = None
     checks: int = 0
-    estimate: float = 0.0  # seconds of a screen, for a budget
     has_a_new_size: bool = False
     passes: int = 0  # calls that may go by before the next screen
     unanswered: int = 0  # calls since the known answer was replayed

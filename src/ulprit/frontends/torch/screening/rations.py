@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ulprit.frontends.torch.runtime.hooks import Op
@@ -12,8 +13,11 @@ from ulprit.frontends.torch.screening.copies import size_in_bytes
 from ulprit.frontends.torch.screening.planner import Planner
 from ulprit.session.budget import Budget
 
-SECONDS_A_SCREEN, SECONDS_A_BYTE = 2e-4, 2e-9  # measured on a CPU, roughly. They only set the order of the signatures
 LONGEST_REST = 16  # chosen: calls that are left out unread after a refusal, since reading a signature takes time too
+
+
+def dense_bytes(args: Sequence[Any]) -> int:
+    return size_in_bytes(filter(is_dense, tensors_in(args)))
 
 
 class Rations:
@@ -29,9 +33,7 @@ class Rations:
         calls, self._unread = self._unread, 0
         if not self._budget.is_spent(calls):
             profile = self._planner.profile(op, args, kwargs)
-            if not profile.estimate:
-                profile.estimate = SECONDS_A_SCREEN + SECONDS_A_BYTE * size_in_bytes(filter(is_dense, tensors_in(args)))
-            if self._budget.grants(profile, profile.estimate):
+            if self._budget.grants(profile, partial(dense_bytes, args), calls=0):
                 self._resting = 0
                 return True
         self._resting = int(self._draws.random() * LONGEST_REST)
