@@ -35,7 +35,7 @@ def scaled(factor: float) -> Kernel:
 
 def wrong_tail(length: int = 1, factor: float = 0.0) -> Kernel:
     """The last elements of the last row are scaled, as by a bad boundary tile."""
-    return spoiled(lambda result: result[(-1,) * (result.ndim - 1)][-length:].mul_(factor))
+    return spoiled(lambda result: torch.atleast_1d(result)[(-1,) * (result.ndim - 1)][-length:].mul_(factor))
 
 
 def flipped_bit(bit: int, position: int = 0) -> Kernel:
