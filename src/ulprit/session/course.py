@@ -75,7 +75,7 @@ class Course:
         self._frontend, self._sessions = event.frontend, event.frontend.sessions
         self._resident = resident if self._sessions.depth is Depth.AUTO else None
         self._profile = Profile()
-        self._payer = self._profile if resident is None else resident.code
+        self._payer = screens.unscreened[event.op] if resident is None else resident.code
 
     def run(self, args: Sequence[Any]) -> Any:
         if self._resident is not None:
@@ -85,7 +85,7 @@ class Course:
         if not self._sessions.want(self._event.op) or not (budget is None or budget.grants(self._payer, size)):
             return self._gone_by(args, is_between=False)
         if profile.is_new:
-            return self._on_the_host(args, audits)
+            return self._on_the_host(args, None if self._resident is None else audits)
         if (presumed := profile.presumed) is None:
             is_spent = budget is None and self._host.repeats.is_spent()
             return self._gone_by(args, is_between=False) if is_spent else self._on_the_host(args, self._host.repeats)
@@ -140,7 +140,7 @@ class Course:
         with self._sessions.working_on(self._event.op):
             return self._execution()
 
-    def _on_the_host(self, args: Sequence[Any], account: Account) -> Any:
+    def _on_the_host(self, args: Sequence[Any], account: Account | None) -> Any:
         event, inputs, self._profile.is_new = self._event, None, False
         with self._paid(account, event.fail):
             event.site = Site.here()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -107,6 +107,7 @@ class Suspicion:
 class Screens:
     def __init__(self, budget: Budget | None) -> None:
         self._profiles: weakref.WeakKeyDictionary[Any, dict[Hashable, Profile]] = weakref.WeakKeyDictionary()
+        self.unscreened: defaultdict[str, Profile] = defaultdict(Profile)  # by op, for a budget to tell them apart
         self._cadence, self._has_a_budget = Cadence(), budget is not None
         self._answers: OrderedDict[Profile, int] = OrderedDict()  # with their bytes, the latest in use last
         self.audits = Account(AUDIT_PERCENT, AUDIT_RESERVE_SECONDS) if budget is None else Account(budget.percent / 5)

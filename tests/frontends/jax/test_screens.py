@@ -14,6 +14,7 @@ jnp = jax.numpy
 from jax._src.interpreters import pxla  # noqa: E402
 
 from ulprit.frontends.jax import resident  # noqa: E402
+from ulprit.frontends.jax.watcher import frontend  # noqa: E402
 
 X = np.random.default_rng(0).standard_normal((16, 16), np.float32) / 8
 
@@ -82,6 +83,13 @@ def test_a_fault_that_begins_late_is_found_within_100_calls(kernel, fault, sound
         kernel.change = fault()
         stepped(100)
     assert report.verdict == "bug"
+
+
+def test_a_special_function_takes_its_turns_under_a_budget_as_one_signature():
+    with ulprit.check(quiet=True, budget=1000):
+        for _ in range(5):
+            jax.scipy.special.gammaln(X + 2)
+        assert len(frontend().sessions.budget._turns) == 1
 
 
 def test_a_fault_that_only_larger_values_set_off_is_found(kernel):

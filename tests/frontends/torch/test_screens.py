@@ -15,7 +15,7 @@ from scoreboard.simulated import FAULTS
 import ulprit
 from ulprit import simulator
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.screening import backlog, copies, host, planner, screen, screener, suspicion
+from ulprit.frontends.torch.screening import backlog, copies, host, known_answers, planner, screen, screener, suspicion
 from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import cadence
 from ulprit.simulator import faults, variations
@@ -452,8 +452,33 @@ def test_a_large_known_answer_that_differs_at_the_very_end_is_no_pass(long_run, 
     monkeypatch.setattr(backlog, "LONGEST_SECONDS", 1e9)
     x = torch.randn(300_000).to("sim")
     report = from_mid_run({"tanh": lambda op, x: op(x) + 0.5}, x.tanh)
-    assert [each.summary for each in report.findings] == [suspicion.NO_LATER_CALL] and report.coverage.unchecked == 1
+    assert [each.summary for each in report.findings] == [suspicion.WRONG_REPLAY] and report.coverage.unchecked == 1
     assert report.verdict == "unchecked" and "no verdict: aten.tanh.default" in str(report)
+
+
+@pytest.mark.parametrize(("period", "verdict"), [(24, "bug"), (1000, "unchecked")])
+def test_a_wrong_large_known_answer_is_not_cleared_by_calls_that_the_fault_spares(
+    long_run, monkeypatch, period, verdict
+):
+    monkeypatch.setattr(backlog, "MOST_CALLS", 1)
+    monkeypatch.setattr(known_answers, "LARGEST_WHOLE", 0)
+    signed, positive = torch.randn(5000).to("sim"), torch.rand(5000).to("sim")
+    inputs = itertools.cycle([signed, *[positive] * (period - 1)])
+    kernels = {"tanh": lambda op, x: op(x).clamp(min=0)}
+    assert from_mid_run(kernels, lambda: next(inputs).tanh(), calls=200).verdict == verdict
+
+
+def test_a_known_answer_whose_tiled_inputs_never_fitted_raises_no_doubt(long_run, monkeypatch):
+    """Its saved sums are no longer those of its probabilities."""
+    monkeypatch.setattr(known_answers, "LARGEST_WHOLE", 0)
+    monkeypatch.setattr(known_answers, "TILE", 101)
+    logs, targets = torch.randn(30, 4, 10).log_softmax(2), torch.randint(1, 10, (4, 5))
+    saved = torch.ops.aten._ctc_loss(logs, targets, [30] * 4, [5] * 4)
+    first, last = ([each.to("sim") for each in part] for part in ([torch.ones(4), logs, targets], saved))
+    kernels = {"_ctc_loss_backward": lambda op, *args: (result := op(*args)).nextafter(2 * result)}
+    program = partial(torch.ops.aten._ctc_loss_backward, *first, [30] * 4, [5] * 4, *last, 0)
+    report = from_mid_run(kernels, program)
+    assert report.verdict == "rounding" and [each.summary for each in report.findings] == [suspicion.NO_LATER_CALL]
 
 
 def test_a_large_known_answer_that_differs_lawfully_at_the_very_end_withholds_no_pass(long_run, monkeypatch):

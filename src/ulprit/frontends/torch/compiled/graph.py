@@ -27,8 +27,8 @@ from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import tensors_in
+from ulprit.frontends.torch.screening.copies import dense_bytes
 from ulprit.frontends.torch.screening.random_state import RandomState
-from ulprit.frontends.torch.screening.rations import dense_bytes
 from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, gap
 from ulprit.frontends.torch.traced import traced
 from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
@@ -161,6 +161,9 @@ class CheckedGraph:
     def _checking(self, event: OpEvent) -> Iterator[None]:
         started = clock.monotonic()
         with contained(hooks.without_modes, event.fail):
+            if self._pipeline.budget is not None and not devices.is_capturing(event.device):
+                devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
+                started = clock.monotonic()
             yield
         if self._pipeline.budget is not None:
             self._pipeline.budget.charge_to(self, clock.monotonic() - started)
@@ -352,7 +355,7 @@ class _Backward:
                 names = [f"the gradient of {name}" for name in event.arguments]
                 gradients = {names[at]: (found[at], expected[at]) for at in found if at in expected}
                 graph._judge(gradients, call.tape, call.eager.args, event, Pass.BACKWARD)
-        with graph._checking(event):
+        with contained(hooks.without_modes, event.fail):
             graph._record(event, call, Pass.BACKWARD)
         self._expected = self._twins = None
 

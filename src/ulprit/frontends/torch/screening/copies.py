@@ -10,7 +10,7 @@ import torch
 
 from ulprit.frontends.torch.calls.snapshots import ALIGNMENT, GUARD_ELEMENTS
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.tensors import Layout, storage_length
+from ulprit.frontends.torch.runtime.tensors import Layout, is_dense, storage_length, tensors_in
 from ulprit.frontends.torch.screening.readings import Reading, differs, largest
 from ulprit.numerics import scratch
 
@@ -109,6 +109,10 @@ def swapped(item: Any, views: dict[int, Any]) -> Any:
     if isinstance(item, dict):
         return {name: swapped(each, views) for name, each in item.items()}
     return views.get(id(item), item)
+
+
+def dense_bytes(value: Any) -> int:
+    return size_in_bytes(filter(is_dense, tensors_in(value)))
 
 
 def size_in_bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -8,16 +8,11 @@ from functools import partial
 from typing import Any
 
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
-from ulprit.frontends.torch.screening.copies import size_in_bytes
+from ulprit.frontends.torch.screening.copies import dense_bytes
 from ulprit.frontends.torch.screening.planner import Planner
 from ulprit.session.budget import Budget
 
 LONGEST_REST = 16  # chosen: calls that are left out unread after a refusal, since reading a signature takes time too
-
-
-def dense_bytes(args: Sequence[Any]) -> int:
-    return size_in_bytes(filter(is_dense, tensors_in(args)))
 
 
 class Rations:

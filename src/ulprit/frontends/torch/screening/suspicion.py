@@ -13,6 +13,7 @@ from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.screening.copies import FAULTY_COPY
 from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, SAMPLE_WORK, Host
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
+from ulprit.frontends.torch.screening.planner import LARGE_REPLAYS
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
@@ -26,6 +27,10 @@ OTHER_SETTINGS = "its screen raised suspicion, but the program had changed a pre
 NO_LATER_CALL = (
     "a replay gave other bits than earlier in the run, and a check ended before the host could judge a later call"
 )
+WRONG_REPLAY = (
+    "ulprit's own replay of a call like it has changed and is wrong now, but the host found no call of the program's "
+    "wrong. A replay's inputs may be made up, so that proves no bug"
+)
 WITHOUT_COPIES = (
     "its screen raised suspicion, but there had been no room to keep its inputs. Later calls go to the host"
 )
@@ -34,8 +39,9 @@ WITHOUT_COPIES = (
 class Suspicions:
     def __init__(self, host: Host, earlier: Suspicions | None) -> None:
         self._host, self._heals = host, host.sessions.heals
-        # Replays that differed, and could not be judged themselves.
+        # Replays that differed and can prove no fault, and those of them that the host has found wrong.
         self._unsettled: dict[Profile, OpEvent] = earlier._unsettled if earlier else {}
+        self._wrong: dict[Profile, OpEvent] = earlier._wrong if earlier else {}
 
     def on_a_call(
         self, screen: Screen, readings: Readings, raised: set[Name], event: OpEvent
@@ -82,12 +88,7 @@ class Suspicions:
         self._host.checker.forget_witnesses()
         # Tiled inputs may break what an op takes for granted, so only the program's next calls can prove a fault.
         if replayed.replay.evidence is None or replayed.settings.have_changed:
-            profile.doubts, profile.passes = DOUBTS, 0
-            problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, NO_LATER_CALL)
-            with suppress(*REFUSALS):
-                problem = replace(problem, example=self._error_of_a_replay(answer, profile, event))
-            unsettled = replace(event, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
-            self._unsettled[profile] = unsettled
+            self._leave_to_later_calls(answer, profile, event)
         else:
             profile.doubts, profile.passes = 1, 0
             observation, result = answer.observed(replayed.replay, event.host)
@@ -100,17 +101,36 @@ class Suspicions:
             answer.varies = True
             answer.learn(event.host)
 
-    def conclude(self) -> None:
-        unsettled, self._unsettled = self._unsettled, {}
-        for profile, event in unsettled.items():
-            if profile.doubts == DOUBTS and not profile.is_faulty:
-                self._host.sessions.record(event)
+    def _leave_to_later_calls(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> None:
+        example, profile.passes, profile.doubts = None, 0, max(profile.doubts, DOUBTS)
+        with suppress(*REFUSALS):
+            example = self._new_error(answer, profile, like)
+        problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, WRONG_REPLAY if example else NO_LATER_CALL, example)
+        event = replace(like, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
+        if example is None:
+            self._unsettled[profile] = event
+        elif self._wrong.setdefault(profile, event) is event:
+            profile.doubts = LARGE_REPLAYS  # it may take one layer's values to set the fault off
 
-    def _error_of_a_replay(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> Example | None:
-        """It proves no fault, but withholds a pass until a call of the program's has been judged."""
-        observation, result = answer.observed(answer.replayed(like.host, for_the_host=True), like.host)
-        problems = self._judged_apart(observation, result, like, profile, FIRST_WORK).judgement.problems
-        return next((each.example for each in problems if each.verdict is Verdict.BUG and each.example), None)
+    def _new_error(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> Example | None:
+        """In another replay. If the result has not moved by about as much, it never fitted, as tiled inputs may not."""
+        replay, rule = answer.replayed(like.host, for_the_host=True), answer.schema.rule
+        takes_any_values = rule is not None and rule.elementwise
+        observation, result = answer.observed(replay, like.host)
+        for each in self._judged_apart(observation, result, like, profile, FIRST_WORK).judgement.problems:
+            if each.verdict is Verdict.BUG and each.example is not None:
+                error = math.inf if each.kind is Kind.NON_FINITE else each.example.error or 0.0
+                if takes_any_values or answer.distance_to(replay) >= error / 2:
+                    return each.example
+        return None
+
+    def conclude(self) -> None:
+        """A wrong replay proves no fault, but withholds a pass."""
+        unsettled = {profile: event for profile, event in self._unsettled.items() if profile.doubts == DOUBTS}
+        events, self._unsettled, self._wrong = unsettled | self._wrong, {}, {}
+        for profile, event in events.items():
+            if not profile.is_faulty:
+                self._host.sessions.record(event)
 
     def on_a_kept_call(self, screen: Screen, like: OpEvent) -> None:
         """It is the program's own, so a shortcut that is new at its size counts too."""
