@@ -15,7 +15,17 @@ from scoreboard.simulated import FAULTS
 import ulprit
 from ulprit import simulator
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.screening import backlog, copies, host, known_answers, planner, screen, screener, suspicion
+from ulprit.frontends.torch.screening import (
+    backlog,
+    copies,
+    host,
+    known_answers,
+    planner,
+    readings,
+    screen,
+    screener,
+    suspicion,
+)
 from ulprit.frontends.torch.watcher import frontend
 from ulprit.session import cadence
 from ulprit.simulator import faults, variations
@@ -211,7 +221,7 @@ def from_mid_run(kernels, program, calls=100, **options):
 def test_a_fault_that_begins_late_and_always_strikes(long_run, monkeypatch, length):
     monkeypatch.setattr(backlog, "MOST_CALLS", 1)
     report = from_mid_run({"tanh": faults.wrong_tail()}, lambda: torch.randn(length).to("sim").tanh())
-    assert {(each.op, each.verdict) for each in report.findings} == {("aten.tanh.default", "bug")}
+    assert {(each.op, each.verdict) for each in accusations(report)} == {("aten.tanh.default", "bug")}
     assert (suspicion.ON_A_REPLAY in report.findings[0].evidence) == (length == 500)
 
 
@@ -452,7 +462,7 @@ def test_a_large_known_answer_that_differs_at_the_very_end_is_no_pass(long_run, 
     monkeypatch.setattr(backlog, "LONGEST_SECONDS", 1e9)
     x = torch.randn(300_000).to("sim")
     report = from_mid_run({"tanh": lambda op, x: op(x) + 0.5}, x.tanh)
-    assert [each.summary for each in report.findings] == [suspicion.WRONG_REPLAY] and report.coverage.unchecked == 1
+    assert [each.summary for each in report.findings] == [suspicion.WRONG_REPLAY]
     assert report.verdict == "unchecked" and "no verdict: aten.tanh.default" in str(report)
 
 
@@ -466,6 +476,31 @@ def test_a_wrong_large_known_answer_is_not_cleared_by_calls_that_the_fault_spare
     inputs = itertools.cycle([signed, *[positive] * (period - 1)])
     kernels = {"tanh": lambda op, x: op(x).clamp(min=0)}
     assert from_mid_run(kernels, lambda: next(inputs).tanh(), calls=200).verdict == verdict
+
+
+def test_a_wrong_large_known_answer_is_recorded_before_the_check_ends(long_run, monkeypatch):
+    """A forked worker, or a job that is killed, never comes to that end."""
+    monkeypatch.setattr(screener.Screener, "conclude", lambda self: None)
+    signed, positive = torch.randn(300_000).to("sim"), torch.rand(300_000).to("sim")
+    inputs = itertools.chain([signed], itertools.repeat(positive))
+    report = from_mid_run({"tanh": lambda op, x: op(x).clamp(min=0)}, lambda: next(inputs).tanh())
+    assert report.verdict == "unchecked"
+
+
+def test_masked_logits_do_not_hide_a_wrong_large_known_answer(long_run):
+    wide, narrow = torch.randn(300, 1000), torch.rand(300, 1000)
+    wide[:, 900:] = narrow[:, 900:] = -torch.inf
+    inputs = itertools.chain([wide.to("sim")], itertools.repeat(narrow.to("sim")))
+    kernels = {"_log_softmax": lambda op, x, *rest: op(torch.cat([x[:64].clamp(max=2), x[64:]]), *rest)}
+    assert from_mid_run(kernels, lambda: next(inputs).log_softmax(1)).verdict == "unchecked"
+
+
+def test_sums_of_values_show_a_change_beside_masked_elements():
+    logits = torch.randn(20, readings.DIGEST)
+    logits[0] = -torch.inf
+    before = readings.digest(logits, of_values=True)
+    logits[5, 7] += 10
+    assert readings.gap(readings.digest(logits, of_values=True), before) > 0.1
 
 
 def test_a_known_answer_whose_tiled_inputs_never_fitted_raises_no_doubt(long_run, monkeypatch):

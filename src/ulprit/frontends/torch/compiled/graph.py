@@ -158,11 +158,11 @@ class CheckedGraph:
         return results
 
     @contextmanager
-    def _checking(self, event: OpEvent) -> Iterator[None]:
+    def _checking(self, event: OpEvent, gradients: Sequence[torch.Tensor | None] = ()) -> Iterator[None]:
         started = clock.monotonic()
         with contained(hooks.without_modes, event.fail):
             if self._pipeline.budget is not None and not devices.is_capturing(event.device):
-                devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
+                devices.wait_for(tensors_in([event.arguments, gradients]))  # what is queued is the program's time
                 started = clock.monotonic()
             yield
         if self._pipeline.budget is not None:
@@ -331,7 +331,7 @@ class _Backward:
             replace(self._event, judgement=Judgement(Verdict.UNCHECKED)),
         )
         if self._graph._is_watching():
-            with self._graph._checking(self._event):
+            with self._graph._checking(self._event, above):
                 state = RandomState({"device": self._event.device})
                 if call.twin is not None:
                     with state.replayed(), compiler.own_compilation(with_eager_draws=True):
@@ -347,7 +347,7 @@ class _Backward:
         graph, call, event, expected = self._graph, self._call, self._event, self._expected
         if not graph._is_watching():
             return
-        with graph._checking(event), guarded(event.fail):
+        with graph._checking(event, below), guarded(event.fail):
             if expected is not None:
                 pairs = zip(self._inputs, below, strict=True)
                 own = {at: each for at, each in pairs if at is not None and each is not None}

@@ -29,6 +29,7 @@ from ulprit.verdicts import Circumstance, Verdict
 
 # Chosen, in units of an elementwise op's time for one element: beyond these a first call is sampled, and any other.
 FIRST_WORK, SAMPLE_WORK = 2**26, 2**24
+FITTING_WORK = 2**20  # chosen: for a known answer, whose tiled inputs spoil all of its parts or none
 LARGEST_ANSWER = 2**28  # chosen: bytes of a call's inputs and result, which a replay holds beside the program's
 REFUSALS = RuntimeError, IndexError, ValueError
 
@@ -99,9 +100,18 @@ class Host:
         if answer.input_bytes + profile.result_bytes > LARGEST_ANSWER:
             return
         with suppress(*REFUSALS):  # of the tiled inputs
-            answer.learn(event.host)
+            first = answer.learn(event.host)
             if profile.answer is None or answer.dullness < profile.answer.dullness:
+                if not answer.has_fitted:
+                    found = self.judged_apart(*answer.observed(first, event.host), event, FITTING_WORK)
+                    answer.has_fitted = found.judgement.verdict is not Verdict.BUG
                 self.planner.keep(profile, answer)
+
+    def judged_apart(self, observation: Observation, result: Any, like: OpEvent, work: int | None) -> OpEvent:
+        """A call that is not counted."""
+        event = replace(like, arguments=observation.arguments, memory_problem=None, healed=set(), is_autocast=False)
+        self.judge(observation, result, event, work)
+        return event
 
     def report_its_own(self, observation: Observation, event: OpEvent) -> None:
         self.sessions.record_problems(event)

@@ -24,7 +24,7 @@ from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warn
 from ulprit.frontends.torch.screening.checksums import signs
 from ulprit.frontends.torch.screening.copies import CheckedCopies, Copier, copied, reused, size_in_bytes, swapped
 from ulprit.frontends.torch.screening.random_state import RandomState
-from ulprit.frontends.torch.screening.readings import Reading, digest, fetch
+from ulprit.frontends.torch.screening.readings import Reading, digest
 from ulprit.session.answers import are_dull
 
 LARGEST_WHOLE = 2**20  # chosen: bytes of a call whose inputs are kept as they are
@@ -87,7 +87,8 @@ class KnownAnswer:
         self._arguments = swapped((args, kwargs), {**places, **empty, **private})
         self._random = RandomState(swapped(arguments, private)) if self.schema.is_random else None
         self.digests: list[Any] = []
-        self._values: list[Any] = []  # digests that show how far a result has moved
+        # Whether the op was right on these inputs. Tiled ones may break what it takes for granted.
+        self.has_fitted = self.is_small or bool(witness or (self.schema.rule and self.schema.rule.elementwise))
         self.dullness = 0  # how many of its inputs, and its result, tell little
         self.varies = False  # lawfully, so its digests are of values
         self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come
@@ -115,15 +116,16 @@ class KnownAnswer:
 
     @property
     def nbytes(self) -> int:
-        return size_in_bytes([*(each.kept for each in self._memories), *tensors_in([self.digests, self._values])])
+        return size_in_bytes([*(each.kept for each in self._memories), *tensors_in(self.digests)])
 
-    def learn(self, host: HostState) -> None:
+    def learn(self, host: HostState) -> Replay:
         memories, result = self._run(host, torch.clone)
-        self.digests, self._values = self._digests(memories, result), self._digests(memories, result, of_values=True)
+        self.digests = self._digests(memories, result)
         inputs = (each.kept for each in self._memories if each.is_data)
         first = islice(filter(_can_tell, tensors_in(result)), self._reads)
         pieces = [*inputs, *(each.reshape(-1)[:TILE] for each in first)]
         self.dullness = sum(are_dull(torch, [_as_floats(each.cpu())]) for each in pieces)
+        return Replay(self.digests, (memories, result), 0.0)
 
     def replayed(self, host: HostState, for_the_host: bool = False) -> Replay:
         copies, keeps = CheckedCopies(), self.is_small or for_the_host
@@ -136,17 +138,11 @@ class KnownAnswer:
         with host.restored(), self._random.replayed() if self._random else nullcontext():
             return memories, call_with_own_warnings(self._op, args, kwargs)
 
-    def _digests(self, memories: list[torch.Tensor], result: Any, of_values: bool = False) -> list[Any]:
+    def _digests(self, memories: list[torch.Tensor], result: Any) -> list[Any]:
         # The inputs count too, with their surroundings, since the op may write where it has no right to.
         watched = (memory for memory, each in zip(memories, self._memories, strict=True) if each.is_watched)
         made = [*self.schema.new_results(result), *watched]
-        return [digest(each, of_values or self.varies) if isinstance(each, torch.Tensor) else each for each in made]
-
-    def distance_to(self, replay: Replay) -> float:
-        """The largest change in a sum of elements, for a replay that has kept its evidence."""
-        assert replay.evidence is not None
-        now = self._digests(*replay.evidence, of_values=True)
-        return max(map(_distance, tensors_in(self._values), tensors_in(now)), default=0.0)
+        return [digest(each, self.varies) if isinstance(each, torch.Tensor) else each for each in made]
 
     def observed(self, replay: Replay, host: HostState) -> tuple[Observation, Any]:
         """A replay that has kept its evidence, for the host."""
@@ -177,14 +173,6 @@ class Replay:
     digests: list[Any]
     evidence: tuple[list[torch.Tensor], Any] | None  # the memory afterwards, and the result
     copy_differs: Reading
-
-
-def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    if first.shape != second.shape:
-        return math.inf
-    first, second = (each.cpu().to(torch.complex128) for each in (first, second))
-    changes = (first - second)[~first.isclose(second, 0, 0, equal_nan=True)].abs()
-    return max(fetch([changes.amax()])) if len(changes) else 0.0
 
 
 def _may_be_tiled(tensor: torch.Tensor) -> bool:

@@ -119,6 +119,9 @@ class Profile:
             self.method = self._best_method(observation)
         self.passes = 0
 
+    def send_to_the_host(self, calls: int) -> None:
+        self.doubts, self.passes = max(self.doubts, calls), 0
+
     def note_faults(self, judgement: Judgement, heals: bool) -> None:
         if any(each.is_a_fault and (heals or each.verdict is Verdict.BUG) for each in judgement.problems):
             self.is_faulty, self.method, self.passes = True, None, 0

@@ -82,7 +82,11 @@ def digest(tensor: torch.Tensor, of_values: bool) -> torch.Tensor:
     flat = flat if of_values and flat.is_floating_point() else _bits(flat).reshape(-1)
     dtype = torch.float32 if flat.is_floating_point() and flat.element_size() < 4 else flat.dtype
     whole = len(flat) // DIGEST * DIGEST
-    return torch.cat([flat[:whole].view(-1, DIGEST).sum(0, dtype=dtype), flat[whole:].to(dtype)])
+    rows = flat[:whole].view(-1, DIGEST)
+    sums = [rows.sum(0, dtype=dtype)]
+    if rows.is_floating_point():  # one masked element would hide all the others of its sum
+        sums.append(rows.nan_to_num(0, 0, 0).sum(0, dtype=dtype))
+    return torch.cat([*sums, flat[whole:].to(dtype)])
 
 
 def extremes(tensor: torch.Tensor) -> list[Reading]:

@@ -104,7 +104,7 @@ class Screener:
             replayed = Replayed(profile, answer, event.host)
         except REFUSALS:  # as for lack of memory. An audit follows
             self._planner.keep(profile, None)
-            profile.doubts, profile.passes = 1, 0
+            profile.send_to_the_host(1)
             return
         if waits:
             self.backlog.add(replayed, replace(event, arguments={}))

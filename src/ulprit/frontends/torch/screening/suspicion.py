@@ -13,13 +13,13 @@ from ulprit.frontends.torch.contracts.transfers import unreliable_clones
 from ulprit.frontends.torch.screening.copies import FAULTY_COPY
 from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, SAMPLE_WORK, Host
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
-from ulprit.frontends.torch.screening.planner import LARGE_REPLAYS
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
 from ulprit.verdicts import Example, Judgement, Kind, Problem, Verdict
 
 DOUBTS = 4  # chosen: calls that the host judges in place of one that it could not
+GRAVE_DOUBTS = 128  # chosen: after a wrong replay, since it may take one layer's values to set the fault off
 PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only a sample
 ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
 UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
@@ -28,8 +28,8 @@ NO_LATER_CALL = (
     "a replay gave other bits than earlier in the run, and a check ended before the host could judge a later call"
 )
 WRONG_REPLAY = (
-    "ulprit's own replay of a call like it has changed and is wrong now, but the host found no call of the program's "
-    "wrong. A replay's inputs may be made up, so that proves no bug"
+    "ulprit's own replay of a call like it has changed and is wrong now. "
+    "A replay's inputs may be made up, so that alone proves no bug"
 )
 WITHOUT_COPIES = (
     "its screen raised suspicion, but there had been no room to keep its inputs. Later calls go to the host"
@@ -39,9 +39,8 @@ WITHOUT_COPIES = (
 class Suspicions:
     def __init__(self, host: Host, earlier: Suspicions | None) -> None:
         self._host, self._heals = host, host.sessions.heals
-        # Replays that differed and can prove no fault, and those of them that the host has found wrong.
+        # Replays that differed and can prove no fault.
         self._unsettled: dict[Profile, OpEvent] = earlier._unsettled if earlier else {}
-        self._wrong: dict[Profile, OpEvent] = earlier._wrong if earlier else {}
 
     def on_a_call(
         self, screen: Screen, readings: Readings, raised: set[Name], event: OpEvent
@@ -61,12 +60,13 @@ class Suspicions:
         is_vague = gauges == {Gauge.RANGE} or has_overflowed or profile.false_alarms >= PATIENCE
         if not is_vague:
             self._host.checker.forget_witnesses()
-        self._judged(observation, result, event, profile, SAMPLE_WORK if is_vague else None)
+        self._host.judge(observation, result, event, SAMPLE_WORK if is_vague else None)
+        _doubt_the_copies(observation, event, profile)
         is_sound = event.judgement.verdict not in (Verdict.BUG, Verdict.UNCHECKED)
         if is_sound and repeat is not None:
             is_sound = self.on_its_own(*repeat, event, profile, ON_A_REPEAT, SAMPLE_WORK if is_vague else None)
         if repeat is not None and (not profile.varies or not is_sound):  # a kernel has begun to vary
-            profile.doubts = DOUBTS
+            profile.send_to_the_host(DOUBTS)
         if is_sound:
             profile.clear(readings)
             profile.false_alarms += gauges != {Gauge.RANGE} and not has_overflowed
@@ -90,7 +90,7 @@ class Suspicions:
         if replayed.replay.evidence is None or replayed.settings.have_changed:
             self._leave_to_later_calls(answer, profile, event)
         else:
-            profile.doubts, profile.passes = 1, 0
+            profile.send_to_the_host(1)
             observation, result = answer.observed(replayed.replay, event.host)
             if not self.on_its_own(observation, result, event, profile, ON_A_REPLAY):
                 return
@@ -102,35 +102,28 @@ class Suspicions:
             answer.learn(event.host)
 
     def _leave_to_later_calls(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> None:
-        example, profile.passes, profile.doubts = None, 0, max(profile.doubts, DOUBTS)
+        """A wrong replay proves no fault, but withholds a pass."""
+        example = None
         with suppress(*REFUSALS):
-            example = self._new_error(answer, profile, like)
+            example = self._error_of_a_replay(answer, profile, like) if answer.has_fitted else None
         problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, WRONG_REPLAY if example else NO_LATER_CALL, example)
         event = replace(like, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
+        profile.send_to_the_host(GRAVE_DOUBTS if example else DOUBTS)
         if example is None:
             self._unsettled[profile] = event
-        elif self._wrong.setdefault(profile, event) is event:
-            profile.doubts = LARGE_REPLAYS  # it may take one layer's values to set the fault off
+        elif not profile.is_faulty:
+            self._host.sessions.record_problems(event)
 
-    def _new_error(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> Example | None:
-        """In another replay. If the result has not moved by about as much, it never fitted, as tiled inputs may not."""
-        replay, rule = answer.replayed(like.host, for_the_host=True), answer.schema.rule
-        takes_any_values = rule is not None and rule.elementwise
-        observation, result = answer.observed(replay, like.host)
-        for each in self._judged_apart(observation, result, like, profile, FIRST_WORK).judgement.problems:
-            if each.verdict is Verdict.BUG and each.example is not None:
-                error = math.inf if each.kind is Kind.NON_FINITE else each.example.error or 0.0
-                if takes_any_values or answer.distance_to(replay) >= error / 2:
-                    return each.example
-        return None
+    def _error_of_a_replay(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> Example | None:
+        observation, result = answer.observed(answer.replayed(like.host, for_the_host=True), like.host)
+        problems = self._judged_apart(observation, result, like, profile, FIRST_WORK).judgement.problems
+        return next((each.example for each in problems if each.verdict is Verdict.BUG and each.example), None)
 
     def conclude(self) -> None:
-        """A wrong replay proves no fault, but withholds a pass."""
-        unsettled = {profile: event for profile, event in self._unsettled.items() if profile.doubts == DOUBTS}
-        events, self._unsettled, self._wrong = unsettled | self._wrong, {}, {}
-        for profile, event in events.items():
-            if not profile.is_faulty:
-                self._host.sessions.record(event)
+        unsettled, self._unsettled = self._unsettled, {}
+        for profile, event in unsettled.items():
+            if profile.doubts == DOUBTS and not profile.is_faulty:
+                self._host.sessions.record_problems(event)
 
     def on_a_kept_call(self, screen: Screen, like: OpEvent) -> None:
         """It is the program's own, so a shortcut that is new at its size counts too."""
@@ -153,8 +146,8 @@ class Suspicions:
     def _judged_apart(
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, work: int | None
     ) -> OpEvent:
-        event = replace(like, arguments=observation.arguments, memory_problem=None, healed=set(), is_autocast=False)
-        self._judged(observation, result, event, profile, work)
+        event = self._host.judged_apart(observation, result, like, work)
+        _doubt_the_copies(observation, event, profile)
         return event
 
     def _report(
@@ -165,13 +158,12 @@ class Suspicions:
             profile.note_faults(event.judgement, self._heals)
             self._host.report_its_own(observation, event)
 
-    def _judged(
-        self, observation: Observation, result: Any, event: OpEvent, profile: Profile, work: int | None
-    ) -> None:
-        self._host.judge(observation, result, event, work)
-        if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
-            event.judgement, profile.method, profile.passes = doubt, None, 0
-
     def doubt(self, profile: Profile, event: OpEvent, reason: str) -> None:
-        event.judgement, profile.doubts, profile.passes = Judgement.unchecked(Kind.INCONCLUSIVE, reason), DOUBTS, 0
+        event.judgement = Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+        profile.send_to_the_host(DOUBTS)
         self._host.checker.forget_witnesses()
+
+
+def _doubt_the_copies(observation: Observation, event: OpEvent, profile: Profile) -> None:
+    if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
+        event.judgement, profile.method, profile.passes = doubt, None, 0
