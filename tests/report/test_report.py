@@ -11,7 +11,7 @@ from ulprit.report.findings import Finding, GraphOp, Where
 from ulprit.report.gate import Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.journal import Journal, JournalReader
-from ulprit.report.ledger import Ledger, Tally
+from ulprit.report.ledger import Ledger, Method, Tally
 from ulprit.report.model import FORMAT, Ending, Report
 from ulprit.report.storage import load
 from ulprit.report.summary import grouped
@@ -42,6 +42,12 @@ FINE, UNCHECKED = ("rounding", "aten.mm.default", "model/net.py", 7), ("unchecke
 def test_stored_report_opens_whole(version):
     path = SAMPLES / f"report-format-{version}.json"
     assert json.loads(json.dumps(load(path).to_json())) == json.loads(path.read_text())
+
+
+def test_the_list_of_what_was_not_checked_adds_up():
+    ledger, skipped = fill(Ledger(), UNCHECKED), Tally("f", "cpu", "", 0, Verdict.UNCHECKED, None, Method.SKIPPED)
+    ledger.count(skipped, lambda: skipped, 620)
+    assert "it is wrong\n   and 620 calls skipped" in str(Report([ledger], KnownFindings(), None))
 
 
 def test_repeats_are_folded_and_the_worst_comes_first():

@@ -39,6 +39,9 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
     unchecked.sort(key=lambda each: not each.is_a_doubt)
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
+    unlisted = report.coverage.skipped - sum(each.count for each in unchecked if each.kind is Kind.SKIPPED)
+    if unchecked and unlisted > 0:
+        lines.append(f"   and {plural(unlisted, 'call')} skipped, by an option or for lack of time")
     for section in report.sections:
         lines += ["", *section.as_text()]
     if report.coverage.calls and report.answer.subjects is None:
