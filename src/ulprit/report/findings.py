@@ -9,6 +9,7 @@ from ulprit.report.diagnosis import Diagnosis, Repro
 from ulprit.verdicts import Cause, Example, Kind, Problem, Verdict
 
 MOST_LISTED = 50  # chosen: ops of a graph: what a reader can use
+OF_A_REPLAY = "ulprit's own replay of a call like it, which counts as one call here,"  # begins such a summary
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 from ulprit.report import details
-from ulprit.report.findings import Finding
+from ulprit.report.findings import OF_A_REPLAY, Finding
 from ulprit.report.ledger import Method
 from ulprit.report.model import SCREENED, Coverage, Ending, Report
 from ulprit.report.text import plural, printable
@@ -69,11 +69,7 @@ def headline(report: Report) -> str:
     accusing = [finding for finding in report.findings if finding.verdict is not Verdict.UNCHECKED]
     groups = grouped([each for each in accusing if not each.ignored])
     failed = f"ulprit itself failed at {_some(_ops(failures), 2)}, which may hide a bug"
-    doubts = [
-        f"{each.op} at {each.where} errs by more than rounding, which may be a bug"
-        for each in report.doubts
-        if not each.ignored
-    ]
+    doubts = [_doubt(each) for each in report.doubts if not each.ignored]
     if report.answer.headline is not None:
         return report.answer.headline + f" But {failed}." * bool(failures)
     if groups:
@@ -108,6 +104,11 @@ def headline(report: Report) -> str:
     if report.program is not None and report.program.failed:
         answer += f" {_failure(report.program)}"
     return answer
+
+
+def _doubt(finding: Finding) -> str:
+    replay = "a replay of " * finding.summary.startswith(OF_A_REPLAY)
+    return f"{replay}{finding.op} at {finding.where} errs by more than rounding, which may be a bug"
 
 
 def _ops(findings: list[Finding]) -> list[str]:

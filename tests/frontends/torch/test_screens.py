@@ -462,8 +462,8 @@ def test_a_large_known_answer_that_differs_at_the_very_end_is_no_pass(long_run, 
     monkeypatch.setattr(backlog, "LONGEST_SECONDS", 1e9)
     x = torch.randn(300_000).to("sim")
     report = from_mid_run({"tanh": lambda op, x: op(x) + 0.5}, x.tanh)
-    assert [each.summary for each in report.findings] == [suspicion.WRONG_REPLAY]
-    assert report.verdict == "unchecked" and "no verdict: aten.tanh.default" in str(report)
+    assert [each.summary for each in report.findings] == [suspicion.WRONG_REPLAY] and report.coverage.unchecked == 1
+    assert report.verdict == "unchecked" and "no verdict: a replay of aten.tanh.default" in str(report)
 
 
 @pytest.mark.parametrize(("period", "verdict"), [(24, "bug"), (1000, "unchecked")])

@@ -102,9 +102,10 @@ class Host:
         with suppress(*REFUSALS):  # of the tiled inputs
             first = answer.learn(event.host)
             if profile.answer is None or answer.dullness < profile.answer.dullness:
-                if not answer.has_fitted:
-                    found = self.judged_apart(*answer.observed(first, event.host), event, FITTING_WORK)
-                    answer.has_fitted = found.judgement.verdict is not Verdict.BUG
+                if not answer.may_accuse:
+                    with guarded():  # a failure on made-up inputs is none of the program's call
+                        found = self.judged_apart(*answer.observed(first, event.host), event, FITTING_WORK)
+                        answer.may_accuse = found.judgement.verdict is not Verdict.BUG
                 self.planner.keep(profile, answer)
 
     def judged_apart(self, observation: Observation, result: Any, like: OpEvent, work: int | None) -> OpEvent:

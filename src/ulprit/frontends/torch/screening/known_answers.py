@@ -87,8 +87,8 @@ class KnownAnswer:
         self._arguments = swapped((args, kwargs), {**places, **empty, **private})
         self._random = RandomState(swapped(arguments, private)) if self.schema.is_random else None
         self.digests: list[Any] = []
-        # Whether the op was right on these inputs. Tiled ones may break what it takes for granted.
-        self.has_fitted = self.is_small or bool(witness or (self.schema.rule and self.schema.rule.elementwise))
+        # Tiled inputs may break what an op takes for granted, and then its result is wrong from the start.
+        self.may_accuse = self.is_small or bool(witness or (self.schema.rule and self.schema.rule.elementwise))
         self.dullness = 0  # how many of its inputs, and its result, tell little
         self.varies = False  # lawfully, so its digests are of values
         self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -83,9 +83,9 @@ def digest(tensor: torch.Tensor, of_values: bool) -> torch.Tensor:
     dtype = torch.float32 if flat.is_floating_point() and flat.element_size() < 4 else flat.dtype
     whole = len(flat) // DIGEST * DIGEST
     rows = flat[:whole].view(-1, DIGEST)
-    sums = [rows.sum(0, dtype=dtype)]
+    sums: list[Any] = [rows.sum(0, dtype=dtype)]
     if rows.is_floating_point():  # one masked element would hide all the others of its sum
-        sums.append(rows.nan_to_num(0, 0, 0).sum(0, dtype=dtype))
+        sums.append(sum(each.nan_to_num(0, 0, 0).sum(0, dtype=dtype) for each in rows.split(PIECE // DIGEST)))
     return torch.cat([*sums, flat[whole:].to(dtype)])
 
 

@@ -15,6 +15,7 @@ from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, SAMPLE_W
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
+from ulprit.report.findings import OF_A_REPLAY
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
 from ulprit.verdicts import Example, Judgement, Kind, Problem, Verdict
 
@@ -24,13 +25,8 @@ PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only 
 ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
 UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
 OTHER_SETTINGS = "its screen raised suspicion, but the program had changed a precision setting before that was read"
-NO_LATER_CALL = (
-    "a replay gave other bits than earlier in the run, and a check ended before the host could judge a later call"
-)
-WRONG_REPLAY = (
-    "ulprit's own replay of a call like it has changed and is wrong now. "
-    "A replay's inputs may be made up, so that alone proves no bug"
-)
+NO_LATER_CALL = f"{OF_A_REPLAY} gave other bits than earlier, and the check ended before the host judged a later call"
+WRONG_REPLAY = f"{OF_A_REPLAY} has changed and is wrong now. Its inputs may be made up, so that alone proves no bug"
 WITHOUT_COPIES = (
     "its screen raised suspicion, but there had been no room to keep its inputs. Later calls go to the host"
 )
@@ -105,30 +101,30 @@ class Suspicions:
         """A wrong replay proves no fault, but withholds a pass."""
         example = None
         with suppress(*REFUSALS):
-            example = self._error_of_a_replay(answer, profile, like) if answer.has_fitted else None
+            example = self._error_of_a_replay(answer, profile, like) if answer.may_accuse else None
         problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, WRONG_REPLAY if example else NO_LATER_CALL, example)
         event = replace(like, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
         profile.send_to_the_host(GRAVE_DOUBTS if example else DOUBTS)
         if example is None:
             self._unsettled[profile] = event
         elif not profile.is_faulty:
-            self._host.sessions.record_problems(event)
+            self._host.sessions.record(event)
 
     def _error_of_a_replay(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> Example | None:
         observation, result = answer.observed(answer.replayed(like.host, for_the_host=True), like.host)
-        problems = self._judged_apart(observation, result, like, profile, FIRST_WORK).judgement.problems
+        problems = self._judged_on_copies(observation, result, like, profile, FIRST_WORK).judgement.problems
         return next((each.example for each in problems if each.verdict is Verdict.BUG and each.example), None)
 
     def conclude(self) -> None:
         unsettled, self._unsettled = self._unsettled, {}
         for profile, event in unsettled.items():
             if profile.doubts == DOUBTS and not profile.is_faulty:
-                self._host.sessions.record_problems(event)
+                self._host.sessions.record(event)
 
     def on_a_kept_call(self, screen: Screen, like: OpEvent) -> None:
         """It is the program's own, so a shortcut that is new at its size counts too."""
         profile, (observation, result) = screen.profile, screen.observed([])
-        event = self._judged_apart(observation, result, like, profile, FIRST_WORK)
+        event = self._judged_on_copies(observation, result, like, profile, FIRST_WORK)
         known = {(each.verdict, each.kind, each.cause) for each in profile.presumed.problems}
         found = (each for each in event.judgement.problems if each.verdict is not Verdict.UNCHECKED)
         new = [each for each in found if (each.verdict, each.kind, each.cause) not in known]
@@ -138,12 +134,12 @@ class Suspicions:
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, how: str, work: int | None = None
     ) -> bool:
         """Judges a call that is not counted. Says whether it is as good as the earlier ones."""
-        event = self._judged_apart(observation, result, like, profile, work)
+        event = self._judged_on_copies(observation, result, like, profile, work)
         bugs = [each for each in event.judgement.problems if each.verdict is Verdict.BUG]
         self._report(observation, event, profile, bugs, how)
         return event.judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING, profile.presumed.verdict)
 
-    def _judged_apart(
+    def _judged_on_copies(
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, work: int | None
     ) -> OpEvent:
         event = self._host.judged_apart(observation, result, like, work)
