@@ -22,6 +22,7 @@ from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.planner import Planner
 from ulprit.frontends.torch.screening.profiles import Gauge, Profile
 from ulprit.frontends.torch.screening.screen import first_readings
+from ulprit.judging.judge import fits
 from ulprit.report.ledger import Method
 from ulprit.session.session import Sessions
 from ulprit.settings import Depth
@@ -102,17 +103,12 @@ class Host:
         with suppress(*REFUSALS):  # of the tiled inputs
             first = answer.learn(event.host)
             if profile.answer is None or answer.dullness < profile.answer.dullness:
-                if not answer.may_accuse:
+                if not answer.may_accuse and (rule := answer.schema.rule) is not None:
                     with guarded():  # a failure on made-up inputs is none of the program's call
-                        found = self.judged_apart(*answer.observed(first, event.host), event, FITTING_WORK)
-                        answer.may_accuse = found.judgement.verdict is not Verdict.BUG
+                        calls = answer.observed(first, event.host)[0].calls()
+                        limits = host_limits(FITTING_WORK, 0, is_frugal=True)
+                        answer.may_accuse = all(fits(call, rule, limits) for call in calls)
                 self.planner.keep(profile, answer)
-
-    def judged_apart(self, observation: Observation, result: Any, like: OpEvent, work: int | None) -> OpEvent:
-        """A call that is not counted."""
-        event = replace(like, arguments=observation.arguments, memory_problem=None, healed=set(), is_autocast=False)
-        self.judge(observation, result, event, work)
-        return event
 
     def report_its_own(self, observation: Observation, event: OpEvent) -> None:
         self.sessions.record_problems(event)

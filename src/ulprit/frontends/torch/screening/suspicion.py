@@ -112,7 +112,7 @@ class Suspicions:
 
     def _error_of_a_replay(self, answer: KnownAnswer, profile: Profile, like: OpEvent) -> Example | None:
         observation, result = answer.observed(answer.replayed(like.host, for_the_host=True), like.host)
-        problems = self._judged_on_copies(observation, result, like, profile, FIRST_WORK).judgement.problems
+        problems = self._judged_apart(observation, result, like, profile, FIRST_WORK).judgement.problems
         return next((each.example for each in problems if each.verdict is Verdict.BUG and each.example), None)
 
     def conclude(self) -> None:
@@ -124,7 +124,7 @@ class Suspicions:
     def on_a_kept_call(self, screen: Screen, like: OpEvent) -> None:
         """It is the program's own, so a shortcut that is new at its size counts too."""
         profile, (observation, result) = screen.profile, screen.observed([])
-        event = self._judged_on_copies(observation, result, like, profile, FIRST_WORK)
+        event = self._judged_apart(observation, result, like, profile, FIRST_WORK)
         known = {(each.verdict, each.kind, each.cause) for each in profile.presumed.problems}
         found = (each for each in event.judgement.problems if each.verdict is not Verdict.UNCHECKED)
         new = [each for each in found if (each.verdict, each.kind, each.cause) not in known]
@@ -134,15 +134,16 @@ class Suspicions:
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, how: str, work: int | None = None
     ) -> bool:
         """Judges a call that is not counted. Says whether it is as good as the earlier ones."""
-        event = self._judged_on_copies(observation, result, like, profile, work)
+        event = self._judged_apart(observation, result, like, profile, work)
         bugs = [each for each in event.judgement.problems if each.verdict is Verdict.BUG]
         self._report(observation, event, profile, bugs, how)
         return event.judgement.verdict in (Verdict.EXACT, Verdict.ROUNDING, profile.presumed.verdict)
 
-    def _judged_on_copies(
+    def _judged_apart(
         self, observation: Observation, result: Any, like: OpEvent, profile: Profile, work: int | None
     ) -> OpEvent:
-        event = self._host.judged_apart(observation, result, like, work)
+        event = replace(like, arguments=observation.arguments, memory_problem=None, healed=set(), is_autocast=False)
+        self._host.judge(observation, result, event, work)
         _doubt_the_copies(observation, event, profile)
         return event
 
