@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.bounds.blockwise import Blockwise, Limits
+from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.bounds.verdict import OpJudge
 from ulprit.judging.bounds.witness import WitnessResult
 from ulprit.judging.graph import Graph, Node, Op, Value, map_values
@@ -22,7 +22,6 @@ from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.jitter.liberties import with_liberties
 from ulprit.judging.jitter.verdict import Outcome, judge_function
-from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.comparison import WrongShapeError
 from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import Array
@@ -96,12 +95,6 @@ class Judge:
             reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"
             return Outcome(Judgement.unchecked(Kind.NO_REFERENCE, reason))
         return outcome
-
-
-def fits(call: Call, rule: Rule, limits: Limits) -> bool:
-    """Whether it is within its usual allowance. That is no verdict, and spares the search for excuses."""
-    with np.errstate(all="ignore"):
-        return not Blockwise(call, rule, limits).under(Arithmetic.sound(call.storage), proves=False).misfits
 
 
 def misfits(ran: GraphRun) -> bool:

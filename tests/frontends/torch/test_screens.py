@@ -487,8 +487,9 @@ def test_a_wrong_large_known_answer_is_recorded_before_the_check_ends(long_run, 
     assert report.verdict == "unchecked"
 
 
-def test_masked_logits_do_not_hide_a_wrong_large_known_answer(long_run):
-    wide, narrow = torch.randn(300, 1000), torch.rand(300, 1000)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_neither_masks_nor_16_bit_steps_hide_a_wrong_large_known_answer(long_run, dtype):
+    wide, narrow = torch.randn(600, 1000).to(dtype), torch.rand(600, 1000).to(dtype)
     wide[:, 900:] = narrow[:, 900:] = -torch.inf
     inputs = itertools.chain([wide.to("sim")], itertools.repeat(narrow.to("sim")))
     kernels = {"_log_softmax": lambda op, x, *rest: op(torch.cat([x[:64].clamp(max=2), x[64:]]), *rest)}

@@ -88,7 +88,8 @@ class KnownAnswer:
         self._random = RandomState(swapped(arguments, private)) if self.schema.is_random else None
         self.digests: list[Any] = []
         # Tiled inputs may break what an op takes for granted, and then its result is wrong from the start.
-        self.may_accuse = self.is_small or bool(witness or (self.schema.rule and self.schema.rule.elementwise))
+        self.takes_any_values = self.is_small or bool(witness or (self.schema.rule and self.schema.rule.elementwise))
+        self.was_never_right = False
         self.dullness = 0  # how many of its inputs, and its result, tell little
         self.varies = False  # lawfully, so its digests are of values
         self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come
