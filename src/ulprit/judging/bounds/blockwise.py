@@ -40,7 +40,6 @@ class Limits:
     seed: int = 0  # of the sample
     is_late: bool = False  # the kernel may have been switched since the call
     is_in_doubt: bool = False  # the kernel has varied, so one witness that it gets right proves little
-    seeks_shortcuts: bool = True  # beyond flushing. Without that, the verdict is not for the user
 
 
 @dataclass

@@ -305,8 +305,6 @@ class OpJudge:
 
     def _explanation(self, lawful: Arithmetic, loosest: Comparison) -> Candidate | None:
         for candidate in evidence.candidates(self.call, self.rule, lawful, loosest, self.witness_test):
-            if not self.limits.seeks_shortcuts and candidate.shortcut != ladder.FLUSH:
-                continue
             comparison = self._compare(candidate.arithmetic)
             suspect = next(measure for measure in comparison.measures if measure.name == loosest.worst.name)
             if comparison.fits and candidate.shown_by(suspect):

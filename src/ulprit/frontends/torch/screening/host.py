@@ -10,7 +10,7 @@ from typing import Any
 from ulprit.containment import clock
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.checker import Checker, host_limits, judge_values
+from ulprit.frontends.torch.checker import Checker, host_limits
 from ulprit.frontends.torch.experiments.case import fault_of
 from ulprit.frontends.torch.healing import healed
 from ulprit.frontends.torch.runtime import devices
@@ -22,7 +22,6 @@ from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.planner import Planner
 from ulprit.frontends.torch.screening.profiles import Gauge, Profile
 from ulprit.frontends.torch.screening.screen import first_readings
-from ulprit.judging.judge import Judge
 from ulprit.report.ledger import Method
 from ulprit.session.session import Sessions
 from ulprit.settings import Depth
@@ -30,7 +29,6 @@ from ulprit.verdicts import Circumstance, Verdict
 
 # Chosen, in units of an elementwise op's time for one element: beyond these a first call is sampled, and any other.
 FIRST_WORK, SAMPLE_WORK = 2**26, 2**24
-FITTING_WORK = 2**20  # chosen: for a known answer, whose tiled inputs spoil all of its parts or none
 LARGEST_ANSWER = 2**28  # chosen: bytes of a call's inputs and result, which a replay holds beside the program's
 REFUSALS = RuntimeError, IndexError, ValueError
 
@@ -101,17 +99,9 @@ class Host:
         if answer.input_bytes + profile.result_bytes > LARGEST_ANSWER:
             return
         with suppress(*REFUSALS):  # of the tiled inputs
-            first = answer.learn(event.host)
+            answer.learn(event.host)
             if profile.answer is None or answer.dullness < profile.answer.dullness:
-                if not answer.takes_any_values:
-                    with guarded():  # a failure on made-up inputs is none of the program's call
-                        answer.was_never_right = self._is_wrong(answer.observed(first, event.host)[0], profile)
                 self.planner.keep(profile, answer)
-
-    def _is_wrong(self, observation: Observation, profile: Profile) -> bool:
-        """Ruling out every shortcut takes long, and is needless for a kernel that has shown none."""
-        limits = replace(host_limits(FITTING_WORK, 0, is_frugal=True), seeks_shortcuts=bool(profile.presumed.problems))
-        return judge_values(observation, Judge(), limits)[0].verdict is Verdict.BUG
 
     def report_its_own(self, observation: Observation, event: OpEvent) -> None:
         self.sessions.record_problems(event)

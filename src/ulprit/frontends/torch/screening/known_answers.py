@@ -87,12 +87,15 @@ class KnownAnswer:
         self._arguments = swapped((args, kwargs), {**places, **empty, **private})
         self._random = RandomState(swapped(arguments, private)) if self.schema.is_random else None
         self.digests: list[Any] = []
-        # Tiled inputs may break what an op takes for granted, and then its result is wrong from the start.
-        self.takes_any_values = self.is_small or bool(witness or (self.schema.rule and self.schema.rule.elementwise))
-        self.was_never_right = False
         self.dullness = 0  # how many of its inputs, and its result, tell little
         self.varies = False  # lawfully, so its digests are of values
         self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come
+
+    @property
+    def can_be_judged(self) -> bool:
+        """A backward op relies on what its forward op has saved, and tiled inputs no longer agree with that."""
+        rule = self.schema.rule
+        return self.is_small or "backward" not in self.schema.base or (rule is not None and rule.elementwise)
 
     def has_stopped_varying(self, readings: list[float]) -> bool:
         """Ask once for each replay."""
@@ -119,14 +122,13 @@ class KnownAnswer:
     def nbytes(self) -> int:
         return size_in_bytes([*(each.kept for each in self._memories), *tensors_in(self.digests)])
 
-    def learn(self, host: HostState) -> Replay:
+    def learn(self, host: HostState) -> None:
         memories, result = self._run(host, torch.clone)
         self.digests = self._digests(memories, result)
         inputs = (each.kept for each in self._memories if each.is_data)
         first = islice(filter(_can_tell, tensors_in(result)), self._reads)
         pieces = [*inputs, *(each.reshape(-1)[:TILE] for each in first)]
         self.dullness = sum(are_dull(torch, [_as_floats(each.cpu())]) for each in pieces)
-        return Replay(self.digests, (memories, result), 0.0)
 
     def replayed(self, host: HostState, for_the_host: bool = False) -> Replay:
         copies, keeps = CheckedCopies(), self.is_small or for_the_host

@@ -101,7 +101,7 @@ class Suspicions:
         """A wrong replay proves no fault, but withholds a pass."""
         example = None
         with suppress(*REFUSALS):
-            example = None if answer.was_never_right else self._error_of_a_replay(answer, profile, like)
+            example = self._error_of_a_replay(answer, profile, like) if answer.can_be_judged else None
         problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, WRONG_REPLAY if example else NO_LATER_CALL, example)
         event = replace(like, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
         profile.send_to_the_host(GRAVE_DOUBTS if example else DOUBTS)
