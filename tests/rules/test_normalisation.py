@@ -63,6 +63,24 @@ def test_one_pass_variance_is_imprecise_only_when_it_cancels():
     assert checked(F.group_norm, x + 1000, 2).verdict == "imprecise"
 
 
+def one_pass_in_sequence(op, x, weight, bias, batch, channels, area, groups, eps):
+    rows = x.reshape(batch * groups, -1)
+    mean, squares = (torch.from_numpy(np.cumsum(each.numpy(), 1)[:, -1:]) / rows.shape[1] for each in (rows, rows**2))
+    rstd = ((squares - mean**2).clamp(min=0) + eps).rsqrt()
+    return ((rows - mean) * rstd).view(x.shape), mean.view(batch, groups), rstd.view(batch, groups)
+
+
+@pytest.mark.parametrize("value", [114 / 255, 0.3, 0.9])
+def test_a_one_pass_variance_of_long_sums_is_imprecise_on_a_blank_frame(value):
+    frame = torch.full((1, 2, 320, 320), value).to("sim")
+    assert_caught({"native_group_norm": one_pass_in_sequence}, F.group_norm, frame, 2, verdict="imprecise")
+
+
+def test_both_shortcuts_together_excuse_no_wrong_factor():
+    frame = (torch.randn(1, 2, 320, 320) + 2).to("sim")
+    assert_caught({"native_group_norm": faults.scaled(1.2)}, F.group_norm, frame, 2)
+
+
 @pytest.mark.parametrize(
     "op, run",
     [

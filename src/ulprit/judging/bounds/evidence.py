@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -92,6 +93,12 @@ def candidates(
     for shortcut in ladder(storage, lawful.notes):
         climbed.append(shortcut)
         yield from modelled(shortcut, lawful)
+    # A formula that cancels magnifies what its long sums have lost.
+    formulas = [each for each in climbed if each.cause is Cause.FORMULA]
+    for formula, long_sum in product(formulas, [each for each in climbed if each.rung is Rung.LONG_SUM]):
+        both = replace(formula, description=f"{formula.description}, and {long_sum.description}")
+        for each in modelled(long_sum, replace(lawful, shortcuts=both.declared)):
+            yield replace(each, shortcut=both)
     if storage.bits < FLOAT32.bits and not all(np.isfinite(widen(each.got)).all() for each in misfit.measures):
         # 16-bit sums beside an overflow. What the overflow leaves unexplained has to show them, as it would alone.
         overflow, overflowing = (

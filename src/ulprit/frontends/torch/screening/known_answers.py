@@ -92,10 +92,11 @@ class KnownAnswer:
         self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come
 
     @property
-    def can_be_judged(self) -> bool:
-        """A backward op relies on what its forward op has saved, and tiled inputs no longer agree with that."""
-        rule = self.schema.rule
-        return self.is_small or "backward" not in self.schema.base or (rule is not None and rule.elementwise)
+    def has_valid_inputs(self) -> bool:
+        """A backward op may rely on what its forward op has saved, and tiled inputs no longer agree with that."""
+        rule, base = self.schema.rule, self.schema.base
+        saves_nothing = base == "convolution_backward" or (rule is not None and rule.elementwise)
+        return self.is_small or "backward" not in base or saves_nothing
 
     def has_stopped_varying(self, readings: list[float]) -> bool:
         """Ask once for each replay."""
