@@ -76,9 +76,17 @@ def test_a_one_pass_variance_of_long_sums_is_imprecise_on_a_blank_frame(value):
     assert_caught({"native_group_norm": one_pass_in_sequence}, F.group_norm, frame, 2, verdict="imprecise")
 
 
-def test_both_shortcuts_together_excuse_no_wrong_factor():
-    frame = (torch.randn(1, 2, 320, 320) + 2).to("sim")
-    assert_caught({"native_group_norm": faults.scaled(1.2)}, F.group_norm, frame, 2)
+def test_both_shortcuts_together_excuse_no_error_that_comes_once():
+    kernels = iter([faults.scaled(2)])
+    once = {"native_group_norm": lambda op, *args: next(kernels, lambda op, *args: op(*args))(op, *args)}
+    assert_caught(once, F.group_norm, torch.rand(1, 3, 512, 512).to("sim"), 1)
+
+
+@pytest.mark.parametrize("offset", [2, 5])
+@pytest.mark.parametrize("factor", [1.2, -1])
+def test_both_shortcuts_together_excuse_no_wrong_factor(offset, factor):
+    frame = (torch.randn(1, 2, 320, 320) + offset).to("sim")
+    assert_caught({"native_group_norm": faults.scaled(factor)}, F.group_norm, frame, 2)
 
 
 @pytest.mark.parametrize(

@@ -93,12 +93,12 @@ def candidates(
     for shortcut in ladder(storage, lawful.notes):
         climbed.append(shortcut)
         yield from modelled(shortcut, lawful)
-    # A formula that cancels magnifies what its long sums have lost.
-    formulas = [each for each in climbed if each.cause is Cause.FORMULA]
+    formulas = [each for each in climbed if each.cause is Cause.FORMULA and lawful.notes.has_a_far_mean]
     for formula, long_sum in product(formulas, [each for each in climbed if each.rung is Rung.LONG_SUM]):
-        both = replace(formula, description=f"{formula.description}, and {long_sum.description}")
-        for each in modelled(long_sum, replace(lawful, shortcuts=both.declared)):
-            yield replace(each, shortcut=both)
+        # A one-pass variance magnifies what its long sums have lost.
+        both, in_sequence = f"{formula.description}, and {long_sum.description}", replace(lawful, sums=Sums.WORST)
+        shown_by = partial(_cancels, call, rule, in_sequence, misfit.worst)
+        yield Candidate(replace(formula, description=both), replace(in_sequence, shortcuts=formula.declared), shown_by)
     if storage.bits < FLOAT32.bits and not all(np.isfinite(widen(each.got)).all() for each in misfit.measures):
         # 16-bit sums beside an overflow. What the overflow leaves unexplained has to show them, as it would alone.
         overflow, overflowing = (
@@ -146,6 +146,15 @@ def _modelled(
             yield Candidate(
                 shortcut, replace(assumed, sums=Sums.WORST), lambda _: bool(witness and witness.has_narrow_sums)
             )
+
+
+def _cancels(call: Call, rule: Rule, otherwise: Arithmetic, suspect: Measure, measure: Measure) -> bool:
+    """Whether the error comes back on these values, and goes on values around zero, where nothing cancels."""
+    if call.rerun is None or stands_out(measure) or not recurs(call, suspect):
+        return False
+    data, *others = call.args
+    centred = np.random.default_rng(0).standard_normal(data.shape).astype(data.dtype)
+    return compare(call.rerun([centred, *others]), rule, otherwise).fits
 
 
 def _drifts(call: Call, rule: Rule, lawful: Arithmetic, measure: Measure) -> bool:

@@ -92,11 +92,11 @@ class KnownAnswer:
         self._latest: tuple[list[float], int] = [], 0  # readings, and how often in a row they have come
 
     @property
-    def has_valid_inputs(self) -> bool:
+    def survives_tiling(self) -> bool:
         """A backward op may rely on what its forward op has saved, and tiled inputs no longer agree with that."""
         rule, base = self.schema.rule, self.schema.base
-        saves_nothing = base == "convolution_backward" or (rule is not None and rule.elementwise)
-        return self.is_small or "backward" not in base or saves_nothing
+        takes_any_values = base == "convolution_backward" or (rule is not None and rule.elementwise)
+        return self.is_small or "backward" not in base or takes_any_values
 
     def has_stopped_varying(self, readings: list[float]) -> bool:
         """Ask once for each replay."""

@@ -26,7 +26,7 @@ ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a
 UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
 OTHER_SETTINGS = "its screen raised suspicion, but the program had changed a precision setting before that was read"
 NO_LATER_CALL = f"{OF_A_REPLAY} gave other bits than earlier, and the check ended before the host judged a later call"
-WRONG_REPLAY = f"{OF_A_REPLAY} has changed, and is wrong. Its inputs may be made up, so the program's own calls decide"
+WRONG_REPLAY = f"{OF_A_REPLAY} has changed, and is wrong. Its inputs may be made up, so this alone is not called a bug"
 WITHOUT_COPIES = (
     "its screen raised suspicion, but there had been no room to keep its inputs. Later calls go to the host"
 )
@@ -101,7 +101,7 @@ class Suspicions:
         """A wrong replay proves no fault, but withholds a pass."""
         example = None
         with suppress(*REFUSALS):
-            example = self._error_of_a_replay(answer, profile, like) if answer.has_valid_inputs else None
+            example = self._error_of_a_replay(answer, profile, like) if answer.survives_tiling else None
         problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, WRONG_REPLAY if example else NO_LATER_CALL, example)
         event = replace(like, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
         profile.send_to_the_host(GRAVE_DOUBTS if example else DOUBTS)
