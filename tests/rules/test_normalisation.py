@@ -76,6 +76,19 @@ def test_a_one_pass_variance_of_long_sums_is_imprecise_on_a_blank_frame(value):
     assert_caught({"native_group_norm": one_pass_in_sequence}, F.group_norm, frame, 2, verdict="imprecise")
 
 
+def test_a_black_frame_in_a_channels_last_batch_is_no_bug():
+    torch.manual_seed(0)
+    frames = torch.rand(2, 3, 256, 256).contiguous(memory_format=torch.channels_last)
+    frames[-1] = 0
+    features = torch.nn.Conv2d(3, 16, 1)(frames).detach()
+    assert checked(F.group_norm, features, 16).verdict != "bug"
+
+
+def test_both_shortcuts_together_excuse_no_fault_of_large_values():
+    kernels = {"native_group_norm": lambda op, x, *rest: faults.scaled(1.5 if x.max() > 100 else 1)(op, x, *rest)}
+    assert_caught(kernels, F.group_norm, (torch.rand(1, 2, 768, 768) * 255).to("sim"), 2)
+
+
 def test_both_shortcuts_together_excuse_no_error_that_comes_once():
     kernels = iter([faults.scaled(2)])
     once = {"native_group_norm": lambda op, *args: next(kernels, lambda op, *args: op(*args))(op, *args)}

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 
 import numpy as np
 
@@ -44,6 +43,7 @@ from ulprit.numerics.formats import (
     widen,
 )
 from ulprit.rules.call import Call, arrays_in, map_arrays
+from ulprit.rules.reductions.moments import ONE_PASS
 from ulprit.rules.rule import Rule
 from ulprit.verdicts import Cause
 
@@ -93,12 +93,11 @@ def candidates(
     for shortcut in ladder(storage, lawful.notes):
         climbed.append(shortcut)
         yield from modelled(shortcut, lawful)
-    formulas = [each for each in climbed if each.cause is Cause.FORMULA and lawful.notes.has_a_far_mean]
-    for formula, long_sum in product(formulas, [each for each in climbed if each.rung is Rung.LONG_SUM]):
-        # A one-pass variance magnifies what its long sums have lost.
-        both, in_sequence = f"{formula.description}, and {long_sum.description}", replace(lawful, sums=Sums.WORST)
-        shown_by = partial(_cancels, call, rule, in_sequence, misfit.worst)
-        yield Candidate(replace(formula, description=both), replace(in_sequence, shortcuts=formula.declared), shown_by)
+        if shortcut.rung is Rung.LONG_SUM and ONE_PASS in lawful.notes.shortcuts:  # it magnifies what the sums lose
+            in_sequence, own = replace(lawful, sums=Sums.WORST), frozenset({ONE_PASS})
+            both = Shortcut(Rung.OF_A_RULE, Cause.FORMULA, f"{ONE_PASS}, and {shortcut.description}", declared=own)
+            shown_by = partial(_cancels, call, rule, in_sequence, misfit.worst)
+            yield Candidate(both, replace(in_sequence, shortcuts=own), shown_by)
     if storage.bits < FLOAT32.bits and not all(np.isfinite(widen(each.got)).all() for each in misfit.measures):
         # 16-bit sums beside an overflow. What the overflow leaves unexplained has to show them, as it would alone.
         overflow, overflowing = (
@@ -149,11 +148,11 @@ def _modelled(
 
 
 def _cancels(call: Call, rule: Rule, otherwise: Arithmetic, suspect: Measure, measure: Measure) -> bool:
-    """Whether the error comes back on these values, and goes on values around zero, where nothing cancels."""
+    """Whether the error comes back on these values, and goes once random signs have taken their mean away."""
     if call.rerun is None or stands_out(measure) or not recurs(call, suspect):
         return False
     data, *others = call.args
-    centred = np.random.default_rng(0).standard_normal(data.shape).astype(data.dtype)
+    centred = np.where(np.random.default_rng(0).integers(2, size=data.shape, dtype=bool), data, -data)
     return compare(call.rerun([centred, *others]), rule, otherwise).fits
 
 

@@ -15,13 +15,15 @@ from ulprit.numerics.sums import BAND_WIDTH, Axes
 from ulprit.rules.reductions.blocks import Source, count_of, mean_of, squeezed, total_of
 from ulprit.rules.rule import rule
 
+ONE_PASS = "it takes the variance as E[x²] − E[x]², which cancels when the mean is large"
+
 
 def squared_size(x: Ball) -> Ball:
     return (x * x.conj()).real
 
 
 def takes_one_pass() -> bool:
-    return shortcut("it takes the variance as E[x²] − E[x]², which cancels when the mean is large")
+    return shortcut(ONE_PASS)
 
 
 @dataclass(frozen=True)
