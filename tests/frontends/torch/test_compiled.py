@@ -1,5 +1,6 @@
 """The real faults of torch.compile are in the scoreboard's cases. Here a backend is made faulty on purpose."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -41,6 +42,17 @@ def test_training_with_dropout_is_judged_and_keeps_its_bits(backend, dtype):
         results = train()
     assert not report.findings and compiled_calls(report) == 4, str(report)
     assert all(map(torch.equal, results, train()))
+
+
+def test_a_kept_loss_keeps_nothing_of_its_check():
+    function, weight = torch.compile(lambda x: x.tanh().sum(), backend="aot_eager"), torch.ones(8, requires_grad=True)
+    with ulprit.check(quiet=True) as report:
+        losses = [function(weight) for _ in range(3)]
+        for loss in losses:
+            loss.backward()
+        gc.collect()
+        assert not any(type(each) is graph._Call and each.eager.args[0].shape == (8,) for each in gc.get_objects())
+    assert not report.findings and compiled_calls(report) == 6
 
 
 def test_graph_breaks_dynamic_shapes_and_mutated_inputs():

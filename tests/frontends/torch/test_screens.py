@@ -496,6 +496,15 @@ def test_neither_masks_nor_16_bit_steps_hide_a_wrong_large_known_answer(long_run
     assert from_mid_run(kernels, lambda: next(inputs).log_softmax(1)).verdict == "unchecked"
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_buffer_that_grows_with_the_data_is_not_screened():
+    values, out = torch.arange(60_000.0), torch.empty(30_000)
+    with ulprit.check(quiet=True) as report:
+        for count in [30_000] * 4 + [30_100]:
+            torch.masked_select(values, values < count, out=out)
+    assert not report.findings
+
+
 def test_sums_of_values_show_a_change_beside_masked_elements():
     logits = torch.randn(20, readings.DIGEST)
     logits[0] = -torch.inf

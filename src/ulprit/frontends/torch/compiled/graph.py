@@ -308,7 +308,8 @@ class _Backward:
         inputs: list[int | None],
         event: OpEvent,
     ) -> None:
-        self._graph, self._call, self._slots, self._inputs, self._event = graph, call, slots, inputs, event
+        self._graph, self._slots, self._inputs, self._event = graph, slots, inputs, event
+        self._call: _Call | None = call
         self._expected: dict[int, torch.Tensor] | None = None
         self._twins: dict[int, torch.Tensor] | None = None
 
@@ -325,13 +326,12 @@ class _Backward:
         return {at: each for at, each in zip(run.leaves, found, strict=True) if each is not None}
 
     def before(self, above: Sequence[torch.Tensor | None]) -> None:
-        call, self._expected, self._event = (
-            self._call,
-            None,
-            replace(self._event, judgement=Judgement(Verdict.UNCHECKED)),
-        )
+        call, self._expected = self._call, None
+        self._event = replace(self._event, judgement=Judgement(Verdict.UNCHECKED))
         if self._graph._is_watching():
             with self._graph._checking(self._event, above):
+                if call is None:
+                    raise NoJudgement("its backward pass runs again without retain_graph", Kind.NOT_OBSERVABLE)
                 state = RandomState({"device": self._event.device})
                 if call.twin is not None:
                     with state.replayed(), compiler.own_compilation(with_eager_draws=True):
@@ -344,20 +344,22 @@ class _Backward:
                 self._expected = expected
 
     def after(self, below: Sequence[torch.Tensor | None], above: object) -> None:
-        graph, call, event, expected = self._graph, self._call, self._event, self._expected
+        graph, call, event, expected, twins = self._graph, self._call, replace(self._event), self._expected, self._twins
+        self._expected = self._twins = None
+        if not compiler.keeps_its_graph():  # a loss that the program keeps, keeps these hooks
+            self._call = None
         if not graph._is_watching():
             return
         with graph._checking(event, below), guarded(event.fail):
-            if expected is not None:
+            if call is not None and expected is not None:
                 pairs = zip(self._inputs, below, strict=True)
                 own = {at: each for at, each in pairs if at is not None and each is not None}
-                found, event.arguments = own if self._twins is None else self._twins, graph._named(call.eager.args)
+                found, event.arguments = own if twins is None else twins, graph._named(call.eager.args)
                 names = [f"the gradient of {name}" for name in event.arguments]
                 gradients = {names[at]: (found[at], expected[at]) for at in found if at in expected}
                 graph._judge(gradients, call.tape, call.eager.args, event, Pass.BACKWARD)
         with contained(hooks.without_modes, event.fail):
             graph._record(event, call, Pass.BACKWARD)
-        self._expected = self._twins = None
 
 
 @contextmanager

@@ -149,6 +149,7 @@ def _is_plain(observation: Observation, result: Any) -> bool:
         not all(map(is_dense, tensors))
         or observation.arguments.get("non_blocking")
         or observation.has_resized_an_argument
+        or observation.schema.may_grow_a_buffer
     ):
         return False
     return all(each.type not in LAZY_DEVICES and can_compare(each) for each in {tensor.device for tensor in tensors})
