@@ -496,13 +496,22 @@ def test_neither_masks_nor_16_bit_steps_hide_a_wrong_large_known_answer(long_run
     assert from_mid_run(kernels, lambda: next(inputs).log_softmax(1)).verdict == "unchecked"
 
 
-@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-def test_a_buffer_that_grows_with_the_data_is_not_screened():
-    values, out = torch.arange(60_000.0), torch.empty(30_000)
+@pytest.mark.filterwarnings("ignore:.*resized")
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda values, count, out: torch.masked_select(values, values.argsort() < count, out=out),
+        lambda values, count, out: torch.add(values[:count], 1, out=out),
+        lambda values, count, out: torch.arange(count, out=out),
+    ],
+    ids=["masked_select", "add", "arange"],
+)
+def test_a_buffer_that_a_screened_call_resizes_is_neither_accused_nor_screened_again(fill):
+    out = torch.empty(30_000)
     with ulprit.check(quiet=True) as report:
-        for count in [30_000] * 4 + [30_100]:
-            torch.masked_select(values, values < count, out=out)
-    assert not report.findings
+        for step, count in enumerate([30_000] * 4 + [30_100, 30_100, 29_900] * 3):
+            fill(torch.arange(60_000.0) * 5**step, count, out)
+    assert {(each.summary, each.count) for each in report.findings} <= {(screen.RESIZED, 1)}
 
 
 def test_sums_of_values_show_a_change_beside_masked_elements():

@@ -74,7 +74,6 @@ class Schema:
     returns_tensors: bool
     computes: bool
     is_random: bool
-    may_grow_a_buffer: bool  # since the size of its result depends on the data
     is_collective: bool
     unread: frozenset[str]  # arguments that are overwritten whatever they hold
 
@@ -137,7 +136,6 @@ def describe_op(op: Op) -> Schema:
     changes_only_metadata = op.is_view or torch.Tag.inplace_view in op.tags or (is_aten and base in COMPUTE_NOTHING)
     buffers = frozenset(each.name for each in raw.arguments if each.is_out)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     return Schema(
         name=str(op),
         base=base,
@@ -155,7 +153,6 @@ def describe_op(op: Op) -> Schema:
         returns_tensors=gives_tensors,
         computes=(gives_tensors or rule is not None) and not changes_only_metadata,
         is_random=is_random,
-        may_grow_a_buffer=bool(buffers) and any(torch.Tag.dynamic_output_shape in each.tags for each in overloads),
         is_collective=namespace in COLLECTIVES,
         unread=buffers | ({"self"} if base in OVERWRITES or (is_random and "self" in declared) else set()),
     )

@@ -56,6 +56,7 @@ class Profile:
     answer: KnownAnswer | None = None
     limits: dict[Name, Limit] = field(default_factory=dict)
     varies: bool = False  # lawfully, so repeats are measured and not only compared
+    resizes: bool = False  # an argument, in some calls, which leaves the copies of a screen behind
     result_bytes: int = 0
     is_faulty: bool = False  # a bug, or a fault that is to be healed
     between: Tally | None = None  # counts the calls between two screens
@@ -105,8 +106,9 @@ class Profile:
     ) -> None:
         """The host has judged a call, and the next ones are screened accordingly."""
         self.note_faults(judgement, heals)
+        self.resizes |= observation.has_resized_an_argument
         kinds, causes = ({getattr(each, name) for each in judgement.problems} for name in ("kind", "cause"))
-        if self.is_faulty or not self.is_readable or not _is_plain(observation, result):
+        if self.is_faulty or self.resizes or not self.is_readable or not _is_plain(observation, result):
             self.method = None
         elif kinds in ({Kind.NO_REFERENCE}, {Kind.TOO_LARGE}):
             self.method, self.presumed = Method.CONTRACTS, judgement
@@ -145,11 +147,6 @@ class Profile:
 
 def _is_plain(observation: Observation, result: Any) -> bool:
     tensors: list[torch.Tensor] = list(tensors_in([observation.arguments, result]))
-    if (
-        not all(map(is_dense, tensors))
-        or observation.arguments.get("non_blocking")
-        or observation.has_resized_an_argument
-        or observation.schema.may_grow_a_buffer
-    ):
+    if not all(map(is_dense, tensors)) or observation.arguments.get("non_blocking"):
         return False
     return all(each.type not in LAZY_DEVICES and can_compare(each) for each in {tensor.device for tensor in tensors})

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.runtime import hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
-from ulprit.frontends.torch.runtime.tensors import map_tensors, tensors_in
+from ulprit.frontends.torch.runtime.tensors import Layout, map_tensors, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
 from ulprit.frontends.torch.screening.copies import CheckedCopies, Extent, copied, size_in_bytes, substituted, swapped
@@ -24,6 +25,7 @@ from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import Reading, differs, extremes, fetch, fingerprint, gap
 from ulprit.report.ledger import Method
 from ulprit.session.cadence import CALL
+from ulprit.verdicts import Kind
 
 LARGE_WEIGHT = 2**16  # chosen: elements from which a weight is not copied
 LARGEST_WAITING = 2**27  # chosen: bytes of a call; a larger one takes far longer than a wait for the device
@@ -32,6 +34,7 @@ PRODUCTS_PER_BYTE = 4  # measured on a CPU: multiplications in the time that it 
 # Measured on a CPU. A checksum takes as long as so many small screens, and so many passes over its tensors.
 CHECKSUM_CALLS, PRODUCT_PASSES, CONVOLUTION_PASSES = 6, 3, 8
 MOST_RANGES = 4  # chosen: inputs of a call
+RESIZED = "it resized an argument, which its screen cannot follow. Later calls go to the host"
 
 
 def first_readings(profile: Profile, arguments: dict[str, Any], result: Any, schema: Schema) -> Readings:
@@ -94,6 +97,7 @@ class Screen:
         self._checksum = profile.checksum if self.method is Method.CHECKSUM else None
         written = {id(each) for name in self.schema.written for each in tensors_in(self.arguments[name])}
         tensors = list(tensors_in(self.arguments))
+        self._layouts = [(each, Layout.of(each)) for each in tensors if id(each) in written]
         self._bytes = profile.result_bytes + size_in_bytes(tensors)
         self.waits, self.has_copies = waits and self._bytes <= LARGEST_WAITING, True
         self.keeps = (waits or keeps) and self._bytes <= LARGEST_WAITING
@@ -120,7 +124,10 @@ class Screen:
                 self._repeat = None
 
     def finish(self, result: Any) -> None:
-        self.result = result
+        self.result, layouts, self._layouts = result, self._layouts, []
+        if any(Layout.of(each) != layout for each, layout in layouts):
+            self.profile.resizes, self.profile.method, self.profile.passes = True, None, 0
+            raise NoJudgement(RESIZED, Kind.INCONCLUSIVE)
         for position, run in enumerate(self._runs):
             if not run.is_written:
                 self.readings[Gauge.INPUT_CHANGED, position] = differs(run.live, run.copy)
