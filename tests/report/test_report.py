@@ -50,6 +50,14 @@ def test_the_list_of_what_was_not_checked_adds_up():
     assert "it is wrong\n   and 620 calls skipped" in str(Report([ledger], KnownFindings(), None))
 
 
+def test_the_first_line_says_how_few_calls_were_screened_themselves():
+    ledger = Ledger()
+    for method, times in (Method.REPEAT, 10), (Method.BETWEEN, 230):
+        tally = Tally("f", "cpu", "", 0, Verdict.ROUNDING, "rule", method)
+        ledger.count(tally, lambda tally=tally: tally, times)
+    assert "240 only covered by screens of 10 of them" in str(Report([ledger], KnownFindings(), None)).splitlines()[0]
+
+
 def test_repeats_are_folded_and_the_worst_comes_first():
     report = report_of(UNCHECKED, IMPRECISE, BUG, FINE, BUG, ("bug", "aten.mm.default", "b.py", 3))
     assert [(each.verdict, each.count, each.calls) for each in report.findings] == [

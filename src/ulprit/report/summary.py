@@ -121,8 +121,14 @@ def _passed(report: Report) -> str:
     if not coverage.screened:
         return f"{plural(coverage.checked, 'call')} checked, all {state}."
     judged = f"{coverage.full:,} judged in full, all {state}, and " * bool(coverage.full)
-    screened = f"{coverage.screened:,} only screened, with no suspicion (--depth full judges those too)"
+    between = _between_screens(report)
+    how = f"covered by screens of {coverage.screened - between:,} of them" if between else "screened"
+    screened = f"{coverage.screened:,} only {how}, with no suspicion (--depth full judges those too)"
     return f"{plural(coverage.checked, 'call')} checked: {judged}{screened}."
+
+
+def _between_screens(report: Report) -> int:
+    return sum(each.calls for each in report.screens if each.method is Method.BETWEEN)
 
 
 def _left_open(report: Report) -> str:
@@ -227,7 +233,7 @@ def _describe_screens(report: Report) -> str:
     if not coverage.screened and not coverage.skipped:
         return ""
     text = f"Depth: {coverage.full:,} judged in full, {coverage.screened:,} screened, {coverage.skipped:,} skipped."
-    if between := sum(each.calls for each in screens if each.method is Method.BETWEEN):
+    if between := _between_screens(report):
         text += (
             f" Of the screened calls, {between:,} were not looked at themselves: only a fault that recurs shows there."
         )

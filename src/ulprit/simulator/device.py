@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ulprit.frontends.torch.runtime.transparency.calls import with_tensors_for_numbers
 from ulprit.simulator import backend
 
 NAME = "sim"
@@ -198,7 +199,7 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
             return views[id(value)][1] if _is_on_device(value) else value
 
         kernel = _replacements.get(f"{base}.{op._overloadname}") or _replacements.get(base)
-        host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+        host_args, host_kwargs = tree_map(to_host, (with_tensors_for_numbers(op, args), kwargs))
         result = kernel(op, *host_args, **host_kwargs) if kernel else op(*host_args, **host_kwargs)
         for tensor, view in views.values():
             _follow_resize(tensor, view)

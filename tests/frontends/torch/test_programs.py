@@ -280,3 +280,9 @@ def test_earlier_threads_and_other_processes_are_listed():
     process = multiprocessing.get_context("fork").Process(target=int)
     assert [finding.op for finding in checked(process.start).findings] == ["multiprocessing.Process"]
     process.join()
+
+
+def test_the_simulated_device_takes_numbers_where_a_kernel_wants_tensors():
+    x = torch.arange(8)
+    for function in (lambda x: x % 3, lambda x: x & 1, lambda x: x.half() % 2.5):
+        assert torch.equal(function(x.to("sim")).cpu(), function(x))

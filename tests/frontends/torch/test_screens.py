@@ -514,6 +514,18 @@ def test_a_buffer_that_a_screened_call_resizes_is_neither_accused_nor_screened_a
     assert {(each.summary, each.count) for each in report.findings} <= {(screen.RESIZED, 1)}
 
 
+@pytest.mark.parametrize("heal", [False, True])
+def test_copies_that_would_lose_an_overlap_leave_the_call_to_the_host(heal):
+    matrix, squares = torch.zeros(2048, 1024), []
+    with ulprit.check(quiet=True, heal=heal) as report:
+        for _ in range(4):
+            matrix[:, 0] = 3
+            matrix[:, 0] *= matrix[:, 0]
+            integers = torch.full((4096,), 18, dtype=torch.int32)
+            squares += [matrix[0, 0].item(), torch.mul(integers, 0.5, out=integers.view(torch.float32))[0].item()]
+    assert not report.findings and squares == [9] * 8
+
+
 def test_sums_of_values_show_a_change_beside_masked_elements():
     logits = torch.randn(20, readings.DIGEST)
     logits[0] = -torch.inf

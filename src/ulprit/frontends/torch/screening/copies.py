@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -95,6 +97,24 @@ def _runs(tensors: list[torch.Tensor], written: Collection[int], copy: Copier) -
     live = first.as_strided((end - start,), (1,), start)
     members = {key: replace(each, offset=each.offset - start) for key, each in layouts.items()}
     return [Extent(live, copy(live), is_written, members)]
+
+
+def splits_written_memory(runs: Iterable[Extent]) -> bool:
+    """Thin views, and those of different dtypes, get a copy each. A write then no longer reaches the others."""
+    by_storage: defaultdict[int, list[Extent]] = defaultdict(list)
+    for run in runs:
+        by_storage[hooks.storage_key(run.live)].append(run)
+    for group in by_storage.values():
+        if len(group) > 1 and any(run.is_written for run in group):
+            spans = sorted(_bytes_spanned(run.live) for run in group)
+            if any(start < end for (_, end), (start, _) in pairwise(spans)):
+                return True
+    return False
+
+
+def _bytes_spanned(tensor: torch.Tensor) -> tuple[int, int]:
+    layout = Layout.of(tensor)
+    return layout.offset * tensor.element_size(), layout.end * tensor.element_size()
 
 
 def substituted(value: Any, runs: Iterable[Extent]) -> Any:

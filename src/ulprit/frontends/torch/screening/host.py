@@ -49,7 +49,11 @@ class Host:
         return self.planner.is_warming_up and self.sessions.budget is None
 
     def wants_an_answer(self, op: Op, profile: Profile, event: OpEvent) -> bool:
-        if (profile.answer is not None and not profile.answer.dullness) or profile.is_faulty or not profile.is_readable:
+        if (
+            (profile.answer is not None and not profile.answer.dullness)
+            or profile.is_faulty
+            or not profile.can_be_screened
+        ):
             return False
         if self.sessions.depth is Depth.FULL or self._is_warming_up:
             return False

@@ -58,7 +58,7 @@ class Planner:
         if (profile := route.profiles.get(signature := route.signer.exact(args, kwargs))) is None:
             self._make_room()
             size_class = route.signer.by_size_class(args, kwargs)
-            profile = route.classes.get(size_class) or Profile(is_readable=signature is not None)
+            profile = route.classes.get(size_class) or Profile(can_be_screened=signature is not None)
             route.profiles[signature] = route.classes[size_class] = profile
             profile.has_a_new_size = True
         return profile

@@ -48,7 +48,7 @@ Readings: TypeAlias = dict[Name, float]
 
 @dataclass(eq=False)
 class Profile:
-    is_readable: bool = True
+    can_be_screened: bool = True
     method: Method | None = None  # None sends every call to the host
     presumed: Judgement = UNSUSPICIOUS  # of the calls that raise no suspicion
     reference: Reference | None = None
@@ -56,7 +56,6 @@ class Profile:
     answer: KnownAnswer | None = None
     limits: dict[Name, Limit] = field(default_factory=dict)
     varies: bool = False  # lawfully, so repeats are measured and not only compared
-    resizes: bool = False  # an argument, in some calls, which leaves the copies of a screen behind
     result_bytes: int = 0
     is_faulty: bool = False  # a bug, or a fault that is to be healed
     between: Tally | None = None  # counts the calls between two screens
@@ -106,9 +105,10 @@ class Profile:
     ) -> None:
         """The host has judged a call, and the next ones are screened accordingly."""
         self.note_faults(judgement, heals)
-        self.resizes |= observation.has_resized_an_argument
+        if observation.has_resized_an_argument:
+            self.stop_screening()
         kinds, causes = ({getattr(each, name) for each in judgement.problems} for name in ("kind", "cause"))
-        if self.is_faulty or self.resizes or not self.is_readable or not _is_plain(observation, result):
+        if self.is_faulty or not self.can_be_screened or not _is_plain(observation, result):
             self.method = None
         elif kinds in ({Kind.NO_REFERENCE}, {Kind.TOO_LARGE}):
             self.method, self.presumed = Method.CONTRACTS, judgement
@@ -120,6 +120,10 @@ class Profile:
             )
             self.method = self._best_method(observation)
         self.passes = 0
+
+    def stop_screening(self) -> None:
+        """For good, since a screen's copies cannot stand for some of its calls."""
+        self.can_be_screened, self.method, self.passes = False, None, 0
 
     def send_to_the_host(self, calls: int) -> None:
         self.doubts, self.passes = max(self.doubts, calls), 0

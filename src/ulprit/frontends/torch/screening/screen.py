@@ -18,7 +18,15 @@ from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.tensors import Layout, map_tensors, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
-from ulprit.frontends.torch.screening.copies import CheckedCopies, Extent, copied, size_in_bytes, substituted, swapped
+from ulprit.frontends.torch.screening.copies import (
+    CheckedCopies,
+    Extent,
+    copied,
+    size_in_bytes,
+    splits_written_memory,
+    substituted,
+    swapped,
+)
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import LARGEST_REPEAT, Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.random_state import RandomState
@@ -123,10 +131,14 @@ class Screen:
                 self._fingerprints = map_tensors(fingerprint, self._repeated())
                 self._repeat = None
 
+    @property
+    def keeps_the_aliasing(self) -> bool:
+        return not splits_written_memory(self._runs)
+
     def finish(self, result: Any) -> None:
         self.result, layouts, self._layouts = result, self._layouts, []
         if any(Layout.of(each) != layout for each, layout in layouts):
-            self.profile.resizes, self.profile.method, self.profile.passes = True, None, 0
+            self.profile.stop_screening()
             raise NoJudgement(RESIZED, Kind.INCONCLUSIVE)
         for position, run in enumerate(self._runs):
             if not run.is_written:

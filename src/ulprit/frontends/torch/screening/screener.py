@@ -63,13 +63,20 @@ class Screener:
             return False
         return not self._host.checker.needs_the_host(event.arguments, event.device, event.site)
 
-    def begin(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent, profile: Profile) -> Screen:
+    def begin(
+        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent, profile: Profile
+    ) -> Screen | None:
+        """None leaves the call to the host after all."""
         waits = event.device.type != "cpu" and not (self._is_prompt or devices.is_on_side_stream(event.device))
         # Under a budget most writes go unseen, so no fold is kept.
         folds = None if self._heals else Folds() if self._is_prompt else self.folds
         keeps = profile.has_a_new_size and not self._is_prompt and profile.result_bytes <= LARGEST_KEPT
+        screen = Screen(op, args, kwargs, event.host, profile, folds, waits, keeps)
+        if not screen.keeps_the_aliasing:
+            profile.stop_screening()
+            return None
         profile.has_a_new_size = False
-        return Screen(op, args, kwargs, event.host, profile, folds, waits, keeps)
+        return screen
 
     def finish(self, screen: Screen, result: Any, event: OpEvent) -> Any:
         """Returns the program's result, healed if that is asked for."""
