@@ -55,7 +55,7 @@ def test_the_first_line_says_how_few_calls_were_screened_themselves():
     for method, times in (Method.REPEAT, 10), (Method.BETWEEN, 230):
         tally = Tally("f", "cpu", "", 0, Verdict.ROUNDING, "rule", method)
         ledger.count(tally, lambda tally=tally: tally, times)
-    assert "240 only covered by screens of 10 of them" in str(Report([ledger], KnownFindings(), None)).splitlines()[0]
+    assert " 10 only screened, with no suspicion, and 230 not looked at" in str(Report([ledger], KnownFindings(), None))
 
 
 def test_repeats_are_folded_and_the_worst_comes_first():

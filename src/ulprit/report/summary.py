@@ -120,10 +120,10 @@ def _passed(report: Report) -> str:
     state = "exact or within rounding" if coverage.verdicts.get(Verdict.ROUNDING) else "exact"
     if not coverage.screened:
         return f"{plural(coverage.checked, 'call')} checked, all {state}."
-    judged = f"{coverage.full:,} judged in full, all {state}, and " * bool(coverage.full)
     between = _between_screens(report)
-    how = f"covered by screens of {coverage.screened - between:,} of them" if between else "screened"
-    screened = f"{coverage.screened:,} only {how}, with no suspicion (--depth full judges those too)"
+    judged = f"{coverage.full:,} judged in full, all {state}, {'' if between else 'and '}" * bool(coverage.full)
+    screened = f"{coverage.screened - between:,} only screened, with no suspicion"
+    screened += f", and {between:,} not looked at" * bool(between) + " (--depth full judges those too)"
     return f"{plural(coverage.checked, 'call')} checked: {judged}{screened}."
 
 

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ulprit.frontends.torch.runtime.transparency.calls import with_tensors_for_numbers
 from ulprit.simulator import backend
 
 NAME = "sim"
@@ -199,7 +198,8 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
             return views[id(value)][1] if _is_on_device(value) else value
 
         kernel = _replacements.get(f"{base}.{op._overloadname}") or _replacements.get(base)
-        host_args, host_kwargs = tree_map(to_host, (with_tensors_for_numbers(op, args), kwargs))
+        host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+        op = op.overloadpacket if _has_a_wrapped_number(op, args) else op
         result = kernel(op, *host_args, **host_kwargs) if kernel else op(*host_args, **host_kwargs)
         for tensor, view in views.values():
             _follow_resize(tensor, view)
@@ -208,6 +208,13 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
         originals = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
         originals.update({id(view): tensor for tensor, view in views.values()})
         return tree_map(lambda each: originals[id(each)] if id(each) in originals else _to_device(each), result)
+
+
+def _has_a_wrapped_number(op: Any, args: tuple[Any, ...]) -> bool:
+    """`x % 3` arrives as the overload for two tensors, which Python cannot call with a number."""
+    if len(args) != 2 or not isinstance(args[1], int | float) or op._overloadname != "Tensor":
+        return False
+    return "Scalar" in op.overloadpacket.overloads() and not _C._should_allow_numbers_as_tensors(op._opname)
 
 
 def _follow_resize(tensor: torch.Tensor, view: torch.Tensor) -> None:

@@ -283,6 +283,6 @@ def test_earlier_threads_and_other_processes_are_listed():
 
 
 def test_the_simulated_device_takes_numbers_where_a_kernel_wants_tensors():
-    x = torch.arange(8)
-    for function in (lambda x: x % 3, lambda x: x & 1, lambda x: x.half() % 2.5):
-        assert torch.equal(function(x.to("sim")).cpu(), function(x))
+    for x in torch.arange(8) + 2**24, torch.tensor(7, dtype=torch.uint8):
+        for function in (lambda x: x % 3, lambda x: x & 1, lambda x: x.fmod(2.5), lambda x: x.float().remainder_(2.5)):
+            torch.testing.assert_close(function(x.to("sim")).cpu(), function(x), rtol=0, atol=0)

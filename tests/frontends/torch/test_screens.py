@@ -526,6 +526,14 @@ def test_copies_that_would_lose_an_overlap_leave_the_call_to_the_host(heal):
     assert not report.findings and squares == [9] * 8
 
 
+def test_a_weight_that_the_call_writes_through_its_data_is_not_borrowed():
+    weight = torch.nn.Parameter(torch.randn(512, 512))
+    with ulprit.check(quiet=True) as report:
+        for _ in range(4):
+            weight.data.add_(weight, alpha=-0.01)
+    assert not report.findings and report.coverage.screened
+
+
 def test_sums_of_values_show_a_change_beside_masked_elements():
     logits = torch.randn(20, readings.DIGEST)
     logits[0] = -torch.inf

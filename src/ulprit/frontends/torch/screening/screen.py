@@ -111,9 +111,9 @@ class Screen:
         self.keeps = (waits or keeps) and self._bytes <= LARGEST_WAITING
         # Later, only a fold can show that a weight is still what the op read.
         lendable = [self.arguments[self._checksum.right]] if self._checksum else [] if self.keeps else tensors
-        self.borrowed = [
-            each for each in lendable if folds is not None and id(each) not in written and _is_large_weight(each)
-        ]
+        overwritten = {hooks.storage_key(each) for each, _ in self._layouts}  # as a weight is through its `.data`
+        weights = filter(_is_large_weight, lendable if folds is not None else ())
+        self.borrowed = [each for each in weights if hooks.storage_key(each) not in overwritten]
         self._borrowed = set(map(id, self.borrowed))
         self._copy = CheckedCopies()
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written, self._copy)
