@@ -199,7 +199,7 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
 
         kernel = _replacements.get(f"{base}.{op._overloadname}") or _replacements.get(base)
         host_args, host_kwargs = tree_map(to_host, (args, kwargs))
-        op = op.overloadpacket if _has_a_wrapped_number(op, args) else op
+        host_args = _with_numbers_wrapped(op, host_args)
         result = kernel(op, *host_args, **host_kwargs) if kernel else op(*host_args, **host_kwargs)
         for tensor, view in views.values():
             _follow_resize(tensor, view)
@@ -210,11 +210,17 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
         return tree_map(lambda each: originals[id(each)] if id(each) in originals else _to_device(each), result)
 
 
-def _has_a_wrapped_number(op: Any, args: tuple[Any, ...]) -> bool:
+def _with_numbers_wrapped(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """`x % 3` arrives as the overload for two tensors, which Python cannot call with a number."""
-    if len(args) != 2 or not isinstance(args[1], int | float) or op._overloadname != "Tensor":
-        return False
-    return "Scalar" in op.overloadpacket.overloads() and not _C._should_allow_numbers_as_tensors(op._opname)
+    tensor = next((each for each in args if isinstance(each, torch.Tensor)), None)
+    if tensor is None or _C._should_allow_numbers_as_tensors(op._opname):
+        return args
+    return tuple(
+        torch.scalar_tensor(each, dtype=torch.result_type(tensor, each), device="cpu")
+        if isinstance(each, int | float | complex) and str(slot.type) == "Tensor"
+        else each
+        for each, slot in zip(args, op._schema.arguments, strict=False)
+    )
 
 
 def _follow_resize(tensor: torch.Tensor, view: torch.Tensor) -> None:

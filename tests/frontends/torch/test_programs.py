@@ -284,5 +284,11 @@ def test_earlier_threads_and_other_processes_are_listed():
 
 def test_the_simulated_device_takes_numbers_where_a_kernel_wants_tensors():
     for x in torch.arange(8) + 2**24, torch.tensor(7, dtype=torch.uint8):
-        for function in (lambda x: x % 3, lambda x: x & 1, lambda x: x.fmod(2.5), lambda x: x.float().remainder_(2.5)):
+        for function in (
+            lambda x: x % 3,
+            lambda x: 1 << (x & 1),
+            lambda x: x.fmod(2.5),
+            lambda x: torch.xlogy(x, 2),
+            lambda x: torch.remainder(x, 3, out=torch.zeros_like(x)),
+        ):
             torch.testing.assert_close(function(x.to("sim")).cpu(), function(x), rtol=0, atol=0)

@@ -534,6 +534,14 @@ def test_a_weight_that_the_call_writes_through_its_data_is_not_borrowed():
     assert not report.findings and report.coverage.screened
 
 
+def test_two_storages_over_one_memory_may_overwrite_each_other():
+    with ulprit.check(quiet=True) as report:
+        for _ in range(4):
+            array = torch.rand(4096).numpy()
+            torch.from_numpy(array).mul_(torch.from_numpy(array))
+    assert not report.findings
+
+
 def test_sums_of_values_show_a_change_beside_masked_elements():
     logits = torch.randn(20, readings.DIGEST)
     logits[0] = -torch.inf

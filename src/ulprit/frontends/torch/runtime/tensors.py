@@ -7,7 +7,7 @@ copy is not blamed on other ops. `Tensor.numpy()` is avoided: it makes a storage
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -199,3 +199,23 @@ def describe(tensor: torch.Tensor) -> str:
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+@dataclass(frozen=True)
+class Span:
+    """The bytes from a tensor's first element to its last."""
+
+    memory: Hashable
+    start: int
+    end: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Span:
+        """Two storages may lie over one memory, as after two `from_numpy`. Elsewhere a pointer may be a handle."""
+        layout, size = Layout.of(tensor), tensor.element_size()
+        if tensor.is_cpu or tensor.is_cuda:
+            return Span(tensor.device, tensor.data_ptr(), tensor.data_ptr() + layout.length * size)
+        return Span(hooks.storage_key(tensor), layout.offset * size, layout.end * size)
+
+    def overlaps(self, other: Span) -> bool:
+        return self.memory == other.memory and self.start < other.end and other.start < self.end

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ulprit.frontends.torch.calls.snapshots import ALIGNMENT, GUARD_ELEMENTS
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.tensors import Layout, is_dense, storage_length, tensors_in
+from ulprit.frontends.torch.runtime.tensors import Layout, Span, is_dense, storage_length, tensors_in
 from ulprit.frontends.torch.screening.readings import Reading, differs, largest
 from ulprit.numerics import scratch
 
@@ -99,22 +98,18 @@ def _runs(tensors: list[torch.Tensor], written: Collection[int], copy: Copier) -
     return [Extent(live, copy(live), is_written, members)]
 
 
-def splits_written_memory(runs: Iterable[Extent]) -> bool:
-    """Thin views, and those of different dtypes, get a copy each. A write then no longer reaches the others."""
-    by_storage: defaultdict[int, list[Extent]] = defaultdict(list)
-    for run in runs:
-        by_storage[hooks.storage_key(run.live)].append(run)
-    for group in by_storage.values():
-        if len(group) > 1 and any(run.is_written for run in group):
-            spans = sorted(_bytes_spanned(run.live) for run in group)
-            if any(start < end for (_, end), (start, _) in pairwise(spans)):
-                return True
+def splits_written_memory(runs: Sequence[Extent]) -> bool:
+    """Thin views, and those of other dtypes or storages, get a copy each. A write then no longer reaches the others."""
+    if len(runs) < 2 or not any(run.is_written for run in runs):
+        return False
+    ends: defaultdict[tuple[Hashable, bool], int] = defaultdict(int)  # so far, of written runs and of the others
+    for span, is_written in sorted(
+        ((Span.of(run.live), run.is_written) for run in runs), key=lambda each: each[0].start
+    ):
+        if span.start < max(ends[span.memory, True], ends[span.memory, False] * is_written):
+            return True
+        ends[span.memory, is_written] = max(ends[span.memory, is_written], span.end)
     return False
-
-
-def _bytes_spanned(tensor: torch.Tensor) -> tuple[int, int]:
-    layout = Layout.of(tensor)
-    return layout.offset * tensor.element_size(), layout.end * tensor.element_size()
 
 
 def substituted(value: Any, runs: Iterable[Extent]) -> Any:

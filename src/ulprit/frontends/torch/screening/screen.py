@@ -15,7 +15,7 @@ from ulprit.frontends.torch.runtime import hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
-from ulprit.frontends.torch.runtime.tensors import Layout, map_tensors, tensors_in
+from ulprit.frontends.torch.runtime.tensors import Layout, Span, map_tensors, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
 from ulprit.frontends.torch.screening.copies import (
@@ -111,9 +111,11 @@ class Screen:
         self.keeps = (waits or keeps) and self._bytes <= LARGEST_WAITING
         # Later, only a fold can show that a weight is still what the op read.
         lendable = [self.arguments[self._checksum.right]] if self._checksum else [] if self.keeps else tensors
-        overwritten = {hooks.storage_key(each) for each, _ in self._layouts}  # as a weight is through its `.data`
-        weights = filter(_is_large_weight, lendable if folds is not None else ())
-        self.borrowed = [each for each in weights if hooks.storage_key(each) not in overwritten]
+        weights = [
+            each for each in lendable if folds is not None and id(each) not in written and _is_large_weight(each)
+        ]
+        overwritten = [Span.of(each) for each, _ in self._layouts if weights]  # as a weight is through its `.data`
+        self.borrowed = [each for each in weights if not any(map(Span.of(each).overlaps, overwritten))]
         self._borrowed = set(map(id, self.borrowed))
         self._copy = CheckedCopies()
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written, self._copy)
