@@ -20,6 +20,7 @@ Kernel: TypeAlias = Callable[..., Any]
 
 _C: Any = torch._C
 _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _replacements: dict[str, Kernel] = {}
 
 
@@ -216,8 +217,8 @@ def _with_numbers_wrapped(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     if tensor is None or _C._should_allow_numbers_as_tensors(op._opname):
         return args
     return tuple(
-        torch.scalar_tensor(each, dtype=torch.result_type(tensor, each), device="cpu")
-        if isinstance(each, int | float | complex) and str(slot.type) == "Tensor"
+        torch.scalar_tensor(each, dtype=_WIDEST[type(each)], device="cpu").to(torch.result_type(tensor, each))
+        if type(each) in _WIDEST and str(slot.type) == "Tensor"
         else each
         for each, slot in zip(args, op._schema.arguments, strict=False)
     )

@@ -287,6 +287,7 @@ def test_the_simulated_device_takes_numbers_where_a_kernel_wants_tensors():
         for function in (
             lambda x: x % 3,
             lambda x: 1 << (x & 1),
+            lambda x: x.int() ^ 0x9E3779B9,
             lambda x: x.fmod(2.5),
             lambda x: torch.xlogy(x, 2),
             lambda x: torch.remainder(x, 3, out=torch.zeros_like(x)),

@@ -534,12 +534,23 @@ def test_a_weight_that_the_call_writes_through_its_data_is_not_borrowed():
     assert not report.findings and report.coverage.screened
 
 
-def test_two_storages_over_one_memory_may_overwrite_each_other():
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda array: torch.from_numpy(array).mul_(torch.from_numpy(array)),
+        lambda array: torch._foreach_add_([torch.from_numpy(array[:, at]) for at in range(3)], 1),
+        lambda array: torch._foreach_add_([(tied := torch.from_numpy(array)).data, tied.data], 1),
+        lambda array: torch.compile(lambda x, y: x.copy_(y.tanh()), backend="eager")(
+            *map(torch.from_numpy, [array] * 2)
+        ),
+    ],
+    ids=["two storages", "columns", "tied weights", "compiled"],
+)
+def test_arguments_that_lawfully_overwrite_each_other_are_not_accused(program):
     with ulprit.check(quiet=True) as report:
         for _ in range(4):
-            array = torch.rand(4096).numpy()
-            torch.from_numpy(array).mul_(torch.from_numpy(array))
-    assert not report.findings
+            program(torch.rand(64, 64).numpy())
+    assert {each.kind for each in report.findings} == {"inconclusive"}
 
 
 def test_sums_of_values_show_a_change_beside_masked_elements():

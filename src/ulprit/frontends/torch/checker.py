@@ -92,10 +92,8 @@ class Checker:
             return judgement, reference
         if (doubt := unreliable_transfers(observation, result)) is not None:
             return doubt, None
-        if observation.writes_over_itself:
-            return Judgement.unchecked(
-                Kind.INCONCLUSIVE, "writing to a tensor whose elements overlap is unspecified"
-            ), None
+        if (reason := observation.unjudged_overlap) is not None:
+            return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
         if self._others_may_write(event, judgement) and not self._recurs(observation, limits):
             reason = "it looks wrong, but another thread, process or stream may have written its memory meanwhile"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None

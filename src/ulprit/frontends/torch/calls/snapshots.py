@@ -11,15 +11,7 @@ import numpy as np
 import torch
 
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.tensors import (
-    Layout,
-    Span,
-    is_addressable,
-    read,
-    read_run,
-    storage_length,
-    to_tensor,
-)
+from ulprit.frontends.torch.runtime.tensors import Layout, is_addressable, read, read_run, storage_length, to_tensor
 from ulprit.judging import contract
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import Array
@@ -36,8 +28,7 @@ class Snapshot:
     tensor: torch.Tensor
     values: Array
     layout: Layout
-    storage: int | None  # None where there is no memory to share, as is the next
-    span: Span | None
+    storage: int | None  # None where there is no memory to share
 
     @staticmethod
     def take(tensor: torch.Tensor, source: Any = None) -> Snapshot:
@@ -47,12 +38,19 @@ class Snapshot:
         if may_spare:
             is_alike = values.dtype == source.dtype and values.strides == source.strides
             values = source if is_alike and same_bits(values, source) else read(tensor)
-        storage, span = (hooks.storage_key(tensor), Span.of(tensor)) if is_addressable(tensor) else (None, None)
-        return Snapshot(tensor, values, Layout.of(tensor), storage, span)
+        return Snapshot(
+            tensor, values, Layout.of(tensor), hooks.storage_key(tensor) if is_addressable(tensor) else None
+        )
+
+    @property
+    def byte_range(self) -> range:
+        return range(self.layout.offset * self.values.itemsize, self.layout.end * self.values.itemsize)
 
     def overlaps(self, other: Snapshot) -> bool:
         """Whether the runs of memory that the two tensors span have anything in common."""
-        return self.span is not None and other.span is not None and self.span.overlaps(other.span)
+        if self.storage is None or self.storage != other.storage:
+            return False
+        return self.byte_range.start < other.byte_range.stop and other.byte_range.start < self.byte_range.stop
 
 
 @dataclass(frozen=True)

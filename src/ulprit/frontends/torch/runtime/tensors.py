@@ -7,7 +7,7 @@ copy is not blamed on other ops. `Tensor.numpy()` is avoided: it makes a storage
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -29,6 +29,7 @@ SPARSEST_RUN = 8
 SHORT_RUN = 2**20  # chosen: elements, which are cheaper to fetch than to gather
 _SEQUENCES, _COLLECTIONS, _NUMBERS = (list, tuple), (list, tuple, dict), {int, float, bool, type(None)}
 LARGEST_FETCH = 2**28  # chosen: bytes
+ANOTHER_STORAGE = "it writes memory that another argument has under a storage of its own, as after two from_numpy"
 
 
 @cache
@@ -219,3 +220,12 @@ class Span:
 
     def overlaps(self, other: Span) -> bool:
         return self.memory == other.memory and self.start < other.end and other.start < self.end
+
+
+def reaches_another_storage(written: Iterable[torch.Tensor], tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a write may reach a tensor that PyTorch, and every copy of the checker's, takes to be apart."""
+    own, others = (
+        [(hooks.storage_key(each), Span.of(each)) for each in filter(is_addressable, group)]
+        for group in (written, tensors)
+    )
+    return any(key != other_key and span.overlaps(other) for key, span in own for other_key, other in others)
