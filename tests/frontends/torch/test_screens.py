@@ -543,8 +543,15 @@ def test_a_weight_that_the_call_writes_through_its_data_is_not_borrowed():
         lambda array: torch.compile(lambda x, y: x.copy_(y.tanh()), backend="eager")(
             *map(torch.from_numpy, [array] * 2)
         ),
+        lambda array: torch._foreach_div_(totals := list(torch.tensor(array[0, :3] + 2)), totals[0]),
+        lambda array: torch._amp_foreach_non_finite_check_and_unscale_(
+            [torch.from_numpy(array)] * 2, torch.zeros(1), torch.tensor([0.5])
+        ),
+        lambda array: torch.compile(lambda x, y: (x.add_(1), y * 2), backend="eager")(
+            matrix := torch.from_numpy(array), matrix.view(torch.int32)
+        ),
     ],
-    ids=["two storages", "columns", "tied weights", "compiled"],
+    ids=["two storages", "columns", "tied weights", "compiled", "divisor", "unscale", "compiled dtypes"],
 )
 def test_arguments_that_lawfully_overwrite_each_other_are_not_accused(program):
     with ulprit.check(quiet=True) as report:

@@ -17,14 +17,13 @@ from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.frontends.torch.runtime.tensors import (
-    ANOTHER_STORAGE,
     Layout,
     map_tensors,
     numpy_dtype,
-    reaches_another_storage,
     read,
     read_when_needed,
     tensors_in,
+    writes_across,
 )
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
@@ -139,14 +138,15 @@ class Observation:
         """Why its result need not follow from its inputs as they were."""
         if any(each.layout.may_overlap_itself for each in self._written):
             return "writing to a tensor whose elements overlap is unspecified"
-        if reaches_another_storage((each.tensor for each in self._written), tensors_in(self.arguments)):
-            return ANOTHER_STORAGE
-        lists = [value for value in self.before.values() if isinstance(value, list) and self.schema.each_tensor]
-        placed = [(at, each) for value in lists for at, each in enumerate(value) if isinstance(each, Snapshot)]
-        written = set(map(id, self._written))
-        for at, each in placed:
-            if id(each) in written and any(place != at and each.overlaps(other) for place, other in placed):
-                return "it writes a tensor that comes again in its lists, as a tied weight does"
+        placed = [
+            (each, at if isinstance(value, list) else None, name in self.schema.written)
+            for name, value in self.before.items()
+            for at, each in enumerate(_snapshots_in(value))
+        ]
+        if writes_across((each.tensor, each.storage, is_written) for each, _, is_written in placed):
+            return "it may write memory that another argument has under a storage of its own, as after two from_numpy"
+        if writes_across((each.tensor, at, is_written and at is not None) for each, at, is_written in placed):
+            return "it may write a tensor of a list that comes again elsewhere in the call, as a tied weight does"
         return None
 
     def calls(self) -> list[Call]:

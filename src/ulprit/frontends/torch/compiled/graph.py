@@ -26,7 +26,7 @@ from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
-from ulprit.frontends.torch.runtime.tensors import ANOTHER_STORAGE, reaches_another_storage, tensors_in
+from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in, writes_across
 from ulprit.frontends.torch.screening.copies import dense_bytes
 from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, gap
@@ -184,13 +184,13 @@ class CheckedGraph:
                 raise NoJudgement("it writes a tensor that is not among its arguments", Kind.NOT_OBSERVABLE) from None
             self._borrows = False
             return self._run_eagerly(args, event)
-        written = [
-            own
-            for own, copy in zip(args, eager.args, strict=True)
-            if isinstance(copy, torch.Tensor) and tape.is_written(copy)
-        ]
-        if written and reaches_another_storage(written, tensors_in(args)):
-            raise NoJudgement(ANOTHER_STORAGE, Kind.INCONCLUSIVE)
+        copies = zip(tensors_in(args), tensors_in(eager.args), strict=True)
+        if writes_across(
+            (own, hooks.storage_key(copy), tape.is_written(copy)) for own, copy in copies if is_dense(own)
+        ):
+            raise NoJudgement(
+                "it may write memory that two arguments share, and their copies do not", Kind.INCONCLUSIVE
+            )
         edges = {at: torch.autograd.graph.get_gradient_edge(args[at]) for at in eager.leaves if torch.is_grad_enabled()}
         return _Call(tape, eager, before, after, edges)
 

@@ -29,7 +29,6 @@ SPARSEST_RUN = 8
 SHORT_RUN = 2**20  # chosen: elements, which are cheaper to fetch than to gather
 _SEQUENCES, _COLLECTIONS, _NUMBERS = (list, tuple), (list, tuple, dict), {int, float, bool, type(None)}
 LARGEST_FETCH = 2**28  # chosen: bytes
-ANOTHER_STORAGE = "it writes memory that another argument has under a storage of its own, as after two from_numpy"
 
 
 @cache
@@ -222,10 +221,13 @@ class Span:
         return self.memory == other.memory and self.start < other.end and other.start < self.end
 
 
-def reaches_another_storage(written: Iterable[torch.Tensor], tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether a write may reach a tensor that PyTorch, and every copy of the checker's, takes to be apart."""
-    own, others = (
-        [(hooks.storage_key(each), Span.of(each)) for each in filter(is_addressable, group)]
-        for group in (written, tensors)
-    )
-    return any(key != other_key and span.overlaps(other) for key, span in own for other_key, other in others)
+def writes_across(members: Iterable[tuple[torch.Tensor, Hashable, bool]]) -> bool:
+    """Whether a written tensor's span meets one of another group. Each comes with its group, and if it is written."""
+    spans = [(Span.of(each), group, is_written) for each, group, is_written in members if is_addressable(each)]
+    met: list[tuple[Span, Hashable, bool]] = []
+    for span, group, is_written in sorted(spans, key=lambda each: (hash(each[0].memory), each[0].start)):
+        met = [each for each in met if each[0].overlaps(span)]
+        if any(other != group and (is_written or is_too) for _, other, is_too in met):
+            return True
+        met.append((span, group, is_written))
+    return False

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from ulprit.frontends.torch.calls.snapshots import ALIGNMENT, GUARD_ELEMENTS
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.tensors import Layout, Span, is_dense, storage_length, tensors_in
+from ulprit.frontends.torch.runtime.tensors import Layout, is_dense, storage_length, tensors_in
 from ulprit.frontends.torch.screening.readings import Reading, differs, largest
 from ulprit.numerics import scratch
 
@@ -96,20 +95,6 @@ def _runs(tensors: list[torch.Tensor], written: Collection[int], copy: Copier) -
     live = first.as_strided((end - start,), (1,), start)
     members = {key: replace(each, offset=each.offset - start) for key, each in layouts.items()}
     return [Extent(live, copy(live), is_written, members)]
-
-
-def splits_written_memory(runs: Sequence[Extent]) -> bool:
-    """Thin views, and those of other dtypes or storages, get a copy each. A write then no longer reaches the others."""
-    if len(runs) < 2 or not any(run.is_written for run in runs):
-        return False
-    ends: defaultdict[tuple[Hashable, bool], int] = defaultdict(int)  # so far, of written runs and of the others
-    for span, is_written in sorted(
-        ((Span.of(run.live), run.is_written) for run in runs), key=lambda each: each[0].start
-    ):
-        if span.start < max(ends[span.memory, True], ends[span.memory, False] * is_written):
-            return True
-        ends[span.memory, is_written] = max(ends[span.memory, is_written], span.end)
-    return False
 
 
 def substituted(value: Any, runs: Iterable[Extent]) -> Any:

@@ -15,7 +15,7 @@ from ulprit.frontends.torch.runtime import hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
-from ulprit.frontends.torch.runtime.tensors import Layout, Span, map_tensors, tensors_in
+from ulprit.frontends.torch.runtime.tensors import Layout, Span, map_tensors, tensors_in, writes_across
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
 from ulprit.frontends.torch.screening.copies import (
@@ -23,7 +23,6 @@ from ulprit.frontends.torch.screening.copies import (
     Extent,
     copied,
     size_in_bytes,
-    splits_written_memory,
     substituted,
     swapped,
 )
@@ -135,7 +134,9 @@ class Screen:
 
     @property
     def keeps_the_aliasing(self) -> bool:
-        return not splits_written_memory(self._runs)
+        """Thin views, and those of other dtypes or storages, get a copy each, which a write to another misses."""
+        is_written = any(run.is_written for run in self._runs)
+        return not (is_written and writes_across((run.live, id(run), run.is_written) for run in self._runs))
 
     def finish(self, result: Any) -> None:
         self.result, layouts, self._layouts = result, self._layouts, []
