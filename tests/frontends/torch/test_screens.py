@@ -222,6 +222,7 @@ def test_a_fault_that_begins_late_and_always_strikes(long_run, monkeypatch, leng
     monkeypatch.setattr(backlog, "MOST_CALLS", 1)
     report = from_mid_run({"tanh": faults.wrong_tail()}, lambda: torch.randn(length).to("sim").tanh())
     assert {(each.op, each.verdict) for each in accusations(report)} == {("aten.tanh.default", "bug")}
+    assert "Not checked" not in str(report)
     assert (suspicion.ON_A_REPLAY in report.findings[0].evidence) == (length == 500)
 
 
