@@ -81,6 +81,10 @@ class Finding:
         return self.verdict is Verdict.UNCHECKED and self.example is not None
 
     @property
+    def is_of_a_replay(self) -> bool:
+        return self.summary.startswith(OF_A_REPLAY)
+
+    @property
     def script(self) -> Repro | None:
         return None if self.diagnosis is None else self.diagnosis.repro
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 from ulprit.report import details
-from ulprit.report.findings import OF_A_REPLAY, Finding
+from ulprit.report.findings import Finding
 from ulprit.report.ledger import Method
 from ulprit.report.model import SCREENED, Coverage, Ending, Report
 from ulprit.report.text import plural, printable
@@ -37,8 +37,12 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     known = [each for each in accusing if each.ignored]
     lines += _listed("Known and ignored:", _grouped(known, lambda each: (each.op, each.kind)))
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
-    shown = {each.op for each in accusing if each.verdict is Verdict.BUG}  # which settles a replay's doubt
-    unchecked = [each for each in unchecked if not (each.op in shown and each.summary.startswith(OF_A_REPLAY))]
+    proven = {
+        (each.op, each.device, each.rank) for each in accusing if each.verdict is Verdict.BUG and not each.ignored
+    }
+    unchecked = [
+        each for each in unchecked if not (each.is_of_a_replay and (each.op, each.device, each.rank) in proven)
+    ]
     unchecked.sort(key=lambda each: not each.is_a_doubt)
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     unlisted = report.coverage.skipped - sum(each.count for each in unchecked if each.kind is Kind.SKIPPED)
@@ -109,7 +113,7 @@ def headline(report: Report) -> str:
 
 
 def _doubt(finding: Finding) -> str:
-    replay = "a replay of " * finding.summary.startswith(OF_A_REPLAY)
+    replay = "a replay of " * finding.is_of_a_replay
     return f"{replay}{finding.op} at {finding.where} errs by more than rounding, which may be a bug"
 
 

@@ -551,14 +551,20 @@ def test_a_weight_that_the_call_writes_through_its_data_is_not_borrowed():
         lambda array: torch.compile(lambda x, y: (x.add_(1), y * 2), backend="eager")(
             matrix := torch.from_numpy(array), matrix.view(torch.int32)
         ),
+        lambda array: (matrix := torch.from_numpy(array) + 2)[:, 0].div_(matrix[0, 0]),
     ],
-    ids=["two storages", "columns", "tied weights", "compiled", "divisor", "unscale", "compiled dtypes"],
+    ids=["two storages", "columns", "tied weights", "compiled", "divisor", "unscale", "compiled dtypes", "pivot"],
 )
 def test_arguments_that_lawfully_overwrite_each_other_are_not_accused(program):
     with ulprit.check(quiet=True) as report:
         for _ in range(4):
             program(torch.rand(64, 64).numpy())
     assert {each.kind for each in report.findings} == {"inconclusive"}
+
+
+def test_a_fault_between_columns_that_share_no_element_is_still_a_bug():
+    matrix = torch.rand(64, 64).to("sim")
+    assert late({"mul_": faults.scaled(1.1)}, lambda: matrix[:, 0].mul_(matrix[:, 1]), 0)[0].verdict == "bug"
 
 
 def test_sums_of_values_show_a_change_beside_masked_elements():

@@ -145,8 +145,11 @@ class Observation:
         ]
         if writes_across((each.tensor, each.storage, is_written) for each, _, is_written in placed):
             return "it may write memory that another argument has under a storage of its own, as after two from_numpy"
+        # A list is worked off place by place, and a single tensor is read at every place.
         if writes_across((each.tensor, at, is_written and at is not None) for each, at, is_written in placed):
             return "it may write a tensor of a list that comes again elsewhere in the call, as a tied weight does"
+        if any(own.overlaps_in_part(each) for own in self._written for each, _, _ in placed):
+            return "it overwrites part of another argument, so its result depends on the order of its elements"
         return None
 
     def calls(self) -> list[Call]:

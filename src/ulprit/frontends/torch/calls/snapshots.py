@@ -52,6 +52,14 @@ class Snapshot:
             return False
         return self.byte_range.start < other.byte_range.stop and other.byte_range.start < self.byte_range.stop
 
+    def overlaps_in_part(self, other: Snapshot) -> bool:
+        """Whether the two have an element in common, and are not the same view."""
+        if not self.overlaps(other) or self.layout == other.layout or self.values.itemsize != other.values.itemsize:
+            return False
+        start = min(self.layout.offset, other.layout.offset)
+        untouched = np.empty(max(self.layout.end, other.layout.end) - start, np.uint8)
+        return bool(np.shares_memory(self.layout.view(untouched, start), other.layout.view(untouched, start)))
+
 
 @dataclass(frozen=True)
 class Surroundings:
