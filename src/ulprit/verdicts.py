@@ -78,6 +78,7 @@ class Cause(Word):
     OVERFLOW = "intermediate-overflow"
     FORMULA = "unstable-formula"
     APPROXIMATION = "approximation"
+    REPLAY = "changed-replay"  # of a doubt that comes from a known answer, and from no call of the program
     INTERNAL = "internal-error"  # of a failed check, which unlike a lack of memory is no known limit
 
 

@@ -9,7 +9,6 @@ from ulprit.report.diagnosis import Diagnosis, Repro
 from ulprit.verdicts import Cause, Example, Kind, Problem, Verdict
 
 MOST_LISTED = 50  # chosen: ops of a graph: what a reader can use
-OF_A_REPLAY = "ulprit's own replay of a call like it, which counts as one call here,"  # begins such a summary
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Finding:
 
     @property
     def is_of_a_replay(self) -> bool:
-        return self.summary.startswith(OF_A_REPLAY)
+        return self.cause is Cause.REPLAY
 
     @property
     def script(self) -> Repro | None:

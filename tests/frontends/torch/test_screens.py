@@ -552,8 +552,23 @@ def test_a_weight_that_the_call_writes_through_its_data_is_not_borrowed():
             matrix := torch.from_numpy(array), matrix.view(torch.int32)
         ),
         lambda array: (matrix := torch.from_numpy(array) + 2)[:, 0].div_(matrix[0, 0]),
+        lambda array: (matrix := torch.from_numpy(array) / 1000 + 1)[:, 0].div_(matrix[0, 0]),
+        lambda array: (matrix := torch.from_numpy(array))[:, :32].copy_(matrix.view(torch.int16)[:, :32]),
+        lambda array: torch.mv(torch.from_numpy(array), vector := torch.rand(64), out=vector),
     ],
-    ids=["two storages", "columns", "tied weights", "compiled", "divisor", "unscale", "compiled dtypes", "pivot"],
+    ids=[
+        "two storages",
+        "columns",
+        "tied weights",
+        "compiled",
+        "divisor",
+        "unscale",
+        "compiled dtypes",
+        "pivot",
+        "near 1",
+        "narrower",
+        "factor",
+    ],
 )
 def test_arguments_that_lawfully_overwrite_each_other_are_not_accused(program):
     with ulprit.check(quiet=True) as report:

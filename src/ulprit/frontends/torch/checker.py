@@ -88,12 +88,13 @@ class Checker:
         judgement = Judgement.combine([*first, judgement, *last])
         if event.is_autocast and any(each.is_a_fault for each in judgement.problems):
             judgement = self._apart_from_autocast(observation, judgement, limits)
+        is_explicable = wrong_type is None and any(each.is_a_fault for each in judgement.problems)
+        if is_explicable and (reason := observation.unjudged_overlap) is not None:
+            return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
         if judgement.verdict is not Verdict.BUG:
             return judgement, reference
         if (doubt := unreliable_transfers(observation, result)) is not None:
             return doubt, None
-        if (reason := observation.unjudged_overlap) is not None:
-            return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
         if self._others_may_write(event, judgement) and not self._recurs(observation, limits):
             reason = "it looks wrong, but another thread, process or stream may have written its memory meanwhile"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None

@@ -148,8 +148,17 @@ class Observation:
         # A list is worked off place by place, and a single tensor is read at every place.
         if writes_across((each.tensor, at, is_written and at is not None) for each, at, is_written in placed):
             return "it may write a tensor of a list that comes again elsewhere in the call, as a tied weight does"
-        if any(own.overlaps_in_part(each) for own in self._written for each, _, _ in placed):
-            return "it overwrites part of another argument, so its result depends on the order of its elements"
+        witness, arguments = self.schema.rule and self.schema.rule.witness, list(self.before.values())
+        factors = [
+            each for at, each in enumerate(arguments) if witness and witness.matrix_unit and at in witness.factors
+        ]
+        for own, place in ((each, at) for each, at, is_written in placed if is_written):
+            # A product reads each element of a factor many times.
+            others = (each for each, at, _ in placed if at == place or at is None or place is None)
+            if any(
+                own.shares_bytes_with(each) for each in others if each in factors or not own.is_the_same_view_as(each)
+            ):
+                return "it overwrites what it has yet to read, so its result depends on the order of its elements"
         return None
 
     def calls(self) -> list[Call]:

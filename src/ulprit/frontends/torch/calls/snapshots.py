@@ -52,13 +52,25 @@ class Snapshot:
             return False
         return self.byte_range.start < other.byte_range.stop and other.byte_range.start < self.byte_range.stop
 
-    def overlaps_in_part(self, other: Snapshot) -> bool:
-        """Whether the two have an element in common, and are not the same view."""
-        if not self.overlaps(other) or self.layout == other.layout or self.values.itemsize != other.values.itemsize:
+    def shares_bytes_with(self, other: Snapshot) -> bool:
+        """Unlike two columns, whose spans only overlap."""
+        if not self.overlaps(other):
             return False
-        start = min(self.layout.offset, other.layout.offset)
-        untouched = np.empty(max(self.layout.end, other.layout.end) - start, np.uint8)
-        return bool(np.shares_memory(self.layout.view(untouched, start), other.layout.view(untouched, start)))
+        pair = self, other
+        start = min(each.byte_range.start for each in pair) // ALIGNMENT * ALIGNMENT
+        untouched = np.empty(((max(each.byte_range.stop for each in pair) - start) // ALIGNMENT + 1) * ALIGNMENT, "u1")
+        views = [each.layout.view(untouched.view(each.values.dtype), start // each.values.itemsize) for each in pair]
+        return bool(np.shares_memory(views[0], views[1]))
+
+    def is_the_same_view_as(self, other: Snapshot) -> bool:
+        own, others = (
+            (
+                each.byte_range,
+                [axis for axis in zip(each.layout.shape, each.layout.strides, strict=True) if axis[0] > 1],
+            )
+            for each in (self, other)
+        )
+        return own == others
 
 
 @dataclass(frozen=True)

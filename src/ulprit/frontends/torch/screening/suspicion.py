@@ -15,9 +15,8 @@ from ulprit.frontends.torch.screening.host import FIRST_WORK, REFUSALS, SAMPLE_W
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import Gauge, Name, Profile, Readings
 from ulprit.frontends.torch.screening.screen import Replayed, Screen
-from ulprit.report.findings import OF_A_REPLAY
 from ulprit.session.screens import ON_A_REPEAT, ON_A_REPLAY
-from ulprit.verdicts import Example, Judgement, Kind, Problem, Verdict
+from ulprit.verdicts import Cause, Example, Judgement, Kind, Problem, Verdict
 
 DOUBTS = 4  # chosen: calls that the host judges in place of one that it could not
 GRAVE_DOUBTS = 128  # chosen: after a wrong replay, since it may take one layer's values to set the fault off
@@ -25,6 +24,7 @@ PATIENCE = 2  # chosen: false alarms in a row, after which the host judges only 
 ON_A_KEPT_CALL = "it was judged at the end of the check, as the latest call of a size that was new"
 UNSEEN_WRITE = "its weight was written unseen, before its checksum had been read"
 OTHER_SETTINGS = "its screen raised suspicion, but the program had changed a precision setting before that was read"
+OF_A_REPLAY = "ulprit's own replay of a call like it, which counts as one call here,"
 NO_LATER_CALL = f"{OF_A_REPLAY} gave other bits than earlier, and the check ended before the host judged a later call"
 WRONG_REPLAY = f"{OF_A_REPLAY} has changed, and is wrong. Its inputs may be made up, so this alone is not called a bug"
 WITHOUT_COPIES = (
@@ -102,7 +102,8 @@ class Suspicions:
         example = None
         with suppress(*REFUSALS):
             example = self._error_of_a_replay(answer, profile, like) if answer.survives_tiling else None
-        problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, WRONG_REPLAY if example else NO_LATER_CALL, example)
+        summary = WRONG_REPLAY if example else NO_LATER_CALL
+        problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, summary, example, cause=Cause.REPLAY)
         event = replace(like, arguments={}, is_recorded=False, missable=None, judgement=Judgement.of(problem))
         profile.send_to_the_host(GRAVE_DOUBTS if example else DOUBTS)
         if example is None:
