@@ -15,7 +15,7 @@ from ulprit.report.ledger import Ledger, Method, Tally
 from ulprit.report.model import FORMAT, Ending, Report
 from ulprit.report.storage import load
 from ulprit.report.summary import grouped
-from ulprit.verdicts import Kind, Verdict
+from ulprit.verdicts import Cause, Kind, Verdict
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -55,7 +55,26 @@ def test_the_first_line_says_how_few_calls_were_screened_themselves():
     for method, times in (Method.REPEAT, 10), (Method.BETWEEN, 230):
         tally = Tally("f", "cpu", "", 0, Verdict.ROUNDING, "rule", method)
         ledger.count(tally, lambda tally=tally: tally, times)
-    assert " 10 only screened, with no suspicion, and 230 not looked at" in str(Report([ledger], KnownFindings(), None))
+    text = str(Report([ledger], KnownFindings(), None))
+    assert " 10 only screened, with no suspicion, and 230 not looked at" in text
+    assert text.count(" 10 screened, 230 between screens") == 2
+
+
+def test_ops_of_which_every_call_was_skipped_are_named():
+    ledger = fill(Ledger(), FINE)
+    for op, times in ("rare", 1), (FINE[1], 9), ("frequent", 5):
+        tally = Tally(op, "cpu", "", 0, Verdict.UNCHECKED, None, Method.SKIPPED)
+        ledger.count(tally, lambda tally=tally: tally, times)
+    assert "Every call of frequent, rare was skipped." in str(Report([ledger], KnownFindings(), None))
+
+
+@pytest.mark.parametrize(("call", "stays"), [(BUG, False), (FINE, True)])
+def test_a_bug_settles_the_doubt_of_its_ops_replay_in_every_form_of_the_report(call, stays):
+    ledger = fill(Ledger(), call)
+    doubt = Finding(Verdict.UNCHECKED, Kind.INCONCLUSIVE, call[1], "cpu", Where("a.py", 1), "it has changed")
+    ledger.count("doubt", lambda: replace(doubt, cause=Cause.REPLAY))
+    report = Report([ledger], KnownFindings(), None)
+    assert ("it has changed" in str(report)) == ("it has changed" in json.dumps(report.to_json())) == stays
 
 
 def test_repeats_are_folded_and_the_worst_comes_first():

@@ -130,6 +130,13 @@ class Report:
             )
             for each in folded.values()
         ]
+        # What a changed replay left open is settled once its op has shown a bug.
+        proven = {
+            (each.op, each.device, each.rank) for each in findings if each.verdict is Verdict.BUG and not each.ignored
+        }
+        findings = [
+            each for each in findings if not (each.is_of_a_replay and (each.op, each.device, each.rank) in proven)
+        ]
         return sorted(findings, key=lambda finding: (finding.ignored, finding.verdict.rank))
 
     @property
@@ -159,6 +166,15 @@ class Report:
                 calls[tally.op, tally.method] += count
         missable = self.missable
         return [Screened(op, method, calls[op, method], missable.get(op)) for op, method in sorted(calls)]
+
+    @property
+    def skipped_ops(self) -> list[str]:
+        """Those of which every call was skipped, the most frequent first."""
+        tallies, calls = self._tallies(), Counter[str]()
+        for tally, count in tallies.items():
+            calls[tally.op] += count
+        seen = {tally.op for tally in tallies if tally.method is not Method.SKIPPED}
+        return [op for op, _ in calls.most_common() if op not in seen]
 
     @property
     def missable(self) -> dict[str, float]:

@@ -30,7 +30,7 @@ def render(report: Report) -> str:
     return environment.get_template("report.html").render(
         report=report,
         headline=details.sentence(summary.headline(report)).removesuffix("."),
-        coverage=summary.describe_coverage(report.coverage),
+        coverage=summary.describe_coverage(report),
         groups=groups[:MOST_IN_FULL],
         further=[each for group in groups[MOST_IN_FULL:] for each in group],
         unchecked=[each for each in findings if each.verdict is Verdict.UNCHECKED],

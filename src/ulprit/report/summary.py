@@ -17,6 +17,7 @@ from ulprit.verdicts import Kind, Verdict
 LOW_COVERAGE = 95  # chosen: percent; below it, the first line says so
 MOST_IN_FULL = 10  # chosen: findings, a few screens
 MOST_IN_A_LIST = 8  # chosen: lines
+MOST_SKIPPED = 5  # chosen: ops named in one sentence
 
 REFERENCES = {
     "registered": "against a registered reference",
@@ -37,12 +38,6 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     known = [each for each in accusing if each.ignored]
     lines += _listed("Known and ignored:", _grouped(known, lambda each: (each.op, each.kind)))
     unchecked = [each for each in findings if each.verdict is Verdict.UNCHECKED]
-    proven = {
-        (each.op, each.device, each.rank) for each in accusing if each.verdict is Verdict.BUG and not each.ignored
-    }
-    unchecked = [
-        each for each in unchecked if not (each.is_of_a_replay and (each.op, each.device, each.rank) in proven)
-    ]
     unchecked.sort(key=lambda each: not each.is_a_doubt)
     lines += _listed("Not checked:", _grouped(unchecked, lambda each: each.summary))
     unlisted = report.coverage.skipped - sum(each.count for each in unchecked if each.kind is Kind.SKIPPED)
@@ -51,7 +46,7 @@ def summarize(report: Report, folder: Path | None = None) -> str:
     for section in report.sections:
         lines += ["", *section.as_text()]
     if report.coverage.calls and report.answer.subjects is None:
-        lines += ["", describe_coverage(report.coverage), *filter(None, [describe_depth(report)])]
+        lines += ["", describe_coverage(report), *filter(None, [describe_depth(report)])]
     return "\n".join(map(printable, lines))
 
 
@@ -211,10 +206,12 @@ def percent(coverage: Coverage) -> str:
     return f"{math.floor(coverage.percent * steps) / steps:g}%"
 
 
-def describe_coverage(coverage: Coverage) -> str:
+def describe_coverage(report: Report) -> str:
+    coverage, between = report.coverage, _between_screens(report)
     computing = coverage.checked + coverage.unchecked
-    outcomes = [each for each in (*Verdict, SCREENED) if coverage.verdicts.get(each)]
-    verdicts = ", ".join(f"{coverage.verdicts[each]:,} {each}" for each in outcomes)
+    outcomes = {str(each): coverage.verdicts.get(each, 0) for each in Verdict}
+    outcomes |= {SCREENED: coverage.verdicts.get(SCREENED, 0) - between, "between screens": between}
+    verdicts = ", ".join(f"{calls:,} {outcome}" for outcome, calls in outcomes.items() if calls)
     text = f"Coverage: {coverage.checked:,} of {plural(computing, 'computing call')} checked"
     text += f" ({percent(coverage)}): {verdicts}." if computing else "."
     for reference, meaning in REFERENCES.items():
@@ -238,11 +235,13 @@ def _describe_screens(report: Report) -> str:
     coverage, screens = report.coverage, report.screens
     if not coverage.screened and not coverage.skipped:
         return ""
-    text = f"Depth: {coverage.full:,} judged in full, {coverage.screened:,} screened, {coverage.skipped:,} skipped."
-    if between := _between_screens(report):
-        text += (
-            f" Of the screened calls, {between:,} were not looked at themselves: only a fault that recurs shows there."
-        )
+    between = _between_screens(report)
+    text = f"Depth: {coverage.full:,} judged in full, {coverage.screened - between:,} screened, "
+    text += f"{between:,} between screens, " * bool(between) + f"{coverage.skipped:,} skipped."
+    if between:
+        text += " Calls between screens were not looked at themselves: only a fault that recurs shows there."
+    if (skipped := report.skipped_ops) and coverage.checked:
+        text += f" Every call of {_some(skipped, MOST_SKIPPED)} was skipped."
     checksums = [(each.missable or 0.0, each.op) for each in screens if each.method is Method.CHECKSUM]
     if checksums:
         error, op = max(checksums)

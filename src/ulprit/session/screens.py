@@ -104,10 +104,14 @@ class Suspicion:
     is_for_the_host: bool
 
 
+class Payer:
+    """To a budget, it stands for work that has no `code` of its own."""
+
+
 class Screens:
     def __init__(self, budget: Budget | None) -> None:
         self._profiles: weakref.WeakKeyDictionary[Any, dict[Hashable, Profile]] = weakref.WeakKeyDictionary()
-        self.unscreened: defaultdict[str, Profile] = defaultdict(Profile)  # by op, for a budget to tell them apart
+        self.unscreened: defaultdict[str, Payer] = defaultdict(Payer)  # by op
         self._cadence, self._has_a_budget = Cadence(), budget is not None
         self._answers: OrderedDict[Profile, int] = OrderedDict()  # with their bytes, the latest in use last
         self.audits = Account(AUDIT_PERCENT, AUDIT_RESERVE_SECONDS) if budget is None else Account(budget.percent / 5)

@@ -24,7 +24,9 @@ CASE = "ops/mm/float32/0"
 @on_linux
 def test_the_rank_that_flips_a_bit_is_named_alone(qualify):
     _, text, report = qualify("--device sim --minutes 0.4 --only exp", "low bit", ranks=4, FAULTY_RANK="2")
-    assert {each["rank"] for each in report["findings"] if each["verdict"] == "bug"} == {2}, text
+    assert {each["rank"] for each in report["search"]["units"] if each["faults"]} == {2}, text
+    # On a busy machine rank 2 may get ahead, and what it finds there alone is tied to no unit.
+    assert {each["rank"] for each in report["findings"] if each["verdict"] == "bug"} - {None} == {2}, text
     assert report["answer"].startswith("BUG on rank 2 on ") and "Suspect the hardware" in report["answer"]
     assert {each["verdict"] for each in report["ops"] if each["op"].startswith("c10d.")} == {"exact"}
 

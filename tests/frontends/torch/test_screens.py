@@ -240,7 +240,7 @@ def test_calls_between_screens_are_counted_and_told(long_run):
     report = from_mid_run({}, x.sin)
     between = sum(each.calls for each in report.screens if each.method == "between")
     assert (report.coverage.checked, report.coverage.unchecked) == (140, 0) and 100 < between < 139
-    assert f"{between} were not looked at themselves" in str(report)
+    assert str(report).count(f" {between} between screens") == 2
 
 
 def test_a_fault_in_the_repeat_alone_is_a_bug_and_says_where_it_showed():

@@ -13,6 +13,7 @@ from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.calls.overlaps import unjudged_overlap
 from ulprit.frontends.torch.contracts.derivatives import DerivativeTests
 from ulprit.frontends.torch.contracts.metadata import ResultTypes
 from ulprit.frontends.torch.contracts.other_writers import OtherWriters
@@ -89,7 +90,7 @@ class Checker:
         if event.is_autocast and any(each.is_a_fault for each in judgement.problems):
             judgement = self._apart_from_autocast(observation, judgement, limits)
         is_explicable = wrong_type is None and any(each.is_a_fault for each in judgement.problems)
-        if is_explicable and (reason := observation.unjudged_overlap) is not None:
+        if is_explicable and (reason := unjudged_overlap(observation)) is not None:
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
         if judgement.verdict is not Verdict.BUG:
             return judgement, reference

@@ -11,7 +11,7 @@ import torch
 
 from ulprit.containment.quiet import Silenced
 from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.calls.snapshots import Snapshot, Surroundings, rebuild
+from ulprit.frontends.torch.calls.snapshots import Snapshot, Surroundings, rebuild, snapshots_in
 from ulprit.frontends.torch.runtime import devices, hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
@@ -23,7 +23,6 @@ from ulprit.frontends.torch.runtime.tensors import (
     read,
     read_when_needed,
     tensors_in,
-    writes_across,
 )
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
@@ -68,11 +67,11 @@ class Observation:
             return taken[id(tensor)]
 
         self.before = map_tensors(snapshot, self.arguments)
-        self._written = [each for name in self.schema.written for each in _snapshots_in(self.before[name])]
+        self._written = [each for name in self.schema.written for each in snapshots_in(self.before[name])]
         self.surroundings = [
             surroundings
             for name in self.schema.written
-            for each in _snapshots_in(self.before[name])
+            for each in snapshots_in(self.before[name])
             if (surroundings := Surroundings.take(name, each, self._written)) is not None
         ]
         self._slots: list[_Slot] = []
@@ -93,7 +92,7 @@ class Observation:
     def read_only_inputs(self) -> Iterator[tuple[str, Snapshot]]:
         seen = set(map(id, self._written))
         for name, value in self.before.items():
-            for each in _snapshots_in(value):
+            for each in snapshots_in(value):
                 if id(each) not in seen and not any(each.overlaps(written) for written in self._written):
                     seen.add(id(each))
                     yield name, each
@@ -132,34 +131,6 @@ class Observation:
             for second, other in named[position + 1 :]
             if one.overlaps(other)
         ]
-
-    @property
-    def unjudged_overlap(self) -> str | None:
-        """Why its result need not follow from its inputs as they were."""
-        if any(each.layout.may_overlap_itself for each in self._written):
-            return "writing to a tensor whose elements overlap is unspecified"
-        placed = [
-            (each, at if isinstance(value, list) else None, name in self.schema.written)
-            for name, value in self.before.items()
-            for at, each in enumerate(_snapshots_in(value))
-        ]
-        if writes_across((each.tensor, each.storage, is_written) for each, _, is_written in placed):
-            return "it may write memory that another argument has under a storage of its own, as after two from_numpy"
-        # A list is worked off place by place, and a single tensor is read at every place.
-        if writes_across((each.tensor, at, is_written and at is not None) for each, at, is_written in placed):
-            return "it may write a tensor of a list that comes again elsewhere in the call, as a tied weight does"
-        witness, arguments = self.schema.rule and self.schema.rule.witness, list(self.before.values())
-        factors = [
-            each for at, each in enumerate(arguments) if witness and witness.matrix_unit and at in witness.factors
-        ]
-        for own, place in ((each, at) for each, at, is_written in placed if is_written):
-            # A product reads each element of a factor many times.
-            others = (each for each, at, _ in placed if at == place or at is None or place is None)
-            if any(
-                own.shares_bytes_with(each) for each in others if each in factors or not own.is_the_same_view_as(each)
-            ):
-                return "it overwrites what it has yet to read, so its result depends on the order of its elements"
-        return None
 
     def calls(self) -> list[Call]:
         """One call, or one for each tensor of a foreach or fused op."""
@@ -245,10 +216,6 @@ class Observation:
         return [arguments[name] for name in self.schema.positional[:count]], {
             name: arguments[name] for name in keywords
         }
-
-
-def _snapshots_in(value: Any) -> list[Snapshot]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Snapshot)]
 
 
 def _plain(value: Any) -> Any:

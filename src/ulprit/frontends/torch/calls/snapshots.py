@@ -52,25 +52,9 @@ class Snapshot:
             return False
         return self.byte_range.start < other.byte_range.stop and other.byte_range.start < self.byte_range.stop
 
-    def shares_bytes_with(self, other: Snapshot) -> bool:
-        """Unlike two columns, whose spans only overlap."""
-        if not self.overlaps(other):
-            return False
-        pair = self, other
-        start = min(each.byte_range.start for each in pair) // ALIGNMENT * ALIGNMENT
-        untouched = np.empty(((max(each.byte_range.stop for each in pair) - start) // ALIGNMENT + 1) * ALIGNMENT, "u1")
-        views = [each.layout.view(untouched.view(each.values.dtype), start // each.values.itemsize) for each in pair]
-        return bool(np.shares_memory(views[0], views[1]))
 
-    def is_the_same_view_as(self, other: Snapshot) -> bool:
-        own, others = (
-            (
-                each.byte_range,
-                [axis for axis in zip(each.layout.shape, each.layout.strides, strict=True) if axis[0] > 1],
-            )
-            for each in (self, other)
-        )
-        return own == others
+def snapshots_in(value: Any) -> list[Snapshot]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Snapshot)]
 
 
 @dataclass(frozen=True)

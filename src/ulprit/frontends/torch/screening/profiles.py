@@ -125,6 +125,10 @@ class Profile:
         """For good, since a screen's copies cannot stand for some of its calls."""
         self.can_be_screened, self.method, self.passes = False, None, 0
 
+    def suspend_screening(self) -> None:
+        """Until the host has judged another call."""
+        self.method, self.passes = None, 0
+
     def send_to_the_host(self, calls: int) -> None:
         self.doubts, self.passes = max(self.doubts, calls), 0
 

@@ -82,8 +82,8 @@ class Settings:
 class Screen:
     """Make it before the op runs, and call `finish` afterwards.
 
-    With `folds`, large weights are borrowed and not copied. One that `waits` is read after the program has gone on,
-    and one that `keeps` its call can be judged then.
+    With `folds`, large weights are borrowed and not copied. One that `waits` is read after the program has gone on.
+    That one, and one that `is_a_new_size`, `keeps` its call so that it can be judged later.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Screen:
         profile: Profile,
         folds: Folds | None,
         waits: bool,
-        keeps: bool = False,
+        is_a_new_size: bool = False,
     ) -> None:
         self.op, self.schema, self._host, self.profile = op, describe_op(op), host, profile
         self._args, self._kwargs, self._folds = args, kwargs, folds
@@ -107,7 +107,7 @@ class Screen:
         self._layouts = [(each, Layout.of(each)) for each in tensors if id(each) in written]
         self._bytes = profile.result_bytes + size_in_bytes(tensors)
         self.waits, self.has_copies = waits and self._bytes <= LARGEST_WAITING, True
-        self.keeps = (waits or keeps) and self._bytes <= LARGEST_WAITING
+        self.keeps = (waits or is_a_new_size) and self._bytes <= LARGEST_WAITING
         # Later, only a fold can show that a weight is still what the op read.
         lendable = [self.arguments[self._checksum.right]] if self._checksum else [] if self.keeps else tensors
         weights = [
@@ -120,7 +120,7 @@ class Screen:
         self._runs = copied([each for each in tensors if id(each) not in self._borrowed], written, self._copy)
         if empty := {id(each): torch.empty_like(each) for each in tensors if self.keeps and not each.numel()}:
             self._args, self._kwargs = swapped((args, kwargs), empty)  # the program's may have grown by then
-        self.is_a_new_size, self.settings = keeps, Settings(self.schema) if waits or keeps else None
+        self.is_a_new_size, self.settings = is_a_new_size, Settings(self.schema) if waits or is_a_new_size else None
         self._after: list[Extent] = []
         self.result: Any = None
         self._fingerprints: list[Any] | None = None

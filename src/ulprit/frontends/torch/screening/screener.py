@@ -70,8 +70,8 @@ class Screener:
         waits = event.device.type != "cpu" and not (self._is_prompt or devices.is_on_side_stream(event.device))
         # Under a budget most writes go unseen, so no fold is kept.
         folds = None if self._heals else Folds() if self._is_prompt else self.folds
-        keeps = profile.has_a_new_size and not self._is_prompt and profile.result_bytes <= LARGEST_KEPT
-        screen = Screen(op, args, kwargs, event.host, profile, folds, waits, keeps)
+        is_a_new_size = profile.has_a_new_size and not self._is_prompt and profile.result_bytes <= LARGEST_KEPT
+        screen = Screen(op, args, kwargs, event.host, profile, folds, waits, is_a_new_size)
         if not screen.keeps_the_aliasing:
             profile.stop_screening()
             return None

@@ -164,4 +164,5 @@ class Suspicions:
 
 def _doubt_the_copies(observation: Observation, event: OpEvent, profile: Profile) -> None:
     if event.judgement.verdict is Verdict.BUG and (doubt := unreliable_clones(observation)) is not None:
-        event.judgement, profile.method, profile.passes = doubt, None, 0
+        event.judgement = doubt
+        profile.suspend_screening()
