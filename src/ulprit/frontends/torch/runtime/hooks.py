@@ -60,7 +60,7 @@ class Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return self.handler(func, types, args, kwargs)
-        if types:
+        if types and handles_dispatch(types):  # autograd's `detach` names the plain class
             keys.expect_other_handlers()
         with self._signals, Headroom():
             if forward_ad._current_level >= 0:
