@@ -60,6 +60,11 @@ def test_the_first_line_says_how_few_calls_were_screened_themselves():
     assert text.count(" 10 screened, 230 between screens") == 2
 
 
+def test_the_first_line_does_not_call_an_op_unchecked_if_only_some_of_its_calls_are():
+    text = str(report_of(FINE, ("unchecked", *FINE[1:]), UNCHECKED))
+    assert text.splitlines()[0].endswith(" Not checked: aten.mm.default (some calls), my.op.default.")
+
+
 def test_ops_of_which_every_call_was_skipped_are_named():
     ledger = fill(Ledger(), FINE)
     for op, times in ("rare", 1), (FINE[1], 9), ("frequent", 5):
@@ -69,11 +74,11 @@ def test_ops_of_which_every_call_was_skipped_are_named():
 
 
 @pytest.mark.parametrize(("call", "stays"), [(BUG, False), (FINE, True)])
-def test_a_bug_settles_the_doubt_of_its_ops_replay_in_every_form_of_the_report(call, stays):
+def test_only_a_bug_of_the_same_process_settles_the_doubt_of_a_replay(call, stays):
     ledger = fill(Ledger(), call)
     doubt = Finding(Verdict.UNCHECKED, Kind.INCONCLUSIVE, call[1], "cpu", Where("a.py", 1), "it has changed")
     ledger.count("doubt", lambda: replace(doubt, cause=Cause.REPLAY))
-    report = Report([ledger], KnownFindings(), None)
+    report = Report([ledger, fill(Ledger(), BUG)], KnownFindings(), None)
     assert ("it has changed" in str(report)) == ("it has changed" in json.dumps(report.to_json())) == stays
 
 

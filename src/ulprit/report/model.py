@@ -117,10 +117,9 @@ class Report:
         """One for each op, kind and call site, worst first and otherwise in order of appearance."""
         folded: dict[Hashable, Finding] = {}
         for ledger in self.ledgers:
-            for entry, count in ledger.counted():
-                if isinstance(entry, Finding):
-                    key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run, entry.is_a_doubt
-                    folded[key] = _folded(folded.get(key), entry, count)
+            for entry, count in self._unsettled(ledger):
+                key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run, entry.is_a_doubt
+                folded[key] = _folded(folded.get(key), entry, count)
         calls = self._calls_by_origin()
         findings = [
             replace(
@@ -130,14 +129,16 @@ class Report:
             )
             for each in folded.values()
         ]
-        # What a changed replay left open is settled once its op has shown a bug.
-        proven = {
-            (each.op, each.device, each.rank) for each in findings if each.verdict is Verdict.BUG and not each.ignored
-        }
-        findings = [
-            each for each in findings if not (each.is_of_a_replay and (each.op, each.device, each.rank) in proven)
-        ]
         return sorted(findings, key=lambda finding: (finding.ignored, finding.verdict.rank))
+
+    def _unsettled(self, ledger: Ledger) -> list[tuple[Finding, int]]:
+        """Its findings, with their counts. A changed replay is settled once its op has shown a bug in that process."""
+        found = [(entry, count) for entry, count in ledger.counted() if isinstance(entry, Finding)]
+        bugs = (each for each, _ in found if each.verdict is Verdict.BUG)
+        proven = {(each.op, each.device, each.rank) for each in bugs if not (each.ignored or self._known.covers(each))}
+        return [
+            (each, n) for each, n in found if not (each.is_of_a_replay and (each.op, each.device, each.rank) in proven)
+        ]
 
     @property
     def coverage(self) -> Coverage:
@@ -166,6 +167,11 @@ class Report:
                 calls[tally.op, tally.method] += count
         missable = self.missable
         return [Screened(op, method, calls[op, method], missable.get(op)) for op, method in sorted(calls)]
+
+    @property
+    def checked_ops(self) -> set[str]:
+        """Those of which at least one call was checked."""
+        return {tally.op for tally in self._tallies() if tally.verdict not in (None, Verdict.UNCHECKED)}
 
     @property
     def skipped_ops(self) -> list[str]:

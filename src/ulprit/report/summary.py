@@ -138,7 +138,8 @@ def _left_open(report: Report) -> str:
     ops = _ops(sorted(unchecked, key=lambda each: each.kind is not Kind.NOT_OBSERVABLE))
     if not ops:
         return f" Not checked: {plural(report.coverage.unchecked, 'call')}." * bool(report.coverage.unchecked)
-    return f" Not checked: {_some(ops, 2)}."
+    partly = report.checked_ops
+    return f" Not checked: {_some([op + ' (some calls)' * (op in partly) for op in ops], 2)}."
 
 
 def _failure(ending: Ending) -> str:
