@@ -69,6 +69,11 @@ _GAPS = [
         "kernels that can be wrapped, so a check changes some last bits",
         ["*would_change[[]no_grad-*", "*would_change[[]backward-*", "*autocast_inside_a_kernel*"],
     ),
+    (
+        _RELEASE == "2.6",
+        "guards that hold under a dispatch mode, so a check makes it compile again on every call",
+        ["*of_an_inconclusive_graph*", "*leaves_another_threads_draws*", "*mask_that_is_drawn_anew*"],
+    ),
     (_RELEASE in ("2.6", "2.14"), "this symptom: the repro gives NaN", ["*polynomials_of_nan_are_arbitrary*"]),
     (_RELEASE == "2.14", "this bug", [f"*[[]{name}*" for name in _FIXED_IN_2_14]),
 ]
