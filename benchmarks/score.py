@@ -8,14 +8,16 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from pages import DOCS, rows_of, table, write_section
-from scoreboard import opinfo, real_faults, reported, sensitivity, yardsticks
+from scoreboard import opinfo, real_faults, reported, sensitivity, simulated_gpus, yardsticks
 from scoreboard.simulated import FAULTS, VARIATIONS
 
 import ulprit
+from ulprit import simulator
 
 PAGE = DOCS / "scoreboard.md"
 METHODS = ["ulprit", *yardsticks.TOLERANCES]
@@ -145,13 +147,38 @@ def models(pattern=""):
         if not re.search(pattern, " ".join(label)):
             continue
         print(*label, file=sys.stderr)
-        # A process each, since back ends are chosen when PyTorch loads.
-        command = [sys.executable, "-m", "scoreboard.models", name, dtype]
-        environment = {**os.environ, **dict([setting.split("=")] if setting else [])}
-        output = subprocess.run(command, cwd=Path(__file__).parent, env=environment, stdout=subprocess.PIPE, check=True)
-        rows[label] = [*label, *json.loads(output.stdout)]
+        rows[label] = [*label, *workload_cells(name, dtype, dict([setting.split("=")] if setting else []))]
         write_section(PAGE, "models", text())
     return text()
+
+
+def gpu_cases():
+    """TF32 is left off: it makes every float32 product `imprecise`, which is not the answer that a case expects."""
+    rows = []
+    for name, gpu in simulated_gpus.GPUS.items():
+        simulator.build_on(replace(gpu, tf32=False).kernels())
+        wrong = [case for case in (*FAULTS, *VARIATIONS) if not simulated_gpus.is_answered(case, checked(case.run))]
+        print(name, *wrong, file=sys.stderr)
+        counts = [(sum(case not in wrong for case in each), len(each)) for each in (FAULTS, VARIATIONS)]
+        rows.append([name, *(f"{right} of {count}" for right, count in counts)])
+    simulator.build_on({})
+    header = ["simulated GPU", "faults blamed on the right op", "variations with no `bug`"]
+    write_section(DOCS / "accelerators.md", "gpu_cases", table(header, rows))
+
+
+def gpu_models():
+    rows = []
+    for name, (workload, dtype) in simulated_gpus.WORKLOADS:
+        rows.append([name, workload, dtype, *workload_cells(workload, dtype, {"SIMULATED_GPU": name})])
+        header = ["simulated GPU", "workload", "dtype", "calls", "judged", "findings", "same bits"]
+        write_section(DOCS / "accelerators.md", "gpu_models", table(header, rows))
+
+
+def workload_cells(name, dtype, variables):
+    """In a process of its own, since back ends are chosen when PyTorch loads."""
+    command, environment = [sys.executable, "-m", "scoreboard.models", name, dtype], {**os.environ, **variables}
+    output = subprocess.run(command, cwd=Path(__file__).parent, env=environment, stdout=subprocess.PIPE, check=True)
+    return json.loads(output.stdout)
 
 
 def repros():
@@ -217,7 +244,10 @@ def faults():
 
 PARTS = {
     part.__name__: part
-    for part in (cases, depths, smallest, sweep, models, repros, kernels, band, diffs, long_traces, search, faults)
+    for part in (
+        *(cases, depths, smallest, sweep, models, gpu_cases, gpu_models),
+        *(repros, kernels, band, diffs, long_traces, search, faults),
+    )
 }
 
 

@@ -1,7 +1,7 @@
 """Real models, plain and under the check. Needs transformers, and downloads the weights.
 
 In benchmarks/, `python -m scoreboard.models 'distilgpt2 sampling' bfloat16` prints that workload's cells of the
-scoreboard as JSON, and ulprit's summary on standard error.
+scoreboard as JSON, and ulprit's summary on standard error. SIMULATED_GPU names one to run it on.
 """
 
 import argparse
@@ -17,25 +17,25 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 import ulprit
-from scoreboard import real_faults, yardsticks
+from scoreboard import real_faults, simulated_gpus, yardsticks
 
 TEXT = "A tool that accuses a kernel is worthless after one false accusation, and so is one that passes everything."
+DEVICE = "sim" if simulated_gpus.build_the_named_one() else "cpu"
 
 
 def load(kind, name, dtype):
-    return getattr(transformers, kind).from_pretrained(name, dtype=dtype)
+    return getattr(transformers, kind).from_pretrained(name, dtype=dtype).to(DEVICE)
 
 
 def tokens(name):
-    return dict(
-        transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt", return_token_type_ids=False)
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return dict(tokenizer(TEXT, return_tensors="pt", return_token_type_ids=False).to(DEVICE))
 
 
 def images(batch, dtype):
     """Smooth fields with noise, since natural images are far from white."""
     coarse = torch.nn.functional.interpolate(torch.randn(batch, 3, 7, 7), size=224, mode="bicubic")
-    return (coarse + 0.1 * torch.randn_like(coarse)).to(dtype)
+    return (coarse + 0.1 * torch.randn_like(coarse)).to(DEVICE, dtype)
 
 
 def sound(seconds):
@@ -81,7 +81,7 @@ def inference(kind, name, make_inputs):
 
 
 def resnet_training(dtype):
-    inputs = {"pixel_values": images(2, dtype), "labels": torch.tensor([3, 7])}
+    inputs = {"pixel_values": images(2, dtype), "labels": torch.tensor([3, 7]).to(DEVICE)}
     model = load("AutoModelForImageClassification", "microsoft/resnet-50", dtype)
     return model, lambda model: step(model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), **inputs)
 
@@ -89,7 +89,8 @@ def resnet_training(dtype):
 def whisper_inputs(dtype):
     extractor = transformers.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
     features = extractor(sound(3).numpy(), sampling_rate=16_000, return_tensors="pt").input_features
-    return {"input_features": features.to(dtype), "decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363]])}
+    prompt = torch.tensor([[50258, 50259, 50359, 50363]])
+    return {"input_features": features.to(DEVICE, dtype), "decoder_input_ids": prompt.to(DEVICE)}
 
 
 class CharacterModel(torch.nn.Module):
@@ -103,7 +104,7 @@ class CharacterModel(torch.nn.Module):
 
 
 def recurrent_training(dtype):
-    text = torch.tensor([list(TEXT.encode()), list(TEXT.upper().encode())])
+    text = torch.tensor([list(TEXT.encode()), list(TEXT.upper().encode())]).to(DEVICE)
 
     def train(model):
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01, foreach=True)
@@ -113,7 +114,7 @@ def recurrent_training(dtype):
             optimizer.step()
         return list(model.parameters())
 
-    return CharacterModel().to(dtype), train
+    return CharacterModel().to(DEVICE, dtype), train
 
 
 WORKLOADS = {
@@ -135,7 +136,9 @@ WORKLOADS = {
     ),
     "whisper-tiny inference": inference("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", whisper_inputs),
     "wav2vec2-base inference": inference(
-        "AutoModelForCTC", "facebook/wav2vec2-base-960h", lambda dtype: {"input_values": sound(1)[None].to(dtype)}
+        "AutoModelForCTC",
+        "facebook/wav2vec2-base-960h",
+        lambda dtype: {"input_values": sound(1)[None].to(DEVICE, dtype)},
     ),
     "LSTM and GRU from scratch, 3 Adam steps": recurrent_training,
 }
@@ -150,7 +153,9 @@ def seeded_run(work, model):
 
 def fingerprints(tensors):
     """Of the bits, since `torch.equal` takes −0 for 0 and no NaN for itself."""
-    return [hashlib.sha1(each.detach().flatten().contiguous().view(torch.uint8).numpy()).digest() for each in tensors]
+    return [
+        hashlib.sha1(each.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()).digest() for each in tensors
+    ]
 
 
 def describe(findings):
@@ -167,7 +172,7 @@ def measure(name, dtype):
     torch.manual_seed(0)
     model, work = WORKLOADS[name](dtype)
 
-    accused = yardsticks.alarms(partial(seeded_run, work, copy.deepcopy(model)))
+    accused = yardsticks.alarms(partial(seeded_run, work, copy.deepcopy(model))) if DEVICE == "cpu" else {}
     results = seeded_run(work, copy.deepcopy(model))
     plain = fingerprints(results)
     del results

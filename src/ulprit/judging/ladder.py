@@ -6,7 +6,7 @@ Bounds and jittered runs climb the same ladder. Each has an `evidence.py`: how i
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from ulprit.numerics.arithmetic import Arithmetic, Notes
@@ -20,6 +20,8 @@ class Rung(Enum):
     OF_A_RULE = auto()  # declared in it with `shortcut(...)`
     OVERFLOW = auto()
     CUT = auto()
+    FLOAT8_SUMS = auto()
+    SPLIT_SUMS = auto()
     LONG_SUM = auto()
     NARROW_STEPS = auto()  # that can be seen, and so rounded in the reference too
     INNER_STEPS = auto()  # inside of one op
@@ -48,6 +50,9 @@ SATURATION = Shortcut(
     Rung.SATURATION,
     Cause.ROUNDING_MODE,
     "a result that overflows stops at the largest finite number, as under rounding toward zero",
+)
+FLOAT8_SUMS = Shortcut(
+    Rung.FLOAT8_SUMS, Cause.ACCUMULATOR, "float8 tensor cores add with about 13 bits", replace(FLOAT32, bits=14)
 )
 OWN_DTYPE = Shortcut(Rung.OWN_DTYPE, Cause.ACCUMULATOR, "a sum is kept in its own dtype")
 DRIFT = Shortcut(
@@ -89,6 +94,10 @@ def ladder(storage: Format | None, notes: Notes) -> Iterator[Shortcut]:
     )
     yield from cuts
     if terms > 1:
+        yield FLOAT8_SUMS
+        if storage.bits < FLOAT32.bits:
+            description = f"partial sums are rounded to {storage.name}, as where a library splits a product (split-K)"
+            yield Shortcut(Rung.SPLIT_SUMS, Cause.ACCUMULATOR, description, storage)
         yield Shortcut(
             Rung.LONG_SUM,
             Cause.LONG_SUM,

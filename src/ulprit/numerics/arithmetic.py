@@ -60,6 +60,8 @@ class Arithmetic:
     accumulator: Format
     operands: Format | None = None  # to which factors are cut before a matrix unit multiplies them
     inner_operands: Format | None = None  # the same, for only those factors that the op computes itself
+    cuts_terms: bool = False  # as the float8 units of Ada and Hopper do, when they add products
+    splits_products: bool = False  # into a few parts, whose sums are rounded as intermediate results are
     sums: Sums = Sums.TYPICAL
     drift: Drift = Drift.NONE
     adds_in_its_dtype: bool = False  # as a rule says of all its sums

@@ -39,6 +39,9 @@ FEW_TERMS = 16
 # Chosen. The band grows with a sum's length and a blocked kernel's error hardly does, so beyond this a part of it will
 # do.
 LONG_PRODUCT = 1024
+# What Ada's and Hopper's float8 units keep of a term, relative to the running sum (MMA-Sim, arXiv 2511.10909).
+FLOAT8_ALIGNMENT = 2.0**-13
+FLOAT8_BLOCK = 16  # products that Ada adds at once; Hopper's 32 err less (arXiv 2512.07004)
 
 
 def accumulation_error(
@@ -65,6 +68,7 @@ def accumulation_error(
     """
     current = arithmetic()
     current.notes.longest_sum = max(current.notes.longest_sum, int(np.max(terms, initial=0)))
+    in_place = in_place or (of_products and current.splits_products)
     u = current.accumulator.u + REFERENCE_U
     if np.iscomplexobj(value):
         u *= COMPLEX_PRODUCT_STEPS
@@ -84,6 +88,8 @@ def accumulation_error(
         roundings = np.where(in_place | (terms <= FEW_TERMS), np.clip(terms - 1 + of_products, 0, FEW_TERMS), 0)
         partial_sums = np.minimum(np.sqrt(power_sum(2)) + np.abs(value), power_sum(1))
         error = error + np.minimum(roundings, 2 * np.sqrt(roundings)) * current.steps.u * partial_sums
+    if current.cuts_terms and of_products and current.sums is not Sums.WITNESS:
+        error = error + _cut_terms(terms, np.abs(value), power_sum)
     if current.overflows:
         error = np.where(power_sum(1) > min(current.accumulator.largest, current.steps.largest), np.inf, error)
     if np.any(beyond := np.abs(value) > current.accumulator.largest):
@@ -91,6 +97,16 @@ def accumulation_error(
         error = np.where(beyond & (power_sum(1) - np.abs(value) > 2 * current.accumulator.largest), np.inf, error)
     underflow = current.accumulator.smallest_normal if current.flushes else current.accumulator.smallest
     return np.asarray(error + np.where(error > 0, terms * underflow, 0.0))
+
+
+def _cut_terms(terms: Array | int, size: Array, power_sum: Callable[[int], Array]) -> Array:
+    """A float8 unit cuts each of n terms, and the running sum once a block, toward zero at 2⁻¹³ of that sum.
+
+    With running sums of about √Σt² + |S|, the cuts come to that times 2⁻¹³·(4·√n + n/16 + n·|S|/Σ|t|). The last part
+    is the surplus of terms of one sign, whose cuts do not cancel. It fails where the signs follow the order of the sum.
+    """
+    cuts = BAND_WIDTH * np.sqrt(terms) + terms / FLOAT8_BLOCK + terms * np.nan_to_num(size / power_sum(1))
+    return np.asarray(FLOAT8_ALIGNMENT * (np.sqrt(power_sum(2)) + size) * cuts)
 
 
 def order_decides(value: Array, function: Callable[..., Array], *factors: Array) -> Array | bool:

@@ -4,6 +4,6 @@ After `install()`, `tensor.to("sim")` works as with a vendor's plug-in. Ops run 
 below any dispatch mode, unless `plant` or `replaced` has put another kernel in their place.
 """
 
-from ulprit.simulator.device import NAME, Kernel, install, plant, replaced
+from ulprit.simulator.device import NAME, Kernel, build_on, install, plant, replaced
 
-__all__ = ["NAME", "Kernel", "install", "plant", "replaced"]
+__all__ = ["NAME", "Kernel", "build_on", "install", "plant", "replaced"]

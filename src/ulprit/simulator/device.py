@@ -22,6 +22,7 @@ _C: Any = torch._C
 _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _replacements: dict[str, Kernel] = {}
+_hardware: dict[str, Kernel] = {}
 
 
 def plant(kernels: dict[str, Kernel]) -> None:
@@ -42,6 +43,15 @@ def replaced(kernels: dict[str, Kernel]) -> Iterator[None]:
     finally:
         _replacements.clear()
         _replacements.update(earlier)
+
+
+def build_on(kernels: dict[str, Kernel]) -> None:
+    """Make these the device's sound kernels, in place of the CPU's: those that replacements get as their `op`."""
+    install()
+    _hardware.clear()
+    _hardware.update(kernels)
+    for name in kernels:
+        _run_whole(name.partition(".")[0])
 
 
 @dataclass
@@ -198,10 +208,11 @@ def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
                 return torch.device("cpu")
             return views[id(value)][1] if _is_on_device(value) else value
 
-        kernel = _replacements.get(f"{base}.{op._overloadname}") or _replacements.get(base)
+        kernel, own = (each.get(f"{base}.{op._overloadname}") or each.get(base) for each in (_replacements, _hardware))
+        sound = op if own is None else partial(own, op)
         host_args, host_kwargs = tree_map(to_host, (args, kwargs))
         host_args = _with_numbers_wrapped(op, host_args)
-        result = kernel(op, *host_args, **host_kwargs) if kernel else op(*host_args, **host_kwargs)
+        result = kernel(sound, *host_args, **host_kwargs) if kernel else sound(*host_args, **host_kwargs)
         for tensor, view in views.values():
             _follow_resize(tensor, view)
         if kwargs.get("device") is not None and kwargs["device"].type == "cpu":

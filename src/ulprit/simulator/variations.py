@@ -50,17 +50,19 @@ def truncating_product(block: int = 8) -> Kernel:
     return kernel
 
 
+def cut_to(bits: int, factor: torch.Tensor, truncate: bool = False) -> torch.Tensor:
+    """A float32 factor with only so many significant bits. Others stay as they are."""
+    if factor.dtype != torch.float32:
+        return factor
+    dropped = 1 << (24 - bits)
+    cut = ((factor.view(torch.int32) + (0 if truncate else dropped // 2)) & -dropped).view(torch.float32)
+    return torch.where(factor.isnan(), factor, cut)
+
+
 def cut_operands(bits: int = 11, truncate: bool = False, positions: tuple[int, ...] = (0, 1)) -> Kernel:
     """A matrix unit that keeps so many significant bits of float32 factors: 11 is TF32 and 8 is bfloat16."""
-    dropped = 1 << (24 - bits)
-
-    def cut(factor: torch.Tensor) -> torch.Tensor:
-        if factor.dtype != torch.float32:
-            return factor
-        return ((factor.view(torch.int32) + (0 if truncate else dropped // 2)) & -dropped).view(torch.float32)
-
     return lambda op, *args, **kwargs: op(
-        *(cut(each) if at in positions else each for at, each in enumerate(args)), **kwargs
+        *(cut_to(bits, each, truncate) if at in positions else each for at, each in enumerate(args)), **kwargs
     )
 
 

@@ -1,13 +1,17 @@
 """Several of XLA's liberties in one function."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import ulprit
 from ulprit.judging import judge as judging
 from ulprit.judging.judge import Judge
+from ulprit.simulator.matrix_units import UNITS
+from ulprit.simulator.variations import cut_to
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -152,3 +156,30 @@ def test_a_choice_of_selections_that_is_left_untried_accuses_nothing():
     inputs = X[:4, :4], X[:4, :4] > 0
     [problem] = judged(function, [np.asarray(jax.jit(function)(*inputs)) + 7], *inputs).problems
     assert problem.verdict == "unchecked" and "too many products" in problem.summary
+
+
+def _with_tf32(x, w):
+    """On an A100's matrix unit, forward and backward."""
+
+    def product(a, b):
+        def on_the_unit(a, b):
+            a, b = (cut_to(11, torch.tensor(np.asarray(each))) for each in (a, b))
+            return UNITS["A100"][torch.float32].multiply(a, b).numpy()
+
+        return jax.pure_callback(on_the_unit, jax.ShapeDtypeStruct((len(a), b.shape[1]), a.dtype), a, b)
+
+    hidden = jax.nn.relu(product(x, w))
+    return [np.asarray(each) for each in (jnp.mean(hidden**2), product(x.T, 2 * hidden / hidden.size))]
+
+
+def test_a_gpus_default_tf32_is_no_bug_in_a_loss_or_its_gradient():
+    inputs = [X, np.random.default_rng(2).standard_normal((16, 16), np.float32)]
+    step = jax.make_jaxpr(jax.value_and_grad(lambda x, w: jnp.mean(jax.nn.relu(x @ w) ** 2), 1))(*inputs)
+    executable = Executable("", step, inputs, _with_tf32)
+    executable.code = replace(executable.code, may_cut=True)
+    loss, gradient = _with_tf32(*inputs)
+    verdicts = [
+        Judge().of_graph(executable.ran(inputs, [loss, each], "gpu")).judgement.verdict
+        for each in (gradient, gradient * np.float32(1.05))
+    ]
+    assert verdicts == ["imprecise", "bug"]

@@ -13,6 +13,7 @@ from ulprit.commands.diff.evidence import ARITHMETIC, Clue, Reason, kind_of
 from ulprit.commands.diff.reader import Entry
 from ulprit.commands.diff.settings import SIDES, ChangedSetting, differences, reaching
 from ulprit.commands.diff.sources import Origin, Source, rounding_of
+from ulprit.commands.probe.measure import FLOAT8
 from ulprit.report.findings import Where
 from ulprit.session.trace.format import Mark, Role
 from ulprit.verdicts import Cause, Verdict
@@ -24,6 +25,7 @@ ADVICE = {
     Reason.FLUSH: "do not load the library that was built with -ffast-math, or call torch.set_flush_denormal(False) "
     "right after it, before any parallel op",
     Reason.NONDETERMINISM: "call torch.use_deterministic_algorithms(True)",
+    Reason.MATRIX_UNIT: "use the same kind of device for both runs: no setting makes two matrix units round alike",
     Reason.BUG: "send that run's repro to the vendor. Until it is fixed, ulprit run --heal puts right results in",
 }
 _OF_SHORTCUTS = {Cause.FLUSH: Reason.FLUSH, Cause.ROUNDING_MODE: Reason.ROUNDING_MODE}
@@ -225,6 +227,8 @@ def _of_an_op(found: Divergence, a: Entry, b: Entry) -> Divergence:
         clues += evidence.of_a_function(probes, name.removeprefix("_foreach_").removesuffix("_backward"), a.dtype)
     else:
         kind = "matmul" if role is Role.FUSED else kind_of(name)
+        if any(dtype.startswith("float8") for dtype, _ in a.signature.inputs):
+            clues += evidence.of_matrix_units(probes, kind, FLOAT8.name)
         clues += list(evidence.of_repeats(probes, kind, a.dtype)) or evidence.of_sums(probes, kind, a.dtype)
         if _have_other_layouts(a, b):
             found = replace(found, measured=["its inputs have the same values, at other strides or offsets"])

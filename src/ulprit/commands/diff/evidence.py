@@ -19,6 +19,7 @@ class Reason(Word):
 
     ORDER = "summation-order"
     FMA = "fma"
+    MATRIX_UNIT = "matrix-unit"
     LIBRARY = "math-library"
     ROUNDING_MODE = "rounding-mode"
     FLUSH = "flush-to-zero"
@@ -96,6 +97,12 @@ def of_a_function(probes: Probes, name: str, dtype: str) -> Iterator[Clue]:
             yield Clue(Reason.LIBRARY, f"{what} gives other bits{sizes}")
 
 
+def of_matrix_units(probes: Probes, op: str, dtype: str) -> Iterator[Clue]:
+    for a, b in _in_both(probes, lambda each: each.matrix_units.get(dtype, {}).get(op)):
+        if a != b:
+            yield Clue(Reason.MATRIX_UNIT, f"{op}'s matrix unit: {a} in A; {b} in B")
+
+
 def of_sums(probes: Probes, kind: str, dtype: str) -> Iterator[Clue]:
     part = kind.removesuffix("_backward")
     insides = _in_both(probes, lambda each: each.sums.get(part, {}).get(dtype))
@@ -105,9 +112,13 @@ def of_sums(probes: Probes, kind: str, dtype: str) -> Iterator[Clue]:
         width = list(_clue(Reason.PRECISION, f"bits of {part}'s accumulator", *bits))
         is_narrow = min(bits) < (53 if dtype == "float64" else 24)
         yield from width * is_narrow
+        yield from of_matrix_units(probes, part, dtype)
         yield from _clue(Reason.ORDER, f"the order of {part}'s additions", a.order, b.order)
         yield from _clue(Reason.FMA, f"{part} uses FMA", a.fma, b.fma)
-        yield from _clue(Reason.ROUNDING_MODE, f"{part}'s accumulator rounds", *modes)
+        units = _in_both(probes, lambda each: each.matrix_units.get(dtype, {}).get(part))
+        is_wired_in = any(one.block or other.block for one, other in units)
+        reason = Reason.MATRIX_UNIT if is_wired_in else Reason.ROUNDING_MODE
+        yield from _clue(reason, f"{part}'s accumulator rounds", *modes)
         yield from width * (not is_narrow)
     yield from of_a_function(probes, kind, dtype)
     wholes = _in_both(probes, lambda each: each.op(kind, dtype))

@@ -11,6 +11,7 @@ from ulprit.commands.diff.evidence import Clue
 from ulprit.commands.diff.settings import differences, reaching
 from ulprit.commands.probe.functions import COMPOSITES, FUNCTIONS
 from ulprit.commands.probe.invariance import SHAPES
+from ulprit.commands.probe.measure import FLOAT8
 from ulprit.report.findings import Where
 from ulprit.report.sections import Section
 from ulprit.session.trace.probe import DeviceProbe
@@ -28,6 +29,7 @@ def _clues(probes: Sequence[DeviceProbe]) -> Iterator[tuple[str, str, list[Clue]
             yield op, dtype, repeats or list(evidence.of_sums(probes, op, dtype))
         for name in (each for each in (*FUNCTIONS, *COMPOSITES) if each not in SHAPES):
             yield name, dtype, list(evidence.of_a_function(probes, name, dtype))
+    yield "matmul", FLOAT8.name, list(evidence.of_matrix_units(probes, "matmul", FLOAT8.name))
 
 
 def compare(

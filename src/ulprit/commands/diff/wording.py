@@ -18,6 +18,7 @@ MOST_ROWS, MOST_POINTS = 10, 500  # chosen: of a table and a chart, to fit a scr
 CAUSES = {
     Reason.ORDER: "the order of summation",
     Reason.FMA: "fused multiply-add",
+    Reason.MATRIX_UNIT: "another matrix unit",
     Reason.LIBRARY: "another maths library",
     Reason.ROUNDING_MODE: "the rounding mode",
     Reason.FLUSH: "flushed subnormals",

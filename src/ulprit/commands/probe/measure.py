@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 import ml_dtypes
 import numpy as np
 
-from ulprit.commands.probe import functions, rounding, sums
+from ulprit.commands.probe import functions, matrix_unit, rounding, sums
 from ulprit.commands.probe.invariance import invariance
 from ulprit.numerics.formats import DType
 from ulprit.session.device import Device, LackingError
@@ -20,7 +20,8 @@ from ulprit.session.trace.probe import DeviceProbe, Elementwise, ProbedFunction
 Found = TypeVar("Found")
 Curves: TypeAlias = dict[str, list[tuple[float, float]]]  # by function: its errors in float32
 DTYPES: list[DType] = list(map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)))
-PARTS = ("elementwise", "matmul", "convolution", "sum", "functions", "ops")
+FLOAT8: DType = np.dtype(ml_dtypes.float8_e5m2)  # the one with the range that the search takes
+PARTS = ("elementwise", "matmul", "convolution", "sum", "functions", "ops", "matrix_units")
 
 
 def measure(device: Device, in_threads: bool = True) -> tuple[DeviceProbe, Curves]:
@@ -35,6 +36,8 @@ def measure(device: Device, in_threads: bool = True) -> tuple[DeviceProbe, Curve
     for other, _ in filter(None, measured[1:]):
         for part in PARTS:
             getattr(measured[0][0], part).update(getattr(other, part))
+    with suppress(LackingError), device.own_arithmetic():
+        measured[0][0].matrix_units[FLOAT8.name] = {"matmul": matrix_unit.measure(device, "float8_matmul", FLOAT8)}
     return measured[0]
 
 
@@ -49,6 +52,7 @@ def _of_a_dtype(device: Device, dtype: DType) -> tuple[DeviceProbe, Curves] | No
     probe = DeviceProbe(device.name, own.rounding_mode, own.share_flushed > 0, elementwise)
     for op, table in probe.products.items():
         note(table, dtype.name, sums.product, op)
+        note(probe.matrix_units.setdefault(dtype.name, {}), op, matrix_unit.measure, op)
     note(probe.sum, dtype.name, sums.total)
     note(probe.ops, dtype.name, invariance)
     errors: dict[str, tuple[ProbedFunction, list[tuple[float, float]]]] = {}

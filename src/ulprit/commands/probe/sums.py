@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from ulprit.commands.probe.inputs import digest, format_for, noise
@@ -22,10 +23,11 @@ PLACES = [*itertools.permutations((0, 1, 2)), *itertools.permutations((0, TERMS 
 RowSums = Callable[[Array, float], Array]
 
 
-def _row_sums(device: Device, op: str, dtype: DType) -> RowSums:
+def row_sums(device: Device, op: str, dtype: DType) -> RowSums:
     def sums(rows: Array, factor: float) -> Array:
         a = np.pad(rows, ((0, -len(rows) % COLUMNS), (0, 0))).astype(dtype)
-        b = np.full((COLUMNS, a.shape[1]), factor, dtype)
+        # cuBLAS takes e5m2 for only one of the factors.
+        b = np.full((COLUMNS, a.shape[1]), factor, ml_dtypes.float8_e4m3fn if dtype.itemsize == 1 else dtype)
         if op == "convolution":
             result = device.compute(op, a.T.reshape(1, a.shape[1], -1, 8), b[:, :, None, None])[0, 0].ravel()
         else:
@@ -35,14 +37,14 @@ def _row_sums(device: Device, op: str, dtype: DType) -> RowSums:
     return sums
 
 
-def _first_false(kept: Array) -> int:
+def first_false(kept: Array) -> int:
     return int(np.argmin(np.append(kept, False)))
 
 
 def _operand_bits(sums: RowSums, dtype: DType) -> int:
     rows = np.zeros((format_for(dtype).bits - 1, TERMS))
     rows[:, 0] = 1 + 0.5 ** np.arange(1, len(rows) + 1)
-    return 1 + _first_false(sums(rows, 1) == rows[:, 0])
+    return 1 + first_false(sums(rows, 1) == rows[:, 0])
 
 
 def _survivors(sums: RowSums, large: Array, small: Array) -> Array:
@@ -57,13 +59,13 @@ def _accumulator(sums: RowSums, dtype: DType) -> tuple[int, RoundingMode | None]
     large = 2.0**15
     small = large * 0.5 ** np.arange(1, MOST_BITS)
     small = small[small >= format_for(dtype).smallest_normal]
-    bits = 1 + _first_false(np.all(_survivors(sums, np.asarray(large), small) == small, 0))
+    bits = 1 + first_false(np.all(_survivors(sums, np.asarray(large), small) == small, 0))
     if bits > len(small):
         return bits, None
     small = SIGNS * FRACTIONS * large * 2.0 ** (1 - bits)
     found = _survivors(sums, SIGNS * large, small)
     rounded = found[np.all(found != small, 1) & [places[0] < places[2] for places in PLACES]]  # or the signs swap
-    return bits, mode_of(rounded != 0) if rounded.size else None
+    return bits, mode_of(np.abs(rounded) > np.abs(small)) if rounded.size else None
 
 
 def _keeps_products_exact(sums: RowSums, dtype: DType) -> bool:
@@ -92,7 +94,7 @@ def describe_order(sizes: Array) -> str:
     if step > 2:
         return f"{step} terms at once"
     lane = sizes[lanes - 1 :: lanes]
-    run = 1 + _first_false(lane == np.arange(2, len(lane) + 2))
+    run = 1 + first_false(lane == np.arange(2, len(lane) + 2))
     prefix, later = f"{lanes} lanes, each " * (lanes > 1), np.unique(lane[run - 1 :])
     if run > len(lane) or (lanes > 1 and later[0] >= length - lanes):
         return f"{prefix}sequential"
@@ -105,7 +107,7 @@ def describe_order(sizes: Array) -> str:
 
 
 def product(device: Device, op: str, dtype: DType) -> ProbedProduct:
-    sums = _row_sums(device, op, dtype)
+    sums = row_sums(device, op, dtype)
     operand_bits, (bits, mode) = _operand_bits(sums, dtype), _accumulator(sums, dtype)
     fma = _keeps_products_exact(sums, dtype) if operand_bits == bits == format_for(dtype).bits else None
     shapes = [(2, 32, 12, 12), (16, 32, 3, 3)] if op == "convolution" else [(64, 1024), (1024, 64)]
@@ -114,6 +116,6 @@ def product(device: Device, op: str, dtype: DType) -> ProbedProduct:
 
 
 def total(device: Device, dtype: DType) -> ProbedSum:
-    sums = _row_sums(device, "sum", dtype)
+    sums = row_sums(device, "sum", dtype)
     results = [device.compute("sum", noise(dtype, *shape)) for shape in ((64, 1000), (1, 2**18))]
     return ProbedSum(*_accumulator(sums, dtype), _order(sums, dtype), digest(np.concatenate(results)))

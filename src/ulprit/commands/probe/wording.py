@@ -56,6 +56,11 @@ def orders(probe: DeviceProbe) -> list[Row]:
     return [_row(op, table, lambda each: each.order or "unknown") for op, table in probe.sums.items()]
 
 
+def matrix_units(probe: DeviceProbe) -> list[Row]:
+    units = probe.matrix_units.items()
+    return [(op, {dtype: str(own[op]) for dtype, own in units if op in own}) for op in probe.products]
+
+
 def dependences(probe: DeviceProbe) -> list[Row]:
     def ops_that_change(change: Change, ops: dict[str, Invariance]) -> str:
         return ", ".join(op for op, each in ops.items() if change in each.changes_with) or "none seen"
@@ -104,6 +109,11 @@ def sections(probe: DeviceProbe, curves: Curves) -> list[Section]:
     return [
         Section("Arithmetic", in_threads * is_shared, [["", *dtypes], *table]),
         Section("Order of the additions", [], [["in", "for", "order"], *by_dtype(orders(probe))]),
+        Section(
+            "Matrix units",
+            ["A unit adds a block of products at once, and cuts each to so many fraction bits of the largest."],
+            [["in", "for", "unit"], *by_dtype(matrix_units(probe))],
+        ),
         Section(
             "What changes a row's bits",
             ["Kernels are chosen by shape, so other shapes may show more."],

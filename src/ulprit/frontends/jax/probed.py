@@ -19,6 +19,7 @@ from ulprit.session.device import Change, LackingError
 OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("multiply_add", "scaled_add"), lambda c, a, b: a * b + c),
     "matmul": jnp.matmul,
+    "float8_matmul": partial(jax.lax.dot, preferred_element_type=jnp.float32),
     "convolution": lambda x, w: jax.lax.conv(x, w, (1, 1), "VALID"),
     "convolution_backward": lambda x, w: jax.vjp(lambda own: jax.lax.conv(x, own, (1, 1), "SAME"), w)[1](x)[0],
     "sum": partial(jnp.sum, axis=-1),

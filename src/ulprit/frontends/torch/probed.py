@@ -26,9 +26,17 @@ def _weight_gradient(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return gradient
 
 
+def _float8_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """It takes the second factor by columns."""
+    one = torch.ones((), dtype=torch.float32, device="cpu").to(a.device)
+    product: torch.Tensor = torch.ops.aten._scaled_mm(a, b.T.contiguous().T, one, one, None, None, torch.float32)
+    return product
+
+
 OPS: dict[str, Callable[..., torch.Tensor]] = {
     "multiply_add": torch.addcmul,
     "scaled_add": lambda c, a, b: torch.add(c, a, alpha=b[0].item()),
+    "float8_matmul": _float8_product,
     "convolution": functional.conv2d,
     "convolution_backward": _weight_gradient,
     "sum": lambda x: x.sum(-1),

@@ -47,6 +47,7 @@ from ulprit.rules.reductions.moments import ONE_PASS
 from ulprit.rules.rule import Rule
 from ulprit.verdicts import Cause
 
+FLOAT8_BITS = replace(FLOAT32, name="float8", bits=4)  # of e4m3, at any scale; e5m2 has one fewer
 RECURRENCES, FAR_SMALLER = 3, 8  # chosen: repeats, and the factor by which a race's errors shrink in all of them
 
 
@@ -132,6 +133,12 @@ def _modelled(
             {lawful.notes.shortcuts[each] for each in shortcut.declared},
         )
         yield Candidate(shortcut, assumed, partial(_shows, call, rule, assumed, causes))
+    elif rung is Rung.FLOAT8_SUMS and call.is_saved and _has_float8_factors(call, rule):
+        yield Candidate(shortcut, replace(lawful, cuts_terms=True), lambda measure: not stands_out(measure))
+    elif rung is Rung.SPLIT_SUMS and witness is not None and witness.witness.matrix_unit:
+        assumed = replace(lawful, splits_products=True, sums=Sums.TYPICAL)
+        is_even = partial(_looks_like_rounding, call, rule, assumed)
+        yield Candidate(shortcut, assumed, lambda measure: is_even(measure) and witness.rounds_partial_sums)
     elif rung is Rung.LONG_SUM:
         yield Candidate(shortcut, replace(lawful, sums=Sums.WORST), lambda measure: not stands_out(measure))
     elif rung is Rung.DRIFT:
@@ -145,6 +152,17 @@ def _modelled(
             yield Candidate(
                 shortcut, replace(assumed, sums=Sums.WORST), lambda _: bool(witness and witness.has_narrow_sums)
             )
+
+
+def _has_float8_factors(call: Call, rule: Rule) -> bool:
+    """By their values, since few kinds of file hold float8. One term of each sum may be an addend, of any width."""
+    if rule.witness is None or not rule.witness.matrix_unit or len(rule.witness.factors) != 2:
+        return False
+    a, b = (widen(call.args[at]) for at in rule.witness.factors)
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2] or np.iscomplexobj(a) or np.iscomplexobj(b):
+        return False
+    left, right = (FLOAT8_BITS.holds(each).reshape(-1, a.shape[-1]).all(0) for each in (a, b.swapaxes(-1, -2)))
+    return bool(np.count_nonzero(~(left & right)) <= 1 < a.shape[-1] - 1)
 
 
 def _cancels(call: Call, rule: Rule, otherwise: Arithmetic, suspect: Measure, measure: Measure) -> bool:

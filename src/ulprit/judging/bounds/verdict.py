@@ -22,6 +22,7 @@ from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Comparison, Measure
 from ulprit.numerics.error_shape import (
     ENOUGH_ELEMENTS,
+    is_held_by,
     is_noise,
     is_one_product,
     is_total_loss,
@@ -208,6 +209,9 @@ class OpJudge:
             if is_one_product(suspect):
                 return self._bug(suspect, "the errors are a column times a row, as where one term is lost or added")
         if cause is Cause.ACCUMULATOR and explanation is not None:
+            kept = explanation.shortcut.format
+            if explanation.arithmetic.cuts_terms and kept is not None and is_held_by(suspect, kept):
+                return None
             is_its_own = explanation.arithmetic.accumulator == self.call.storage
             if is_noise(suspect) if is_its_own else self._has_only_narrow_bits(explanation):
                 return None

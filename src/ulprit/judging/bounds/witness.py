@@ -146,6 +146,11 @@ class WitnessTest:
             return True
         return any(self._few_terms().under(Arithmetic.sound(FLOAT32)).misfits for _ in range(SPARSE_TRIALS))
 
+    @cached_property
+    def rounds_partial_sums(self) -> bool:
+        """Whether a few terms, far apart, come out worse than rounded once. A long sequence does not harm so few."""
+        return bool(self._few_terms().under(Arithmetic.sound(self.call.storage)).misfits)
+
     def _loses_positive_sums(self) -> bool:
         """Whether sums of positive terms, whose partial sums are the largest, come out worse than in float32."""
         values = {position: self._significands(position) for position in self._factors}

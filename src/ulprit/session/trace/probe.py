@@ -37,6 +37,17 @@ class ProbedProduct:
 
 
 @dataclass(frozen=True)
+class ProbedUnit:
+    """Both are None where products are not seen to be added in blocks."""
+
+    block: int | None = None
+    alignment_bits: int | None = None  # of fraction, that a term keeps beside the largest of its block
+
+    def __str__(self) -> str:
+        return "none seen" if self.block is None else f"blocks of {self.block}, aligned to {self.alignment_bits} bits"
+
+
+@dataclass(frozen=True)
 class ProbedSum:
     accumulator_bits: int
     accumulator_rounding: RoundingMode | None
@@ -71,6 +82,7 @@ class DeviceProbe:
     sum: dict[str, ProbedSum] = field(default_factory=dict)
     functions: dict[str, dict[str, ProbedFunction]] = field(default_factory=dict)
     ops: dict[str, dict[str, Invariance]] = field(default_factory=dict)
+    matrix_units: dict[str, dict[str, ProbedUnit]] = field(default_factory=dict)  # by dtype, then by op
 
     @property
     def products(self) -> dict[str, dict[str, ProbedProduct]]:
