@@ -72,6 +72,7 @@ class Cause(Word):
     OPERANDS = "narrow-operands"
     ACCUMULATOR = "narrow-accumulator"
     INTERMEDIATES = "narrow-intermediates"
+    STORAGE = "narrow-storage"
     LONG_SUM = "long-sum"
     FLUSH = "flush-to-zero"
     ROUNDING_MODE = "rounding-mode"

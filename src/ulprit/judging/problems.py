@@ -15,7 +15,7 @@ from ulprit.numerics.formats import FLOAT32, Array, Format, widen
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 UNSUSPICIOUS = Judgement(Verdict.ROUNDING)  # of a screened call, which the report tells from a judged one
-OF_THE_KERNEL = {Cause.OPERANDS, Cause.ACCUMULATOR}  # shortcuts that every call takes, whatever its values
+OF_THE_KERNEL = {Cause.OPERANDS, Cause.ACCUMULATOR, Cause.STORAGE}  # every call takes these, whatever its values
 NARROW = frozenset({Cause.OPERANDS, Cause.INTERMEDIATES, Cause.ACCUMULATOR})  # the causes that are a narrow format
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, partial, reduce, wraps
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ RUNTIMES = (
 ADVICE = "ulprit.verify and ulprit compare can judge its results"
 
 _checks: list[tuple[Callable[[], Ledger], Path]] = []
+_is_judged_as_a_whole = ContextVar("is_judged_as_a_whole", default=False)
 
 
 @contextmanager
@@ -45,6 +47,16 @@ def listed_in(ledger: Callable[[], Ledger], root: Path) -> Iterator[None]:
         yield
     finally:
         _checks.remove(check)
+
+
+@contextmanager
+def judged_as_a_whole() -> Iterator[None]:
+    """For work whose results a check sees, though not its kernels."""
+    token = _is_judged_as_a_whole.set(True)
+    try:
+        yield
+    finally:
+        _is_judged_as_a_whole.reset(token)
 
 
 def note(what: str, judgement: Judgement) -> None:
@@ -97,7 +109,8 @@ def _noting(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def noting(*args: Any, **kwargs: Any) -> Any:
-        note(name, unseen)
+        if not _is_judged_as_a_whole.get():
+            note(name, unseen)
         return function(*args, **kwargs)
 
     return noting

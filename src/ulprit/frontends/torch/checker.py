@@ -18,7 +18,7 @@ from ulprit.frontends.torch.contracts.derivatives import DerivativeTests
 from ulprit.frontends.torch.contracts.metadata import ResultTypes
 from ulprit.frontends.torch.contracts.other_writers import OtherWriters
 from ulprit.frontends.torch.contracts.ownership import Owners
-from ulprit.frontends.torch.contracts.transfers import unreliable_transfers
+from ulprit.frontends.torch.contracts.transfers import has_short_doubles, unreliable_transfers
 from ulprit.frontends.torch.contracts.unwritten.memory import UnwrittenMemory
 from ulprit.frontends.torch.graphs.fallback import stand_in_rule
 from ulprit.frontends.torch.runtime import devices, hooks
@@ -31,6 +31,7 @@ from ulprit.judging.autocast import under_autocast
 from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.bounds.workers import MOST_CORES
 from ulprit.judging.judge import NO_LIMITS, Judge
+from ulprit.judging.short_doubles import in_float32, with_short_doubles
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import Array
 from ulprit.rules.rule import Reference
@@ -165,4 +166,8 @@ def judge_values(
         rule = observation.schema.rule or stand_in_rule(observation)
     except NoJudgement as refusal:
         return Judgement.unchecked(refusal.kind, str(refusal)), None
-    return Judgement.combine(judge.of_call(call, rule, limits) for call in observation.calls()), rule.reference
+    judgement = Judgement.combine(judge.of_call(call, rule, limits) for call in observation.calls())
+    if judgement.verdict in (Verdict.BUG, Verdict.IMPRECISE) and has_short_doubles(observation):
+        short = Judgement.combine(judge.of_call(in_float32(call), rule, limits) for call in observation.calls())
+        judgement = with_short_doubles(judgement, short)
+    return judgement, rule.reference

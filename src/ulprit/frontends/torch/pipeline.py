@@ -18,7 +18,7 @@ from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import Checker
 from ulprit.frontends.torch.faults import Faults
-from ulprit.frontends.torch.runtime import devices
+from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
@@ -49,7 +49,7 @@ class _Held:
     def can_make_room(self) -> bool:
         """An op with effects cannot be tried again."""
         copies = self.screen or self.observation
-        return copies is not None and copies.schema.has_no_effects
+        return copies is not None and copies.schema.has_no_effects(copies.arguments)
 
 
 class Pipeline:
@@ -90,6 +90,15 @@ class Pipeline:
         """Records every call so far."""
         self.bypass.count()
         self.screener.settle()
+
+    def makes_room_for(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """The program's op has run out of memory. Says whether it is worth another try."""
+        has_made_room = False
+        with guarded():
+            has_made_room = self.screener.let_go()
+        if not (has_made_room and hooks.is_operator(op)):
+            return False
+        return describe_op(op).has_no_effects(describe_op(op).bind(args, kwargs))
 
     def _is_clear(self, route: Route, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if not self.checker.unwritten.is_empty() and self.checker.unwritten.reaches([args, kwargs]):
@@ -170,8 +179,7 @@ class Pipeline:
                 if not (is_out_of_memory(error) and held.can_make_room):
                     raise
             held.screen = held.observation = held.answer = None
-            self.settle()
-            self.screener.new_sizes.clear()
+            self.screener.let_go()
             event.judgement = OUT_OF_MEMORY
             return call()
         finally:

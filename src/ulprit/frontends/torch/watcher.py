@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ulprit.containment.failures import is_out_of_memory
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.compiled import compiler
 from ulprit.frontends.torch.compiled.graph import checked
@@ -41,6 +42,7 @@ class Watcher(Frontend):
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.sessions))
         self.pipeline.checker.other_writers.watched_threads = self._threads
         compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
+        compiler.wrap_device_graphs(self._outside_of_the_pool)
         once_imported("triton", self._watch_triton)
         hooks.watch_device_plugins()
         self._watch_new_processes()
@@ -73,11 +75,26 @@ class Watcher(Frontend):
     def unwatched(self) -> AbstractContextManager[Any]:
         return hooks.unobserved()
 
+    @contextmanager
+    def _outside_of_the_pool(self) -> Iterator[None]:
+        """What a check allocated there would land in the graph's memory pool, and Inductor raises an error for that."""
+        with self.mode.lifted(), blind_spots.judged_as_a_whole():
+            yield
+
     def settle(self) -> None:
         with self.pipeline.lock:
             self.pipeline.settle()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._dispatched(op, types, args, kwargs)
+        except RuntimeError as error:
+            with self.pipeline.lock:
+                if not (is_out_of_memory(error) and self.pipeline.makes_room_for(op, args, kwargs)):
+                    raise
+        return self._dispatched(op, types, args, kwargs)
+
+    def _dispatched(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sessions = self.pipeline.sessions
         if not sessions or hooks.is_tracing():
             return op(*args, **kwargs)

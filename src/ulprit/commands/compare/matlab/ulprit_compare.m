@@ -15,6 +15,8 @@ if nargin < 3, inputs = {}; end
 if nargin < 4, folder = 'ulprit-report'; end
 if ~iscell(results), results = {results}; end
 if ~iscell(inputs), inputs = {inputs}; end
+if isa(op, 'string'), op = char(op); end
+if isa(folder, 'string'), folder = char(folder); end
 if ~ischar(op) || ~isempty(regexp(op, '\W', 'once'))
     error('ulprit:usage', 'The op must be a name like ''matmul''.');
 end
@@ -100,6 +102,8 @@ save(format, file, '-struct', 'saved');
 
 command = getenv('ULPRIT_COMMAND');
 if isempty(command), command = 'ulprit'; end
+% MATLAB puts its own, older C++ library on this path, and NumPy cannot load with that.
+if isunix(), command = [without_matlabs_libraries() command]; end
 [status, summary] = system([command ' compare' arguments_text ' --out ' quoted(folder) ' 2>&1']);
 summary = strrep(strrep(summary, [file ':'], ''), file, 'this session');
 if isempty(strfind(summary, 'report.json')) || status > 2
@@ -108,6 +112,12 @@ end
 stored = jsondecode(fileread(fullfile(folder, 'report.json')));
 report = struct('verdict', stored.verdict, 'verdicts', {{}});
 if isfield(stored, 'subjects'), report.verdicts = struct2cell(stored.subjects)'; end
+end
+
+function prefix = without_matlabs_libraries()
+folders = strsplit(getenv('LD_LIBRARY_PATH'), pathsep());
+others = folders(~strncmp(folders, matlabroot(), numel(matlabroot())));
+prefix = ['LD_LIBRARY_PATH=' quoted(strjoin(others, pathsep())) ' '];
 end
 
 function value = on_the_host(value)

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +19,7 @@ from ulprit.session.blind_spots import once_imported
 
 _torch: Any = torch
 _own = threading.local()
+_GRAPH_TREES = "torch._inductor.cudagraph_trees"
 
 
 def wrap_graphs(wrap: Callable[[GraphModule | None, Callable[..., Any], Any], Callable[..., Any]]) -> None:
@@ -44,6 +45,22 @@ def wrap_graphs(wrap: Callable[[GraphModule | None, Callable[..., Any], Any], Ca
         _torch._dynamo.reset_code_caches()  # what was compiled earlier would run unseen
 
     once_imported("torch._dynamo", install)
+
+
+def wrap_device_graphs(around: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Of `mode="reduce-overhead"`: each warm-up, capture and replay."""
+
+    def install() -> None:
+        manager = sys.modules[_GRAPH_TREES].CUDAGraphTreeManager
+        run = manager.run
+
+        def wrapping(*args: Any, **kwargs: Any) -> Any:
+            with around():
+                return run(*args, **kwargs)
+
+        manager.run = wrapping
+
+    once_imported(_GRAPH_TREES, install)
 
 
 def copy_of(graph: GraphModule) -> GraphModule:

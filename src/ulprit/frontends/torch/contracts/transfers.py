@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in, to_tensor
 from ulprit.judging.contract import faulty_transfer
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.comparison import Measure
+from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.verdicts import Judgement, Kind
 
 COPY = torch.ops.aten._to_copy.default
@@ -32,6 +35,17 @@ def unreliable_transfers(observation: Observation, result: object) -> Judgement 
             if not same_bits(sent, received):
                 return faulty_transfer(str(COPY), sent, received)
     return None
+
+
+def has_short_doubles(observation: Observation) -> bool:
+    """Whether the call is in float64, on a device from which such values come back rounded to float32."""
+    tensors, arguments = list(tensors_in(observation.arguments)), observation.arguments
+    device = devices.device_of(tensors, arguments.get("device"))
+    dtypes = {arguments.get("dtype"), *(each.dtype for each in tensors)}
+    if device.type == "cpu" or dtypes.isdisjoint({torch.float64, torch.complex128}):
+        return False
+    sent = np.random.default_rng(0).standard_normal(ENOUGH_ELEMENTS)
+    return same_bits(read(to_tensor(sent).to(device)), sent.astype(np.float32).astype(np.float64))
 
 
 def unreliable_clones(observation: Observation) -> Judgement | None:

@@ -32,7 +32,9 @@ def variable_settings(device: torch.device) -> list[Setting]:
     for name, value in switches.read_all().items():
         flipped = not value if name.endswith(".enabled") else _SAFER.get(value)
         if name.startswith(owners) and flipped is not None and not (inherits and name.endswith("precision")):
-            found.append(Setting(name, value, flipped, as_code(name, value), as_code(name, flipped)))
+            is_of_operands = name.endswith("fp32_precision")
+            remedy = switches.remedy(name.removeprefix("torch.backends.")) if is_of_operands else as_code(name, flipped)
+            found.append(Setting(name, value, flipped, as_code(name, value), remedy))
     return found
 
 

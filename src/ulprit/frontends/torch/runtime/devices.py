@@ -12,6 +12,7 @@ from ulprit.errors import UsageError
 from ulprit.report.environment import processor
 
 HOST = torch.device("cpu")
+_first_streams: dict[torch.device, Any] = {}
 
 
 def _ask(device: torch.device, question: str, *args: Any) -> Any:
@@ -42,10 +43,16 @@ def wait_for(tensors: Iterable[torch.Tensor]) -> None:
             _ask(device, "synchronize", device)
 
 
+def wait_for_a_download(arguments: dict[str, Any], result: Any) -> None:
+    """An upload needs no wait, since its stream keeps the order."""
+    if arguments.get("non_blocking") and getattr(result, "is_cpu", False):
+        wait_for(each for each in arguments.values() if isinstance(each, torch.Tensor))
+
+
 def wait_for_default_streams(devices: Iterable[torch.device]) -> None:
     """Before reading, from a side stream, what was computed there."""
     for device in filter(is_on_side_stream, devices):
-        _ask(device, "default_stream", device).synchronize()
+        _main_stream(device).synchronize()
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -54,8 +61,14 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def is_on_side_stream(device: torch.device) -> bool:
-    default = _ask(device, "default_stream", device)
-    return default is not None and bool(_ask(device, "current_stream", device) != default)
+    return (main := _main_stream(device)) is not None and bool(_ask(device, "current_stream", device) != main)
+
+
+def _main_stream(device: torch.device) -> Any:
+    """XPU has no default stream, so there it is the first that was seen."""
+    if (main := _ask(device, "default_stream", device) or _first_streams.get(device)) is None:
+        main = _first_streams[device] = _ask(device, "current_stream", device)
+    return main
 
 
 def describe_device(device: torch.device) -> dict[str, Any]:
@@ -89,6 +102,12 @@ def named(name: str | None) -> torch.device:
             f"cannot use the device {name}: {cause}. If it needs a plug-in, add --import MODULE."
         ) from None
     return probe.device
+
+
+def memory_beyond_the_peak(device: torch.device) -> int | None:
+    """What would be left if the process again took as much as it ever has."""
+    cached, peak = (_ask(device, each, device) for each in ("memory_reserved", "max_memory_allocated"))
+    return None if cached is None or peak is None or (free := free_memory(device)) is None else free + cached - peak
 
 
 def free_memory(device: torch.device) -> int | None:

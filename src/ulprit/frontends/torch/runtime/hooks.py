@@ -29,6 +29,7 @@ Result = TypeVar("Result")
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
+_GAUDI = "habana_frameworks.torch.utils.internal"
 _TRACERS = (
     _C._TorchDispatchModeKey.FAKE,
     _C._TorchDispatchModeKey.PROXY,
@@ -93,6 +94,18 @@ class Mode(TorchDispatchMode):
                     _C._push_on_torch_dispatch_stack(each)
 
     @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Inside `pushed`. Under a mode of the program's, it stays."""
+        depth = _C._len_torch_dispatch_stack()
+        if is_on_top := bool(depth) and _C._get_dispatch_stack_at(depth - 1) is self:
+            _C._pop_torch_dispatch_stack(None)
+        try:
+            yield
+        finally:
+            if is_on_top:
+                _C._push_on_torch_dispatch_stack(self)
+
+    @contextmanager
     def _as_in_the_program(self) -> Iterator[None]:
         """Inside the handler: autograd, autocast and this mode as the program's call had them."""
         with _C._RestorePythonTLSSnapshot(), keys.with_autograd(), self.pushed():
@@ -106,6 +119,12 @@ def _prepare_pytorch() -> None:
     constructors.keep_working_under(Mode)
     paths.keep_the_plain_ones(Mode)
     once_imported("torch._dynamo", _keep_dynamo_out)
+    once_imported(_GAUDI, _note_gaudis_mode)
+
+
+def _note_gaudis_mode() -> None:
+    if sys.modules[_GAUDI].is_lazy():
+        keys.LAZY_DEVICES.add("hpu")
 
 
 def _admit_higher_order_operators() -> None:
@@ -268,7 +287,7 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
     pending = [each for each in tensors if each.device.type in keys.LAZY_DEVICES]
     if pending and pending[0].device.type == "lazy":
         _C._lazy._sync_multi(pending, [], wait=True, sync_ltc_data=True)
-    elif pending:
+    elif pending and pending[0].device.type == "xla":  # Gaudi keeps every value as soon as one is read
         sys.modules["torch_xla"]._XLAC._xla_sync_multi(pending, [], wait=True, sync_xla_data=True)
 
 

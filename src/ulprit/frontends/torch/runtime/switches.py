@@ -25,6 +25,7 @@ _OPERAND_VARIABLES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
 )
+_CUDNN_WITHOUT_TF32 = "torch.backends.cudnn.allow_tf32 = False"
 _OTHERS = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "mkldnn.enabled")
 
 
@@ -42,6 +43,20 @@ def _operand_switch(owner: str) -> tuple[str, Any]:
         return f"{owner}.fp32_precision", precision
     older = f"{owner if owner == 'cuda.matmul' else owner.partition('.')[0]}.allow_tf32"
     return older, _backend(older)
+
+
+def remedy(path: str) -> str:
+    """Code that switches narrow operands off.
+
+    It takes the older interface where there is one. Setting only `fp32_precision` makes the older getters raise, and
+    libraries still call those, as `torch.backends.cudnn.flags` does.
+    """
+    if "matmul" in path:
+        return "torch.set_float32_matmul_precision('highest')"
+    if not path.startswith("cudnn"):
+        return f"torch.backends.{path} = 'ieee'"
+    inherited = (each for each in ("fp32_precision", "cudnn.fp32_precision") if _backend(each) in _NARROW)
+    return "; ".join([*(f"torch.backends.{each} = 'none'" for each in inherited), _CUDNN_WITHOUT_TF32])
 
 
 def read_all() -> dict[str, Any]:
@@ -74,13 +89,12 @@ def behind(cause: Cause | None, op: str, device: torch.device, dtypes: set[str],
         table = _CONVOLUTION_OPERANDS if "conv" in op else _RNN_OPERANDS if "rnn" in op else _MATMUL_OPERANDS
         # Other vendors' plug-ins follow CUDA's matmul switch, which torch.set_float32_matmul_precision sets.
         path, value = _operand_switch(table.get(device.type, "cuda.matmul"))
-        remedy = "False" if value is True else "'ieee'"
-        named = [f"torch.backends.{path} = {value!r} (set it to {remedy} for full precision)"] * (value in _NARROW)
+        named = [f"torch.backends.{path} = {value!r} (for full precision: {remedy(path)})"] * (value in _NARROW)
         named += [f"{name}={os.environ[name]}" for name in _OPERAND_VARIABLES if os.environ.get(name, "0") != "0"]
         return named or ["none of PyTorch's precision switches asks for this; look at the vendor's own settings"]
     if cause is Cause.ACCUMULATOR and device.type == "cuda" and "mm" in op:
         return [
-            f"torch.backends.{path} = True"
+            f"torch.backends.{path} = True (set it to False for full precision)"
             for dtype in dtypes
             for path in _ACCUMULATORS.get(dtype, ())
             if _backend(path)

@@ -187,5 +187,8 @@ class Folds:
         """Whether it has been folded since it was last written, even if the fold was too large to keep."""
         return tensor.untyped_storage() in self._kept
 
+    def clear(self) -> None:
+        self._kept.clear()
+
     def forget(self, tensor: torch.Tensor) -> None:
         self._kept.pop(tensor.untyped_storage(), None)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import describe_op
@@ -140,7 +140,9 @@ class KnownAnswer:
         memories = [each.rebuilt(copy) for each in self._memories]
         args, kwargs = self._on(memories)
         with host.restored(), self._random.replayed() if self._random else nullcontext():
-            return memories, call_with_own_warnings(self._op, args, kwargs)
+            result = call_with_own_warnings(self._op, args, kwargs)
+        devices.wait_for_a_download(self.schema.bind(args, kwargs), result)
+        return memories, result
 
     def _digests(self, memories: list[torch.Tensor], result: Any) -> list[Any]:
         # The inputs count too, with their surroundings, since the op may write where it has no right to.

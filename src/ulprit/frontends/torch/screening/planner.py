@@ -112,6 +112,13 @@ class Planner:
         if profile in self._answers:
             self._answers.move_to_end(profile)
 
+    def forget_answers(self) -> bool:
+        """Says whether there were any."""
+        profiles = list(self._answers)
+        for profile in profiles:
+            self.keep(profile, None)
+        return bool(profiles)
+
     def keep(self, profile: Profile, answer: KnownAnswer | None) -> None:
         self._answer_bytes -= self._answers.pop(profile, 0)
         profile.answer = answer

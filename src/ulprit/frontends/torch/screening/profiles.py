@@ -155,6 +155,6 @@ class Profile:
 
 def _is_plain(observation: Observation, result: Any) -> bool:
     tensors: list[torch.Tensor] = list(tensors_in([observation.arguments, result]))
-    if not all(map(is_dense, tensors)) or observation.arguments.get("non_blocking"):
+    if not all(map(is_dense, tensors)):
         return False
     return all(each.type not in LAZY_DEVICES and can_compare(each) for each in {tensor.device for tensor in tensors})

@@ -11,11 +11,11 @@ import torch
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import Observation
-from ulprit.frontends.torch.runtime import hooks, switches
+from ulprit.frontends.torch.runtime import devices, hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
-from ulprit.frontends.torch.runtime.tensors import Layout, Span, map_tensors, tensors_in, writes_across
+from ulprit.frontends.torch.runtime.tensors import Layout, Span, map_tensors, storage_length, tensors_in, writes_across
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import Folds
 from ulprit.frontends.torch.screening.copies import (
@@ -140,6 +140,7 @@ class Screen:
 
     def finish(self, result: Any) -> None:
         self.result, layouts, self._layouts = result, self._layouts, []
+        devices.wait_for_a_download(self.arguments, result)
         if any(Layout.of(each) != layout for each, layout in layouts):
             self.profile.stop_screening()
             raise NoJudgement(RESIZED, Kind.INCONCLUSIVE)
@@ -165,8 +166,17 @@ class Screen:
         return ((name, each) for name, value in named if name not in self.schema.written for each in tensors_in(value))
 
     @property
+    def has_its_inputs(self) -> bool:
+        return self.has_copies and self._has_its_weights
+
+    @property
     def can_be_judged(self) -> bool:
-        return self.has_copies and not (self.settings is not None and self.settings.have_changed)
+        return self.has_its_inputs and not (self.settings is not None and self.settings.have_changed)
+
+    @property
+    def _has_its_weights(self) -> bool:
+        """FSDP frees a gathered weight's memory right after its layer, and no op shows that."""
+        return all(Layout.of(each).end <= storage_length(each) for each in self.borrowed)
 
     @property
     def bytes_held(self) -> int:
@@ -220,7 +230,7 @@ class Screen:
 
     def refold(self) -> bool:
         """Takes the checksum again if the borrowed weight has been written unseen, and says whether it has."""
-        if self._checksum is None or self._folds is None or not self.borrowed:
+        if self._checksum is None or self._folds is None or not self.borrowed or not self._has_its_weights:
             return False
         right, earlier = self.arguments[self._checksum.right], self._fold
         self._folds.forget(right)
@@ -236,6 +246,7 @@ class Screen:
         args, kwargs = substituted((self._args, self._kwargs), runs)
         with self._host.restored(), self._random.replayed() if self._random else nullcontext():
             result = call_with_own_warnings(self.op, args, kwargs)
+        devices.wait_for_a_download(self.arguments, result)
         self._repeat = runs, (args, kwargs, result)
         return [*self.schema.new_results(result), *(run.copy for run in runs if run.is_written)]
 

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import torch
+
 from ulprit.containment import clock
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices, hooks
@@ -30,6 +32,8 @@ from ulprit.verdicts import Judgement, Kind, Verdict
 
 # Chosen. Of calls of new sizes that no host has judged: how many are kept, all their bytes, and those of one result.
 KEPT_CALLS, KEPT_BYTES, LARGEST_KEPT = 16, 2**27, 2**24
+LEAST_ROOM = 2**30  # chosen: bytes, about twice what is kept on a device between calls
+LOOK_SECONDS = 0.05  # chosen: between two questions about its memory
 
 
 class Screener:
@@ -43,6 +47,7 @@ class Screener:
         self.new_sizes: dict[Profile, tuple[Screen, OpEvent]] = earlier.new_sizes if earlier else {}
         self._heals, self._has_a_budget = host.sessions.heals, host.sessions.budget is not None
         self._is_prompt = self._heals or self._has_a_budget  # each screen is read at once, and lets no call pass
+        self._full_devices, self._next_look = set[torch.device](), 0.0
 
     def before_writes(self, schema: Schema, arguments: dict[str, Any]) -> None:
         written = arguments if schema.is_collective else [arguments[name] for name in schema.written]
@@ -51,6 +56,14 @@ class Screener:
             self.settle()
         for weight in weights:
             self.folds.forget(weight)
+
+    def let_go(self) -> bool:
+        """Of all that is kept on a device between calls. Says whether there was anything."""
+        had_some = bool(self.backlog or self.new_sizes or self.folds)
+        self.settle()
+        self.new_sizes.clear()
+        self.folds.clear()
+        return self._planner.forget_answers() or had_some
 
     def takes(self, op: Op, profile: Profile, event: OpEvent) -> bool:
         if profile.method is None or self._host.sessions.depth is Depth.FULL or profile.doubts:
@@ -67,16 +80,27 @@ class Screener:
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], event: OpEvent, profile: Profile
     ) -> Screen | None:
         """None leaves the call to the host after all."""
-        waits = event.device.type != "cpu" and not (self._is_prompt or devices.is_on_side_stream(event.device))
+        keeps_nothing = self._is_prompt or self._is_short_of_memory(event.device)
+        waits = event.device.type != "cpu" and not (keeps_nothing or devices.is_on_side_stream(event.device))
         # Under a budget most writes go unseen, so no fold is kept.
-        folds = None if self._heals else Folds() if self._is_prompt else self.folds
-        is_a_new_size = profile.has_a_new_size and not self._is_prompt and profile.result_bytes <= LARGEST_KEPT
+        folds = None if self._heals else Folds() if keeps_nothing else self.folds
+        is_a_new_size = profile.has_a_new_size and not keeps_nothing and profile.result_bytes <= LARGEST_KEPT
         screen = Screen(op, args, kwargs, event.host, profile, folds, waits, is_a_new_size)
         if not screen.keeps_the_aliasing:
             profile.stop_screening()
             return None
         profile.has_a_new_size = False
         return screen
+
+    def _is_short_of_memory(self, device: torch.device) -> bool:
+        """Compiled code and draws cannot be tried again once they have run out of it, so room is left beforehand."""
+        if device.type == "cpu" or device in self._full_devices or clock.monotonic() < self._next_look:
+            return device in self._full_devices
+        self._next_look = clock.monotonic() + LOOK_SECONDS
+        if (room := devices.memory_beyond_the_peak(device)) is not None and room < LEAST_ROOM:
+            self._full_devices.add(device)
+            self.let_go()
+        return device in self._full_devices
 
     def finish(self, screen: Screen, result: Any, event: OpEvent) -> Any:
         """Returns the program's result, healed if that is asked for."""

@@ -27,9 +27,7 @@ OTHER_SETTINGS = "its screen raised suspicion, but the program had changed a pre
 OF_A_REPLAY = "ulprit's own replay of a call like it, which counts as one call here,"
 NO_LATER_CALL = f"{OF_A_REPLAY} gave other bits than earlier, and the check ended before the host judged a later call"
 WRONG_REPLAY = f"{OF_A_REPLAY} has changed, and is wrong. Its inputs may be made up, so this alone is not called a bug"
-WITHOUT_COPIES = (
-    "its screen raised suspicion, but there had been no room to keep its inputs. Later calls go to the host"
-)
+WITHOUT_COPIES = "its screen raised suspicion, but its inputs were gone when that was read. Later calls go to the host"
 
 
 class Suspicions:
@@ -47,7 +45,7 @@ class Suspicions:
             self.doubt(profile, event, FAULTY_COPY)
             return None
         if not screen.can_be_judged:
-            self.doubt(profile, event, OTHER_SETTINGS if screen.has_copies else WITHOUT_COPIES)
+            self.doubt(profile, event, OTHER_SETTINGS if screen.has_its_inputs else WITHOUT_COPIES)
             return None
         repeat = screen.observed_repeat() if gauges & {Gauge.REPEAT_DIFFERS, Gauge.REPEAT_GAP} else None
         observation, result = screen.observed([position for gauge, position in raised if gauge is Gauge.INPUT_CHANGED])

@@ -22,7 +22,7 @@ from ulprit.containment.quiet import Silenced
 _C: Any = torch._C
 _HOOKS = __name__.rsplit(".", 2)[0]  # the package that has our own handler
 # These record a graph instead of running ops, and their tensors have no addressable memory.
-LAZY_DEVICES = frozenset({"xla", "lazy"})
+LAZY_DEVICES = {"xla", "lazy"}  # Gaudi joins them in its lazy mode
 
 
 def _keys(names: Sequence[str]) -> Any:
