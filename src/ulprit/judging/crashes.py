@@ -45,3 +45,9 @@ def of_a_process(ending: str | None, *, is_its_fault: bool, is_from_outside: boo
     if ending is None:
         return Problem(Verdict.BUG, Kind.HANG, "it hangs: the search gave up waiting for it")
     return Problem(Verdict.BUG, Kind.CRASH, f"it crashes: the process {ending}")
+
+
+def only_under_the_check(problem: Problem) -> Problem:
+    """In place of a crash or a hang that the same case has not shown as a plain program."""
+    reason = f"under the check {problem.summary}. Without it the same case runs, so the fault may be ulprit's"
+    return Problem(Verdict.UNCHECKED, Kind.CHECK_FAILED, reason)

@@ -191,7 +191,8 @@ def _listed(title: str, groups: list[list[Finding]]) -> list[str]:
     for group in groups[:MOST_IN_A_LIST]:
         ops = _some(_ops(group), 3)
         calls = plural(sum(finding.count for finding in group), "call")
-        lines.append(f"   {ops} ({calls}, first at {group[0].where}): {group[0].summary}")
+        repro = f". Its repro is {group[0].repro}" * bool(group[0].repro)
+        lines.append(f"   {ops} ({calls}, first at {group[0].where}): {group[0].summary}{repro}")
     if len(groups) > MOST_IN_A_LIST:
         lines.append(f"   and {len(groups) - MOST_IN_A_LIST} more in the report")
     return lines

@@ -47,6 +47,7 @@ class Session:
     ) -> None:
         self.ledger, self.root, self._ledger_after_fork = ledger, root, ledger_after_fork
         self.depth, self.response, self.wants = effort.depth, response, cache(selection.includes)
+        self.wants_everything = selection == Selection()
         self.budget = None if effort.budget is None else Budget(effort.budget)
         self.diagnostician, self._pid = Diagnostician(), os.getpid()
         self.devices: set[Hashable] = set()  # that have run something

@@ -68,6 +68,7 @@ class Orders:
     least_seconds: float = 0.0  # of searching, however long the start takes
     done: dict[str, int] = field(default_factory=dict)  # rounds, by series
     avoided: list[str] = field(default_factory=list)
+    suspect: str | None = None  # a case during which the worker before this one has ended
 
 
 @dataclass
@@ -102,6 +103,11 @@ class Starting:
 
 
 @dataclass(frozen=True)
+class Survived:
+    """The suspect has run without the check."""
+
+
+@dataclass(frozen=True)
 class DeviceLost:
     reason: str
 
@@ -116,7 +122,7 @@ class Finished:
     pass
 
 
-News: TypeAlias = Loaded | Ready | Starting | CaseOutcome | DeviceLost | Unusable | Finished
+News: TypeAlias = Loaded | Ready | Starting | Survived | CaseOutcome | DeviceLost | Unusable | Finished
 NEWS: dict[str, type[News]] = {each.__name__: each for each in get_args(News)}
 
 

@@ -54,6 +54,10 @@ class Unit:
         is_reached = case.round < self.rounds.get(case.series, 0) or text in self.retried
         return is_reached and text not in self.refused and case.series not in self.lacking
 
+    def accuse(self, op: str, case: str) -> None:
+        self.faults[op] = [*self.faults.get(op, []), case][:MOST_CASES]
+        self.refused.pop(case, None)
+
     def add(self, outcome: CaseOutcome, is_in_turn: bool = True) -> None:
         case = SeededCase.parse(outcome.case)
         if is_in_turn:
@@ -61,7 +65,7 @@ class Unit:
         else:
             self.retried.append(outcome.case)
         for op in outcome.faults:
-            self.faults[op] = [*self.faults.get(op, []), outcome.case][:MOST_CASES]
+            self.accuse(op, outcome.case)
         if outcome.is_lacking and not outcome.faults:
             self.lacking += [case.series] * (case.series not in self.lacking)
         elif outcome.refusal is not None and not outcome.faults:

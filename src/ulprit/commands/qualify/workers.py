@@ -12,13 +12,14 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ulprit.commands.qualify import cases
 from ulprit.commands.qualify.cases import NEWS, PLACE, CaseOutcome, News, Orders, Task
 from ulprit.commands.qualify.units import Status, Unit
 from ulprit.containment import clock
 from ulprit.errors import UsageError
-from ulprit.judging.crashes import of_a_process
+from ulprit.judging.crashes import of_a_process, only_under_the_check
 from ulprit.processes.children import end_with_parent, signal_name, start_python
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.environment import rank
@@ -28,10 +29,16 @@ from ulprit.report.journals import Journals
 from ulprit.report.ledger import Ledger
 from ulprit.report.recording import record
 from ulprit.report.records import from_json
-from ulprit.verdicts import Judgement, Verdict
+from ulprit.verdicts import Judgement, Problem, Verdict
 
 START_SECONDS = 120.0  # chosen: some plug-ins take half of that
 LARGE_PATIENCE = 6  # chosen: times as long, for a large case or for experiments
+
+
+class _Ending(NamedTuple):
+    case: str
+    op: str
+    problem: Problem
 
 
 class Worker:
@@ -45,6 +52,7 @@ class Worker:
         names = " and ".join(each or "the default device" for each in orders.devices)
         self.unit = Unit(names, own, None if own is None else platform.node(), orders.task)
         self._avoided: list[str] = []
+        self._suspect: _Ending | None = None
         self._events, self._failure, self.unusable = GrowingFile(folder / "events"), "", ""
         (folder / "events").touch()
         self._start()
@@ -52,6 +60,7 @@ class Worker:
     def _start(self) -> None:
         first = [each for each in self._orders.first if each not in self.unit.retried]
         orders = replace(self._orders, first=first, done=self.unit.rounds, avoided=self._avoided)
+        orders = replace(orders, suspect=self._suspect and self._suspect.case)
         (file := self._folder / "orders").write_text(json.dumps(asdict(orders)))
         with (self._folder / "errors").open("wb") as errors:
             self._process = start_python(
@@ -77,6 +86,9 @@ class Worker:
                 self._begin(news)
             case cases.Starting():
                 self._case, patience = news.case, patience if news.is_large else self._patience
+            case cases.Survived():
+                self._case = None
+                self._blame(is_confirmed=False)
             case CaseOutcome():
                 self._add(news)
             case cases.DeviceLost():
@@ -126,7 +138,7 @@ class Worker:
         self._catch_up()
 
     def _after_its_end(self, code: int | None) -> None:
-        how, case = self._ending(code), self._case
+        how, case, has_been_confirming = self._ending(code), self._case, self._suspect is not None
         self.stop()
         if not self._is_ready or self.unit.task is Task.COLLECTIVES:
             last_words = (self._folder / "errors").read_text(errors="replace").strip().rpartition("\n")[2][:200]
@@ -135,9 +147,12 @@ class Worker:
             self.unit.reason += f": {last_words}" * bool(last_words)
             return
         if case is not None and self._case == case:
-            self._blame(case, how, code)
+            self._suspect = self._suspect or self._suspected(case, how, code)
+            if has_been_confirming or self._suspect.problem.verdict is not Verdict.BUG:
+                self._blame(is_confirmed=True)
         has_more = case is not None and bool(set(self._orders.first) - set(self.unit.retried))
-        if has_more if self._orders.stops_after_first else time.time() < self._orders.deadline:
+        goes_on = has_more if self._orders.stops_after_first else time.time() < self._orders.deadline
+        if goes_on or self._suspect is not None:
             self._start()
         else:
             self.unit.status = Status.FINISHED
@@ -149,16 +164,24 @@ class Worker:
             return f"left the device unusable ({self._failure})"
         return f"was ended by {signal_name(code)}" if code < 0 else f"exited with {code}"
 
-    def _blame(self, case: str, how: str, code: int | None) -> None:
-        """Outside the op itself the checker may be at fault, unless the device works while the host goes on."""
+    def _suspected(self, case: str, how: str, code: int | None) -> _Ending:
+        """Outside the op itself it is the checker's fault, unless the device works while the host goes on."""
         running = next((each.running for each in self._journals.read(0) if each.pid == self._process.pid), "")
         op = running if running.startswith("aten.") else f"{PLACE}.{case.split('/')[1]}"
         is_its_fault = bool(running or self._failure or self.unit.device != "cpu")
         is_killed = code in (-signal.SIGKILL, -signal.SIGTERM)
         problem = of_a_process(None if code is None else how, is_its_fault=is_its_fault, is_from_outside=is_killed)
-        is_a_bug = problem.verdict is Verdict.BUG
+        self._add(CaseOutcome(case, refusal=f"the process {how}"))
+        return _Ending(case, op, problem)
+
+    def _blame(self, is_confirmed: bool) -> None:
+        """The device gets the blame only for what it does without the check too."""
+        assert self._suspect is not None
+        (case, op, problem), self._suspect = self._suspect, None
+        problem = problem if is_confirmed else only_under_the_check(problem)
         hint = Diagnosis(notes=[f"to see it again, add --case {case} to the same command"])
         origin, place = (op, self.unit.device, Where(PLACE, 0, f"case {case}")), {"rank": self.unit.rank}
         record(self._own, origin, Judgement.of(problem), lambda _: hint, "rule", host=self.unit.host, **place)  # type: ignore[arg-type]
-        self._avoided += [op] * is_a_bug
-        self._add(CaseOutcome(case, faults=[op] * is_a_bug, refusal=f"the process {how}"))
+        if problem.verdict is Verdict.BUG:
+            self._avoided.append(op)
+            self.unit.accuse(op, case)

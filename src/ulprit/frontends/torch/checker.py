@@ -14,6 +14,7 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.calls.overlaps import unjudged_overlap
+from ulprit.frontends.torch.contracts.by_products import ByProducts
 from ulprit.frontends.torch.contracts.derivatives import DerivativeTests
 from ulprit.frontends.torch.contracts.metadata import ResultTypes
 from ulprit.frontends.torch.contracts.other_writers import OtherWriters
@@ -50,11 +51,12 @@ def host_limits(work: int | None, seed: int, is_frugal: bool) -> Limits:
 class Checker:
     def __init__(self) -> None:
         self._judge, self._types, self.owners = Judge(), ResultTypes(), Owners()
-        self.derivatives, self.unwritten = DerivativeTests(), UnwrittenMemory()
+        self.derivatives, self.unwritten, self.by_products = DerivativeTests(), UnwrittenMemory(), ByProducts()
         self.other_writers, self._has_side_streams = OtherWriters(), False
 
     def forget_kernels(self) -> None:
         self._judge, self.derivatives, self.unwritten = Judge(), DerivativeTests(), UnwrittenMemory()
+        self.by_products = ByProducts()
 
     def forget_witnesses(self) -> None:
         """The device may have changed since they were asked."""
@@ -64,7 +66,7 @@ class Checker:
         """Whether something is to be asked of this call that a screen cannot ask."""
         if site.in_gradient_transform or hooks.is_in_forward_mode() or devices.is_capturing(device):
             return True
-        return self.unwritten.reaches(arguments)
+        return self.unwritten.reaches(arguments) or self.by_products.may_reach(arguments)
 
     def begin(
         self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, host: HostState

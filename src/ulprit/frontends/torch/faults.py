@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import Checker
+from ulprit.frontends.torch.contracts.by_products import WrongByProduct
 from ulprit.frontends.torch.experiments.case import fault_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import tensors_in
@@ -21,6 +23,12 @@ from ulprit.verdicts import Circumstance, Judgement, Kind, Problem, Verdict
 ON_MARKERS = (
     "it reads memory that was never written, so the precision that it loses may be that of ulprit's tiny marker"
 )
+UNUSED = "its result is right, but its by-product {} is wrong. That counts as a bug only if a later op uses it"
+OF_VALUES = (Kind.WRONG_RESULT, Kind.NON_FINITE)
+
+
+def _sees_every_call(sessions: Sessions) -> bool:
+    return sessions.budget is None and not sessions.heals and all(each.wants_everything for each in sessions)
 
 
 class Faults:
@@ -38,6 +46,34 @@ class Faults:
             suspect.findings = self._in_waiting(suspect.problem, observation, event, sessions)
             if suspect.is_confirmed:
                 suspect.confirm()
+
+    def follow_by_products(
+        self, checker: Checker, observation: Observation, event: OpEvent, sessions: Sessions
+    ) -> None:
+        """A wrong one is a bug once a later op's result is right for it, and wrong for the true one."""
+        is_about_values = all(each.kind in OF_VALUES for each in event.judgement.problems)
+        if (reached := checker.by_products.reaching(observation)) is not None:
+            taken, with_the_true_ones = reached
+            if with_the_true_ones.verdict is not Verdict.BUG:
+                event.judgement = with_the_true_ones if event.faults and is_about_values else event.judgement
+                return
+            for session, finding in taken[0].findings:
+                session.record_finding(replace(finding, evidence=[*finding.evidence, f"{event.op} has then used it"]))
+        elif event.judgement.verdict is Verdict.BUG and is_about_values and _sees_every_call(sessions):
+            self._defer(checker.by_products.sole_faults(observation), observation, event, sessions)
+
+    def _defer(self, wrong: list[WrongByProduct], observation: Observation, event: OpEvent, sessions: Sessions) -> None:
+        if not wrong:
+            return
+        findings = self._in_waiting(event.faults[0], observation, event, sessions)
+        names = " or ".join(each.name for each in wrong)
+        event.judgement = Judgement.unchecked(Kind.INCONCLUSIVE, UNUSED.format(names))
+        for each in wrong:
+            each.findings = findings
+        for session, finding in findings:
+            note = replace(finding, verdict=Verdict.UNCHECKED, kind=Kind.INCONCLUSIVE, example=None, count=0)
+            note = replace(note, summary=UNUSED.format(names), evidence=[finding.summary, *finding.evidence])
+            session.ledger.count(event.key(event.judgement.problems[0], session.root), partial(replace, note), 0)
 
     def _in_waiting(
         self, problem: Problem, observation: Observation, event: OpEvent, sessions: Sessions

@@ -5,7 +5,7 @@ Memory is written as it is read, in flat runs, so that the faulty kernel takes n
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,13 +20,10 @@ from ulprit.frontends.torch.graphs.fallback import in_float64, stand_in_rule
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.frontends.torch.runtime.tensors import Layout, is_addressable, read, read_run, to_tensor
+from ulprit.judging.bounds.expectations import true_outputs
 from ulprit.judging.judge import Judge
-from ulprit.numerics.arithmetic import Arithmetic
-from ulprit.numerics.ball import Ball
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import Array
-from ulprit.rules.call import Call
-from ulprit.rules.rule import Property, Rule
 from ulprit.verdicts import Circumstance, Kind, Problem, Verdict
 
 OF_FORMULAS = frozenset({Kind.WRONG_GRADIENT, Kind.UNINITIALIZED_READ})  # no one result is wrong
@@ -82,21 +79,9 @@ def _right_outputs(observation: Observation, problems: Sequence[Problem]) -> dic
         return _replayed(observation)
     try:
         rule = observation.schema.rule or stand_in_rule(observation)
-        return {name: values for call in observation.calls() for name, values in _defined(call, rule)}
+        return {name: values for call in observation.calls() for name, values in true_outputs(call, rule)}
     except NoJudgement:
         return {}
-
-
-def _defined(call: Call, rule: Rule) -> Iterator[tuple[str, Array]]:
-    with Arithmetic.sound(call.storage).applied():
-        expectations = [each for each in rule.expect(call) if not isinstance(each, Property)]
-        for output, expected in zip(call.outputs, expectations, strict=False):
-            if output.value is None or expected is None:
-                continue
-            values = np.asarray(expected.value if isinstance(expected, Ball) else expected).astype(output.value.dtype)
-            if isinstance(expected, Ball) and values.shape == output.value.shape:
-                values = np.where(np.isinf(expected.radii), output.value, values)  # unspecified elements stay
-            yield output.name, values
 
 
 def _replayed(observation: Observation) -> dict[str, Array]:

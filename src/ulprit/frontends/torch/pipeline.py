@@ -103,6 +103,8 @@ class Pipeline:
     def _is_clear(self, route: Route, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if not self.checker.unwritten.is_empty() and self.checker.unwritten.reaches([args, kwargs]):
             return False
+        if self.checker.by_products.may_reach(route.schema.positional):
+            return False
         if route.schema.written and self.screener.folds:
             with guarded():
                 self.screener.before_writes(route.schema, route.schema.bind(args, kwargs))
@@ -211,6 +213,7 @@ class Pipeline:
                     self.screener.new_sizes.pop(profile, None)
                 self._host.judge_and_learn(observation, result, event, profile, held.answer)
             event.seconds = clock.monotonic() - started
+            self.faults.follow_by_products(self.checker, observation, event, self.sessions)
             self.faults.follow_unwritten(self.checker, observation, event, result, self.sessions)
             if event.judgement.verdict is not Verdict.BUG and event.site.backward_of is None:
                 self.faults.test_derivatives(self.checker, observation, event, result, records_graph, self.sessions)

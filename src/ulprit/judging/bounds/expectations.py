@@ -34,6 +34,19 @@ def compare(call: Call, rule: Rule, assumed: Arithmetic) -> Comparison:
         )
 
 
+def true_outputs(call: Call, rule: Rule) -> Iterator[tuple[str, Array]]:
+    """By name, each rounded to its own dtype."""
+    with Arithmetic.sound(call.storage).applied():
+        expectations = [each for each in rule.expect(call) if not isinstance(each, Property)]
+        for output, expected in zip(call.outputs, expectations, strict=False):
+            if output.value is None or expected is None:
+                continue
+            values = np.asarray(expected.value if isinstance(expected, Ball) else expected).astype(output.value.dtype)
+            if isinstance(expected, Ball) and values.shape == output.value.shape:
+                values = np.where(np.isinf(expected.radii), output.value, values)  # unspecified elements stay
+            yield output.name, values
+
+
 def elementwise_shape(call: Call, rule: Rule) -> tuple[int, ...] | None:
     """The shape that the inputs of an elementwise op broadcast to, if all outputs have it."""
     if not rule.elementwise:

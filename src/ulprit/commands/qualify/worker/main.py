@@ -99,6 +99,19 @@ def _warm_up() -> None:
     torch.addmm(x, x, x).sum().backward(torch.ones((), device="meta"))
 
 
+def _starting(case: SeededCase) -> cases.Starting:
+    return cases.Starting(str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN))
+
+
+def _confirm(orders: Orders, tester: Tester, case: SeededCase, device: torch.device) -> None:
+    """If the device is at fault, this process ends as the one before it did."""
+    _tell(orders, _starting(case))
+    tester.run_unchecked(case)
+    if not _works(device):
+        os._exit(DEVICE_LOST)
+    _tell(orders, cases.Survived())
+
+
 def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> None:
     own = recipes_of(read_calls(Path(orders.calls))) if orders.calls else {}
     recipes = _chosen(RECIPES, orders.only) if orders.task is Task.DEVICE else recipes_between(found)
@@ -113,9 +126,11 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
     tester.avoided, schedule = set(orders.avoided), schedule_for(orders, recipes, own, found[0])
     series = sum(len(each.dtypes) for each in recipes.values())
     _tell(orders, cases.Ready(" and ".join(map(str, found)), series, len(own), orders.deadline))
+    if orders.suspect is not None:
+        _confirm(orders, tester, SeededCase.parse(orders.suspect), found[0])
     for_experiments = (orders.deadline - time.time()) * EXPERIMENTS_SHARE
     for case in _cases(orders, [each for each in first if _is_known(each, known)], schedule):
-        _tell(orders, cases.Starting(str(case), is_large=case.stream in (Stream.LARGE, Stream.OWN)))
+        _tell(orders, _starting(case))
         started = clock.monotonic()
         outcome = tester.run(case)
         if outcome.refusal and not _works(found[0]):

@@ -12,7 +12,7 @@ import torch
 from ulprit.containment import clock
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.runtime.tensors import read, tensors_in
+from ulprit.frontends.torch.runtime.tensors import is_addressable, read, tensors_in
 from ulprit.judging.problems import exactly, wrong_result
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Problem
@@ -30,17 +30,27 @@ class Soaked:
     problem: Problem | None = None
 
 
-def last_call(program: Callable[[], object]) -> tuple[Any, Any, Any]:
-    calls = []
+def soak_the_last_call(program: Callable[[], object], note_running: Callable[[str], None]) -> Soaked:
+    """In the place where the program makes it: elsewhere, a lazy device's tensors would lack their wrappers."""
+    ops, soaked = list[Any](), list[Soaked]()
 
     def note(op: Any, types: object, args: Any, kwargs: Any) -> Any:
-        if describe_op(op).computes:
-            calls.append((op, args, kwargs))
+        if describe_op(op).computes and torch.Tag.view_copy not in op.tags:
+            ops.append(op)
+            if len(ops) == last:
+                note_running(str(op))
+                try:
+                    soaked.append(soak(op, args, kwargs))
+                finally:
+                    note_running("")
         return op(*args, **kwargs)
 
-    with hooks.unobserved(), hooks.observed_only_by(hooks.Mode(note)):
-        program()
-    return calls[-1]
+    last = 0
+    for _ in range(2):  # the first run counts its calls
+        with hooks.unobserved(), hooks.observed_only_by(hooks.Mode(note)):
+            program()
+        last = 2 * len(ops)
+    return soaked[0]
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,7 +63,8 @@ def soak(op: Any, args: Any, kwargs: Any) -> Soaked:
 
     def run(restores: bool) -> torch.Tensor:
         for tensor, original in zip(inputs, originals, strict=True) if restores else ():
-            tensor.copy_(original)
+            if is_addressable(tensor):  # a lazy device's ops write nothing
+                tensor.copy_(original)
         return next(tensors_in(op(*args, **kwargs)))
 
     with hooks.unobserved():
@@ -70,7 +81,7 @@ def soak(op: Any, args: Any, kwargs: Any) -> Soaked:
             if on_device is not None and torch.equal(_bits(result), on_device):
                 continue
             if (values := read(result)).tobytes() == bits:
-                on_device = _bits(result).clone()
+                on_device = _bits(result).clone() if is_addressable(result) else None
             else:
                 soaked.failures, odd = soaked.failures + 1, odd[:1] or [values]
     soaked.failures += VOTERS - votes

@@ -18,7 +18,7 @@ from ulprit.commands.qualify.cases import PLACE, CaseOutcome, SeededCase, Stream
 from ulprit.commands.qualify.worker.draw import FIRST_SCENARIOS, Draw, Lengths, Placing, Scenario, Values
 from ulprit.commands.qualify.worker.large import LADDERS
 from ulprit.commands.qualify.worker.recipes.recipe import Recipe, Repeats
-from ulprit.commands.qualify.worker.soak import last_call, soak
+from ulprit.commands.qualify.worker.soak import soak_the_last_call
 from ulprit.containment import clock
 from ulprit.containment.failures import is_out_of_memory
 from ulprit.diagnosis.first_look import looked_at
@@ -154,6 +154,17 @@ class Tester:
         outcome.faults = sorted({each.op for each in journal.accused.values()})
         return outcome
 
+    def run_unchecked(self, case: SeededCase) -> None:
+        """As a program would, again and again. The results are read, or a device may put off computing them."""
+        self.close()
+        deadline = clock.monotonic() + RETRY_SECONDS
+        with warnings.catch_warnings(), suppress(Exception):
+            warnings.simplefilter("ignore")
+            while clock.monotonic() < deadline:
+                for each in self._call(case):
+                    each.detach().cpu()
+        self._open(self._session.depth)
+
     def _afterwards(self, case: SeededCase, results: list[torch.Tensor], outcome: CaseOutcome) -> None:
         if case.stream is Stream.LARGE:
             outcome.elements = LADDERS[case.recipe].elements(case.round)
@@ -164,12 +175,7 @@ class Tester:
             with hooks.unobserved():
                 outcome.digest = xxhash.xxh32_hexdigest(b"".join(read(each).tobytes() for each in results))
         if case.stream is Stream.SOAK:
-            op, args, kwargs = last_call(partial(self._call, case))
-            self.journal.note_running(str(op))
-            try:
-                soaked = soak(op, args, kwargs)
-            finally:
-                self.journal.note_running("")
+            soaked = soak_the_last_call(partial(self._call, case), self.journal.note_running)
             outcome.soaked = soaked.op, soaked.failures, soaked.runs
             if soaked.problem is not None and not self._meets_a_bug(case):
                 earlier = set(self.journal.accused)

@@ -46,7 +46,7 @@ class OpCase(TrialCase):
     runner: OpRunner
 
     def __init__(self, observation: Observation, problem: Problem, device: torch.device, seconds: float) -> None:
-        _require_harmless(observation, problem, device)
+        _require_harmless(observation, problem)
         op, self._device = observation.schema.name, device
         super().__init__(op, OpRunner(op, capture(observation, problem, device, seconds), problem))
 
@@ -55,7 +55,8 @@ class OpCase(TrialCase):
         if may_crash or self._device == HOST or subject.is_derivative:
             yield harness(None if may_crash else fork)
             return
-        child = fork if not holds_a_driver() else fresh if fresh.call(deadline, "is_ready") else None
+        can_fork = not holds_a_driver() and self._device.type not in LAZY_DEVICES  # whose compiler has threads
+        child = fork if can_fork else fresh if fresh.call(deadline, "is_ready") else None
         if child is not None:
             yield harness(child)
         if not subject.is_random or _has_a_stream(self._device):  # or they would advance the program's
@@ -89,11 +90,9 @@ class OpCase(TrialCase):
         return replace(found, diagnosis=replace(found.diagnosis, notes=notes))
 
 
-def _require_harmless(observation: Observation, problem: Problem, device: torch.device) -> None:
+def _require_harmless(observation: Observation, problem: Problem) -> None:
     if observation.schema.namespace != "aten":
         raise NoJudgement("a custom op may have side effects, so it is not run again")
-    if device.type in LAZY_DEVICES:
-        raise NoJudgement("each would be compiled anew on this device")
     if problem.circumstance is Circumstance.EARLIER_RESULT:
         raise NoJudgement("to see it, call the op twice and compare the results' data_ptr()")
 

@@ -22,7 +22,7 @@ from ulprit.frontends.torch.experiments import source
 from ulprit.frontends.torch.experiments.capture import Constant
 from ulprit.frontends.torch.experiments.settings import applied, current
 from ulprit.frontends.torch.experiments.source import built
-from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import STANDARD
 from ulprit.judging.derivative import Direction
@@ -56,8 +56,13 @@ class OpRunner(Runner):
         self.op(*(value for _, value in named[: trial.positional]), **dict(named[trial.positional :]))
         return True
 
+    def is_ready(self) -> bool:
+        """In a fresh process. A device that one process holds may be closed to others."""
+        return devices.named(self.subject.trial.device) is not None
+
     def applied(self, settings: Iterable[tuple[str, Any]]) -> AbstractContextManager[Any]:
         """A fresh process has its own."""
+        devices.activate(self.subject.trial.device)
         own = [(each.name, each.value) for each in self.subject.settings if current(each.name) != each.value]
         return applied([*own, *settings])
 

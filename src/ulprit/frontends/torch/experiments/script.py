@@ -16,6 +16,7 @@ from ulprit.frontends.torch.experiments.checkpointing import under_checkpointing
 from ulprit.frontends.torch.experiments.checks import checks
 from ulprit.frontends.torch.experiments.harness import OpHarness
 from ulprit.frontends.torch.experiments.public_api import public_spellings
+from ulprit.frontends.torch.runtime.devices import activation
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.verdicts import Kind
 
@@ -44,7 +45,7 @@ class OpAuthor(ReproWriter):
     def prelude(self, results: Results) -> list[str]:
         needed = [each for each in self.harness.runner.subject.settings if each.name in results.needed_settings]
         dtype = torch.get_default_dtype()
-        lines = [settings.as_code(each.name, each.value) for each in needed]
+        lines = [*activation(results.smallest.device), *(settings.as_code(each.name, each.value) for each in needed)]
         return lines + [f"torch.set_default_dtype({dtype})"] * (dtype is not torch.float32)
 
     def write(self, results: Results) -> Script | None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ulprit.errors import UsageError
+from ulprit.frontends.torch.runtime import hooks
 from ulprit.report.environment import processor
 
 HOST = torch.device("cpu")
@@ -87,11 +90,23 @@ def describe_device(device: torch.device) -> dict[str, Any]:
     return {name: value if isinstance(value, int) else str(value) for name, value in facts.items() if value is not None}
 
 
+def activation(name: str) -> list[str]:
+    """The code that makes a device work, where importing a plug-in is not enough."""
+    return hooks.ACTIVATIONS.get(name.partition(":")[0], [])
+
+
+@cache
+def activate(name: str) -> None:
+    with suppress(RuntimeError):  # a plug-in has done so, and it may be done only once
+        exec("\n".join(activation(name)), {})
+
+
 def named(name: str | None) -> torch.device:
     """A device that works. By default the accelerator, or else the CPU."""
     if name is None:
         name = str(torch.accelerator.current_accelerator()) if torch.accelerator.is_available() else "cpu"
     try:
+        activate(name)
         probe = torch.zeros(1, device="cpu").to(name)
         probe.cpu()
     except Exception as error:

@@ -29,6 +29,10 @@ Result = TypeVar("Result")
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
+ACTIVATIONS = {
+    "lazy": ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"],
+    "xla": ["import torch_xla"],
+}
 _GAUDI = "habana_frameworks.torch.utils.internal"
 _TRACERS = (
     _C._TorchDispatchModeKey.FAKE,
@@ -224,8 +228,10 @@ def autocasting_as_at_entry() -> Any:
 
 
 def is_called_by_name() -> bool:
-    """In a handler: whether the program has called an entry of `torch.ops`."""
-    return any(frame.f_globals.get("__name__") == "torch._ops" for frame, _ in traceback.walk_stack(None))
+    """Whether the program has called an entry of `torch.ops`, as an experiment outside of any handler has."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    is_handled = any(each.f_code.co_name == "__torch_dispatch__" for each in frames)
+    return not is_handled or any(each.f_globals.get("__name__") == "torch._ops" for each in frames)
 
 
 def is_in_forward_mode() -> bool:
