@@ -25,10 +25,10 @@ from ulprit.frontends.torch.graphs.tape import Tape, WritesBorrowedError
 from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
+from ulprit.frontends.torch.runtime.random_state import RandomState
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in, writes_across
 from ulprit.frontends.torch.screening.copies import dense_bytes
-from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, gap
 from ulprit.frontends.torch.traced import traced
 from ulprit.judging.problems import UNSUSPICIOUS, presumed_after

@@ -18,12 +18,12 @@ from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
+from ulprit.frontends.torch.runtime.random_state import RandomState
 from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import Layout, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.frontends.torch.screening.checksums import signs
 from ulprit.frontends.torch.screening.copies import CheckedCopies, Copier, copied, reused, size_in_bytes, swapped
-from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import Reading, digest
 from ulprit.session.answers import are_dull
 

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import torch
 
 from ulprit.frontends.torch.calls.observation import Observation
+from ulprit.frontends.torch.runtime.random_state import can_replay
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.frontends.torch.screening.checksums import Checksum
 from ulprit.frontends.torch.screening.copies import size_in_bytes
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
-from ulprit.frontends.torch.screening.random_state import can_replay
 from ulprit.frontends.torch.screening.readings import can_compare
 from ulprit.judging.problems import UNSUSPICIOUS, presumed_after
 from ulprit.report.ledger import Method, Tally

@@ -14,6 +14,7 @@ from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.runtime import devices, hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
+from ulprit.frontends.torch.runtime.random_state import RandomState
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.tensors import Layout, Span, map_tensors, storage_length, tensors_in, writes_across
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
@@ -28,7 +29,6 @@ from ulprit.frontends.torch.screening.copies import (
 )
 from ulprit.frontends.torch.screening.known_answers import KnownAnswer
 from ulprit.frontends.torch.screening.profiles import LARGEST_REPEAT, Gauge, Name, Profile, Readings
-from ulprit.frontends.torch.screening.random_state import RandomState
 from ulprit.frontends.torch.screening.readings import Reading, differs, extremes, fetch, fingerprint, gap
 from ulprit.report.ledger import Method
 from ulprit.session.cadence import CALL
