@@ -118,13 +118,6 @@ def test_forms_of_the_log_sum_exp(stored, verdict):
     assert verdict_on("_scaled_dot_product_efficient_attention", kernel, *inputs(), bias, True, 0.0, True) == verdict
 
 
-def test_dropout_is_unchecked():
-    def kernel(q, k, v, *_):
-        return *forward(q, k, v), NOTHING, NOTHING
-
-    assert verdict_on("_scaled_dot_product_efficient_attention", kernel, *inputs(), None, True, 0.1) == "unchecked"
-
-
 def textbook_gradients(g, q, k, v, bias, out, levels):
     g, q, k, v, out = (each.float() for each in (g, q, k, v, out))
     scores = q @ k.mT / math.sqrt(8) + bias

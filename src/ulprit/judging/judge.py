@@ -27,6 +27,7 @@ from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model
 from ulprit.rules import RULES
+from ulprit.rules.attention.masks import mask_of
 from ulprit.rules.call import Call, Output, named_outputs
 from ulprit.rules.maps import MAPS
 from ulprit.rules.rule import Reference, Rule
@@ -67,7 +68,10 @@ class Judge:
     def of_call(self, call: Call, rule: Rule, limits: Limits = NO_LIMITS) -> Judgement:
         try:
             with np.errstate(all="ignore"):
-                return OpJudge(call, rule, limits, self._answers).decide()
+                judgement = OpJudge(call, rule, limits, self._answers).decide()
+            if (mask := mask_of(call)) is not None and any(each.is_a_fault for each in judgement.problems):
+                mask.confirm(call)
+            return judgement
         except NoJudgement as refusal:
             return Judgement.unchecked(refusal.kind, str(refusal))
         except WrongShapeError as error:

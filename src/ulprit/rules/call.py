@@ -32,6 +32,13 @@ def is_array(value: object) -> TypeGuard[Array]:
     return isinstance(value, (np.ndarray, Unread))
 
 
+def distinct(array: Array) -> Array:
+    """With length one along each axis that only repeats its memory."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
+
+
 @dataclass(frozen=True)
 class Output:
     """An array that the op returned or wrote into. `before` is what that memory held, where it is known."""

@@ -12,12 +12,44 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ulprit.rules.call import Call, Output, Unread, arrays_in, is_array
+from ulprit.rules.call import Call, Output, Unread, arrays_in, distinct, is_array
 
 Cuts: TypeAlias = "Mapping[str, slice]"
 
 GRAIN = 2**17  # chosen: elements of a part's arrays together, so that its temporaries stay in the processor's cache
 WIDE_BYTES = 7 * 8  # chosen: for each element, its value, radius and error in float64, and four temporaries
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Parts of a fixed shape, for an op whose cost does not go with the size of its arrays.
+
+    Whoever makes one has checked the shapes. A letter may stand in the outputs alone. The rule then reads what it
+    needs of whole inputs, and the option `region` tells it which elements to give.
+    """
+
+    sizes: Mapping[str, int]  # of the call, by letter
+    lengths: Mapping[str, int]  # of a part
+    work: int  # as `Division.work`
+    bytes: int  # for a part
+    multiples: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # letters with n elements to another's one
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where a part lies in its call, and the positions of the outputs that are left to other parts."""
+
+    cuts: Cuts = field(default_factory=dict)
+    left_out: frozenset[int] = frozenset()
+
+    def along(self, label: str, size: int) -> range:
+        return range(size)[self.cuts.get(label, slice(None))]
+
+    def start(self, label: str) -> int:
+        return self.cuts.get(label, slice(None)).start or 0
+
+
+EVERYWHERE = Region()
 
 
 @dataclass(frozen=True)
@@ -37,6 +69,7 @@ class Split:
     terms: int = 1  # products in each output element
     streams: bool = False  # the rule reads its inputs piecemeal, so only the outputs take memory
     suspects: Callable[[Call], list[Cuts]] | None = None  # finds wrong elements at far less than the rule's cost
+    tiling: Tiling | None = None  # in place of `grain`, `terms` and `streams`
 
 
 def letters(ndim: int, whole: Sequence[int] = ()) -> str:
@@ -50,8 +83,19 @@ class Part:
     split: Split
     cuts: Cuts
 
+    @property
+    def _all_cuts(self) -> Cuts:
+        if self.split.tiling is None:
+            return self.cuts
+        multiples = {
+            label: slice(cut.start * count, cut.stop * count)
+            for label, (other, count) in self.split.tiling.multiples.items()
+            if (cut := self.cuts.get(other)) is not None
+        }
+        return {**self.cuts, **multiples}
+
     def index(self, labels: str | None, shape: Sequence[int]) -> tuple[slice, ...]:
-        cuts, whole = self.cuts, slice(None)
+        cuts, whole = self._all_cuts, slice(None)
         return tuple(whole if size <= 1 else cuts.get(label, whole) for label, size in _labelled(labels, shape))
 
     def _cut(self, labels: str | None, value: Any) -> Any:
@@ -76,6 +120,9 @@ class Part:
             for labels, each in _paired(split.outputs, call.outputs)
         )
         options = {name: self._cut(split.options, value) for name, value in call.options.items()}
+        if split.tiling is not None:
+            left_out = frozenset(at for at, labels in enumerate(split.outputs) if labels is None)
+            options["region"] = Region(self._all_cuts, left_out)
 
         def rerun(args: Sequence[Any], *, same_memory: bool = True) -> Call:
             assert call.rerun is not None
@@ -90,9 +137,10 @@ class Part:
             return [self._pasted(labels, *pair) for pair in zip(whole, part, strict=True)]
         if not isinstance(whole, np.ndarray) or np.may_share_memory(whole, part):
             return whole
-        pasted = whole.astype(part.dtype)
-        pasted[self.index(labels, whole.shape)] = part
-        return pasted
+        # An expanded array stays so: written out, a mask for every head may take gigabytes.
+        pasted = distinct(whole).astype(part.dtype)
+        pasted[self.index(labels, pasted.shape)] = part[(*map(slice, pasted.shape), ...)]
+        return pasted if pasted.shape == whole.shape else np.broadcast_to(pasted, whole.shape)
 
     def place_in(self, call: Call, name: str) -> tuple[tuple[int, ...], tuple[slice, ...]]:
         """The shape of one of the call's outputs, and this part's index in it."""
@@ -139,6 +187,8 @@ class Division:
         )
         promised = [len(labels.lstrip(".")) for labels in split.outputs[:1] if labels]
         agrees = agrees and all(len(axes) >= count for axes, count in zip(outputs, promised, strict=False))
+        if split.tiling is not None:
+            sizes, agrees = dict(split.tiling.sizes), True
         self.split = split if agrees else replace(split, suspects=None)
         self.sizes = sizes if agrees else {}
         self._outputs, self._arrays = outputs, outputs if split.streams else [*arrays, *outputs]
@@ -153,12 +203,16 @@ class Division:
     @property
     def work(self) -> int:
         """Roughly the time of judging it all, in units of an elementwise op's time for one element."""
+        if self.split.tiling is not None:
+            return self.split.tiling.work
         products = _elements(self._outputs, {}) * self.split.terms
         # chosen: BLAS is taken to do about 128 products in that time.
         return _elements(self._cut_arrays or self._arrays, {}) + products // 128
 
     def bytes_for(self, lengths: Mapping[str, int]) -> int:
         """Of a part. A product only widens and squares its factors."""
+        if self.split.tiling is not None:
+            return self.split.tiling.bytes
         outputs, everything = _elements(self._outputs, lengths), _elements(self._arrays, lengths)
         # chosen: 12 bytes for each element of a factor, one and a half float64 copies.
         return WIDE_BYTES * outputs + (everything - outputs) * (12 if self.split.terms > 1 else WIDE_BYTES)
@@ -166,6 +220,8 @@ class Division:
     def lengths(self, grain: int, region: Cuts) -> dict[str, int]:
         """A part's length along each axis. Outer axes are cut first, unless an inner one saves far more."""
         lengths = {label: len(range(size)[region.get(label, slice(None))]) for label, size in self.sizes.items()}
+        if (tiling := self.split.tiling) is not None:
+            return {label: min(length, tiling.lengths[label]) for label, length in lengths.items()}
         while (elements := _elements(self._cut_arrays, lengths)) > grain:
             halved = [{**lengths, label: -(-length // 2)} for label, length in lengths.items() if length > 1]
             savings = [elements - _elements(self._cut_arrays, each) for each in halved]

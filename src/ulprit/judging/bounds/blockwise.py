@@ -18,6 +18,7 @@ from ulprit.judging.bounds.workers import on_all_cores, single_threaded_blas
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.comparison import Comparison, Frame, Measure
 from ulprit.numerics.formats import Array
+from ulprit.rules.attention.masks import mask_of
 from ulprit.rules.call import Call
 from ulprit.rules.parts import GRAIN, WIDE_BYTES, Division, Part, Split, elementwise_split, fetched, size_of
 from ulprit.rules.rule import Rule
@@ -138,6 +139,7 @@ class Blockwise:
     @property
     def _cores(self) -> int:
         is_on_host = all(each.value is None or isinstance(each.value, np.ndarray) for each in self.call.outputs)
+        is_on_host = is_on_host and mask_of(self.call) is None  # the device is asked for that, from this thread
         return max(1, min(self._limits.cores, MEMORY // max(self.bytes, 1))) if is_on_host else 1
 
     def focus(self, part: Part | None) -> Call:
@@ -177,7 +179,9 @@ class Blockwise:
                     counts.append(int(np.count_nonzero(each.wrong)))
                     ratio = np.where(each.wrong, np.maximum(each.ratio, 1 + 2.0**-7), each.ratio)
             if ratios is not None:
-                ratios[part.place_in(self.call, name)[1]] = ratio
+                # Parts that share an output each judge some of its elements, and give zero for the others.
+                place = ratios[part.place_in(self.call, name)[1] or ...]
+                np.copyto(place, ratio, "unsafe", where=np.not_equal(ratio, 0))
 
         on_all_cores(look, next(each for each in self._divisions if each.split is split).parts(), self._cores)
         return replace(frame, wrong=sum(counts), is_counted=True, ratios=ratios)

@@ -14,7 +14,8 @@ from ulprit.numerics.ball import Ball, concatenate
 from ulprit.numerics.formats import Array, widen
 from ulprit.numerics.functions import rsqrt
 from ulprit.rules.attention.weights import EXP_ULPS
-from ulprit.rules.call import map_arrays
+from ulprit.rules.call import distinct, map_arrays
+from ulprit.rules.parts import EVERYWHERE, Region
 from ulprit.rules.products.activated import may_approximate_gelu
 from ulprit.rules.recurrent.steps import JitteredRun, estimate
 from ulprit.rules.rule import rule
@@ -76,22 +77,26 @@ def _in_blocks(
     heads: int,
     mask: Array | None,
     mask_type: int | None,
+    rows: slice,
 ) -> list[Ball]:
-    """A few sequences at a time. A boolean mask hides keys where it is True, and any other is added to the scores.
+    """Those rows of a few sequences at a time.
 
-    NaN under a mask is unspecified: it comes from a query that sees no key, or from a hidden value.
+    A boolean mask hides keys where it is True, and any other is added to the scores. NaN
+    under a mask is unspecified: it comes from a query that sees no key, or from a hidden value.
     """
     if x.ndim != 3 or not x.size:
         raise NoJudgement("only non-empty batches of equally long sequences are supported")
-    bias = np.zeros(()) if mask is None else np.where(mask, -np.inf, 0.0) if mask.dtype == bool else widen(mask)
-    if bias.ndim == 2 and mask_type == PADDING_MASK:
-        bias = bias[:, None, None]
+    masks = np.zeros(()) if mask is None else mask
+    if masks.ndim == 2 and mask_type == PADDING_MASK:
+        masks = masks[:, None, None]
     batch, length, width = x.shape
-    bias = np.broadcast_to(bias, (batch, heads, length, length))
-    together = max(BLOCK_ELEMENTS // (length * max(heads * length, 4 * width)), 1)
+    masks = np.broadcast_to(masks, (batch, heads, length, length))[:, :, rows]
+    together = max(BLOCK_ELEMENTS // (masks.shape[2] * max(heads * length, 4 * width)), 1)
 
     def block(part: slice) -> list[Ball]:
-        return estimate(lambda run: define(run, part, bias[part]))
+        own = distinct(masks[part])
+        bias = np.where(own, -np.inf, 0.0) if own.dtype == bool else widen(own)
+        return estimate(lambda run: define(run, part, bias))
 
     blocks = [block(slice(start, start + together)) for start in range(0, batch, together)]
     results = [concatenate(parts) for parts in zip(*blocks, strict=True)]
@@ -99,26 +104,28 @@ def _in_blocks(
 
 
 @rule("_native_multi_head_attention")
-def multi_head_attention(*args: Any) -> list[Ball]:
+def multi_head_attention(*args: Any, region: Region = EVERYWHERE) -> list[Ball]:
     q, k, v, _, heads, *weights = map_arrays(widen, args[:9])
     mask, gives_weights, averages, mask_type = args[9:]
+    rows = region.cuts.get("i", slice(None))
 
     def define(run: JitteredRun, part: slice, bias: Array) -> list[Array]:
-        output, p = _attend(run, [q[part], k[part], v[part]], heads, weights, bias)
+        output, p = _attend(run, [q[part, rows], k[part], v[part]], heads, weights, bias)
         return [output, run.stored(run.stored(p.sum(1)) / heads) if averages else p] if gives_weights else [output]
 
-    return _in_blocks(define, q, heads, mask, mask_type)
+    return _in_blocks(define, q, heads, mask, mask_type, rows)
 
 
 @rule("_transformer_encoder_layer_fwd")
-def encoder_layer(*args: Any) -> list[Ball]:
+def encoder_layer(*args: Any, region: Region = EVERYWHERE) -> list[Ball]:
     source, _, heads, *weights, uses_gelu, norm_first, eps = map_arrays(widen, args[:10])
     first_norm, second_norm, expansion, contraction = (map_arrays(widen, args[at : at + 2]) for at in range(10, 18, 2))
     is_approximate = uses_gelu and may_approximate_gelu()
+    rows = region.cuts.get("i", slice(None))
 
     def define(run: JitteredRun, part: slice, bias: Array) -> list[Array]:
         def attended(x: Array) -> Array:
-            return _attend(run, [x, x, x], heads, weights, bias)[0]
+            return _attend(run, [x[:, rows], x, x], heads, weights, bias)[0]
 
         def fed_forward(x: Array) -> Array:
             hidden = _linear(run, x, *expansion)
@@ -127,11 +134,11 @@ def encoder_layer(*args: Any) -> list[Ball]:
             )
 
         x = source[part]
-        for branch, (weight, shift) in ((attended, first_norm), (fed_forward, second_norm)):
+        for branch, kept, (weight, shift) in ((attended, rows, first_norm), (fed_forward, slice(None), second_norm)):
             if norm_first:
-                x = run.stored(x + branch(_normalised(run, x, weight, shift, eps)))
+                x = run.stored(x[:, kept] + branch(_normalised(run, x, weight, shift, eps)))
             else:
-                x = _normalised(run, run.stored(x + branch(x)), weight, shift, eps)
+                x = _normalised(run, run.stored(x[:, kept] + branch(x)), weight, shift, eps)
         return [x]
 
-    return _in_blocks(define, source, heads, *args[18:])
+    return _in_blocks(define, source, heads, args[18], args[19], rows)

@@ -113,6 +113,11 @@ class Weights:
         value, drift = np.swapaxes(self.value, -1, -2), np.swapaxes(self.drift, -1, -2)
         return Weights(value, drift, None if self.scatter is None else np.swapaxes(self.scatter, -1, -2))
 
+    def times(self, factors: Array) -> Weights:
+        """Those of dropout. An unbounded weight stays so, since it may be NaN."""
+        drift = np.where(np.isinf(self.drift), np.inf, self.drift * factors)
+        return Weights(self.value * factors, drift, None if self.scatter is None else self.scatter * np.square(factors))
+
     def as_ball(self) -> Ball:
         spread = 0.0 if self.scatter is None else BAND_WIDTH * np.sqrt(self.scatter)
         return Ball(self.value).widened(self.drift + spread)
@@ -123,10 +128,13 @@ class WeightedSum:
 
     Radius: Σ drift·|x| + 4·√Σ scatter·x² + the error of the sum + the error of casting the weights. With cast error
     u, that is u·Σ|w·x| at worst. Typically it is u·(4·√Σw²x² + |S|), which holds unless many terms are identical.
+
+    Under dropout the weights hold a `gain` of 1/(1 − p). A kernel may cast them without it, so that `gain` times as
+    much is lost where they underflow.
     """
 
-    def __init__(self, kernel: Kernel, shape: tuple[int, ...]) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, shape: tuple[int, ...], gain: float = 1.0) -> None:
+        self._kernel, self._gain = kernel, gain
         self._value, self._sizes, self._squares, self._drift, self._scatter = np.zeros((5, *shape))
         self._spoiled, self._undefined = np.zeros((2, *shape), bool)
 
@@ -146,15 +154,20 @@ class WeightedSum:
         self._value[place] += w @ x
         self._sizes[place] += size @ x_size
         self._squares[place] += np.square(w) @ x_squared
-        self._drift[place] += (drift + np.minimum(size, self._kernel.smallest_weight)) @ x_size
+        self._drift[place] += (drift + np.minimum(size, self._gain * self._kernel.smallest_weight)) @ x_size
         if scatter is not None:
             self._scatter[place] += scatter @ x_squared
 
-    def finish(self, terms: int, groups: int = 1, in_place: bool = False, inexact: Array | bool = True) -> Ball:
+    def finish(
+        self, terms: int, groups: int = 1, in_place: bool = False, inexact: Array | bool = True, recast: bool = False
+    ) -> Ball:
         """The sum, with every `groups` neighbours along the first axis added together.
 
         `in_place` kernels add each tile's share into the output, which rounds the running sums. In the witness, which
         has to tolerate any matrix unit, `inexact` marks the sums whose weights may not fit into bfloat16.
+
+        The memory-efficient kernel casts the gain too, and multiplies the cast weights by it. Where they are so
+        `recast`, the casts' term counts twice, and the gain's rounding, which all terms share, adds u·|S|.
         """
         kernel = self._kernel
 
@@ -169,6 +182,8 @@ class WeightedSum:
         cast: Array | float = kernel.cast
         if kernel.is_witness and kernel.assumed.storage == FLOAT32:
             cast = np.where(inexact, 2 * BFLOAT16.u, 0.0)
+        if recast:
+            cast_share = 2 * cast_share + np.abs(value)
         radius = cast * cast_share + kernel.cut * sizes + merged(self._drift) + width * np.sqrt(merged(self._scatter))
         with kernel.wide.applied():
             radius += accumulation_error(terms * groups, value, lambda power: sizes if power == 1 else squares)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +12,12 @@ import torch
 
 from ulprit.containment.quiet import Silenced
 from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.calls.probes import AttentionProber
 from ulprit.frontends.torch.calls.snapshots import Snapshot, Surroundings, rebuild, snapshots_in
 from ulprit.frontends.torch.runtime import devices, hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
+from ulprit.frontends.torch.runtime.random_state import RandomState, can_replay
 from ulprit.frontends.torch.runtime.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.frontends.torch.runtime.tensors import (
     Layout,
@@ -29,7 +32,8 @@ from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.judging import contract
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import Array
-from ulprit.rules.call import Call, Output, is_array
+from ulprit.rules.attention import masks
+from ulprit.rules.call import Call, Output, distinct, is_array
 from ulprit.verdicts import Kind, Problem
 
 
@@ -45,7 +49,8 @@ class _Slot:
 class Observation:
     """Make it before the op runs, and call `finish` afterwards. Both read tensors, so run them unobserved.
 
-    `sources` are arrays from which tensors have been filled, by the tensors' ids.
+    `sources` are arrays from which tensors have been filled, by the tensors' ids. `state` is the generators' before
+    the op ran, where that is played back.
     """
 
     def __init__(
@@ -55,6 +60,7 @@ class Observation:
         kwargs: dict[str, Any],
         host: HostState,
         sources: dict[int, Any] | None = None,
+        state: RandomState | None = None,
     ) -> None:
         self.op, self.schema, self._host = op, describe_op(op), host
         self.passed = len(args), list(kwargs)
@@ -75,6 +81,11 @@ class Observation:
             if (surroundings := Surroundings.take(name, each, self._written)) is not None
         ]
         self._slots: list[_Slot] = []
+        self._state, self._mask = None, None
+        form = masks.form_with_dropout(self.schema.rule) if self.arguments.get("dropout_p") else None
+        if form is not None and can_replay(self.arguments):
+            self._state = state or RandomState(self.arguments)
+            self._mask = masks.Mask(AttentionProber(op, form, self.before, host, self._state))
 
     def finish(self, result: Any) -> None:
         if self.arguments.get("non_blocking"):
@@ -106,14 +117,14 @@ class Observation:
 
     @property
     def has_finite_inputs(self) -> bool:
-        return all(np.isfinite(each.values).all() for _, each in self.read_only_inputs())
+        return all(np.isfinite(distinct(each.values)).all() for _, each in self.read_only_inputs())
 
     def broken_contracts(self) -> Iterator[Problem]:
         for name, each in self.read_only_inputs():
             if self._is_about_to_be_replaced(name, each):
                 continue
             now = read(each.tensor, keep=False)
-            if now.shape == each.values.shape and not same_bits(now, each.values):
+            if now.shape == each.values.shape and not _are_the_same(now, each.values):
                 yield from filter(None, [contract.mutated_input(name, each.values, now)])
         yield from filter(None, (surroundings.stray_write() for surroundings in self.surroundings))
 
@@ -138,8 +149,10 @@ class Observation:
         if self.schema.base in ADDRESSES_STORAGE:
             inputs["self_layout"] = self.before["self"].layout.strides, self.before["self"].layout.offset
         if not self.schema.each_tensor:
+            inputs.update({} if self._mask is None else {masks.OPTION: self._mask})
             call = self._call(inputs, [output for slot in self._slots for output in _outputs(slot)])
-            return [replace(call, signature=self._signature(), rerun=self.rerun if self.is_repeatable else None)]
+            may_rerun = self.is_repeatable or self._state is not None
+            return [replace(call, signature=self._signature(), rerun=self.rerun if may_rerun else None)]
         if isinstance(inputs.get("scalars"), np.ndarray):
             inputs["scalars"] = inputs["scalars"].tolist()
         return [
@@ -174,7 +187,7 @@ class Observation:
     def _signature(self) -> Hashable:
         if self.schema.rule is None or self.schema.rule.witness is None:
             return None
-        return self.op, _shape_of(list(self.before.values())), switches.kernel_selection()
+        return self.op, _shape_of(list(self.before.values())), switches.kernel_selection(), self._mask is None
 
     @property
     def is_repeatable(self) -> bool:
@@ -190,10 +203,13 @@ class Observation:
         try:
             arguments = rebuild(self.before, values, same_memory)
             args, kwargs = self.as_passed(arguments)
-            again = Observation(self.op, args, kwargs, self._host, {id(arguments[at]): values[at] for at in values})
+            sources = {id(arguments[at]): values[at] for at in values}
+            again = Observation(self.op, args, kwargs, self._host, sources, self._state)
+            if self._mask is not None and again._dtypes == self._dtypes:  # the same kernel makes the same draws
+                again._mask = self._mask
             if self._has_opaque_buffer and again._dtypes != self._dtypes:
                 raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
-            with self._host.restored(), Silenced():
+            with self._host.restored(), self._state.replayed() if self._state else nullcontext(), Silenced():
                 result = call_with_own_warnings(self.op, args, kwargs)
         except RuntimeError as error:
             reason = f"it could not be run again for a closer look: {str(error).partition(chr(10))[0]}"
@@ -216,6 +232,12 @@ class Observation:
         return [arguments[name] for name in self.schema.positional[:count]], {
             name: arguments[name] for name in keywords
         }
+
+
+def _are_the_same(first: Array, second: Array) -> bool:
+    """Expanded arrays are compared once."""
+    pair = distinct(first), distinct(second)
+    return same_bits(*pair) if pair[0].shape == pair[1].shape else same_bits(first, second)
 
 
 def _plain(value: Any) -> Any:

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.alignment import ROW_ALIGNMENT, compact, may_be_a_bias
 from ulprit.frontends.torch.runtime.tensors import Layout, is_addressable, read, read_run, storage_length, to_tensor
 from ulprit.judging import contract
 from ulprit.numerics.bits import same_bits
 from ulprit.numerics.formats import Array
+from ulprit.rules.call import distinct
 from ulprit.verdicts import Problem
 
 GUARD_ELEMENTS = 2**14  # chosen: how far on each side of an output stray writes are noticed
@@ -148,12 +150,33 @@ def _in_one_storage(members: list[Snapshot], may_overlap: bool, device: torch.de
     start = first_used // ALIGNMENT * ALIGNMENT
     whole = Layout((end - start,), (1,), start)
     too_long = whole.is_thin(sum(each.values.size for each in members)) and whole.length > LONGEST_WATCHED_RUN
-    if first.storage is None or too_long or (first.layout.may_overlap_itself and not may_overlap):
+    if first.storage is None:
         return [to_tensor(each.values).to(device) for each in members]
+    if too_long or (first.layout.may_overlap_itself and not may_overlap):
+        return [_on_its_own(each, device) for each in members]
     memory = torch.zeros(whole.length, dtype=getattr(torch, first.values.dtype.name), device="cpu")
     run = read_run(memory, 0, whole.length, keep=False)
     for each in members:
-        each.layout.view(run, start)[...] = np.conj(each.values) if each.tensor.is_conj() else each.values
+        _fill(each.layout.view(run, start), np.conj(each.values) if each.tensor.is_conj() else each.values)
     memory = memory.to(device)
     views = [memory.as_strided(each.layout.shape, each.layout.strides, each.layout.offset - start) for each in members]
     return [view.conj() if each.tensor.is_conj() else view for view, each in zip(views, members, strict=True)]
+
+
+def _on_its_own(member: Snapshot, device: torch.device) -> torch.Tensor:
+    """In memory that no two of its values share. So a bias stays expanded only along axes where those are too."""
+    layout, values = member.layout, member.values
+    if not may_be_a_bias(layout):
+        return to_tensor(values).to(device)
+    apart = layout.length * ROW_ALIGNMENT
+    strides = (own or apart * bool(new) for own, new in zip(layout.strides, values.strides, strict=True))
+    layout = compact(replace(layout, strides=tuple(strides)))
+    memory = torch.zeros(layout.length, dtype=getattr(torch, values.dtype.name), device="cpu")
+    _fill(layout.view(read_run(memory, 0, layout.length, keep=False), 0), values)
+    return memory.to(device).as_strided(layout.shape, layout.strides)
+
+
+def _fill(view: Array, values: Array) -> None:
+    """An expanded view is written once."""
+    once = distinct(view)
+    once[...] = values if once.shape == view.shape else values[tuple(map(slice, once.shape))]
