@@ -10,6 +10,7 @@ import torch
 
 from ulprit.frontends.torch.calls.snapshots import ALIGNMENT, GUARD_ELEMENTS
 from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.alignment import aligned_clone, is_a_view_of_a_mask
 from ulprit.frontends.torch.runtime.tensors import Layout, is_dense, storage_length, tensors_in
 from ulprit.frontends.torch.screening.readings import Reading, differs, largest
 from ulprit.numerics import scratch
@@ -61,6 +62,8 @@ class CheckedCopies:
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    if is_a_view_of_a_mask(tensor):
+        return aligned_clone(tensor)
     if not (tensor.is_cpu and tensor.nbytes >= scratch.SMALLEST and tensor.is_contiguous()):
         return tensor.clone()
     return reused(tensor.numel(), tensor).as_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -16,6 +16,7 @@ import torch
 
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime.alignment import aligned_clone
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.random_state import RandomState
@@ -25,6 +26,7 @@ from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warn
 from ulprit.frontends.torch.screening.checksums import signs
 from ulprit.frontends.torch.screening.copies import CheckedCopies, Copier, copied, reused, size_in_bytes, swapped
 from ulprit.frontends.torch.screening.readings import Reading, digest
+from ulprit.rules.traits import is_attention
 from ulprit.session.answers import are_dull
 
 LARGEST_WHOLE = 2**20  # chosen: bytes of a call whose inputs are kept as they are
@@ -64,6 +66,9 @@ class KnownAnswer:
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._op, self.schema = op, describe_op(op)
+        if is_attention(self.schema.base):  # a corner of a large mask would be kept as a plain copy
+            corners = (each for each in tensors_in([args, kwargs]) if Layout.of(each).is_thin(each.numel()))
+            args, kwargs = swapped((args, kwargs), {id(each): aligned_clone(each) for each in corners})
         arguments = self.schema.bind(args, kwargs)
         tensors, written = list(tensors_in(arguments)), tensors_in([arguments[name] for name in self.schema.written])
         self.input_bytes = size_in_bytes(tensors)
@@ -154,7 +159,7 @@ class KnownAnswer:
         """A replay that has kept its evidence, for the host."""
         assert replay.evidence is not None
         (after, result), memories = replay.evidence, [each.rebuilt() for each in self._memories]
-        observation = Observation(self._op, *self._on(memories), host)
+        observation = Observation(self._op, *self._on(memories), host, state=self._random)
         for memory, later in zip(memories, after, strict=True):
             memory.copy_(later)
         returned = self.schema.outputs(observation.arguments, result)[: len(self.schema.returns)]

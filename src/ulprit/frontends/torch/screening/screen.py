@@ -125,9 +125,9 @@ class Screen:
         self.result: Any = None
         self._fingerprints: list[Any] | None = None
         self._repeat: tuple[list[Extent], Any] | None = None
+        self._random = RandomState(self.arguments) if self.method is Method.REPEAT and self.schema.is_random else None
         if self.method is Method.REPEAT:
             self.readings.update(_ranges(self.arguments, self.schema))
-            self._random = RandomState(self.arguments) if self.schema.is_random else None
             if profile.result_bytes > LARGEST_REPEAT and not written:
                 self._fingerprints = map_tensors(fingerprint, self._repeated())
                 self._repeat = None
@@ -261,7 +261,7 @@ class Screen:
     def observed(self, overwritten: Sequence[int]) -> tuple[Observation, Any]:
         """The call for the host, played back on the copies. `overwritten` are the positions of inputs that changed."""
         args, kwargs = substituted((self._args, self._kwargs), self._runs)
-        observation = Observation(self.op, args, kwargs, self._host)
+        observation = Observation(self.op, args, kwargs, self._host, state=self._random)
         after = iter(self._after)
         for position, run in enumerate(self._runs):
             if run.is_written or position in overwritten:
@@ -277,7 +277,7 @@ class Screen:
         repeated, (*arguments, result) = self._repeat
         runs = [run.duplicate(torch.clone) for run in self._runs]
         args, kwargs = substituted((self._args, self._kwargs), runs)
-        observation = Observation(self.op, args, kwargs, self._host)
+        observation = Observation(self.op, args, kwargs, self._host, state=self._random)
         for run, later in zip(runs, repeated, strict=True):
             run.copy.copy_(later.copy)
         same = zip(tensors_in(arguments), tensors_in([args, kwargs]), strict=True)
