@@ -44,6 +44,14 @@ OPAQUE_BUFFERS = ("workspace", "reserve", "reserveSpace")
 
 # Results that fused attention leaves unwritten unless it draws or is being debugged.
 UNSPECIFIED_RESULTS = frozenset({"philox_seed", "philox_offset", "rng_state", "unused", "debug_attn_mask"})
+# Others, by op and position, that only some of its paths or devices write.
+SELDOM_WRITTEN = {
+    "_scaled_dot_product_attention_math_for_mps": 1,
+    "_scaled_dot_product_fused_attention_overrideable": 1,
+    "_scaled_dot_product_fused_attention_overrideable_backward": 3,
+}
+# These pad their log-sum-exps. The number is the axis of the queries in their first result.
+PADDED_LEVELS = {"_scaled_dot_product_efficient_attention": 2, "_efficient_attention_forward": 1}
 
 # These take positions in their input's storage, so their rules are told where the input lies in it.
 ADDRESSES_STORAGE = frozenset({"as_strided_copy", "as_strided_scatter"})
@@ -98,9 +106,14 @@ class Schema:
     def new_results(self, result: Any) -> list[Any]:
         """Those that are no argument, and that a second run has to give again. Further raw bytes are workspaces."""
         found: list[Any] = []
-        for (name, argument), each in zip(
-            self.returns, [result] if len(self.returns) == 1 else result or (), strict=True
-        ):
+        results = [result] if len(self.returns) == 1 else list(result or ())
+        if self.base in SELDOM_WRITTEN:
+            results[SELDOM_WRITTEN[self.base]] = None
+        if self.base in PADDED_LEVELS and isinstance(levels := results[1], torch.Tensor):
+            # Of packed sequences, the results do not tell where the padding begins.
+            is_dense = levels.ndim == 3 and len(levels) == len(results[0])
+            results[1] = levels[..., : results[0].shape[PADDED_LEVELS[self.base]]] if is_dense else None
+        for (name, argument), each in zip(self.returns, results, strict=True):
             is_workspace = bool(found) and getattr(each, "dtype", None) is torch.uint8
             if argument is None and name not in UNSPECIFIED_RESULTS and not is_workspace:
                 found += each if isinstance(each, list | tuple) else [each]
