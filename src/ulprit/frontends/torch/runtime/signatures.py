@@ -74,6 +74,8 @@ def _describe(
         kind: Any = type(value)
         if kind is int:
             parts.append(int if is_data else size(value))
+        elif kind is float and not is_data:  # a rate of zero, as of dropout, takes another path
+            parts.append(value == 0)
         elif kind is list or kind is tuple:
             parts.append(len(value))
             _describe([(each, is_data) for each in value], parts, storages, layout, size)
