@@ -15,6 +15,7 @@ aten = torch.ops.aten
 FLASH, EFFICIENT = "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"
 CUDNN, PLUG_IN = "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_fused_attention_overrideable"
 MPS, PACKED = "_scaled_dot_product_attention_math_for_mps", "_flash_attention"
+LENGTH_FIRST = "_efficient_attention"
 TILE = 64
 _chance = random.Random(0)  # for what no generator decides
 
@@ -112,6 +113,10 @@ def _state(seed):
     return torch.stack([seed, torch.tensor(0)]).view(torch.uint64)
 
 
+def _swapped(*tensors):
+    return [each.transpose(1, 2) for each in tensors]
+
+
 def _sequences(x, starts):
     return [x[None, start:end].transpose(1, 2) for start, end in pairwise(starts.tolist())]
 
@@ -144,6 +149,19 @@ def kernels(forward=None, backward=None, **both):
         _require_alignment(bias)
         results = other_back.backward(g, q, k, v, out, levels[..., : q.shape[2]], bias, rate, causal, scale, seed)
         return *results[:3], results[3] if wanted[3] else None
+
+    def length_first_forward(op, q, k, v, bias, *rest, **options):
+        *_, rate, mask_type, saves = rest
+        out, *others = efficient_forward(
+            op, *_swapped(q, k, v), bias, saves, rate, mask_type == 1, options.get("scale")
+        )
+        return *_swapped(out), *others, q.shape[1], k.shape[1]
+
+    def length_first_backward(op, g, q, k, v, bias, out, *rest, **options):
+        *_, levels, rate, seed, offset, mask_type, bias_too = rest
+        saved, wanted = (*_swapped(out), levels, seed, offset), [True, True, True, bias_too]
+        *results, d_bias = efficient_backward(op, *_swapped(g, q, k, v), bias, *saved, rate, wanted, mask_type == 1)
+        return *_swapped(*results), d_bias
 
     def cudnn_forward(op, q, k, v, bias, saves, rate=0.0, causal=False, debug=False, scale=None):
         out, levels = other.forward(q, k, v, bias, rate, causal, scale, seed := other.seed(rate))
@@ -187,6 +205,8 @@ def kernels(forward=None, backward=None, **both):
         f"{FLASH}_backward": flash_backward,
         EFFICIENT: efficient_forward,
         f"{EFFICIENT}_backward": efficient_backward,
+        f"{LENGTH_FIRST}_forward": length_first_forward,
+        f"{LENGTH_FIRST}_backward": length_first_backward,
         CUDNN: cudnn_forward,
         f"{CUDNN}_backward": cudnn_backward,
         PLUG_IN: plug_in_forward,
@@ -224,6 +244,15 @@ def attend(op, q, k, v, g, rate=0.0, causal=False, bias=None, bias_too=False):
         (q, k, v, g), sizes = (each[0].transpose(0, 1) for each in (q, k, v, g)), (*starts, q.shape[2], k.shape[2])
         out, levels, *state, _ = aten._flash_attention_forward(q, k, v, *sizes, rate, causal, False)
         return [out, *backward(g, q, k, v, out, levels, *sizes, rate, causal, *state)]
+    if op == LENGTH_FIRST:
+        (q, k, v, g), mask_type = _swapped(q, k, v, g), int(causal)
+        out, levels, seed, offset, *sizes = aten._efficient_attention_forward(
+            q, k, v, bias, *[None] * 4, rate, mask_type, True
+        )
+        return [
+            out,
+            *backward(g, q, k, v, bias, out, None, None, *sizes, levels, rate, seed, offset, mask_type, bias_too),
+        ]
     if op == EFFICIENT:
         out, levels, *state = forward(q, k, v, bias, True, rate, causal)
         return [out, *backward(g, q, k, v, bias, out, levels, *state, rate, wanted, causal)]

@@ -189,6 +189,23 @@ def test_packed_sequences_with_a_window(window, verdict):
     assert verdict_on("_flash_attention_backward", backward_kernel, *args, window_size_left=3) == verdict
 
 
+@pytest.mark.parametrize(("used", "verdict"), [([6, 7], "rounding"), ([7, 7], "bug")])
+def test_packed_sequences_that_use_only_some_keys_and_write_in_place(used, verdict):
+    offsets = torch.tensor([0, 5, 12], dtype=torch.int32), torch.tensor([0, 9, 16], dtype=torch.int32)
+    q, k, v = (torch.randn(length, 2, 8).half() for length in (12, 16, 16))
+
+    def kernel(out, q, k, v, *_, **__):
+        parts = zip(sequences(q, offsets[0]), sequences(k, offsets[1]), sequences(v, offsets[1]), used, strict=True)
+        outs, levels = zip(*(forward(q, k[:, :, :count], v[:, :, :count]) for q, k, v, count in parts), strict=True)
+        out.copy_(packed(outs))
+        return packed(levels).T.contiguous()
+
+    if not hasattr(aten, op := "_flash_attention_forward_no_dropout_inplace"):
+        pytest.skip("this release lacks the op")
+    args, counts = (torch.zeros_like(q), q, k, v, *offsets, 7, 9, 0.0, False, False), torch.tensor([6, 7]).int()
+    assert verdict_on(op, kernel, *args, seqused_k=counts) == verdict
+
+
 @pytest.mark.parametrize(("mask_type", "verdict"), [(2, "rounding"), (1, "bug")])
 def test_efficient_kernel_with_length_before_heads(mask_type, verdict):
     def kernel(*args, **_):

@@ -3,9 +3,21 @@
 import pytest
 import torch
 from checking import accusations, checked_with
-from fused_attention import CUDNN, EFFICIENT, FLASH, PACKED, PLUG_IN, aligned_bias, attend, inputs, kernels
+from fused_attention import (
+    CUDNN,
+    EFFICIENT,
+    FLASH,
+    LENGTH_FIRST,
+    PACKED,
+    PLUG_IN,
+    aligned_bias,
+    attend,
+    inputs,
+    kernels,
+)
 
 from ulprit import simulator
+from ulprit.rules.attention import masks
 
 aten = torch.ops.aten
 
@@ -56,7 +68,7 @@ def test_a_fault_is_blamed_on_its_own_pass(fault, rate, culprit):
     assert report.verdict == "bug" and blamed(report) == {culprit}, str(report)
 
 
-@pytest.mark.parametrize("op", [FLASH, EFFICIENT, CUDNN, PLUG_IN, PACKED])
+@pytest.mark.parametrize("op", [FLASH, EFFICIENT, CUDNN, PLUG_IN, PACKED, LENGTH_FIRST])
 def test_a_backward_pass_with_another_mask(op):
     report = checked_with(kernels(backward={"seed_shift": 7}), attend, op, *inputs(batch=1), 0.1)
     assert blamed(report) == {"backward"} and "its forward op keeps" in str(report), str(report)
@@ -88,6 +100,19 @@ def test_draws_that_cannot_be_replayed_are_unchecked():
     report = checked_with(kernels(has_its_own_generator=True), attend, FLASH, *inputs(), 0.1)
     assert [each.verdict for each in report.findings] == ["unchecked"] * 2, str(report)
     assert "mask cannot be recovered" in str(report)
+
+
+def test_a_mask_that_takes_too_many_probes_is_unchecked(monkeypatch):
+    monkeypatch.setattr(masks, "MOST_PROBED", 1000)
+    report = checked_with(kernels(), attend, FLASH, *inputs(), 0.1)
+    assert [each.kind for each in report.findings] == ["too-large"] * 2, str(report)
+
+
+@pytest.mark.parametrize(("fault", "culprits"), [({}, set()), ({"seed_shift": 1}, {"backward"})])
+def test_under_autograd(fault, culprits):
+    q, k, v, _ = (each.requires_grad_() for each in inputs(batch=1))
+    report = checked_with(kernels(backward=fault), lambda: getattr(aten, FLASH)(q, k, v, 0.1, True)[0].sum().backward())
+    assert blamed(report) == culprits and len(report.findings) == len(culprits), str(report)
 
 
 def test_a_device_without_a_random_state_is_unchecked(monkeypatch):

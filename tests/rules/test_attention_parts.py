@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 import torch
 from checking import accusations, checked, checked_with
-from fused_attention import CUDNN, EFFICIENT, FLASH, MPS, PACKED, PLUG_IN, aligned_bias, attend, inputs, kernels
+from fused_attention import (
+    CUDNN,
+    EFFICIENT,
+    FLASH,
+    LENGTH_FIRST,
+    MPS,
+    PACKED,
+    PLUG_IN,
+    aligned_bias,
+    attend,
+    inputs,
+    kernels,
+)
 from torch import nn
 
 from ulprit.frontends.torch.checker import host_limits
@@ -40,7 +52,16 @@ def arguments(op, rate=0.0):
 
 @pytest.mark.parametrize(
     ("op", "rate"),
-    [(FLASH, 0), (FLASH, 0.1), (EFFICIENT, 0.1), (CUDNN, 0), (PLUG_IN, 0.1), (MPS, 0), (PACKED, 0), (PACKED, 0.1)],
+    [
+        (FLASH, 0),
+        (FLASH, 0.1),
+        (EFFICIENT, 0.1),
+        (CUDNN, 0),
+        (PLUG_IN, 0.1),
+        (MPS, 0),
+        (LENGTH_FIRST, 0.1),
+        (PACKED, 0.1),
+    ],
 )
 def test_sound_kernels_pass_in_parts(small_parts, op, rate):
     report = checked_with(kernels(recomputes=op == PLUG_IN), attend, *arguments(op, rate))

@@ -16,7 +16,7 @@ from ulprit.rules.call import is_array
 class Form:
     """The role of each positional argument and of each output, or "_" for none.
 
-    Results without a role are not judged. Besides the names in `definition.py` there are: `rate` of dropout, whether it
+    Besides the names in `definition.py` there are: `rate` of dropout, whether it
     `saves` its levels, where packed sequences begin (`q_starts`, `k_starts`), and which gradients are `wanted`.
     """
 
@@ -38,10 +38,12 @@ class Form:
         return role in self.arguments.split()
 
     def inputs(self, args: Sequence[Any]) -> dict[str, Any]:
-        """By role. Older releases lack the last arguments, and an empty array may stand for None."""
+        """By role. Older releases lack the last arguments."""
         named = dict(zip(self.arguments.split(), args, strict=False))
-        optional = ("bias", "q_starts", "k_starts")
-        return named | {role: each if is_array(each := named.get(role)) and each.size else None for role in optional}
+        fewest = {"bias": 1, "q_starts": 2, "k_starts": 2}  # elements of one that is no placeholder
+        for role, size in fewest.items():
+            named[role] = each if is_array(each := named.get(role)) and each.size >= size else None
+        return named
 
     def outputs(self, results: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.results.split(), results, strict=False))

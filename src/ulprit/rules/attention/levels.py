@@ -6,9 +6,11 @@ import math
 
 import numpy as np
 
+from ulprit.errors import NoJudgement
 from ulprit.numerics.ball import Ball, distance
 from ulprit.numerics.comparison import WrongShapeError
 from ulprit.numerics.formats import Array, widen
+from ulprit.rules.attention.definition import as_slice
 
 
 def levels_of(saved: Array, heads: tuple[int, ...], queries: range, sequence: int | None) -> Array:
@@ -16,13 +18,14 @@ def levels_of(saved: Array, heads: tuple[int, ...], queries: range, sequence: in
 
     A packed `sequence` has them in [heads, all queries] in newer kernels, and in [sequences, heads, longest] in others.
     """
-    if sequence is not None and saved.ndim == 2:
-        own = saved[None, :, queries.start : queries.stop]
-    else:
-        own = saved if sequence is None else saved[sequence : sequence + 1]
-        own = own.reshape(*own.shape[:2], math.prod(own.shape[2:]))[..., : len(queries)]
+    if sequence is None:
+        length, rest = divmod(saved.size, max(math.prod(heads), 1))
+        if rest or (length < len(queries) and math.prod(heads)):
+            raise WrongShapeError("the log-sum-exp", saved.shape, (*heads, len(queries)))
+        return saved.reshape(*heads, max(length, len(queries)))[..., : len(queries)]
+    own = saved[None, :, as_slice(queries)] if saved.ndim == 2 else saved[sequence : sequence + 1, ..., : len(queries)]
     if own.shape != (*heads, len(queries)):
-        raise WrongShapeError("the log-sum-exp", saved.shape, (*heads, len(queries)))
+        raise NoJudgement("its packed log-sum-exps have a layout that is not known")
     return own
 
 

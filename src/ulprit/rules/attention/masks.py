@@ -29,6 +29,9 @@ OPTION = "dropout_draws"  # under which a frontend gives a call its `Mask`
 LOUDNESS = 256.0
 READ_AT_ONCE = 2**25  # chosen: draws up to which a whole mask is read, so that its parts share the probes
 REMEMBERED = 2**25  # chosen: draws, beside the latest that were read
+# chosen: scores in all the probes that show a row. At 10¹² a second, as on a large GPU, a sample then takes 20 s.
+MOST_PROBED = 2**42
+TOO_LONG = "its sequences are so long that recovering its dropout mask would keep its device busy for minutes"
 NOT_REPLAYED = "its dropout mask cannot be recovered: with the same random state it drew another"
 OTHER_DRAWS = "it misfits the dropout mask that was recovered, but a repeat shows that it may have drawn another"
 
@@ -89,7 +92,9 @@ class Mask:
 
     def kept(self, place: Place, queries: range, keys: range) -> Array:
         """Booleans for a `place` in the sequence of those queries and keys. Outside the band they mean nothing."""
-        batches, heads, *_ = self._prober.shapes["q"]
+        batches, heads, all_queries, size = self._prober.shapes["q"]
+        if batches * heads * all_queries * len(keys) * math.ceil(len(keys) / max(size, 1)) > MOST_PROBED:
+            raise NoJudgement(TOO_LONG, Kind.TOO_LARGE)
         sequence = Place(range(batches), range(heads), queries, keys)
         read = sequence if math.prod(map(len, sequence.spans)) <= READ_AT_ONCE else place
         if (flags := self._known.pop(read, None)) is None:

@@ -74,7 +74,7 @@ class FusedCall:
 
     def _sequences(self) -> list[_Sequence]:
         q_starts, k_starts = self.inputs["q_starts"], self.inputs["k_starts"]
-        if q_starts is None or (q_starts.size == 1 and not self.form.is_length_first):
+        if q_starts is None:
             if self.key_counts is not None:
                 raise NoJudgement("counts of keys are supported only for packed sequences")
             return [_Sequence(None, range(self._array("q").shape[2]), range(self._array("k").shape[2]))]

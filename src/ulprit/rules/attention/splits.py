@@ -78,6 +78,11 @@ class _Fused:
             return False
         like = {"out": (*q.shape[:-1], v.shape[-1]), "dq": q.shape, "dk": k.shape, "dv": v.shape}
         results = self.form.outputs([each.value for each in self.call.outputs])
+        levels = (self._inputs if self.form.is_backward else results).get("levels")
+        if levels is not None and levels.size:
+            heads = self._shape(q)[:2] if self._inputs["q_starts"] is None else (self._sizes["H"],)
+            if levels.shape[: 1 + (levels.ndim > 2)][-len(heads) :] != heads:
+                return False
         if wanted_gradients(self._inputs)[3]:
             like["dbias"] = self._inputs["bias"].shape
         are_alike = all(results.get(role) is None or results[role].shape == shape for role, shape in like.items())
@@ -109,7 +114,7 @@ class _Fused:
     def _packed_scores(self) -> int | None:
         """Of one head."""
         starts = [self._inputs[role] for role in ("q_starts", "k_starts")]
-        if any(each is None for each in starts) or not starts[0].size == starts[1].size > 1:
+        if any(each is None for each in starts) or starts[0].size != starts[1].size:
             return None
         return int(np.diff(starts[0].astype(np.int64)) @ np.diff(starts[1].astype(np.int64)))
 

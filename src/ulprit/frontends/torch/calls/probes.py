@@ -57,7 +57,10 @@ class AttentionProber:
     @cached_property
     def _others(self) -> dict[str, Any]:
         others = {name: each for name, each in self.before.items() if name not in self._templates}
-        return rebuild(others, {}, same_memory=True) | {"scale": None}
+        # The gradient of a bias shows nothing more, and is as large as all scores.
+        asked = {"wanted": [True, True, True, False], "wants_dbias": False}
+        fixed = {self._names[role]: value for role, value in asked.items() if role in self._names}
+        return rebuild(others, {}, same_memory=True) | fixed | {"scale": None}
 
     def run(self, patches: Sequence[Patch], result: str, index: Index) -> Array:
         return np.array(read(self._heads_first(self._results(patches)[result])[index], keep=False))
