@@ -64,7 +64,7 @@ class Split:
     args: Sequence[str]
     outputs: Sequence[str | None]
     options: str = ""
-    fixed: Mapping[int, Any] = field(default_factory=dict)  # arguments that every part gets instead
+    fixed: Mapping[int, Any] = field(default_factory=dict)  # arguments that are cut in place of the call's own
     grain: int = GRAIN
     terms: int = 1  # products in each output element
     streams: bool = False  # the rule reads its inputs piecemeal, so only the outputs take memory
@@ -110,7 +110,7 @@ class Part:
         """This part as a call of its own. A repeat of it repeats the whole call."""
         split = self.split
         args = tuple(
-            split.fixed[at] if at in split.fixed else self._cut(labels, value)
+            self._cut(labels, split.fixed.get(at, value))
             for at, (labels, value) in enumerate(_paired(split.args, call.args))
         )
         outputs = tuple(
@@ -127,7 +127,10 @@ class Part:
         def rerun(args: Sequence[Any], *, same_memory: bool = True) -> Call:
             assert call.rerun is not None
             paired = zip(_paired(split.args, call.args), args, strict=True)
-            whole = [self._pasted(labels, value, part) for (labels, value), part in paired]
+            whole = [
+                value if at in split.fixed else self._pasted(labels, value, part)
+                for at, ((labels, value), part) in enumerate(paired)
+            ]
             return self.of(call.rerun(whole, same_memory=same_memory))
 
         return replace(call, args=args, outputs=outputs, options=options, rerun=call.rerun and rerun)
@@ -166,7 +169,8 @@ class Division:
     """One split of one call. It cuts nothing where the shapes disagree, so that the rule gets to see that."""
 
     def __init__(self, call: Call, split: Split) -> None:
-        inputs = [*_paired(split.args, call.args), *((split.options, value) for value in call.options.values())]
+        args = [split.fixed.get(at, value) for at, value in enumerate(call.args)]
+        inputs = [*_paired(split.args, args), *((split.options, value) for value in call.options.values())]
         arrays = [list(_labelled(labels, each.shape)) for labels, value in inputs for each in arrays_in(value)]
         named = [
             list(_labelled(labels, shape))
