@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from scipy import linalg
 from ulprit.numerics.formats import Array, DType, widen
 from ulprit.rules.movement.conversion import Scalar, converted, filled, require_shape
 from ulprit.rules.rule import Outputs, rule
+from ulprit.rules.splits import span_of
 
 
 def moves(move: Callable[..., Any], *ops: str) -> None:
@@ -38,8 +40,23 @@ def block_diag(parts: Sequence[Array], *, got: Outputs) -> Array:
     return converted(linalg.block_diag(*map(widen, parts)), got[0])
 
 
+def _columns_of_chunks(parts: Sequence[Array], columns: slice, chunks: int) -> Array:
+    pieces, start = [], 0
+    for x in parts:
+        width = -(-len(x) // chunks) * math.prod(x.shape[1:])
+        own = np.arange(max(columns.start - start, 0), min(columns.stop - start, width))
+        if own.size:
+            at = np.arange(chunks)[:, None] * width + own
+            pieces.append(np.where(at < x.size, x.flat[np.minimum(at, x.size - 1)], np.zeros((), x.dtype)))
+        start += width
+    return np.concatenate(_in_one_type(pieces), 1)
+
+
 @rule("_chunk_cat")
-def chunk_cat(parts: Sequence[Array], dim: int, chunks: int, *, got: Outputs) -> Array:
+def chunk_cat(parts: Sequence[Array], dim: int | Array, chunks: int, *, got: Outputs) -> Array:
+    """A part of a large call along axis 0 gets the places of its columns instead of that axis."""
+    if isinstance(dim, np.ndarray):
+        return converted(_columns_of_chunks(parts, span_of(dim), chunks), got[0])
     dim %= parts[0].ndim
     padded = [np.pad(x, [(0, -n % chunks * (axis == dim)) for axis, n in enumerate(x.shape)]) for x in parts]
     return converted(np.concatenate([x.reshape(*x.shape[:dim], chunks, -1) for x in padded], -1), got[0])

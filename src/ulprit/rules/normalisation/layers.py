@@ -1,4 +1,4 @@
-"""Layer, RMS, group and weight normalisation."""
+"""Layer, RMS and weight normalisation."""
 
 from __future__ import annotations
 
@@ -96,53 +96,6 @@ def rms_norm_backward(
     got: Outputs,
 ) -> list[Expected]:
     return layer_norm_backward(g, x, normalized_shape, ZERO, rstd, weight, None, [*wanted, False], got=got)[:2]
-
-
-@rule("native_group_norm")
-def group_norm(
-    x: Array,
-    weight: Ball | None,
-    bias: Ball | None,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    eps: float,
-    *,
-    got: Outputs,
-) -> list[Expected]:
-    per_channel = (groups, channels // groups, 1)
-    grouped = x.reshape(batch, groups, channels // groups, area)
-    found = moments(grouped, (2, 3))
-    rstd = inverse_deviation(found.variance(), eps)
-    y = standardised(grouped, found.mean, rstd, shaped(weight, per_channel), shaped(bias, per_channel))
-    return [y.reshape(x.shape), saved(found.mean, got[1], x.size), saved(rstd, got[2], x.size)]
-
-
-@rule("native_group_norm_backward", witness=Witness(factors=(0,), addends=(1, 3, 4), zeros=(2,)))
-def group_norm_backward(
-    g: Array,
-    x: Array,
-    mean: Ball,
-    rstd: Ball,
-    weight: Ball | None,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    wanted: Sequence[bool],
-    *,
-    got: Outputs,
-) -> list[Expected]:
-    shape, per_group = (batch, groups, channels // groups, area), (batch, groups, 1, 1)
-    backward = Backward(g.reshape(shape), x.reshape(shape), mean.reshape(per_group), rstd.reshape(per_group))
-    scale = shaped(weight, (groups, channels // groups, 1))
-    expected = [
-        backward.of_input((2, 3), scale).reshape(x.shape) if wanted[0] else None,
-        backward.projection((0, 3)).reshape((channels,)) if wanted[1] else None,
-        backward.total((0, 3)).reshape((channels,)) if wanted[2] else None,
-    ]
-    return gradients(expected, got)
 
 
 def _per_slice(array: Array, v: Array, dim: int) -> Ball:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ulprit.numerics.formats import Array, is_float
 from ulprit.rules.call import Call
-from ulprit.rules.parts import Cuts
+from ulprit.rules.parts import Cuts, letters
 
 VECTORS = 2  # chosen: errors that cancel under one vector of signs may show under the other
 SUSPECTS = 2  # chosen: rows, and as many columns; each is then judged in full, which takes time
@@ -22,7 +22,8 @@ def suspect_lines(call: Call, has_addend: bool) -> list[Cuts]:
     alpha, beta = call.options.get("alpha", 1), call.options.get("beta", 0)
     addend = np.broadcast_to(call.args[0], got.shape) if has_addend and beta else None
     suspects: list[Cuts] = []
-    for label, left, right, is_flipped in (("i", a, b, False), ("j", b, a, True)):
+    # The columns of a factor that all batches share would have to be tested once for each.
+    for label, left, right, is_flipped in [("i", a, b, False), ("j", b, a, True)][: 1 + (a.ndim == b.ndim)]:
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (got.shape[-2 if is_flipped else -1], VECTORS))
         sums, sizes = _times(got, signs, is_flipped, with_sizes=True)
         expected = alpha * _times(left, _times(right, signs, is_flipped)[0], is_flipped)[0]
@@ -31,7 +32,7 @@ def suspect_lines(call: Call, has_addend: bool) -> list[Cuts]:
         residuals = np.abs(sums - expected).max(-1) / (sizes + np.finfo(float).tiny)
         for at in np.argsort(np.nan_to_num(residuals, nan=np.inf), axis=None)[-SUSPECTS:]:
             index = np.unravel_index(at, residuals.shape)
-            labels = f"a{label}"[-len(index) :]
+            labels = letters(len(index) - 1) + label
             suspects.append({name: slice(int(each), int(each) + 1) for name, each in zip(labels, index, strict=True)})
     return suspects
 

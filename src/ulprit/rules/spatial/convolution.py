@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -17,6 +17,7 @@ from ulprit.numerics.sums import accumulate, accumulation_error, finite_sizes
 from ulprit.rules.rule import Outputs, Witness, rule
 from ulprit.rules.spatial.convolution_bounds import Convolution
 from ulprit.rules.spatial.convolution_kernels import to_features, to_image, to_weight
+from ulprit.rules.spatial.convolution_parts import as_a_forward_call, is_a_tile, of_a_tile, of_some_filters
 from ulprit.rules.spatial.windows import Sizes, Windows, per_axis
 
 
@@ -123,6 +124,20 @@ def gradients(
     return results
 
 
+@dataclass(frozen=True)
+class Schema:
+    """The names of an op's leading arguments in order, and the settings that its own name implies."""
+
+    names: Sequence[str]
+    implied: dict[str, Any] = field(default_factory=dict)
+
+    def bound(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=False)) | self.implied
+
+
+SCHEMAS: dict[str, Schema] = {}
+
+
 def _register(define: Callable[..., Any], ops: str, arguments: str, **fixed: Any) -> None:
     """`arguments` names the ops' leading arguments in order. Those that `define` lacks only choose an algorithm."""
     names = arguments.split()
@@ -131,6 +146,12 @@ def _register(define: Callable[..., Any], ops: str, arguments: str, **fixed: Any
 
     def by_name(*values: Any, got: Outputs) -> Any:
         given = {name: value for name, value in zip(names, values, strict=False) if name in known}
+        if isinstance(given.get("groups"), np.ndarray):
+            return of_some_filters(gradients, given, got)
+        if is_a_tile(given) and define is gradients:
+            return of_a_tile(convolve, as_a_forward_call(given | fixed), got[0])
+        if is_a_tile(given):
+            return of_a_tile(define, given | fixed, got[0])
         arrays = {name: ball(value) for name, value in given.items() if isinstance(value, np.ndarray)}
         return define(**{**given, **arrays}, **fixed, got=got)
 
@@ -139,6 +160,7 @@ def _register(define: Callable[..., Any], ops: str, arguments: str, **fixed: Any
         tuple(names.index(name) for name in group if name in names) for group in (("x", "weight", "g"), ("bias", "z"))
     )
     rule(*ops.split(), witness=Witness(factors, addends, matrix_unit=True, transforms=True))(by_name)
+    SCHEMAS.update(dict.fromkeys(ops.split(), Schema(names, fixed)))
 
 
 _GEOMETRY = "stride padding dilation transposed output_padding groups"
@@ -179,12 +201,11 @@ _register(gradients, "mps_convolution_backward", f"x g weight {_DIRECT} wanted")
 _register(gradients, "mps_convolution_transpose_backward", f"x g weight {_TRANSPOSED} wanted", transposed=True)
 
 
-@rule(
-    "_conv_depthwise2d",
-    "conv_depthwise3d",
-    "slow_conv3d_forward",
-    witness=Witness((0, 1), (3,), matrix_unit=True, transforms=True),
-)
+_WITHOUT_GROUPS = "_conv_depthwise2d", "conv_depthwise3d", "slow_conv3d_forward"
+SCHEMAS.update(dict.fromkeys(_WITHOUT_GROUPS, Schema(["x", "weight", "kernel", "bias"])))
+
+
+@rule(*_WITHOUT_GROUPS, witness=Witness((0, 1), (3,), matrix_unit=True, transforms=True))
 def with_groups_from_shapes(
     x: Ball,
     weight: Ball,
