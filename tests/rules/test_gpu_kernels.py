@@ -84,6 +84,22 @@ def test_float8_sums_of_13_bits_are_never_a_bug(name, dtype, block, blocks):
     )
 
 
+@pytest.mark.parametrize(("name", "terms"), [("skewed", 64), ("positive", 16384)])
+def test_nor_are_they_where_most_are_exact_or_all_stall(name, terms):
+    args = *float8_factors(name, terms), torch.rand(16, 1), torch.rand(1, 16), None, None, torch.float32
+    assert_verdict(["imprecise"], aten._scaled_mm.default, scaled_kernel(stand_ins.tensor_core), *args)
+
+
+def test_13_bits_excuse_no_lone_error_that_spares_small_integers():
+    def kernel(op, a, *rest):
+        result = scaled_kernel(stand_ins.exact_product)(op, a, *rest)
+        result[3, 4] += 0.5 * (a.float().abs().max() > 1)  # of a typical 45
+        return result
+
+    args = *float8_factors("normal", 2048), torch.ones(16, 1), torch.ones(1, 16), None, None, torch.float32
+    assert_verdict(["bug"], aten._scaled_mm.default, kernel, *args)
+
+
 @pytest.mark.parametrize("name", FACTORS)
 def test_float8_sums_of_24_bits_that_are_cut_are_rounding(name):
     kernel, scales = (

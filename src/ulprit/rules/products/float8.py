@@ -23,14 +23,16 @@ from ulprit.verdicts import Cause
 FLOAT8_ALIGNMENT = 2.0**-13
 FLOAT8_BLOCK = 16  # products that Ada adds at once; Hopper's 32 err less (arXiv 2512.07004)
 STRETCHES = 4  # chosen: few, since the surplus of each counts as if all had one sign
+SHORT_SUM = 256  # chosen: terms, up to which the bound stays within a few percent of the running sum
+STALLING = 0.5  # chosen: of the running sum. Cuts that may come to this much can leave fewer than two bits
 SCALED_PRODUCT = Witness(factors=(0, 1), addends=(4,))
 
 
-def _cuts(a: Array, b: Array) -> Array:
+def _cuts(a: Array, b: Array) -> tuple[Array, Array]:
     """How far n terms move if each, and the running sum once a block, is cut toward zero at that sum's size.
 
-    It is R·(4·√n + n/16 + m). R = √Σt² + the largest partial sum stands for the running sum, and m is the surplus of
-    terms of one sign, whose cuts do not cancel: the larger of that by count, |Σ sign t|, and by size, n·|Σt|/Σ|t|.
+    It is R times (4·√n + n/16 + m) steps. R = √Σt² + the largest partial sum stands for the running sum, and m is the
+    surplus of terms of one sign, whose cuts do not cancel: by count, |Σ sign t|, or if larger by size, n·|Σt|/Σ|t|.
     Partial sums and m are taken over a few stretches of terms. This is a band like that of any sum: it holds for a
     kernel that takes the terms roughly in order, and not for runs of one sign that cancel within a stretch.
     """
@@ -43,21 +45,27 @@ def _cuts(a: Array, b: Array) -> Array:
         by_size = len(right) * np.abs(own) / np.where(sizes > 0, sizes, 1)
         surplus += np.maximum(np.abs(np.sign(left) @ np.sign(right)), by_size)
     running = np.sqrt(np.square(a) @ np.square(b)) + peak
-    return np.asarray(running * (BAND_WIDTH * math.sqrt(terms) + terms / FLOAT8_BLOCK + surplus))
+    return running, BAND_WIDTH * math.sqrt(terms) + terms / FLOAT8_BLOCK + surplus
 
 
 def _float8_sums(a: Ball, b: Ball) -> Ball:
     """Ada and Hopper cut at 2⁻¹³ of the running sum, and other units at no more than one ULP of float32.
 
-    That replaces the usual bound on roundings that all go one way, which in a long sum has room for 13 bits too.
+    The latter replaces the usual bound on roundings that all go one way, which in a long sum has room for 13 bits too.
+    A narrow accumulator has to err evenly and to leave some digits. This one does not in a short sum, where most
+    results are exact, nor where a long run of one sign stalls. So those two have a shortcut without that demand.
     """
     current = arithmetic()
-    is_coarse = shortcut("float8 tensor cores add with about 13 bits", Cause.ACCUMULATOR)
-    if current.sums is not Sums.ONE_SIDED and not is_coarse:
+    is_even = shortcut("float8 tensor cores add with about 13 bits", Cause.ACCUMULATOR)
+    is_uneven = shortcut("float8 tensor cores cut each term to about 13 bits of the running sum", Cause.LONG_SUM)
+    if not (current.sums is Sums.ONE_SIDED or is_even or is_uneven):
         return matmul(a, b)
     with replace(current, sums=Sums.TYPICAL if current.sums is Sums.ONE_SIDED else current.sums).applied():
         result = matmul(a, b)
-    return result.widened((FLOAT8_ALIGNMENT if is_coarse else 2 * current.accumulator.u) * _cuts(a.value, b.value))
+    running, cuts = _cuts(a.value, b.value)
+    may_stall = bool(np.any(FLOAT8_ALIGNMENT * cuts > STALLING))
+    is_coarse = (is_even and not may_stall) or (is_uneven and (may_stall or len(b.value) <= SHORT_SUM))
+    return result.widened((FLOAT8_ALIGNMENT if is_coarse else 2 * current.accumulator.u) * running * cuts)
 
 
 def float8_product(a: Ball, b: Ball, a_scales: Array, b_scales: Array) -> Ball:
