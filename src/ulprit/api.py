@@ -16,7 +16,7 @@ from typing import Any
 from ulprit.containment import signals
 from ulprit.containment.failures import describe_failure
 from ulprit.diagnosis.fresh_run import try_repros
-from ulprit.frontends.installed import FRAMEWORKS, part_of, require_a_framework, require_pytorch
+from ulprit.frontends.installed import WATCHED, part_of, require_a_framework, require_pytorch
 from ulprit.report.folder import Folder
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
@@ -50,7 +50,7 @@ def _watching(ledger: Ledger, selection: Selection, effort: Effort, response: Re
         if importlib.util.find_spec("torch") is not None:
             with blind_spots.on_failure_of("torch"):
                 importlib.import_module("torch")
-        for framework in FRAMEWORKS:
+        for framework in WATCHED:
             stack.callback(blind_spots.once_imported(framework, partial(watch, framework)))
         yield
 

@@ -57,7 +57,11 @@ def run(
     module: Module = False,
     out: Out = DEFAULT_OUT,
     depth: Annotated[
-        Depth, typer.Option(help="auto screens repeated calls on the device. full redoes all on the host.")
+        Depth,
+        typer.Option(
+            help="auto screens repeated calls on the device. full redoes all on the host. "
+            "steps judges a lazy device's compiled steps, and not its single ops."
+        ),
     ] = Depth.AUTO,
     budget: Annotated[
         float | None, typer.Option(metavar="PERCENT", help="Check a sample of the calls, to add about this much time.")

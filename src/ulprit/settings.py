@@ -20,6 +20,7 @@ class Depth(Word):
 
     AUTO = "auto"  # on the host at first, and then by screens on the device
     FULL = "full"  # every element on the host
+    STEPS = "steps"  # like auto, but on a lazy device each compiled step as a whole
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class Effort:
     def __post_init__(self) -> None:
         if self.budget is not None and not (isinstance(self.budget, int | float) and 0 < self.budget <= LARGEST_BUDGET):
             raise UsageError(f"budget takes a percentage above 0 and up to {LARGEST_BUDGET:,}, not {self.budget!r}.")
+        if self.budget is not None and self.depth is Depth.STEPS:
+            raise UsageError("the depth 'steps' judges every step on the host, so it cannot keep to a budget.")
 
     @staticmethod
     def named(depth: str, budget: float | None) -> Effort:
         if depth not in list(Depth):
-            raise UsageError(f"depth must be 'auto' or 'full', not {depth!r}")
+            raise UsageError(f"depth must be 'auto', 'full' or 'steps', not {depth!r}")
         return Effort(Depth(depth), budget)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ulprit.errors import UsageError
 
 FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX"}  # each has a folder here
+WATCHED = (*FRAMEWORKS, "torchax")  # which has only a watcher
 
 
 def require_pytorch() -> None:

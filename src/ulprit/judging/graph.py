@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -123,6 +124,23 @@ class Graph:
         outputs = [self.new(*each) for each in results]
         self.nodes.append(Node(op, args, outputs))
         return outputs
+
+    def taking(self, inputs: Sequence[Value]) -> Graph:
+        """With these constants as its inputs. A buffer that is seen in one way only needs no view."""
+        buffers = {each.buffer for each in inputs}
+        seen = {*inputs, *values_in([self.outputs, *([each.inputs, each.outputs] for each in self.nodes)])}
+        ways = Counter(each.buffer for each in seen)
+        filled = buffers | {each.buffer for node in self.nodes for each in {*values_in(node.outputs)} - {*node.inputs}}
+        whole = {buffer for buffer in filled if ways[buffer] == 1}
+        plain = partial(map_values, lambda each: replace(each, view=None) if each.buffer in whole else each)
+
+        def with_plain_values(node: Node) -> Node:
+            op = replace(node.op, options=plain(dict(node.op.options))) if isinstance(node.op, Op) else node.op
+            return Node(op, plain(list(node.args)), plain(list(node.outputs)))
+
+        constants = {number: each for number, each in self.constants.items() if number not in buffers}
+        nodes = list(map(with_plain_values, self.nodes))
+        return replace(self, inputs=plain(list(inputs)), nodes=nodes, outputs=plain(self.outputs), constants=constants)
 
     def needed(self) -> list[Node]:
         """The nodes on which its outputs depend."""

@@ -146,6 +146,7 @@ class Sessions:
         budgets = [each.budget for each in self._members if each.budget is not None]
         self.budget = max(budgets, key=lambda each: each.percent, default=None) if len(budgets) == len(self) else None
         self.depth = Depth.FULL if any(each.depth is Depth.FULL for each in self) else Depth.AUTO
+        self.judge_steps = bool(self._members) and all(each.depth is Depth.STEPS for each in self)
         self.outlive_a_crash = any(isinstance(each.ledger, Journal) for each in self)
         self.heals = any(each.response.heal for each in self)
 

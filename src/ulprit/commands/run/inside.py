@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulprit.containment.import_hook import import_plugins
-from ulprit.frontends.installed import FRAMEWORKS, part_of
+from ulprit.frontends.installed import WATCHED, part_of
 from ulprit.report.environment import rank
 from ulprit.report.journal import Journal
 from ulprit.report.records import from_json
@@ -53,7 +53,7 @@ def prepare() -> None:
         journal = cache(partial(Journal, Path(instructions.journals)))  # most processes never need one
         _FOR_GOOD.enter_context(blind_spots.listed_in(journal, Path(instructions.root)))
         session = cache(partial(_session, instructions))
-        for framework in FRAMEWORKS:
+        for framework in WATCHED:
             blind_spots.once_imported(framework, partial(_start, framework, instructions, session))
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ulprit.frontends.arrays import Flat, Framework
-from ulprit.frontends.jax.listing import XLA
 from ulprit.frontends.jax.translation import graph_of
 from ulprit.frontends.jax.values import is_key
 from ulprit.frontends.jax.watcher import frontend
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.evaluation import Jitter
+from ulprit.judging.jitter.fit import XLA
 from ulprit.judging.kernel import Definition
 from ulprit.numerics.formats import Array
 

@@ -18,11 +18,10 @@ from ulprit.diagnosis.repro import Baseline, indented
 from ulprit.frontends.jax.translation import judged_graph
 from ulprit.frontends.jax.values import device_named, judged_among
 from ulprit.judging.graph import Graph
-from ulprit.judging.jitter.fit import CodeUnderTest
+from ulprit.judging.jitter.fit import XLA
 from ulprit.numerics.formats import Array, DType
 
 IMPORTS: tuple[str, ...] = "import jax", "import jax.numpy as jnp", "from jax import lax"
-XLA = CodeUnderTest(may_add_narrowly=True, may_flush=True, may_simplify=True)
 JIT = Setting(
     "jit",
     True,

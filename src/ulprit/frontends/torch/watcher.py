@@ -16,6 +16,7 @@ from ulprit.containment.failures import is_out_of_memory
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.compiled import compiler
 from ulprit.frontends.torch.compiled.graph import checked
+from ulprit.frontends.torch.listings.steps import Steps
 from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
@@ -39,6 +40,7 @@ class Watcher(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self.mode, self.pipeline, self._sites = hooks.Mode(self._dispatch), Pipeline(), Sites()
+        self._steps = Steps()
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.sessions))
         self.pipeline.checker.other_writers.watched_threads = self._threads
         compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
@@ -55,7 +57,8 @@ class Watcher(Frontend):
             checker.other_writers.note_threads()
             self.notice_earlier_threads(session)
             try:
-                yield
+                with self._steps.reporting_to(session):
+                    yield
             finally:
                 with guarded(partial(blind_spots.note, "following unwritten memory")):
                     checker.unwritten.conclude(session)
@@ -116,7 +119,8 @@ class Watcher(Frontend):
     def _bypassed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally | None:
         pipeline = self.pipeline
         try:
-            if pipeline.faults.suspects or Writer.current is not None or hooks.jit_trace() is not None:
+            is_followed = pipeline.faults.suspects or pipeline.sessions.judge_steps or Writer.current is not None
+            if is_followed or hooks.jit_trace() is not None:
                 return None
             with self.pipeline.lock:
                 tally = pipeline.bypass.admit(op, args, kwargs)
@@ -136,7 +140,10 @@ class Watcher(Frontend):
             self.notice(f"higher_order.{op.name()}", "ops inside a higher-order operator cannot be seen")
             return execution()
         if types and hooks.handles_dispatch(types):
-            return NotImplemented  # the subclass calls plain ops, and those come back here
+            if not hooks.has_modes():
+                return NotImplemented  # the subclass calls plain ops, and those come back here
+            with self.mode.beneath_the_others():  # NotImplemented would pass them over
+                return execution()
         schema, tensors = pipeline.planner.route(op).schema, list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
         if _is_composite(op, device.type) and all(map(is_dense, tensors)):
@@ -152,6 +159,9 @@ class Watcher(Frontend):
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
         site = self._sites.locate(builds_graph)
+        is_in_a_step = pipeline.sessions.judge_steps and device.type in hooks.SYNCS
+        if is_in_a_step and (result := self._steps.run(op, args, kwargs, site, execution)) is not NotImplemented:
+            return result
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()

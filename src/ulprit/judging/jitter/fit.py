@@ -77,6 +77,9 @@ class CodeUnderTest:
         return any(are_unrelated(*errors) for errors in pairs if errors is not None)
 
 
+XLA = CodeUnderTest(may_add_narrowly=True, may_flush=True, may_simplify=True)
+
+
 @dataclass(frozen=True)
 class Fit:
     """The suspect output inside a shortcut's band."""

@@ -47,13 +47,13 @@ class Entry:
 class Tape:
     """`borrowed` are the storages that the function must not write. With `stays_wide`, its casts go to float64."""
 
-    def __init__(self, borrowed: Collection[int] = (), stays_wide: bool = False) -> None:
+    def __init__(self, borrowed: Collection[int] = (), stays_wide: bool = False, may_draw: bool = True) -> None:
         self.entries: list[Entry] = []
         self.constants: dict[int, torch.Tensor] = {}  # storages from outside, as they were
         self.sizes: dict[int, tuple[int, torch.dtype]] = {}  # in bytes, with the dtype that each was first seen in
         self.draws: list[torch.Tensor] = []
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._borrowed, self._stays_wide = borrowed, stays_wide
+        self._borrowed, self._stays_wide, self._may_draw = borrowed, stays_wide, may_draw
         self._copied: set[int] = set()
         self._computed: set[int] = set()  # storages that come from more than counting
         self._mode = hooks.Mode(self._record)
@@ -96,8 +96,10 @@ class Tape:
         if any(hooks.storage_key(each) in self._borrowed for each in written):
             raise WritesBorrowedError
         self._before(tensors, written)
-        result = op(*args, **kwargs)
         draws = schema.is_random and arguments.get("dropout_p", 1) != 0
+        if draws and not self._may_draw:
+            raise NoJudgement("it draws random numbers, which the CPU cannot draw again", Kind.NOT_OBSERVABLE)
+        result = op(*args, **kwargs)
         if draws and "dropout_p" in arguments:
             raise NoJudgement("its fused attention draws a dropout mask that cannot be seen", Kind.NOT_OBSERVABLE)
         self.draws += [each.clone() for each in list(tensors_in(result))[-1:]] if draws else []

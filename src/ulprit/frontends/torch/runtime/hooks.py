@@ -7,8 +7,9 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -32,7 +33,11 @@ _VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
 ACTIVATIONS = {
     "lazy": ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"],
     "xla": ["import torch_xla"],
+    "jax": ["import torchax", "torchax.default_env().enabled or torchax.enable_globally()"],
 }
+# By device: the code that computes a list of lazy tensors in one graph, and what ends a step.
+SYNCS = {"lazy": "torch._C._lazy._sync_multi([{}], [])", "xla": "torch_xla._XLAC._xla_sync_multi([{}], [])"}
+_STEP_ENDS = {"torch": ("_C._lazy", "_mark_step"), "torch_xla": ("_XLAC", "_xla_step_marker")}
 _GAUDI = "habana_frameworks.torch.utils.internal"
 _TRACERS = (
     _C._TorchDispatchModeKey.FAKE,
@@ -108,6 +113,20 @@ class Mode(TorchDispatchMode):
         finally:
             if is_on_top:
                 _C._push_on_torch_dispatch_stack(self)
+
+    @contextmanager
+    def beneath_the_others(self) -> Iterator[None]:
+        """In the handler. An op that is called in here goes through the program's modes first, and then this one."""
+        others = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        for each in (self, *reversed(others)):
+            _C._push_on_torch_dispatch_stack(each)
+        try:
+            yield
+        finally:
+            for _ in (self, *others):
+                _C._pop_torch_dispatch_stack(None)
+            for each in reversed(others):
+                _C._push_on_torch_dispatch_stack(each)
 
     @contextmanager
     def _as_in_the_program(self) -> Iterator[None]:
@@ -211,6 +230,19 @@ def observed_only_by(mode: Mode) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_only(modes: AbstractContextManager[Any]) -> Iterator[None]:
+    """Inside `unobserved`: for a back end that consists of modes."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.PythonTLSSnapshot, False),
+        _C._EnableTorchFunction(),
+        without_modes(),
+        modes,
+    ):
+        yield
+
+
 def in_clean_thread(work: Callable[[], Result]) -> Result:
     """Run with autograd as it is by default: inside a mode it is off, and the program's hooks would apply."""
     result: Result = in_new_thread(lambda: calls.call_with_own_warnings(work, (), {}))
@@ -241,6 +273,10 @@ def is_in_forward_mode() -> bool:
 # torch.func unwraps tensors before a mode sees them, so only its frames tell that a gradient is being taken.
 GRADIENT_TRANSFORMS = frozenset({"_vjp_with_argnums", "grad_and_value_impl"})
 MODULE_CALL = "_call_impl"
+
+
+def has_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
 
 
 def is_tracing() -> bool:
@@ -295,6 +331,29 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
         _C._lazy._sync_multi(pending, [], wait=True, sync_ltc_data=True)
     elif pending and pending[0].device.type == "xla":  # Gaudi keeps every value as soon as one is read
         sys.modules["torch_xla"]._XLAC._xla_sync_multi(pending, [], wait=True, sync_xla_data=True)
+
+
+def after_each_step(action: Callable[[], None]) -> None:
+    """When the program has had all of its lazy tensors computed."""
+
+    def wrap(package: str) -> None:
+        path, name = _STEP_ENDS[package]
+        owner = attrgetter(path)(sys.modules[package])
+        ending = getattr(owner, name)
+
+        def followed(*args: Any, **kwargs: Any) -> None:
+            ending(*args, **kwargs)
+            action()
+
+        setattr(owner, name, followed)
+
+    for package in _STEP_ENDS:
+        once_imported(package, partial(wrap, package))
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """A new lazy tensor as the ops that take it will get it: without the wrapper that tracks its views."""
+    return torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
 
 
 def has_no_memory(tensor: torch.Tensor) -> bool:

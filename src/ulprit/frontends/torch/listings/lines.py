@@ -1,0 +1,104 @@
+"""One call as a line of Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.diagnosis.computation import Statement
+from ulprit.diagnosis.repro import number
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.contracts.by_products import BY_PRODUCTS
+from ulprit.frontends.torch.experiments.source import call
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.tensors import tensors_in
+from ulprit.verdicts import Kind
+
+Namer = Callable[[torch.Tensor], str]
+
+
+@dataclass(frozen=True)
+class Line:
+    """Its code sets the variables that it `makes`, from those that it `uses`. No variable changes afterwards."""
+
+    statement: Statement
+    code: str
+    uses: tuple[str, ...]
+    makes: tuple[str, ...]
+    elements: int  # of what it makes
+    by_products: tuple[str, ...]  # of those, the ones that only its backward op gets to see
+
+
+class Draft:
+    """A line whose call has not run yet. Each tensor that it makes or writes gets a name that begins with `stem`."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name_of: Namer, stem: str):
+        self.op, self._stem = name_of_function(function), stem
+        self.made: dict[str, torch.Tensor] = {}
+        names = {id(each): name_of(each) for each in tensors_in([args, kwargs])}
+        self._uses, self._copies = tuple(dict.fromkeys(names.values())), list[str]()
+        self._written = {id(each): each for each in written_by(function, args, kwargs)}
+        for key in self._written:
+            self._copies.append(f"{(copy := f'{stem}_new{len(self._copies)}')} = {names[key]}.clone()")
+            names[key] = copy
+        self._names, base = names, describe_op(function).base if hooks.is_operator(function) else ""
+        self._by_products = len(BY_PRODUCTS.get(base.removesuffix("_functional").removesuffix("_no_training"), ()))
+        keywords = {name: self._spelled(each, is_a_place=name == "device") for name, each in kwargs.items()}
+        given = [self._spelled(each, is_a_place=function is torch.Tensor.to) for each in args]
+        self._call = call(f"torch.ops.{function}" if hooks.is_operator(function) else self.op, given, keywords)
+
+    def finished(self, result: Any, line: tuple[str, int] | None) -> Line:
+        code = f"{target} = {self._call}" if (target := self._target(result, self._stem)) != "_" else self._call
+        returned = {id(each) for each in self.made.values()}
+        self.made |= {self._names[key]: each for key, each in self._written.items() if key not in returned}
+        elements = sum(each.shape.numel() for each in self.made.values())
+        hidden = tuple(f"{self._stem}_{at}" for at in range(1, self._by_products + 1))
+        code = "; ".join([*self._copies, code])
+        return Line(Statement(self.op, line), code, self._uses, tuple(self.made), elements, hidden)
+
+    def _target(self, result: Any, name: str) -> str:
+        if isinstance(result, torch.Tensor):
+            self.made[name] = result
+            return name
+        if isinstance(result, list | tuple):
+            return f"[{', '.join(self._target(each, f'{name}_{at}') for at, each in enumerate(result))}]"
+        return "_"
+
+    def _spelled(self, value: Any, is_a_place: bool = False) -> str:
+        if isinstance(value, torch.Tensor):
+            return self._names[id(value)]
+        if isinstance(value, torch.device) or (is_a_place and isinstance(value, str)):
+            return '"cpu"' if str(value).startswith("cpu") else "device"
+        if isinstance(value, list | tuple):
+            items = ", ".join(map(self._spelled, value))
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, slice):
+            return call("slice", [self._spelled(each) for each in (value.start, value.stop, value.step)], {})
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return str(value)
+        if type(value := value.item() if isinstance(value, np.generic) else value) in (bool, int, float, complex):
+            return number(value)
+        if value is None or value is Ellipsis or type(value) is str:
+            return ascii(value)
+        raise NoJudgement(f"it takes a {type(value).__name__}, which cannot be written down", Kind.NOT_OBSERVABLE)
+
+
+def name_of_function(function: Any) -> str:
+    """Like "aten.mm.default" or "torch.einsum"."""
+    if hooks.is_operator(function):
+        return str(function)
+    if (name := torch.overrides.resolve_name(function)) is None:
+        raise NoJudgement("it is none of PyTorch's public functions")
+    return str(name if name.startswith("torch.") else f"torch.ops.{name}")
+
+
+def written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    if not hooks.is_operator(function):
+        return list(tensors_in(kwargs.get("out")))
+    arguments = (schema := describe_op(function)).bind(args, dict(kwargs))
+    return list(tensors_in([arguments[name] for name in schema.written]))

@@ -1,0 +1,154 @@
+"""Lines as a function of arrays. Its run on the CPU gives its graph, and experiments and repros run the same code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.diagnosis.computation import Computation, Source, Statement
+from ulprit.diagnosis.experiments import Setting
+from ulprit.diagnosis.repro import Baseline, indented
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT, graph_of
+from ulprit.frontends.torch.listings.lines import Line
+from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime.tensors import read, to_tensor
+from ulprit.judging.graph import Graph
+from ulprit.judging.jitter.fit import XLA, CodeUnderTest
+from ulprit.judging.judge import GraphRun
+from ulprit.numerics.formats import Array, format_of
+from ulprit.rules.call import named_outputs
+from ulprit.session.memory import require_room
+from ulprit.verdicts import Kind
+
+FUSED = Setting(
+    "fused",
+    True,
+    False,
+    "its ops are compiled together (right one by one)",
+    "ending the step between them",
+)
+
+
+@dataclass
+class Listing(Computation):
+    """`on_the_host` are those of its `parameters` that are CPU tensors."""
+
+    name: str
+    device_type: str
+    lines: Sequence[Line]
+    parameters: Sequence[str]
+    results: Sequence[str]
+    on_the_host: frozenset[str] = frozenset()
+
+    survives_a_fork = False
+    _is_fused = True
+
+    def __post_init__(self) -> None:
+        self.imports = ["import ml_dtypes", "import torch", *devices.activation(self.device_type)]
+        self.settings = [FUSED] * (len(self.lines) > 1)
+        self.code = replace(XLA, may_cut=True) if self.device_type == "xla" else CodeUnderTest()
+
+    def graph(self, inputs: Sequence[Array]) -> Graph:
+        return self._twin(inputs)[0]
+
+    def _twin(self, inputs: Sequence[Array]) -> tuple[Graph, list[Array]]:
+        """The graph, and the CPU's own results."""
+        require_room(BYTES_PER_ELEMENT * sum(each.elements for each in self.lines))
+        with hooks.unobserved():
+            tape, tensors = Tape(may_draw=False), list(map(to_tensor, inputs))
+            given = list(map(tape.value, tensors))
+            with tape.recording():
+                results = self._on_the_cpu(tensors, self.results)
+            graph = graph_of(tape, results).taking(given)
+            return replace(graph, may_decompose=len(self.lines) > 1), list(map(read, results))
+
+    def _on_the_cpu(self, tensors: Sequence[torch.Tensor], wanted: Sequence[str]) -> list[torch.Tensor]:
+        names = _executed(["import torch", *self._definition(wanted, "")], {})
+        try:
+            return list(names["f"]("cpu", *tensors))
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise NoJudgement(f"PyTorch on the CPU, which says what it means, refuses it: {cause}") from None
+
+    def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
+        graph, twins = self._twin(inputs)
+        for own, twin in zip(results, twins, strict=True):
+            if own is not None and format_of(own.dtype) != format_of(twin.dtype):
+                raise NoJudgement(f"it gives {own.dtype} where the CPU gives {twin.dtype}", Kind.INCONCLUSIVE)
+        ran = GraphRun(graph, inputs, named_outputs(results), self.code, lambda others: self.run(others, device))
+        on_the_cpu = GraphRun(graph, inputs, named_outputs(twins), CodeUnderTest())
+        return replace(ran, uncompiled=lambda _: on_the_cpu)
+
+    def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
+        devices.activate(self.device_type)
+        source, names = self.source(inputs, device), {f"x{at}": each for at, each in enumerate(inputs)}
+        imports = [each for each in self.imports if each.startswith("import ")]
+        with self._as_the_program():
+            return list(map(read, _executed([*imports, *source.definitions, *source.body], names, device)["result"]))
+
+    def _as_the_program(self) -> Any:
+        return hooks.unobserved()
+
+    def source(self, inputs: Sequence[Array], device: str) -> Source:
+        made = [
+            _tensor(f"x{at}", each) + ".to(device)" * (name not in self.on_the_host)
+            for at, (name, each) in enumerate(zip(self.parameters, inputs, strict=True))
+        ]
+        sync = hooks.SYNCS.get(self.device_type, "")
+        body = [f"inputs = [{', '.join(made)}]", 'result = [each.to("cpu") for each in f(device, *inputs)]']
+        return Source(body, [*self._definition(self.results, sync), ""], [Baseline(('expected = run("cpu")',))])
+
+    def _definition(self, wanted: Sequence[str], sync: str) -> list[str]:
+        """`sync` makes the device compute some tensors in one graph."""
+
+        def computed(names: Sequence[str]) -> list[str]:
+            return [f'if device != "cpu": {sync.format(", ".join(names))}'] * bool(sync and names)
+
+        body = [part for each in self.lines for part in (each.code, *computed(each.makes * (not self._is_fused)))]
+        body += [*computed(wanted), f"return [{', '.join(wanted)}]"]
+        return [f"def f({', '.join(['device', *self.parameters])}):", *indented(body)]
+
+    @contextmanager
+    def applied(self, settings: Iterable[tuple[str, Any]]) -> Iterator[None]:
+        self._is_fused = dict(settings).get(FUSED.name, FUSED.value)
+        try:
+            yield
+        finally:
+            self._is_fused = FUSED.value
+
+    def outline(self) -> Sequence[Statement]:
+        return [each.statement for each in self.lines if len(self.lines) > 1 or each.statement.op != self.name]
+
+    def statements(self, inputs: Sequence[Array]) -> Sequence[Statement]:
+        return [each.statement for each in self.lines]
+
+    def part(self, kept: Sequence[int], inputs: Sequence[Array]) -> tuple[Computation, Sequence[Array]]:
+        if len(kept) == len(self.lines):
+            return self, inputs
+        lines = [self.lines[at] for at in kept]
+        made, used = ([name for each in lines for name in getattr(each, side)] for side in ("makes", "uses"))
+        parameters = list(dict.fromkeys(each for each in used if each not in set(made)))
+        others = {name for at, each in enumerate(self.lines) if at not in kept for name in each.uses}
+        shown = {*self.results, *others} - {name for each in lines for name in each.by_products}
+        results = [each for each in made if each in shown]
+        with hooks.unobserved():
+            values = self._on_the_cpu(list(map(to_tensor, inputs)), parameters)
+            return replace(self, lines=lines, parameters=parameters, results=results), list(map(read, values))
+
+
+def _tensor(name: str, array: Array) -> str:
+    if array.dtype.kind != "V" and not array.dtype.name.startswith("float8"):
+        return f"torch.tensor({name})"
+    return f'torch.tensor({name}.astype("float32")).to(torch.{array.dtype.name})'
+
+
+def _executed(lines: Sequence[str], given: dict[str, Any], device: str = "cpu") -> dict[str, Any]:
+    exec("\n".join(lines), names := {"np": np, "device": device, **given})
+    return names

@@ -1,0 +1,56 @@
+"""One PyTorch call as torchax lowers it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.listings.listing import Listing
+from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.tensors import read
+from ulprit.judging.graph import Graph
+from ulprit.judging.jitter.fit import XLA
+from ulprit.numerics.formats import Array
+
+DEVICE = "jax"
+
+
+@dataclass
+class Lowering(Listing):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.code = replace(XLA, may_cut=jax.default_backend() != "cpu", may_approximate=True)
+        self.variables = (("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),)  # the program holds most of a GPU's memory
+
+    def inputs_of(self, args: Sequence[Any]) -> list[Array]:
+        return list(map(values_of, args))
+
+    def _twin(self, inputs: Sequence[Array]) -> tuple[Graph, list[Array]]:
+        """Unless JAX has 64 bits switched on, int32 also stands for the int64 that indices need on the CPU."""
+        try:
+            return super()._twin(inputs)
+        except NoJudgement:
+            if not any(each.dtype == np.int32 for each in inputs):
+                raise
+        return super()._twin([each.astype(np.int64) if each.dtype == np.int32 else each for each in inputs])
+
+    @contextmanager
+    def _as_the_program(self) -> Iterator[None]:
+        import torchax
+
+        with hooks.with_only(torchax.default_env()):
+            yield
+
+
+def values_of(held: Any) -> Array:
+    """Of a JAX array, a CPU tensor, or a view, which computes its values when asked."""
+    if isinstance(held, torch.Tensor):
+        return np.asarray(held.jax()) if hasattr(held, "jax") else read(held)
+    return np.asarray(held)
