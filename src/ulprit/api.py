@@ -125,17 +125,20 @@ def _patterns(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def register_reference(op: Any, reference: Callable[..., Any]) -> None:
-    """Say what a custom op should compute, so that its calls are checked.
+def register_reference(op: Any, reference: Callable[..., Any], *, scratch: str | Iterable[str] = ()) -> None:
+    """Say what a custom op or a Triton kernel should compute, so that its calls are checked.
 
     `op` is what `torch.library.custom_op` returned, an entry of `torch.ops`, or a name like
     "mylib::rms_norm". `reference` takes the op's arguments and states the mathematics in plain PyTorch.
     It runs on float64 copies on the CPU, and the allowance is derived from the ops that it uses.
+
+    For a kernel, `op` is the decorated function. Its reference runs on copies in their own dtypes, and writes into
+    the arguments that the kernel writes. `scratch` names parameters whose contents afterwards are no result.
     """
     require_pytorch()
     from ulprit.frontends.torch.graphs.registered import register
 
-    register(op, reference)
+    register(op, reference, _patterns(scratch))
 
 
 def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[Any], *, strict: bool = False) -> None:

@@ -62,7 +62,6 @@ _GAPS = [
     (True, "a result that repeats for this bug", ["*sampling_a_large_16_bit_image*"]),
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
     (_RELEASE == "2.6", "scalars beyond int64", ["*sub_with_a_huge_alpha*", "*scalar_beyond_int64*"]),
-    (_RELEASE == "2.6", "an interpreter of Triton's that launches as its compiler does", ["*triton_launch_is_listed*"]),
     (_RELEASE == "2.6", "FSDP2 on the CPU", ["*would_change[[]fsdp2-*"]),
     (
         _RELEASE == "2.6",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -52,13 +53,13 @@ def returned_result() -> Problem:
     return Problem(Verdict.BUG, Kind.ALIASED_OUTPUT, summary, circumstance=Circumstance.EARLIER_RESULT)
 
 
-def unwritten_read(names: list[str], elements: int) -> Problem:
+def unwritten_read(names: list[str], elements: int, origins: Sequence[str] = ()) -> Problem:
     summary = f"it computes with memory of {' and '.join(names)} that was allocated but never written"
     evidence = (
         f"{elements:,} elements of the result depend on it, and no later op discards them; "
         "the fault is in the code that should have filled it"
     )
-    return Problem(Verdict.BUG, Kind.UNINITIALIZED_READ, summary, evidence=[evidence])
+    return Problem(Verdict.BUG, Kind.UNINITIALIZED_READ, summary, evidence=[evidence, *filter(None, origins)])
 
 
 def faulty_transfer(op: str, sent: Array, received: Array) -> Judgement:

@@ -16,7 +16,7 @@ from ulprit.report.findings import Where
 LONGEST_CODE = 120  # chosen: characters of a line that are shown
 
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
-_FRAMEWORKS = re.compile(r"/torchinductor_|-packages/(torch|jax|jaxlib)/")
+_FRAMEWORKS = re.compile(r"/torchinductor_|-packages/(torch|jax|jaxlib|triton)/")
 
 
 class Owner(Enum):

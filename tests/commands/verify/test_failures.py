@@ -8,6 +8,7 @@ import torch
 import ulprit
 from ulprit.commands.verify import arguments, assertion, inputs
 from ulprit.commands.verify import kernel as launching
+from ulprit.frontends import kernels
 from ulprit.judging.jitter import band, verdict
 
 
@@ -83,12 +84,12 @@ def test_what_is_raised_on_the_given_inputs_reaches_the_caller():
 
 
 JUDGING = [
-    (assertion, "stated"),
+    (kernels, "stated"),
     (band.Band, "__init__"),
     (band.Band, "settle"),
     (verdict, "trend"),
     (verdict, "_missable"),
-    (assertion, "narrowest"),
+    (kernels, "narrowest"),
 ]
 ACCUSING = [(verdict, "candidates"), (verdict, "wrong_result"), (band.Band, "jumping")]
 LAUNCHING = [

@@ -9,7 +9,7 @@ from scoreboard.kernels import catalogue
 from scoreboard.stepwise import stepwise_case
 
 import ulprit
-from ulprit.commands.verify.assertion import judged
+from ulprit.frontends.kernels import judged
 from ulprit.judging.jitter import band
 from ulprit.rules.call import Output
 

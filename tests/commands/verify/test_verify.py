@@ -135,14 +135,6 @@ def test_bad_usage_is_named(options, words):
         verified(torch.exp, torch.exp, (torch.ones(3),), **options)
 
 
-def test_a_triton_launch_is_listed_as_unchecked():
-    pytest.importorskip("triton")
-    kernel = next(each for each in KERNELS if str(each) == "triton-softmax-sound-float32")
-    with ulprit.check(quiet=True) as report:
-        kernel.run(*kernel.inputs())
-    assert any(each.op == "triton._softmax" and "ulprit.verify" in each.summary for each in report.findings)
-
-
 class Transposing(torch.nn.Linear):
     """The weight's gradient comes out transposed."""
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ulprit.commands.compare.operations import Given, Reading, fitted, readings
-from ulprit.commands.verify.assertion import judged, named
+from ulprit.commands.verify.assertion import named
 from ulprit.errors import UsageError
 from ulprit.frontends.arrays import flattened, stated
+from ulprit.frontends.kernels import judged
 from ulprit.judging.saved import judge_saved
 from ulprit.numerics.comparison import Measure
 from ulprit.numerics.noise import Model, Noise

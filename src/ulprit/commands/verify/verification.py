@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ulprit.commands.verify.assertion import WEAK, judged, named
+from ulprit.commands.verify.assertion import WEAK, named
 from ulprit.commands.verify.failures import KernelError, Unfinished
 from ulprit.commands.verify.kernel import Arguments, Kernel, KernelTrial, calling_the_kernel, gradient_of
 from ulprit.commands.verify.threshold import with_its_threshold
@@ -21,6 +21,7 @@ from ulprit.diagnosis.first_look import looked_at
 from ulprit.diagnosis.runner import KnownResults
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import flattened, to_host
+from ulprit.frontends.kernels import judged
 from ulprit.judging.crashes import is_device_fault, of_the_kernel
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import Shortcut

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing.process
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -16,6 +15,8 @@ from ulprit.containment.failures import is_out_of_memory
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.compiled import compiler
 from ulprit.frontends.torch.compiled.graph import checked
+from ulprit.frontends.torch.launches.checker import LaunchChecker
+from ulprit.frontends.torch.launches.interception import intercept
 from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
@@ -25,7 +26,6 @@ from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.traced import note_view, traced
 from ulprit.report.ledger import NO_CHECK_NEEDED, Tally
 from ulprit.session import blind_spots
-from ulprit.session.blind_spots import once_imported
 from ulprit.session.execution import Execution
 from ulprit.session.frontend import Frontend
 from ulprit.session.session import Session, Sessions
@@ -43,7 +43,8 @@ class Watcher(Frontend):
         self.pipeline.checker.other_writers.watched_threads = self._threads
         compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
         compiler.wrap_device_graphs(self._outside_of_the_pool)
-        once_imported("triton", self._watch_triton)
+        self._launches = LaunchChecker(self.pipeline, self.mode)
+        intercept(self._launches)
         hooks.watch_device_plugins()
         self._watch_new_processes()
 
@@ -155,6 +156,7 @@ class Watcher(Frontend):
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()
+            execution.function = partial(self._launches.inside_an_op, execution.function)
         with self.pipeline.lock if schema.namespace == "aten" else nullcontext():
             if pipeline.budget is not None and self._is_left_out(op, args, kwargs):
                 return execution()
@@ -190,20 +192,6 @@ class Watcher(Frontend):
 
     def is_watching(self) -> bool:
         return bool(self.sessions) and self.mode.is_active() and not hooks.is_tracing()
-
-    def _watch_triton(self) -> None:
-        """Its launches bypass the dispatcher. Those that Inductor generates do not come this way."""
-        interface: Any = sys.modules["triton"].runtime.jit.KernelInterface
-        launcher = interface.__getitem__
-
-        def noticing(kernel: Any, grid: Any) -> Any:
-            if self.is_watching():
-                function = getattr(kernel, "base_fn", kernel.fn)
-                reason = "a Triton kernel has no definition to be held to: give it one with ulprit.verify"
-                self.notice(f"triton.{getattr(function, '__name__', 'kernel')}", reason)
-            return launcher(kernel, grid)
-
-        interface.__getitem__ = noticing
 
     def _watch_new_processes(self) -> None:
         start = multiprocessing.process.BaseProcess.start

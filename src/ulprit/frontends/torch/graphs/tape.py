@@ -23,7 +23,7 @@ from ulprit.frontends.torch.runtime.tensors import (
     tensors_in,
     wide_type,
 )
-from ulprit.judging.graph import Value, View
+from ulprit.judging.graph import Value, View, values_in
 from ulprit.verdicts import Kind
 
 COUNTING = frozenset({"add", "sub", "clone", "_foreach_add", "_foreach_sub"})
@@ -121,6 +121,11 @@ class Tape:
         for number in {self.value(each).buffer for each in written} & self.constants.keys() - self._copied:
             self.constants[number] = self.constants[number].clone()
             self._copied.add(number)
+
+    def has_met(self, tensor: torch.Tensor) -> bool:
+        """Whether an op has read or written its storage. Taking a view is neither."""
+        used = {each.buffer for entry in self.entries for each in values_in([entry.args, [*entry.kwargs.values()]])}
+        return self._numbers.get(tensor.untyped_storage()) in used
 
     def is_written(self, tensor: torch.Tensor) -> bool:
         return self._numbers.get(tensor.untyped_storage()) in self._copied

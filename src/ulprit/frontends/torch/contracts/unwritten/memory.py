@@ -46,6 +46,7 @@ class _Inputs:
     other: dict[str, Any] = field(default_factory=dict)  # by name, the arguments as they might have been
     unwritten: list[str] = field(default_factory=list)
     markers: list[Array] = field(default_factory=list)  # what those hold
+    origins: list[str] = field(default_factory=list)
     suspects: list[Suspect] = field(default_factory=list)
     outcomes: list[Dependent] = field(default_factory=list)
 
@@ -100,6 +101,22 @@ class UnwrittenMemory:
             self._unwritten.forget(tensor)
             self._dependent.forget(tensor)
 
+    def unwritten_in(self, tensor: torch.Tensor) -> Shadow | None:
+        return self._unwritten.of(tensor)
+
+    def left_unwritten(self, tensor: torch.Tensor, flags: Array, held: Array, origin: str) -> None:
+        """By a kernel without a rule, as launches on other contents have shown. So is the next."""
+        self._is_empty = False
+        self._unwritten.mark(tensor, flags, held).origin = origin
+
+    def made_dependent(
+        self, tensor: torch.Tensor, flags: Array, held: Array, others: list[Array], suspect: Suspect, is_final: bool
+    ) -> None:
+        self._is_empty = False
+        shadow = self._dependent.mark(tensor, flags, held, [_finite(each, held) for each in others])
+        self._outcomes.add(tensor, shadow, suspect)
+        self._outcomes[shadow].is_final = is_final
+
     def viewed(self, result: Any) -> None:
         views = [(shadow, each) for each in tensors_in(result) if (shadow := self._dependent.of(each)) is not None]
         if views:
@@ -131,7 +148,8 @@ class UnwrittenMemory:
         # A new module's parameters are placeholders until its weights are loaded.
         if not computed or not (inputs.suspects or (schema.base not in COPIES and not _is_preparing_a_module())):
             return None
-        suspect = inputs.suspects[0] if inputs.suspects else Suspect(unwritten_read(inputs.unwritten, computed))
+        problem = unwritten_read(inputs.unwritten, computed, inputs.origins)
+        suspect = inputs.suspects[0] if inputs.suspects else Suspect(problem)
         for each in (each for each in found if each.depends.any()):
             if (output := tensors.get(each.name)) is not None and has_memory(output):
                 held, *might_hold = np.atleast_1d(each.got, *each.others)
@@ -158,6 +176,7 @@ class UnwrittenMemory:
             values, inputs.other[name] = other, None
             inputs.unwritten += [name] * (name not in inputs.unwritten)
             inputs.markers += [each.held for each in [self._unwritten.of(seen.tensor)] if each]
+            inputs.origins += [each.origin for each in [self._unwritten.of(seen.tensor)] if each]
         if (shadow := self._dependent.of(seen.tensor)) is not None:
             inputs.outcomes.append(outcome := self._outcomes[shadow])
             if outcome.suspect.is_confirmed:

@@ -35,6 +35,7 @@ class Shadow:
     flags: Array
     held: Array
     others: list[Array]
+    origin: str = ""  # a sentence on the kernel that has left them unwritten
 
     def flags_of(self, tensor: torch.Tensor) -> Array:
         return Layout.of(tensor).view(self.flags, 0)

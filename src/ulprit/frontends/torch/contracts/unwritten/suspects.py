@@ -70,5 +70,5 @@ class Dependents:
         for outcome in outcomes:
             outcome.conclude(session)
         for suspect in {each.suspect for each in outcomes}:
-            suspect.leave_open("later ops have left those elements out, but the program still has them", session)
+            suspect.leave_open("no later result depends on those elements, but the program still has them", session)
             suspect.findings = [each for each in suspect.findings if each[0] is not session]

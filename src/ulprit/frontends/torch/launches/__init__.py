@@ -1,0 +1,1 @@
+"""Triton's launches, which bypass the dispatcher."""

@@ -1,0 +1,120 @@
+"""Every interface of Triton's that the checker relies on. Releases from 3.2 on share them.
+
+Decorators like `autotune` and `heuristics` end in one of the two launchers that are wrapped here, with all arguments
+chosen. Inductor has launchers of its own, and its graphs are judged as a whole.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache, partial, wraps
+from typing import Any, Protocol
+
+import torch
+
+from ulprit.frontends.torch.launches.launch import REMEMBERED_KERNELS, Launch
+from ulprit.session.blind_spots import once_imported
+
+_INTERPRETER = "triton.runtime.interpreter"
+
+
+class Listener(Protocol):
+    def is_listening(self) -> bool: ...
+
+    def launched(self, launch: Launch) -> Any:
+        """Has to run it."""
+
+    def launched_a_binary(self, name: str) -> None: ...
+
+    def tuning(self, arguments: Any) -> AbstractContextManager[None]:
+        """Around the launches that are timed for one configuration."""
+
+
+def intercept(listener: Listener) -> None:
+    once_imported("triton", partial(_wrap_the_compiled_path, listener))
+    once_imported(_INTERPRETER, partial(_wrap_the_interpreter, listener))
+
+
+def _wrap(owner: Any, name: str, listener: Listener, heard: Callable[..., Any]) -> None:
+    """While anyone listens, `heard` gets the method and its arguments."""
+    original = getattr(owner, name)
+
+    def wrapping(*args: Any, **kwargs: Any) -> Any:
+        return heard(original, *args, **kwargs) if listener.is_listening() else original(*args, **kwargs)
+
+    def keep_dynamo_out() -> None:
+        """After a graph break it would compile the checker."""
+        setattr(owner, name, wraps(original)(torch.compiler.disable(wrapping)))
+
+    setattr(owner, name, wraps(original)(wrapping))
+    once_imported("torch._dynamo", keep_dynamo_out)
+
+
+def _wrap_the_compiled_path(listener: Listener) -> None:
+    def run(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("warmup", True) or "grid" not in kwargs:
+            return original(kernel, *args, **kwargs)
+        grid, _ = kwargs.pop("grid"), kwargs.pop("warmup")
+
+        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, backwards: bool = False) -> Any:
+            return original(kernel, *args, grid=grid, warmup=False, **kwargs)
+
+        warm_up = partial(original, kernel, *args, grid=grid, warmup=True, **kwargs)
+        has_hooks = bool(getattr(kernel, "pre_run_hooks", ()))
+        return listener.launched(Launch(kernel.fn, args, kwargs, grid, start, False, has_hooks, warm_up))
+
+    def bench(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with listener.tuning([args, kwargs]):
+            return original(tuner, *args, **kwargs)
+
+    def binary_on_a_grid(original: Any, binary: Any, grid: Any) -> Any:
+        listener.launched_a_binary(f"triton.{getattr(binary, 'name', 'kernel')}")
+        return original(binary, grid)
+
+    _wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", listener, run)
+    _wrap(sys.modules["triton.runtime.autotuner"].Autotuner, "_bench", listener, bench)
+    _wrap(sys.modules["triton.compiler.compiler"].CompiledKernel, "__getitem__", listener, binary_on_a_grid)
+
+
+def _wrap_the_interpreter(listener: Listener) -> None:
+    def call(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("warmup"):  # 3.2 passes that on
+            return original(executor, *args, **kwargs)
+        own_grid = executor.grid
+
+        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, backwards: bool = False) -> Any:
+            executor.grid = grid
+            try:
+                with _backwards() if backwards else nullcontext():
+                    return original(executor, *args, **kwargs)
+            finally:
+                executor.grid = own_grid
+
+        has_hooks = bool(getattr(executor, "pre_run_hooks", ()))
+        return listener.launched(Launch(_as_written(executor.fn), args, kwargs, own_grid, start, True, has_hooks))
+
+    _wrap(sys.modules[_INTERPRETER].GridExecutor, "__call__", listener, call)
+
+
+@lru_cache(REMEMBERED_KERNELS)
+def _as_written(rewritten: Callable[..., Any]) -> Callable[..., Any]:
+    pairs = getattr(sys.modules[_INTERPRETER].InterpretedFunction, "rewritten_fn", {}).items()
+    return next((written for written, each in pairs if each is rewritten), rewritten)
+
+
+@contextmanager
+def _backwards() -> Iterator[None]:
+    """The interpreter runs one program after another, so a race between them shows only in another order."""
+    builder = sys.modules[_INTERPRETER].interpreter_builder
+    set_index = builder.set_grid_idx
+
+    def mirrored(*index: int) -> None:
+        set_index(*(int(size) - 1 - at for size, at in zip(builder.grid_dim, index, strict=True)))
+
+    builder.set_grid_idx = mirrored
+    try:
+        yield
+    finally:
+        del builder.set_grid_idx

@@ -1,0 +1,180 @@
+"""A launch against its registered reference, which writes into the arguments that the kernel writes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulprit.errors import NoJudgement
+from ulprit.frontends.arrays import flattened
+from ulprit.frontends.kernels import judged
+from ulprit.frontends.torch.graphs.registered import KernelReference
+from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT
+from ulprit.frontends.torch.launches.launch import Launch, map_leaves, plain, tensor_behind
+from ulprit.frontends.torch.launches.memory import Region
+from ulprit.frontends.torch.runtime.tensors import read, to_tensor
+from ulprit.judging import contract
+from ulprit.judging.crashes import in_brief
+from ulprit.judging.jitter.verdict import Outcome
+from ulprit.judging.launches.footprint import Place, changes, covered
+from ulprit.numerics.formats import Array
+from ulprit.rules.call import Output
+from ulprit.session.memory import require_room
+from ulprit.verdicts import Judgement, Kind, Problem
+
+MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a compiled graph
+Result = tuple[int, Place]  # with the number of its region
+
+
+class Comparison:
+    """`after` has each region as the launch has left it."""
+
+    def __init__(
+        self, launch: Launch, reference: KernelReference, regions: Sequence[Region], after: Sequence[Array]
+    ) -> None:
+        self._launch, self._reference, self._regions, self._after = launch, reference, regions, after
+        is_reinterpreted = any(
+            getattr(launch.leaves[name], "dtype", each.dtype) != each.dtype for name, each in launch.tensors.items()
+        )
+        if is_reinterpreted or not all(each.is_typed for each in regions):
+            raise NoJudgement("it takes memory in another dtype than its tensor's, or in one that is not supported")
+        self._changed = [changes(each.before, now) for each, now in zip(regions, after, strict=True)]
+
+    def outcome(self, is_frugal: bool) -> Outcome:
+        memory, tape = [to_tensor(each.before) for each in self._regions], Tape()
+        try:
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), tape.recording():
+                returned = flattened(self._called(memory))
+        except NoJudgement:
+            raise
+        except Exception as error:
+            raise NoJudgement(f"its registered reference failed: {in_brief(error)}") from error
+        if is_frugal and tape.elements > MOST_ELEMENTS:
+            raise NoJudgement("its reference is too large for the default depth: use --depth full", Kind.TOO_LARGE)
+        require_room(BYTES_PER_ELEMENT * tape.elements)
+        written = [at for at, each in enumerate(memory) if tape.is_written(each)]
+        if written:
+            results = [each for at in written for each in self._results_in(at, read(memory[at]))]
+            function = partial(self._written, results)
+        else:
+            results = self._matched(returned)
+            function = partial(self._returned, results)
+        results = [each for each in results if each[1].size]
+        used = [at for at, each in enumerate(memory) if tape.has_met(each)]
+        problems = [each for at in range(len(memory)) for each in self._beside(at, results, at in used)]
+        outputs = [
+            Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
+            for at, place in results
+        ]
+        # Only what the reference uses: a 16-bit scratch buffer must not widen the allowance.
+        args = [to_tensor(self._regions[at].before) for at in used]
+        outcome = judged(outputs, partial(self._among_all, function, used), args, actual=self._regions[0].first)
+        return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
+
+    def _among_all(self, function: Callable[..., list[Any]], used: list[int], *memory: Any) -> list[Any]:
+        given = dict(zip(used, memory, strict=True))
+        unused = (torch.empty(each.before.size, dtype=each.first.dtype, device="cpu") for each in self._regions)
+        return function([given.get(at, each) for at, each in enumerate(unused)])
+
+    def _called(self, memory: Sequence[torch.Tensor]) -> Any:
+        """On views that share memory as the program's do, so `as_strided` reaches what a pointer reaches."""
+        views = {
+            id(region.tensors[place.name]): _view(flat, place)
+            for region, flat in zip(self._regions, memory, strict=True)
+            for place in region.places
+        }
+
+        def copied(value: Any) -> Any:
+            if (tensor := tensor_behind(value)) is None:
+                return plain(value)
+            return views[id(tensor)] if id(tensor) in views else torch.empty_like(tensor, device="cpu")
+
+        arguments = {name: map_leaves(copied, each) for name, each in self._launch.arguments.items()}
+        return _call_with(self._reference.function, arguments)
+
+    def _written(self, results: list[Result], memory: Sequence[torch.Tensor]) -> list[Any]:
+        self._called(memory)
+        return [_view(memory[at], place) for at, place in results if place.size]
+
+    def _returned(self, results: list[Result], memory: Sequence[torch.Tensor]) -> list[Any]:
+        returned = flattened(self._called(memory))
+        return [each.reshape(place.shape) for each, (_, place) in zip(returned, results, strict=True)]
+
+    def _places(self, at: int) -> list[Place]:
+        """One for each view, though the kernel may get it twice."""
+        places = [each for each in self._regions[at].places if not self._reference.is_scratch(each.name)]
+        return list({replace(each, name=""): each for each in places}.values())
+
+    def _results_in(self, at: int, stated: Array) -> list[Result]:
+        region = self._regions[at]
+        if np.any(changes(region.before, stated) & ~covered(region.places, stated.size)):
+            return [(at, Place(f"{region.name}'s storage", stated.shape, (1,), 0))]
+        return [(at, each) for each in self._places(at)]
+
+    def _matched(self, returned: list[Any]) -> list[Result]:
+        """A reference that writes nothing returns a value for each argument that the kernel has changed."""
+        changed = [
+            (at, each) for at, flags in enumerate(self._changed) for each in self._places(at) if each.of(flags).any()
+        ]
+        changed.sort(key=lambda pair: list(self._launch.tensors).index(pair[1].name))
+        sizes = [each.numel() if isinstance(each, torch.Tensor) else None for each in returned]
+        if not changed or sizes != [each.size for _, each in changed]:
+            names = " and ".join(each.name for _, each in changed) or "nothing"
+            raise NoJudgement(
+                f"the launch has changed {names}, and its reference's results do not match that: "
+                "let the reference write into its arguments, as in out.copy_(x + y)"
+            )
+        return changed
+
+    def _beside(self, at: int, results: list[Result], is_used: bool) -> list[Problem]:
+        """What the launch has changed in a region, apart from the results."""
+        region, after = self._regions[at], self._after[at]
+        scratch = [each for each in region.places if self._reference.is_scratch(each.name)]
+        own = [each for where, each in results if where == at]
+        rest = self._changed[at] & ~covered([*own, *scratch, Place("", (0,), (1,), 0)], after.size)
+        if len(scratch) == len(region.places) or not rest.any():
+            return []
+        changed = next((each for each in region.places if each.of(rest).any()), None)
+        if not (is_used or own):
+            reason = (
+                f"it also writes {(changed or region).name}, of which its reference says nothing. "
+                "If that is no result, name it in the reference's scratch=[...]"
+            )
+            return list(Judgement.unchecked(Kind.INCONCLUSIVE, reason).problems)
+        if changed is not None:
+            problem = contract.mutated_input(changed.name, changed.of(region.before), changed.of(after))
+        else:
+            problem = contract.stray_write(region.name, region.before, after, ~rest)
+        assert problem is not None
+        return [replace(problem, evidence=["its registered reference does not write there"])]
+
+
+def _view(flat: torch.Tensor, place: Place) -> torch.Tensor:
+    return flat.as_strided(place.shape, place.strides, place.offset)
+
+
+def _call_with(reference: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """By name if it uses only the kernel's names, and otherwise by position. It gets only as many as it takes."""
+    parameters: list[inspect.Parameter] | None = None
+    with suppress(ValueError):  # a built-in
+        parameters = list(inspect.signature(reference).parameters.values())
+    if parameters is None:
+        return reference(*arguments.values())
+    kinds, kind = {each.kind for each in parameters}, inspect.Parameter
+    positional = [each for each in parameters if each.kind <= kind.POSITIONAL_OR_KEYWORD]
+    keywords = [each.name for each in parameters if each.kind is kind.KEYWORD_ONLY and each.name in arguments]
+    names = [each for each in arguments if each not in keywords]
+    if kind.VAR_POSITIONAL not in kinds:
+        is_by_name = all(each.name in arguments for each in positional)
+        names = [each.name for each in positional] if is_by_name else names[: len(positional)]
+    if kind.VAR_KEYWORD in kinds:
+        keywords = [each for each in arguments if each not in {*names, *(one.name for one in positional)}]
+    return reference(*map(arguments.get, names), **{name: arguments[name] for name in keywords})

@@ -1,0 +1,85 @@
+"""Private memory for extra launches: a copy of each storage between two guards, on the kernel's device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ulprit.containment.failures import is_out_of_memory
+from ulprit.errors import NoJudgement
+from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS
+from ulprit.frontends.torch.launches.launch import Launch
+from ulprit.frontends.torch.launches.memory import Region
+from ulprit.frontends.torch.runtime.tensors import read_run, to_tensor
+from ulprit.judging.crashes import in_brief
+from ulprit.judging.launches.footprint import blocks_among
+from ulprit.numerics.formats import Array, DType, format_of
+from ulprit.verdicts import Kind
+
+NARROWEST_GUARD, WIDEST_GUARD = 2**13, 2**21  # chosen: elements
+ALIGNMENT = 512  # bytes, as CUDA's caching allocator gives. Triton compiles for what it finds of a pointer's
+
+
+def made_up(pattern: Array, dtype: DType, length: int) -> Array:
+    own = format_of(dtype)
+    values = (pattern if own is None else np.clip(pattern, -own.largest, own.largest)).astype(dtype)
+    return np.tile(values, -(-length // values.size))[:length]
+
+
+class Copy:
+    """`number` makes its guards unlike the others', or a kernel that copies too much would change nothing."""
+
+    def __init__(self, region: Region, number: int, block: int) -> None:
+        self.region, self._number, size = region, number, region.dtype.itemsize
+        stride = max((each for place in region.places for each in place.strides), default=1)
+        guard = min(max(region.before.size, block * stride, NARROWEST_GUARD), WIDEST_GUARD) // ALIGNMENT * ALIGNMENT
+        first = guard + region.start % ALIGNMENT // size
+        self.storage, self._length = slice(first, first + region.before.size), first + region.before.size + guard
+        self._memory = torch.empty(self._length * size, dtype=torch.uint8, device=region.first.device)
+        self.tensors = {
+            id(each): torch.empty(0, dtype=each.dtype, device=each.device).set_(
+                self._memory.untyped_storage(),
+                (first * size + region.byte_offset(each)) // each.itemsize,
+                each.shape,
+                each.stride(),
+            )
+            for each in region.tensors.values()
+        }
+
+    def image(self, contents: Array, other_guards: bool) -> Array:
+        """Floats are finite, so a factor of zero discards them. Integers may become indices, so they are 0 or 1."""
+        if format_of(self.region.dtype) is None:
+            pattern = (np.arange(self._number + 2) == 0) != other_guards
+        else:
+            pattern = np.roll(OTHER_CONTENTS[0] * (-0.5 if other_guards else 1), self._number + other_guards)
+        image = made_up(pattern, self.region.dtype, self._length)
+        image[self.storage] = contents
+        return image
+
+    def fill(self, image: Array) -> None:
+        self._memory.copy_(to_tensor(image.view(np.uint8)))
+
+    def read(self) -> Array:
+        values = read_run(self._memory, 0, self._memory.numel(), keep=False).view(self.region.dtype)
+        return values.copy() if self._memory.is_cpu else values
+
+
+class Stage:
+    """Every launch gets the same addresses, which a kernel may store."""
+
+    def __init__(self, launch: Launch, regions: Sequence[Region]) -> None:
+        self._launch, block = launch, max(blocks_among(launch.integers), default=1)
+        self.copies = [Copy(each, number, block) for number, each in enumerate(regions)]
+
+    def launched(self, images: Sequence[Array], backwards: bool) -> list[Array]:
+        for copy, image in zip(self.copies, images, strict=True):
+            copy.fill(image)
+        try:
+            self._launch.run_on({key: each for copy in self.copies for key, each in copy.tensors.items()}, backwards)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise NoJudgement(f"it could not be launched on copies: {in_brief(error)}", Kind.INCONCLUSIVE) from error
+        return [copy.read() for copy in self.copies]

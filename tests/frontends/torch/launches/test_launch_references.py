@@ -1,0 +1,129 @@
+"""Kernels with a registered reference, sound and with simulated mistakes."""
+
+import pytest
+import torch
+import triton_kernels as kernels
+from checking import accusations, checked
+from triton_kernels import DEVICE, IS_INTERPRETED, randn
+
+import ulprit
+from ulprit.errors import UsageError
+
+
+@pytest.fixture(autouse=True)
+def references(without_references):
+    ulprit.register_reference(kernels.add, lambda x, y, out: out.copy_(x + y))
+    ulprit.register_reference(kernels.softmax, lambda scores, result, *rest: result.copy_(scores.softmax(-1)))
+    ulprit.register_reference(kernels.norm, kernels.norm_reference)
+    ulprit.register_reference(kernels.norm_backward, kernels.norm_backward_reference, scratch="lock")
+    ulprit.register_reference(kernels.matmul, lambda a, b: a @ b)
+    ulprit.register_reference(kernels.cross_entropy, kernels.cross_entropy_reference)
+
+
+def trained(how="atomics", fault=None):
+    x, weight = randn(12, 40).requires_grad_(), randn(40).requires_grad_()
+    kernels.Norm.apply(x, weight, how, torch.zeros_like, fault).backward(randn(12, 40))
+
+
+def verdicts(program, *args, **kwargs):
+    report = checked(program, *args, **kwargs)
+    return [(each.op, each.verdict, each.kind) for each in report.findings], report
+
+
+SOUND = {
+    "add": lambda: kernels.added(randn(300), randn(300)),
+    "add in place": lambda: kernels.added(x := randn(300), x, x),
+    "add of integers": lambda: kernels.added(x := torch.arange(300, device=DEVICE), x),
+    "softmax": lambda: kernels.softmaxed(randn(5, 37)),
+    "float16 softmax into a view": lambda: kernels.softmaxed(x := randn(5, 37).half(), x.repeat(1, 3)[:, 3:40]),
+    "norm with atomics": trained,
+    "norm with a lock": lambda: trained("lock"),
+    "matmul": lambda: kernels.multiplied(randn(40, 50), randn(50, 20)),
+    "float16 matmul": lambda: kernels.multiplied(randn(40, 50).half(), randn(50, 20).half()),
+    "cross entropy": lambda: kernels.entropy_of(randn(6, 50)),
+}
+FAULTY = {
+    "softmax": lambda: kernels.softmaxed(randn(5, 37), FAULT="padded with zeros"),
+    "norm": lambda: trained(fault="unbiased"),
+    "matmul": lambda: kernels.multiplied(randn(40, 50), randn(50, 20), FAULT="loses a term"),
+    "cross_entropy": lambda: kernels.entropy_of(randn(6, 50), FAULT="smoothed"),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_kernel_passes(name):
+    report = checked(SOUND[name])
+    assert not report.findings and report.coverage.references["registered"] >= 1, str(report)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_mistake_is_a_bug_of_its_kernel(name):
+    found, report = verdicts(FAULTY[name])
+    assert found == [(f"triton.{name}", "bug", "wrong-result")], str(report)
+    assert report.findings[0].where.code.startswith(f"{name}[") and report.findings[0].diagnosis.location
+
+
+def test_a_grid_that_is_rounded_down():
+    found, report = verdicts(lambda: kernels.add[(2,)](randn(300), randn(300), randn(300), 300))
+    assert found == [("triton.add", "bug", "unwritten-output")] and "44 of 300" in report.findings[0].summary
+
+
+def test_a_write_to_an_input():
+    found, _ = verdicts(kernels.added, randn(300), randn(300), FAULT="writes its input")
+    assert found == [("triton.add", "bug", "mutated-input")]
+
+
+def test_ignored_strides_of_an_input():
+    found, _ = verdicts(kernels.added, randn(600)[::2], randn(300), randn(300))
+    assert found == [("triton.add", "bug", "wrong-result")]
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(300, []), (50, [("triton.increment", "bug", "stray-write")])])
+def test_the_reference_says_how_far_a_pointer_may_reach(stated, expected):
+    ulprit.register_reference(kernels.increment, lambda x: x.as_strided((stated,), (1,)).add_(1))
+    assert verdicts(lambda: kernels.increment[(3,)](randn(6, 50)[0], 300))[0] == expected
+
+
+def test_an_output_of_which_the_reference_says_nothing_withholds_the_pass():
+    def only_the_result(x, weight, out):
+        out.copy_(torch.nn.functional.layer_norm(x, weight.shape, weight))
+
+    ulprit.register_reference(kernels.norm, only_the_result)
+    found, report = verdicts(kernels.Norm.apply, randn(12, 40), randn(40))
+    assert found == [("triton.norm", "unchecked", "inconclusive")] and "also writes mean" in report.findings[0].summary
+    ulprit.register_reference(kernels.norm, only_the_result, scratch=["mean", "rstd"])
+    assert verdicts(kernels.Norm.apply, randn(12, 40), randn(40))[0] == []
+
+
+@pytest.mark.parametrize(
+    ("reference", "words"),
+    [
+        (lambda x, y, out: 1 / 0, "ZeroDivisionError"),
+        (lambda x, y, out: None, "do not match"),
+        (lambda x, y, out: out.copy_(torch.rand_like(x)), "random numbers"),
+    ],
+)
+def test_a_reference_that_is_of_no_use_gives_no_verdict(reference, words):
+    ulprit.register_reference(kernels.add, reference)
+    [(_, verdict, _)], report = verdicts(kernels.added, randn(300), randn(300))
+    assert verdict == "unchecked" and words in report.findings[0].summary and not report.own_failures
+
+
+def test_a_reference_may_take_a_number_out_of_a_tensor():
+    ulprit.register_reference(kernels.add, lambda x, y, out: out.copy_(x + y[0].item()))
+    assert verdicts(kernels.added, randn(300), randn(1).repeat(300))[0] == []
+
+
+@pytest.mark.skipif(not IS_INTERPRETED, reason="a device computes in bfloat16")
+def test_a_kernel_is_not_blamed_for_the_interpreters_bfloat16():
+    report = checked(kernels.multiplied, randn(32, 32).bfloat16(), randn(32, 32).bfloat16())
+    assert not accusations(report) and "interpreter" in report.findings[0].summary
+
+
+@pytest.mark.parametrize(
+    ("op", "reference", "scratch", "words"),
+    [(kernels.add, 3, (), "function"), (kernels.add, abs, ["z"], "no parameter"), ("a::b", abs, ["x"], "Triton")],
+)
+def test_bad_usage_is_named(op, reference, scratch, words):
+    with pytest.raises(UsageError, match=words):
+        ulprit.register_reference(op, reference, scratch=scratch)
