@@ -120,7 +120,7 @@ def norm_backward_reference(above, x, weight, mean, rstd, dx, dw):
 
 
 @triton.jit
-def matmul(a, b, out, M, N, K, BLOCK: tl.constexpr = 32, FAULT: tl.constexpr = None):
+def matmul(a, b, out, M, N, K: tl.constexpr, BLOCK: tl.constexpr = 32, FAULT: tl.constexpr = None):
     rows, columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
     for start in range(0, K, BLOCK):

@@ -135,7 +135,7 @@ class Watcher(Frontend):
             pipeline.faults.follow_suspects()
         if not hooks.is_operator(op):
             self.notice(f"higher_order.{op.name()}", "ops inside a higher-order operator cannot be seen")
-            return execution()
+            return self._launches.inside_an_op(execution)
         if types and hooks.handles_dispatch(types):
             return NotImplemented  # the subclass calls plain ops, and those come back here
         schema, tensors = pipeline.planner.route(op).schema, list(tensors_in([args, kwargs]))

@@ -52,6 +52,9 @@ def unrepeatable(name: str, first: Array, second: Array, differ: Array, freedom:
     measure = _measure(name, first, second, differ)
     example = replace(measure.example(), error=None, allowance=None)
     summary = f"two launches on the same inputs differ in {_share(name, differ)}"
+    if not differences(first, second, replace(freedom, has_atomics=True)).any():
+        summary = f"{summary}, in their last bits, though it has no atomics. Several threads may write one element"
+        return Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, summary)
     if not (freedom.has_atomics or freedom.has_indices):
         evidence = "it has no atomics and takes no indices, so this is a race between its threads, or a faulty device"
         evidences = [evidence, *[how] * bool(how), "one launch's value is shown as the expected one"]
@@ -60,7 +63,8 @@ def unrepeatable(name: str, first: Array, second: Array, differ: Array, freedom:
     summary = f"{summary}, by more than their last bits" if freedom.has_atomics else summary
     summary = f"{summary}. That may be a race, or come from {lawful}"
     # Counters and indices are handed out in any order, which is too common to cast doubt on a whole report.
-    return Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, summary, None if freedom.has_indices else example)
+    shown = None if freedom.has_indices else example
+    return Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, summary, shown, [how] * bool(how))
 
 
 def reads_beyond(name: str, first: Array, second: Array, differ: Array, sources: list[str], launches: int) -> Problem:

@@ -1,5 +1,7 @@
 """Kernels without a reference: simulated mistakes are accused, and lawful kernels are not."""
 
+import gc
+
 import pytest
 import torch
 import triton
@@ -134,6 +136,7 @@ def counting(x, out, spare, BLOCK: tl.constexpr):
 def test_scratch_that_depends_on_unwritten_memory_is_no_fault():
     def program():
         counting[(1,)](randn(64), out := torch.empty(64, device=DEVICE), torch.empty(64, device=DEVICE), 64)
+        gc.collect()  # the interpreter keeps its arguments in a cycle
         return out.sum()
 
     assert sole_remark(program).kind == "no-reference"
@@ -176,6 +179,28 @@ def test_a_race_between_programs():
     assert bug.summary == "two launches on the same inputs differ in 4 of 300 elements of x"
 
 
+@triton.jit
+def total_without_atomics(x, out, BLOCK: tl.constexpr):
+    tl.store(out, tl.load(out) + tl.sum(tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)), 0))
+
+
+@in_a_fixed_order
+def test_a_forgotten_atomic_is_a_race_even_where_the_interpreter_gets_the_right_sum():
+    out = torch.zeros(1)
+    bug = sole_bug(lambda: total_without_atomics[(4,)](torch.ones(256), out, 64))
+    assert out.item() == 256 and (bug.example.got, bug.example.expected) == ("128", "256")
+
+
+@triton.jit
+def nearly_the_same(x, out):
+    tl.store(out, tl.load(x) * (1 + tl.program_id(0) * 1.2e-7))
+
+
+@in_a_fixed_order
+def test_programs_that_store_one_value_but_for_rounding_are_not_accused():
+    assert "last bits" in sole_remark(lambda: nearly_the_same[(2,)](torch.ones(1), torch.zeros(1))).summary
+
+
 @in_a_fixed_order
 def test_float_atomics_may_change_the_last_bits():
     assert "atomics' last bits" in of_launches(checked(trained, "atomics"))[1].summary
@@ -206,6 +231,13 @@ def test_a_kernel_that_is_given_addresses_runs_once(kernel):
     address = torch.tensor([x.data_ptr()], device=DEVICE) if kernel is through_a_table else x.data_ptr()
     remark = sole_remark(lambda: kernel[(1,)](address, randn(1)))
     assert x.item() == 1 and remark.kind == "not-observable" and "pointers" in remark.summary
+
+
+def test_a_kernel_that_is_given_distances_to_other_tensors_runs_once():
+    base, other = torch.zeros(1, device=DEVICE), torch.zeros(1, device=DEVICE)
+    distance = torch.tensor([(other.data_ptr() - base.data_ptr()) // 4], device=DEVICE)
+    remark = sole_remark(lambda: kernels.scatter[(1,)](torch.ones(1, device=DEVICE), distance, base))
+    assert other.item() == 1 and "distances" in remark.summary
 
 
 @triton.jit

@@ -1,7 +1,9 @@
 """However a kernel is launched, it is seen, and the program gets what it gets without the check."""
 
 import ctypes
+import gc
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +16,9 @@ from triton_kernels import DEVICE, IS_INTERPRETED, randn, with_slack
 
 import ulprit
 from ulprit.frontends.torch.launches import look, turns
-from ulprit.frontends.torch.launches.launch import Launch
 from ulprit.frontends.torch.runtime import devices
+
+IS_OLD = triton.__version__.startswith("3.2.")
 
 
 def add_reference(x, y, out):
@@ -23,9 +26,9 @@ def add_reference(x, y, out):
 
 
 @pytest.fixture
-def extra_launches(monkeypatch):
-    seen, run_on = [], Launch.run_on
-    monkeypatch.setattr(Launch, "run_on", lambda launch, *args: seen.append(launch.name) or run_on(launch, *args))
+def rehearsed(monkeypatch):
+    seen, rehearsal = [], look.Rehearsal
+    monkeypatch.setattr(look, "Rehearsal", lambda launch, *args: seen.append(launch.name) or rehearsal(launch, *args))
     return seen
 
 
@@ -50,7 +53,7 @@ def test_the_interpreters_own_copies_are_not_counted():
     assert checked(kernels.added, x, y, out).coverage.calls == 1
 
 
-def test_keywords_run_and_a_callable_grid(extra_launches):
+def test_keywords_run_and_a_callable_grid(rehearsed):
     x, y, out, asked = randn(300), randn(300), randn(300), []
     ulprit.register_reference(kernels.add, add_reference)
 
@@ -64,7 +67,7 @@ def test_keywords_run_and_a_callable_grid(extra_launches):
         kernels.add.run(x, y, x, 300, grid=(3,), warmup=True)
 
     report = checked(program)
-    assert asked == [64] and torch.equal(out, x + y) and len(extra_launches) == 6
+    assert asked == [64] and torch.equal(out, x + y) and len(rehearsed) == 2
     assert report.coverage.references == {"registered": 2} and report.coverage.calls == 2
 
 
@@ -73,7 +76,8 @@ def timed_once(launch, quantiles):
     return [1.0, 1.0, 1.0]
 
 
-def test_only_the_launch_after_autotuning_is_checked(extra_launches):
+@pytest.mark.skipif(IS_INTERPRETED and IS_OLD, reason="its autotuner needs a device")
+def test_only_the_launch_after_autotuning_is_checked(rehearsed):
     configs = [triton.Config({"BLOCK": each}) for each in (64, 128)]
     sized = triton.heuristics({"n": lambda args: len(args["x"])})(kernels.total)
     tuned = triton.autotune(configs, [], reset_to_zero=["out"], do_bench=timed_once)(sized)
@@ -81,7 +85,7 @@ def test_only_the_launch_after_autotuning_is_checked(extra_launches):
     x, out = torch.ones(300, device=DEVICE), torch.zeros(1, device=DEVICE)
     report = checked(tuned[lambda meta: (triton.cdiv(300, meta["BLOCK"]),)], x, out)
     assert out.item() == 300 and report.coverage.references["registered"] == 1 and not report.findings
-    assert len(extra_launches) == 3
+    assert len(rehearsed) == 1
 
 
 @torch.library.custom_op("launches::add", mutates_args=())
@@ -100,7 +104,7 @@ def test_a_launch_inside_a_custom_op_is_checked_and_not_counted_twice():
     ]
 
 
-@pytest.mark.skipif(not hasattr(torch.library, "wrap_triton") or triton.__version__ < "3.3", reason="too old")
+@pytest.mark.skipif(IS_INTERPRETED and IS_OLD, reason="its interpreted kernels cannot be wrapped")
 def test_a_triton_op():
     @torch.library.triton_op("launches::traceable_add", mutates_args=())
     def traceable_add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -121,25 +125,25 @@ def test_under_torch_compile():
     assert torch.equal(results[0], (x * 2 + y) * 2) and not accusations(report) and not report.own_failures
 
 
-def test_nothing_is_read_during_a_simulated_capture(monkeypatch, extra_launches):
+def test_nothing_is_read_during_a_simulated_capture(monkeypatch, rehearsed):
     x, out = randn(300), randn(300)
     with monkeypatch.context() as patch:
         patch.setattr(devices, "is_capturing", lambda device: True)
         patch.setattr(look, "regions_of", None)
         report = checked(kernels.added, x, x, out)
-    assert "device graph" in report.findings[0].summary and not extra_launches and torch.equal(out, x + x)
+    assert "device graph" in report.findings[0].summary and not rehearsed and torch.equal(out, x + x)
 
 
 @pytest.mark.parametrize("selection", [{"skip": "triton.add"}, {"only": "mm"}])
-def test_a_launch_that_is_not_selected_is_only_counted(selection, extra_launches):
+def test_a_launch_that_is_not_selected_is_only_counted(selection, rehearsed):
     x = randn(300)
     with ulprit.check(quiet=True, **selection) as report:
         kernels.added(x, x, x)
-    assert report.coverage.skipped == 1 and not extra_launches
+    assert report.coverage.skipped == 1 and not rehearsed
 
 
-@pytest.mark.parametrize(("options", "looks"), [({}, 2), ({"depth": "full"}, 5), ({"budget": 1e-6}, 1)])
-def test_repeated_launches_are_looked_at_as_depth_and_budget_allow(options, looks, monkeypatch, extra_launches):
+@pytest.mark.parametrize(("options", "looks"), [({}, 2), ({"depth": "full"}, 5), ({"budget": 1e-6}, 2)])
+def test_repeated_launches_are_looked_at_as_depth_and_budget_allow(options, looks, monkeypatch, rehearsed):
     monkeypatch.setattr(turns, "PERCENT", 0.0)
     ulprit.register_reference(kernels.add, add_reference)
     x, out = randn(100), randn(100)
@@ -147,7 +151,7 @@ def test_repeated_launches_are_looked_at_as_depth_and_budget_allow(options, look
         for _ in range(5):
             kernels.added(x, x, out)
     coverage = report.coverage
-    assert len(extra_launches) == 3 * coverage.full == 3 * looks
+    assert len(rehearsed) == coverage.full == looks
     assert (coverage.skipped if "budget" in options else coverage.screened) == 5 - looks
 
 
@@ -201,3 +205,23 @@ def test_the_compiled_path(compiled_add):
         assert kernel[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)](x, y, out, n=100, num_warps=2) is binary
     assert report.coverage.references == {"registered": 1} and not report.findings and torch.equal(out, x + y)
     assert checked(kernel[(1,)], x, y, out, 100, FAULT="no mask").findings[0].kind == "stray-write"
+
+
+def test_no_tensor_is_kept_after_its_launch(compiled_add):
+    kernel, x = compiled_add[0], randn(100)
+    ulprit.register_reference(kernel, add_reference)
+    storage = weakref.ref(x.untyped_storage())
+    gc.disable()
+    try:
+        with ulprit.check(quiet=True) as report:
+            kernel[(1,)](x, x, torch.empty(100), 100)
+            del x
+            assert storage() is None and report.coverage.references["registered"] == 1
+    finally:
+        gc.enable()
+
+
+def test_a_launch_inside_pytorchs_higher_order_operator(compiled_add):
+    x, out = with_slack(randn(100)), with_slack(randn(100))
+    report = checked(torch.library.wrap_triton(compiled_add[0])[(1,)], x, x, out, 100, 128, "no mask")
+    assert [(each.op, each.kind) for each in accusations(report)] == [("triton.add", "stray-write")]

@@ -114,6 +114,13 @@ def test_a_reference_may_take_a_number_out_of_a_tensor():
     assert verdicts(kernels.added, randn(300), randn(1).repeat(300))[0] == []
 
 
+@pytest.mark.skipif(not IS_INTERPRETED, reason="a device may never take another order")
+def test_another_winner_among_equal_indices_is_no_bug():
+    ulprit.register_reference(kernels.scatter, lambda x, index, out: out.index_copy_(0, index.flip(0), x.flip(0)))
+    found, report = verdicts(lambda: kernels.scatter[(4,)](randn(4), torch.tensor([0, 1, 1, 2]), randn(3)))
+    assert found == [("triton.scatter", "unchecked", "inconclusive")] and report.verdict == "unchecked"
+
+
 @pytest.mark.skipif(not IS_INTERPRETED, reason="a device computes in bfloat16")
 def test_a_kernel_is_not_blamed_for_the_interpreters_bfloat16():
     report = checked(kernels.multiplied, randn(32, 32).bfloat16(), randn(32, 32).bfloat16())

@@ -32,7 +32,7 @@ def kernel_function(kernel: Any) -> Callable[..., Any] | None:
         return None
     while kernel is not None and not inspect.isfunction(kernel):
         kernel = getattr(kernel, "fn", None)
-    return kernel  # type: ignore[no-any-return]
+    return kernel
 
 
 def kernel_reference(function: Callable[..., Any]) -> KernelReference | None:

@@ -23,6 +23,7 @@ from ulprit.verdicts import Kind
 # Chosen: above any size or stride, and x86-64 has 57 bits of address. Some drivers set the top bits, as in negatives.
 LOWEST_ADDRESS, HIGHEST_ADDRESS = 2**36, 2**57
 LOWEST_MAPPED, ALIGNMENT = 2**22, 16  # where Linux loads a program of fixed position, whose heap follows; malloc's
+ALIGNED_ELEMENTS = 8  # of up to 8 bytes each, in the 64 bytes to which PyTorch aligns on the host
 
 
 def _refuse(reason: str) -> None:
@@ -65,16 +66,25 @@ def _is_only_a_value(value: object) -> bool:
 def require_plain_values(launch: Launch, traits: Traits, regions: Sequence[Region]) -> None:
     """A copy of a table of pointers would still lead to the program's tensors, and a copied lock is never released."""
     is_on_host = all(each.is_cpu for each in launch.tensors.values())
-    integers = np.array([each % 2**64 for each in launch.integers], np.uint64)
-    if _has_addresses(integers.view(np.int64), is_on_host):
+    integers = np.array([each % 2**64 for each in launch.integers], np.uint64).view(np.int64)
+    if traits.may_cast_to_pointers and _has_addresses(integers, is_on_host):
         _refuse("one of its integers may be an address")
+    longest = max((each.before.size for each in regions), default=0)
     for region in regions:
-        for name, tensor in region.tensors.items():
-            is_wide = tensor.dtype in (torch.int64, torch.uint64) and tensor.numel()
-            if is_wide and _has_addresses(region.as_words(), is_on_host):
-                _refuse(f"{name} may be a table of pointers")
-            if name in traits.locks and region.before.view(np.uint8).any():
-                _refuse(f"it waits for a lock in {name}, which someone else may hold")
+        for place in region.places:
+            dtype = region.tensors[place.name].dtype
+            is_wide = dtype in (torch.int64, torch.uint64)
+            if is_wide and traits.may_cast_to_pointers and _has_addresses(region.as_words(), is_on_host):
+                _refuse(f"{place.name} may be a table of pointers")
+            if dtype in (torch.int64, torch.int32) and region.is_typed and _are_gaps(place.of(region.before), longest):
+                _refuse(f"{place.name} may hold distances to other tensors")
+            if place.name in traits.locks and region.before.view(np.uint8).any():
+                _refuse(f"it waits for a lock in {place.name}, which someone else may hold")
+
+
+def _are_gaps(values: Array, longest: int) -> bool:
+    """Between allocations: all are aligned as those are, and one leads out of every storage."""
+    return bool(np.any((values < 0) | (values > longest)) and not np.any(values % ALIGNED_ELEMENTS))
 
 
 def _has_addresses(values: Array, is_on_host: bool) -> bool:

@@ -6,6 +6,8 @@ chosen. Inductor has launchers of its own, and its graphs are judged as a whole.
 
 from __future__ import annotations
 
+import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +16,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ulprit.frontends.torch.launches.launch import REMEMBERED_KERNELS, Launch
+from ulprit.frontends.torch.launches.launch import REMEMBERED_KERNELS, Launch, Order
 from ulprit.session.blind_spots import once_imported
 
 _INTERPRETER = "triton.runtime.interpreter"
@@ -58,7 +60,7 @@ def _wrap_the_compiled_path(listener: Listener) -> None:
             return original(kernel, *args, **kwargs)
         grid, _ = kwargs.pop("grid"), kwargs.pop("warmup")
 
-        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, backwards: bool = False) -> Any:
+        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, order: Order | None = None) -> Any:
             return original(kernel, *args, grid=grid, warmup=False, **kwargs)
 
         warm_up = partial(original, kernel, *args, grid=grid, warmup=True, **kwargs)
@@ -84,10 +86,10 @@ def _wrap_the_interpreter(listener: Listener) -> None:
             return original(executor, *args, **kwargs)
         own_grid = executor.grid
 
-        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, backwards: bool = False) -> Any:
+        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, order: Order | None = None) -> Any:
             executor.grid = grid
             try:
-                with _backwards() if backwards else nullcontext():
+                with nullcontext() if order is None else _in(order):
                     return original(executor, *args, **kwargs)
             finally:
                 executor.grid = own_grid
@@ -105,15 +107,17 @@ def _as_written(rewritten: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def _backwards() -> Iterator[None]:
-    """The interpreter runs one program after another, so a race between them shows only in another order."""
+def _in(order: Order) -> Iterator[None]:
     builder = sys.modules[_INTERPRETER].interpreter_builder
-    set_index = builder.set_grid_idx
+    set_index, turns = builder.set_grid_idx, itertools.count()
 
-    def mirrored(*index: int) -> None:
-        set_index(*(int(size) - 1 - at for size, at in zip(builder.grid_dim, index, strict=True)))
+    def before_a_program(*index: int) -> None:
+        sizes = list(map(int, builder.grid_dim))
+        if order.midway is not None and next(turns) == math.prod(sizes) // 2:
+            order.midway()
+        set_index(*(size - 1 - at if order.is_backwards else at for size, at in zip(sizes, index, strict=True)))
 
-    builder.set_grid_idx = mirrored
+    builder.set_grid_idx = before_a_program
     try:
         yield
     finally:

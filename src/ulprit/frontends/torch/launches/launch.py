@@ -16,9 +16,16 @@ REMEMBERED_KERNELS = 4096  # chosen: more than a program has
 signature_of = lru_cache(REMEMBERED_KERNELS)(inspect.signature)
 
 
+@dataclass(frozen=True)
+class Order:
+    """Of a grid's programs in the interpreter, which runs one after another. A device takes what order it likes."""
+
+    is_backwards: bool = False
+    midway: Callable[[], None] | None = None  # called between the two halves
+
+
 class Start(Protocol):
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, backwards: bool = False) -> Any:
-        """Only the interpreter can run the grid `backwards`. A device takes what order it likes."""
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, order: Order | None = None) -> Any: ...
 
 
 @dataclass
@@ -63,6 +70,11 @@ class Launch:
                 values += [size for part in ("shape", "strides", "block_shape") for size in getattr(each, part, ())]
         return {each for each in values if type(each) is int}
 
+    @property
+    def reinterprets(self) -> bool:
+        """Whether it takes a tensor in another dtype than its own."""
+        return any(getattr(self.leaves[name], "dtype", each.dtype) != each.dtype for name, each in self.tensors.items())
+
     def fix_the_grid(self) -> None:
         """So that the program's function for it is called once, on its own arguments."""
         if callable(self.grid):
@@ -71,7 +83,7 @@ class Launch:
     def run(self) -> Any:
         return self.start(self.args, self.kwargs, self.grid)
 
-    def run_on(self, copies: dict[int, torch.Tensor], backwards: bool) -> None:
+    def run_on(self, copies: dict[int, torch.Tensor], order: Order | None) -> None:
         """`copies` take the place of the tensors with these ids."""
 
         def replaced(value: Any) -> Any:
@@ -84,7 +96,7 @@ class Launch:
             return wrapper
 
         kwargs = {name: map_leaves(replaced, each) for name, each in self.kwargs.items()}
-        self.start(map_leaves(replaced, self.args), kwargs, self.grid, backwards)
+        self.start(map_leaves(replaced, self.args), kwargs, self.grid, order)
 
 
 def tensor_behind(value: Any) -> torch.Tensor | None:

@@ -32,7 +32,7 @@ from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 MOST_BYTES = 2**28  # chosen: of a launch's storages under `auto`
 COPIES_ON_THE_HOST = 12  # chosen: the storages, a few results with their guards, and flags
 NEEDS_A_REFERENCE = "a Triton kernel's values need a reference: see ulprit.register_reference or ulprit.verify"
-CLEAN = "On copies it stayed within its tensors' storages, and gave {}"
+CLEAN = "On copies it wrote only its tensors, depended on nothing around their storages, and gave {}"
 NARROW = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 NARROW_WORDS = frozenset({"bfloat16", "float8e4nv", "float8e5"})
 
@@ -54,6 +54,7 @@ class Look:
         has_indices = any(not each.is_floating_point() and each.dtype != torch.bool for each in launch.tensors.values())
         self._freedom = Freedom(traits.has_atomics, has_indices)
         self._rehearsal: Rehearsal | None = None
+        self._is_unsteady = False
 
     def rehearse(self, event: LaunchEvent) -> None:
         """Gives the event the problem that shows, if any."""
@@ -64,7 +65,7 @@ class Look:
         scratch = list(filter(self._reference.is_scratch, self._launch.tensors)) if self._reference else []
         rehearsal = Rehearsal(self._launch, self._regions, self._freedom, self._passage.flags, scratch)
         problem = rehearsal.problem()
-        self._rehearsal = rehearsal
+        self._rehearsal, self._is_unsteady = rehearsal, problem is not None
         problems = [problem] if problem else []
         if self._reference is None and (problem is None or problem.kind is not Kind.STRAY_WRITE):
             for region, result in zip(self._regions, rehearsal.results, strict=True):
@@ -89,7 +90,9 @@ class Look:
         if self._reference is not None:
             earlier = [event.judgement] * bool(event.judgement.problems)
             with torch.device("cpu"):  # the program may have set another default
-                event.judgement = Judgement.combine([*earlier, self._judged(self._reference, event)])
+                event.judgement = Judgement.combine([self._judged(self._reference, event), *earlier])
+            if event.judgement.verdict is not Verdict.UNCHECKED:
+                event.reference, event.method = Reference.REGISTERED, Method.FULL
 
     def _suspected(self, event: LaunchEvent, problem: Problem) -> Suspect:
         wanting = (each for each in self._pipeline.sessions if each.wants(event.op))
@@ -99,13 +102,15 @@ class Look:
         after = [each.read() for each in self._regions]
         judgement = Comparison(self._launch, reference, self._regions, after).outcome(self._is_frugal).judgement
         if judgement.verdict in (Verdict.BUG, Verdict.IMPRECISE) and (doubt := self._doubt(judgement, after, event)):
-            return Judgement.unchecked(Kind.INCONCLUSIVE, f"it does not fit its reference, but {doubt}")
-        if judgement.verdict is not Verdict.UNCHECKED:
-            event.reference, event.method = Reference.REGISTERED, Method.FULL
+            example = next((each.example for each in judgement.problems if each.example), None)
+            summary = f"it does not fit its reference, but {doubt}"
+            return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, summary, example))
         return judgement
 
     def _doubt(self, judgement: Judgement, after: Sequence[Array], event: LaunchEvent) -> str | None:
         """Why the kernel may not be to blame."""
+        if self._is_unsteady:
+            return "its results vary from launch to launch, as they may in another order of its work"
         is_of_memory = any(each.kind in (Kind.STRAY_WRITE, Kind.MUTATED_INPUT) for each in judgement.problems)
         is_narrow = self._traits.words & NARROW_WORDS or any(e.dtype in NARROW for e in self._launch.tensors.values())
         if self._launch.is_interpreted and is_narrow and not is_of_memory:

@@ -41,10 +41,7 @@ class Comparison:
         self, launch: Launch, reference: KernelReference, regions: Sequence[Region], after: Sequence[Array]
     ) -> None:
         self._launch, self._reference, self._regions, self._after = launch, reference, regions, after
-        is_reinterpreted = any(
-            getattr(launch.leaves[name], "dtype", each.dtype) != each.dtype for name, each in launch.tensors.items()
-        )
-        if is_reinterpreted or not all(each.is_typed for each in regions):
+        if launch.reinterprets or not all(each.is_typed for each in regions):
             raise NoJudgement("it takes memory in another dtype than its tensor's, or in one that is not supported")
         self._changed = [changes(each.before, now) for each, now in zip(regions, after, strict=True)]
 

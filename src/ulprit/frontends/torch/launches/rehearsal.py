@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS
-from ulprit.frontends.torch.launches.launch import Launch
+from ulprit.frontends.torch.launches.launch import Launch, Order
 from ulprit.frontends.torch.launches.memory import Region
 from ulprit.frontends.torch.launches.stage import Stage, made_up
 from ulprit.judging.launches import variation
@@ -22,6 +23,7 @@ from ulprit.verdicts import Kind, Problem
 # chance passes them once in 4⁴ times, after three launches that it passes once in four.
 CONFIRMATIONS = 4
 BACKWARDS = "Triton's interpreter ran the programs of the second launch in the opposite order, as a device may"
+IN_HALVES = "in the second launch, neither half of the grid saw the other's writes, as when they run at the same time"
 UNSTEADY = "its results vary from launch to launch, so it cannot be told what they depend on"
 
 
@@ -33,6 +35,7 @@ class _StrayWriteError(Exception):
 class Rehearsal:
     """Three launches where nothing is amiss: as given, the same again, and with other contents where none are promised.
 
+    The interpreter runs one program after another, so there the repeat is made twice, in orders that show a race.
     `unwritten` flags the elements that were never written, by the region's number. What lies in the arguments named
     in `scratch` may vary.
     """
@@ -47,7 +50,11 @@ class Rehearsal:
     ) -> None:
         self._regions, self._freedom, self._unwritten = regions, freedom, unwritten
         self._stage: Stage | None = Stage(launch, regions)
-        self._how = BACKWARDS * launch.is_interpreted
+        self._repeats = {BACKWARDS * launch.is_interpreted: partial(Stage.launched, order=Order(is_backwards=True))}
+        # Atomics order the programs, and on another device the interpreter works on copies of its own.
+        is_in_place = launch.is_interpreted and all(each.first.is_cpu for each in regions)
+        if is_in_place and not (freedom.has_atomics or launch.reinterprets):
+            self._repeats[IN_HALVES] = partial(Stage.launched_in_halves)
         self._judged = [at for at, each in enumerate(regions) if not set(each.tensors) <= set(scratch)]
         self.results: list[Array] = []  # of the first launch
         self.has_varied = False  # lawfully
@@ -67,8 +74,9 @@ class Rehearsal:
 
     def _problem(self) -> Problem | None:
         self.results, everywhere = self._launched(), range(len(self._regions))
-        if (problem := self._variation(self._launched(backwards=True))) is not None:
-            return problem
+        for how, repeat in reversed(self._repeats.items()):
+            if (problem := self._variation(self._launched(run=repeat), how)) is not None:
+                return problem
         other = self._launched(everywhere, self._unwritten)
         left = {at: flags & self._is_untouched(at, other) for at, flags in self._unwritten.items()}
         if self._differences(other, left):
@@ -86,7 +94,11 @@ class Rehearsal:
         return np.where(self._unwritten[at], made_up(OTHER_CONTENTS[which], before.dtype, before.size), before)
 
     def _launched(
-        self, guards: Collection[int] = (), filled: Collection[int] = (), backwards: bool = False, which: int = 0
+        self,
+        guards: Collection[int] = (),
+        filled: Collection[int] = (),
+        which: int = 0,
+        run: Callable[[Stage, list[Array]], list[Array]] = Stage.launched,
     ) -> list[Array]:
         """With other `guards` around some regions, and other contents in the unwritten elements of those `filled`."""
         assert self._stage is not None
@@ -95,7 +107,7 @@ class Rehearsal:
             copy.image(self._contents(at, which) if at in filled else copy.region.before, at in guards)
             for at, copy in enumerate(copies)
         ]
-        results = self._stage.launched(images, backwards)
+        results = run(self._stage, images)
         for copy, image, result in zip(copies, images, results, strict=True):
             if (problem := beyond_the_storage(copy.region.name, image, result, copy.storage)) is not None:
                 raise _StrayWriteError(problem)
@@ -120,9 +132,9 @@ class Rehearsal:
         place = next(holders, Place(f"{region.name}'s storage", flags.shape, (1,), 0))
         return place.name, place.of(self.results[at]), place.of(other[at]), place.of(flags)
 
-    def _variation(self, again: list[Array]) -> Problem | None:
+    def _variation(self, again: list[Array], how: str = "") -> Problem | None:
         if found := self._differences(again):
-            return variation.unrepeatable(*self._shown(again, found), self._freedom, self._how)
+            return variation.unrepeatable(*self._shown(again, found), self._freedom, how)
         self.has_varied |= any(changes(self.results[at], again[at]).any() for at in self._judged)
         return None
 

@@ -18,6 +18,7 @@ from ulprit.verdicts import Kind
 
 PRINTS = frozenset({"print", "device_print", "static_print", "breakpoint", "set_trace"})
 MAKES_POINTERS = re.compile(r"pointer_type|pi32_t|_experimental_descriptor_\w+|\w*reinterpret_tensor_descriptor")
+NUMBER_TYPE = re.compile(r"element_ty|(u?int|b?float)\d\w*")
 READS_THE_MACHINE = frozenset({"globaltimer", "smid", "memrealtime"})
 FOREIGN = frozenset({"inline_asm_elementwise", "extern_elementwise", "extern_call"})
 MEMORY_INSTRUCTION = re.compile(r"\b(atom|red|multimem|ld|st|cp)\.|\b(global|flat|buffer)_|%(clock|smid|globaltimer)")
@@ -28,6 +29,7 @@ TRITONS_OWN = ("triton.language", "triton.experimental.gluon.language", "builtin
 class Traits:
     words: set[str] = field(default_factory=set)  # every function and attribute that is named
     has_foreign_effects: bool = False
+    may_cast_to_pointers: bool = False
     waits: bool = False
     locks: set[str] = field(default_factory=set)  # parameters that it waits for, and itself releases
 
@@ -56,6 +58,7 @@ def _traits(kernel: Callable[..., Any], others: tuple[Callable[..., Any], ...]) 
         tree = _tree(function)
         traits.words |= _words(tree, function)
         traits.has_foreign_effects |= any(_has_effects(each, function) for each in _calls(tree))
+        traits.may_cast_to_pointers |= any(_may_give_a_pointer(each, function) for each in _calls(tree))
         for loop in (each for each in ast.walk(tree) if isinstance(each, ast.While)):
             if function is kernel and (lock := _lock_taken_by(loop, tree)) is not None:
                 traits.locks.add(lock)
@@ -129,6 +132,14 @@ def _has_effects(call: ast.Call, function: Callable[..., Any]) -> bool:
         return False
     is_pure = any(each.arg == "is_pure" and ast.unparse(each.value) == "True" for each in call.keywords)
     return not is_pure or MEMORY_INSTRUCTION.search(ast.unparse(call).replace("\\n", " ")) is not None
+
+
+def _may_give_a_pointer(call: ast.Call, function: Callable[..., Any]) -> bool:
+    """As `address.to(other.dtype)` does."""
+    if _word(call.func, function) not in ("to", "cast"):
+        return False
+    arguments = [*call.args, *(each.value for each in call.keywords)]
+    return not any(isinstance(each, ast.Attribute) and NUMBER_TYPE.fullmatch(each.attr) for each in arguments)
 
 
 def _polls(loop: ast.While, function: Callable[..., Any]) -> bool:

@@ -10,15 +10,16 @@ import torch
 from ulprit.containment.failures import is_out_of_memory
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS
-from ulprit.frontends.torch.launches.launch import Launch
+from ulprit.frontends.torch.launches.launch import Launch, Order
 from ulprit.frontends.torch.launches.memory import Region
 from ulprit.frontends.torch.runtime.tensors import read_run, to_tensor
 from ulprit.judging.crashes import in_brief
-from ulprit.judging.launches.footprint import blocks_among
+from ulprit.judging.launches.footprint import blocks_among, changes
 from ulprit.numerics.formats import Array, DType, format_of
 from ulprit.verdicts import Kind
 
 NARROWEST_GUARD, WIDEST_GUARD = 2**13, 2**21  # chosen: elements
+MODEST = 2.0**-10  # chosen: one filling is below 1, since any two large ones would saturate a softmax alike
 ALIGNMENT = 512  # bytes, as CUDA's caching allocator gives. Triton compiles for what it finds of a pointer's
 
 
@@ -53,7 +54,7 @@ class Copy:
         if format_of(self.region.dtype) is None:
             pattern = (np.arange(self._number + 2) == 0) != other_guards
         else:
-            pattern = np.roll(OTHER_CONTENTS[0] * (-0.5 if other_guards else 1), self._number + other_guards)
+            pattern = np.roll(OTHER_CONTENTS[0] * (1 if other_guards else MODEST), self._number + other_guards)
         image = made_up(pattern, self.region.dtype, self._length)
         image[self.storage] = contents
         return image
@@ -73,13 +74,27 @@ class Stage:
         self._launch, block = launch, max(blocks_among(launch.integers), default=1)
         self.copies = [Copy(each, number, block) for number, each in enumerate(regions)]
 
-    def launched(self, images: Sequence[Array], backwards: bool) -> list[Array]:
-        for copy, image in zip(self.copies, images, strict=True):
-            copy.fill(image)
+    def launched(self, images: Sequence[Array], order: Order | None = None) -> list[Array]:
+        self._fill(images)
         try:
-            self._launch.run_on({key: each for copy in self.copies for key, each in copy.tensors.items()}, backwards)
+            self._launch.run_on({key: each for copy in self.copies for key, each in copy.tensors.items()}, order)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise NoJudgement(f"it could not be launched on copies: {in_brief(error)}", Kind.INCONCLUSIVE) from error
         return [copy.read() for copy in self.copies]
+
+    def launched_in_halves(self, images: Sequence[Array]) -> list[Array]:
+        """In the interpreter, as if both halves of the grid ran at once: neither sees what the other writes."""
+        first = list(images)
+
+        def start_over() -> None:
+            first[:] = [copy.read() for copy in self.copies]
+            self._fill(images)
+
+        second = self.launched(images, Order(midway=start_over))
+        return [np.where(changes(image, b), b, a) for image, a, b in zip(images, first, second, strict=True)]
+
+    def _fill(self, images: Sequence[Array]) -> None:
+        for copy, image in zip(self.copies, images, strict=True):
+            copy.fill(image)

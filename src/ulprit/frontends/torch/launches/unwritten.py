@@ -40,8 +40,8 @@ class Passage:
         for at, flags in rehearsal.left_unwritten.items():
             region, origin = self._regions[at], self._origins[at]
             own = covered(region.places, flags.size)
-            if (count := np.count_nonzero(flags & own)) and (at in written or not origin):
-                origin = f"{launch} has left {count:,} of {np.count_nonzero(own):,} elements of {region.name} unwritten"
+            if (left := np.count_nonzero(flags & own)) and (at in written or not origin):
+                origin = f"{launch} has left {left:,} of {np.count_nonzero(own):,} elements of {region.name} unwritten"
             self._memory.left_unwritten(
                 whole_storage(region.first, region.first.dtype), flags, self._markers[at], origin
             )
