@@ -288,6 +288,12 @@ def test_a_kernel_that_prints_runs_once(capfd):
     assert not IS_INTERPRETED or capfd.readouterr().out.count("seen") == 1
 
 
+def test_a_reinterpreted_tensor_is_copied_too():
+    x = torch.zeros(100, device=DEVICE)
+    assert "On copies" in sole_remark(lambda: kernels.increment[(1,)](triton.reinterpret(x, tl.int32), 100)).summary
+    assert x.view(torch.int32).eq(1).all()
+
+
 @triton.jit
 def through_descriptors(source, target):
     at = tl.program_id(0) * 16

@@ -155,6 +155,14 @@ def test_repeated_launches_are_looked_at_as_depth_and_budget_allow(options, look
     assert (coverage.skipped if "budget" in options else coverage.screened) == 5 - looks
 
 
+def test_another_length_over_the_same_buffers_is_looked_at(monkeypatch):
+    monkeypatch.setattr(turns, "PERCENT", 0.0)
+    ulprit.register_reference(kernels.add, lambda x, y, out, n: out[:n].copy_(x[:n] + y[:n]))
+    x, out = randn(300), randn(300)
+    report = checked(lambda: [kernels.add[(n // 128,)](x, x, out, n) for n in (256, 256, 256, 300)])
+    assert [(each.kind, each.count) for each in accusations(report)] == [("unwritten-output", 1)]
+
+
 @triton.jit
 def broken(x):
     tl.store(x + tl.arange(0, 3), 1.0)

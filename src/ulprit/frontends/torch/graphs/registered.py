@@ -56,7 +56,7 @@ def register(op: Any, reference: Callable[..., Any], scratch: Sequence[str] = ()
     name = op if isinstance(op, str) else hooks.qualified_name(op)
     parts = (name or "").replace("::", ".").split(".")
     if len(parts) < 2 or not all(parts):
-        raise UsageError(f"expected a custom op or a name like 'mylib::my_op', not {op!r}")
+        raise UsageError(f"expected a custom op or a name like 'mylib::my_op', or a Triton kernel, not {op!r}")
     if parts[0] == "aten":
         raise UsageError(f"{name} is one of PyTorch's own ops; references are registered for custom ops")
     if not callable(reference):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ulprit.containment import clock
+from ulprit.containment.failures import failure_of
 from ulprit.containment.stack import Headroom
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.graphs.registered import kernel_reference
@@ -102,7 +103,7 @@ class LaunchChecker:
             return launch.run()
 
     def _checked(self, execution: Execution, launch: Launch) -> Any:
-        sessions, arguments = self._pipeline.sessions, {name: plain(each) for name, each in launch.leaves.items()}
+        arguments = {name: plain(each) for name, each in launch.leaves.items()}
         device = devices.device_of(launch.tensors.values())
         event = execution.event = LaunchEvent(launch.name, device, calling_site(), arguments | launch.tensors)
         signature = None
@@ -110,10 +111,13 @@ class LaunchChecker:
             signature = self._turn(launch, event)
         if signature is not None:
             return self._looked_at(execution, launch, event, signature)
+        return self._left_alone(execution, launch, event)
+
+    def _left_alone(self, execution: Execution, launch: Launch, event: LaunchEvent) -> Any:
         self._forget(launch.tensors)
         result = execution()
         if event.method is Method.SKIPPED and not self._context.is_in_an_op:
-            sessions.count_left_out(event.op, device)
+            self._pipeline.sessions.count_left_out(event.op, event.device)
         elif event.method is not Method.SKIPPED:
             self._record(launch, event)
         return result
@@ -144,9 +148,12 @@ class LaunchChecker:
 
     def _looked_at(self, execution: Execution, launch: Launch, event: LaunchEvent, signature: Signature) -> Any:
         sessions, look = self._pipeline.sessions, None
-        with suppress(Exception):  # the program's own launch meets it again, and raises it
+        try:
             launch.fix_the_grid()
             launch.compile()
+        except Exception as error:
+            event.judgement = failure_of(error)  # unless the program's own launch meets it again, and raises it
+            return self._left_alone(execution, launch, event)
         with guarded(event.fail):
             devices.wait_for(launch.tensors.values())  # what is queued there is the program's time
         started = clock.monotonic()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def require_plain_launch(launch: Launch, traits: Traits) -> None:
 
 
 def _is_only_a_value(value: object) -> bool:
-    if value is None or isinstance(value, numbers.Number | str | torch.dtype) or kernel_function(value) is not None:
+    if value is None or isinstance(value, numbers.Number | str | Enum | torch.dtype) or kernel_function(value):
         return True
     return is_tritons(value) and not any(hasattr(value, each) for each in ("data_ptr", "tma_desc_cpu_ptr"))
 

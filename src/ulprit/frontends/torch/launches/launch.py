@@ -92,7 +92,7 @@ class Launch:
             if tensor is value:
                 return copies[id(tensor)]
             wrapper = copy.copy(value)
-            wrapper.base = copies[id(tensor)]
+            vars(wrapper).update({name: copies[id(tensor)] for name in ("base", "data") if name in vars(value)})
             return wrapper
 
         kwargs = {name: map_leaves(replaced, each) for name, each in self.kwargs.items()}

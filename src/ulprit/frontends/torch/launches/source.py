@@ -22,7 +22,7 @@ NUMBER_TYPE = re.compile(r"element_ty|(u?int|b?float)\d\w*")
 READS_THE_MACHINE = frozenset({"globaltimer", "smid", "memrealtime"})
 FOREIGN = frozenset({"inline_asm_elementwise", "extern_elementwise", "extern_call"})
 MEMORY_INSTRUCTION = re.compile(r"\b(atom|red|multimem|ld|st|cp)\.|\b(global|flat|buffer)_|%(clock|smid|globaltimer)")
-TRITONS_OWN = ("triton.language", "triton.experimental.gluon.language", "builtins", "math")
+TRITONS_OWN = ("triton.language", "triton.experimental.gluon.language")
 
 
 @dataclass
@@ -70,15 +70,13 @@ def _traits(kernel: Callable[..., Any], others: tuple[Callable[..., Any], ...]) 
 
 @lru_cache(REMEMBERED_KERNELS)
 def _tree(function: Callable[..., Any]) -> ast.AST:
-    """Without its decorators, whose configurations and hooks run on the host."""
+    """Its body. Decorators and annotations are evaluated on the host."""
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, SyntaxError):
         reason = f"the source of {function.__name__} cannot be read, so another launch might not be safe"
         raise NoJudgement(reason, Kind.NOT_OBSERVABLE) from None
-    if isinstance(definition, ast.FunctionDef):
-        definition.decorator_list = []
-    return definition
+    return ast.Module(definition.body, []) if isinstance(definition, ast.FunctionDef) else definition
 
 
 def _resolved(node: ast.AST, function: Any) -> Any:
@@ -98,7 +96,8 @@ def _named(tree: ast.AST, function: Callable[..., Any]) -> Iterator[Callable[...
         for each in vars(value).values() if inspect.isclass(value) else [value]:
             inner = getattr(each, "__func__", each)
             found = inspect.unwrap(inner) if inspect.isfunction(inner) else kernel_function(inner)
-            if found is not None and not (found.__module__ or "").startswith(TRITONS_OWN):
+            is_on_the_host = type(inner).__name__ == "ConstexprFunction"
+            if found is not None and not is_on_the_host and not (found.__module__ or "").startswith(TRITONS_OWN):
                 yield found
 
 
