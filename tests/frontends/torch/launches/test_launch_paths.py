@@ -16,6 +16,7 @@ from triton_kernels import DEVICE, IS_INTERPRETED, randn, with_slack
 
 import ulprit
 from ulprit.frontends.torch.launches import look, turns
+from ulprit.frontends.torch.launches.launch import Launch
 from ulprit.frontends.torch.runtime import devices
 
 IS_OLD = triton.__version__.startswith("3.2.")
@@ -163,6 +164,23 @@ def test_another_length_over_the_same_buffers_is_looked_at(monkeypatch):
     assert [(each.kind, each.count) for each in accusations(report)] == [("unwritten-output", 1)]
 
 
+def test_a_stray_write_is_recorded_before_the_programs_own_launch(monkeypatch):
+    known = []
+    with ulprit.check(quiet=True) as report:
+        monkeypatch.setattr(Launch, "run", lambda launch: known.extend(each.kind for each in report.findings))
+        kernels.added(randn(100), randn(100), FAULT="no mask")
+    assert known == ["stray-write"]
+
+
+def test_storages_that_are_too_large_wait_for_the_full_depth(monkeypatch, rehearsed):
+    monkeypatch.setattr(look, "MOST_BYTES", 1000)
+    x = randn(1000)[:10]
+    assert checked(kernels.added, x, x, x).findings[0].kind == "too-large" and not rehearsed
+    with ulprit.check("full", quiet=True):
+        kernels.added(x, x, x)
+    assert rehearsed == ["triton.add"]
+
+
 @triton.jit
 def broken(x):
     tl.store(x + tl.arange(0, 3), 1.0)
@@ -233,3 +251,16 @@ def test_a_launch_inside_pytorchs_higher_order_operator(compiled_add):
     x, out = with_slack(randn(100)), with_slack(randn(100))
     report = checked(torch.library.wrap_triton(compiled_add[0])[(1,)], x, x, out, 100, 128, "no mask")
     assert [(each.op, each.kind) for each in accusations(report)] == [("triton.add", "stray-write")]
+
+
+def test_a_pre_run_hook_is_called_once(compiled_add):
+    x, calls = randn(100), []
+    compiled_add[0].add_pre_run_hook(lambda *args, **kwargs: calls.append(args[0]))
+    report = checked(compiled_add[0][(1,)], x, x, x, 100)
+    assert len(calls) == 1 and calls[0] is x and "pre-run hook" in report.findings[0].summary
+
+
+def test_the_launch_of_a_binary_is_listed():
+    binary = SimpleNamespace(name="add", _init_handles=lambda: None)
+    [finding] = checked(lambda: triton.compiler.CompiledKernel.__getitem__(binary, (1, 1, 1))).findings
+    assert (finding.op, finding.kind) == ("triton.add", "not-observable")

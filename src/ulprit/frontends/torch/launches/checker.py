@@ -88,9 +88,12 @@ class LaunchChecker:
                 self._pipeline.sessions.record(LaunchEvent(name, devices.HOST, calling_site(), {}, judgement=judgement))
 
     def _forget(self, arguments: Any) -> None:
-        with guarded(), self._pipeline.lock:
-            self._pipeline.checker.other_writers.note_unlocked_work()
-            self._pipeline.checker.unwritten.forget(arguments)
+        """The launch writes unseen."""
+        checker = self._pipeline.checker
+        checker.other_writers.note_unlocked_work()
+        if not checker.unwritten.is_empty():
+            with guarded(), self._pipeline.lock:
+                checker.unwritten.forget(arguments)
 
     def launched(self, launch: Launch) -> Any:
         execution = Execution(partial(self._run, launch), may_wait=True)

@@ -48,7 +48,8 @@ class Traits:
 
 def traits_of(kernel: Callable[..., Any], arguments: Iterable[Any]) -> Traits:
     """Other kernels may come as arguments."""
-    return _traits(kernel, tuple(filter(None, (kernel_function(plain(each)) for each in arguments))))
+    others = (kernel_function(each) for each in map(plain, arguments) if callable(each))
+    return _traits(kernel, tuple(filter(None, others)))
 
 
 @lru_cache(REMEMBERED_KERNELS)
