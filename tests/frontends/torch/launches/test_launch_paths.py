@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import subprocess
 import sys
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -124,6 +126,24 @@ def test_under_torch_compile():
     compiled = torch.compile(lambda x, y: custom_add(x * 2, y, "") * 2, backend="aot_eager", fullgraph=True)
     report = checked(lambda: results.append(compiled(x, y)))
     assert torch.equal(results[0], (x * 2 + y) * 2) and not accusations(report) and not report.own_failures
+
+
+LATE_IMPORTS = """
+import torch, ulprit
+with ulprit.check(quiet=True) as report:
+    import torch._dynamo
+    from triton_kernels import added, randn
+    x, out = randn(100), randn(100)
+    torch.compile(lambda: added(x * 2, x, out) * 2, backend="eager")()
+print(report.own_failures, torch.equal(out, x * 2 + x), [each.op for each in report.findings])
+"""
+
+
+@pytest.mark.skipif(not IS_INTERPRETED, reason="Dynamo takes a compiled kernel into its graph")
+def test_after_a_graph_break_where_dynamo_has_imported_triton():
+    command, folder = [sys.executable, "-c", LATE_IMPORTS], Path(kernels.__file__).parent
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.stdout == "[] True ['triton.add']\n", done.stderr
 
 
 def test_nothing_is_read_during_a_simulated_capture(monkeypatch, rehearsed):

@@ -35,69 +35,81 @@ class Listener(Protocol):
 
 
 def intercept(listener: Listener) -> None:
-    once_imported("triton", partial(_wrap_the_compiled_path, listener))
-    once_imported(_INTERPRETER, partial(_wrap_the_interpreter, listener))
+    wrappers = _Wrappers(listener)
+    once_imported("torch._dynamo", wrappers.keep_dynamo_out)
+    for module, owner, method, heard in (
+        ("triton.runtime.jit", "JITFunction", "run", _run),
+        ("triton.runtime.autotuner", "Autotuner", "_bench", _bench),
+        ("triton.compiler.compiler", "CompiledKernel", "__getitem__", _binary_on_a_grid),
+        (_INTERPRETER, "GridExecutor", "__call__", _interpret),
+    ):
+        once_imported(module, partial(wrappers.add, module, owner, method, heard))
 
 
-def _wrap(owner: Any, name: str, listener: Listener, heard: Callable[..., Any]) -> None:
-    """While anyone listens, `heard` gets the method and its arguments."""
-    original = getattr(owner, name)
+class _Wrappers:
+    """Dynamo imports Triton while it loads itself, so either may be ready first."""
 
-    def wrapping(*args: Any, **kwargs: Any) -> Any:
-        return heard(original, *args, **kwargs) if listener.is_listening() else original(*args, **kwargs)
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._has_dynamo = listener, False
+        self._wrapped: list[tuple[Any, str]] = []
 
-    def keep_dynamo_out() -> None:
+    def add(self, module: str, class_name: str, method: str, heard: Callable[..., Any]) -> None:
+        """While it listens, `heard` gets the listener, the method and its arguments."""
+        listener, owner = self._listener, getattr(sys.modules[module], class_name)
+        original = getattr(owner, method)
+
+        @wraps(original)
+        def wrapping(*args: Any, **kwargs: Any) -> Any:
+            return heard(listener, original, *args, **kwargs) if listener.is_listening() else original(*args, **kwargs)
+
+        setattr(owner, method, torch.compiler.disable(wrapping) if self._has_dynamo else wrapping)
+        self._wrapped.append((owner, method))
+
+    def keep_dynamo_out(self) -> None:
         """After a graph break it would compile the checker."""
-        setattr(owner, name, wraps(original)(torch.compiler.disable(wrapping)))
-
-    setattr(owner, name, wraps(original)(wrapping))
-    once_imported("torch._dynamo", keep_dynamo_out)
-
-
-def _wrap_the_compiled_path(listener: Listener) -> None:
-    def run(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("warmup", True) or "grid" not in kwargs:
-            return original(kernel, *args, **kwargs)
-        grid, _ = kwargs.pop("grid"), kwargs.pop("warmup")
-
-        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, order: Order | None = None) -> Any:
-            return original(kernel, *args, grid=grid, warmup=False, **kwargs)
-
-        warm_up = partial(original, kernel, *args, grid=grid, warmup=True, **kwargs)
-        has_hooks = bool(getattr(kernel, "pre_run_hooks", ()))
-        return listener.launched(Launch(kernel.fn, args, kwargs, grid, start, False, has_hooks, warm_up))
-
-    def bench(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with listener.tuning([args, kwargs]):
-            return original(tuner, *args, **kwargs)
-
-    def binary_on_a_grid(original: Any, binary: Any, grid: Any) -> Any:
-        listener.launched_a_binary(f"triton.{getattr(binary, 'name', 'kernel')}")
-        return original(binary, grid)
-
-    _wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", listener, run)
-    _wrap(sys.modules["triton.runtime.autotuner"].Autotuner, "_bench", listener, bench)
-    _wrap(sys.modules["triton.compiler.compiler"].CompiledKernel, "__getitem__", listener, binary_on_a_grid)
+        self._has_dynamo = True
+        for owner, method in self._wrapped:
+            setattr(owner, method, torch.compiler.disable(getattr(owner, method)))
 
 
-def _wrap_the_interpreter(listener: Listener) -> None:
-    def call(original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("warmup"):  # 3.2 passes that on
-            return original(executor, *args, **kwargs)
-        own_grid = executor.grid
+def _run(listener: Listener, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("warmup", True) or "grid" not in kwargs:
+        return original(kernel, *args, **kwargs)
+    grid, _ = kwargs.pop("grid"), kwargs.pop("warmup")
 
-        def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, order: Order | None = None) -> Any:
-            executor.grid = grid
-            try:
-                with nullcontext() if order is None else _in(order):
-                    return original(executor, *args, **kwargs)
-            finally:
-                executor.grid = own_grid
+    def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, order: Order | None = None) -> Any:
+        return original(kernel, *args, grid=grid, warmup=False, **kwargs)
 
-        has_hooks = bool(getattr(executor, "pre_run_hooks", ()))
-        return listener.launched(Launch(_as_written(executor.fn), args, kwargs, own_grid, start, True, has_hooks))
+    warm_up = partial(original, kernel, *args, grid=grid, warmup=True, **kwargs)
+    has_hooks = bool(getattr(kernel, "pre_run_hooks", ()))
+    return listener.launched(Launch(kernel.fn, args, kwargs, grid, start, False, has_hooks, warm_up))
 
-    _wrap(sys.modules[_INTERPRETER].GridExecutor, "__call__", listener, call)
+
+def _bench(listener: Listener, original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with listener.tuning([args, kwargs]):
+        return original(tuner, *args, **kwargs)
+
+
+def _binary_on_a_grid(listener: Listener, original: Any, binary: Any, grid: Any) -> Any:
+    listener.launched_a_binary(f"triton.{getattr(binary, 'name', 'kernel')}")
+    return original(binary, grid)
+
+
+def _interpret(listener: Listener, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("warmup"):  # 3.2 passes that on
+        return original(executor, *args, **kwargs)
+    own_grid = executor.grid
+
+    def start(args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, order: Order | None = None) -> Any:
+        executor.grid = grid
+        try:
+            with nullcontext() if order is None else _in(order):
+                return original(executor, *args, **kwargs)
+        finally:
+            executor.grid = own_grid
+
+    has_hooks = bool(getattr(executor, "pre_run_hooks", ()))
+    return listener.launched(Launch(_as_written(executor.fn), args, kwargs, own_grid, start, True, has_hooks))
 
 
 @lru_cache(REMEMBERED_KERNELS)
