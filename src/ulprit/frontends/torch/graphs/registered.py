@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ulprit.errors import UsageError
+from ulprit.frontends.torch.graphs import xla_ops
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.schema import Schema
 
@@ -22,7 +23,7 @@ class KernelReference:
         return name.partition("[")[0] in self.scratch
 
 
-_REGISTERED: dict[str, Callable[..., Any]] = {}
+_REGISTERED: dict[str, Callable[..., Any]] = dict(xla_ops.REFERENCES)
 _OF_KERNELS: dict[Callable[..., Any], KernelReference] = {}  # not by name, which many kernels share
 
 

@@ -138,8 +138,9 @@ class Listing(Computation):
         others = {name for at, each in enumerate(self.lines) if at not in kept for name in each.uses}
         shown = {*self.results, *others} - {name for each in lines for name in each.by_products}
         results = [each for each in made if each in shown]
-        with hooks.unobserved():
+        with hooks.unobserved(), Tape().recording():  # which puts references in the place of custom ops
             values = self._on_the_cpu(list(map(to_tensor, inputs)), parameters)
+        with hooks.unobserved():
             return replace(self, lines=lines, parameters=parameters, results=results), list(map(read, values))
 
 

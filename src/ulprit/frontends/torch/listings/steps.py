@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.listings.lines import Draft, Line
 from ulprit.frontends.torch.listings.listing import Listing
 from ulprit.frontends.torch.runtime import devices, hooks
@@ -153,4 +154,5 @@ def _can_wait(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     has_a_mask = schema.base != "index" or any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:])
     has_any_shape = torch.Tag.dynamic_output_shape in op.tags and has_a_mask
     draws = schema.is_random and schema.bind(args, kwargs).get("dropout_p", 1) != 0
-    return schema.namespace == "aten" and schema.returns_tensors and not (is_an_upload or has_any_shape or draws)
+    is_defined = schema.namespace == "aten" or registered_reference(schema) is not None
+    return is_defined and schema.returns_tensors and not (is_an_upload or has_any_shape or draws)
