@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ulprit.commands.verify.inputs import dense_strides
-from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.tensors import numpy_dtype, to_tensor
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Word
@@ -163,7 +163,7 @@ class Draw:
         steps = [each * memory.itemsize for each in strides]
         with np.errstate(all="ignore"):
             np.ndarray(values.shape, memory.dtype, memory.view(np.uint8), offset * memory.itemsize, steps)[...] = values
-        with hooks.unobserved():
+        with devices.unobserved_on(self.device):
             return to_tensor(memory).to(self.device).as_strided(values.shape, strides, offset).detach()
 
     def tensor(self, *shape: int, values: Values | Array | None = None, is_written: bool = False) -> torch.Tensor:

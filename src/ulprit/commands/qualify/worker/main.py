@@ -27,7 +27,7 @@ from ulprit.commands.qualify.worker.tester import CaseJournal, Tester
 from ulprit.containment import clock
 from ulprit.containment.import_hook import import_plugins
 from ulprit.errors import UsageError
-from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.report.environment import rank
 from ulprit.report.records import from_json
@@ -55,7 +55,7 @@ def _device(name: str | None) -> torch.device:
 def _works(device: torch.device) -> bool:
     """After some errors a device refuses everything until its process ends."""
     try:
-        with hooks.unobserved():
+        with devices.unobserved_on(device):
             torch.zeros(1, device="cpu").to(device).cpu()
     except Exception:
         return False
@@ -68,10 +68,15 @@ def _chosen(recipes: Mapping[str, Any], patterns: list[str]) -> dict[str, Any]:
 
 def schedule_for(orders: Orders, recipes: dict[str, Recipe], own: dict[str, Recipe], device: torch.device) -> Schedule:
     def fits(case: SeededCase) -> bool:
-        is_chosen = bool(_chosen({case.recipe: None}, orders.only))
-        return is_chosen and LADDERS[case.recipe].fits(case.round, getattr(torch, case.dtype), device, orders.sharers)
+        is_chosen = has_kernels and bool(_chosen({case.recipe: None}, orders.only))
+        return (
+            is_chosen
+            and has_kernels
+            and LADDERS[case.recipe].fits(case.round, getattr(torch, case.dtype), device, orders.sharers)
+        )
 
-    soaked = {name: each for name, each in recipes.items() if each.is_common and each.repeats}
+    has_kernels = not devices.is_made_of_modes(device)  # to repeat, and to judge a sample of
+    soaked = {name: each for name, each in recipes.items() if each.is_common and each.repeats and has_kernels}
     tables = {Stream.OWN: own, Stream.OPS: recipes, Stream.SOAK: soaked}
     streams = {stream: rounds(stream, table, orders.done) for stream, table in tables.items() if table}
     streams |= {Stream.LARGE: iter(())} if orders.task is Task.DEVICE else {}
@@ -120,7 +125,8 @@ def _search(orders: Orders, journal: CaseJournal, found: list[torch.device]) -> 
         raise UsageError(f"--only matches none of: {', '.join(RECIPES)}.")
     if orders.stops_after_first and (unknown := [each for each in first if not _is_known(each, known)]):
         raise UsageError(f"there is no case {unknown[0]}.")
-    _warm_up()
+    if not devices.is_made_of_modes(found[0]):  # those take meta tensors for their own
+        _warm_up()
     orders = replace(orders, deadline=max(orders.deadline, time.time() + orders.least_seconds))
     tester = Tester(journal, found[0], known, orders.seed, orders.plugins)
     tester.avoided, schedule = set(orders.avoided), schedule_for(orders, recipes, own, found[0])

@@ -22,9 +22,9 @@ from ulprit.commands.qualify.worker.soak import soak_the_last_call
 from ulprit.containment import clock
 from ulprit.containment.failures import is_out_of_memory
 from ulprit.diagnosis.first_look import looked_at
-from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.installed import part_of
+from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in
-from ulprit.frontends.torch.watcher import frontend
 from ulprit.report.environment import rank
 from ulprit.report.findings import Finding, Where
 from ulprit.report.journal import Journal
@@ -83,7 +83,8 @@ class Tester:
         self.close()
         response = Response(seconds, plugins=self._plugins, advice=self._advice)
         self._session = Session(self.journal, Selection(), Effort(depth), response, Path.cwd())
-        self._exits.enter_context(frontend().reporting_to(self._session))
+        for framework in ("torch", *["torchax"] * devices.is_made_of_modes(self._device)):
+            self._exits.enter_context(part_of(framework, "watcher").frontend().reporting_to(self._session))
 
     def close(self) -> None:
         self._exits.close()
@@ -172,6 +173,7 @@ class Tester:
         if self._recipes[case.recipe].repeats is Repeats.ALWAYS or (
             case.stream is Stream.SOAK and "conv" not in case.recipe
         ):
+            results = [each.to("cpu") for each in results] if devices.is_made_of_modes(self._device) else results
             with hooks.unobserved():
                 outcome.digest = xxhash.xxh32_hexdigest(b"".join(read(each).tobytes() for each in results))
         if case.stream is Stream.SOAK:

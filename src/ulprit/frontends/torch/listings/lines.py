@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.verdicts import Kind
 
 Namer = Callable[[torch.Tensor], str]
+WRITTEN = "_new_"  # in the name of a written argument
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Line:
     elements: int  # of what it makes
     by_products: tuple[str, ...]  # of those, the ones that only its backward op gets to see
 
+    def origin_of(self, name: str) -> str:
+        _, is_written, argument = name.partition(WRITTEN)
+        what = argument if is_written else "result"
+        file, number = self.statement.line or ("", 0)
+        return f"{what} from {self.statement.op}" + f" at {Path(file).name}:{number}" * bool(number)
+
 
 class Draft:
     """A line whose call has not run yet. Each tensor that it makes or writes gets a name that begins with `stem`."""
@@ -42,10 +50,12 @@ class Draft:
         self.made: dict[str, torch.Tensor] = {}
         names = {id(each): name_of(each) for each in tensors_in([args, kwargs])}
         self._uses, self._copies = tuple(dict.fromkeys(names.values())), list[str]()
-        self._written = {id(each): each for each in written_by(function, args, kwargs)}
-        for key in self._written:
-            self._copies.append(f"{(copy := f'{stem}_new{len(self._copies)}')} = {names[key]}.clone()")
-            names[key] = copy
+        self._written: dict[str, torch.Tensor] = {}
+        for argument, tensor in _written_by(function, args, kwargs):
+            if tensor is not self._written.get(names[id(tensor)]):
+                self._written[copy := f"{stem}{WRITTEN}{argument}"] = tensor
+                self._copies.append(f"{copy} = {names[id(tensor)]}.clone()")
+                names[id(tensor)] = copy
         self._names, base = names, describe_op(function).base if hooks.is_operator(function) else ""
         self._by_products = len(BY_PRODUCTS.get(base.removesuffix("_functional").removesuffix("_no_training"), ()))
         keywords = {name: self._spelled(each, is_a_place=name == "device") for name, each in kwargs.items()}
@@ -55,7 +65,7 @@ class Draft:
     def finished(self, result: Any, line: tuple[str, int] | None) -> Line:
         code = f"{target} = {self._call}" if (target := self._target(result, self._stem)) != "_" else self._call
         returned = {id(each) for each in self.made.values()}
-        self.made |= {self._names[key]: each for key, each in self._written.items() if key not in returned}
+        self.made |= {name: each for name, each in self._written.items() if id(each) not in returned}
         elements = sum(each.shape.numel() for each in self.made.values())
         hidden = tuple(f"{self._stem}_{at}" for at in range(1, self._by_products + 1))
         code = "; ".join([*self._copies, code])
@@ -97,8 +107,10 @@ def name_of_function(function: Any) -> str:
     return str(name if name.startswith("torch.") else f"torch.ops.{name}")
 
 
-def written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    if not hooks.is_operator(function):
-        return list(tensors_in(kwargs.get("out")))
-    arguments = (schema := describe_op(function)).bind(args, dict(kwargs))
-    return list(tensors_in([arguments[name] for name in schema.written]))
+def _written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """With their arguments' names."""
+    schema = describe_op(function) if hooks.is_operator(function) else None
+    arguments = kwargs if schema is None else schema.bind(args, dict(kwargs))
+    for name in ("out",) if schema is None else schema.written:
+        for at, tensor in enumerate(tensors_in(arguments.get(name))):
+            yield f"{name}{at or ''}", tensor

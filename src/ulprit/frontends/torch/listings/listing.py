@@ -19,7 +19,7 @@ from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT, graph_o
 from ulprit.frontends.torch.listings.lines import Line
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
-from ulprit.judging.graph import Graph
+from ulprit.judging.graph import Graph, values_in
 from ulprit.judging.jitter.fit import XLA, CodeUnderTest
 from ulprit.judging.judge import GraphRun
 from ulprit.numerics.formats import Array, format_of
@@ -67,7 +67,8 @@ class Listing(Computation):
             with tape.recording():
                 results = self._on_the_cpu(tensors, self.results)
             graph = graph_of(tape, results).taking(given)
-            return replace(graph, may_decompose=len(self.lines) > 1), list(map(read, results))
+            has_views = any(each.view for node in graph.nodes for each in values_in([node.inputs, node.outputs]))
+            return replace(graph, may_decompose=has_views or len(self.lines) > 1), list(map(read, results))
 
     def _on_the_cpu(self, tensors: Sequence[torch.Tensor], wanted: Sequence[str]) -> list[torch.Tensor]:
         names = _executed(["import torch", *self._definition(wanted, "")], {})
@@ -82,7 +83,11 @@ class Listing(Computation):
         for own, twin in zip(results, twins, strict=True):
             if own is not None and format_of(own.dtype) != format_of(twin.dtype):
                 raise NoJudgement(f"it gives {own.dtype} where the CPU gives {twin.dtype}", Kind.INCONCLUSIVE)
-        ran = GraphRun(graph, inputs, named_outputs(results), self.code, lambda others: self.run(others, device))
+        origins = {name: each.origin_of(name) for each in self.lines for name in each.makes}
+        outputs = [
+            replace(each, path=origins[name]) for name, each in zip(self.results, named_outputs(results), strict=True)
+        ]
+        ran = GraphRun(graph, inputs, outputs, self.code, lambda others: self.run(others, device))
         on_the_cpu = GraphRun(graph, inputs, named_outputs(twins), CodeUnderTest())
         return replace(ran, uncompiled=lambda _: on_the_cpu)
 

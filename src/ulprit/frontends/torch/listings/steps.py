@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -34,6 +35,7 @@ class Steps(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self._lock, self._device = threading.RLock(), devices.HOST
+        self._repeats: Counter[int] = Counter()  # of each step's code, since it last passed
         self._begin()
         hooks.after_each_step(self._end)
 
@@ -119,8 +121,17 @@ class Steps(Frontend):
         if due:
             self._unjudged -= due.keys()
             listing = self._listing(list(due))
+            # Ruling out excuses takes long, so a step that has not passed is judged again ever less often.
+            if self._repeats[code := hash(tuple(each.statement for each in listing.lines))].bit_count() > 1:
+                self._repeats[code] += 1
+                self.sessions.count_left_out(self._name, self._device)
+                return
             results = [read(each.to("cpu"), keep=False) for each in due.values()]
-            self.observe(listing, [self._given[name] for name in listing.parameters], partial(list, results))
+            inputs = [self._given[name] for name in listing.parameters]
+            if self.observe(listing, inputs, partial(list, results))[1].problems:
+                self._repeats[code] += 1
+            else:
+                del self._repeats[code]
 
     def _listing(self, results: list[str]) -> Listing:
         needed, lines = set(results), []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,16 @@ def activation(name: str) -> list[str]:
 def activate(name: str) -> None:
     with suppress(RuntimeError):  # a plug-in has done so, and it may be done only once
         exec("\n".join(activation(name)), {})
+
+
+def is_made_of_modes(device: torch.device) -> bool:
+    """torchax has no kernels in the dispatcher, and its tensors have no memory there."""
+    return device.type == "jax"
+
+
+def unobserved_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Like `hooks.unobserved`, as far as the device still works then."""
+    return nullcontext() if is_made_of_modes(device) else hooks.unobserved()
 
 
 def named(name: str | None) -> torch.device:

@@ -36,7 +36,10 @@ ACTIVATIONS = {
     "jax": ["import torchax", "torchax.default_env().enabled or torchax.enable_globally()"],
 }
 # By device: the code that computes a list of lazy tensors in one graph, and what ends a step.
-SYNCS = {"lazy": "torch._C._lazy._sync_multi([{}], [])", "xla": "torch_xla._XLAC._xla_sync_multi([{}], [])"}
+SYNCS = {
+    "lazy": "torch._C._lazy._sync_multi([{}], [])",
+    "xla": "torch_xla._XLAC._xla_sync_multi([{}], [], sync_xla_data=False)",
+}
 _STEP_ENDS = {"torch": ("_C._lazy", "_mark_step"), "torch_xla": ("_XLAC", "_xla_step_marker")}
 _GAUDI = "habana_frameworks.torch.utils.internal"
 _TRACERS = (
@@ -330,7 +333,8 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
     if pending and pending[0].device.type == "lazy":
         _C._lazy._sync_multi(pending, [], wait=True, sync_ltc_data=True)
     elif pending and pending[0].device.type == "xla":  # Gaudi keeps every value as soon as one is read
-        sys.modules["torch_xla"]._XLAC._xla_sync_multi(pending, [], wait=True, sync_xla_data=True)
+        # With `sync_xla_data` it would give away the old buffer of a written tensor, which other graphs may still need.
+        sys.modules["torch_xla"]._XLAC._xla_sync_multi(pending, [], wait=True, sync_xla_data=False)
 
 
 def after_each_step(action: Callable[[], None]) -> None:
