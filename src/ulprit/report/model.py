@@ -124,7 +124,7 @@ class Report:
         findings = [
             replace(
                 each,
-                calls=max(each.count, each.calls, calls[each.origin, each.rank]),
+                calls=max(each.count, each.calls, calls[each.origin, each.rank] or calls[each.origin, None]),
                 ignored=each.ignored or self._known.covers(each),
             )
             for each in folded.values()

@@ -23,6 +23,7 @@ REFERENCES = {
     "registered": "against a registered reference",
     "decomposition": "against PyTorch's decomposition",
     "replay": "only against the same op in float64 on the CPU",
+    "ranks": "against the other ranks' notes, where a large reduction is screened at any depth",
 }
 
 

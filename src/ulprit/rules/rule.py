@@ -59,6 +59,7 @@ class Reference(Word):
     DECOMPOSITION = "decomposition"
     REPLAY = "replay"
     FUNCTION = "function"  # what the user wrote, for fused code
+    RANKS = "ranks"  # the notes of what the other ranks gave, for a collective
 
 
 @dataclass(frozen=True)

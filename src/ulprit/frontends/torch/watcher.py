@@ -14,6 +14,7 @@ import torch
 
 from ulprit.containment.failures import is_out_of_memory
 from ulprit.frontends.torch.calls.event import OpEvent
+from ulprit.frontends.torch.collectives.follower import Follower
 from ulprit.frontends.torch.compiled import compiler
 from ulprit.frontends.torch.compiled.graph import checked
 from ulprit.frontends.torch.pipeline import Pipeline
@@ -39,6 +40,7 @@ class Watcher(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self.mode, self.pipeline, self._sites = hooks.Mode(self._dispatch), Pipeline(), Sites()
+        self.collectives = Follower(self.pipeline)
         self._threads = hooks.watch_new_threads(self.mode, lambda: bool(self.sessions))
         self.pipeline.checker.other_writers.watched_threads = self._threads
         compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
@@ -59,6 +61,7 @@ class Watcher(Frontend):
             finally:
                 with guarded(partial(blind_spots.note, "following unwritten memory")):
                     checker.unwritten.conclude(session)
+                self.collectives.conclude(session)
         with suppress(Exception):  # a device that has crashed cannot describe itself, and the earlier facts stand
             used = [each for each in session.devices if isinstance(each, torch.device)]
             session.note_environment(describe_environment(dict.fromkeys([devices.HOST, *used])))
@@ -84,6 +87,7 @@ class Watcher(Frontend):
     def settle(self) -> None:
         with self.pipeline.lock:
             self.pipeline.settle()
+        self.collectives.settle()
 
     def _dispatch(self, op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -98,6 +102,8 @@ class Watcher(Frontend):
         sessions = self.pipeline.sessions
         if not sessions or hooks.is_tracing():
             return op(*args, **kwargs)
+        if self.collectives.is_busy:
+            self.collectives.before(op, args, kwargs)
         if not types and (tally := self._bypassed(op, args, kwargs)) is not None:
             if tally is NO_CHECK_NEEDED:
                 return op(*args, **kwargs)
@@ -144,6 +150,8 @@ class Watcher(Frontend):
             execution.function = partial(self._taken_apart, op, args, kwargs)
             return execution()
         builds_graph = _builds_a_graph(tensors)
+        if schema.is_collective and self.collectives.takes(schema, tensors):
+            return self.collectives.run(execution, schema, schema.bind(args, kwargs), self._sites.locate(builds_graph))
         if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
             if builds_graph:
                 self._sites.locate(builds_graph)

@@ -58,6 +58,10 @@ def wait_for_default_streams(devices: Iterable[torch.device]) -> None:
         _main_stream(device).synchronize()
 
 
+def current_stream(device: torch.device) -> Any:
+    return _ask(device, "current_stream", device)
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether ops are being recorded into a device graph, where any read from the host is an error."""
     return bool(_ask(device, "is_current_stream_capturing"))

@@ -1,0 +1,145 @@
+"""Seeing into process groups and their work without changing either: the private interfaces of torch.distributed."""
+
+from __future__ import annotations
+
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import torch
+
+from ulprit.session.blind_spots import once_imported
+
+# Between the first and the second, collectives are only queued or only timed, and their results mean nothing yet.
+_DEFERRING = (
+    ("ProcessGroup", "_start_coalescing", "_end_coalescing"),
+    ("ProcessGroupNCCL", "_group_start", "_group_end"),
+    ("ProcessGroupNCCL", "_start_time_estimate", "_end_time_estimate"),
+)
+_deferrals: list[str] = []
+_inside: ContextVar[Any] = ContextVar("inside", default=None)
+
+
+def _distributed() -> Any:
+    return sys.modules["torch.distributed"]
+
+
+def group_of(arguments: dict[str, Any]) -> Any:
+    """None if the op names none."""
+    if (group := arguments.get("process_group", arguments.get("group_name"))) is None:
+        return None
+    if isinstance(group, str):
+        return _distributed().distributed_c10d._resolve_process_group(group)
+    return _distributed().ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
+
+
+def backend_of(group: Any, device: torch.device) -> Any:
+    """A group may have one for each kind of device, with a counter of its own. One written in Python is its own."""
+    try:
+        return group._get_backend(device)
+    except RuntimeError:
+        return group
+
+
+def counter_of(backend: Any) -> int | None:
+    """Of the calls so far. Gloo, NCCL, XCCL and UCC have one."""
+    try:
+        return int(backend._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def members_of(group: Any) -> list[int]:
+    return list(_distributed().get_process_group_ranks(group))
+
+
+def token_of(group: Any, name: str) -> str:
+    """The first rank to ask makes it up, in one request to the group's store that waits for no other. Or it is empty."""
+    key = f"ulprit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    try:
+        store = _distributed().distributed_c10d._get_process_group_store(group)
+        return uuid.UUID(store.compare_set(key, "", uuid.uuid4().hex).decode()).hex
+    except (KeyError, RuntimeError, ValueError):
+        return ""
+
+
+def reduction_of(op: Any) -> str | None:
+    """Its name in lower case, or None in releases that do not tell."""
+    if isinstance(op, str):
+        return op
+    if isinstance(op, torch.ScriptObject) and not op._has_method("op"):  # type: ignore[attr-defined]
+        return None
+    return str(_distributed().ReduceOp.RedOpType(op.op() if callable(op.op) else op.op).name).lower()
+
+
+def work_of(result: Any) -> Any:
+    """As long as this object lives, it is also the one that the program gets. None if the backend gave no work."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return _distributed().Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+
+
+def is_called_from_python() -> bool:
+    """Whether the op that is being dispatched comes from a function like `torch.distributed.all_reduce`."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("ulprit.", "torch._dynamo.")):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """It counts the writes to a tensor and its views, by compiled code too."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def is_deferring() -> bool:
+    return bool(_deferrals)
+
+
+def is_inside(work: Any) -> bool:
+    """Whether this thread is in one of its methods. Gloo's reduce-scatter writes its result there, with an op."""
+    return work is not None and _inside.get() is work
+
+
+def _follow(owner: Any, name: str, after: Callable[[Any, Any], object]) -> None:
+    """`after` gets the first argument and the result of each call that returns."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        token = _inside.set(first := args[0] if args else None)
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            _inside.reset(token)
+        after(first, result)
+        return result
+
+    setattr(owner, name, followed)
+    once_imported("torch._dynamo", lambda: setattr(owner, name, torch.compiler.disable(followed)))
+
+
+def watch_deferrals() -> None:
+    for owner, start, end in _DEFERRING:
+        with suppress(AttributeError):  # this build lacks it
+            _follow(getattr(_distributed(), owner), start, lambda *_: _deferrals.append(""))
+            _follow(getattr(_distributed(), owner), end, lambda *_: _deferrals and _deferrals.pop())
+
+
+def watch_work(
+    waited: Callable[[Any], None],
+    polled: Callable[[Any], None],
+    asked_for_future: Callable[[Any, Any], None],
+    future_ended: Callable[[], None],
+) -> None:
+    """The ways in which Python code learns that a work has ended. None of them is an op."""
+    work = _distributed().Work
+    _follow(work, "wait", lambda each, has_ended: has_ended is not False and waited(each))
+    _follow(work, "is_completed", lambda each, has_ended: has_ended and polled(each))
+    _follow(work, "get_future", asked_for_future)
+    for name in ("wait", "done"):
+        _follow(torch.Future, name, lambda *_: future_ended())

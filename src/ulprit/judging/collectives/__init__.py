@@ -1,0 +1,1 @@
+"""Collectives, judged from small digests of what each rank gave and got."""

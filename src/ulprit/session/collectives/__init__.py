@@ -1,0 +1,1 @@
+"""One rank's part in checking collectives, for every framework: which calls it notes, and how notes meet."""

@@ -1,0 +1,264 @@
+"""One rank's side of one group: it leaves its notes, reads the others', and records its verdict on what it got.
+
+A rank notes what it gives before the call. So once a result is complete, the notes that it depends on are there. Only
+the comparison with the other ranks' results may have to come later.
+"""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+
+import xxhash
+
+from ulprit.containment import clock
+from ulprit.containment.failures import failure_of
+from ulprit.errors import NoJudgement
+from ulprit.judging.collectives import digests
+from ulprit.judging.collectives.alignment import Stretch, are_aligned
+from ulprit.judging.collectives.digests import Digest, Place, Reduction
+from ulprit.judging.collectives.verdict import DIFFERENT_CALLS, Notes, Outcome, Pieces, judge, named, senders
+from ulprit.numerics.formats import Array
+from ulprit.processes.meeting import FOLDER_VARIABLE, Meeting
+from ulprit.report.findings import Finding
+from ulprit.rules.rule import Reference
+from ulprit.session.collectives.notes import Note
+from ulprit.session.collectives.share import Share
+from ulprit.session.event import Event
+from ulprit.session.session import Session, Sessions
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
+
+LOOK_AHEAD = 16  # chosen: later calls that are noted before a call with an uncertain number may be accused
+MOST_WAITING = 256  # chosen: calls that wait for the other ranks' notes, of a few kB each
+PATIENCE_SECONDS = 10.0  # chosen: for how long they do, while the program goes on
+PAUSE_SECONDS = 0.005  # chosen: between two looks at the end of a check
+VOTERS = 512  # chosen: a rank's latest notes, whose tags show a shift
+UNALIGNED = "it does not fit the other ranks' notes, but those may be of another call: the check missed earlier ones"
+
+
+@dataclass
+class RankEvent(Event):
+    """It names its rank under any launcher, and holds no tensor."""
+
+    described: list[str] = field(default_factory=list)
+    rank: int | None = None
+
+    def inputs(self) -> list[str]:
+        return self.described
+
+    def key(self, problem: Problem, root: Path) -> Hashable:
+        return super().key(problem, root), self.rank
+
+    def finding(self, problem: Problem, root: Path, heals: bool) -> Finding:
+        host = None if self.rank is None else platform.node()
+        return replace(super().finding(problem, root, heals), rank=self.rank, host=host)
+
+
+@dataclass
+class Call:
+    event: RankEvent
+    sessions: Sessions
+    number: int
+    start: int | None  # as in a `Stretch`
+    kind: str
+    reduction: Reduction | None
+    remark: str = ""
+    gave: dict[int, Note] = field(default_factory=dict)  # by rank within the group, as is the next
+    got: dict[int, Note] = field(default_factory=dict)
+    ended: float = 0.0
+    serial: int = 0  # among the calls that this rank has noted
+    outcome: Outcome | None = None  # before the other ranks' results are known
+    first_in: list[Session] = field(default_factory=list)  # those whose finding has this call's details
+
+
+class Exchange:
+    """`members` are the group's global ranks, and `own` is a position among them."""
+
+    def __init__(self, token: str, members: Sequence[int], own: int) -> None:
+        self.meeting, self._members, self._own = Meeting(token, own), members, own
+        self._others = [each for each in range(len(members)) if each != own]
+        self.waiting: deque[Call] = deque()
+        self._serial = 0
+
+    def give(self, call: Call, pieces: Mapping[Place, Array]) -> None:
+        note = call.gave[self._own] = Note(call.kind, call.start, self._digests(call, pieces), call.remark)
+        self.meeting.write(call.number, False, note.encoded())
+
+    def get(self, call: Call, pieces: Mapping[Place, Array]) -> None:
+        note = call.got[self._own] = Note(call.kind, call.start, self._digests(call, pieces))
+        self.meeting.write(call.number, True, note.encoded(), _tag({**call.gave[self._own].pieces, **note.pieces}))
+        call.ended, call.serial, self._serial = clock.monotonic(), self._serial, self._serial + 1
+        self.waiting.append(call)
+        self.look()
+
+    def _digests(self, call: Call, pieces: Mapping[Place, Array]) -> dict[Place, Digest]:
+        if call.reduction is None:
+            return {place: digests.of_moved(flat) for place, flat in pieces.items()}
+        parts = len(self._members) if any(place.receiver is not None for place in pieces) else 1
+        return {place: digests.of_reduced(flat, call.reduction, parts, call.number) for place, flat in pieces.items()}
+
+    def look(self, is_last: bool = False) -> None:
+        """Records the calls that can be judged by now."""
+        self.meeting.catch_up()
+        calls, self.waiting = self.waiting, deque()
+        for position, call in enumerate(calls):
+            is_due = len(calls) - position > MOST_WAITING or clock.monotonic() > call.ended + PATIENCE_SECONDS
+            try:
+                if not self._settled(call, is_last or is_due):
+                    self.waiting.append(call)
+            except Exception as error:
+                self._record(call, Outcome(failure_of(error)))
+
+    def conclude(self, deadline: float) -> None:
+        """At the end of a check. Ranks that are in a call that they have noted get until `deadline` to note its end."""
+        while self.waiting and clock.monotonic() < deadline:
+            self.look()
+            if not any(map(self._is_about_to_note, self._others)):
+                break
+            time.sleep(PAUSE_SECONDS)
+        self.look(is_last=True)
+
+    def _is_about_to_note(self, rank: int) -> bool:
+        numbers = {call.number for call in self.waiting}
+        if any(call.start != 0 for call in self.waiting):  # its newest call may be one of these, under another number
+            numbers.update(number for number, _, _ in islice(self.meeting.latest(rank), 1))
+        is_open = any(
+            self.meeting.has(rank, each, False) and not self.meeting.has(rank, each, True) for each in numbers
+        )
+        return is_open and self.meeting.is_present(rank)
+
+    def _settled(self, call: Call, is_due: bool) -> bool:
+        pieces = call.got[self._own].pieces
+        needed = {rank for place in pieces for rank in senders(place, len(self._members))}
+        if absent := [each for each in needed - call.gave.keys() if not self.meeting.has(each, call.number, False)]:
+            # A shared file system may be slow to show a note.
+            if is_due:
+                self._record(call, Outcome(self._without(absent)))
+            return is_due
+        self._fetch(call, needed, has_ended=False)
+        if any(each not in call.gave or call.gave[each].kind != call.kind for each in needed):
+            raise NoJudgement(DIFFERENT_CALLS, Kind.INCONCLUSIVE)
+        outcome = call.outcome = call.outcome or self._judged(call)
+        is_certain = all(each.start == 0 for each in call.gave.values())
+        if outcome.judgement.verdict is Verdict.BUG:
+            if is_certain and not call.event.is_recorded:  # at once, since wrong data may end the program
+                self._record(call, outcome)
+        elif not any(place.sender is place.receiver is None for place in pieces):
+            self._record(call, outcome)
+            return True
+        if not is_due and not all(self.meeting.has(each, call.number, True) for each in self._others):
+            return False
+        return self._compared(call, outcome, is_certain, is_due)
+
+    def _compared(self, call: Call, outcome: Outcome, is_certain: bool, is_due: bool) -> bool:
+        """With the other ranks' results. Equal tags spare reading them."""
+        tags = {self.meeting.tag(each, call.number) for each in range(len(self._members))}
+        if outcome.judgement.verdict is Verdict.BUG or len(tags - {None, 0}) > 1:
+            self._fetch(call, self._others, has_ended=True)
+            outcome = self._judged(call)
+        if outcome.judgement.verdict is Verdict.BUG and not is_certain:
+            if not is_due and self._serial <= call.serial + LOOK_AHEAD:
+                return False
+            if not self._is_aligned(call):
+                outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, UNALIGNED))
+        self._record(call, outcome)
+        return True
+
+    def _fetch(self, call: Call, ranks: Iterable[int], has_ended: bool) -> None:
+        notes = call.got if has_ended else call.gave
+        for rank in (each for each in ranks if each not in notes):
+            if (data := self.meeting.read(rank, call.number, has_ended)) is not None:
+                notes[rank] = Note.decoded(data)
+
+    def _judged(self, call: Call) -> Outcome:
+        gave, got = (
+            {rank: n.pieces for rank, n in each.items() if n.kind == call.kind} for each in (call.gave, call.got)
+        )
+        outcome = judge(Notes(call.reduction, call.number, self._own, self._members, gave, got))
+        if outcome.judgement.verdict is not Verdict.BUG:
+            return outcome
+        remarks = [
+            f"on {self._named([rank])}, {each.remark}" for rank, each in sorted(call.gave.items()) if each.remark
+        ]
+        evidence = [*remarks[:2], f"it is call {call.number} of the group of {named(self._members)}"]
+        bugs = (each for each in outcome.judgement.problems if each.verdict is Verdict.BUG)
+        problems = (replace(each, evidence=[*each.evidence, *evidence]) for each in bugs)
+        return replace(outcome, judgement=Judgement.of(*problems))
+
+    def _is_aligned(self, call: Call) -> bool:
+        def stretch(rank: int) -> Stretch:
+            start, latest = call.got[rank].start, islice(self.meeting.latest(rank), VOTERS)
+            return Stretch(start, {number: tag for number, _, tag in latest if tag and number >= (start or 0)})
+
+        own = stretch(self._own)
+        return all(
+            each in call.got and are_aligned(own, stretch(each)) for each in {*call.gave, *call.got} - {self._own}
+        )
+
+    def _named(self, ranks: Iterable[int]) -> str:
+        return named(self._members[each] for each in ranks)
+
+    def _without(self, absent: list[int]) -> Judgement:
+        if strangers := [each for each in absent if not self.meeting.has_met(each)]:
+            reason = f"there are no notes from {self._named(strangers)}: not checked, or on another machine"
+            return Judgement.unchecked(Kind.NOT_OBSERVABLE, f"{reason} without a common {FOLDER_VARIABLE}")
+        reason = "another rank did not note this call: it was not checking, or left it out by an option or to save time"
+        return Judgement.unchecked(Kind.SKIPPED, reason)
+
+    def _record(self, call: Call, outcome: Outcome) -> None:
+        event, judgement = call.event, outcome.judgement
+        if event.is_recorded:
+            for session in call.first_in if judgement.verdict is Verdict.BUG else ():
+                problem = judgement.problems[0]
+                session.ledger.amend(event.key(problem, session.root), session.finding(event, problem))
+            return
+        event.judgement, event.method, event.missable = judgement, outcome.method, outcome.missable
+        event.reference = None if judgement.verdict is Verdict.UNCHECKED else Reference.RANKS
+        if judgement.verdict is Verdict.BUG:
+            event.rank = self._members[self._own] if outcome.is_placed else None
+            wanting = (each for each in call.sessions if each.wants(event.op))
+            first = judgement.problems[0]
+            call.first_in = [each for each in wanting if event.key(first, each.root) not in each.ledger.entries]
+        call.sessions.record(event)
+
+
+@dataclass(frozen=True)
+class Noted:
+    """A call whose result is still to come. `share` pays for the time that it takes."""
+
+    exchange: Exchange
+    call: Call
+    share: Share | None
+
+    def get(self, pieces: Mapping[Place, Array]) -> None:
+        self.exchange.get(self.call, pieces)
+
+    def give_up(self, judgement: Judgement) -> None:
+        """The other ranks are told, so that none expects its result."""
+        call = self.call
+        if not call.event.is_recorded:
+            call.event.judgement = judgement
+            call.sessions.record(call.event)
+        with suppress(OSError):
+            self.exchange.meeting.write(call.number, True, Note("", call.start, {}).encoded())
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = clock.monotonic()
+        try:
+            yield
+        finally:
+            if self.share is not None:
+                self.share.charge(clock.monotonic() - started)
+
+
+def _tag(pieces: Pieces) -> int:
+    """Of the pieces that every rank has after the call, or 0 if there are none."""
+    common = sorted(each.fingerprint for place, each in pieces.items() if place.receiver is None)
+    return xxhash.xxh3_64_intdigest(repr(common).encode()) if common else 0
