@@ -91,7 +91,7 @@ class Meeting:
         """With what all ranks have written. A file that cannot be read has no notes."""
         files: dict[int, dict[str, _File]] = {}
         with suppress(OSError):
-            for name in sorted(os.listdir(self._folder), reverse=True):
+            for name in sorted((each.name for each in self._folder.iterdir()), reverse=True):
                 if name.endswith(".notes") and (rank := name.partition("-")[0]).isdecimal():
                     file = self._files.get(int(rank), {}).get(name) or _File(self._folder / name)
                     files.setdefault(int(rank), {})[name] = file

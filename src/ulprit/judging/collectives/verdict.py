@@ -53,7 +53,7 @@ class Outcome:
     judgement: Judgement
     method: Method = Method.FULL
     missable: float | None = None  # the largest error in one element that would pass, over its block's typical size
-    is_placed: bool = True  # a bug is shown to be in this rank's data
+    blamed: int | None = None  # the one rank whose data a bug is shown to be in
 
 
 def named(ranks: Iterable[int]) -> str:
@@ -75,7 +75,7 @@ def judge(notes: Notes) -> Outcome:
         Judgement.combine(each.judgement for each in outcomes),
         next((each for each in (Method.SAMPLE, Method.CHECKSUM) if each in methods), Method.FULL),
         max((each.missable for each in outcomes if each.missable is not None), default=None),
-        next((each.is_placed for each in outcomes if each.judgement.verdict is Verdict.BUG), True),
+        next((each.blamed for each in outcomes if each.judgement.verdict is Verdict.BUG), None),
     )
 
 
@@ -87,7 +87,7 @@ def _moved(notes: Notes, place: Place) -> Outcome:
     got, (given,) = notes.got[notes.own][place], notes.given(place)
     if got.fingerprint == given.fingerprint:
         return Outcome(Judgement(Verdict.EXACT))
-    sender = notes.named(senders(place, len(notes.members)))
+    sender = "it" if place.sender == notes.own else notes.named(senders(place, len(notes.members)))
     twins = [
         f"it is what {notes.named([rank])} sent" + ("" if at.receiver is None else f" to {notes.named([at.receiver])}")
         for rank, pieces in sorted(notes.gave.items())
@@ -96,7 +96,7 @@ def _moved(notes: Notes, place: Place) -> Outcome:
     ]
     right = [rank for rank, each in notes.copies(place).items() if each.fingerprint == given.fingerprint]
     summary = f"{notes.named([notes.own])} got other data than {sender} sent ({got.size:,} bytes)"
-    return Outcome(_bug(summary, [*twins[:1], *_elsewhere(notes, place, right)]))
+    return Outcome(_bug(summary, [*twins[:1], *_elsewhere(notes, place, right)]), blamed=notes.own)
 
 
 def _elsewhere(notes: Notes, place: Place, right: list[int]) -> list[str]:
@@ -130,7 +130,7 @@ def _reduced(notes: Notes, place: Place) -> Outcome:
     }
     sound = [rank for rank, each in others.items() if not _is_wrong(fits(notes.reduction, given, each))]
     if _is_wrong(found):
-        return Outcome(_wrong_reduction(notes, place, found, sound))
+        return _wrong_reduction(notes, place, found, sound)
     if sound and (disagreement := _disagreement(notes, place, sound)) is not None:
         return disagreement
     if any(each.undecided.any() for each in found):
@@ -159,46 +159,47 @@ def _disagreement(notes: Notes, place: Place, sound: list[int]) -> Outcome | Non
     evidence = ["an all-reduce has to give every rank the same bits", "by its digest alone, each result would pass"]
     if 2 * count <= size:
         summary = f"{notes.named([notes.own, *sound])} did not all get the same bits, and nothing shows whose are wrong"
-        return Outcome(_bug(summary, evidence), is_placed=False)
+        return Outcome(_bug(summary, evidence))
     if common == copies[notes.own].fingerprint:
         return None
     rest = notes.named(rank for rank, each in copies.items() if each.fingerprint == common)
-    return Outcome(_bug(f"{notes.named([notes.own])} got other bits than {rest}, which agree", evidence))
+    summary = f"{notes.named([notes.own])} got other bits than {rest}, which agree"
+    return Outcome(_bug(summary, evidence), blamed=notes.own)
 
 
-def _wrong_reduction(notes: Notes, place: Place, found: list[Fit], sound: list[int]) -> Judgement:
+def _wrong_reduction(notes: Notes, place: Place, found: list[Fit], sound: list[int]) -> Outcome:
     got, size = notes.got[notes.own][place], len(notes.members)
     is_common = size > 1 and [each.fingerprint for each in notes.copies(place).values()] == [got.fingerprint] * size
     summary = f"all {size} ranks got the same" if is_common else f"{notes.named([notes.own])} got a"
-    summary += f" wrong {notes.reduction}"
-    evidence = [_extent(got, found)]
-    if notes.reduction in (Reduction.SUM, Reduction.AVG) and size > 1:
-        if explanation := _explanation(notes, place, found):
-            summary += f": {explanation}"
-        else:
-            evidence.append("no one rank's contribution, lost or doubled, explains the error")
+    summary += f" wrong {'average' if notes.reduction is Reduction.AVG else notes.reduction}"
+    evidence, is_a_sum = [_extent(got, found)], notes.reduction in (Reduction.SUM, Reduction.AVG) and size > 1
+    if causes := _causes(notes, place, found) if is_a_sum else {}:
+        told = [f"{'one of ' * (len(ranks) > 1)}{notes.named(ranks)} was {words}" for words, ranks in causes.items()]
+        summary += f": it is as if the contribution of {', or that of '.join(told)}"
+    elif is_a_sum:
+        evidence.append("no one rank's contribution, lost or doubled, explains the error")
     if got.fingerprint == notes.gave[notes.own][place].fingerprint:
         evidence.append(f"the result is what {notes.named([notes.own])} gave itself")
     evidence += [] if is_common else _elsewhere(notes, place, sound)
-    return _bug(summary, evidence, _example(got, found[0], notes.seed) if found[0].wrong.any() else None)
+    suspects = {rank for ranks in causes.values() for rank in ranks} if is_common else {notes.own}
+    example = _example(got, found[0], notes.seed) if found[0].wrong.any() else None
+    return Outcome(_bug(summary, evidence, example), blamed=suspects.pop() if len(suspects) == 1 else None)
 
 
-def _explanation(notes: Notes, place: Place, found: list[Fit]) -> str:
-    """It has to fit wherever the sum is wrong. Unless it fits the rest too, the error has to be sharply defined."""
+def _causes(notes: Notes, place: Place, found: list[Fit]) -> dict[str, list[int]]:
+    """One has to fit wherever the sum is wrong. Unless it fits the rest too, the error has to be sharply defined."""
     assert notes.reduction is not None
     got, given, size = notes.got[notes.own][place], notes.given(place), len(notes.members)
-    is_sharp = max(each.ratios[each.wrong].max(initial=0.0) for each in found) > SHARP
+    is_sharp = any((np.isfinite(each.ratios) & (each.ratios > SHARP)).any() for each in found)
     fitting: dict[str, list[int]] = {}
     for words, count in (("lost", 0), ("counted twice", 2)):
         for rank in range(size):
             tried = fits(notes.reduction, given, got, np.where(np.arange(size) == rank, count, 1))
-            is_left = any(
-                (old.wrong & (new.wrong | new.undecided)).any() for old, new in zip(found, tried, strict=True)
-            )
+            pairs = zip(found, tried, strict=True)
+            is_left = any((old.wrong & (new.wrong | new.undecided)).any() for old, new in pairs)
             if not is_left and (is_sharp or not _is_wrong(tried)):
                 fitting.setdefault(words, []).append(rank)
-    causes = [f"{'one of ' * (len(ranks) > 1)}{notes.named(ranks)} was {words}" for words, ranks in fitting.items()]
-    return f"it is as if the contribution of {', or that of '.join(causes)}" * bool(causes)
+    return fitting
 
 
 def _extent(got: Digest, found: list[Fit]) -> str:

@@ -6,7 +6,6 @@ the comparison with the other ranks' results may have to come later.
 
 from __future__ import annotations
 
-import platform
 import time
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -48,6 +47,7 @@ class RankEvent(Event):
 
     described: list[str] = field(default_factory=list)
     rank: int | None = None
+    host: str | None = None
 
     def inputs(self) -> list[str]:
         return self.described
@@ -56,8 +56,7 @@ class RankEvent(Event):
         return super().key(problem, root), self.rank
 
     def finding(self, problem: Problem, root: Path, heals: bool) -> Finding:
-        host = None if self.rank is None else platform.node()
-        return replace(super().finding(problem, root, heals), rank=self.rank, host=host)
+        return replace(super().finding(problem, root, heals), rank=self.rank, host=self.host)
 
 
 @dataclass
@@ -74,7 +73,7 @@ class Call:
     ended: float = 0.0
     serial: int = 0  # among the calls that this rank has noted
     outcome: Outcome | None = None  # before the other ranks' results are known
-    first_in: list[Session] = field(default_factory=list)  # those whose finding has this call's details
+    findings: dict[Session, Hashable] = field(default_factory=dict)  # the keys of those with this call's details
 
 
 class Exchange:
@@ -212,19 +211,19 @@ class Exchange:
         return Judgement.unchecked(Kind.SKIPPED, reason)
 
     def _record(self, call: Call, outcome: Outcome) -> None:
-        event, judgement = call.event, outcome.judgement
+        """A bug comes again when the other ranks' results are known, which may show more."""
+        event, judgement, blamed = call.event, outcome.judgement, outcome.blamed
+        event.rank, event.host = (None, None) if blamed is None else (self._members[blamed], call.gave[blamed].host)
         if event.is_recorded:
-            for session in call.first_in if judgement.verdict is Verdict.BUG else ():
-                problem = judgement.problems[0]
-                session.ledger.amend(event.key(problem, session.root), session.finding(event, problem))
+            for session, key in call.findings.items() if judgement.verdict is Verdict.BUG else ():
+                session.ledger.amend(key, session.finding(event, judgement.problems[0]))
             return
         event.judgement, event.method, event.missable = judgement, outcome.method, outcome.missable
         event.reference = None if judgement.verdict is Verdict.UNCHECKED else Reference.RANKS
-        if judgement.verdict is Verdict.BUG:
-            event.rank = self._members[self._own] if outcome.is_placed else None
-            wanting = (each for each in call.sessions if each.wants(event.op))
-            first = judgement.problems[0]
-            call.first_in = [each for each in wanting if event.key(first, each.root) not in each.ledger.entries]
+        for session in call.sessions if judgement.verdict is Verdict.BUG else ():
+            key = event.key(judgement.problems[0], session.root)
+            if session.wants(event.op) and key not in session.ledger.entries:
+                call.findings[session] = key
         call.sessions.record(event)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import platform
 from base64 import b64decode, b64encode
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,19 @@ class Note:
     start: int | None  # as in a `Stretch`
     pieces: Pieces
     remark: str = ""  # for the evidence of a finding
+    host: str = field(default_factory=platform.node)
 
     def encoded(self) -> bytes:
         pieces = [
             [place, each.size, each.fingerprint, None if each.dtype is None else each.dtype.name, *_texts(each)]
             for place, each in self.pieces.items()
         ]
-        return json.dumps([self.kind, self.start, pieces, self.remark]).encode()
+        return json.dumps([self.kind, self.start, pieces, self.remark, self.host]).encode()
 
     @staticmethod
     def decoded(data: bytes) -> Note:
-        kind, start, pieces, remark = json.loads(data)
-        return Note(kind, start, {Place(*place): _digest(*rest) for place, *rest in pieces}, remark)
+        kind, start, pieces, *words = json.loads(data)
+        return Note(kind, start, {Place(*place): _digest(*rest) for place, *rest in pieces}, *words)
 
 
 def _texts(digest: Digest) -> list[str | None]:

@@ -11,14 +11,21 @@ class Numbering:
         self._latest, self._between_pairs = 0, 0
 
     def before(self, counter: int | None) -> int:
-        if counter is None:
+        if counter is None or self.start is None:
             self.start = None
         elif counter != self._latest:
             self.start, self._latest = counter - self._between_pairs, counter
         return self._latest - self._between_pairs
 
-    def after(self, counter: int | None, is_between_pairs: bool) -> None:
+    def after_a_collective(self, counter: int | None) -> bool:
+        """Says whether its number holds. A counter that stands still is given up."""
+        has_stalled = self.start is not None and (counter is None or counter <= self._latest)
+        self.start = None if has_stalled else self.start
+        self._latest = self._latest + 1 if counter is None or self.start is None else counter
+        return not has_stalled
+
+    def after_other_work(self, counter: int | None, is_between_pairs: bool) -> None:
         """Gloo counts sends and receives too, which not all ranks make."""
-        steps = 1 if counter is None else counter - self._latest
-        self._latest += steps
-        self._between_pairs += steps * is_between_pairs
+        if counter is not None and self.start is not None:
+            self._between_pairs += (counter - self._latest) * is_between_pairs
+            self._latest = counter

@@ -186,7 +186,7 @@ class Flights:
             flight.sign = Sign.CALLBACK
             self._with_callbacks.add(flight)
             future.add_done_callback(lambda _: callback())
-        elif all(each.is_cpu for each in flight.outputs):
+        if flight.sign is Sign.CALLBACK or all(each.is_cpu for each in flight.outputs):
             self._land_if_done(flight)
 
     def future_ended(self) -> None:
@@ -194,14 +194,16 @@ class Flights:
             self._land_if_done(flight)
 
     def drop_forgotten(self) -> None:
-        """Work that has ended and that the program no longer holds will never be waited for."""
-        for flight in list(islice((each for each in self.under_way if each.sign is Sign.WORK), LOOKED_AT)):
-            if flight.work.is_completed():
+        """What the program and PyTorch no longer hold will never be waited for, and must not be kept alive here."""
+        for flight in list(islice(self.under_way, LOOKED_AT)):
+            if flight.sign is Sign.WORK and flight.work.is_completed():
                 reference, key, flight.work = weakref.ref(flight.work), id(flight.work), None
                 flight.work = reference()
                 if flight.work is None:
                     del self._by_work[key]
                     self.abandon(flight, NOT_AWAITED)
+            elif flight.sign is Sign.WAIT_TENSOR and all(map(c10d.has_one_owner, flight.outputs)):
+                self.abandon(flight, NOT_AWAITED)
 
 
 def future_of(work: Any) -> Any:

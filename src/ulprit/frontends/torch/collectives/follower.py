@@ -189,7 +189,8 @@ class Follower:
         self._prepare()
         schema, arguments, device = launch.schema, launch.arguments, launch.event.device
         if (group := c10d.group_of(arguments)) is not None:
-            launch.backend, launch.channel = c10d.backend_of(group, device), self._groups.channel(group, device)
+            launch.backend = c10d.backend_of(group, device)
+            launch.channel = self._groups.channel(group, launch.backend)
             launch.number = launch.channel.numbering.before(c10d.counter_of(launch.backend))
         if schema.base in WITHOUT_DATA:
             return
@@ -245,7 +246,11 @@ class Follower:
     def _follow(self, launch: _Launch, result: Any) -> None:
         schema, part = launch.schema, launch.part
         if launch.channel is not None:
-            launch.channel.numbering.after(c10d.counter_of(launch.backend), schema.base in BETWEEN_PAIRS)
+            numbering, counter = launch.channel.numbering, c10d.counter_of(launch.backend)
+            if part is None or c10d.is_deferring():
+                numbering.after_other_work(counter, schema.base in BETWEEN_PAIRS)
+            elif not numbering.after_a_collective(counter) and launch.noted is not None:
+                raise NoJudgement("its backend's counter of calls stood still", Kind.NOT_OBSERVABLE)
         if schema.name == WAIT:
             self._flights.waited_for_tensor(launch.arguments["tensor"])
         if part is None:
@@ -272,7 +277,7 @@ class Follower:
             is_last = session is None or all(each is session for each in self._pipeline.sessions)
             flights.future_ended()
             for flight in list(flights.under_way):
-                if is_last or (flight.noted is not None and session in flight.noted.call.sessions):
+                if is_last or (flight.noted is not None and session in list(flight.noted.call.sessions)):
                     flights.abandon(flight, NOT_AWAITED)
             flights.take_arrivals()
             while flights.arriving and clock.monotonic() < deadline:

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.runtime.transparency import c10d
 from ulprit.session.collectives.exchange import Exchange
@@ -32,8 +30,9 @@ class Groups:
         self._lives: Counter[str] = Counter()
         self.exchanges: dict[str, Exchange] = {}
 
-    def channel(self, group: Any, device: torch.device) -> Channel:
-        name = f"{group.group_name}/{c10d.backend_of(group, device).name()}"
+    def channel(self, group: Any, backend: Any) -> Channel:
+        if not (name := c10d.name_of(group, backend)):
+            raise NoJudgement("its group has no name, by which its ranks could find each other", Kind.NOT_OBSERVABLE)
         channels = self._channels.setdefault(group, {})
         if name not in channels:
             self._lives[name] += 1

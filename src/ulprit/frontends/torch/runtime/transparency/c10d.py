@@ -59,7 +59,7 @@ def members_of(group: Any) -> list[int]:
 
 
 def token_of(group: Any, name: str) -> str:
-    """The first rank to ask makes it up, in one request to the group's store that waits for no other. Or it is empty."""
+    """The first rank to ask makes it up, in a request to the store that waits for no other. Empty on failure."""
     key = f"ulprit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
     try:
         store = _distributed().distributed_c10d._get_process_group_store(group)
@@ -94,6 +94,19 @@ def is_called_from_python() -> bool:
 def version_of(tensor: torch.Tensor) -> int | None:
     """It counts the writes to a tensor and its views, by compiled code too."""
     return None if tensor.is_inference() else int(tensor._version)
+
+
+def has_one_owner(tensor: torch.Tensor) -> bool:
+    """Its Python object. PyTorch holds a functional collective's result too, until that has been waited for."""
+    return bool(tensor._use_count() == 1)
+
+
+def name_of(group: Any, backend: Any) -> str:
+    """Empty for a group that was not made by `torch.distributed`."""
+    try:
+        return f"{group.group_name}/{backend.name()}"
+    except RuntimeError:
+        return ""
 
 
 def is_deferring() -> bool:
@@ -138,8 +151,8 @@ def watch_work(
 ) -> None:
     """The ways in which Python code learns that a work has ended. None of them is an op."""
     work = _distributed().Work
-    _follow(work, "wait", lambda each, has_ended: has_ended is not False and waited(each))
-    _follow(work, "is_completed", lambda each, has_ended: has_ended and polled(each))
+    _follow(work, "wait", lambda each, has_ended: None if has_ended is False else waited(each))
+    _follow(work, "is_completed", lambda each, has_ended: polled(each) if has_ended else None)
     _follow(work, "get_future", asked_for_future)
     for name in ("wait", "done"):
         _follow(torch.Future, name, lambda *_: future_ended())
