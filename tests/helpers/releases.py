@@ -63,6 +63,11 @@ _GAPS = [
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
     (_RELEASE == "2.6", "scalars beyond int64", ["*sub_with_a_huge_alpha*", "*scalar_beyond_int64*"]),
     (_RELEASE == "2.6", "an interpreter of Triton's that launches as its compiler does", ["*triton_launch_is_listed*"]),
+    (
+        not hasattr(torch.library, "get_kernel"),
+        "kernels that can be wrapped, to plant a fault in a collective",
+        ["test_a_simulated_fault_under_a_budget*"],
+    ),
     (_RELEASE == "2.6", "FSDP2 on the CPU", ["*would_change[[]fsdp2-*"]),
     (
         _RELEASE == "2.6",

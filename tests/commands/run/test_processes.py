@@ -69,7 +69,8 @@ def test_bug_on_one_rank_is_in_the_merged_report(tmp_path, outermost):
     assert result.returncode == 1, result.stderr
     bug, *others = report["findings"]
     assert (bug["op"], bug["rank"], bug["host"]) == ("aten.neg.default", 1, socket.gethostname())
-    assert {(each["verdict"], each["op"].partition(".")[0]) for each in others} == {("unchecked", "c10d")}
+    assert not others
+    assert sum(each["calls"] for each in report["ops"] if each["op"] == "c10d.allreduce_.default") == 6
     assert report["program"]["exit_code"] == 0
     if outermost == "torchrun":
         assert [report_in(tmp_path, f"ulprit-report/rank-{rank}")["verdict"] for rank in (0, 1)] == ["rounding", "bug"]

@@ -38,7 +38,8 @@ def train(model, is_shared=False):
         torch.manual_seed(0)
     for _ in range(3):
         model(torch.randn(6, 48)).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01) if not is_shared else None
+        if not is_shared:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
     return [getattr(each, "_local_tensor", each).detach() for each in model.parameters()]
@@ -91,7 +92,9 @@ def movements():
     gathered = torch.randn(SIZE, 50)
     dist.all_gather_into_tensor(gathered.view(-1), gathered[rank])
     dist.all_gather([torch.empty(4, 2) for _ in range(SIZE)], torch.randn(2, 4).T)
-    dist.distributed_c10d.all_gather_coalesced([[torch.empty(2), torch.empty(3)] for _ in range(SIZE)], [torch.randn(2), torch.randn(3)])
+    dist.distributed_c10d.all_gather_coalesced(
+        [[torch.empty(2), torch.empty(3)] for _ in range(SIZE)], [torch.randn(2), torch.randn(3)]
+    )
     sent, received = [(rank + 2 * each) % 4 for each in range(SIZE)], [(each + 2 * rank) % 4 for each in range(SIZE)]
     dist.all_to_all_single(torch.empty(sum(received), 5), torch.randn(sum(sent), 5), received, sent)
     functional.all_to_all_single(torch.randn(sum(sent), 5), received, sent, dist.group.WORLD) + 1
@@ -132,7 +135,9 @@ def send():
         (dist.recv if dist.get_rank() else dist.send)(torch.ones(2), 1 - dist.get_rank())
 
 
-PROGRAMS = {each.__name__: each for each in (ddp, fsdp2, tensor_parallel, reductions, movements, asynchronous, subgroup)}
+PROGRAMS = {
+    each.__name__: each for each in (ddp, fsdp2, tensor_parallel, reductions, movements, asynchronous, subgroup)
+}
 PROGRAMS |= {
     "ddp_in_16_bits": lambda: ddp(default_hooks.fp16_compress_hook),
     "ddp_with_a_callback": lambda: ddp(dividing_afterwards),

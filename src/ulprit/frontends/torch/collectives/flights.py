@@ -50,7 +50,7 @@ class Flight:
     sign: Sign
     work: Any = None
     future: Any = None
-    versions: list[int | None] = field(default_factory=list)
+    counted: list[tuple[torch.Tensor, int | None]] = field(default_factory=list)  # each output's version at the call
     storages: set[Hashable] = field(default_factory=set)
 
 
@@ -76,7 +76,11 @@ class Flights:
         self._with_callbacks: set[Flight] = set()
 
     def add(self, flight: Flight) -> None:
-        flight.versions = list(map(c10d.version_of, flight.outputs))
+        flight.counted = [(each, c10d.version_of(each)) for each in flight.outputs if flight.work is not None]
+        # Aliases stay where the call writes, even if the program points its tensors elsewhere.
+        aliases = {id(each): each.detach() for each in [*flight.outputs, *(each.tensor for each in flight.pieces)]}
+        flight.outputs = [aliases[id(each)] for each in _with_memory(flight.outputs)]
+        flight.pieces = [each._replace(tensor=aliases[id(each.tensor)]) for each in flight.pieces]
         flight.storages = set(map(hooks.storage_key, _with_memory([*flight.inputs, *flight.outputs])))
         self.under_way[flight] = None
         for key in flight.storages:
@@ -95,7 +99,8 @@ class Flights:
             if not self._by_storage[key]:
                 del self._by_storage[key]
         # A future keeps its callback, and with it this flight.
-        flight.work, flight.future, flight.inputs, flight.outputs, flight.pieces = None, None, [], [], []
+        flight.work = flight.future = None
+        flight.inputs, flight.outputs, flight.pieces, flight.counted = [], [], [], []
 
     def abandon(self, flight: Flight, judgement: Judgement) -> None:
         """Its memory is still followed."""
@@ -155,7 +160,7 @@ class Flights:
         """Waiting for a future that is done only orders streams, and raises the call's error if it has failed."""
         if (future := flight.future) is None or not future.done():
             return
-        if flight.versions != list(map(c10d.version_of, flight.outputs)) and flight.sign is Sign.TOUCH:
+        if flight.sign is Sign.TOUCH and any(c10d.version_of(each) != version for each, version in flight.counted):
             self.abandon(flight, OVERWRITTEN)
         self.land(flight, partial(_wait_for, future))
 
@@ -182,6 +187,7 @@ class Flights:
         if (flight := self._by_work.get(id(work))) is None or flight.sign is Sign.CALLBACK:
             return
         flight.future, flight.sign = future, Sign.TOUCH
+        flight.counted = [(each, c10d.version_of(each)) for each, _ in flight.counted]
         if not future.done():
             flight.sign = Sign.CALLBACK
             self._with_callbacks.add(flight)
@@ -202,7 +208,7 @@ class Flights:
                 if flight.work is None:
                     del self._by_work[key]
                     self.abandon(flight, NOT_AWAITED)
-            elif flight.sign is Sign.WAIT_TENSOR and all(map(c10d.has_one_owner, flight.outputs)):
+            elif flight.sign is Sign.WAIT_TENSOR and all(map(c10d.is_alone, flight.outputs)):
                 self.abandon(flight, NOT_AWAITED)
 
 

@@ -49,7 +49,7 @@ class Download:
         stream = devices.current_stream(self._device)
         if hasattr(stream, "record_event"):
             require_room(size_of(pieces))
-            copies = {key: tensor.to("cpu", non_blocking=True) for key, tensor in _tensors(pieces).items()}
+            copies = {key: tensor.to("cpu", non_blocking=True, copy=True) for key, tensor in _tensors(pieces).items()}
             self._pieces = [each._replace(tensor=copies[id(each.tensor)]) for each in pieces]
             self._event = stream.record_event()
 

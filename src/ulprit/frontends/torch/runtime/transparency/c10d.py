@@ -96,9 +96,10 @@ def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
 
 
-def has_one_owner(tensor: torch.Tensor) -> bool:
-    """Its Python object. PyTorch holds a functional collective's result too, until that has been waited for."""
-    return bool(tensor._use_count() == 1)
+def is_alone(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor has its storage. The storage's Python object counts as a user too."""
+    storage = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
 def name_of(group: Any, backend: Any) -> str:

@@ -1,0 +1,166 @@
+"""When a result is read, in a group of one rank. The streams are simulated."""
+
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from faulty_links import flip_a_bit, planted
+
+import ulprit
+from ulprit.frontends.torch.collectives import follower
+from ulprit.frontends.torch.runtime import devices
+from ulprit.frontends.torch.runtime.transparency import c10d
+from ulprit.processes.meeting import FOLDER_VARIABLE
+
+
+@pytest.fixture(autouse=True)
+def group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "notes"))
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def check(**options):
+    return ulprit.check(quiet=True, diagnose=0, **{"depth": "full", **options})
+
+
+def outcome(report):
+    """The collectives that passed, and the findings."""
+    passed = [each for each in report.to_json()["ops"] if each["reference"] == "ranks" and each["verdict"] != "bug"]
+    return sum(each["calls"] for each in passed), [each.summary for each in report.findings]
+
+
+def poll(work):
+    while not work.is_completed():
+        pass
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda work: work.wait(),
+        poll,
+        lambda work: work.get_future().wait(),
+        lambda work: work.get_future().then(lambda done: done.value()[0].numpy().fill(7)).wait(),
+    ],
+)
+def test_a_result_is_read_before_the_program_can_overwrite_it_unseen(wait):
+    x = torch.randn(5000)
+    memory = x.numpy()
+    with check() as report:
+        wait(dist.all_reduce(x, async_op=True))
+        memory.fill(7)
+    assert outcome(report) == (1, [])
+
+
+def test_a_result_is_read_where_it_was_written():
+    x = torch.randn(8)
+    with check() as report:
+        work = dist.all_reduce(x, async_op=True)
+        x.data = torch.zeros(8)
+        work.wait()
+    assert outcome(report) == (1, [])
+
+
+def test_a_write_before_the_wait_leaves_it_unchecked_but_not_one_beside_it():
+    x = torch.randn(2, 8)
+    with check() as report:
+        works = [dist.all_reduce(row, async_op=True) for row in x]
+        x[0].zero_()
+        for work in works:
+            work.wait()
+    assert outcome(report) == (1, ["its tensors were written again before it was seen to end"])
+
+
+def test_a_call_on_the_unfinished_result_of_one_that_was_left_out():
+    x = torch.randn(8)
+    with check(skip="allreduce_") as report:
+        work = dist.all_reduce(x, async_op=True)
+        dist.all_gather([torch.empty(8)], x)
+        work.wait()
+    assert outcome(report) == (
+        0,
+        ["left out by --only or --skip", "an earlier collective may still be writing its tensors"],
+    )
+
+
+def test_work_that_is_dropped_does_not_keep_its_tensor():
+    with check() as report:
+        x = torch.randn(8)
+        storage = weakref.ref(x.untyped_storage())
+        dist.all_reduce(x, async_op=True)
+        del x
+        for _ in range(3):
+            dist.barrier()
+            dist.all_reduce(torch.ones(1))
+        assert storage() is None
+    assert outcome(report) == (3, ["the program was not seen to wait for its result"])
+
+
+def test_functional_results_may_be_waited_for_in_any_order(group):
+    with check() as report:
+        results = [functional.all_gather_into_tensor_coalesced([torch.randn(8)], group)[0] for _ in range(4)]
+        for each in reversed(results):
+            each.add_(1)
+    assert outcome(report) == (4, [])
+
+
+def test_calls_in_a_coalescing_block_are_not_read(monkeypatch):
+    """Gloo has no such blocks, so the backend's part is simulated."""
+    block = type("Block", (), {"start": lambda self: None, "end": lambda self: None})
+    monkeypatch.setattr(dist, "Block", block, raising=False)
+    monkeypatch.setattr(c10d, "_DEFERRING", [("Block", "start", "end")])
+    c10d.watch_deferrals()
+    with check() as report:
+        block().start()
+        dist.all_reduce(torch.ones(2))
+        block().end()
+        dist.all_reduce(torch.ones(2))
+    assert outcome(report) == (1, ["it only runs at the end of a coalescing block, which is not seen"])
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_on_a_simulated_stream_the_host_does_not_wait(monkeypatch, finishes):
+    """As under NCCL, the call returns no work, and a copy of its result arrives later."""
+    event, work_of = SimpleNamespace(query=lambda: False), c10d.work_of
+    monkeypatch.setattr(devices, "current_stream", lambda _: SimpleNamespace(record_event=lambda: event))
+    monkeypatch.setattr(c10d, "work_of", lambda result: work_of(result).wait() and None)
+    monkeypatch.setattr(follower, "LAST_SECONDS", 0.0)
+    x = torch.randn(8)
+    with check() as report:
+        dist.all_reduce(x)
+        x.zero_()
+        assert outcome(report) == (0, [])
+        event.query = lambda: finishes
+    assert outcome(report) == ((1, []) if finishes else (0, ["its device had not finished it when the check ended"]))
+
+
+def test_what_cannot_be_judged_says_why():
+    with check() as report:
+        dist.all_reduce(torch.eye(2).to_sparse())
+        with pytest.raises(ValueError, match="PREMUL_SUM"):
+            dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(0.5))
+    assert outcome(report)[0] == 0
+    assert "sparse_coo tensors are not supported" in outcome(report)[1]
+    assert not report.own_failures
+
+
+def test_a_folder_that_cannot_be_written_does_not_end_the_program(tmp_path):
+    (tmp_path / "notes").touch()
+    with check() as report:
+        dist.all_reduce(x := torch.ones(2))
+    assert x.tolist() == [1, 1]
+    assert (outcome(report)[0], report.verdict) == (0, "unchecked")
+
+
+def test_a_simulated_fault_under_a_budget_and_in_nested_checks():
+    with planted("allreduce_", 0, after=flip_a_bit), check(budget=1000) as outer:
+        with check(budget=1000) as inner:
+            dist.all_reduce(torch.ones(8))
+        dist.all_reduce(torch.ones(8))
+    assert [each.coverage.verdicts["bug"] for each in (inner, outer)] == [1, 2]
