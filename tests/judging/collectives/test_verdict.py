@@ -81,6 +81,14 @@ def test_a_lost_or_doubled_contribution_is_named(dtype, length, times, words):
     assert outcome.blamed == 2
 
 
+def test_a_contribution_that_is_lost_in_one_chunk():
+    given = normal(np.float32, length=256 * 100)
+    short = np.where(np.arange(256 * 100) < 6400, 0, given[1])
+    (problem,) = judged(given, ring([given[0], short, *given[2:]])).judgement.problems
+    assert problem.summary.endswith("the contribution of rank 11 was lost in places")
+    assert "64 of 256 blocks are wrong, within elements 0 to 6,399" in problem.evidence[0]
+
+
 def test_no_rank_is_named_beyond_what_was_shown():
     given = normal(np.float32)
     unexplained = judged(given, ring(given) * np.float32(1.001))
@@ -95,7 +103,7 @@ def test_an_error_in_one_element_is_found_from_the_size_that_is_stated(dtype):
     given = normal(dtype)
     result = ring(given)
     missable = judged(given, result).missable
-    assert missable < 100 * len(given) * float(ml_dtypes.finfo(dtype).eps) + 1e-11
+    assert missable < 500 * float(ml_dtypes.finfo(dtype).eps) + 3e-11
     for at in (1, 25_013, 49_998):
         wrong = result.copy()
         wrong[at] += dtype(1.3 * missable * result.astype(np.float64).std())

@@ -101,6 +101,16 @@ def test_calls_without_a_peers_notes_are_unchecked_and_few_are_kept():
     assert "no notes from ranks 1 and 2" in reason
 
 
+def test_a_rank_stops_noting_for_an_absent_one_until_that_comes():
+    ranks = [Rank(each, 2) for each in range(2)]
+    all_reduce(ranks[:1], 0)
+    assert ranks[0].exchange.refusal() is None
+    ranks[0].exchange.look(is_last=True)
+    assert ranks[0].exchange.refusal().verdict == "unchecked"
+    ranks[1].give(1)
+    assert ranks[0].exchange.refusal() is None
+
+
 def test_different_calls_under_one_number_are_not_compared():
     ranks = [Rank(each, 2) for each in range(2)]
     ranks[0].give(0)

@@ -17,7 +17,8 @@ from ulprit.verdicts import Example, Judgement, Kind, Problem, Verdict
 
 Pieces = Mapping[Place, Digest]
 MOST_NAMED = 8  # chosen: ranks in one sentence
-SHARP = 16.0  # chosen: times its allowance. An error of that size seldom equals a rank's contribution by chance
+# Chosen. So many errors of so many times their allowance seldom equal one rank's contribution by chance.
+SHARP_ERRORS, SHARP = 3, 16.0
 DIFFERENT_CALLS = "the ranks noted different calls, sizes or dtypes under one number"
 
 
@@ -187,10 +188,10 @@ def _wrong_reduction(notes: Notes, place: Place, found: list[Fit], sound: list[i
 
 
 def _causes(notes: Notes, place: Place, found: list[Fit]) -> dict[str, list[int]]:
-    """One has to fit wherever the sum is wrong. Unless it fits the rest too, the error has to be sharply defined."""
+    """One has to fit wherever the sum is wrong. Unless it fits the rest too, the errors have to be sharply defined."""
     assert notes.reduction is not None
     got, given, size = notes.got[notes.own][place], notes.given(place), len(notes.members)
-    is_sharp = any((np.isfinite(each.ratios) & (each.ratios > SHARP)).any() for each in found)
+    is_sharp = sum(int((each.wrong & (each.ratios > SHARP)).sum()) for each in found) >= SHARP_ERRORS
     fitting: dict[str, list[int]] = {}
     for words, count in (("lost", 0), ("counted twice", 2)):
         for rank in range(size):
@@ -198,7 +199,7 @@ def _causes(notes: Notes, place: Place, found: list[Fit]) -> dict[str, list[int]
             pairs = zip(found, tried, strict=True)
             is_left = any((old.wrong & (new.wrong | new.undecided)).any() for old, new in pairs)
             if not is_left and (is_sharp or not _is_wrong(tried)):
-                fitting.setdefault(words, []).append(rank)
+                fitting.setdefault(words + " in places" * _is_wrong(tried), []).append(rank)
     return fitting
 
 

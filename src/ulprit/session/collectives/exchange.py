@@ -84,6 +84,14 @@ class Exchange:
         self._others = [each for each in range(len(members)) if each != own]
         self.waiting: deque[Call] = deque()
         self._serial = 0
+        self._strangers: list[int] = []  # ranks for whose first note a call has waited in vain
+
+    def refusal(self) -> Judgement | None:
+        """Notes would cost time for nothing while a rank is known to be absent."""
+        if self._strangers:
+            self.meeting.catch_up()
+            self._strangers = [each for each in self._strangers if not self.meeting.has_met(each)]
+        return self._without(self._strangers) if self._strangers else None
 
     def give(self, call: Call, pieces: Mapping[Place, Array]) -> None:
         note = call.gave[self._own] = Note(call.kind, call.start, self._digests(call, pieces), call.remark)
@@ -93,6 +101,10 @@ class Exchange:
         note = call.got[self._own] = Note(call.kind, call.start, self._digests(call, pieces))
         self.meeting.write(call.number, True, note.encoded(), _tag({**call.gave[self._own].pieces, **note.pieces}))
         call.ended, call.serial, self._serial = clock.monotonic(), self._serial, self._serial + 1
+        if not pieces:  # like the source of a broadcast, it has no result
+            call.event.is_recorded = True
+            call.sessions.count_unneeded()
+            return
         self.waiting.append(call)
         self.look()
 
@@ -158,14 +170,14 @@ class Exchange:
     def _compared(self, call: Call, outcome: Outcome, is_certain: bool, is_due: bool) -> bool:
         """With the other ranks' results. Equal tags spare reading them."""
         tags = {self.meeting.tag(each, call.number) for each in range(len(self._members))}
-        if outcome.judgement.verdict is Verdict.BUG or len(tags - {None, 0}) > 1:
+        is_suspect = outcome.judgement.verdict is Verdict.BUG or len(tags - {None, 0}) > 1
+        if is_suspect and not (is_certain or is_due or self._serial > call.serial + LOOK_AHEAD):
+            return False
+        if is_suspect:
             self._fetch(call, self._others, has_ended=True)
             outcome = self._judged(call)
-        if outcome.judgement.verdict is Verdict.BUG and not is_certain:
-            if not is_due and self._serial <= call.serial + LOOK_AHEAD:
-                return False
-            if not self._is_aligned(call):
-                outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, UNALIGNED))
+        if outcome.judgement.verdict is Verdict.BUG and not (is_certain or self._is_aligned(call)):
+            outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, UNALIGNED))
         self._record(call, outcome)
         return True
 
@@ -205,6 +217,7 @@ class Exchange:
 
     def _without(self, absent: list[int]) -> Judgement:
         if strangers := [each for each in absent if not self.meeting.has_met(each)]:
+            self._strangers = strangers
             reason = f"there are no notes from {self._named(strangers)}: not checked, or on another machine"
             return Judgement.unchecked(Kind.NOT_OBSERVABLE, f"{reason} without a common {FOLDER_VARIABLE}")
         reason = "another rank did not note this call: it was not checking, or left it out by an option or to save time"

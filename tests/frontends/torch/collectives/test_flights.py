@@ -102,6 +102,7 @@ def test_work_that_is_dropped_does_not_keep_its_tensor():
     assert outcome(report) == (3, ["the program was not seen to wait for its result"])
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_functional_results_may_be_waited_for_in_any_order(group):
     with check() as report:
         results = [functional.all_gather_into_tensor_coalesced([torch.randn(8)], group)[0] for _ in range(4)]
@@ -140,13 +141,20 @@ def test_on_a_simulated_stream_the_host_does_not_wait(monkeypatch, finishes):
     assert outcome(report) == ((1, []) if finishes else (0, ["its device had not finished it when the check ended"]))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_what_cannot_be_judged_says_why():
     with check() as report:
         dist.all_reduce(torch.eye(2).to_sparse())
-        with pytest.raises(ValueError, match="PREMUL_SUM"):
+        with pytest.raises(RuntimeError, match="PREMUL_SUM"):
             dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(0.5))
-    assert outcome(report)[0] == 0
-    assert "sparse_coo tensors are not supported" in outcome(report)[1]
+        dist.all_reduce_coalesced([torch.ones(2)] * 2)
+    passed, reasons = outcome(report)
+    assert passed == 0
+    assert set(reasons) >= {
+        "sparse_coo tensors are not supported",
+        "PyTorch does not show the factor of PREMUL_SUM to a check",
+        "its tensors overlap, which leaves its result undefined",
+    }
     assert not report.own_failures
 
 

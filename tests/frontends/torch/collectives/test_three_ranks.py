@@ -24,12 +24,15 @@ DYING = """
     from faulty_links import flip_a_bit, planted
 
     def main(rank):
-        dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+        store = dist.FileStore("store", 2)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
         dist.all_reduce(torch.ones(8))
         with planted("allreduce_", 1, after=flip_a_bit):
             dist.all_reduce(torch.ones(8))
         if rank == 1:
+            store.get("has its sum")
             os._exit(0)
+        store.set("has its sum", "yes")
         try:
             dist.all_reduce(torch.ones(8))
         except RuntimeError:
@@ -84,7 +87,7 @@ def test_every_collective_of_a_sound_program_passes(reports, name):
 
 
 def test_a_subgroup(reports):
-    assert (findings(reports["subgroup"]), checked(reports["subgroup"])) == ([], [0, 2, 2])
+    assert (findings(reports["subgroup"]), checked(reports["subgroup"])) == ([], [0, 2, 1])
 
 
 @pytest.mark.parametrize(

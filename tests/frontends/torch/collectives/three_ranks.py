@@ -165,6 +165,7 @@ def scenarios(rank):
     for name, (program, op, faulty, fault) in FAULTS.items():
         with planted(op, faulty, **fault), check() as report:
             program()
+            dist.barrier()  # after which every rank has noted its results
         yield name, report
     with nullcontext() if rank == 1 else check() as report:
         sums()

@@ -224,6 +224,11 @@ class Follower:
             launch.is_left_out = True
             return
         exchange = self._groups.exchange(group, launch.channel)
+        if (refusal := exchange.refusal()) is not None:
+            event.judgement = refusal
+            return
+        if part.overlaps():
+            raise NoJudgement("its tensors overlap, which leaves its result undefined", Kind.INCONCLUSIVE)
         event.described = OpEvent(event.op, event.device, OpSite(), launch.arguments).inputs()
         event.described = [each for each in event.described if not each.startswith(("async_op=", "timeout="))]
         kind = f"{part.form.pattern} {reduction} {part.root}"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.runtime.tensors import tensors_in
+from ulprit.frontends.torch.runtime.tensors import Layout, tensors_in, writes_across
 from ulprit.judging.collectives.digests import Place
 from ulprit.verdicts import Word
 
@@ -135,6 +135,13 @@ class Part:
         if self.form.got != RESULT:
             return list(tensors_in(self.arguments[self.form.got]))
         return list(tensors_in([self.arguments[name] for name in self.declared]))
+
+    def overlaps(self) -> bool:
+        """As in `[buffer] * world_size`. Only an all-to-all may not work in place."""
+        written = self.overwritten()
+        given = tensors_in(self.arguments[self.form.given]) if self.form.pattern is Pattern.ALL_TO_ALL else ()
+        members = [*((each, at, True) for at, each in enumerate(written)), *((each, -1, False) for each in given)]
+        return writes_across(members) or any(Layout.of(each).may_overlap_itself for each in written if each.numel())
 
     def _whole(self, value: Any, sender: int | None, receiver: int | None) -> list[Piece]:
         tensors = list(tensors_in(value))
