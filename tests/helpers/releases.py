@@ -66,7 +66,7 @@ _GAPS = [
     (
         not hasattr(torch.library, "get_kernel"),
         "kernels that can be wrapped, to plant a fault in a collective",
-        ["test_a_simulated_fault_under_a_budget*"],
+        ["test_a_simulated_fault_under_a_budget*", "test_on_a_simulated_stream_the_host*"],
     ),
     (_RELEASE == "2.6", "FSDP2 on the CPU", ["*would_change[[]fsdp2-*"]),
     (

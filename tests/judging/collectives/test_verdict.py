@@ -89,6 +89,15 @@ def test_a_contribution_that_is_lost_in_one_chunk():
     assert "64 of 256 blocks are wrong, within elements 0 to 6,399" in problem.evidence[0]
 
 
+def test_a_backend_that_truncates_is_neither_passed_nor_accused():
+    given = normal(ml_dtypes.bfloat16, ranks=2)
+    wide = ring([each.astype(np.float32) for each in given])
+    (problem,) = judged(
+        given, (wide.view(np.uint32) >> 16).astype(np.uint16).view(ml_dtypes.bfloat16)
+    ).judgement.problems
+    assert problem.is_a_doubt
+
+
 def test_no_rank_is_named_beyond_what_was_shown():
     given = normal(np.float32)
     unexplained = judged(given, ring(given) * np.float32(1.001))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,8 +40,13 @@ class Fit:
         return np.where(np.isfinite(ratios) & ~self.undecided, ratios, np.where(self.wrong, np.inf, 0.0))
 
 
-def fits(reduction: Reduction, given: Sequence[Digest], got: Digest, times: Array | None = None) -> list[Fit]:
-    """Of the sample, and then of the blocks if there are any. `times` says how often each rank counts in a sum."""
+def fits(
+    reduction: Reduction, given: Sequence[Digest], got: Digest, times: Array | None = None, truncates: bool = False
+) -> list[Fit]:
+    """Of the sample, and then of the blocks if there are any.
+
+    `times` says how often each rank counts in a sum. A backend that `truncates` errs as if it had one bit less.
+    """
     assert got.dtype is not None and got.sample is not None
     form, samples = format_of(got.dtype), np.stack([np.asarray(each.sample) for each in given])
     times = np.ones(len(given), np.int64) if times is None else times
@@ -51,6 +56,7 @@ def fits(reduction: Reduction, given: Sequence[Digest], got: Digest, times: Arra
         if blocks is not None and got.blocks is not None:
             found.append(_of_integers(reduction, blocks[0], got.blocks[0], got.dtype, times))
         return found
+    form = replace(form, bits=form.bits - truncates)
     if reduction in (Reduction.MIN, Reduction.MAX):
         return [_of_extremes(_EXACT[reduction], samples, got.sample)]
     if reduction is Reduction.PRODUCT:

@@ -130,6 +130,8 @@ def _reduced(notes: Notes, place: Place) -> Outcome:
         if each.fingerprint != got.fingerprint and (each.size, each.dtype) == (got.size, got.dtype)
     }
     sound = [rank for rank, each in others.items() if not _is_wrong(fits(notes.reduction, given, each))]
+    if _is_wrong(found) and not others and not _is_wrong(fits(notes.reduction, given, got, truncates=True)):
+        return Outcome(_doubt(notes, got, found))
     if _is_wrong(found):
         return _wrong_reduction(notes, place, found, sound)
     if sound and (disagreement := _disagreement(notes, place, sound)) is not None:
@@ -144,6 +146,13 @@ def _reduced(notes: Notes, place: Place) -> Outcome:
     if got.blocks is None:
         return Outcome(passed, Method.FULL if got.is_whole else Method.SAMPLE)
     return Outcome(passed, Method.CHECKSUM, _missable(got, found[1]) if rounds else 0.0)
+
+
+def _doubt(notes: Notes, got: Digest, found: list[Fit]) -> Judgement:
+    """Digests do not show the shape of the error, which would tell that shortcut from a fault."""
+    reason = "it errs by more than rounding to nearest allows, but no more than a backend that truncates would"
+    example = _example(got, found[0], notes.seed)
+    return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example, [_extent(got, found)]))
 
 
 def _missable(got: Digest, fit: Fit) -> float:

@@ -1,5 +1,6 @@
 """When a result is read, in a group of one rank. The streams are simulated."""
 
+import inspect
 import weakref
 from types import SimpleNamespace
 
@@ -56,6 +57,19 @@ def test_a_result_is_read_before_the_program_can_overwrite_it_unseen(wait):
         wait(dist.all_reduce(x, async_op=True))
         memory.fill(7)
     assert outcome(report) == (1, [])
+
+
+@pytest.mark.parametrize("is_written_unseen", [False, True])
+def test_a_caller_that_waits_in_native_code(group, is_written_unseen):
+    """Like DDP's reducer. The next op on the result shows the end, unless compiled code has written it first."""
+    x = torch.randn(8)
+    with check() as report:
+        work = group.allreduce([x])
+        inspect.unwrap(dist.Work.wait)(work)
+        if is_written_unseen:
+            torch.autograd.graph.increment_version(x)
+        x.view(2, 4)
+    assert outcome(report)[0] == (not is_written_unseen)
 
 
 def test_a_result_is_read_where_it_was_written():
@@ -128,12 +142,12 @@ def test_calls_in_a_coalescing_block_are_not_read(monkeypatch):
 @pytest.mark.parametrize("finishes", [True, False])
 def test_on_a_simulated_stream_the_host_does_not_wait(monkeypatch, finishes):
     """As under NCCL, the call returns no work, and a copy of its result arrives later."""
-    event, work_of = SimpleNamespace(query=lambda: False), c10d.work_of
+    event = SimpleNamespace(query=lambda: False)
     monkeypatch.setattr(devices, "current_stream", lambda _: SimpleNamespace(record_event=lambda: event))
-    monkeypatch.setattr(c10d, "work_of", lambda result: work_of(result).wait() and None)
     monkeypatch.setattr(follower, "LAST_SECONDS", 0.0)
     x = torch.randn(8)
-    with check() as report:
+    with torch.library._scoped_library("c10d", "IMPL") as library, check() as report:
+        library.impl("allreduce_", lambda tensors, *_: (tensors, dist.Work.boxed(None)), "CPU")
         dist.all_reduce(x)
         x.zero_()
         assert outcome(report) == (0, [])

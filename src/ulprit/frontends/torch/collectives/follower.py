@@ -27,7 +27,7 @@ from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
 from ulprit.frontends.torch.runtime.sites import OpSite
-from ulprit.frontends.torch.runtime.tensors import describe, require_plain, tensors_in
+from ulprit.frontends.torch.runtime.tensors import describe, is_addressable, require_plain, tensors_in
 from ulprit.frontends.torch.runtime.transparency import c10d
 from ulprit.judging.collectives.digests import Reduction
 from ulprit.session import blind_spots
@@ -219,6 +219,8 @@ class Follower:
         sessions, event, tensors = self._pipeline.sessions, launch.event, list(tensors_in(launch.arguments))
         for tensor in tensors:
             require_plain(tensor)
+            if tensor.numel() and not is_addressable(tensor):
+                raise NoJudgement("collectives of lazy tensors are not supported", Kind.NOT_OBSERVABLE)
         reduction, given, share = _reduction(part), part.given(), self._current_share()
         if share is not None and not share.takes(launch.number, size_of(given) + sum(each.nbytes for each in tensors)):
             launch.is_left_out = True
@@ -266,14 +268,16 @@ class Follower:
         flight = Flight(launch.noted, inputs, outputs, pieces, Sign.WAIT_TENSOR)
         if not is_functional:
             flight.work, flight.sign = c10d.work_of(result), Sign.WORK if launch.is_from_python else Sign.TOUCH
-        if not is_functional and flight.work is None:
+        if is_functional and not any(each.numel() for each in outputs):
+            self._flights.land(flight)
+        elif not is_functional and flight.work is None:
             # From PyTorch 2.8, NCCL runs a call without `async_op` in the current stream, and returns no work.
             if launch.arguments.get("async_op", True):
                 self._flights.abandon(flight, NOT_AWAITED)
             self._flights.land(flight)
-            return
-        flight.future = future_of(flight.work) if flight.sign is Sign.TOUCH else None
-        self._flights.add(flight)
+        else:
+            flight.future = future_of(flight.work) if flight.sign is Sign.TOUCH else None
+            self._flights.add(flight)
 
     def conclude(self, session: Session | None) -> None:
         """At the end of a check, or of the process. Nothing that is under way is waited for."""
