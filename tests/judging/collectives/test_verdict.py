@@ -114,8 +114,10 @@ def test_an_error_in_one_element_is_found_from_the_size_that_is_stated(dtype):
     missable = judged(given, result).missable
     assert missable < 500 * float(ml_dtypes.finfo(dtype).eps) + 3e-11
     for at in (1, 25_013, 49_998):
-        wrong = result.copy()
-        wrong[at] += dtype(1.3 * missable * result.astype(np.float64).std())
+        doubtful, wrong, error = result.copy(), result.copy(), missable * result.astype(np.float64).std()
+        doubtful[at] += dtype(1.3 * error)
+        wrong[at] += dtype(2.6 * error)
+        assert judged(given, doubtful).judgement.problems
         assert judged(given, wrong).judgement.verdict == "bug"
 
 

@@ -142,12 +142,18 @@ def test_calls_in_a_coalescing_block_are_not_read(monkeypatch):
 @pytest.mark.parametrize("finishes", [True, False])
 def test_on_a_simulated_stream_the_host_does_not_wait(monkeypatch, finishes):
     """As under NCCL, the call returns no work, and a copy of its result arrives later."""
-    event = SimpleNamespace(query=lambda: False)
+    event, original = SimpleNamespace(query=lambda: False), torch.library.get_kernel("c10d::allreduce_", "CPU")
+
+    def without_work(keys, *args):
+        tensors, work = original.call_boxed(keys, *args)
+        dist.Work.unbox(work).wait()
+        return tensors, dist.Work.boxed(None)
+
     monkeypatch.setattr(devices, "current_stream", lambda _: SimpleNamespace(record_event=lambda: event))
     monkeypatch.setattr(follower, "LAST_SECONDS", 0.0)
     x = torch.randn(8)
     with torch.library._scoped_library("c10d", "IMPL") as library, check() as report:
-        library.impl("allreduce_", lambda tensors, *_: (tensors, dist.Work.boxed(None)), "CPU")
+        library.impl("allreduce_", without_work, "CPU", with_keyset=True)
         dist.all_reduce(x)
         x.zero_()
         assert outcome(report) == (0, [])
