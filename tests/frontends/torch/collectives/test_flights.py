@@ -161,6 +161,20 @@ def test_on_a_simulated_stream_the_host_does_not_wait(monkeypatch, finishes):
     assert outcome(report) == ((1, []) if finishes else (0, ["its device had not finished it when the check ended"]))
 
 
+def test_in_older_releases_the_caller_tells_the_reduction(group, monkeypatch):
+    monkeypatch.setattr(c10d, "_tells_its_kind", lambda _: False)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    with check() as report:
+        model(torch.ones(2)).sum().backward()
+        dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX)
+        group.allreduce([torch.ones(2)]).wait()
+    assert outcome(report) == (2, ["this release of PyTorch does not tell which reduction it is"])
+    assert [each["verdict"] for each in report.to_json()["ops"] if each["reference"] == "ranks"] == [
+        "exact",
+        "rounding",
+    ]
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_what_cannot_be_judged_says_why():
     with check() as report:

@@ -21,6 +21,7 @@ _DEFERRING = (
     ("ProcessGroupNCCL", "_group_start", "_group_end"),
     ("ProcessGroupNCCL", "_start_time_estimate", "_end_time_estimate"),
 )
+_PYTHON_FUNCTIONS = "torch.distributed.distributed_c10d"
 _deferrals: list[str] = []
 _inside: ContextVar[Any] = ContextVar("inside", default=None)
 
@@ -69,12 +70,28 @@ def token_of(group: Any, name: str) -> str:
 
 
 def reduction_of(op: Any) -> str | None:
-    """Its name in lower case, or None in releases that do not tell."""
+    """Its name in lower case, or None if nothing tells."""
     if isinstance(op, str):
         return op
-    if isinstance(op, torch.ScriptObject) and not op._has_method("op"):  # type: ignore[attr-defined]
-        return None
+    if isinstance(op, torch.ScriptObject) and not _tells_its_kind(op):
+        return _callers_reduction()
     return str(_distributed().ReduceOp.RedOpType(op.op() if callable(op.op) else op.op).name).lower()
+
+
+def _tells_its_kind(op: Any) -> bool:
+    return bool(op._has_method("op"))
+
+
+def _callers_reduction() -> str | None:
+    """In older releases. Python's functions have it in their options, and DDP's reducer only ever sums."""
+    module, variables = _caller()
+    if module == _PYTHON_FUNCTIONS:
+        kinds = ("AllreduceOptions", "AllreduceCoalescedOptions", "ReduceOptions", "ReduceScatterOptions")
+        options = [each for each in variables.values() if type(each).__name__ in kinds]
+        return reduction_of(options[0].reduceOp) if len(options) == 1 else None
+    node = torch._C._current_autograd_node()
+    is_the_reducer = module in ("", "torch.autograd.graph") and node is not None and "AccumulateGrad" in node.name()
+    return "sum" if is_the_reducer else None
 
 
 def work_of(result: Any) -> Any:
@@ -85,10 +102,16 @@ def work_of(result: Any) -> Any:
 
 def is_called_from_python() -> bool:
     """Whether the op that is being dispatched comes from a function like `torch.distributed.all_reduce`."""
+    return _caller()[0] == _PYTHON_FUNCTIONS
+
+
+def _caller() -> tuple[str, dict[str, Any]]:
+    """The module of the innermost frame outside the checker, and if it is PyTorch's, that frame's variables."""
     frame: Any = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("ulprit.", "torch._dynamo.")):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+    module = "" if frame is None else frame.f_globals.get("__name__", "?")
+    return module, frame.f_locals if module == _PYTHON_FUNCTIONS else {}
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
