@@ -54,12 +54,14 @@ class Meeting:
 
     def __init__(self, token: str, own: int) -> None:
         self._folder = Path(os.environ.get(FOLDER_VARIABLE) or tempfile.gettempdir()).absolute() / f"{PREFIX}{token}"
-        self._own, self._written = own, 0
+        self._own, self._written, self.has_left = own, 0, False
         self._file: AppendedFile | None = None
         self._files: dict[int, dict[str, _File]] = {}
         _remove_abandoned(self._folder.parent)
 
     def write(self, number: int, has_ended: bool, note: bytes, tag: int = 0) -> None:
+        if self.has_left:
+            return
         if self._file is None or self._written > FILE_BYTES:
             self._file = self._next_file()
         self._file.append(HEADER.pack(number, has_ended, tag, len(note)) + note)
@@ -128,7 +130,7 @@ class Meeting:
     def leave(self, keeps_notes: bool = True) -> None:
         """Slower ranks may still need them."""
         self._close()
-        self._files = {}
+        self._files, self.has_left = {}, True
         with suppress(OSError):
             for path in [self._folder / f"{self._own}.present", *([] if keeps_notes else self._own_files())]:
                 path.unlink(missing_ok=True)

@@ -98,6 +98,8 @@ class Exchange:
         self.meeting.write(call.number, False, note.encoded())
 
     def get(self, call: Call, pieces: Mapping[Place, Array]) -> None:
+        if self.meeting.has_left:
+            raise NoJudgement("its group was destroyed before it ended", Kind.NOT_OBSERVABLE)
         note = call.got[self._own] = Note(call.kind, call.start, self._digests(call, pieces))
         self.meeting.write(call.number, True, note.encoded(), _tag({**call.gave[self._own].pieces, **note.pieces}))
         call.ended, call.serial, self._serial = clock.monotonic(), self._serial, self._serial + 1

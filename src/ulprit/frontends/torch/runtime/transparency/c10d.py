@@ -73,9 +73,13 @@ def reduction_of(op: Any) -> str | None:
     """Its name in lower case, or None if nothing tells."""
     if isinstance(op, str):
         return op
-    if isinstance(op, torch.ScriptObject) and not _tells_its_kind(op):
-        return _callers_reduction()
-    return str(_distributed().ReduceOp.RedOpType(op.op() if callable(op.op) else op.op).name).lower()
+    if not isinstance(op, torch.ScriptObject):
+        return str(op.op.name).lower()
+    return _name_of_kind(op) if _tells_its_kind(op) else _callers_reduction()
+
+
+def _name_of_kind(op: Any) -> str:
+    return str(_distributed().ReduceOp.RedOpType(op.op()).name).lower()
 
 
 def _tells_its_kind(op: Any) -> bool:
