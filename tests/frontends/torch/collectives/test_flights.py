@@ -64,7 +64,7 @@ def test_a_caller_that_waits_in_native_code(group, is_written_unseen):
     """Like DDP's reducer. The next op on the result shows the end, unless compiled code has written it first."""
     x = torch.randn(8)
     with check() as report:
-        work = group.allreduce([x])
+        work = group.allgather([[x]], [torch.randn(8)])
         inspect.unwrap(dist.Work.wait)(work)
         if is_written_unseen:
             torch.autograd.graph.increment_version(x)

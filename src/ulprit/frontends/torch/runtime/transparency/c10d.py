@@ -125,8 +125,8 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 def is_alone(tensor: torch.Tensor) -> bool:
     """Whether no other tensor has its storage. The storage's Python object counts as a user too."""
-    storage = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
+    storage, users = tensor.untyped_storage(), getattr(torch._C, "_storage_Use_Count", None)  # older releases lack it
+    return users is not None and users(storage._cdata) == 2
 
 
 def name_of(group: Any, backend: Any) -> str:
