@@ -62,6 +62,11 @@ _GAPS = [
     (True, "a result that repeats for this bug", ["*sampling_a_large_16_bit_image*"]),
     (_RELEASE == "2.6", "this bug", ["*infinite_score_gives_zeros*"]),
     (_RELEASE == "2.6", "scalars beyond int64", ["*sub_with_a_huge_alpha*", "*scalar_beyond_int64*"]),
+    (
+        not hasattr(torch.library, "get_kernel"),
+        "kernels that can be wrapped, to plant a fault in a collective",
+        ["test_a_simulated_fault_under_a_budget*", "test_on_a_simulated_stream_the_host*"],
+    ),
     (_RELEASE == "2.6", "FSDP2 on the CPU", ["*would_change[[]fsdp2-*"]),
     (
         _RELEASE == "2.6",

@@ -86,6 +86,8 @@ class Tape:
         if hooks.is_composite(op, tensors[0].device.type if tensors else "cpu"):
             with self._mode.pushed():
                 return hooks.call_composite(op, args, kwargs)
+        if schema.is_collective:
+            raise NoJudgement("it has a collective, which cannot be run a second time", Kind.NOT_OBSERVABLE)
         if schema.namespace not in ("aten", "prims", "prim", "profiler"):
             if (reference := registered_reference(schema)) is None:
                 raise NoJudgement(f"it calls {schema.name}, which needs a reference: see ulprit.register_reference")
