@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ulprit.commands.verify.inputs import dense_strides
-from ulprit.frontends.torch.runtime import devices
+from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.tensors import numpy_dtype, to_tensor
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Word
@@ -162,8 +162,13 @@ class Draw:
         memory = np.full(length, 7).astype(numpy_dtype(dtype))
         steps = [each * memory.itemsize for each in strides]
         with np.errstate(all="ignore"):
-            np.ndarray(values.shape, memory.dtype, memory.view(np.uint8), offset * memory.itemsize, steps)[...] = values
-        with devices.unobserved_on(self.device):
+            placed = np.ndarray(values.shape, memory.dtype, memory.view(np.uint8), offset * memory.itemsize, steps)
+            placed[...] = values
+        if devices.is_made_of_modes(self.device):  # which has no strides
+            with hooks.unobserved():
+                tensor = to_tensor(placed)
+            return tensor.to(self.device)
+        with hooks.unobserved():
             return to_tensor(memory).to(self.device).as_strided(values.shape, strides, offset).detach()
 
     def tensor(self, *shape: int, values: Values | Array | None = None, is_written: bool = False) -> torch.Tensor:

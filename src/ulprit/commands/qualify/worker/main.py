@@ -69,11 +69,7 @@ def _chosen(recipes: Mapping[str, Any], patterns: list[str]) -> dict[str, Any]:
 def schedule_for(orders: Orders, recipes: dict[str, Recipe], own: dict[str, Recipe], device: torch.device) -> Schedule:
     def fits(case: SeededCase) -> bool:
         is_chosen = has_kernels and bool(_chosen({case.recipe: None}, orders.only))
-        return (
-            is_chosen
-            and has_kernels
-            and LADDERS[case.recipe].fits(case.round, getattr(torch, case.dtype), device, orders.sharers)
-        )
+        return is_chosen and LADDERS[case.recipe].fits(case.round, getattr(torch, case.dtype), device, orders.sharers)
 
     has_kernels = not devices.is_made_of_modes(device)  # to repeat, and to judge a sample of
     soaked = {name: each for name, each in recipes.items() if each.is_common and each.repeats and has_kernels}
