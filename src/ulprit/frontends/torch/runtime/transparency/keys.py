@@ -140,7 +140,7 @@ def _mark_composites(key: str) -> torch.library.Library:
     for name in _C._dispatch_get_registrations_for_dispatch_key(key):
         if name.startswith("aten::") and _has_kernel(name, key) and _has_kernel(name, "CompositeImplicitAutograd"):
             with Silenced():  # about replacing a kernel
-                kernel = partial(_marked, torch.library.get_kernel(name, key))
+                kernel = partial(_marked, torch.library.get_kernel(name, _C._dispatch_key_parse(key)))
                 library.m.impl(name, key, kernel, True)  # type: ignore[union-attr]
     return library
 
