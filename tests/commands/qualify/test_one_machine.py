@@ -28,6 +28,12 @@ def test_a_crash_and_a_hang_are_findings_and_the_search_goes_on(qualify):
 
 
 @pytest.mark.slow
+def test_a_crash_that_needs_the_check_is_not_blamed_on_the_device(qualify):
+    code, text, report = qualify("--device sim --case ops/sin/float32/0", "checker's crash")
+    assert code != 1 and not kinds(report) and "the fault may be ulprit's" in text, text
+
+
+@pytest.mark.slow
 def test_an_interrupted_search_keeps_what_it_found_and_a_later_one_says_what_changed(qualify):
     process = qualify.start("--device sim --only tanh --only sqrt --out earlier", "scaled")
     while not (report := qualify.report("earlier")) or len(report["search"]["units"][0]["rounds"]) < 6:

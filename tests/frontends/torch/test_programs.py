@@ -293,3 +293,20 @@ def test_the_simulated_device_takes_numbers_where_a_kernel_wants_tensors():
             lambda x: torch.remainder(x, 3, out=torch.zeros_like(x)),
         ):
             torch.testing.assert_close(function(x.to("sim")).cpu(), function(x), rtol=0, atol=0)
+
+
+def test_a_mode_beneath_the_check_still_gets_a_subclass_first():
+    from torch.testing._internal.two_tensor import TwoTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    seen = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(type(args[0]))
+            return op(*args, **(kwargs or {}))
+
+    x = TwoTensor(torch.randn(3), torch.randn(3))
+    with Noting():
+        report = checked(x.sin)
+    assert seen[0] is TwoTensor and report.coverage.checked == 2 and not report.findings, str(report)

@@ -37,7 +37,7 @@ class Line:
 
     def origin_of(self, name: str) -> str:
         _, is_written, argument = name.partition(WRITTEN)
-        what = argument if is_written else "result"
+        what = argument if is_written else "output"
         file, number = self.statement.line or ("", 0)
         return f"{what} from {self.statement.op}" + f" at {Path(file).name}:{number}" * bool(number)
 

@@ -92,11 +92,11 @@ class Listing(Computation):
         return replace(ran, uncompiled=lambda _: on_the_cpu)
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
-        devices.activate(self.device_type)
         source, names = self.source(inputs, device), {f"x{at}": each for at, each in enumerate(inputs)}
-        imports = [each for each in self.imports if each.startswith("import ")]
         with self._as_the_program():
-            return list(map(read, _executed([*imports, *source.definitions, *source.body], names, device)["result"]))
+            names = _executed([*self.imports, *source.definitions, *source.body], names, device)
+        with hooks.unobserved():
+            return list(map(read, names["result"]))
 
     def _as_the_program(self) -> Any:
         return hooks.unobserved()
@@ -124,7 +124,8 @@ class Listing(Computation):
     def applied(self, settings: Iterable[tuple[str, Any]]) -> Iterator[None]:
         self._is_fused = dict(settings).get(FUSED.name, FUSED.value)
         try:
-            yield
+            with self._as_the_program():
+                yield
         finally:
             self._is_fused = FUSED.value
 

@@ -24,6 +24,7 @@ from ulprit.numerics.formats import Array
 from ulprit.session.event import Event, Site
 from ulprit.session.frontend import Frontend
 from ulprit.session.guard import contained
+from ulprit.session.session import Sessions
 from ulprit.verdicts import Judgement
 
 MOST_LINES = 50_000  # chosen: several times a large model's training step. A longer one is ended early
@@ -38,6 +39,12 @@ class Steps(Frontend):
         self._repeats: Counter[int] = Counter()  # of each step's code, since it last passed
         self._begin()
         hooks.after_each_step(self._end)
+
+    def _serve(self, sessions: Sessions) -> None:
+        if not (self.sessions and sessions):
+            self._repeats.clear()
+            self._begin()
+        super()._serve(sessions)
 
     def _begin(self) -> None:
         self._lines: list[Line] = []
@@ -122,7 +129,7 @@ class Steps(Frontend):
             self._unjudged -= due.keys()
             listing = self._listing(list(due))
             # Ruling out excuses takes long, so a step that has not passed is judged again ever less often.
-            if self._repeats[code := hash(tuple(each.statement for each in listing.lines))].bit_count() > 1:
+            if (self._repeats[code := hash(tuple(each.statement for each in listing.lines))] + 1).bit_count() > 1:
                 self._repeats[code] += 1
                 self.sessions.count_left_out(self._name, self._device)
                 return

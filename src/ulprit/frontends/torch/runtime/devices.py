@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -101,8 +101,7 @@ def activation(name: str) -> list[str]:
 
 @cache
 def activate(name: str) -> None:
-    with suppress(RuntimeError):  # a plug-in has done so, and it may be done only once
-        exec("\n".join(activation(name)), {})
+    exec("\n".join(activation(name)), {})
 
 
 def is_made_of_modes(device: torch.device) -> bool:

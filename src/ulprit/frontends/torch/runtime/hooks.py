@@ -31,7 +31,10 @@ _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
 ACTIVATIONS = {
-    "lazy": ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"],
+    "lazy": [
+        "import torch._lazy.ts_backend",
+        'torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "Lazy") or torch._lazy.ts_backend.init()',
+    ],
     "xla": ["import torch_xla"],
     "jax": ["import torchax", "torchax.default_env().enabled or torchax.enable_globally()"],
 }

@@ -1,0 +1,43 @@
+"""`pytest benchmarks/torchax_tests.py`. The other tests' simulated device takes the place that torchax needs."""
+
+import pytest
+import torch
+import torchax
+from checking import accusations, checked
+from torch.nn import functional
+
+
+@pytest.fixture
+def environment():
+    with torchax.default_env() as own:
+        yield own
+
+
+def test_sound_lowerings_pass_and_keep_their_results(environment):
+    x, weight, index = (each.to("jax") for each in (torch.randn(4, 8), torch.randn(6, 8), torch.randint(6, (4, 2))))
+    results = []
+
+    def program():
+        y = functional.linear(x, weight).softmax(-1)
+        y[0].mul_(2)
+        results.append(torch.einsum("ij,ik->jk", y.gather(1, index), y).to("cpu"))
+
+    program()
+    report = checked(program)
+    assert torch.equal(*results) and not report.findings, str(report)
+    assert {"torch.nn.functional.linear", "aten.gather.default"} <= {each["op"] for each in report.to_json()["ops"]}
+
+
+def test_a_wrong_lowering_to_right_jax_calls_is_a_bug(environment, monkeypatch):
+    """A simulated fault."""
+    own = environment._get_op_or_decomp(torch.ops.aten.sin.default)
+    monkeypatch.setattr(own, "func", lambda x: x - x**3 / 6)
+    report = checked(lambda: torch.randn(100).to("jax").sin())
+    assert [(each.op, each.verdict) for each in accusations(report)] == [("aten.sin.default", "bug")], str(report)
+
+
+def test_draws_and_traced_calls_are_unchecked(environment):
+    x, state = torch.ones(8).to("jax"), torch.get_rng_state()
+    report = checked(lambda: (functional.dropout(x), torchax.interop.jax_jit(torch.exp)(x)))
+    assert "draws random numbers" in str(report) and "under jax.jit" in str(report), str(report)
+    assert not accusations(report) and torch.equal(state, torch.get_rng_state())

@@ -1,0 +1,155 @@
+"""PyTorch's own lazy device, op by op and step by step."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import faulty_lazy
+import pytest
+import torch
+from checking import accusations
+from running import ULPRIT, report_in, run, write
+from scoreboard import backend_program
+from torch._lazy import mark_step
+
+import ulprit
+from ulprit.errors import UsageError
+from ulprit.frontends.torch.listings import steps
+
+
+def checked(depth, program):
+    with ulprit.check(depth, quiet=True, diagnose=0) as report:
+        return program(), report
+
+
+def calls(report, op="lazy.step"):
+    """On the lazy device. It runs its graphs by ops on the CPU, which are checked too."""
+    return sum(each["calls"] for each in report.to_json()["ops"] if (each["op"], each["device"]) == (op, "lazy:0"))
+
+
+def trained(name, count=2):
+    torch.manual_seed(0)
+    model, x = backend_program.MODELS[name]()
+    return [each.cpu() for each in backend_program.trained(model.to("lazy"), x.to("lazy"), mark_step, count)]
+
+
+def negated_tanh():
+    y = (torch.linspace(-1, 1, 200).to("lazy") * 3).neg().tanh() + 1
+    mark_step()
+    return y
+
+
+@pytest.mark.parametrize("name", ["perceptron", "convolutional"])
+def test_steps_of_a_sound_model_pass_and_keep_their_bits(name):
+    expected, (got, report) = trained(name), checked("steps", lambda: trained(name))
+    assert not report.findings and calls(report) >= 2 and not calls(report, "aten.addmm.default"), str(report)
+    assert all(map(torch.equal, got, expected))
+
+
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+def test_a_model_with_dropout_passes(depth):
+    _, report = checked(depth, lambda: trained("with_dropout"))
+    assert not report.findings and calls(report, "aten.native_dropout.default") == 2, str(report)
+
+
+def test_views_writes_and_reads_within_a_step():
+    def program():
+        x, scale = torch.ones(3, 4, device="lazy"), torch.tensor(2.0)
+        x[0] += torch.arange(4, device="lazy").float().exp()
+        x[1, :2] = 3
+        y = x * scale
+        scale.add_(1)
+        first, kept = y.sum().item(), y[y > 4]
+        x.t().mul_(kept.mean())
+        mark_step()
+        return first, x.cpu().tolist()
+
+    expected, (got, report) = program(), checked("steps", program)
+    assert got == expected and not report.findings and calls(report), str(report)
+
+
+@pytest.mark.parametrize(("depth", "op"), [("auto", "aten.tanh.default"), ("steps", "lazy.step")])
+def test_a_wrong_op_is_found_either_way(depth, op):
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        _, report = checked(depth, negated_tanh)
+    assert report.verdict == "bug" and [each.op for each in accusations(report)] == [op], str(report)
+
+
+@pytest.mark.parametrize(("depth", "verdict"), [("auto", "rounding"), ("steps", "bug")])
+def test_only_a_whole_step_shows_a_fault_of_fusion(depth, verdict):
+    with faulty_lazy.planted(faulty_lazy.wrongly_fused_tanh):
+        _, report = checked(depth, negated_tanh)
+    assert report.verdict == verdict, str(report)
+
+
+def test_a_value_is_judged_when_it_is_read_and_one_that_is_dropped_never():
+    x = torch.linspace(0, 1, 200).to("lazy")
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        assert checked("steps", lambda: x.tanh().sum().item())[1].verdict == "bug"
+        _, report = checked("steps", lambda: (x.tanh().shape, x.exp(), mark_step()))
+    assert not report.findings and calls(report) == 1, str(report)
+
+
+def test_running_statistics_that_each_read_updates_again():
+    """A real fault."""
+
+    def program():
+        norm = torch.nn.BatchNorm1d(20).to("lazy")
+        y = norm(torch.randn(8, 20).add(3).to("lazy"))
+        y.sum().item()
+        z = y * 2
+        mark_step()
+        return norm, z
+
+    _, report = checked("steps", program)
+    assert report.verdict == "bug" and "running_" in str(report), str(report)
+
+
+def test_a_step_that_keeps_failing_is_judged_ever_less_often():
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        _, report = checked("steps", lambda: [negated_tanh() for _ in range(10)])
+    assert [each.count for each in accusations(report)] == [4] and report.coverage.skipped == 6, str(report)
+
+
+def test_a_step_without_an_end_is_cut(monkeypatch):
+    monkeypatch.setattr(steps, "MOST_LINES", 5)
+
+    def program():
+        x = torch.ones(3).to("lazy")
+        for _ in range(20):
+            x = x.sin()
+        return x
+
+    _, report = checked("steps", program)
+    assert not report.findings and calls(report) == 4, str(report)
+
+
+def test_steps_take_no_budget():
+    with pytest.raises(UsageError, match="budget"), ulprit.check("steps", budget=5):
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("depth", "fault"), [("auto", "wrong_tanh"), ("steps", "wrongly_fused_tanh")])
+def test_a_fault_gets_its_ops_and_a_repro(tmp_path, depth, fault):
+    source = "import torch\ny = (torch.randn(20, 10).to('lazy').sin() * 3).neg().tanh() + 1\ntorch._lazy.mark_step()"
+    path = os.pathsep.join([str(Path(faulty_lazy.__file__).parent), os.environ.get("PYTHONPATH", "")])
+    sound = {**os.environ, "PYTHONPATH": path}
+    options = f"--depth={depth}", "--import=faulty_lazy", write(tmp_path, source)
+    done = run(tmp_path, *options, diagnose=120, env=sound | {"FAULT": fault})
+    [finding] = report_in(tmp_path)["findings"]
+    if depth == "steps":
+        assert [each["op"] for each in finding["graph"]] == ["aten.neg.default", "aten.tanh.default"], done.stderr
+        assert "compiled together" in done.stderr
+    script = [sys.executable, tmp_path / "ulprit-report" / finding["repro"]]
+    assert [subprocess.run(script, env=each).returncode for each in (sound | {"FAULT": fault}, sound)] == [1, 0]
+
+
+@pytest.mark.slow
+def test_qualify_and_probe(tmp_path):
+    cases = [f"--case={each}/float32/0" for each in ("ops/mm", "soak/mm", "ops/tanh", "ops/layer_norm")]
+    for command in (["qualify", *cases], ["probe"]):
+        done = subprocess.run([*ULPRIT, *command, "--device=lazy"], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0 and not report_in(tmp_path)["findings"], done.stderr
+    assert report_in(tmp_path)["probe"]["matmul"]["float32"]["operand_bits"] == 24
