@@ -1,4 +1,4 @@
-"""Ops that put elements in other places: joins, flips, padding, copied views and their inverses."""
+"""Ops that put elements in other places: joins, flips, padding, and the inverses of views."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from ulprit.numerics.formats import Array, DType, widen
+from ulprit.numerics.formats import Array, widen
 from ulprit.rules.movement.conversion import Scalar, converted, filled, require_shape
 from ulprit.rules.rule import Outputs, rule
 from ulprit.rules.splits import span_of
@@ -118,15 +118,15 @@ moves(np.rot90, "rot90")
 moves(np.tile, "repeat")
 
 
-def _sliced(x: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
+def sliced(x: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
     return x[(slice(None),) * (dim % x.ndim) + (slice(start, end, step),)]
 
 
-def _selected(x: Array, dim: int, index: int) -> Array:
+def selected(x: Array, dim: int, index: int) -> Array:
     return np.moveaxis(x, dim, 0)[index, ...]
 
 
-def _diagonal(x: Array, offset: int, first: int, second: int) -> Array:
+def diagonal(x: Array, offset: int, first: int, second: int) -> Array:
     view = np.diagonal(x, offset, first, second)
     view.flags.writeable = x.flags.writeable
     return view
@@ -135,7 +135,7 @@ def _diagonal(x: Array, offset: int, first: int, second: int) -> Array:
 def unfolded(x: Array, dim: int, size: int, step: int) -> Array:
     if x.ndim == 0:
         return x.reshape(1)[:size]
-    return _sliced(np.lib.stride_tricks.sliding_window_view(x, size, dim), dim % x.ndim, None, None, step)
+    return sliced(np.lib.stride_tricks.sliding_window_view(x, size, dim), dim % x.ndim, None, None, step)
 
 
 def _with_part(view: Callable[..., Array], whole: Array, part: Array, where: Sequence[Any], got: Array) -> Array:
@@ -146,7 +146,7 @@ def _with_part(view: Callable[..., Array], whole: Array, part: Array, where: Seq
 
 
 def _view_family(name: str, view: Callable[..., Array]) -> None:
-    """A view's copy, the op that replaces the viewed part, and the gradient, which is zero outside that part."""
+    """The op that replaces a viewed part, and the gradient, which is zero outside that part."""
 
     @rule(f"{name}_scatter")
     def scatter(x: Array, part: Array, *where: Any, got: Outputs) -> Array:
@@ -156,50 +156,15 @@ def _view_family(name: str, view: Callable[..., Array]) -> None:
     def backward(grad: Array, size: Sequence[int], *where: Any, got: Outputs) -> Array:
         return _with_part(view, np.zeros(size, grad.dtype), grad, where, got[0])
 
-    moves(view, f"{name}_copy")
 
-
-_view_family("slice", _sliced)
-_view_family("select", _selected)
-_view_family("diagonal", _diagonal)
+_view_family("slice", sliced)
+_view_family("select", selected)
+_view_family("diagonal", diagonal)
 
 
 @rule("diag_embed")
 def diag_embed(x: Array, offset: int, first: int, second: int) -> Array:
     side = x.shape[-1] + abs(offset)
     result = np.zeros((*x.shape[:-1], side, side), x.dtype)
-    _diagonal(result, offset, -2, -1)[...] = x
+    diagonal(result, offset, -2, -1)[...] = x
     return np.moveaxis(result, (-2, -1), (first, second))
-
-
-@rule("expand_copy")
-def expand(x: Array, size: Sequence[int], *, implicit: bool) -> Array:
-    return np.broadcast_to(x, [x.shape[axis - len(size)] if n == -1 else n for axis, n in enumerate(size)])
-
-
-@rule("squeeze_copy")
-def squeeze(x: Array, dims: int | Sequence[int] | None = None) -> Array:
-    if dims is None or x.ndim == 0:
-        return x.squeeze()
-    return x.squeeze(tuple(dim for dim in np.ravel(dims).tolist() if x.shape[dim] == 1))
-
-
-@rule("view_copy.dtype")
-def reinterpreted(x: Array, dtype: DType) -> Array:
-    return (x if dtype.itemsize == x.itemsize else np.ascontiguousarray(x)).view(dtype)
-
-
-moves(np.reshape, "view_copy", "_reshape_copy")
-moves(np.expand_dims, "unsqueeze_copy")
-moves(np.transpose, "t_copy")
-moves(np.conj, "_conj_copy")
-moves(np.negative, "_neg_view_copy")
-moves(unfolded, "unfold_copy")
-moves(lambda x, dims: x.transpose(dims), "permute_copy")
-moves(lambda x, first, second: x.swapaxes(first, second) if x.ndim else x, "transpose_copy")
-moves(lambda x, dim, start, length: _sliced(_sliced(x, dim, start, None, 1), dim, None, length, 1), "narrow_copy")
-moves(lambda x, dim: [_selected(x, dim, index) for index in range(x.shape[dim])], "unbind_copy")
-moves(lambda x, size, dim: np.split(x, range(size, x.shape[dim], size or 1), dim), "split_copy")
-moves(lambda x, sizes, dim: np.split(x, np.cumsum(sizes[:-1], dtype=int), dim), "split_with_sizes_copy")
-moves(lambda x: np.stack([x.real, x.imag], -1), "view_as_real_copy")
-moves(lambda x: np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0], "view_as_complex_copy")

@@ -16,6 +16,7 @@ from ulprit.rules.splits import along, places, planes, splits, uniform
 MOVED_GRAIN = 2**22  # chosen: moving takes no wide temporaries
 
 splits("clone fill full_like zero zeros_like ones_like full zeros ones")(uniform)
+splits("alias_copy detach_copy lift lift_fresh_copy _lazy_clone _pin_memory _conj_copy _neg_view_copy")(uniform)
 splits("gather scatter.src scatter.value scatter_add scatter_reduce")(along(1))
 splits("tril triu")(planes(2))
 splits("pixel_shuffle pixel_unshuffle")(planes(3))
