@@ -34,7 +34,8 @@ def spans(region: Region, shape: Sequence[int]) -> list[range]:
 
 
 def _within(region: Region, view: Array) -> Array:
-    return view[(*(slice(each.start, each.stop) for each in spans(region, view.shape)), ...)]
+    cuts = tuple(slice(each.start, each.stop) for each in spans(region, view.shape))
+    return view[cuts] if cuts else view
 
 
 def _copied(op: str, view: Callable[..., Array]) -> None:
