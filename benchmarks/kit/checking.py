@@ -65,7 +65,7 @@ def _bits(prepare, runs, checked):
 
 
 def examined(prepare, needs=None):
-    """`prepare()` gives a fresh program, which returns a list of arrays. It has to reach an op with `needs` in its name."""
+    """`prepare()` gives a fresh program that returns arrays. It has to reach an op with `needs` in its name."""
     runs = [plain(prepare)]
     start = time.monotonic()
     runs.append(plain(prepare))

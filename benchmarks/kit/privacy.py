@@ -14,7 +14,7 @@ IMPERSONAL = ("", "root", "localhost")
 
 
 def _replacements():
-    folders = {"<clone>": CLONE, "<python>": sys.prefix, "<base python>": sys.base_prefix, "<cwd>": Path.cwd()}
+    folders = {"<cwd>": Path.cwd(), "<clone>": CLONE, "<base python>": sys.base_prefix, "<python>": sys.prefix}
     folders |= {"<tmp>": tempfile.gettempdir(), "~": os.path.expanduser("~")}  # noqa: PTH111 (Path.home may raise)
     paths = {spelled: name for name, each in folders.items() for spelled in (str(each), os.path.realpath(each))}
     names = {platform.node(): "<host>", platform.node().partition(".")[0]: "<host>"}
@@ -32,7 +32,7 @@ def _replacements():
 
 
 def scrubbed(value):
-    """Every text in a tree of lists and dictionaries. Keys are left, since they are only the names of fields and ops."""
+    """Every text in a tree of lists and dictionaries. Keys are left, since they only name fields and ops."""
     replacements = [(re.compile(pattern), name) for pattern, name in _replacements()]
 
     def visit(item):

@@ -62,7 +62,7 @@ def summary(results):
     title = (
         f"ulprit's GPU kit on {results['device'] or 'no device'}, after {results['seconds']:.0f} s: {results['ending']}"
     )
-    return "\n".join(["", title, "", *(lines + [""] if results["device"] else []), *notes[:MOST_NOTES], *more])
+    return "\n".join(["", title, "", *([*lines, ""] if results["device"] else []), *notes[:MOST_NOTES], *more])
 
 
 def exit_code(results):

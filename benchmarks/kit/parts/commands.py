@@ -14,8 +14,8 @@ from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.model import Report
 
-MINUTES = 0.4  # chosen: of a search. It is interrupted if the part has less.
-WINDING_UP = 5.0  # chosen: seconds for an interrupted search to write its report
+SHORTEST, LONGEST = 15.0, 60.0  # chosen: seconds of a search, which otherwise takes what the part has
+WINDING_UP = 5.0  # chosen: seconds for a search to end by itself, and again to write its report if it is interrupted
 
 
 def _described(bench):
@@ -35,7 +35,8 @@ def device(bench):
 
 
 def _searched(bench):
-    minutes, out = bench.sized(MINUTES, MINUTES / 3), bench.folder / "out"
+    minutes = min(max(bench.seconds_left - 2 * WINDING_UP, SHORTEST), bench.sized(LONGEST, SHORTEST)) / 60
+    out = bench.folder / "out"
     plugins = [f"--import={each}" for each in (*bench.plugins, "kit.tracebacks")]
     options = [f"--device={bench.device_name}", f"--minutes={minutes:.2f}", f"--out={out}", *plugins]
     with subprocess.Popen([sys.executable, "-m", "ulprit", "qualify", *options]) as search:
