@@ -177,13 +177,14 @@ class Lstm(nn.Module):
         return _cross_entropy(self.head(self.network(self.embedding(tokens))[0]), labels)
 
 
-# Width, words or classes, depth, and a batch's shape: at an ordinary size, and for a rehearsal. All are chosen.
+# Width, words or classes, depth, and a batch's shape: at an ordinary size, and for a rehearsal. All are chosen:
+# the host judges each new call, so batches are small.
 ARCHITECTURES = {
-    "decoder": (Decoder, (1024, 8192, 2, (2, 256)), (32, 64, 1, (2, 12))),
-    "resnet": (ResNet, (64, 1000, 4, (4, 224)), (4, 10, 2, (2, 32))),
-    "encoder": (Encoder, (768, 8192, 2, (4, 128)), (16, 64, 1, (2, 12))),
+    "decoder": (Decoder, (1024, 4096, 2, (2, 144)), (32, 64, 1, (2, 12))),
+    "resnet": (ResNet, (64, 1000, 4, (2, 224)), (4, 10, 2, (2, 32))),
+    "encoder": (Encoder, (768, 4096, 2, (2, 128)), (16, 64, 1, (2, 12))),
     "vit": (VisionTransformer, (768, 1000, 2, (2, 224)), (16, 10, 1, (2, 32))),
-    "lstm": (Lstm, (256, 4096, 2, (8, 35)), (8, 64, 1, (2, 5))),
+    "lstm": (Lstm, (256, 4096, 2, (4, 35)), (8, 64, 1, (2, 5))),
 }
 
 

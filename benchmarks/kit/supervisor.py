@@ -136,8 +136,9 @@ class Supervisor:
         return [each["name"] for each in sorted(cases, key=lambda each: each["state"] == states.STOPPED)]
 
     def _is_open(self, part):
-        state = self.results["parts"][part.name]["state"]
-        return bool(self._open_cases(part)) if state == states.DONE else self._may_run(part.name, state)
+        record = self.results["parts"][part.name]
+        may_start = record["state"] == states.DONE or self._may_run(part.name, record["state"])
+        return may_start and bool(self._open_cases(part) if record["cases"] else record["state"] != states.DONE)
 
     def _turn(self, part, seconds, scratch):
         record, started = self.results["parts"][part.name], self._clock()

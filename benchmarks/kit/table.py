@@ -71,4 +71,4 @@ def exit_code(results):
         return 2
     if any(map(_problems, records)):
         return 1
-    return 3 if any(each["state"] in (states.NOT_RUN, states.STOPPED) for each in records) else 0
+    return 3 if any(each["state"] in (states.NOT_RUN, states.STOPPED, states.REFUSED) for each in records) else 0

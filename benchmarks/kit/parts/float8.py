@@ -19,7 +19,7 @@ def _quantised(x, dtype, by_row):
 def _product(bench, formats, by_row=False, is_fast=False, result=torch.bfloat16):
     is_mi300 = describe_device(bench.device).get("gcnArchName", "").startswith("gfx94")
     dtypes = [getattr(torch, f"float8_{each}{'fnuz' if is_mi300 else 'fn' * (each == 'e4m3')}") for each in formats]
-    rows, terms, columns = bench.sized((512, 4096, 1024), (16, 128, 32))
+    rows, terms, columns = bench.sized((256, 4096, 512), (16, 128, 32))
     calls = []
     for _ in range(CALLS):
         a, a_scale = _quantised(torch.randn(rows, terms), dtypes[0], by_row)

@@ -13,22 +13,20 @@ OPTIONS += [f"-pno:{each}" for each in ("cacheprovider", "faulthandler")] + ["-q
 
 class _Listener:
     def __init__(self):
-        self.tests, self.failures, self.skips, self.passes = {}, [], [], 0
+        self.tests, self.failures, self.skips, self.passes = [], [], [], 0
 
     def pytest_collection_finish(self, session):
-        self.tests = {each.nodeid: f"{each.path}::{each.nodeid.partition('::')[2]}" for each in session.items}
+        self.tests = [each.nodeid.partition("::")[2] for each in session.items]
 
     def pytest_collectreport(self, report):
         self.failures += [report.longreprtext] * report.failed
-        self.skips += (
-            [report.longrepr[2].removeprefix("Skipped: ")]
-            if report.skipped and isinstance(report.longrepr, tuple)
-            else []
-        )
+        if report.skipped:
+            is_a_skip = isinstance(report.longrepr, tuple)
+            self.skips.append(report.longrepr[2].removeprefix("Skipped: ") if is_a_skip else "it is expected to fail")
 
     def pytest_runtest_logreport(self, report):
         self.pytest_collectreport(report)
-        self.passes += report.when == "call" and not report.failed
+        self.passes += report.when == "call" and report.passed
 
 
 def _pytest(*arguments):
@@ -49,6 +47,10 @@ def _result(heard):
     return {"problems": ["the test failed"] * bool(heard.failures), "failures": heard.failures}
 
 
+def _ran(test):
+    return _result(_pytest(test))
+
+
 def cases(bench, folder=CLONE / "tests"):
     """Only files that name the marker are loaded, since others need packages that this machine may lack."""
     if not find_spec("pytest"):
@@ -58,8 +60,6 @@ def cases(bench, folder=CLONE / "tests"):
     found = {}
     for file in sorted(each for each in folder.rglob("test_*.py") if "pytest.mark.gpu" in each.read_text()):
         heard = _pytest("--collect-only", str(file))
-        found |= {
-            name.rpartition("/")[2]: lambda test=test: _result(_pytest(test)) for name, test in heard.tests.items()
-        }
+        found |= {f"{file.name}::{test}": partial(_ran, f"{file}::{test}") for test in heard.tests}
         found |= {} if heard.tests else {file.name: partial(_result, heard)}
     return found

@@ -12,7 +12,7 @@ from kit.architectures import ARCHITECTURES, Decoder, batch_for, built
 from kit.checking import essentials, plain
 from kit.training import trainer
 
-LARGER = 1024, 8192, 2, (16, 1024)  # chosen: so many tokens that the device, and not Python, may set the pace
+LARGER = 1024, 4096, 4, (4, 512)  # chosen: a decoder whose first step the host can judge within the part's time
 PLAIN_SECONDS, CHECKED_SECONDS, FEWEST_STEPS = 1.0, 4.0, 4  # chosen
 
 
@@ -64,7 +64,7 @@ def _measured(bench, make, budget=None):
 
 def cases(bench):
     return {
-        "training step": partial(_measured, bench, _training),
         "8 tokens": partial(_measured, bench, _generation),
+        "training step": partial(_measured, bench, _training),
         "training step, --budget 5": partial(_measured, bench, _training, 5),
     }
