@@ -189,7 +189,7 @@ def test_rehearsal_on_a_simulated_gpu(tmp_path):
     assert finished.returncode == 3, finished.stdout  # the simulated device has no LSTM
     assert [each["name"] for each in parts["tf32"]["cases"] if each["state"] != "done"] == ["lstm"]
     assert all("was caught" in each["notes"][0] for each in parts["planted"]["cases"])
-    decoder = parts["tf32"]["cases"][0]
+    decoder = next(each for each in parts["tf32"]["cases"] if each["name"] == "decoder")
     assert {each["cause"] for each in decoder["report"]["findings"]} == {"narrow-operands"}
     assert decoder["bits"]["repeating"] == decoder["bits"]["results"] > 0
     assert parts["device"]["cases"][1]["probe"]["rounding_mode"] == "nearest"

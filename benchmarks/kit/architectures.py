@@ -180,7 +180,7 @@ class Lstm(nn.Module):
 # Width, words or classes, depth, and a batch's shape: at an ordinary size, and for a rehearsal. All are chosen:
 # the host judges each new call, so batches are small.
 ARCHITECTURES = {
-    "decoder": (Decoder, (1024, 4096, 2, (2, 144)), (32, 64, 1, (2, 12))),
+    "decoder": (Decoder, (768, 4096, 2, (2, 144)), (32, 64, 1, (2, 12))),
     "resnet": (ResNet, (64, 1000, 4, (2, 224)), (4, 10, 2, (2, 32))),
     "encoder": (Encoder, (768, 4096, 2, (2, 128)), (16, 64, 1, (2, 12))),
     "vit": (VisionTransformer, (768, 1000, 2, (2, 224)), (16, 10, 1, (2, 32))),

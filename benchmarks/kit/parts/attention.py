@@ -20,7 +20,7 @@ BACK_ENDS = {
 
 def _attention(bench, back_end, form, dropout):
     dtype, kind = form.split()
-    batch, heads, length, size = bench.sized((2, 8, 384, 64), (2, 4, 16, 8))
+    batch, heads, length, size = bench.sized((2, 4, 272, 64), (2, 4, 16, 8))
     key_heads = heads // 4 if kind == "grouped" else heads
 
     def drawn(count):

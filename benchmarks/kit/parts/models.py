@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from kit.architectures import ARCHITECTURES, batch_for, built
+from kit.architectures import batch_for, built
 from kit.checking import examined
 from kit.training import trainer
 
@@ -31,15 +31,18 @@ def _generation(bench, dtype):
     return partial(model.generate, batch_for(model, bench)[0][:, :32], bench.sized(TOKENS, 3))
 
 
-def _in_one_dtype(dtype, bench, tf32=False):
+def _in_one_dtype(dtype, order, bench, tf32=False):
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-    programs = {name: partial(_gradients, bench, name, dtype) for name in ARCHITECTURES}
-    programs["generation"] = partial(_generation, bench, dtype)
+    programs = {"generation": partial(_generation, bench, dtype)}
+    programs |= {name: partial(_gradients, bench, name, dtype) for name in order.split()}
     return {name: partial(examined, prepare) for name, prepare in programs.items()}
 
 
-float32, tf32 = partial(_in_one_dtype, torch.float32), partial(_in_one_dtype, torch.float32, tf32=True)
-bfloat16, float16 = partial(_in_one_dtype, torch.bfloat16), partial(_in_one_dtype, torch.float16)
+# Each begins with another model, so that a slow host still gets to all of them.
+bfloat16 = partial(_in_one_dtype, torch.bfloat16, "decoder lstm encoder resnet vit")
+tf32 = partial(_in_one_dtype, torch.float32, "resnet lstm vit decoder encoder", tf32=True)
+float32 = partial(_in_one_dtype, torch.float32, "encoder lstm resnet vit decoder")
+float16 = partial(_in_one_dtype, torch.float16, "vit lstm decoder encoder resnet")
 
 
 def _training(bench, name, dtype, make_optimizer):

@@ -12,7 +12,7 @@ from kit.architectures import ARCHITECTURES, Decoder, batch_for, built
 from kit.checking import essentials, plain
 from kit.training import trainer
 
-LARGER = 1024, 4096, 4, (4, 512)  # chosen: a decoder whose first step the host can judge within the part's time
+LARGER = 768, 4096, 4, (4, 512)  # chosen: a decoder whose first step the host can judge within the part's time
 PLAIN_SECONDS, CHECKED_SECONDS, FEWEST_STEPS = 1.0, 4.0, 4  # chosen
 
 
