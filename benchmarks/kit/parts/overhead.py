@@ -35,8 +35,8 @@ def _timed(step, seconds):
         start = time.perf_counter()
         step().item()
         times.append(time.perf_counter() - start)
-    first, *others = times
-    return {"first": first, "steps": len(others), "mean": statistics.mean(others), "median": statistics.median(others)}
+    later = times[(len(times) + 1) // 2 :]  # the first screens come more often
+    return {"first": times[0], "steps": len(times), "total": sum(times), "later_half": statistics.mean(later)}
 
 
 def _with_its_peak(device, measure):
@@ -55,8 +55,9 @@ def _measured(bench, make, budget=None):
         checked = _with_its_peak(bench.device, partial(_timed, step, CHECKED_SECONDS * scale))
     found = essentials(report.to_json())
     note = (
-        f"{1000 * unchecked['mean']:.1f} ms unchecked. Checked, the first took {checked['first']:.1f} s, "
-        f"and the next {checked['steps']} took {checked['mean'] / unchecked['mean']:.2f} times as long as unchecked"
+        f"{1000 * unchecked['later_half']:.1f} ms unchecked; checked, {checked['first']:.1f} s at first, "
+        f"and {checked['later_half'] / unchecked['later_half']:.2f} times as long in the later half of "
+        f"{checked['steps']} steps, with {report.coverage.screened:,} of {report.coverage.checked:,} calls screened"
     )
     timing = {"unchecked": unchecked, "checked": checked}
     return {"problems": problems.of_a_report(found), "notes": [note], "timing": timing, "report": found}
