@@ -158,7 +158,8 @@ class Supervisor:
         output = _tail(folder / "output")
         if not news.has_ended:
             self._tries[part.name if news.case is None else (part.name, news.case["name"])] += 1
-            ending = {"state": states.STOPPED, "reason": "its time was up"}
+            reason = "the kit was interrupted" if self.results["ending"] == "interrupted" else "its time was up"
+            ending = {"state": states.STOPPED, "reason": reason}
             if code is not None:
                 ending = {"state": states.CRASHED, "reason": signal_name(code) or f"exit code {code}"}
             (news.case or record).update(ending, output=output)
