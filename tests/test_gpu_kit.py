@@ -136,6 +136,7 @@ def test_marked_tests_become_cases(run, tmp_path):
     (folder / "test_a.py").write_text(marked.format("".join(f"def test_{a}(): {b}\n" for a, b in bodies.items())))
     (folder / "test_b.py").write_text(marked.format("pytest.importorskip('no_such_package')"))
     (folder / "test_c.py").write_text("import no_such_package")
+    (folder / "test_d.py").write_text("def test_unmarked(): assert not 'pytest.mark.gpu'")
     cases = run("tests")["parts"]["tests"]["cases"]
     assert [(each["name"], each["state"], each.get("problems")) for each in cases] == [
         ("test_a.py::test_passes", "done", []),

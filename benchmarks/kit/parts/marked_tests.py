@@ -36,7 +36,7 @@ def _pytest(*arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         code = pytest.main([*OPTIONS, *arguments], [listener])
-    if not (listener.failures or listener.skips or listener.tests):
+    if code != pytest.ExitCode.NO_TESTS_COLLECTED and not (listener.failures or listener.skips or listener.tests):
         listener.failures.append(f"pytest found no test, and ended with {code!r}")
     return listener
 
@@ -61,5 +61,5 @@ def cases(bench, folder=CLONE / "tests"):
     for file in sorted(each for each in folder.rglob("test_*.py") if "pytest.mark.gpu" in each.read_text()):
         heard = _pytest("--collect-only", str(file))
         found |= {f"{file.name}::{test}": partial(_ran, f"{file}::{test}") for test in heard.tests}
-        found |= {} if heard.tests else {file.name: partial(_result, heard)}
+        found |= {file.name: partial(_result, heard)} if heard.failures or heard.skips else {}
     return found
