@@ -11,6 +11,7 @@ from stand_ins import FLOAT8
 from torch.utils._pytree import tree_map_only
 
 from ulprit.simulator import variations
+from ulprit.simulator.gpus import Gpu
 
 aten = torch.ops.aten
 LAWFUL = ("exact", "rounding")
@@ -239,3 +240,10 @@ def test_gradients_of_fused_kernels_on_hostile_data(dtype):
     assert_verdict(LAWFUL, aten.linear_backward.default, stand_ins.linear_backward, *args)
     args = g, g.flip(0), x, x.flip(0), _outliers(64, 384).sigmoid().to(dtype), True
     assert_verdict(LAWFUL, aten._thnn_fused_lstm_cell_backward_impl.default, stand_ins.lstm_cell_backward, *args)
+
+
+def test_a_float8_product_whose_kernel_refuses_the_repeat_in_float32():
+    a, b = ((100 * torch.randn(n, 128)).clamp(-448, 448).to(torch.float8_e4m3fn).to("sim") for n in (16, 32))
+    one = torch.ones(()).to("sim")
+    report = checked_with(Gpu("H100").kernels(), torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
+    assert [each.verdict for each in report.findings] == ["imprecise"], str(report)

@@ -87,10 +87,11 @@ def ladder(storage: Format | None, notes: Notes) -> Iterator[Shortcut]:
     yield FLUSH
     yield from of_the_rule(notes)
     steps = Arithmetic.sound(storage).steps
+    limit = storage if storage == FLOAT16 else steps  # a formula's steps may lawfully be in 16 bits
     yield Shortcut(
         Rung.OVERFLOW,
         Cause.OVERFLOW,
-        f"an intermediate result overflows {steps.name}, although the true result does not",
+        f"an intermediate result overflows {limit.name}, although the true result does not",
     )
     yield from cuts
     if terms > 1:

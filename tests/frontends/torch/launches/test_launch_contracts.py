@@ -10,6 +10,7 @@ import triton_kernels as kernels
 from checking import accusations, checked
 from triton_kernels import DEVICE, IS_INTERPRETED, randn, with_slack
 
+pytestmark = [] if IS_INTERPRETED else [pytest.mark.gpu]
 in_a_fixed_order = pytest.mark.skipif(not IS_INTERPRETED, reason="a device may never take another order")
 
 

@@ -21,6 +21,7 @@ from ulprit.frontends.torch.launches import look, turns
 from ulprit.frontends.torch.launches.launch import Launch
 from ulprit.frontends.torch.runtime import devices
 
+pytestmark = [] if IS_INTERPRETED else [pytest.mark.gpu]
 IS_OLD = triton.__version__.startswith("3.2.")
 
 

@@ -9,6 +9,8 @@ from triton_kernels import DEVICE, IS_INTERPRETED, randn
 import ulprit
 from ulprit.errors import UsageError
 
+pytestmark = [] if IS_INTERPRETED else [pytest.mark.gpu]
+
 
 @pytest.fixture(autouse=True)
 def references(without_references):

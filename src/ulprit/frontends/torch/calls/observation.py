@@ -211,7 +211,7 @@ class Observation:
                 raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
             with self._host.restored(), self._state.replayed() if self._state else nullcontext(), Silenced():
                 result = call_with_own_warnings(self.op, args, kwargs)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:  # the ways in which a kernel refuses
             reason = f"it could not be run again for a closer look: {str(error).partition(chr(10))[0]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
         again.finish(result)
