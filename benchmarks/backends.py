@@ -55,7 +55,7 @@ def models():
 def faults():
     rows = []
     for name, (device, function) in backend_faults.FAULTS.items():
-        got, right = json.loads(printed(backend_faults.__file__, name))
+        got, right = json.loads(printed("-m", backend_faults.__name__, name, folder=Path(__file__).parent))
         if got == right:
             raise SystemExit(f"{name} does not show")
         rows.append([NAMES[device], " ".join(function.__doc__.split()), got, right, f"`{name}`"])

@@ -38,6 +38,6 @@ def test_a_wrong_lowering_to_right_jax_calls_is_a_bug(environment, monkeypatch):
 
 def test_draws_and_traced_calls_are_unchecked(environment):
     x, state = torch.ones(8).to("jax"), torch.get_rng_state()
-    report = checked(lambda: (functional.dropout(x), torchax.interop.jax_jit(torch.exp)(x)))
+    report = checked(lambda: (x.clone().random_(1, 5), torchax.interop.jax_jit(torch.exp)(x)))
     assert "draws random numbers" in str(report) and "under jax.jit" in str(report), str(report)
     assert not accusations(report) and torch.equal(state, torch.get_rng_state())

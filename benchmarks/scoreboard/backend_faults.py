@@ -1,1 +1,104 @@
-"""Faults."""
+"""Faults of real back ends, without ulprit. Given a name, it prints what the back end gives, and what the CPU does."""
+
+import json
+import sys
+
+import torch
+from torch.nn import functional
+
+from scoreboard.backend_program import started
+
+FAULTS = {}
+
+
+def on(device):
+    def register(function):
+        FAULTS[function.__name__] = device, function
+        return function
+
+    return register
+
+
+@on("lazy")
+def statistics_follow_each_read(device):
+    """Batch norm updates its running statistics once more for each read in a step. Only `--depth steps` shows it."""
+    mean, variance = torch.zeros(1).to(device), torch.ones(1).to(device)
+    y = functional.batch_norm(torch.tensor([[1.0], [3.0]]).to(device), mean, variance, training=True)
+    y.sum().item()
+    if device == "lazy":
+        torch._lazy.mark_step()
+    return mean
+
+
+@on("xla")
+def biased_running_variance(device):
+    """Batch norm keeps the biased variance. With thousands of values in a channel, ulprit takes that for a long sum."""
+    mean, variance = torch.zeros(1).to(device), torch.ones(1).to(device)
+    functional.batch_norm(torch.tensor([[1.0], [3.0]]).to(device), mean, variance, training=True, momentum=1.0)
+    return variance
+
+
+@on("xla")
+def scatter_ignores_strides(device):
+    """`as_strided_scatter` ignores the strides."""
+    return torch.as_strided_scatter(torch.zeros(4).to(device), torch.ones(2).to(device), [2], [2])
+
+
+@on("xla")
+def wrong_total_weight(device):
+    """The by-product `total_weight` of `nll_loss` is wrong. Its backward op does not use it."""
+    x, target = torch.zeros(3, 2).to(device), torch.zeros(3, dtype=torch.long).to(device)
+    return torch.ops.aten.nll_loss_forward(x, target, None, 1, -100)[1]
+
+
+@on("xla")
+def copy_overwrites_self(device):
+    """The functional `aten.copy` overwrites its `self`."""
+    x = torch.zeros(1).to(device)
+    torch.ops.aten.copy(x, torch.ones(1).to(device))
+    return x
+
+
+@on("xla")
+def sums_in_16_bits(device):
+    """On the CPU, sums and products in 16 bits accumulate in 16 bits: `imprecise`."""
+    return torch.tensor([256.0, 1, 1, 1, 1], dtype=torch.bfloat16).to(device).sum()
+
+
+@on("jax")
+def wrong_divisor_in_pooling(device):
+    """`avg_pool2d` with `ceil_mode` divides by too much at the edge."""
+    return functional.avg_pool2d(torch.ones(1, 1, 2, 2).to(device), 3, 2, 1, ceil_mode=True)[0, 0, 1]
+
+
+@on("jax")
+def statistics_are_never_updated(device):
+    """Batch norm in training leaves its running statistics as they are."""
+    mean, variance = torch.zeros(1).to(device), torch.ones(1).to(device)
+    functional.batch_norm(torch.tensor([[1.0], [3.0]]).to(device), mean, variance, training=True)
+    return mean
+
+
+@on("jax")
+def ignored_addend_gives_nan(device):
+    """`addmm` with `beta=0` passes on a NaN of the addend that it should ignore."""
+    one = torch.ones(1, 1).to(device)
+    return torch.addmm(one * torch.nan, one, one, beta=0)
+
+
+@on("jax")
+def attention_returns_other_levels(device):
+    """The CPU's flash attention returns all weights in the place of the log-sum-exps."""
+    x = torch.zeros(1, 1, 2, 8).to(device)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[1]
+
+
+def shown(tensor):
+    return ", ".join(f"{each:.4g}" for each in tensor.to("cpu").flatten().tolist())
+
+
+if __name__ == "__main__":
+    device, function = FAULTS[sys.argv[1]]
+    right = shown(function("cpu"))
+    started(device)
+    print(json.dumps([shown(function(device)), right]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -91,6 +91,8 @@ class Draw:
         values = self.one_of(*(each for each in Values if each is not Values.SIGNS))
         mixed = Scenario(lengths, layout, values, self.flag(0.3))
         self.scenario = FIRST_SCENARIOS[round_number] if round_number < len(FIRST_SCENARIOS) else mixed
+        if devices.is_made_of_modes(device):
+            self.scenario = replace(self.scenario, layout=Placing.CONTIGUOUS)
         self.wants_gradients, self.widening = False, 1
         self._made: list[torch.Tensor] = []
         self._leaves: list[torch.Tensor] = []

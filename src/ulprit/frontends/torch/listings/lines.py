@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,7 @@ class Draft:
         self._by_products = len(BY_PRODUCTS.get(base.removesuffix("_functional").removesuffix("_no_training"), ()))
         keywords = {name: self._spelled(each, is_a_place=name == "device") for name, each in kwargs.items()}
         given = [self._spelled(each, is_a_place=function is torch.Tensor.to) for each in args]
-        self._call = call(f"torch.ops.{function}" if hooks.is_operator(function) else self.op, given, keywords)
+        self._call = call(_code_of(self.op) if hooks.is_operator(function) else self.op, given, keywords)
 
     def finished(self, result: Any, line: tuple[str, int] | None) -> Line:
         code = f"{target} = {self._call}" if (target := self._target(result, self._stem)) != "_" else self._call
@@ -105,6 +106,11 @@ def name_of_function(function: Any) -> str:
     if (name := torch.overrides.resolve_name(function)) is None:
         raise NoJudgement("it is none of PyTorch's public functions")
     return str(name if name.startswith("torch.") else f"torch.ops.{name}")
+
+
+def _code_of(op: str) -> str:
+    packet, _, overload = f"torch.ops.{op}".rpartition(".")
+    return f'getattr({packet}, "{overload}")' if keyword.iskeyword(overload) else f"{packet}.{overload}"
 
 
 def _written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
