@@ -29,6 +29,7 @@ def test_private_interfaces_stay_in_their_files():
     users = files_with(r"(?<![\"\w])(?<!import )torch\._[a-zA-Z]", "frontends/")
     assert {name for name in users if "/transparency/" not in name} == {
         "frontends/torch/runtime/hooks.py",
+        "frontends/torch/runtime/backends.py",
         "frontends/torch/compiled/compiler.py",
     }
     assert files_with(r"jax\._src") == {"frontends/jax/hooks.py"}

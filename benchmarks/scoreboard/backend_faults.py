@@ -40,8 +40,8 @@ def biased_running_variance(device):
 
 @on("xla")
 def scatter_ignores_strides(device):
-    """`as_strided_scatter` ignores the strides."""
-    return torch.as_strided_scatter(torch.zeros(4).to(device), torch.ones(2).to(device), [2], [2])
+    """`as_strided_scatter` ignores the gaps between rows."""
+    return torch.as_strided_scatter(torch.zeros(5).to(device), torch.ones(2, 2).to(device), [2, 2], [3, 1])
 
 
 @on("xla")
@@ -91,6 +91,18 @@ def attention_returns_other_levels(device):
     """The CPU's flash attention returns all weights in the place of the log-sum-exps."""
     x = torch.zeros(1, 1, 2, 8).to(device)
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[1]
+
+
+@on("jax")
+def histogram_has_rounded_edges(device):
+    """`histc` counts an integer in the bin below its own, because edges that could be exact are rounded."""
+    return torch.histc(torch.tensor([-1.0]).to(device), 11, -6, 5)[4:6]
+
+
+@on("jax")
+def wrong_multilabel_loss(device):
+    """`multilabel_margin_loss` is wrong where a row's labels end with −1."""
+    return functional.multilabel_margin_loss(torch.zeros(1, 4).to(device), torch.tensor([[3, 0, -1, 1]]).to(device))
 
 
 def shown(tensor):

@@ -105,8 +105,13 @@ def _cut_terms(terms: Array | int, size: Array, power_sum: Callable[[int], Array
     With running sums of about √Σt² + |S|, the cuts come to that times 2⁻¹³·(4·√n + n/16 + n·|S|/Σ|t|). The last part
     is the surplus of terms of one sign, whose cuts do not cancel. It fails where the signs follow the order of the sum.
     """
-    cuts = BAND_WIDTH * np.sqrt(terms) + terms / FLOAT8_BLOCK + terms * np.nan_to_num(size / power_sum(1))
+    cuts = float8_cuts(terms, terms * np.nan_to_num(size / power_sum(1)))
     return np.asarray(FLOAT8_ALIGNMENT * (np.sqrt(power_sum(2)) + size) * cuts)
+
+
+def float8_cuts(terms: Array | int, surplus: Array) -> Array:
+    """How many whole cuts those of n terms come to: 4·√n that cancel in part, one for each block, and the surplus."""
+    return np.asarray(BAND_WIDTH * np.sqrt(terms) + terms / FLOAT8_BLOCK + surplus)
 
 
 def order_decides(value: Array, function: Callable[..., Array], *factors: Array) -> Array | bool:

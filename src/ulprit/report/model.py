@@ -159,6 +159,9 @@ class Report:
         depths = checked - screened, screened, methods[Method.SKIPPED]
         return Coverage(tallies.total(), checked, unchecked, dict(verdicts), dict(references), *depths)
 
+    def ops_on(self, *device_types: str) -> set[str]:
+        return {each.op for each in self._tallies() if each.device.partition(":")[0] in device_types}
+
     @property
     def screens(self) -> list[Screened]:
         calls: Counter[tuple[str, Method]] = Counter()

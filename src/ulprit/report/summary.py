@@ -231,7 +231,13 @@ def describe_depth(report: Report) -> str:
     error, op = max(((error, op) for op, error in report.missable.items() if op not in by_op), default=(0, ""))
     size = f"of up to {error:.1g} of the result's largest value" if error < 1 else "larger than the result's values"
     fused = f"In {op}, on the given inputs, an error {size} could have gone unseen."
-    return " ".join(filter(None, [_describe_screens(report), fused if error else ""]))
+    return " ".join(filter(None, [_describe_screens(report), fused if error else "", _describe_laziness(report)]))
+
+
+def _describe_laziness(report: Report) -> str:
+    lazy = report.ops_on("lazy", "xla")
+    is_op_by_op = bool(lazy) and not report.sections and not any(each.endswith(".step") for each in lazy)
+    return "The lazy device compiled each op by itself: --depth steps judges the program's own graphs." * is_op_by_op
 
 
 def _describe_screens(report: Report) -> str:

@@ -55,3 +55,12 @@ def test_and_one_whose_use_could_be_left_out():
     with simulator.replaced(with_wrong(1)), ulprit.check(quiet=True, diagnose=0, skip="*backward") as report:
         train()
     assert blamed(report) == ["aten.nll_loss_forward.default"], str(report)
+
+
+def test_two_calls_with_the_same_wrong_one_are_told_apart():
+    def two_losses():
+        pairs = [(torch.randn(rows, 5).to("sim").requires_grad_(), torch.randint(5, (rows,))) for rows in (8, 5)]
+        sum(functional.nll_loss(x, target.to("sim")) for x, target in pairs).backward()
+
+    kernels = {"nll_loss_forward": lambda op, *args: (op(*args)[0], torch.zeros(()))}
+    assert not blamed(checked_with(kernels | {"nll_loss_backward": counting_for_itself}, two_losses))

@@ -20,7 +20,7 @@ from ulprit.frontends.torch.launches.checker import LaunchChecker
 from ulprit.frontends.torch.launches.interception import intercept
 from ulprit.frontends.torch.listings.steps import Steps
 from ulprit.frontends.torch.pipeline import Pipeline
-from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
@@ -168,7 +168,7 @@ class Watcher(Frontend):
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
         site = self._sites.locate(builds_graph)
-        is_in_a_step = pipeline.sessions.judge_steps and device.type in hooks.SYNCS
+        is_in_a_step = pipeline.sessions.judge_steps and device.type in backends.SYNCS
         if is_in_a_step and (result := self._steps.run(op, args, kwargs, site, execution)) is not NotImplemented:
             return result
         # A custom op may wait for another thread's ops, and a collective for another process.

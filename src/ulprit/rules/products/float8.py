@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,15 +12,12 @@ from ulprit.errors import NoJudgement
 from ulprit.numerics.arithmetic import Sums, arithmetic, shortcut
 from ulprit.numerics.ball import Ball, ball, stack
 from ulprit.numerics.formats import FLOAT32, Array, format_of, widen
-from ulprit.numerics.sums import BAND_WIDTH, matmul, total
+from ulprit.numerics.sums import FLOAT8_ALIGNMENT, float8_cuts, matmul, total
 from ulprit.rules.products.dense import scaled_sum
 from ulprit.rules.products.scales import BLOCK, MICRO_BLOCK, Recipe, by_recipe, by_shape, recipe_of
 from ulprit.rules.rule import Outputs, Witness, rule
 from ulprit.verdicts import Cause
 
-# What Ada's and Hopper's tensor cores keep of a term, relative to the running sum (MMA-Sim, arXiv 2511.10909).
-FLOAT8_ALIGNMENT = 2.0**-13
-FLOAT8_BLOCK = 16  # products that Ada adds at once; Hopper's 32 err less (arXiv 2512.07004)
 STRETCHES = 4  # chosen: few, since the surplus of each counts as if all had one sign
 SHORT_SUM = 256  # chosen: terms, up to which the bound stays within a few percent of the running sum
 STALLING = 0.5  # chosen: of the running sum. Cuts that may come to this much can leave fewer than two bits
@@ -45,7 +41,7 @@ def _cuts(a: Array, b: Array) -> tuple[Array, Array]:
         by_size = len(right) * np.abs(own) / np.where(sizes > 0, sizes, 1)
         surplus += np.maximum(np.abs(np.sign(left) @ np.sign(right)), by_size)
     running = np.sqrt(np.square(a) @ np.square(b)) + peak
-    return running, BAND_WIDTH * math.sqrt(terms) + terms / FLOAT8_BLOCK + surplus
+    return running, float8_cuts(terms, surplus)
 
 
 def _float8_sums(a: Ball, b: Ball) -> Ball:

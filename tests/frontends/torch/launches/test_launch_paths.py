@@ -285,3 +285,44 @@ def test_the_launch_of_a_binary_is_listed():
     binary = SimpleNamespace(name="add", _init_handles=lambda: None)
     [finding] = checked(lambda: triton.compiler.CompiledKernel.__getitem__(binary, (1, 1, 1))).findings
     assert (finding.op, finding.kind) == ("triton.add", "not-observable")
+
+
+def _any_number(*pointers):
+    pass
+
+
+def _by_address(x, out: tl.pointer_type(tl.float32)):
+    pass
+
+
+def _by_address_in_words(x, out: "*fp32"):  # noqa: F722
+    pass
+
+
+@pytest.mark.parametrize("function", [_any_number, _by_address, _by_address_in_words])
+def test_an_extra_launch_reaches_none_of_the_programs_tensors(compiled_add, function):
+    """The interpreter takes none of these, so the simulated driver adds one wherever it is given an address."""
+    if function is _any_number and IS_OLD:
+        pytest.skip("this release takes no *args")
+
+    def run(*given):
+        for each in given[9] if function is _any_number else given[9:]:
+            ctypes.c_float.from_address(each if isinstance(each, int) else each.data_ptr()).value += 1
+
+    kernel, x, y = triton.JITFunction(function), torch.zeros(16), torch.zeros(16)
+    kernel._do_compile = lambda *args: SimpleNamespace(**vars(compiled_add[1]) | {"run": run})
+    report = checked(kernel[(1,)], x, y if function is _any_number else y.data_ptr())
+    assert (x[0], y[0]) == (1, 1) and not accusations(report) and not report.own_failures, str(report)
+
+
+def test_nor_does_it_through_a_descriptor_of_a_reinterpreted_tensor():
+    descriptors = pytest.importorskip("triton.tools.tensor_descriptor")
+
+    @triton.jit
+    def increment(descriptor):
+        descriptor.store([0, 0], descriptor.load([0, 0]) + 1)
+
+    x = torch.zeros(16, 16, dtype=torch.int32, device=DEVICE)
+    descriptor = descriptors.TensorDescriptor(triton.reinterpret(x, tl.float32), [16, 16], [16, 1], [16, 16])
+    report = checked(increment[(1,)], descriptor)
+    assert x.view(torch.float32).eq(1).all() and "wrote only its tensors" in str(report), str(report)

@@ -80,7 +80,7 @@ def test_a_wrong_op_is_found_either_way(depth, op):
 def test_only_a_whole_step_shows_a_fault_of_fusion(depth, verdict):
     with faulty_lazy.planted(faulty_lazy.wrongly_fused_tanh):
         _, report = checked(depth, negated_tanh)
-    assert report.verdict == verdict, str(report)
+    assert report.verdict == verdict and ("--depth steps" in str(report)) == (depth == "auto"), str(report)
 
 
 def test_a_value_is_judged_when_it_is_read_and_one_that_is_dropped_never():

@@ -14,7 +14,7 @@ from ulprit.containment.quiet import Silenced
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.probes import AttentionProber
 from ulprit.frontends.torch.calls.snapshots import Snapshot, Surroundings, rebuild, snapshots_in
-from ulprit.frontends.torch.runtime import devices, hooks, switches
+from ulprit.frontends.torch.runtime import backends, devices, hooks, switches
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.random_state import RandomState, can_replay
@@ -90,7 +90,7 @@ class Observation:
     def finish(self, result: Any) -> None:
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
-        hooks.materialise(tensors_in(result))  # together, as one op has made them
+        backends.materialise(tensors_in(result))  # together, as one op has made them
         self._slots = [
             _Slot(
                 name,

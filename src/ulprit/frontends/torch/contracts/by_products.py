@@ -15,6 +15,7 @@ from ulprit.judging.bounds.expectations import true_outputs
 from ulprit.judging.judge import Judge
 from ulprit.numerics.formats import Array
 from ulprit.report.findings import Finding
+from ulprit.rules.call import Call
 from ulprit.rules.parts import fetched, size_of
 from ulprit.session.session import Session
 from ulprit.verdicts import Judgement
@@ -38,6 +39,7 @@ class WrongByProduct:
 
     name: str
     true: Array
+    inputs: frozenset[int]  # digests of its op's. A back end may give every call the same wrong value
     findings: list[tuple[Session, Finding]] = field(default_factory=list)
 
 
@@ -45,7 +47,7 @@ class ByProducts:
     """They are known by their values: autograd hands its backward ops other tensors than the forward op has made."""
 
     def __init__(self) -> None:
-        self._wrong: dict[tuple[str, int], WrongByProduct] = {}
+        self._wrong: dict[tuple[str, int, frozenset[int]], WrongByProduct] = {}
         self._names: set[str] = set()
 
     def may_reach(self, names: Collection[str]) -> bool:
@@ -61,9 +63,10 @@ class ByProducts:
             return []
         call = replace(fetched(call), rerun=None, signature=None)
         true, outputs, found = dict(true_outputs(call, rule)), list(call.outputs), {}
+        inputs = _digests(call)
         for at, name in enumerate(names, 1):
             if (own := outputs[at].value) is not None and outputs[at].name in true:
-                found[name, _digest(own)] = WrongByProduct(name, true[outputs[at].name])
+                found[name, _digest(own), inputs] = WrongByProduct(name, true[outputs[at].name], inputs)
                 outputs[at] = replace(outputs[at], value=true[outputs[at].name])
         if Judge().of_call(replace(call, outputs=tuple(outputs)), rule).problems:
             return []
@@ -77,8 +80,9 @@ class ByProducts:
         if schema.rule is None or not self.may_reach(schema.positional):
             return None
         call = observation.calls()[0]
+        shared = _digests(call)
         taken = [
-            self._wrong.get((name, _digest(each))) if name in self._names and isinstance(each, np.ndarray) else None
+            self._likeliest(name, each, shared) if name in self._names and isinstance(each, np.ndarray) else None
             for name, each in zip(schema.positional, call.args, strict=True)
         ]
         if not any(taken):
@@ -86,6 +90,16 @@ class ByProducts:
         args = [own if wrong is None else wrong.true for wrong, own in zip(taken, call.args, strict=True)]
         mended = replace(call, args=tuple(args), rerun=None, signature=None)
         return list(filter(None, taken)), Judge().of_call(mended, schema.rule)
+
+    def _likeliest(self, name: str, value: Array, shared: frozenset[int]) -> WrongByProduct | None:
+        """A backward op takes most of its forward op's inputs too."""
+        own = name, _digest(value)
+        candidates = (each for key, each in reversed(self._wrong.items()) if key[:2] == own)
+        return max(candidates, key=lambda each: len(each.inputs & shared), default=None)
+
+
+def _digests(call: Call) -> frozenset[int]:
+    return frozenset(_digest(each) for each in call.args if isinstance(each, np.ndarray))
 
 
 def _digest(values: Array) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
@@ -13,7 +14,7 @@ import torch
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.graphs.registered import kernel_function
-from ulprit.frontends.torch.launches.launch import Launch, is_tritons, plain, tensor_behind
+from ulprit.frontends.torch.launches.launch import Launch, is_tritons, plain, signature_of, tensor_behind
 from ulprit.frontends.torch.launches.memory import Region
 from ulprit.frontends.torch.launches.source import Traits
 from ulprit.frontends.torch.runtime import hooks
@@ -25,6 +26,7 @@ from ulprit.verdicts import Kind
 LOWEST_ADDRESS, HIGHEST_ADDRESS = 2**36, 2**57
 LOWEST_MAPPED, ALIGNMENT = 2**22, 16  # where Linux loads a program of fixed position, whose heap follows; malloc's
 ALIGNED_ELEMENTS = 8  # of up to 8 bytes each, in the 64 bytes to which PyTorch aligns on the host
+POINTER = re.compile(r"\*|pointer|\bp[iu]\d+_t\b")  # in an annotation, as a type or as text
 
 
 def _refuse(reason: str) -> None:
@@ -44,6 +46,9 @@ def require_plain_launch(launch: Launch, traits: Traits) -> None:
     for name, value in launch.leaves.items():
         if tensor_behind(value) is None and not _is_only_a_value(plain(value)):
             _refuse(f"its argument {name} is a {type(value).__name__}, which may hold an address")
+    for name, parameter in signature_of(launch.function).parameters.items():
+        if type(launch.arguments[name]) is int and POINTER.search(str(parameter.annotation)):
+            _refuse(f"its argument {name} is an address")
     for name, tensor in launch.tensors.items():
         if not is_dense(tensor) or tensor.is_meta or hooks.handles_dispatch([type(tensor)]):
             _refuse(f"its argument {name} is no plain tensor")
@@ -61,7 +66,8 @@ def require_plain_launch(launch: Launch, traits: Traits) -> None:
 def _is_only_a_value(value: object) -> bool:
     if value is None or isinstance(value, numbers.Number | str | Enum | torch.dtype) or kernel_function(value):
         return True
-    return is_tritons(value) and not any(hasattr(value, each) for each in ("data_ptr", "tma_desc_cpu_ptr"))
+    is_a_type = any(each.__name__ in ("dtype", "base_type") for each in type(value).__mro__)
+    return is_tritons(value) and (is_a_type or type(value).__name__.endswith("Layout"))
 
 
 def require_plain_values(launch: Launch, traits: Traits, regions: Sequence[Region]) -> None:

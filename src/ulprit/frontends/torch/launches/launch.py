@@ -50,6 +50,9 @@ class Launch:
         """By the kernel's parameters, which leaves out options like `num_warps`."""
         parameters = signature_of(self.function).parameters
         given = {**dict(zip(parameters, self.args, strict=False)), **self.kwargs}
+        for at, (name, each) in enumerate(parameters.items()):
+            if each.kind is each.VAR_POSITIONAL:
+                given[name] = self.args[at:]
         return {name: given.get(name, each.default) for name, each in parameters.items()}
 
     @cached_property
@@ -73,7 +76,7 @@ class Launch:
     @property
     def reinterprets(self) -> bool:
         """Whether it takes a tensor in another dtype than its own."""
-        return any(getattr(self.leaves[name], "dtype", each.dtype) != each.dtype for name, each in self.tensors.items())
+        return any(_dtypes(self.leaves[name]) != {each.dtype} for name, each in self.tensors.items())
 
     def fix_the_grid(self) -> None:
         """So that the program's function for it is called once, on its own arguments."""
@@ -87,12 +90,12 @@ class Launch:
         """`copies` take the place of the tensors with these ids."""
 
         def replaced(value: Any) -> Any:
-            if (tensor := tensor_behind(value)) is None or id(tensor) not in copies:
+            if (tensor := tensor_behind(value)) is None or not (tensor.numel() or id(tensor) in copies):
                 return value
             if tensor is value:
-                return copies[id(tensor)]
+                return copies[id(tensor)]  # a KeyError is better than a launch on the program's own memory
             wrapper = copy.copy(value)
-            vars(wrapper).update({name: copies[id(tensor)] for name in ("base", "data") if name in vars(value)})
+            vars(wrapper).update(dict.fromkeys({"base", "data"} & vars(value).keys(), replaced(value.base)))
             return wrapper
 
         kwargs = {name: map_leaves(replaced, each) for name, each in self.kwargs.items()}
@@ -103,8 +106,12 @@ def tensor_behind(value: Any) -> torch.Tensor | None:
     """Triton's descriptors, and what `triton.reinterpret` returns, keep theirs as `base`."""
     if isinstance(value, torch.Tensor):
         return value
-    base = getattr(value, "base", None) if is_tritons(value) else None
-    return base if isinstance(base, torch.Tensor) else None
+    return tensor_behind(getattr(value, "base", None)) if is_tritons(value) else None
+
+
+def _dtypes(value: Any) -> set[Any]:
+    own = {value.dtype} if hasattr(value, "dtype") else set()
+    return own if isinstance(value, torch.Tensor) else own | _dtypes(value.base)
 
 
 def is_tritons(value: object) -> bool:

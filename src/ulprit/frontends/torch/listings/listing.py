@@ -17,7 +17,7 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT, graph_of
 from ulprit.frontends.torch.listings.lines import Line
-from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.judging.graph import Graph, values_in
 from ulprit.judging.jitter.fit import XLA, CodeUnderTest
@@ -106,7 +106,7 @@ class Listing(Computation):
             _tensor(f"x{at}", each) + ".to(device)" * (name not in self.on_the_host)
             for at, (name, each) in enumerate(zip(self.parameters, inputs, strict=True))
         ]
-        sync = hooks.SYNCS.get(self.device_type, "")
+        sync = backends.SYNCS.get(self.device_type, "")
         body = [f"inputs = [{', '.join(made)}]", 'result = [each.to("cpu") for each in f(device, *inputs)]']
         return Source(body, [*self._definition(self.results, sync), ""], [Baseline(('expected = run("cpu")',))])
 

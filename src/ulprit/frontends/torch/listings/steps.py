@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.listings.lines import Draft, Line
 from ulprit.frontends.torch.listings.listing import Listing
-from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import OVERWRITES, describe_op
@@ -38,7 +38,7 @@ class Steps(Frontend):
         self._lock, self._device = threading.RLock(), devices.HOST
         self._repeats: Counter[int] = Counter()  # of each step's code, since it last passed
         self._begin()
-        hooks.after_each_step(self._end)
+        backends.after_each_step(self._end)
 
     def _serve(self, sessions: Sessions) -> None:
         if not (self.sessions and sessions):
@@ -102,7 +102,7 @@ class Steps(Frontend):
     def _add(self, draft: Draft, result: Any, site: Site) -> None:
         self._lines.append(line := draft.finished(result, site.line))
         for name, tensor in draft.made.items():
-            self._names[hooks.unwrapped(tensor)] = name
+            self._names[backends.unwrapped(tensor)] = name
         self._unjudged.update(each for each in line.makes if each not in line.by_products)
         if len(self._lines) >= MOST_LINES:
             self._settle(list(self._names))
@@ -113,7 +113,7 @@ class Steps(Frontend):
             self._names.pop(tensor, None)
 
     def _settle(self, tensors: list[torch.Tensor]) -> None:
-        hooks.materialise(tensors)
+        backends.materialise(tensors)
         self._judge(tensors)
 
     def _end(self) -> None:

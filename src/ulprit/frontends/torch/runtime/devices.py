@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ulprit.errors import UsageError
-from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime import backends, hooks
 from ulprit.report.environment import processor
 
 HOST = torch.device("cpu")
@@ -96,7 +96,7 @@ def describe_device(device: torch.device) -> dict[str, Any]:
 
 def activation(name: str) -> list[str]:
     """The code that makes a device work, where importing a plug-in is not enough."""
-    return hooks.ACTIVATIONS.get(name.partition(":")[0], [])
+    return backends.ACTIVATIONS.get(name.partition(":")[0], [])
 
 
 @cache

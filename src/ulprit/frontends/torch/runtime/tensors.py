@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime import backends, hooks
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.numerics import scratch
 from ulprit.numerics.formats import Array, DType
@@ -160,7 +160,7 @@ def read(tensor: torch.Tensor, keep: bool = True) -> Array:
         return np.zeros(layout.shape, numpy_dtype(tensor.dtype))
     on_host, thin = tensor.device.type == "cpu", layout.is_thin(tensor.numel())
     if not on_host and (thin or not is_addressable(tensor)):
-        hooks.materialise([tensor])
+        backends.materialise([tensor])
         return read(tensor.to("cpu"), keep=False)
     values = layout.view(read_run(tensor, layout.offset, layout.end, keep and not thin), layout.offset)
     if keep and thin:
