@@ -157,3 +157,13 @@ def test_a_buffer_that_was_filled_unseen_loses_its_own_precision():
 def test_what_cannot_be_followed_is_unchecked():
     report = checked(lambda: half_filled().exp().view(torch.int32))
     assert [(each.verdict, each.op) for each in report.findings] == [("unchecked", "aten.exp.default")]
+
+
+def test_a_pipeline_stage_may_find_its_shapes_on_unwritten_memory():
+    utilities = pytest.importorskip("torch.distributed.pipelining._utils")
+    if not hasattr(utilities, "_make_tensor_from_meta"):
+        pytest.skip("this release finds them on zeros")
+    layer, like = torch.nn.Linear(8, 8), utilities._TensorMeta.from_tensor(torch.ones(4, 8))
+    report = checked(lambda: layer(utilities._make_tensor_from_meta(like, "cpu")).shape)
+    assert not report.findings, str(report)
+    assert checked(lambda: layer(torch.empty(4, 8)).shape).verdict == "bug"

@@ -121,13 +121,16 @@ def _ignores_the_strides(place: Place, changed: Array, outside: Array, integers:
 def _overruns(place: Place, outside: Array, integers: Collection[int]) -> Iterator[tuple[int, Place]]:
     """Blocks that explain every write outside: an axis ends within one, and the writes go on just to its end.
 
-    An argument that equals the excess may be the length of a further part, so that block explains nothing.
+    An argument that equals the excess may be the length of a further part, so that block explains nothing. Nor
+    does one that holds the axis several times, unless the kernel is told its length: a first row may stand for more.
     """
     is_dense = place.end - place.offset == place.size
     for view in [place, *[replace(place, shape=(place.size,), strides=(1,))] * is_dense]:
         for axis, size in enumerate(view.shape):
             for block in blocks_among(integers):
                 if not (excess := -size % block) or excess in integers or size == 1:
+                    continue
+                if not block % size and size not in integers:
                     continue
                 padded = replace(view, shape=(*view.shape[:axis], size + excess, *view.shape[axis + 1 :]))
                 is_at_its_end = padded.end <= outside.size and outside[padded.end - 1]

@@ -94,6 +94,11 @@ def test_a_view_may_stand_for_its_storage(part):
     assert remark.kind == "inconclusive" and "outside its arguments" in remark.summary
 
 
+def test_and_a_first_row_for_a_block_of_rows():
+    remark = sole_remark(lambda: kernels.increment[(1,)](randn(4, 64)[0], 128))
+    assert remark.kind == "inconclusive"
+
+
 def test_a_load_without_a_mask():
     bug = sole_bug(kernels.softmaxed, with_slack(randn(5, 37)), FAULT="no mask on the load")
     assert bug.kind == "uninitialized-read"
@@ -307,3 +312,18 @@ def test_descriptors_are_copied_like_tensors():
     source, target = (descriptor.from_tensor(each, [16, 16]) for each in (x, out))
     assert "On copies" in sole_remark(lambda: through_descriptors[(3,)](source, target)).summary
     assert torch.equal(x, out)
+
+
+@triton.jit
+def reduced_without_a_mask(x, out, HOW: tl.constexpr):
+    values = tl.load(x + tl.arange(0, 128))
+    tl.store(out, tl.sum(values) if HOW == "sum" else tl.max(values) if HOW == "max" else tl.min(values))
+
+
+@pytest.mark.parametrize("how", ["sum", "max", "min"])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+@pytest.mark.parametrize("length", [100, 127])
+def test_a_reduction_that_reads_beyond_its_tensor(how, dtype, length):
+    x, out = with_slack((randn(length) * 1000).to(dtype)), randn(1).to(dtype)
+    report = checked(reduced_without_a_mask[(1,)], x, out, how)
+    assert [each.kind for each in accusations(report)] == ["uninitialized-read"], str(report)

@@ -33,7 +33,7 @@ class _StrayWriteError(Exception):
 
 
 class Rehearsal:
-    """Three launches where nothing is amiss: as given, the same again, and with other contents where none are promised.
+    """Four launches where nothing is amiss: as given, again, and twice with other contents where none are promised.
 
     The interpreter runs one program after another, so there the repeat is made twice, in orders that show a race.
     `unwritten` flags the elements that were never written, by the region's number. What lies in the arguments named
@@ -56,6 +56,7 @@ class Rehearsal:
         if is_in_place and not (freedom.has_atomics or launch.reinterprets):
             self._repeats[IN_HALVES] = partial(Stage.launched_in_halves)
         self._judged = [at for at, each in enumerate(regions) if not set(each.tensors) <= set(scratch)]
+        self._side = 1  # on which other guards lie
         self.results: list[Array] = []  # of the first launch
         self.has_varied = False  # lawfully
         self.left_unwritten: dict[int, Array] = {}
@@ -86,6 +87,9 @@ class Rehearsal:
             if (problem := self._confirmed(other, (), self._unwritten)) is not None:
                 return problem
             self._note_the_dependence(other, left)
+        self._side = -1
+        if found := self._differences(below := self._launched(everywhere)):
+            return self._confirmed(below, everywhere, ()) or self._read_beyond(below, found)
         self.left_unwritten = {at: flags for at, flags in left.items() if flags.any()}
         return None
 
@@ -104,7 +108,7 @@ class Rehearsal:
         assert self._stage is not None
         copies = self._stage.copies
         images = [
-            copy.image(self._contents(at, which) if at in filled else copy.region.before, at in guards)
+            copy.image(self._contents(at, which) if at in filled else copy.region.before, self._side * (at in guards))
             for at, copy in enumerate(copies)
         ]
         results = run(self._stage, images)

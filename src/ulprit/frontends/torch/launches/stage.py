@@ -15,11 +15,12 @@ from ulprit.frontends.torch.launches.memory import Region
 from ulprit.frontends.torch.runtime.tensors import read_run, to_tensor
 from ulprit.judging.crashes import in_brief
 from ulprit.judging.launches.footprint import blocks_among, changes
-from ulprit.numerics.formats import Array, DType, format_of
+from ulprit.numerics.formats import Array, DType, format_of, widen
 from ulprit.verdicts import Kind
 
 NARROWEST_GUARD, WIDEST_GUARD = 2**13, 2**21  # chosen: elements
 MODEST = 2.0**-10  # chosen: one filling is below 1, since any two large ones would saturate a softmax alike
+UNMASKED = 2.0**14  # chosen: larger values are sentinels or masks, and beyond them float16 would soon overflow
 ALIGNMENT = 512  # bytes, as CUDA's caching allocator gives. Triton compiles for what it finds of a pointer's
 
 
@@ -49,13 +50,22 @@ class Copy:
             for each in region.tensors.values()
         }
 
-    def image(self, contents: Array, other_guards: bool) -> Array:
-        """Floats are finite, so a factor of zero discards them. Integers may become indices, so they are 0 or 1."""
-        if format_of(self.region.dtype) is None:
-            pattern = (np.arange(self._number + 2) == 0) != other_guards
+    def image(self, contents: Array, side: int) -> Array:
+        """Its guards lie above all of its values for a `side` of 1, and below for −1, so one element moves an extreme.
+
+        Floats are finite, so a factor of zero discards them. Integers may become indices, so they go just beyond.
+        """
+        dtype, own = self.region.dtype, self.region.before
+        if format_of(dtype) is not None:
+            pattern, sizes = np.roll(OTHER_CONTENTS[0], self._number), np.abs(widen(own))
+            beyond = np.abs(pattern) + 2 * sizes.max(initial=0, where=sizes < UNMASKED)
+            pattern = side * beyond if side else pattern * MODEST
+        elif side and self.region.is_typed and dtype.kind in "iu":
+            edge = int(own.max(initial=1)) + 1 if side > 0 else int(own.min(initial=0)) - 1
+            pattern = np.array([min(max(edge, np.iinfo(dtype).min), np.iinfo(dtype).max)], dtype)
         else:
-            pattern = np.roll(OTHER_CONTENTS[0] * (1 if other_guards else MODEST), self._number + other_guards)
-        image = made_up(pattern, self.region.dtype, self._length)
+            pattern = np.array([side > 0]) if side else np.arange(self._number + 2) == 0
+        image = made_up(pattern, dtype, self._length)
         image[self.storage] = contents
         return image
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.ball import Ball, distance
 from ulprit.numerics.bits import bits_of
 from ulprit.numerics.formats import Array, format_of, widen
+from ulprit.report.source_lines import Owner, owner_of
 from ulprit.rules.call import Call, Output
 from ulprit.rules.rule import Property
 from ulprit.session.session import Session
@@ -73,6 +75,8 @@ class UnwrittenMemory:
             return
         if torch.are_deterministic_algorithms_enabled() or Layout.of(tensor).may_overlap_itself:
             return  # deterministic mode promises NaN
+        if _is_for_communication():
+            return
         self._is_empty = False
         tensor.fill_(MARKERS[tensor.dtype])
         self._unwritten.mark(tensor, np.True_, np.asarray(MARKERS[tensor.dtype], numpy_dtype(tensor.dtype)))
@@ -202,6 +206,13 @@ class UnwrittenMemory:
                 self._unwritten.mark(tensor, flags, marker)
                 passed_on |= flags
         return replace(found, depends=found.depends & ~passed_on)
+
+
+def _is_for_communication() -> bool:
+    """torch.distributed's own buffers: other ranks fill them, or they serve a dry run that only finds shapes."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    plumbing = takewhile(lambda each: owner_of(each.f_code.co_filename) is Owner.PLUMBING, frames)
+    return any(each.f_globals.get("__name__", "").startswith("torch.distributed.") for each in plumbing)
 
 
 def _is_preparing_a_module() -> bool:
