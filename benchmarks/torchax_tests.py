@@ -36,6 +36,18 @@ def test_a_wrong_lowering_to_right_jax_calls_is_a_bug(environment, monkeypatch):
     assert [(each.op, each.verdict) for each in accusations(report)] == [("aten.sin.default", "bug")], str(report)
 
 
+def test_the_programs_modes_stay_as_they_are(environment):
+    modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    checked(lambda: torch.ones(9, 9).to("jax").sum(0))
+    assert modes == (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack())
+
+
+def test_a_write_that_its_base_never_gets_is_no_pass(environment):
+    x, y = torch.ones(2, 3).to("jax"), torch.ones(2, 3).to("jax")
+    assert "has not passed that write on" in str(checked(lambda: (x.t().add_(1), x.sum())))
+    assert not checked(lambda: (y[0].add_(1), y[:, 1:].mul_(2), y.sum(), y.exp().view(-1).add_(1).sum())).findings
+
+
 def test_draws_and_traced_calls_are_unchecked(environment):
     x, state = torch.ones(8).to("jax"), torch.get_rng_state()
     report = checked(lambda: (x.clone().random_(1, 5), torchax.interop.jax_jit(torch.exp)(x)))

@@ -38,7 +38,7 @@ def test_nested_checks_each_see_their_own_span_and_selection():
 
 
 def test_unknown_depth():
-    with pytest.raises(ValueError, match="'auto' or 'full'"), ulprit.check(depth="deep"):
+    with pytest.raises(ValueError, match="'auto', 'full' or 'steps'"), ulprit.check(depth="deep"):
         pass
 
 

@@ -21,6 +21,7 @@ from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in
 from ulprit.frontends.torchax.lowering import DEVICE, Lowering, values_of
+from ulprit.frontends.torchax.views import MISSED_WRITE, Views
 from ulprit.numerics.formats import Array
 from ulprit.session.event import Event, Site
 from ulprit.session.frontend import Frontend
@@ -34,6 +35,7 @@ class Watcher(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self._own, self._jax = threading.local(), jax_watcher.frontend()
+        self._views = Views()
         environment = sys.modules["torchax"].tensor.Environment
         dispatch = environment.dispatch
 
@@ -72,6 +74,9 @@ class Watcher(Frontend):
         if tensors and not any(map(_is_its_own, tensors)) and function is not torch.Tensor.to:
             return call()
         with contained(self.unwatched, failures.append):
+            if self._views.has_missed_a_write(tensors):
+                lost = Judgement.unchecked(Kind.INCONCLUSIVE, MISSED_WRITE)
+                self.sessions.record(Event(_shown(function), DEVICE, Site.here(), judgement=lost))
             draft = Draft(function, args, kwargs, named, "y")
         with self._busy():
             result = call()
@@ -80,6 +85,7 @@ class Watcher(Frontend):
         with contained(self.unwatched, failures.append):
             if draft is not None and draft.op.split(".")[1] not in ALLOCATIONS:
                 line = draft.finished(result, None)
+                self._views.follow(function, args, result, draft.written)
                 lowering = Lowering(draft.op, DEVICE, [line], list(given), line.makes, frozenset(on_the_host))
                 if results := list(map(_held, draft.made.values())):
                     self.observe(lowering, list(given.values()), lambda: results)

@@ -47,6 +47,21 @@ def test_steps_of_a_sound_model_pass_and_keep_their_bits(name):
     assert all(map(torch.equal, got, expected))
 
 
+def test_gradients_that_are_not_asked_for_are_not_read():
+    _, report = checked("auto", lambda: trained("convolutional", 1))
+    assert not report.findings, str(report)
+
+
+def test_a_backward_op_has_its_forward_line():
+    def program():
+        y = torch.ones(3).to("lazy").requires_grad_().sigmoid()
+        y.sum().backward()
+
+    with ulprit.check(quiet=True, skip="sigmoid_backward") as report:
+        program()
+    assert [each.where.code.endswith("sigmoid()") for each in report.findings] == [True]
+
+
 @pytest.mark.parametrize("depth", ["auto", "steps"])
 def test_a_model_with_dropout_passes(depth):
     _, report = checked(depth, lambda: trained("with_dropout"))

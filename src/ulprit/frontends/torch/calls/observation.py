@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ulprit.frontends.torch.runtime.random_state import RandomState, can_replay
 from ulprit.frontends.torch.runtime.schema import ADDRESSES_STORAGE, OPAQUE_BUFFERS, describe_op
 from ulprit.frontends.torch.runtime.tensors import (
     Layout,
+    is_addressable,
     map_tensors,
     numpy_dtype,
     read,
@@ -90,6 +92,10 @@ class Observation:
     def finish(self, result: Any) -> None:
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
+        if "output_mask" in self.arguments and not all(map(is_addressable, tensors_in(result))):
+            # A lazy device returns tensors for the gradients that are not asked for, and cannot compute those.
+            asked = zip_longest(result, self.arguments["output_mask"], fillvalue=True)
+            result = tuple(each if is_asked else None for each, is_asked in asked)
         backends.materialise(tensors_in(result))  # together, as one op has made them
         self._slots = [
             _Slot(

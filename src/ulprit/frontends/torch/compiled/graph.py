@@ -28,6 +28,7 @@ from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.random_state import RandomState
 from ulprit.frontends.torch.runtime.sites import OpSite, calling_site
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in, writes_across
+from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.frontends.torch.screening.copies import dense_bytes
 from ulprit.frontends.torch.screening.readings import BlindDeviceError, differs, gap
 from ulprit.frontends.torch.traced import traced
@@ -171,6 +172,8 @@ class CheckedGraph:
     def _run_eagerly(self, args: Sequence[Any], event: OpEvent) -> _Call:
         if devices.is_capturing(event.device) or compiler.is_under_a_transform():
             raise NoJudgement("it runs inside a device graph or a torch.func transform", Kind.NOT_OBSERVABLE)
+        if event.device.type in LAZY_DEVICES:
+            raise NoJudgement("it is compiled for a lazy device, where it cannot be run eagerly", Kind.NOT_OBSERVABLE)
         before, own = RandomState(event.arguments), [*self._graph.parameters(), *self._graph.buffers()]
         borrowed = [*own, *(each for each in args if self._borrows and isinstance(each, torch.nn.Parameter))]
         tape, eager = Tape(set(map(hooks.storage_key, borrowed))), Run.on_copies(args, self._borrows)

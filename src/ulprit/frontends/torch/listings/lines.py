@@ -51,10 +51,10 @@ class Draft:
         self.made: dict[str, torch.Tensor] = {}
         names = {id(each): name_of(each) for each in tensors_in([args, kwargs])}
         self._uses, self._copies = tuple(dict.fromkeys(names.values())), list[str]()
-        self._written: dict[str, torch.Tensor] = {}
+        self.written: dict[str, torch.Tensor] = {}
         for argument, tensor in _written_by(function, args, kwargs):
-            if tensor is not self._written.get(names[id(tensor)]):
-                self._written[copy := f"{stem}{WRITTEN}{argument}"] = tensor
+            if tensor is not self.written.get(names[id(tensor)]):
+                self.written[copy := f"{stem}{WRITTEN}{argument}"] = tensor
                 self._copies.append(f"{copy} = {names[id(tensor)]}.clone()")
                 names[id(tensor)] = copy
         self._names, base = names, describe_op(function).base if hooks.is_operator(function) else ""
@@ -66,7 +66,7 @@ class Draft:
     def finished(self, result: Any, line: tuple[str, int] | None) -> Line:
         code = f"{target} = {self._call}" if (target := self._target(result, self._stem)) != "_" else self._call
         returned = {id(each) for each in self.made.values()}
-        self.made |= {name: each for name, each in self._written.items() if id(each) not in returned}
+        self.made |= {name: each for name, each in self.written.items() if id(each) not in returned}
         elements = sum(each.shape.numel() for each in self.made.values())
         hidden = tuple(f"{self._stem}_{at}" for at in range(1, self._by_products + 1))
         code = "; ".join([*self._copies, code])

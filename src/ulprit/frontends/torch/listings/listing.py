@@ -80,6 +80,11 @@ class Listing(Computation):
 
     def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
         graph, twins = self._twin(inputs)
+        hidden = {name for each in self.lines for name in each.by_products}
+        results = [
+            own.astype(twin.dtype) if own is not None and name in hidden else own
+            for name, own, twin in zip(self.results, results, twins, strict=True)
+        ]
         for own, twin in zip(results, twins, strict=True):
             if own is not None and format_of(own.dtype) != format_of(twin.dtype):
                 raise NoJudgement(f"it gives {own.dtype} where the CPU gives {twin.dtype}", Kind.INCONCLUSIVE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,9 +25,11 @@ from ulprit.session.event import Event, Site
 from ulprit.session.frontend import Frontend
 from ulprit.session.guard import contained
 from ulprit.session.session import Sessions
-from ulprit.verdicts import Judgement
+from ulprit.verdicts import Judgement, Kind
 
 MOST_LINES = 50_000  # chosen: several times a large model's training step. A longer one is ended early
+WRITTEN_UNSEEN = "a function of the back end's own has written one of its tensors, which is taken as given"
+UNREADABLE = "some of its results come from a tensor that could not be read before the step's end"
 
 
 class Steps(Frontend):
@@ -38,7 +40,7 @@ class Steps(Frontend):
         self._lock, self._device = threading.RLock(), devices.HOST
         self._repeats: Counter[int] = Counter()  # of each step's code, since it last passed
         self._begin()
-        backends.after_each_step(self._end)
+        backends.around_each_step(self._before_the_end, self._end)
 
     def _serve(self, sessions: Sessions) -> None:
         if not (self.sessions and sessions):
@@ -48,16 +50,19 @@ class Steps(Frontend):
 
     def _begin(self) -> None:
         self._lines: list[Line] = []
-        self._given: dict[str, Array] = {}  # what the step has found ready
+        self._given: dict[str, Array | None] = {}  # what the step has found ready
         self._on_the_host: set[str] = set()
         self._names: Any = WeakIdKeyDictionary()
         self._unjudged: set[str] = set()
+        self._pending: dict[str, str | None] = {}  # each name's last op, as the device knows it
 
     def run(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], site: Site, call: Callable[[], Any]) -> Any:
         """The result of the program's `call`, or NotImplemented if that is to be checked by itself."""
         tensors, draft = [each for each in tensors_in([args, kwargs]) if not each.is_cpu], None
         with self._lock:
             self._device = devices.device_of(tensors, kwargs.get("device"))
+            with self._contained():
+                self._notice_other_writes(tensors)
             if _is_a_download(op, args, kwargs):
                 with self._contained():
                     self._judge(tensors)
@@ -66,7 +71,7 @@ class Steps(Frontend):
             with self._contained():
                 if _can_wait(op, args, kwargs):
                     draft = Draft(op, args, kwargs, self._name_of, f"y{len(self._lines)}")
-                else:
+                elif backends.may_compute(self._device):
                     self._settle(tensors)
                     self._forget(tensors)
             if draft is None:
@@ -83,7 +88,10 @@ class Steps(Frontend):
 
     def _give_up(self, failure: Judgement) -> None:
         self._begin()
-        self.sessions.record(Event(self._name, self._device, Site.here(), judgement=failure))
+        self._note(failure)
+
+    def _note(self, judgement: Judgement) -> None:
+        self.sessions.record(Event(self._name, self._device, Site.here(), judgement=judgement))
 
     @property
     def _name(self) -> str:
@@ -92,7 +100,10 @@ class Steps(Frontend):
     def _name_of(self, tensor: torch.Tensor) -> str:
         """Its values are read now, since the step may hand its memory to a result."""
         if (name := self._names.get(tensor)) is None:
-            self._given[name := f"a{len(self._given)}"] = read(tensor)
+            is_due = backends.pending_op(tensor) is not None and not backends.may_compute(tensor.device)
+            is_unreadable = is_due or backends.has_lost_its_values(tensor)
+            self._given[name := f"a{len(self._given)}"] = None if is_unreadable else read(tensor)
+            self._pending[name] = backends.pending_op(tensor)
             if tensor.is_cpu:  # the program may write it at any time
                 self._on_the_host.add(name)
             else:
@@ -103,14 +114,26 @@ class Steps(Frontend):
         self._lines.append(line := draft.finished(result, site.line))
         for name, tensor in draft.made.items():
             self._names[backends.unwrapped(tensor)] = name
+            self._pending[name] = backends.pending_op(tensor)
         self._unjudged.update(each for each in line.makes if each not in line.by_products)
-        if len(self._lines) >= MOST_LINES:
+        if len(self._lines) >= MOST_LINES and backends.may_compute(self._device):
             self._settle(list(self._names))
             self._begin()
 
     def _forget(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             self._names.pop(tensor, None)
+
+    def _notice_other_writes(self, tensors: Iterable[torch.Tensor]) -> None:
+        """As by torch_xla's own optimizers and collectives. What they leave is taken as given."""
+        for tensor in tensors:
+            if (name := self._names.get(tensor)) and backends.pending_op(tensor) not in (None, self._pending[name]):
+                del self._names[tensor]
+                self._note(Judgement.unchecked(Kind.NOT_OBSERVABLE, WRITTEN_UNSEEN))
+
+    def _before_the_end(self) -> None:
+        with self._lock, self._contained():
+            self._notice_other_writes(list(self._names))
 
     def _settle(self, tensors: list[torch.Tensor]) -> None:
         backends.materialise(tensors)
@@ -125,8 +148,11 @@ class Steps(Frontend):
 
     def _judge(self, tensors: Sequence[torch.Tensor]) -> None:
         due = {name: each for each in tensors if (name := self._names.get(each)) in self._unjudged}
-        if due:
-            self._unjudged -= due.keys()
+        self._unjudged -= due.keys()
+        due = {name: each for name, each in due.items() if not backends.has_lost_its_values(each)}
+        if unknown := self._unknown(due):
+            self._note(Judgement.unchecked(Kind.NOT_OBSERVABLE, UNREADABLE))
+        if due := {name: each for name, each in due.items() if name not in unknown}:
             listing = self._listing(list(due))
             # Ruling out excuses takes long, so a step that has not passed is judged again ever less often.
             if (self._repeats[code := hash(tuple(each.statement for each in listing.lines))] + 1).bit_count() > 1:
@@ -139,6 +165,13 @@ class Steps(Frontend):
                 self._repeats[code] += 1
             else:
                 del self._repeats[code]
+
+    def _unknown(self, names: Collection[str]) -> set[str]:
+        """Those that come from a tensor which could not be read."""
+        unknown = {name for name, values in self._given.items() if values is None}
+        for line in self._lines if unknown and names else ():
+            unknown.update(() if unknown.isdisjoint(line.uses) else line.makes)
+        return unknown.intersection(names)
 
     def _listing(self, results: list[str]) -> Listing:
         needed, lines = set(results), []

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
@@ -28,6 +30,11 @@ SYNCS = {
     "xla": "torch_xla._XLAC._xla_sync_multi([{}], [], sync_xla_data=False)",
 }
 _STEP_ENDS = {"torch": ("_C._lazy", "_mark_step"), "torch_xla": ("_XLAC", "_xla_step_marker")}
+_XLA_TRACERS = (
+    *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
+    *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
+)
+_IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
 
 
 def materialise(tensors: Iterable[torch.Tensor]) -> None:
@@ -37,25 +44,56 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
         _C._lazy._sync_multi(pending, [], wait=True, sync_ltc_data=True)
     elif pending and pending[0].device.type == "xla":  # Gaudi keeps every value as soon as one is read
         # With `sync_xla_data` it would give away the old buffer of a written tensor, which other graphs may still need.
-        sys.modules["torch_xla"]._XLAC._xla_sync_multi(pending, [], wait=True, sync_xla_data=False)
+        _xla()._xla_sync_multi(pending, [], wait=True, sync_xla_data=False)
 
 
-def after_each_step(action: Callable[[], None]) -> None:
-    """When the program has had all of its lazy tensors computed."""
+def around_each_step(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """When the program has all of its lazy tensors computed."""
 
     def wrap(package: str) -> None:
         path, name = _STEP_ENDS[package]
         owner = attrgetter(path)(sys.modules[package])
         ending = getattr(owner, name)
 
-        def followed(*args: Any, **kwargs: Any) -> None:
+        def watched(*args: Any, **kwargs: Any) -> None:
+            before()
             ending(*args, **kwargs)
-            action()
+            after()
 
-        setattr(owner, name, followed)
+        setattr(owner, name, watched)
 
     for package in _STEP_ENDS:
         once_imported(package, partial(wrap, package))
+
+
+def _xla() -> Any:
+    return sys.modules["torch_xla"]._XLAC
+
+
+def is_being_traced(device: torch.device) -> bool:
+    """Whether torch_xla is making a function of the ops. Their tensors may have no values, and must stay graphs."""
+    frames = traceback.walk_stack(None) if device.type == "xla" else ()
+    return any(frame.f_globals.get("__name__", "").startswith(_XLA_TRACERS) for frame, _ in frames)
+
+
+def may_compute(device: torch.device) -> bool:
+    """`torch_xla.compile(full_graph=True)` forbids it, and an attempt would spoil the tensor."""
+    return device.type != "xla" or bool(_xla()._get_allow_execution())
+
+
+def has_lost_its_values(tensor: torch.Tensor) -> bool:
+    """XLA gives the memory of a tensor that has been written to its new value. Old views may still lead there."""
+    if tensor.device.type != "xla" or not _xla()._is_placecholder(tensor):
+        return False
+    _xla()._xla_wait_device_ops([])
+    return bool(_xla()._is_placecholder(tensor))
+
+
+def pending_op(tensor: torch.Tensor) -> str | None:
+    """Identifies the last op of a tensor's graph, which torch_xla's own functions change past the dispatcher."""
+    if tensor.device.type != "xla" or _IS_COMPUTED.search(_xla()._get_xla_tensor_debug_info(tensor)):
+        return None
+    return str(_xla()._unique_id_for_ir_and_data(tensor))
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,95 @@
+"""`pytest benchmarks/xla_tests.py`, in the environment that backends.py describes."""
+
+import os
+
+from backends import ON_THE_CPU
+
+os.environ.update(ON_THE_CPU)
+
+import pytest
+import torch
+import torch_xla
+from torch_xla.amp import syncfree
+from torch_xla.experimental.scan import scan
+
+import ulprit
+
+
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Tanh()).to("xla")
+
+
+def ones(*shape):
+    return torch.ones(shape).to("xla")
+
+
+def own_optimizer():
+    layers = model()
+    optimizer = syncfree.AdamW(layers.parameters(), 1e-2)
+    for _ in range(2):
+        layers(ones(2, 8)).sum().backward()
+        optimizer.step(found_inf=torch.tensor(0.0).to("xla"))
+        y = layers(ones(2, 8))
+        torch_xla.sync()
+    return y
+
+
+def update_through_data():
+    layers = model()
+    for _ in range(3):
+        layers(ones(2, 8)).sum().backward()
+        for each in layers.parameters():
+            each.data.add_(each.grad, alpha=-0.1)
+            each.grad.data.zero_()
+        torch_xla.sync()
+    return layers[0].bias
+
+
+def running_statistics():
+    norm = torch.nn.BatchNorm1d(4).to("xla")
+    for _ in range(2):
+        norm(ones(3, 4).requires_grad_()).sum().backward()
+        torch_xla.sync()
+    return norm.running_mean
+
+
+def pooling():
+    x = torch.randn(1, 2, 6, 6).to("xla").requires_grad_()
+    torch.nn.functional.max_pool2d(x, 2).sum().backward()
+    return x.grad
+
+
+def compiled_by_dynamo():
+    torch.compiler.reset()
+    with torch.no_grad():
+        return torch.compile(model(), backend="openxla")(ones(1, 8))
+
+
+def scanned():
+    last, each = scan(lambda carried, x: (carried * 0.5 + x, carried.sin()), ones(4), ones(3, 4))
+    return each * 2 + last
+
+
+def in_one_graph():
+    layers = model()
+    return torch_xla.compile(lambda x: torch.nn.functional.dropout(layers(x)).exp(), full_graph=True)(ones(3, 8))
+
+
+PROGRAMS = own_optimizer, update_through_data, running_statistics, pooling, compiled_by_dynamo, scanned, in_one_graph
+
+
+def result_of(program):
+    torch_xla.sync()
+    torch.manual_seed(0)
+    torch_xla.manual_seed(0)
+    return program().detach().cpu()
+
+
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_sound_program_keeps_its_result_and_is_not_accused(program, depth):
+    expected = result_of(program)
+    with ulprit.check(depth, quiet=True, diagnose=0) as report:
+        got = result_of(program)
+    torch.testing.assert_close(got, expected, **{"rtol": 0, "atol": 0} if depth == "steps" else {})
+    assert report.verdict != "bug" and not report.own_failures and report.coverage.checked, str(report)
