@@ -11,6 +11,7 @@ import shutil
 import struct
 import tempfile
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +24,10 @@ FOLDER_VARIABLE = "ULPRIT_SHARED_FOLDER"  # for ranks on several machines
 PREFIX = "ulprit-ranks-"
 FILE_BYTES, FILES_KEPT = 2**23, 3  # chosen: room for the notes of a thousand calls that are under way at once
 ABANDONED_SECONDS = 86_400  # chosen: a day without a note, after which a killed job's folder is removed
-HEADER = struct.Struct("<q?QI")  # the call's number, whether it has ended, a tag, and the length of the rest
+HEADER = struct.Struct("<qBQI")  # the call's number, its stage, a tag, and the length of the rest
+REPORTED = 2  # a stage, after 0 for a call's start and 1 for its end
+# Chosen. Of each rank's notes, the index has the newest that are evidence of a shift, and at most those of 8,192 calls.
+FEWEST_INDEXED, MOST_INDEXED = 512, 2**14
 
 
 class Entry(NamedTuple):
@@ -36,17 +40,24 @@ class Entry(NamedTuple):
 class _File:
     path: Path
     end: int = 0
-    entries: dict[tuple[int, bool], Entry] = field(default_factory=dict)
+    entries: OrderedDict[tuple[int, int], Entry] = field(default_factory=OrderedDict)
 
     def catch_up(self) -> None:
         if (size := self.path.stat().st_size) <= self.end:
             return
         with self.path.open("rb", buffering=0) as file:
             while len(header := os.pread(file.fileno(), HEADER.size, self.end)) == HEADER.size:
-                number, has_ended, tag, length = HEADER.unpack(header)
+                number, stage, tag, length = HEADER.unpack(header)
                 if not length or (start := self.end + HEADER.size) + length > size:  # half written
                     return
-                self.entries[number, has_ended], self.end = Entry(tag, start, length), start + length
+                self.entries[number, stage], self.end = Entry(tag, start, length), start + length
+
+    def forget(self, oldest: int, newer: int) -> None:
+        """The rank's later files have `newer` entries."""
+        while self.entries and (count := newer + len(self.entries)) > FEWEST_INDEXED:
+            if count <= MOST_INDEXED and next(iter(self.entries))[0] >= oldest:
+                return
+            self.entries.popitem(last=False)
 
 
 class Meeting:
@@ -60,15 +71,21 @@ class Meeting:
         _remove_abandoned(self._folder.parent)
 
     def write(self, number: int, has_ended: bool, note: bytes, tag: int = 0) -> None:
+        self._append(number, has_ended, note, tag)
+
+    def mark_as_reported(self, number: int) -> None:
+        self._append(number, REPORTED, b".", 0)
+
+    def _append(self, number: int, stage: int, note: bytes, tag: int) -> None:
         if self.has_left:
             return
         if self._file is None or self._written > FILE_BYTES:
             self._file = self._next_file()
-        self._file.append(HEADER.pack(number, has_ended, tag, len(note)) + note)
+        self._file.append(HEADER.pack(number, stage, tag, len(note)) + note)
         self._written += HEADER.size + len(note)
 
     def _next_file(self) -> AppendedFile:
-        self._close()
+        self.close()
         try:
             self._show_presence()
         except FileNotFoundError:  # the last rank of an earlier check has just removed the folder
@@ -84,21 +101,24 @@ class Meeting:
     def _own_files(self) -> list[Path]:
         return sorted(self._folder.glob(f"{self._own}-*.notes"))
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """A later note starts a new file."""
         if self._file is not None:
             self._file.close()
         self._file, self._written = None, 0
 
-    def catch_up(self) -> None:
-        """With what all ranks have written. A file that cannot be read has no notes."""
+    def catch_up(self, oldest: int) -> None:
+        """With what all ranks have written since the `oldest` call that matters. An unreadable file has no notes."""
         files: dict[int, dict[str, _File]] = {}
         with suppress(OSError):
             for name in sorted((each.name for each in self._folder.iterdir()), reverse=True):
                 if name.endswith(".notes") and (rank := name.partition("-")[0]).isdecimal():
                     file = self._files.get(int(rank), {}).get(name) or _File(self._folder / name)
-                    files.setdefault(int(rank), {})[name] = file
+                    newer = files.setdefault(int(rank), {})
                     with suppress(OSError):
                         file.catch_up()
+                    file.forget(oldest, sum(len(each.entries) for each in newer.values()))
+                    newer[name] = file
         self._files = files
 
     def has_met(self, rank: int) -> bool:
@@ -109,6 +129,9 @@ class Meeting:
 
     def has(self, rank: int, number: int, has_ended: bool) -> bool:
         return any((number, has_ended) in file.entries for file in self._files.get(rank, {}).values())
+
+    def has_reported(self, rank: int, number: int) -> bool:
+        return any((number, REPORTED) in file.entries for file in self._files.get(rank, {}).values())
 
     def tag(self, rank: int, number: int) -> int | None:
         """Of a call that has ended."""
@@ -122,14 +145,14 @@ class Meeting:
                     return os.pread(opened.fileno(), entry.length, entry.start)
         return None
 
-    def latest(self, rank: int) -> Iterator[tuple[int, bool, int]]:
-        """The number, stage and tag of each of its notes, the newest first."""
+    def latest(self, rank: int) -> Iterator[tuple[int, int]]:
+        """The number and tag of each of its notes, the newest first."""
         for file in self._files.get(rank, {}).values():
-            yield from ((*key, entry.tag) for key, entry in reversed(file.entries.items()))
+            yield from ((at, each.tag) for (at, stage), each in reversed(file.entries.items()) if stage != REPORTED)
 
     def leave(self, keeps_notes: bool = True) -> None:
         """Slower ranks may still need them."""
-        self._close()
+        self.close()
         self._files, self.has_left = {}, True
         with suppress(OSError):
             for path in [self._folder / f"{self._own}.present", *([] if keeps_notes else self._own_files())]:

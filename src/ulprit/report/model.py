@@ -169,6 +169,11 @@ class Report:
         return [Screened(op, method, calls[op, method], missable.get(op)) for op, method in sorted(calls)]
 
     @property
+    def screened_reductions(self) -> int:
+        """Calls of collectives that no depth judges in full."""
+        return sum(n for each, n in self._tallies().items() if each.method in SCREENS and each.reference == "ranks")
+
+    @property
     def checked_ops(self) -> set[str]:
         """Those of which at least one call was checked."""
         return {tally.op for tally in self._tallies() if tally.verdict not in (None, Verdict.UNCHECKED)}

@@ -125,8 +125,15 @@ def _passed(report: Report) -> str:
     between = _between_screens(report)
     judged = f"{coverage.full:,} judged in full, all {state}, {'' if between else 'and '}" * bool(coverage.full)
     screened = f"{coverage.screened - between:,} only screened, with no suspicion"
-    screened += f", and {between:,} not looked at" * bool(between) + " (--depth full judges those too)"
+    screened += f", and {between:,} not looked at" * bool(between)
+    screened += _of_the_full_depth(report, " (--depth full judges those too{})")
     return f"{plural(coverage.checked, 'call')} checked: {judged}{screened}."
+
+
+def _of_the_full_depth(report: Report, advice: str) -> str:
+    reductions = report.screened_reductions
+    exception = ", except in large reductions across ranks" * bool(reductions)
+    return advice.format(exception) * (report.coverage.screened > reductions)
 
 
 def _between_screens(report: Report) -> int:
@@ -253,4 +260,4 @@ def _describe_screens(report: Report) -> str:
         text += " A repeat could miss an error of any size that only certain values set off, each time alike."
     if any(each.method is Method.SAMPLE for each in screens):
         text += " A sample could miss an error of any size outside it."
-    return text + " --depth full judges every element." * bool(screens)
+    return text + _of_the_full_depth(report, " --depth full judges every element{}.")

@@ -12,7 +12,7 @@ from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
 from ulprit.session import budget
-from ulprit.session.collectives.exchange import MOST_WAITING, Call, Exchange, RankEvent
+from ulprit.session.collectives.exchange import MOST_WAITING, UNCOMPARED, Call, Exchange, RankEvent
 from ulprit.session.collectives.numbering import Numbering
 from ulprit.session.collectives.share import Share
 from ulprit.session.event import Site
@@ -39,9 +39,9 @@ class Rank:
         self.step, self.call = step, Call(event, self.sessions, number, self.start, kind, Reduction.SUM)
         self.exchange.give(self.call, {EVERYONE: contribution(self.own, step)})
 
-    def get(self, without=None):
+    def get(self, without=None, is_odd=False):
         total = sum(contribution(each, self.step) for each in range(self.size) if each != without)
-        self.exchange.get(self.call, {EVERYONE: total})
+        self.exchange.get(self.call, {EVERYONE: other_bits(total, self.size, self.step) if is_odd else total})
 
     def end(self):
         self.exchange.conclude(0.0)
@@ -51,6 +51,13 @@ class Rank:
 
 def contribution(rank, step):
     return np.random.default_rng([rank, step]).standard_normal(8).astype(np.float32)
+
+
+def other_bits(total, size, step):
+    """The same sum in another order, so within its allowance."""
+    other = sum(contribution(each, step) for each in reversed(range(size)))
+    assert (other != total).any()
+    return other
 
 
 def all_reduce(ranks, step, shifts=(0, 0, 0), faulty=None):
@@ -81,14 +88,85 @@ def test_a_wrong_result_is_recorded_at_once_and_told_better_later():
     assert ranks[0].report.coverage.verdicts["bug"] == 1
 
 
-def test_a_rank_that_dies_in_a_call_does_not_keep_the_others_from_a_verdict():
+def test_a_rank_that_dies_in_a_call_does_not_keep_the_others_from_a_finding():
     ranks = [Rank(each) for each in range(3)]
     for rank in ranks:
         rank.give(0)
     ranks[0].get()
     ranks[1].get(without=0)
-    assert (ranks[0].end(), ranks[0].report.coverage.checked) == ([], 1)
+    assert ranks[0].end() == [("unchecked", None, UNCOMPARED)]
     assert [each[:2] for each in ranks[1].end()] == [("bug", 1)]
+
+
+def started(size=3):
+    ranks = [Rank(each, size) for each in range(size)]
+    for rank in ranks:
+        rank.give(0)
+    return ranks
+
+
+ODD = ("bug", 0, "rank 0 got other bits than ranks 1 and 2, which agree")
+
+
+def test_a_majority_that_agrees_passes_without_the_rest():
+    ranks = started()
+    for rank in ranks[:2]:
+        rank.get()
+    assert [(rank.end(), rank.report.coverage.checked) for rank in ranks[:2]] == [([], 1)] * 2
+
+
+@pytest.mark.parametrize("has_died", [False, True])
+def test_the_majority_reports_once_for_an_odd_rank_that_has_not_compared(has_died):
+    ranks = started()
+    ranks[0].get(is_odd=True)
+    if not has_died:
+        assert ranks[0].end() == [("unchecked", None, UNCOMPARED)]
+    for rank in ranks[1:]:
+        rank.get()
+    assert [rank.end() for rank in ranks[1:]] == [[ODD], []]
+    assert [rank.report.coverage.checked for rank in ranks[1:]] == [1, 1]
+    assert "rank 1 found this in the notes" in ranks[1].report.findings[0].evidence[-1]
+
+
+def test_an_odd_rank_that_reports_itself_is_not_reported_again():
+    ranks = started()
+    for rank in ranks:
+        rank.get(is_odd=rank.own == 0)
+    assert [rank.end() for rank in ranks] == [[ODD], [], []]
+
+
+def test_a_retired_exchange_is_over_only_when_its_calls_are_judged():
+    ranks = started(2)
+    ranks[0].exchange.retire()
+    assert not ranks[0].exchange.is_over
+    ranks[0].get()
+    assert not ranks[0].exchange.is_over
+    ranks[1].get()
+    ranks[0].exchange.look()
+    assert (ranks[0].exchange.is_over, ranks[0].report.coverage.checked) == (True, 1)
+
+
+def test_the_index_forgets_old_calls_but_none_that_is_under_way(monkeypatch):
+    monkeypatch.setattr(meeting, "FEWEST_INDEXED", 8)
+    ranks = started(2)
+    ranks[1].get()
+    early = ranks[0].call
+    for step in range(1, 50):
+        all_reduce(ranks, step)
+    ranks[0].step, ranks[0].call = 0, early
+    ranks[0].get()
+    all_reduce(ranks, 50)
+    assert len(list(ranks[0].exchange.meeting.latest(1))) == 8
+    assert (ranks[0].end(), ranks[0].report.coverage.checked) == ([], 51)
+
+
+def test_the_index_is_limited_even_if_a_call_never_ends(monkeypatch):
+    monkeypatch.setattr(meeting, "FEWEST_INDEXED", 8)
+    monkeypatch.setattr(meeting, "MOST_INDEXED", 20)
+    ranks = started(2)
+    for step in range(1, 50):
+        all_reduce(ranks, step)
+    assert len(list(ranks[0].exchange.meeting.latest(1))) == 20
 
 
 def test_calls_without_a_peers_notes_are_unchecked_and_few_are_kept():

@@ -74,10 +74,7 @@ class Checker:
         if describe_op(op).is_collective:
             self.other_writers.note_collective([args, kwargs])
             raise NoJudgement("collectives finish later, and depend on other processes' data", Kind.NOT_OBSERVABLE)
-        if devices.is_capturing(device):
-            raise NoJudgement(
-                "captured into a device graph; neither capture nor replay can be read", Kind.NOT_OBSERVABLE
-            )
+        devices.refuse_a_capture(device)
         self._has_side_streams = self._has_side_streams or devices.is_on_side_stream(device)
         require_room(sum(each.numel() * each.element_size() for each in filter(is_dense, tensors_in([args, kwargs]))))
         return Observation(op, args, kwargs, host)

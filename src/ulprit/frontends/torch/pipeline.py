@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.checker import Checker
 from ulprit.frontends.torch.faults import Faults
-from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime import devices, draining, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import Schema, describe_op
@@ -59,12 +59,13 @@ class Pipeline:
         self._op_seconds = 0.0
         # While a call is checked, no other thread's op may write its memory or draw from a generator that is rewound.
         self.lock = threading.RLock()
+        self.has_collectives = False  # so a stream may be waiting for another rank
         self._report_to(Sessions(), None)
 
     def _report_to(self, sessions: Sessions, earlier: Screener | None, gathers: bool = True) -> None:
         self.sessions, self.depth, self.budget = sessions, sessions.depth, sessions.budget
         self._host = Host(self.checker, self.planner, sessions)
-        self.screener = Screener(self._host, earlier)
+        self.screener = Screener(self._host, self.drain, earlier)
         self.bypass = Bypass(sessions, self.planner, self._is_clear, gathers)
 
     def serve(self, sessions: Sessions) -> None:
@@ -91,6 +92,23 @@ class Pipeline:
         self.bypass.count()
         self.screener.settle()
 
+    def drain(self, waited: Collection[torch.device]) -> None:
+        """Comes before a wait under the lock, and before a check takes its copies: other threads' ops run meanwhile."""
+        if self.has_collectives:
+            draining.wait_without(self.lock, waited)
+
+    def before_unseen_writes(self, arguments: Any) -> None:
+        """By work that is no op and takes no lock, like a launch or a collective. Any of its tensors may change."""
+        self.checker.other_writers.note_unlocked_work()
+        if self.screener.folds or not self.checker.unwritten.is_empty():
+            with self.lock:
+                self.screener.before_writes(tensors_in(arguments))
+                self.checker.unwritten.forget(arguments)
+
+    def _before_writes(self, schema: Schema, arguments: dict[str, Any]) -> None:
+        written = arguments if schema.is_collective else [arguments[name] for name in schema.written]
+        self.screener.before_writes(tensors_in(written))
+
     def makes_room_for(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """The program's op has run out of memory. Says whether it is worth another try."""
         has_made_room = False
@@ -107,7 +125,7 @@ class Pipeline:
             return False
         if route.schema.written and self.screener.folds:
             with guarded():
-                self.screener.before_writes(route.schema, route.schema.bind(args, kwargs))
+                self._before_writes(route.schema, route.schema.bind(args, kwargs))
         return True
 
     def computed_nothing(
@@ -134,6 +152,7 @@ class Pipeline:
         """`call` is the program's own."""
         if (budget := self.budget) is None or devices.is_capturing(event.device):
             return self._routed(call, op, args, kwargs, event)
+        self.drain([event.device])
         devices.wait_for(tensors_in(event.arguments))  # what is queued there is the program's time
         started, profile = clock.monotonic(), self.planner.profile(op, args, kwargs)
         result = self._routed(call, op, args, kwargs, event)
@@ -146,7 +165,7 @@ class Pipeline:
         held, profile, is_wanted = _Held(), None, self.sessions.want(event.op)
         with looking(event):
             if self.screener.folds:
-                self.screener.before_writes(describe_op(op), event.arguments)
+                self._before_writes(describe_op(op), event.arguments)
             if self.screener.backlog.is_due:
                 self.settle()
             if is_wanted and (self.depth is Depth.AUTO or self.budget is not None):
@@ -162,8 +181,10 @@ class Pipeline:
             event.judgement = SKIPPED
         elif not event.judgement.problems:
             with looking(event):
-                if event.device.type != "cpu" and not describe_op(op).is_collective:  # the host has to wait anyway
-                    self.settle()
+                if not describe_op(op).is_collective:  # the host has to wait anyway
+                    self.drain([event.device])
+                    if event.device.type != "cpu":
+                        self.settle()
                 held.observation = self.checker.begin(op, args, kwargs, event.device, event.host)
                 if profile is not None and self._host.wants_an_answer(op, profile, event):
                     with suppress(RuntimeError):  # the device lacks memory or an op, and audits take its place

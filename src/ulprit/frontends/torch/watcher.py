@@ -20,7 +20,7 @@ from ulprit.frontends.torch.launches.checker import LaunchChecker
 from ulprit.frontends.torch.launches.interception import intercept
 from ulprit.frontends.torch.listings.steps import Steps
 from ulprit.frontends.torch.pipeline import Pipeline
-from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime import devices, draining, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
@@ -47,7 +47,7 @@ class Watcher(Frontend):
         self.pipeline.checker.other_writers.watched_threads = self._threads
         compiler.wrap_graphs(partial(checked, self.pipeline, self.is_watching))
         compiler.wrap_device_graphs(self._outside_of_the_pool)
-        self._launches = LaunchChecker(self.pipeline, self.mode)
+        self._launches = LaunchChecker(self.pipeline, self.mode, self.collectives.before_a_launch)
         intercept(self._launches)
         hooks.watch_device_plugins()
         self._watch_new_processes()
@@ -108,6 +108,8 @@ class Watcher(Frontend):
             return op(*args, **kwargs)
         if self.collectives.is_busy:
             self.collectives.before(op, args, kwargs)
+        if self.pipeline.has_collectives and not types and (blocking := draining.awaited_by(op, args, kwargs)):
+            self.pipeline.drain(blocking)
         if not types and (tally := self._bypassed(op, args, kwargs)) is not None:
             if tally is NO_CHECK_NEEDED:
                 return op(*args, **kwargs)
@@ -180,7 +182,11 @@ class Watcher(Frontend):
                 return execution()
             event = execution.event = OpEvent(schema.name, device, site, schema.bind(args, kwargs), schema.defaults)
             run = partial(pipeline.run, execution, op, args, kwargs, event)
-            return run() if Writer.current is None else traced(run, schema, event, pipeline.settle)
+            if Writer.current is None:
+                return run()
+            if not schema.is_collective:
+                pipeline.drain([device])
+            return traced(run, schema, event, pipeline.settle)
 
     def _taken_apart(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under inference_mode, composite ops arrive whole."""

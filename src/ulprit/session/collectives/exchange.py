@@ -1,7 +1,8 @@
 """One rank's side of one group: it leaves its notes, reads the others', and records its verdict on what it got.
 
 A rank notes what it gives before the call. So once a result is complete, the notes that it depends on are there. Only
-the comparison with the other ranks' results may have to come later.
+the comparison with the other ranks' results may have to come later. A rank reports its own wrong result and marks the
+call. Where that mark does not come, a rank that has seen the difference reports it instead.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from ulprit.judging.collectives.alignment import Stretch, are_aligned
 from ulprit.judging.collectives.digests import Digest, Place, Reduction
 from ulprit.judging.collectives.verdict import DIFFERENT_CALLS, Notes, Outcome, Pieces, judge, named, senders
 from ulprit.numerics.formats import Array
-from ulprit.processes.meeting import FOLDER_VARIABLE, Meeting
+from ulprit.processes.meeting import FEWEST_INDEXED, FOLDER_VARIABLE, Meeting
 from ulprit.report.findings import Finding
 from ulprit.rules.rule import Reference
 from ulprit.session.collectives.notes import Note
@@ -37,8 +38,8 @@ LOOK_AHEAD = 16  # chosen: later calls that are noted before a call with an unce
 MOST_WAITING = 256  # chosen: calls that wait for the other ranks' notes, of a few kB each
 PATIENCE_SECONDS = 10.0  # chosen: for how long they do, while the program goes on
 PAUSE_SECONDS = 0.005  # chosen: between two looks at the end of a check
-VOTERS = 512  # chosen: a rank's latest notes, whose tags show a shift
 UNALIGNED = "it does not fit the other ranks' notes, but those may be of another call: the check missed earlier ones"
+UNCOMPARED = "it fits the contributions, but too few other ranks noted their results in time to compare its bits"
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Call:
     serial: int = 0  # among the calls that this rank has noted
     outcome: Outcome | None = None  # before the other ranks' results are known
     findings: dict[Session, Hashable] = field(default_factory=dict)  # the keys of those with this call's details
+    awaited: list[int] = field(default_factory=list)  # ranks that got other bits, and have yet to report it
 
 
 class Exchange:
@@ -85,23 +87,54 @@ class Exchange:
         self.waiting: deque[Call] = deque()
         self._serial = 0
         self._strangers: list[int] = []  # ranks for whose first note a call has waited in vain
+        self._open: set[int] = set()  # the numbers of calls whose results are still to come
+        self._newest = 0
+        self._retired: float | None = None
+
+    @property
+    def needs_a_look(self) -> bool:
+        return bool(self.waiting) or self._retired is not None
+
+    def retire(self) -> None:
+        """Its group is gone. Results and the other ranks' notes may still come, and nobody waits for them."""
+        if self._retired is None:
+            self._retired = clock.monotonic()
+            self.meeting.close()
+
+    @property
+    def is_over(self) -> bool:
+        if self._retired is None or self.waiting:
+            return False
+        return not self._open or clock.monotonic() > self._retired + PATIENCE_SECONDS
+
+    def _catch_up(self) -> None:
+        self.meeting.catch_up(min([self._newest, *self._open, *(each.number for each in self.waiting)]))
 
     def refusal(self) -> Judgement | None:
         """Notes would cost time for nothing while a rank is known to be absent."""
         if self._strangers:
-            self.meeting.catch_up()
+            self._catch_up()
             self._strangers = [each for each in self._strangers if not self.meeting.has_met(each)]
         return self._without(self._strangers) if self._strangers else None
 
     def give(self, call: Call, pieces: Mapping[Place, Array]) -> None:
         note = call.gave[self._own] = Note(call.kind, call.start, self._digests(call, pieces), call.remark)
         self.meeting.write(call.number, False, note.encoded())
+        self._open.add(call.number)
+        self._newest = call.number
+
+    def withdraw(self, call: Call) -> None:
+        """The other ranks are told, so that none expects its result."""
+        self._open.discard(call.number)
+        with suppress(OSError):
+            self.meeting.write(call.number, True, Note("", call.start, {}).encoded())
 
     def get(self, call: Call, pieces: Mapping[Place, Array]) -> None:
         if self.meeting.has_left:
             raise NoJudgement("its group was destroyed before it ended", Kind.NOT_OBSERVABLE)
         note = call.got[self._own] = Note(call.kind, call.start, self._digests(call, pieces))
         self.meeting.write(call.number, True, note.encoded(), _tag({**call.gave[self._own].pieces, **note.pieces}))
+        self._open.discard(call.number)
         call.ended, call.serial, self._serial = clock.monotonic(), self._serial, self._serial + 1
         if not pieces:  # like the source of a broadcast, it has no result
             call.event.is_recorded = True
@@ -118,7 +151,7 @@ class Exchange:
 
     def look(self, is_last: bool = False) -> None:
         """Records the calls that can be judged by now."""
-        self.meeting.catch_up()
+        self._catch_up()
         calls, self.waiting = self.waiting, deque()
         for position, call in enumerate(calls):
             is_due = len(calls) - position > MOST_WAITING or clock.monotonic() > call.ended + PATIENCE_SECONDS
@@ -129,7 +162,7 @@ class Exchange:
                 self._record(call, Outcome(failure_of(error)))
 
     def conclude(self, deadline: float) -> None:
-        """At the end of a check. Ranks that are in a call that they have noted get until `deadline` to note its end."""
+        """At the end of a check. Ranks that are in a call that they have noted get until `deadline` to go on."""
         while self.waiting and clock.monotonic() < deadline:
             self.look()
             if not any(map(self._is_about_to_note, self._others)):
@@ -140,11 +173,11 @@ class Exchange:
     def _is_about_to_note(self, rank: int) -> bool:
         numbers = {call.number for call in self.waiting}
         if any(call.start != 0 for call in self.waiting):  # its newest call may be one of these, under another number
-            numbers.update(number for number, _, _ in islice(self.meeting.latest(rank), 1))
+            numbers.update(number for number, _ in islice(self.meeting.latest(rank), 1))
         is_open = any(
             self.meeting.has(rank, each, False) and not self.meeting.has(rank, each, True) for each in numbers
         )
-        return is_open and self.meeting.is_present(rank)
+        return (is_open or any(rank in call.awaited for call in self.waiting)) and self.meeting.is_present(rank)
 
     def _settled(self, call: Call, is_due: bool) -> bool:
         pieces = call.got[self._own].pieces
@@ -171,17 +204,42 @@ class Exchange:
 
     def _compared(self, call: Call, outcome: Outcome, is_certain: bool, is_due: bool) -> bool:
         """With the other ranks' results. Equal tags spare reading them."""
-        tags = {self.meeting.tag(each, call.number) for each in range(len(self._members))}
-        is_suspect = outcome.judgement.verdict is Verdict.BUG or len(tags - {None, 0}) > 1
+        tags = {each: self.meeting.tag(each, call.number) for each in range(len(self._members))}
+        alike = [rank for rank, tag in tags.items() if tag == tags[self._own]]
+        odd = [rank for rank, tag in tags.items() if tag and rank not in alike]
+        is_suspect = outcome.judgement.verdict is Verdict.BUG or bool(odd)
         if is_suspect and not (is_certain or is_due or self._serial > call.serial + LOOK_AHEAD):
             return False
-        if is_suspect:
+        if is_suspect and not call.awaited:
             self._fetch(call, self._others, has_ended=True)
-            outcome = self._judged(call)
-        if outcome.judgement.verdict is Verdict.BUG and not (is_certain or self._is_aligned(call)):
-            outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, UNALIGNED))
+            outcome = call.outcome = self._judged(call)
+        if outcome.judgement.verdict is Verdict.BUG:
+            if not (is_certain or self._is_aligned(call)):
+                outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, UNALIGNED))
+            self._record(call, outcome)
+            return True
+        if outcome.judgement.verdict is Verdict.ROUNDING and 2 * len(alike) <= len(tags) and not all(tags.values()):
+            outcome = Outcome(Judgement.unchecked(Kind.NOT_OBSERVABLE, UNCOMPARED))
         self._record(call, outcome)
-        return True
+        is_told = any(self.meeting.has_reported(each, call.number) for each in alike)
+        call.awaited = [each for each in odd if not (is_told or self.meeting.has_reported(each, call.number))]
+        if call.awaited and is_due and (is_certain or self._is_aligned(call)):
+            self._report_for_the_awaited(call)
+        return is_due or not call.awaited
+
+    def _report_for_the_awaited(self, call: Call) -> None:
+        """They have stopped waiting for the other results, or have died. This rank's own call has been counted."""
+        self._fetch(call, self._others, has_ended=True)
+        for rank in (each for each in call.awaited if each in call.got and call.got[each].kind == call.kind):
+            if (outcome := self._judged(call, rank)).judgement.verdict is Verdict.BUG:
+                event = replace(call.event, judgement=outcome.judgement)
+                event.rank, event.host = self._blamed(call, outcome)
+                call.sessions.record_problems(event)
+                self._mark(call)
+
+    def _mark(self, call: Call) -> None:
+        with suppress(OSError):  # at worst it is reported twice
+            self.meeting.mark_as_reported(call.number)
 
     def _fetch(self, call: Call, ranks: Iterable[int], has_ended: bool) -> None:
         notes = call.got if has_ended else call.gave
@@ -189,25 +247,30 @@ class Exchange:
             if (data := self.meeting.read(rank, call.number, has_ended)) is not None:
                 notes[rank] = Note.decoded(data)
 
-    def _judged(self, call: Call) -> Outcome:
+    def _judged(self, call: Call, other: int | None = None) -> Outcome:
+        """What this rank got, or else an `other`."""
         gave, got = (
             {rank: n.pieces for rank, n in each.items() if n.kind == call.kind} for each in (call.gave, call.got)
         )
-        outcome = judge(Notes(call.reduction, call.number, self._own, self._members, gave, got))
+        outcome = judge(
+            Notes(call.reduction, call.number, self._own if other is None else other, self._members, gave, got)
+        )
         if outcome.judgement.verdict is not Verdict.BUG:
             return outcome
         remarks = [
             f"on {self._named([rank])}, {each.remark}" for rank, each in sorted(call.gave.items()) if each.remark
         ]
         evidence = [*remarks[:2], f"it is call {call.number} of the group of {named(self._members)}"]
+        if other is not None:
+            evidence.append(f"{self._named([self._own])} found this in the notes, and the device and line are its own")
         bugs = (each for each in outcome.judgement.problems if each.verdict is Verdict.BUG)
         problems = (replace(each, evidence=[*each.evidence, *evidence]) for each in bugs)
         return replace(outcome, judgement=Judgement.of(*problems))
 
     def _is_aligned(self, call: Call) -> bool:
         def stretch(rank: int) -> Stretch:
-            start, latest = call.got[rank].start, islice(self.meeting.latest(rank), VOTERS)
-            return Stretch(start, {number: tag for number, _, tag in latest if tag and number >= (start or 0)})
+            start, latest = call.got[rank].start, islice(self.meeting.latest(rank), FEWEST_INDEXED)
+            return Stretch(start, {number: tag for number, tag in latest if tag and number >= (start or 0)})
 
         own = stretch(self._own)
         return all(
@@ -225,10 +288,15 @@ class Exchange:
         reason = "another rank did not note this call: it was not checking, or left it out by an option or to save time"
         return Judgement.unchecked(Kind.SKIPPED, reason)
 
+    def _blamed(self, call: Call, outcome: Outcome) -> tuple[int | None, str | None]:
+        """The global rank and its host."""
+        rank = outcome.blamed
+        return (None, None) if rank is None else (self._members[rank], call.gave[rank].host)
+
     def _record(self, call: Call, outcome: Outcome) -> None:
         """A bug comes again when the other ranks' results are known, which may show more."""
-        event, judgement, blamed = call.event, outcome.judgement, outcome.blamed
-        event.rank, event.host = (None, None) if blamed is None else (self._members[blamed], call.gave[blamed].host)
+        event, judgement = call.event, outcome.judgement
+        event.rank, event.host = self._blamed(call, outcome)
         if event.is_recorded:
             for session, key in call.findings.items() if judgement.verdict is Verdict.BUG else ():
                 session.ledger.amend(key, session.finding(event, judgement.problems[0]))
@@ -240,6 +308,8 @@ class Exchange:
             if session.wants(event.op) and key not in session.ledger.entries:
                 call.findings[session] = key
         call.sessions.record(event)
+        if judgement.verdict is Verdict.BUG:
+            self._mark(call)
 
 
 @dataclass(frozen=True)
@@ -254,13 +324,11 @@ class Noted:
         self.exchange.get(self.call, pieces)
 
     def give_up(self, judgement: Judgement) -> None:
-        """The other ranks are told, so that none expects its result."""
         call = self.call
         if not call.event.is_recorded:
             call.event.judgement = judgement
             call.sessions.record(call.event)
-        with suppress(OSError):
-            self.exchange.meeting.write(call.number, True, Note("", call.start, {}).encoded())
+        self.exchange.withdraw(call)
 
     @contextmanager
     def timed(self) -> Iterator[None]:

@@ -4,36 +4,19 @@ import inspect
 import weakref
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from faulty_links import flip_a_bit, planted
+from one_rank import check, outcome
 
-import ulprit
 from ulprit.frontends.torch.collectives import follower
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.transparency import c10d
-from ulprit.processes.meeting import FOLDER_VARIABLE
 
-
-@pytest.fixture(autouse=True)
-def group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "notes"))
-    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    yield dist.group.WORLD
-    dist.destroy_process_group()
-
-
-def check(**options):
-    return ulprit.check(quiet=True, diagnose=0, **{"depth": "full", **options})
-
-
-def outcome(report):
-    """The collectives that passed, and the findings."""
-    passed = [each for each in report.to_json()["ops"] if each["reference"] == "ranks" and each["verdict"] != "bug"]
-    return sum(each["calls"] for each in passed), [each.summary for each in report.findings]
+pytestmark = pytest.mark.usefixtures("group")
 
 
 def poll(work):
@@ -206,3 +189,27 @@ def test_a_simulated_fault_under_a_budget_and_in_nested_checks():
             dist.all_reduce(torch.ones(8))
         dist.all_reduce(torch.ones(8))
     assert [each.coverage.verdicts["bug"] for each in (inner, outer)] == [1, 2]
+
+
+def test_a_destroyed_group_leaves_no_file_open_and_no_folder(tmp_path):
+    with check() as report:
+        for _ in range(5):
+            dist.all_reduce(torch.ones(2), group=(group := dist.new_group([0])))
+            dist.destroy_process_group(group)
+        assert not list((tmp_path / "notes").iterdir())
+        assert not [each for each in psutil.Process().open_files() if each.path.startswith(str(tmp_path / "notes"))]
+    assert outcome(report) == (5, [])
+
+
+def test_the_summary_promises_no_more_of_a_large_reduction_at_full_depth(monkeypatch):
+    monkeypatch.setattr(follower.Share, "takes", lambda *_: True)
+    x, y = torch.randn(5000), torch.randn(64, 64)
+    with check() as alone:
+        dist.all_reduce(x)
+    with check(depth="auto") as mixed:
+        dist.all_reduce(x)
+        for _ in range(300):
+            y @ y
+    assert "1 only screened" in str(alone) and "--depth full" not in str(alone)
+    assert "judges those too, except in large reductions" in str(mixed)
+    assert "judges every element, except in large reductions" in str(mixed)

@@ -17,10 +17,11 @@ import torch
 from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.event import OpEvent
-from ulprit.frontends.torch.collectives.flights import NOT_AWAITED, Flight, Flights, Sign, future_of
+from ulprit.frontends.torch.collectives.flight import Flight, Sign, future_of
+from ulprit.frontends.torch.collectives.flights import NOT_AWAITED, Flights
 from ulprit.frontends.torch.collectives.groups import Channel, Groups
 from ulprit.frontends.torch.collectives.reading import size_of, values_of
-from ulprit.frontends.torch.collectives.table import BETWEEN_PAIRS, FORMS, RESULT, WAIT, WITHOUT_DATA, Part
+from ulprit.frontends.torch.collectives.table import BETWEEN_PAIRS, FORMS, RESULT, WAIT, WITHOUT_DATA, Part, Piece
 from ulprit.frontends.torch.pipeline import Pipeline
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
@@ -62,9 +63,14 @@ class _Launch:
     channel: Channel | None = None
     number: int = 0
     part: Part | None = None
+    unread: tuple[Noted, list[Piece]] | None = None  # what it gives, once it is to be noted
     noted: Noted | None = None
     is_left_out: bool = False
     is_from_python: bool = field(default_factory=c10d.is_called_from_python)
+
+
+class _Thread(threading.local):
+    is_inside = False
 
 
 class Follower:
@@ -78,28 +84,44 @@ class Follower:
     def _start(self) -> None:
         self._flights, self._groups, self._lock = Flights(), Groups(), threading.RLock()
         self._share: Share | None = None
-        self._is_inside, self._has_finalizer, self._next_look = False, False, 0.0
+        self._thread, self._has_finalizer, self._next_look = _Thread(), False, 0.0
         self.is_busy = False  # `before` has to see every op
 
     @contextmanager
     def _working(self, on_failure: Callable[[Judgement], object] | None = None) -> Iterator[None]:
-        """Never around the program's own call, which may wait for another rank."""
-        with guarded(on_failure or partial(blind_spots.note, "following collectives")), self._lock:
-            was_inside, self._is_inside = self._is_inside, True
-            try:
-                yield
-            finally:
-                flights, self._is_inside = self._flights, was_inside
-                is_waiting = any(each.waiting for each in self._groups.exchanges.values())
-                self.is_busy = bool(flights.under_way or flights.arriving or is_waiting)
+        """Never around the program's own call or a wait for a device: the other rank may need another thread's call."""
+        was_inside, self._thread.is_inside, unread = self._thread.is_inside, True, []
+        try:
+            with guarded(on_failure or partial(blind_spots.note, "following collectives")), self._lock:
+                try:
+                    yield
+                finally:
+                    flights, unread = self._flights, self._flights.unread()
+                    is_waiting = any(each.needs_a_look for each in self._groups.exchanges.values())
+                    self.is_busy = bool(flights.under_way or flights.arriving or is_waiting)
+            for noted, download in unread:
+                with guarded(), noted.timed():
+                    download.fetch()
+        finally:
+            self._thread.is_inside = was_inside
+        if unread:
+            with self._working():
+                self._flights.take_arrivals()
 
     def _told(self, method: Callable[..., None], *args: Any) -> None:
         """By a method of a work or a future, which the checker calls too."""
-        if self.is_busy:
-            with self._lock:
-                if not self._is_inside:
-                    with self._working():
-                        method(self._flights, *args)
+        if self.is_busy and not self._thread.is_inside:
+            with self._working():
+                method(self._flights, *args)
+
+    def _start_of_callbacks(self, future: Any) -> Callable[[], None] | None:
+        flight = self._flights.by_future.get(future) if self.is_busy else None
+        return None if flight is None else partial(self._told, Flights.land_if_done, flight)
+
+    def _destroyed(self) -> None:
+        if self._groups.exchanges:
+            with self._working():
+                self._look()
 
     def _prepare(self) -> None:
         if not self._is_watching_work:
@@ -108,8 +130,9 @@ class Follower:
                 partial(self._told, Flights.waited),
                 partial(self._told, Flights.polled),
                 lambda work, future: self._told(Flights.asked_for_future, work, future, ended),
-                ended,
             )
+            c10d.watch_futures(partial(self._told, Flights.waited_for_future), ended, self._start_of_callbacks)
+            c10d.watch_destruction(self._destroyed)
         if not self._has_finalizer:  # a forked rank ends without exit handlers
             self._has_finalizer = True
             multiprocessing.util.Finalize(None, self.conclude, (None,), exitpriority=0)
@@ -130,25 +153,40 @@ class Follower:
         if clock.monotonic() >= self._next_look:
             self.settle()
 
+    def before_a_launch(self, arguments: Any) -> None:
+        """Of a kernel that is no op, and counts no write in a tensor's version."""
+        if self._flights.under_way and self._flights.may_meet(tensors_in(arguments)):
+            with self._working():
+                self._flights.touched(tensors_in(arguments))
+                self._flights.written_anywhere(tensors_in(arguments))
+
     def settle(self) -> None:
         """Records what can be judged by now."""
-        if self.is_busy and not self._is_inside:
+        if self.is_busy and not self._thread.is_inside:
             with self._working():
                 started = clock.monotonic()
-                self._flights.take_arrivals()
-                for exchange in (each for each in self._groups.exchanges.values() if each.waiting):
-                    exchange.look()
+                self._look()
+                self._flights.drop_forgotten()
                 self._next_look = clock.monotonic() + max(LOOK_SECONDS, (clock.monotonic() - started) / BUSIEST)
+
+    def _look(self) -> None:
+        self._flights.take_arrivals()
+        for exchange in (each for each in self._groups.exchanges.values() if each.waiting):
+            exchange.look()
+        self._groups.sweep()
 
     def run(self, execution: Execution, schema: Schema, arguments: dict[str, Any], site: OpSite) -> Any:
         sessions, device = self._pipeline.sessions, devices.device_of(tensors_in(arguments))
         launch = _Launch(schema, arguments, event := _Event(schema.name, device, site))
-        execution.event = event
+        execution.event, self._pipeline.has_collectives = event, True
         if schema.base not in WITHOUT_DATA:
             with guarded(event.fail):
-                self._tell_the_pipeline(launch)
+                self._pipeline.checker.other_writers.note_collective(arguments)
+                self._pipeline.before_unseen_writes(arguments)
         with self._working(event.fail):
             self._begin(launch)
+        if launch.unread is not None:
+            self._give(launch, *launch.unread)
         sessions.note_running(schema.name)
         try:
             result = execution()
@@ -175,16 +213,6 @@ class Follower:
         else:
             sessions.count_unneeded()
 
-    def _tell_the_pipeline(self, launch: _Launch) -> None:
-        """The call writes its tensors unseen, and from another thread or stream."""
-        pipeline = self._pipeline
-        pipeline.checker.other_writers.note_unlocked_work()
-        pipeline.checker.other_writers.note_collective(launch.arguments)
-        with pipeline.lock:
-            if pipeline.screener.folds:
-                pipeline.screener.before_writes(launch.schema, launch.arguments)
-            pipeline.checker.unwritten.forget(launch.arguments)
-
     def _begin(self, launch: _Launch) -> None:
         self._prepare()
         schema, arguments, device = launch.schema, launch.arguments, launch.event.device
@@ -197,10 +225,7 @@ class Follower:
         if (form := FORMS.get(schema.name)) is None:
             self._flights.written(tensors_in(arguments) if "recv" in schema.base else ())
             raise NoJudgement("sends and receives between two ranks are not compared", Kind.NOT_OBSERVABLE)
-        if devices.is_capturing(device):
-            raise NoJudgement(
-                "captured into a device graph; neither capture nor replay can be read", Kind.NOT_OBSERVABLE
-            )
+        devices.refuse_a_capture(device)
         part = launch.part = Part(form, arguments, schema.written, group.rank(), group.size())
         self._flights.drop_forgotten()
         is_contended = self._flights.are_writing(tensors_in(arguments))
@@ -237,10 +262,16 @@ class Follower:
         odd = next((each for each in tensors if not each.is_contiguous()), None)
         remark = "" if odd is None else f"{describe(odd)} is not contiguous, and backends may take it as if it were"
         call = Call(event, sessions, launch.number, launch.channel.numbering.start, kind, reduction, remark)
-        devices.wait_for(each.tensor for each in given)  # what is queued there is the program's time
-        with (noted := Noted(exchange, call, share)).timed():
-            exchange.give(call, values_of(given))
-        launch.noted = noted
+        launch.unread = Noted(exchange, call, share), given
+
+    def _give(self, launch: _Launch, noted: Noted, given: list[Piece]) -> None:
+        with guarded(launch.event.fail):
+            devices.wait_for(each.tensor for each in given)  # what is queued there is the program's time
+            with noted.timed():
+                values = values_of(given)
+                with self._working(launch.event.fail):
+                    noted.exchange.give(noted.call, values)
+                    launch.noted = noted
 
     def _current_share(self) -> Share | None:
         sessions = self._pipeline.sessions
@@ -260,12 +291,15 @@ class Follower:
                 raise NoJudgement("its backend's counter of calls stood still", Kind.NOT_OBSERVABLE)
         if schema.name == WAIT:
             self._flights.waited_for_tensor(launch.arguments["tensor"])
+        if schema.base == "barrier" and launch.channel is not None:
+            barrier = Flight(None, [], [], [], Sign.WORK, launch.event.device, launch.channel, c10d.work_of(result))
+            self._flights.add_a_barrier(barrier)
         if part is None:
             return
         is_functional = part.form.got == RESULT
         inputs, pieces = list(tensors_in(part.arguments[part.form.given])), part.got(result) if launch.noted else []
         outputs = list(tensors_in(result)) if is_functional else part.overwritten()
-        flight = Flight(launch.noted, inputs, outputs, pieces, Sign.WAIT_TENSOR)
+        flight = Flight(launch.noted, inputs, outputs, pieces, Sign.WAIT_TENSOR, launch.event.device, launch.channel)
         if not is_functional:
             flight.work, flight.sign = c10d.work_of(result), Sign.WORK if launch.is_from_python else Sign.TOUCH
         if is_functional and not any(each.numel() for each in outputs):
@@ -282,9 +316,10 @@ class Follower:
     def conclude(self, session: Session | None) -> None:
         """At the end of a check, or of the process. Nothing that is under way is waited for."""
         with self._working():
+            self._flights.future_ended()
+        with self._working():
             flights, deadline = self._flights, clock.monotonic() + LAST_SECONDS
             is_last = session is None or all(each is session for each in self._pipeline.sessions)
-            flights.future_ended()
             for flight in list(flights.under_way):
                 if is_last or (flight.noted is not None and session in list(flight.noted.call.sessions)):
                     flights.abandon(flight, NOT_AWAITED)
@@ -293,7 +328,7 @@ class Follower:
                 time.sleep(PAUSE_SECONDS)
                 flights.take_arrivals()
             while flights.arriving:
-                flights.arriving.pop()[0].give_up(UNFINISHED)
+                flights.arriving.pop().noted.give_up(UNFINISHED)
             for exchange in self._groups.exchanges.values():
                 exchange.conclude(deadline)
             if is_last:

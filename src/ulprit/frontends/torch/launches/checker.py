@@ -17,7 +17,8 @@ from ulprit.frontends.torch.graphs.registered import kernel_reference
 from ulprit.frontends.torch.launches import hazards
 from ulprit.frontends.torch.launches.event import LaunchEvent
 from ulprit.frontends.torch.launches.launch import Launch, plain
-from ulprit.frontends.torch.launches.look import NEEDS_A_REFERENCE, Look
+from ulprit.frontends.torch.launches.look import MOST_BYTES, NEEDS_A_REFERENCE, Look
+from ulprit.frontends.torch.launches.memory import storage_bytes
 from ulprit.frontends.torch.launches.source import traits_of
 from ulprit.frontends.torch.launches.turns import Signature, Turns
 from ulprit.frontends.torch.pipeline import Pipeline
@@ -31,11 +32,12 @@ from ulprit.rules.rule import Reference
 from ulprit.session.event import SKIPPED
 from ulprit.session.execution import Execution
 from ulprit.session.guard import contained
+from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Verdict
 
-CAPTURED = "captured into a device graph; neither capture nor replay can be read"
 BINARY = "it is launched as a compiled binary: launch the @triton.jit function, or use ulprit.verify"
 NOT_ITS_TURN = "the default depth looks at repeated launches only now and then: --depth full looks at all"
+TOO_LARGE = "its tensors' storages are too large to copy at the default depth: use --depth full"
 UNREMARKABLE = (Kind.NO_REFERENCE, Kind.NOT_OBSERVABLE, Kind.SKIPPED, Kind.TOO_LARGE)
 
 
@@ -45,10 +47,10 @@ class _Context(threading.local):
 
 
 class LaunchChecker:
-    """A `Listener`."""
+    """A `Listener`. It tells collectives that are under way of each launch's arguments, with `tell`."""
 
-    def __init__(self, pipeline: Pipeline, mode: hooks.Mode) -> None:
-        self._pipeline, self._mode, self._context = pipeline, mode, _Context()
+    def __init__(self, pipeline: Pipeline, mode: hooks.Mode, tell: Callable[[Any], None]) -> None:
+        self._pipeline, self._mode, self._tell, self._context = pipeline, mode, tell, _Context()
         self._planner, self._turns = pipeline.planner, Turns()
 
     def is_listening(self) -> bool:
@@ -89,11 +91,9 @@ class LaunchChecker:
 
     def _forget(self, arguments: Any) -> None:
         """The launch writes unseen."""
-        checker = self._pipeline.checker
-        checker.other_writers.note_unlocked_work()
-        if not checker.unwritten.is_empty():
-            with guarded(), self._pipeline.lock:
-                checker.unwritten.forget(arguments)
+        self._tell(arguments)
+        with guarded():
+            self._pipeline.before_unseen_writes(arguments)
 
     def launched(self, launch: Launch) -> Any:
         execution = Execution(partial(self._run, launch), may_wait=True)
@@ -131,9 +131,10 @@ class LaunchChecker:
         if not sessions.want(event.op):
             event.judgement = SKIPPED
             return None
-        if devices.is_capturing(event.device):
-            raise NoJudgement(CAPTURED, Kind.NOT_OBSERVABLE)
+        devices.refuse_a_capture(event.device)
         hazards.require_plain_launch(launch, traits_of(launch.function, launch.leaves.values()))
+        if sessions.depth is Depth.AUTO and storage_bytes(launch.tensors) > MOST_BYTES:
+            raise NoJudgement(TOO_LARGE, Kind.TOO_LARGE)  # before a look compiles it and waits for its stream
         if self._planner is not self._pipeline.planner:  # another check has begun
             self._planner, self._turns = self._pipeline.planner, Turns()
         signature = self._turns.signature(launch, (event.site.line, has_reference))

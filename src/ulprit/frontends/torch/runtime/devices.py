@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from ulprit.errors import UsageError
+from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.report.environment import processor
+from ulprit.verdicts import Kind
 
 HOST = torch.device("cpu")
 _first_streams: dict[torch.device, Any] = {}
@@ -37,7 +38,11 @@ def device_of(tensors: Iterable[torch.Tensor], requested: torch.device | None = 
 
 def wait_for(tensors: Iterable[torch.Tensor]) -> None:
     """Let an asynchronous copy finish. Reading host memory, unlike reading the device's, does not wait."""
-    for device in {tensor.device for tensor in tensors}:
+    wait_on({tensor.device for tensor in tensors})
+
+
+def wait_on(devices: Iterable[torch.device]) -> None:
+    for device in devices:
         stream = _ask(device, "current_stream", device)
         # Only this stream, where there are streams: a collective on another may be waiting for this process.
         if stream is not None:
@@ -65,6 +70,11 @@ def current_stream(device: torch.device) -> Any:
 def is_capturing(device: torch.device) -> bool:
     """Whether ops are being recorded into a device graph, where any read from the host is an error."""
     return bool(_ask(device, "is_current_stream_capturing"))
+
+
+def refuse_a_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise NoJudgement("captured into a device graph; neither capture nor replay can be read", Kind.NOT_OBSERVABLE)
 
 
 def is_on_side_stream(device: torch.device) -> bool:

@@ -73,8 +73,12 @@ class Backlog:
         return (is_a_step and is_worth_it) or count >= MOST_CALLS_OF_A_STEP or age > LONGEST_STEP_SECONDS
 
     @property
+    def devices(self) -> set[torch.device]:
+        return {event.device for _, event in self._waiting}
+
+    @property
     def can_be_read(self) -> bool:
-        return not any(map(devices.is_capturing, {event.device for _, event in self._waiting}))
+        return not any(map(devices.is_capturing, self.devices))
 
     def take(self) -> list[tuple[Waiting, OpEvent]]:
         waiting, self._waiting, self._borrowed, self._bytes, self._has_gradients = self._waiting, [], set(), 0, False

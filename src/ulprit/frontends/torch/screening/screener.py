@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,7 +15,6 @@ from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.runtime import devices, hooks
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_dense, tensors_in
 from ulprit.frontends.torch.screening.backlog import Backlog, Waiting
 from ulprit.frontends.torch.screening.checksums import Folds
@@ -37,10 +36,10 @@ LOOK_SECONDS = 0.05  # chosen: between two questions about its memory
 
 
 class Screener:
-    """It goes on with what an `earlier` one knows of weights."""
+    """It goes on with what an `earlier` one knows of weights. `drain` comes before it waits for devices."""
 
-    def __init__(self, host: Host, earlier: Screener | None = None) -> None:
-        self._host, self._planner = host, host.planner
+    def __init__(self, host: Host, drain: Callable[[Collection[torch.device]], None], earlier: Screener | None) -> None:
+        self._host, self._planner, self._drain = host, host.planner, drain
         self._suspicions: Suspicions = Suspicions(host, earlier._suspicions if earlier else None)
         self.folds: Folds = earlier.folds if earlier else Folds()
         self.backlog: Backlog = earlier.backlog if earlier else Backlog()
@@ -49,9 +48,8 @@ class Screener:
         self._is_prompt = self._heals or self._has_a_budget  # each screen is read at once, and lets no call pass
         self._full_devices, self._next_look = set[torch.device](), 0.0
 
-    def before_writes(self, schema: Schema, arguments: dict[str, Any]) -> None:
-        written = arguments if schema.is_collective else [arguments[name] for name in schema.written]
-        weights = [each for each in tensors_in(written) if is_dense(each) and self.folds.has(each)]
+    def before_writes(self, tensors: Iterable[torch.Tensor]) -> None:
+        weights = [each for each in tensors if is_dense(each) and self.folds.has(each)]
         if any(map(self.backlog.has_borrowed, weights)):
             self.settle()
         for weight in weights:
@@ -82,6 +80,8 @@ class Screener:
         """None leaves the call to the host after all."""
         keeps_nothing = self._is_prompt or self._is_short_of_memory(event.device)
         waits = event.device.type != "cpu" and not (keeps_nothing or devices.is_on_side_stream(event.device))
+        if not waits:
+            self._drain([event.device])
         # Under a budget most writes go unseen, so no fold is kept.
         folds = None if self._heals else Folds() if keeps_nothing else self.folds
         is_a_new_size = profile.has_a_new_size and not keeps_nothing and profile.result_bytes <= LARGEST_KEPT
@@ -144,6 +144,8 @@ class Screener:
 
     def settle(self) -> None:
         """Fetches the readings of the calls that wait, and records those calls."""
+        if self.backlog:
+            self._drain(self.backlog.devices)
         if not self.backlog or not self.backlog.can_be_read:
             return
         waiting, readings, failures = self.backlog.take(), [], list[Judgement]()
@@ -210,6 +212,7 @@ class Screener:
     def conclude(self) -> None:
         """At the end of a check. A sequence may have grown past a threshold since its class of sizes was judged."""
         kept, self.new_sizes = self.new_sizes, {}
+        self._drain({event.device for _, event in kept.values()})
         for profile, (screen, event) in kept.items():
             if not profile.is_faulty and screen.can_be_judged:
                 with guarded(partial(blind_spots.note, event.op)), hooks.without_versions():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import wraps
@@ -123,10 +123,16 @@ def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
 
 
-def is_alone(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor has its storage. The storage's Python object counts as a user too."""
+def is_alone(tensor: torch.Tensor, known: Sequence[torch.Tensor] = ()) -> bool:
+    """Whether only `known` tensors and their bases share its storage. The storage's Python object is a user too."""
     storage, users = tensor.untyped_storage(), getattr(torch._C, "_storage_Use_Count", None)  # older releases lack it
-    return users is not None and users(storage._cdata) == 2
+    tensors = [tensor, *known, *(each._base for each in known if each._base is not None)]
+    sharing = {each._cdata for each in tensors if each.untyped_storage()._cdata == storage._cdata}
+    return users is not None and users(storage._cdata) == len(sharing) + 1
+
+
+def is_destroyed(group: Any) -> bool:
+    return group not in _distributed().distributed_c10d._world.pg_map
 
 
 def name_of(group: Any, backend: Any) -> str:
@@ -160,8 +166,12 @@ def _follow(owner: Any, name: str, after: Callable[[Any, Any], object]) -> None:
         after(first, result)
         return result
 
-    setattr(owner, name, followed)
-    once_imported("torch._dynamo", lambda: setattr(owner, name, torch.compiler.disable(followed)))
+    _replace(owner, name, followed)
+
+
+def _replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    setattr(owner, name, function)
+    once_imported("torch._dynamo", lambda: setattr(owner, name, torch.compiler.disable(function)))
 
 
 def watch_deferrals() -> None:
@@ -171,16 +181,45 @@ def watch_deferrals() -> None:
             _follow(getattr(_distributed(), owner), end, lambda *_: _deferrals and _deferrals.pop())
 
 
+def watch_destruction(destroyed: Callable[[], None]) -> None:
+    """`destroy_process_group` ends in one of these, even if the program has imported it by name."""
+    for name in ("_unregister_process_group", "_unregister_all_process_groups"):
+        with suppress(AttributeError):  # then the next new group shows it
+            _follow(_distributed().distributed_c10d, name, lambda *_: destroyed())
+
+
 def watch_work(
-    waited: Callable[[Any], None],
-    polled: Callable[[Any], None],
-    asked_for_future: Callable[[Any, Any], None],
-    future_ended: Callable[[], None],
+    waited: Callable[[Any], None], polled: Callable[[Any], None], asked_for_future: Callable[[Any, Any], None]
 ) -> None:
     """The ways in which Python code learns that a work has ended. None of them is an op."""
     work = _distributed().Work
     _follow(work, "wait", lambda each, has_ended: None if has_ended is False else waited(each))
     _follow(work, "is_completed", lambda each, has_ended: polled(each) if has_ended else None)
     _follow(work, "get_future", asked_for_future)
-    for name in ("wait", "done"):
-        _follow(torch.Future, name, lambda *_: future_ended())
+
+
+def watch_futures(
+    waited: Callable[[Any, Any], None], polled: Callable[[], None], first: Callable[[Any], Callable[[], None] | None]
+) -> None:
+    """`waited` gets the future and its value. `first` gives what has to run at the start of its callbacks, if any."""
+    _follow(torch.Future, "wait", waited)
+    _follow(torch.Future, "done", lambda *_: polled())
+    for name in ("then", "add_done_callback"):
+        _replace(torch.Future, name, _starting_with(first, getattr(torch.Future, name)))
+
+
+def _starting_with(first: Callable[[Any], Callable[[], None] | None], original: Any) -> Callable[..., Any]:
+    """A callback of our own would not do: on a device, each gets another stream."""
+
+    @wraps(original)
+    def adding(future: Any, callback: Callable[[Any], Any]) -> Any:
+        if not callable(callback) or (start := first(future)) is None:
+            return original(future, callback)
+
+        def started(done: Any) -> Any:
+            start()
+            return callback(done)
+
+        return original(future, started)
+
+    return adding
