@@ -62,6 +62,7 @@ class Finding:
     graph: list[GraphOp] = field(default_factory=list)  # the fewest ops of compiled code that still show it
     subject: str | None = None  # a saved array, as the command line spells it
     run: str | None = None  # "A" or "B", in a diff
+    collective: bool = False  # its rank and summary say whose data is wrong, and how
 
     @staticmethod
     def of(problem: Problem, origin: tuple[str, str, Where], **details: Any) -> Finding:
@@ -82,6 +83,11 @@ class Finding:
     @property
     def is_of_a_replay(self) -> bool:
         return self.cause is Cause.REPLAY
+
+    @property
+    def fault_among_ranks(self) -> tuple[int | None, str] | None:
+        """A collective's faults are told apart even on one line, from which all of DDP's come."""
+        return (self.rank, self.summary) if self.collective and self.verdict is Verdict.BUG else None
 
     @property
     def script(self) -> Repro | None:

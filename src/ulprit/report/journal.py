@@ -27,6 +27,7 @@ from ulprit.verdicts import Verdict
 
 HEADER = struct.Struct("256s")
 COUNT = struct.Struct("<q")
+RETRACTED = 2**63 - 1  # chosen: in place of a count that is back at zero, which would look unwritten
 INTACT = "intact"
 
 
@@ -83,7 +84,10 @@ class Journal(Ledger):
 
     def _counted(self, key: Hashable) -> None:
         slot = self._slots.get(key, len(self._slots))
-        self._overwrite(COUNT.pack(self.counts[key]), HEADER.size + slot * COUNT.size)
+        self._overwrite(
+            COUNT.pack(self.counts[key] or RETRACTED * isinstance(self.entries[key], Finding)),
+            HEADER.size + slot * COUNT.size,
+        )
         if key not in self._slots:
             entry = self.entries[key]
             self._append(
@@ -163,4 +167,4 @@ class JournalReader(Ledger):
         self.running = data[: HEADER.size].rstrip(b"\0").decode()
         counts = [count for (count,) in COUNT.iter_unpack(data[HEADER.size : len(data) - len(data) % COUNT.size])]
         for slot, count in zip(list(self.entries), chain(counts, repeat(0)), strict=False):
-            self.counts[slot] = max(count, 1)  # its count may have found no room
+            self.counts[slot] = 0 if count == RETRACTED else max(count, 1)  # its count may have found no room

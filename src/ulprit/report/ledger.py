@@ -74,6 +74,12 @@ class Ledger:
         with self._lock:
             self.entries[key] = finding
 
+    def retract(self, key: Hashable) -> None:
+        """One call, which has been counted under another key since."""
+        with self._lock:
+            self.counts[key] -= 1
+            self._counted(key)
+
     def attach(self, name: str, contents: bytes) -> None:
         self.attachments[name] = contents
 
@@ -95,7 +101,11 @@ class Ledger:
     def counted(self) -> list[tuple[Tally | Finding, int]]:
         self.before_reading()
         with self._lock:
-            return [(entry, self.counts[key]) for key, entry in self.entries.items()]
+            return [
+                (entry, self.counts[key])
+                for key, entry in self.entries.items()
+                if self.counts[key] or isinstance(entry, Tally)
+            ]
 
     def note_environment(self, environment: dict[str, Any]) -> None:
         self.environment = environment

@@ -119,7 +119,8 @@ class Report:
         for ledger in self.ledgers:
             for entry, count in self._unsettled(ledger):
                 key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run, entry.is_a_doubt
-                folded[key] = _folded(folded.get(key), entry, count)
+                fault = key, entry.fault_among_ranks
+                folded[fault] = _folded(folded.get(fault), entry, count)
         calls = self._calls_by_origin()
         findings = [
             replace(

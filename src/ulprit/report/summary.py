@@ -60,9 +60,19 @@ def _grouped(findings: list[Finding], key: Callable[[Finding], Hashable]) -> lis
 
 def grouped(findings: list[Finding]) -> list[list[Finding]]:
     """What is wrong with one op on one device is told once, whatever the lines that it came from."""
-    return _grouped(
-        findings, lambda each: (each.ignored, each.verdict, each.op_and_inner_ops, each.device, each.kind, each.run)
-    )
+
+    def key(each: Finding) -> Hashable:
+        return (
+            each.ignored,
+            each.verdict,
+            each.op_and_inner_ops,
+            each.device,
+            each.kind,
+            each.run,
+            each.fault_among_ranks,
+        )
+
+    return _grouped(findings, key)
 
 
 def headline(report: Report) -> str:

@@ -81,6 +81,11 @@ def test_a_lost_or_doubled_contribution_is_named(dtype, length, times, words):
     assert outcome.blamed == 2
 
 
+def test_a_contribution_that_is_taken_out_after_the_sum_is_named():
+    given = normal(np.float32, ranks=3)
+    assert judged(given, ring(given) - given[0]).blamed == 0
+
+
 def test_a_contribution_that_is_lost_in_one_chunk():
     given = normal(np.float32, length=256 * 100)
     short = np.where(np.arange(256 * 100) < 6400, 0, given[1])
@@ -207,8 +212,9 @@ def test_gathered_pieces_in_the_wrong_order():
     )
     sound, wrong = (judge(Notes(None, 0, own, range(3), gave, {0: swapped, 1: right})) for own in (1, 0))
     assert sound.judgement.verdict == "exact"
-    assert wrong.judgement.problems[0].summary == "rank 0 got other data than rank 1 sent (16 bytes)"
+    assert wrong.judgement.problems[0].summary == "rank 0 got other data than rank 1 sent"
     assert wrong.judgement.problems[0].evidence == [
+        "the piece has 16 bytes",
         "it is what rank 2 sent",
         "rank 1 got a sound result",
         "rank 2 left no note of the result",

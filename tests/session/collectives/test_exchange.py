@@ -9,6 +9,7 @@ import pytest
 from ulprit.judging.collectives.digests import Place, Reduction
 from ulprit.processes import meeting
 from ulprit.report.ignore import KnownFindings
+from ulprit.report.journal import Journal, JournalReader
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
 from ulprit.session import budget
@@ -29,8 +30,8 @@ def folder(tmp_path, monkeypatch):
 
 
 class Rank:
-    def __init__(self, own, size=3, start=0):
-        self.own, self.size, self.start, ledger = own, size, start, Ledger()
+    def __init__(self, own, size=3, start=0, ledger=None):
+        self.own, self.size, self.start, ledger = own, size, start, ledger or Ledger()
         self.sessions = Sessions([Session(ledger, Selection(), Effort(), Response(0), Path.cwd())])
         self.exchange, self.report = Exchange("token", range(size), own), Report([ledger], KnownFindings.read(None))
 
@@ -86,6 +87,26 @@ def test_a_wrong_result_is_recorded_at_once_and_told_better_later():
     told = "all 3 ranks got the same wrong sum: it is as if the contribution of rank 2 was lost"
     assert [rank.end() for rank in ranks] == [[("bug", 2, told)]] * 3
     assert ranks[0].report.coverage.verdicts["bug"] == 1
+
+
+def test_faults_of_different_ranks_on_one_line_are_told_apart(folder):
+    """Rank 0 first records each as its own, in a journal that another process reads."""
+    ranks = [Rank(0, ledger=Journal(folder)), Rank(1), Rank(2)]
+    for step, lost in enumerate([0, 1, 2, 1]):
+        for rank in ranks:
+            rank.give(step)
+        for rank in ranks:
+            rank.get(without=lost)
+    all_reduce(ranks, 4, faulty=1)
+    ends = [rank.end() for rank in (ranks[1], ranks[0])]
+    assert [sorted(each[1] for each in end) for end in ends] == [[0, 1, 1, 2], [0, 1, 2]]
+    (reader := JournalReader(next(folder.glob("*.entries")))).catch_up()
+    found = Report([reader], KnownFindings.read(None)).findings
+    assert [(each.rank, each.count) for each in found] == [(0, 1), (1, 2), (2, 1)]
+    assert "it is call 1 of" in found[0].evidence[-1]
+    summary = str(ranks[1].report)
+    assert "also at" not in summary and "Rank 1 got a wrong sum" in summary
+    assert all(f"the contribution of rank {each} was lost" in summary for each in range(3))
 
 
 def test_a_rank_that_dies_in_a_call_does_not_keep_the_others_from_a_finding():
@@ -210,6 +231,7 @@ def test_a_fault_is_found_among_ranks_that_began_at_different_calls():
     ranks = [Rank(each, start=5 + each) for each in range(3)]
     for step in range(5, 12):
         all_reduce([rank for rank in ranks if step >= rank.start], step, faulty=1 if step == 9 else None)
+    ranks.insert(0, ranks.pop(1))  # these ranks give each other no time at their end
     assert [each[:2] for rank in ranks for each in rank.end() if each[0] == "bug"] == [("bug", 1)]
 
 

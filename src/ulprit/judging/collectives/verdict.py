@@ -96,8 +96,11 @@ def _moved(notes: Notes, place: Place) -> Outcome:
         if each.fingerprint == got.fingerprint
     ]
     right = [rank for rank, each in notes.copies(place).items() if each.fingerprint == given.fingerprint]
-    summary = f"{notes.named([notes.own])} got other data than {sender} sent ({got.size:,} bytes)"
-    return Outcome(_bug(summary, [*twins[:1], *_elsewhere(notes, place, right)]), blamed=notes.own)
+    summary = f"{notes.named([notes.own])} got other data than {sender} sent"
+    return Outcome(
+        _bug(summary, [f"the piece has {got.size:,} bytes", *twins[:1], *_elsewhere(notes, place, right)]),
+        blamed=notes.own,
+    )
 
 
 def _elsewhere(notes: Notes, place: Place, right: list[int]) -> list[str]:
@@ -205,11 +208,18 @@ def _causes(notes: Notes, place: Place, found: list[Fit]) -> dict[str, list[int]
     for words, count in (("lost", 0), ("counted twice", 2)):
         for rank in range(size):
             tried = fits(notes.reduction, given, got, np.where(np.arange(size) == rank, count, 1))
+            tried = list(map(_after_both_sums, found, tried)) if is_sharp else tried
             pairs = zip(found, tried, strict=True)
             is_left = any((old.wrong & (new.wrong | new.undecided)).any() for old, new in pairs)
             if not is_left and (is_sharp or not _is_wrong(tried)):
                 fitting.setdefault(words + " in places" * _is_wrong(tried), []).append(rank)
     return fitting
+
+
+def _after_both_sums(whole: Fit, tried: Fit) -> Fit:
+    """A contribution may go astray after it has been added, and then leaves the roundings of the whole sum behind."""
+    is_near = np.abs(tried.got - tried.expected) <= whole.allowance + tried.allowance
+    return replace(tried, wrong=tried.wrong & ~(is_near & (whole.allowance > 0)))
 
 
 def _extent(got: Digest, found: list[Fit]) -> str:

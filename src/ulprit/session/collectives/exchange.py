@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -54,10 +55,10 @@ class RankEvent(Event):
         return self.described
 
     def key(self, problem: Problem, root: Path) -> Hashable:
-        return super().key(problem, root), self.rank
+        return super().key(problem, root), self.rank, problem.summary if problem.verdict is Verdict.BUG else None
 
     def finding(self, problem: Problem, root: Path, heals: bool) -> Finding:
-        return replace(super().finding(problem, root, heals), rank=self.rank, host=self.host)
+        return replace(super().finding(problem, root, heals), rank=self.rank, host=self.host, collective=True)
 
 
 @dataclass
@@ -74,7 +75,7 @@ class Call:
     ended: float = 0.0
     serial: int = 0  # among the calls that this rank has noted
     outcome: Outcome | None = None  # before the other ranks' results are known
-    findings: dict[Session, Hashable] = field(default_factory=dict)  # the keys of those with this call's details
+    findings: dict[Session, Hashable] = field(default_factory=dict)  # the keys under which its bug is counted
     awaited: list[int] = field(default_factory=list)  # ranks that got other bits, and have yet to report it
 
 
@@ -89,6 +90,7 @@ class Exchange:
         self._strangers: list[int] = []  # ranks for whose first note a call has waited in vain
         self._open: set[int] = set()  # the numbers of calls whose results are still to come
         self._newest = 0
+        self._completed: set[tuple[Session, Hashable]] = set()  # findings with the details of a compared call
         self._retired: float | None = None
 
     @property
@@ -260,7 +262,7 @@ class Exchange:
         remarks = [
             f"on {self._named([rank])}, {each.remark}" for rank, each in sorted(call.gave.items()) if each.remark
         ]
-        evidence = [*remarks[:2], f"it is call {call.number} of the group of {named(self._members)}"]
+        evidence = [*remarks[:2], f"it is call {call.number + 1} of the group of {named(self._members)}"]
         if other is not None:
             evidence.append(f"{self._named([self._own])} found this in the notes, and the device and line are its own")
         bugs = (each for each in outcome.judgement.problems if each.verdict is Verdict.BUG)
@@ -298,18 +300,28 @@ class Exchange:
         event, judgement = call.event, outcome.judgement
         event.rank, event.host = self._blamed(call, outcome)
         if event.is_recorded:
-            for session, key in call.findings.items() if judgement.verdict is Verdict.BUG else ():
-                session.ledger.amend(key, session.finding(event, judgement.problems[0]))
+            if judgement.verdict is Verdict.BUG:
+                self._retell(call, judgement.problems[0])
             return
         event.judgement, event.method, event.missable = judgement, outcome.method, outcome.missable
         event.reference = None if judgement.verdict is Verdict.UNCHECKED else Reference.RANKS
         for session in call.sessions if judgement.verdict is Verdict.BUG else ():
-            key = event.key(judgement.problems[0], session.root)
-            if session.wants(event.op) and key not in session.ledger.entries:
-                call.findings[session] = key
+            if session.wants(event.op):
+                call.findings[session] = event.key(judgement.problems[0], session.root)
         call.sessions.record(event)
         if judgement.verdict is Verdict.BUG:
             self._mark(call)
+
+    def _retell(self, call: Call, problem: Problem) -> None:
+        """If it now names another rank or fault, the call moves to that finding."""
+        for session, earlier in call.findings.items():
+            key, finding = call.event.key(problem, session.root), partial(session.finding, call.event, problem)
+            if key != earlier:
+                session.ledger.count(key, finding)
+                session.ledger.retract(earlier)
+            if (session, key) not in self._completed:
+                self._completed.add((session, key))
+                session.ledger.amend(key, finding())
 
 
 @dataclass(frozen=True)

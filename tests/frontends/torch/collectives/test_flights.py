@@ -15,6 +15,7 @@ from one_rank import check, outcome
 from ulprit.frontends.torch.collectives import follower
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.transparency import c10d
+from ulprit.frontends.torch.screening import planner
 
 pytestmark = pytest.mark.usefixtures("group")
 
@@ -203,13 +204,20 @@ def test_a_destroyed_group_leaves_no_file_open_and_no_folder(tmp_path):
 
 def test_the_summary_promises_no_more_of_a_large_reduction_at_full_depth(monkeypatch):
     monkeypatch.setattr(follower.Share, "takes", lambda *_: True)
-    x, y = torch.randn(5000), torch.randn(64, 64)
+    monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
+    x, y = torch.randn(5000), torch.randn(200, 200)
     with check() as alone:
         dist.all_reduce(x)
     with check(depth="auto") as mixed:
         dist.all_reduce(x)
-        for _ in range(300):
+        for _ in range(10):
             y @ y
     assert "1 only screened" in str(alone) and "--depth full" not in str(alone)
     assert "judges those too, except in large reductions" in str(mixed)
     assert "judges every element, except in large reductions" in str(mixed)
+
+
+def test_a_collective_that_raises_says_so():
+    with check() as report, pytest.raises(RuntimeError, match="BXOR"):
+        dist.all_reduce(torch.ones(3), dist.ReduceOp.BXOR)
+    assert outcome(report) == (0, ["the collective, or the wait for it, raised an error"])

@@ -130,5 +130,5 @@ def test_a_spawned_rank_that_dies_leaves_its_finding_and_holds_nobody_up(tmp_pat
     found = [(each["verdict"], each["rank"], each["summary"]) for each in report_in(tmp_path)["findings"]]
     assert found == [
         ("bug", 1, "rank 1 got a wrong sum"),
-        ("unchecked", None, "the program was not seen to wait for its result"),
+        ("unchecked", None, "the collective, or the wait for it, raised an error"),
     ]

@@ -27,6 +27,7 @@ LOOKED_AT = 32  # chosen: the oldest of those, at each new call, for whether the
 MOST_HELD = 2**28  # chosen: bytes of results that only an op will show to be wanted, as much as screens may hold
 GRACE = 8  # chosen: later calls, for native code to take a result. PyTorch's coalesced broadcast is two ahead
 OVERWRITTEN = Judgement.unchecked(Kind.NOT_OBSERVABLE, "its tensors were written again before it was seen to end")
+FAILED = Judgement.unchecked(Kind.NOT_OBSERVABLE, "the collective, or the wait for it, raised an error")
 MAYBE_WRITTEN = Judgement.unchecked(Kind.NOT_OBSERVABLE, "a kernel took its memory before it was seen to end")
 NOT_AWAITED = Judgement.unchecked(Kind.NOT_OBSERVABLE, "the program was not seen to wait for its result")
 
@@ -182,10 +183,17 @@ class Flights:
             self.abandon(flight, OVERWRITTEN)
         self.land(flight, None if is_awaited else partial(_wait_for, flight.future))
 
-    def waited_for_tensor(self, tensor: torch.Tensor) -> None:
+    def waited_for_tensor(self, tensor: torch.Tensor, has_failed: bool = False) -> None:
         for flight in {flight for _, flight in self._near([tensor])}:
             if flight.sign is Sign.WAIT_TENSOR and _overlap(tensor, flight.outputs):
+                if has_failed:
+                    self.abandon(flight, FAILED)
                 self.land(flight)
+
+    def failed(self, handle: Any) -> None:
+        """The wait for a work or a future. After a timeout the call may still write."""
+        if (flight := self._by_work.get(handle) or self.by_future.get(handle)) is not None:
+            self.abandon(flight, FAILED)
 
     def waited(self, work: Any) -> None:
         if (flight := self._by_work.get(work)) is not None:
@@ -254,4 +262,4 @@ def _wait_for(future: Any) -> None:
     try:
         future.wait()
     except Exception:
-        raise NoJudgement("the collective failed", Kind.NOT_OBSERVABLE) from None
+        raise NoJudgement(FAILED.problems[0].summary, Kind.NOT_OBSERVABLE) from None

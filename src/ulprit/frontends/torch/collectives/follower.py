@@ -18,7 +18,7 @@ from ulprit.containment import clock
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.event import OpEvent
 from ulprit.frontends.torch.collectives.flight import Flight, Sign, future_of
-from ulprit.frontends.torch.collectives.flights import NOT_AWAITED, Flights
+from ulprit.frontends.torch.collectives.flights import FAILED, NOT_AWAITED, Flights
 from ulprit.frontends.torch.collectives.groups import Channel, Groups
 from ulprit.frontends.torch.collectives.reading import size_of, values_of
 from ulprit.frontends.torch.collectives.table import BETWEEN_PAIRS, FORMS, RESULT, WAIT, WITHOUT_DATA, Part, Piece
@@ -43,7 +43,6 @@ from ulprit.verdicts import Judgement, Kind
 LAST_SECONDS = 2.0  # chosen: at the end of a check, for the notes of ranks that are a little behind
 LOOK_SECONDS = 0.1  # chosen: between two looks for them while the program goes on
 BUSIEST = 0.01  # chosen: the share of the time that those looks may take
-FAILED = Judgement.unchecked(Kind.NOT_OBSERVABLE, "the collective failed")
 UNFINISHED = Judgement.unchecked(Kind.NOT_OBSERVABLE, "its device had not finished it when the check ended")
 
 
@@ -126,12 +125,14 @@ class Follower:
     def _prepare(self) -> None:
         if not self._is_watching_work:
             self._is_watching_work, ended = True, partial(self._told, Flights.future_ended)
+            failed = partial(self._told, Flights.failed)
             c10d.watch_work(
                 partial(self._told, Flights.waited),
                 partial(self._told, Flights.polled),
                 lambda work, future: self._told(Flights.asked_for_future, work, future, ended),
+                failed,
             )
-            c10d.watch_futures(partial(self._told, Flights.waited_for_future), ended, self._start_of_callbacks)
+            c10d.watch_futures(partial(self._told, Flights.waited_for_future), ended, self._start_of_callbacks, failed)
             c10d.watch_destruction(self._destroyed)
         if not self._has_finalizer:  # a forked rank ends without exit handlers
             self._has_finalizer = True
@@ -194,6 +195,8 @@ class Follower:
             if launch.noted is not None:
                 with self._working():
                     launch.noted.give_up(FAILED)
+            elif schema.name == WAIT:
+                self._told(Flights.waited_for_tensor, arguments["tensor"], True)
             raise
         finally:
             sessions.note_running("")

@@ -152,8 +152,10 @@ def is_inside(work: Any) -> bool:
     return work is not None and _inside.get() is work
 
 
-def _follow(owner: Any, name: str, after: Callable[[Any, Any], object]) -> None:
-    """`after` gets the first argument and the result of each call that returns."""
+def _follow(
+    owner: Any, name: str, after: Callable[[Any, Any], object], failed: Callable[[Any], object] = lambda _: None
+) -> None:
+    """`after` gets the first argument and the result of each call that returns, and `failed` the first of any other."""
     original = getattr(owner, name)
 
     @wraps(original)
@@ -161,6 +163,9 @@ def _follow(owner: Any, name: str, after: Callable[[Any, Any], object]) -> None:
         token = _inside.set(first := args[0] if args else None)
         try:
             result = original(*args, **kwargs)
+        except Exception:
+            failed(first)
+            raise
         finally:
             _inside.reset(token)
         after(first, result)
@@ -189,20 +194,26 @@ def watch_destruction(destroyed: Callable[[], None]) -> None:
 
 
 def watch_work(
-    waited: Callable[[Any], None], polled: Callable[[Any], None], asked_for_future: Callable[[Any, Any], None]
+    waited: Callable[[Any], None],
+    polled: Callable[[Any], None],
+    asked_for_future: Callable[[Any, Any], None],
+    failed: Callable[[Any], None],
 ) -> None:
     """The ways in which Python code learns that a work has ended. None of them is an op."""
     work = _distributed().Work
-    _follow(work, "wait", lambda each, has_ended: None if has_ended is False else waited(each))
+    _follow(work, "wait", lambda each, has_ended: None if has_ended is False else waited(each), failed)
     _follow(work, "is_completed", lambda each, has_ended: polled(each) if has_ended else None)
     _follow(work, "get_future", asked_for_future)
 
 
 def watch_futures(
-    waited: Callable[[Any, Any], None], polled: Callable[[], None], first: Callable[[Any], Callable[[], None] | None]
+    waited: Callable[[Any, Any], None],
+    polled: Callable[[], None],
+    first: Callable[[Any], Callable[[], None] | None],
+    failed: Callable[[Any], None],
 ) -> None:
     """`waited` gets the future and its value. `first` gives what has to run at the start of its callbacks, if any."""
-    _follow(torch.Future, "wait", waited)
+    _follow(torch.Future, "wait", waited, failed)
     _follow(torch.Future, "done", lambda *_: polled())
     for name in ("then", "add_done_callback"):
         _replace(torch.Future, name, _starting_with(first, getattr(torch.Future, name)))
