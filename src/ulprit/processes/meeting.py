@@ -1,7 +1,7 @@
 """A folder in which the ranks of one group leave notes for each other. Nobody waits here.
 
 Each rank appends to RANK-SERIAL.notes and keeps only its latest files. RANK.present says that it is still checking, and
-the last to leave removes the folder.
+the last to leave removes the folder. Whoever makes RANK-NUMBER-TAG.claim reports that rank's result in its place.
 """
 
 from __future__ import annotations
@@ -75,6 +75,14 @@ class Meeting:
 
     def mark_as_reported(self, number: int) -> None:
         self._append(number, REPORTED, b".", 0)
+
+    def claim(self, rank: int, number: int) -> bool:
+        """False only if another rank has been first."""
+        try:
+            (self._folder / f"{rank}-{number}-{self.tag(rank, number)}.claim").touch(0o600, exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
     def _append(self, number: int, stage: int, note: bytes, tag: int) -> None:
         if self.has_left:
@@ -158,7 +166,7 @@ class Meeting:
             for path in [self._folder / f"{self._own}.present", *([] if keeps_notes else self._own_files())]:
                 path.unlink(missing_ok=True)
             # A rank shows its presence before it makes a file, so none in this list is of one that is just arriving.
-            notes = list(self._folder.glob("*.notes"))
+            notes = [*self._folder.glob("*.notes"), *self._folder.glob("*.claim")]
             if not any(self._folder.glob("*.present")):
                 for path in notes:
                     path.unlink(missing_ok=True)
@@ -170,7 +178,7 @@ def _remove_abandoned(parent: Path) -> None:
         with suppress(OSError):
             paths = list(folder.iterdir())
             is_ours = folder.lstat().st_uid == os.getuid() and all(
-                each.suffix in (".notes", ".present") for each in paths
+                each.suffix in (".notes", ".present", ".claim") for each in paths
             )
             if is_ours and max(each.stat().st_mtime for each in [folder, *paths]) < time.time() - ABANDONED_SECONDS:
                 shutil.rmtree(folder)

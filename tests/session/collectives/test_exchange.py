@@ -1,5 +1,6 @@
 """Several ranks' exchanges in one process, stepped by hand."""
 
+import math
 import os
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ulprit.report.journal import Journal, JournalReader
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
 from ulprit.session import budget
+from ulprit.session.collectives import exchange
 from ulprit.session.collectives.exchange import MOST_WAITING, UNCOMPARED, Call, Exchange, RankEvent
 from ulprit.session.collectives.numbering import Numbering
 from ulprit.session.collectives.share import Share
@@ -149,11 +151,33 @@ def test_the_majority_reports_once_for_an_odd_rank_that_has_not_compared(has_die
     assert "rank 1 found this in the notes" in ranks[1].report.findings[0].evidence[-1]
 
 
+def test_ranks_that_report_an_odd_one_at_the_same_moment_do_so_once(monkeypatch, folder):
+    monkeypatch.setattr(meeting.Meeting, "has_reported", lambda *_: False)
+    ranks = started()
+    ranks[0].get(is_odd=True)
+    ranks[0].end()
+    for rank in ranks[1:]:
+        rank.get()
+    assert ([rank.end() for rank in ranks[1:]], list(folder.iterdir())) == ([[ODD], []], [])
+
+
 def test_an_odd_rank_that_reports_itself_is_not_reported_again():
     ranks = started()
     for rank in ranks:
         rank.get(is_odd=rank.own == 0)
     assert [rank.end() for rank in ranks] == [[ODD], [], []]
+
+
+@pytest.mark.parametrize("start", [0, 5])
+def test_at_its_end_the_majority_gives_an_odd_rank_time_to_report(monkeypatch, start):
+    ranks, ends = [Rank(each, start=start) for each in range(3)], []
+    for rank in ranks:
+        rank.give(0, start)
+    for rank in ranks:
+        rank.get(is_odd=rank.own == 0)
+    monkeypatch.setattr(exchange.time, "sleep", lambda _: ends.append(ranks[0].end()))
+    ranks[1].exchange.conclude(math.inf)
+    assert (ends, ranks[1].end()) == ([[ODD]], [])
 
 
 def test_a_retired_exchange_is_over_only_when_its_calls_are_judged():

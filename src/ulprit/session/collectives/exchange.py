@@ -74,7 +74,7 @@ class Call:
     got: dict[int, Note] = field(default_factory=dict)
     ended: float = 0.0
     serial: int = 0  # among the calls that this rank has noted
-    outcome: Outcome | None = None  # before the other ranks' results are known
+    outcome: Outcome | None = None  # by the notes that have been read
     findings: dict[Session, Hashable] = field(default_factory=dict)  # the keys under which its bug is counted
     awaited: list[int] = field(default_factory=list)  # ranks that got other bits, and have yet to report it
 
@@ -210,11 +210,13 @@ class Exchange:
         alike = [rank for rank, tag in tags.items() if tag == tags[self._own]]
         odd = [rank for rank, tag in tags.items() if tag and rank not in alike]
         is_suspect = outcome.judgement.verdict is Verdict.BUG or bool(odd)
-        if is_suspect and not (is_certain or is_due or self._serial > call.serial + LOOK_AHEAD):
-            return False
-        if is_suspect and not call.awaited:
+        if is_suspect and any(tag is not None and rank not in call.got for rank, tag in tags.items()):
             self._fetch(call, self._others, has_ended=True)
             outcome = call.outcome = self._judged(call)
+        is_told = outcome.judgement.verdict is Verdict.BUG or any(self._has_reported(each, call) for each in alike)
+        call.awaited = [each for each in odd if not (is_told or self._has_reported(each, call))]
+        if is_suspect and not (is_certain or is_due or self._serial > call.serial + LOOK_AHEAD):
+            return False
         if outcome.judgement.verdict is Verdict.BUG:
             if not (is_certain or self._is_aligned(call)):
                 outcome = Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, UNALIGNED))
@@ -223,17 +225,18 @@ class Exchange:
         if outcome.judgement.verdict is Verdict.ROUNDING and 2 * len(alike) <= len(tags) and not all(tags.values()):
             outcome = Outcome(Judgement.unchecked(Kind.NOT_OBSERVABLE, UNCOMPARED))
         self._record(call, outcome)
-        is_told = any(self.meeting.has_reported(each, call.number) for each in alike)
-        call.awaited = [each for each in odd if not (is_told or self.meeting.has_reported(each, call.number))]
         if call.awaited and is_due and (is_certain or self._is_aligned(call)):
             self._report_for_the_awaited(call)
         return is_due or not call.awaited
 
+    def _has_reported(self, rank: int, call: Call) -> bool:
+        return self.meeting.has_reported(rank, call.number)
+
     def _report_for_the_awaited(self, call: Call) -> None:
         """They have stopped waiting for the other results, or have died. This rank's own call has been counted."""
-        self._fetch(call, self._others, has_ended=True)
         for rank in (each for each in call.awaited if each in call.got and call.got[each].kind == call.kind):
-            if (outcome := self._judged(call, rank)).judgement.verdict is Verdict.BUG:
+            outcome = self._judged(call, rank)
+            if outcome.judgement.verdict is Verdict.BUG and self.meeting.claim(rank, call.number):
                 event = replace(call.event, judgement=outcome.judgement)
                 event.rank, event.host = self._blamed(call, outcome)
                 call.sessions.record_problems(event)

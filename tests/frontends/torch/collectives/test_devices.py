@@ -143,6 +143,8 @@ def test_the_bytes_of_results_that_may_still_be_wanted_are_limited(done_at_once,
 def test_ddp_has_all_its_buckets_judged_whatever_their_size(monkeypatch):
     monkeypatch.setattr(flights, "MOST_HELD", 0)
     monkeypatch.setattr(flights, "GRACE", 0)
+    monkeypatch.setattr(follower, "LOOK_SECONDS", 0.0)
+    monkeypatch.setattr(follower, "BUSIEST", float("inf"))
     layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(12)))
     model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-6)
     for _ in range(2):

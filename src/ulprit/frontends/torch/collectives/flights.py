@@ -248,6 +248,9 @@ class Flights:
         for flight in list(islice(self.under_way, LOOKED_AT)):
             if self._calls >= flight.kept_until and flight.download is None and flight.is_forgotten():
                 self.abandon(flight, NOT_AWAITED)
+
+    def make_room(self) -> None:
+        """Before a new call, among the results that native code may still want."""
         if hooks.is_in_backward():  # DDP takes its buckets at the end of it
             return
         held = 0

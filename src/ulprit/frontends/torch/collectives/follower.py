@@ -231,6 +231,7 @@ class Follower:
         devices.refuse_a_capture(device)
         part = launch.part = Part(form, arguments, schema.written, group.rank(), group.size())
         self._flights.drop_forgotten()
+        self._flights.make_room()
         is_contended = self._flights.are_writing(tensors_in(arguments))
         self._flights.written(part.overwritten())
         if not self._pipeline.sessions.want(schema.name):
