@@ -119,7 +119,8 @@ class Report:
         for ledger in self.ledgers:
             for entry, count in self._unsettled(ledger):
                 key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run, entry.is_a_doubt
-                folded[key] = _folded(folded.get(key), entry, count)
+                fault = key, entry.fault_among_ranks
+                folded[fault] = _folded(folded.get(fault), entry, count)
         calls = self._calls_by_origin()
         findings = [
             replace(
@@ -170,6 +171,11 @@ class Report:
                 calls[tally.op, tally.method] += count
         missable = self.missable
         return [Screened(op, method, calls[op, method], missable.get(op)) for op, method in sorted(calls)]
+
+    @property
+    def screened_reductions(self) -> int:
+        """Calls of collectives that no depth judges in full."""
+        return sum(n for each, n in self._tallies().items() if each.method in SCREENS and each.reference == "ranks")
 
     @property
     def checked_ops(self) -> set[str]:
@@ -251,7 +257,10 @@ class Report:
             "format": FORMAT,
             "verdict": self.verdict,
             "coverage": asdict(self.coverage),
-            "findings": [asdict(finding) for finding in self.findings],
+            "findings": [
+                {name: value for name, value in asdict(each).items() if name != "collective" or value is not None}
+                for each in self.findings
+            ],
             "ops": [dict(zip(columns, (*row, ops[row]), strict=True)) for row in sorted(ops, key=str)],
             "closeness": self.closeness,
             "missable": self.missable,

@@ -17,7 +17,7 @@ from checking import accusations, checked
 from triton_kernels import DEVICE, IS_INTERPRETED, randn, with_slack
 
 import ulprit
-from ulprit.frontends.torch.launches import look, turns
+from ulprit.frontends.torch.launches import checker, look, turns
 from ulprit.frontends.torch.launches.launch import Launch
 from ulprit.frontends.torch.runtime import devices
 
@@ -194,7 +194,7 @@ def test_a_stray_write_is_recorded_before_the_programs_own_launch(monkeypatch):
 
 
 def test_storages_that_are_too_large_wait_for_the_full_depth(monkeypatch, rehearsed):
-    monkeypatch.setattr(look, "MOST_BYTES", 1000)
+    monkeypatch.setattr(checker, "MOST_BYTES", 1000)
     x = randn(1000)[:10]
     assert checked(kernels.added, x, x, x).findings[0].kind == "too-large" and not rehearsed
     with ulprit.check("full", quiet=True):

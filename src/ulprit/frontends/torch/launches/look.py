@@ -29,7 +29,6 @@ from ulprit.session.memory import require_room
 from ulprit.settings import Depth
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
-MOST_BYTES = 2**28  # chosen: of a launch's storages under `auto`
 COPIES_ON_THE_HOST = 12  # chosen: the storages, a few results with their guards, and flags
 NEEDS_A_REFERENCE = "a Triton kernel's values need a reference: see ulprit.register_reference or ulprit.verify"
 CLEAN = "On copies it wrote only its tensors, depended on nothing around their storages, and gave {}"
@@ -43,9 +42,6 @@ class Look:
     def __init__(self, pipeline: Pipeline, launch: Launch, traits: Traits, reference: KernelReference | None) -> None:
         self._pipeline, self._launch, self._traits, self._reference = pipeline, launch, traits, reference
         self._is_frugal, size = pipeline.sessions.depth is Depth.AUTO, storage_bytes(launch.tensors)
-        if self._is_frugal and size > MOST_BYTES:
-            reason = "its tensors' storages are too large to copy at the default depth: use --depth full"
-            raise NoJudgement(reason, Kind.TOO_LARGE)
         require_room(COPIES_ON_THE_HOST * size)
         with pipeline.lock:
             self._regions = regions_of(launch.tensors)
