@@ -258,7 +258,7 @@ class Report:
             "verdict": self.verdict,
             "coverage": asdict(self.coverage),
             "findings": [
-                {name: value for name, value in asdict(each).items() if name != "collective" or value is not None}
+                {name: value for name, value in asdict(each).items() if name != "collective" or value}
                 for each in self.findings
             ],
             "ops": [dict(zip(columns, (*row, ops[row]), strict=True)) for row in sorted(ops, key=str)],
