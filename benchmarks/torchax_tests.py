@@ -48,6 +48,11 @@ def test_a_write_that_its_base_never_gets_is_no_pass(environment):
     assert not checked(lambda: (y[0].add_(1), y[:, 1:].mul_(2), y.sum(), y.exp().view(-1).add_(1).sum())).findings
 
 
+def test_integers_that_overflow_32_bits_are_no_pass(environment):
+    assert checked(lambda: torch.full((70000,), 40000, dtype=torch.int32).to("jax").sum()).verdict == "bug"
+    assert "overflow 32 bits" in str(checked(lambda: torch.arange(10, device="jax") * 100000 * 100000))
+
+
 def test_draws_and_traced_calls_are_unchecked(environment):
     x, state = torch.ones(8).to("jax"), torch.get_rng_state()
     report = checked(lambda: (x.clone().random_(1, 5), torchax.interop.jax_jit(torch.exp)(x)))

@@ -34,6 +34,24 @@ def own_optimizer():
     return y
 
 
+def own_optimizer_computed_at_once():
+    layers = model()
+    layers(ones(2, 8)).sum().backward()
+    syncfree.SGD(layers.parameters(), 0.1).step(found_inf=torch.tensor(0.0).to("xla"))
+    torch_xla.core.xla_model.unlazy(list(layers.parameters()))
+    return layers(ones(2, 8))
+
+
+def own_optimizer_in_eager_mode():
+    with torch_xla.experimental.eager_mode_context(True):
+        return own_optimizer_computed_at_once()
+
+
+def unspecified_results():
+    x = torch.randn(10, 20).to("xla")
+    return (x.exp().topk(5, sorted=False)[0] * 2).sum() + ((x.sigmoid() * 1.2 - 0.1) * 255).to(torch.uint8).sum()
+
+
 def update_through_data():
     layers = model()
     for _ in range(3):
@@ -75,7 +93,18 @@ def in_one_graph():
     return torch_xla.compile(lambda x: torch.nn.functional.dropout(layers(x)).exp(), full_graph=True)(ones(3, 8))
 
 
-PROGRAMS = own_optimizer, update_through_data, running_statistics, pooling, compiled_by_dynamo, scanned, in_one_graph
+PROGRAMS = (
+    own_optimizer,
+    own_optimizer_computed_at_once,
+    own_optimizer_in_eager_mode,
+    unspecified_results,
+    update_through_data,
+    running_statistics,
+    pooling,
+    compiled_by_dynamo,
+    scanned,
+    in_one_graph,
+)
 
 
 def result_of(program):

@@ -147,6 +147,12 @@ def test_marked_tests_become_cases(run, tmp_path):
     assert "assert 1 == 2" in cases[1]["failures"][0] and cases[2]["reason"] == "no such unit"
 
 
+def test_a_machine_that_is_named_after_its_gpu_keeps_that(monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: "nvidia")
+    monkeypatch.setattr(platform, "node", lambda: "h100")
+    assert privacy.scrubbed("NVIDIA H100 80GB HBM3") == "NVIDIA H100 80GB HBM3"
+
+
 def test_names_and_folders_are_taken_out(monkeypatch):
     monkeypatch.setenv("HOME", "/data/people/ann")
     monkeypatch.setattr(getpass, "getuser", lambda: "ann")

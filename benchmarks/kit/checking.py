@@ -76,6 +76,10 @@ def examined(prepare, needs=None):
     found = essentials(report.to_json())
     if needs and not any(needs in row for row in found["ops"]) and not problems.of_a_report(found):
         raise Skip(f"PyTorch chose no op with {needs} in its name")
-    bits = _bits(prepare, runs, list(map(_digest, results)))
+    try:
+        bits = _bits(prepare, runs, list(map(_digest, results)))
+    except Refusal as refusal:
+        broken = f"after the check, it fails without it: {refusal.__cause__!r:.200}"
+        return {"problems": [*problems.of_a_report(found), broken], "timing": seconds, "report": found}
     wrong = problems.of_a_report(found) + ["the check changed some results' bits"] * bool(bits["changed"])
     return {"problems": wrong, "bits": bits, "timing": seconds, "report": found}

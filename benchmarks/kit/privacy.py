@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 CLONE = Path(__file__).resolve().parents[2]
-IMPERSONAL = ("", "root", "localhost")
+# Machines and their users are often named after the hardware, which is the file's main fact.
+IMPERSONAL = re.compile(r"(?i)|root|localhost|nvidia|amd|intel|apple|cuda|rocm|mps|[cgtx]pu|(g?[abhlvtm]|rtx|mi)\d+x?")
 
 
 def _replacements():
@@ -27,7 +28,11 @@ def _replacements():
             if each != "/"
         ),
         (r"/(home|Users)/[^/\s'\"]+", "~"),  # as in a message that was cut short
-        *((rf"(?i)(?<![a-z\d]){re.escape(each)}(?![a-z\d])", names[each]) for each in names if each not in IMPERSONAL),
+        *(
+            (rf"(?i)(?<![a-z\d]){re.escape(each)}(?![a-z\d])", names[each])
+            for each in names
+            if not IMPERSONAL.fullmatch(each)
+        ),
     ]
 
 

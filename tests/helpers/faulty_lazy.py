@@ -26,16 +26,16 @@ def wrongly_fused_tanh(x):
     return _tanh(x, 1.25) if "aten::neg" in last[0] else x.cpu().tanh().to(x.device)
 
 
-def _plant(library, kernel):
+def _plant(library, kernel, op="tanh"):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        library.impl("tanh", kernel, "Lazy")
+        library.impl(op, kernel, "Lazy")
 
 
 @contextmanager
-def planted(kernel):
+def planted(kernel, op="tanh"):
     with torch.library._scoped_library("aten", "IMPL") as library:
-        _plant(library, kernel)
+        _plant(library, kernel, op)
         yield
 
 

@@ -40,7 +40,7 @@ def _compiled(bench, name, dtype, mode=None, trains=True):
     torch.compiler.reset()
     counters.clear()
     options = {"mode": mode} if has_inductor else {"backend": "aot_eager"}
-    result = examined(partial(_steps, bench, name, dtype, options, trains))
+    result = examined(partial(_steps, bench, name, dtype, options, trains), needs="torch.compile")
     counted = {group: dict(counters[group]) for group in ("stats", "inductor")}
     has_graphs = bench.device.type == "cuda" and not counted["inductor"].get("cudagraph_skips")
     notes = ["Inductor left out device graphs"] * (mode is not None and not has_graphs)

@@ -58,7 +58,8 @@ def cases(bench, folder=CLONE / "tests"):
     if bench.device.type != "cuda" and not bench.is_small:
         raise Skip("they need a CUDA or ROCm device")
     found = {}
-    for file in sorted(each for each in folder.rglob("test_*.py") if "pytest.mark.gpu" in each.read_text()):
+    marked = (each for each in folder.rglob("test_*.py") if "pytest.mark.gpu" in each.read_text())
+    for file in sorted(marked, key=lambda each: (len(each.parts), each)):  # the general ones first
         heard = _pytest("--collect-only", str(file))
         found |= {f"{file.name}::{test}": partial(_ran, f"{file}::{test}") for test in heard.tests}
         found |= {file.name: partial(_result, heard)} if heard.failures or heard.skips else {}

@@ -97,8 +97,10 @@ class Watcher(Frontend):
         try:
             return self._dispatched(op, types, args, kwargs)
         except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             with self.pipeline.lock:
-                if not (is_out_of_memory(error) and self.pipeline.makes_room_for(op, args, kwargs)):
+                if not self.pipeline.makes_room_for(op, args, kwargs):
                     raise
         return self._dispatched(op, types, args, kwargs)
 

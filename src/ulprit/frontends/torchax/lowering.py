@@ -17,9 +17,12 @@ from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import read
 from ulprit.judging.graph import Graph
 from ulprit.judging.jitter.fit import XLA
+from ulprit.judging.judge import GraphRun
 from ulprit.numerics.formats import Array
+from ulprit.verdicts import Kind
 
 DEVICE = "jax"
+OVERFLOW = "its integers overflow 32 bits, which is wrong unless the program asked for int32 and not int64"
 
 
 @dataclass
@@ -39,7 +42,14 @@ class Lowering(Listing):
         except NoJudgement:
             if not any(each.dtype == np.int32 for each in inputs):
                 raise
-        return super()._twin([each.astype(np.int64) if each.dtype == np.int32 else each for each in inputs])
+        return super()._twin(_in_64_bits(inputs))
+
+    def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
+        if any(each.dtype == np.int32 for each in inputs) and all(each.dtype.kind == "i" for each in inputs):
+            narrow, wide = (self._twin(each)[1] for each in (inputs, _in_64_bits(inputs)))
+            if not all(np.array_equal(*pair, equal_nan=True) for pair in zip(narrow, wide, strict=True)):
+                raise NoJudgement(OVERFLOW, Kind.INCONCLUSIVE)
+        return super().ran(inputs, results, device)
 
     @contextmanager
     def _as_the_program(self) -> Iterator[None]:
@@ -47,6 +57,10 @@ class Lowering(Listing):
 
         with hooks.with_only(torchax.default_env()):
             yield
+
+
+def _in_64_bits(inputs: Sequence[Array]) -> list[Array]:
+    return [each.astype(np.int64) if each.dtype == np.int32 else each for each in inputs]
 
 
 def values_of(held: Any) -> Array:

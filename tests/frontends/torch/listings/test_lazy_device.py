@@ -16,6 +16,7 @@ from torch._lazy import mark_step
 import ulprit
 from ulprit.errors import UsageError
 from ulprit.frontends.torch.listings import steps
+from ulprit.frontends.torch.watcher import frontend
 
 
 def checked(depth, program):
@@ -168,3 +169,40 @@ def test_qualify_and_probe(tmp_path):
         done = subprocess.run([*ULPRIT, *command, "--device=lazy"], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0 and not report_in(tmp_path)["findings"], done.stderr
     assert report_in(tmp_path)["probe"]["matmul"]["float32"]["operand_bits"] == 24
+
+
+def test_a_bit_cast_is_judged_by_itself():
+    _, report = checked("steps", lambda: ((torch.randn(20).to("lazy") * 3).view(torch.int32) & 255).cpu())
+    assert not report.findings and calls(report, "aten.view_copy.dtype") == 1, str(report)
+
+
+def test_a_lawful_freedom_of_one_op_is_no_fault_of_the_step():
+    """A simulated device that saturates what is beyond an integer's range, which is not specified."""
+
+    def saturating(x, **options):
+        x = x.clamp(0, 255) if options.get("dtype") is torch.uint8 else x
+        return plain.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.Lazy), x, **options)
+
+    if not hasattr(torch.library, "get_kernel"):
+        pytest.skip("this release cannot wrap a kernel")
+    plain, x = torch.library.get_kernel("aten::_to_copy", "Lazy"), torch.linspace(-1, 2, 200).to("lazy")
+    with faulty_lazy.planted(saturating, "_to_copy"):
+        got, report = checked("steps", lambda: ((x * 255).to(torch.uint8) // 2).cpu())
+    assert got[0] == 0 and not accusations(report), str(report)
+
+
+def test_ops_before_a_tensor_that_is_made_past_the_dispatcher_are_no_pass():
+    x = torch.linspace(0, 1, 200).to("lazy")
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        _, report = checked("steps", lambda: (x.tanh().as_subclass(torch.Tensor) + 1).cpu())
+    assert "made past the dispatcher" in str(report), str(report)
+
+
+def test_a_program_that_never_ends_a_step_leaves_nothing_behind():
+    def program():
+        for _ in range(10):
+            (torch.randn(4).to("lazy") * torch.tensor(2.0)).sum().item()
+        return frontend()._steps._record
+
+    record, report = checked("steps", program)
+    assert len(record.lines) <= 2 and len(record.given) <= 2 and calls(report) == 10

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.calls.observation import item_of
 from ulprit.frontends.torch.graphs.tape import Entry, Tape
 from ulprit.frontends.torch.runtime import hooks
@@ -21,6 +22,7 @@ from ulprit.frontends.torch.runtime.tensors import numpy_dtype, read, wide_type
 from ulprit.judging.graph import Graph, Node, Op, Value, View, map_values, values_in
 from ulprit.rules.call import map_arrays
 from ulprit.rules.maps import MOVED, in_float64
+from ulprit.verdicts import Kind
 
 BYTES_PER_ELEMENT = 40  # five float64 arrays: constants, radii, and the band's own
 
@@ -48,7 +50,14 @@ def _unnoticed() -> Iterator[None]:
         yield
 
 
+def reads_bits(op: Any) -> bool:
+    """A graph has its values in float64, whose bits are others."""
+    return op is torch.ops.aten.view_copy.dtype
+
+
 def _nodes(entry: Entry) -> Iterator[Node]:
+    if reads_bits(entry.op):
+        raise NoJudgement("it reads the bits of floating-point numbers", Kind.INCONCLUSIVE)
     schema = describe_op(entry.op)
     # Only numbers that the program has written count as its constants, so defaults are no Python floats.
     defaults = {name: np.float64(each) if type(each) is float else each for name, each in schema.defaults.items()}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,11 @@ from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.judging.graph import Graph, values_in
 from ulprit.judging.jitter.fit import XLA, CodeUnderTest
-from ulprit.judging.judge import GraphRun
+from ulprit.judging.judge import GraphRun, Judge
 from ulprit.numerics.formats import Array, format_of
 from ulprit.rules.call import named_outputs
 from ulprit.session.memory import require_room
-from ulprit.verdicts import Kind
+from ulprit.verdicts import Kind, Verdict
 
 FUSED = Setting(
     "fused",
@@ -80,21 +81,50 @@ class Listing(Computation):
 
     def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
         graph, twins = self._twin(inputs)
-        hidden = {name for each in self.lines for name in each.by_products}
-        results = [
-            own.astype(twin.dtype) if own is not None and name in hidden else own
-            for name, own, twin in zip(self.results, results, twins, strict=True)
-        ]
-        for own, twin in zip(results, twins, strict=True):
-            if own is not None and format_of(own.dtype) != format_of(twin.dtype):
-                raise NoJudgement(f"it gives {own.dtype} where the CPU gives {twin.dtype}", Kind.INCONCLUSIVE)
+        results = [self._comparable(*each) for each in zip(self.results, results, twins, strict=True)]
         origins = {name: each.origin_of(name) for each in self.lines for name in each.makes}
         outputs = [
             replace(each, path=origins[name]) for name, each in zip(self.results, named_outputs(results), strict=True)
         ]
         ran = GraphRun(graph, inputs, outputs, self.code, lambda others: self.run(others, device))
-        on_the_cpu = GraphRun(graph, inputs, named_outputs(twins), CodeUnderTest())
-        return replace(ran, uncompiled=lambda _: on_the_cpu)
+
+        @cache
+        def uncompiled() -> GraphRun:
+            """If sound ops misfit too, they have used a freedom that the graph does not know, like an order of ties."""
+            if len(self.lines) > 1 and (alone := self._one_by_one(inputs, device)) is not None:
+                return GraphRun(graph, inputs, named_outputs(alone), self.code)
+            return GraphRun(graph, inputs, named_outputs(twins), CodeUnderTest())
+
+        return replace(ran, uncompiled=lambda _: uncompiled())
+
+    def _comparable(self, name: str, own: Array | None, twin: Array) -> Array | None:
+        if own is None or own.dtype == twin.dtype:
+            return own
+        if {own.dtype.kind, twin.dtype.kind} == {"i"} or any(name in each.by_products for each in self.lines):
+            return own.astype(twin.dtype)
+        if format_of(own.dtype) != format_of(twin.dtype):
+            raise NoJudgement(f"it gives {own.dtype} where the CPU gives {twin.dtype}", Kind.INCONCLUSIVE)
+        return own
+
+    def _one_by_one(self, inputs: Sequence[Array], device: str) -> list[Array] | None:
+        """Its results if the device runs each op by itself. None if one of those is wrong, or cannot be run."""
+        values: dict[str, Any] = dict(zip(self.parameters, inputs, strict=True))
+        try:
+            for line in self.lines:
+                shown, own = (
+                    [each for each in line.makes if each not in line.by_products],
+                    [values[e] for e in line.uses],
+                )
+                alone = replace(self, lines=[line], parameters=line.uses, results=shown)
+                values |= zip(shown, results := alone.run(own, device), strict=True)
+                with suppress(NoJudgement):
+                    if Judge().of_graph(alone.ran(own, results, device)).judgement.verdict is Verdict.BUG:
+                        return None
+                if line.by_products:
+                    values |= zip(line.by_products, replace(alone, results=line.by_products)._twin(own)[1], strict=True)
+        except (RuntimeError, NoJudgement):
+            return None
+        return [values[name] for name in self.results]
 
     def run(self, inputs: Sequence[Array], device: str) -> Sequence[Array | None]:
         source, names = self.source(inputs, device), {f"x{at}": each for at, each in enumerate(inputs)}

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,8 @@ _XLA_TRACERS = (
     *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
 )
 _IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
+_MOVES_NOTHING = re.compile(r"::(device_data|detach_copy|alias_copy)\(")
+_MEMORY = re.compile(r"Data Handle: (\d+)")
 
 
 def materialise(tensors: Iterable[torch.Tensor]) -> None:
@@ -48,10 +50,9 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def around_each_step(before: Callable[[], None], after: Callable[[], None]) -> None:
-    """When the program has all of its lazy tensors computed."""
+    """When the program has all of its lazy tensors computed. `before` also comes when it has only some computed."""
 
-    def wrap(package: str) -> None:
-        path, name = _STEP_ENDS[package]
+    def wrap(package: str, path: str, name: str, after: Callable[[], None]) -> None:
         owner = attrgetter(path)(sys.modules[package])
         ending = getattr(owner, name)
 
@@ -62,8 +63,9 @@ def around_each_step(before: Callable[[], None], after: Callable[[], None]) -> N
 
         setattr(owner, name, watched)
 
-    for package in _STEP_ENDS:
-        once_imported(package, partial(wrap, package))
+    for package, (path, name) in _STEP_ENDS.items():
+        once_imported(package, partial(wrap, package, path, name, after))
+    once_imported("torch_xla", partial(wrap, "torch_xla", "_XLAC", "_xla_sync_multi", lambda: None))
 
 
 def _xla() -> Any:
@@ -89,11 +91,38 @@ def has_lost_its_values(tensor: torch.Tensor) -> bool:
     return bool(_xla()._is_placecholder(tensor))
 
 
-def pending_op(tensor: torch.Tensor) -> str | None:
-    """Identifies the last op of a tensor's graph, which torch_xla's own functions change past the dispatcher."""
-    if tensor.device.type != "xla" or _IS_COMPUTED.search(_xla()._get_xla_tensor_debug_info(tensor)):
-        return None
-    return str(_xla()._unique_id_for_ir_and_data(tensor))
+def is_readable(tensor: torch.Tensor) -> bool:
+    return not has_lost_its_values(tensor) and (may_compute(tensor.device) or State.of(tensor).op is None)
+
+
+def awaits_ops_on_data(tensor: torch.Tensor) -> bool:
+    """A constant, like what `empty` gives, is a graph too."""
+    if tensor.device.type == "xla":
+        graph = _xla()._get_xla_tensors_text([tensor]) if State.of(tensor).op else ""
+    else:
+        graph = "" if tensor.is_cpu else _C._lazy._get_tensors_text([torch._to_functional_tensor(unwrapped(tensor))])
+    return "device_data" in graph and graph.count(" = ") > len(_MOVES_NOTHING.findall(graph))
+
+
+class State(NamedTuple):
+    """The last op of a tensor's graph, or its memory. torch_xla's own functions change them past the dispatcher."""
+
+    op: str | None = None
+    memory: str | None = None
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> State:
+        if tensor.device.type != "xla":
+            return State()
+        if not _IS_COMPUTED.search(_xla()._get_xla_tensor_debug_info(tensor)):
+            return State(op=_xla()._unique_id_for_ir_and_data(tensor))
+        found = not has_lost_its_values(tensor) and _MEMORY.search(_xla()._get_xla_tensor_debug_info(tensor))
+        return State(memory=found[1] if found else None)
+
+    def shows_a_write_since(self, before: State) -> bool:
+        if self.op is not None:
+            return self.op != before.op
+        return None not in (self.memory, before.memory) and self.memory != before.memory
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
