@@ -9,6 +9,7 @@ os.environ.update(ON_THE_CPU)
 import pytest
 import torch
 import torch_xla
+from running import run, write
 from torch_xla.amp import syncfree
 from torch_xla.experimental.scan import scan
 
@@ -105,6 +106,28 @@ PROGRAMS = (
     scanned,
     in_one_graph,
 )
+
+
+SHARDED = """
+import numpy as np, torch, torch_xla, torch_xla.distributed.spmd as xs
+torch_xla.runtime.use_spmd()
+mesh, x = xs.Mesh(np.arange(2), (2,), ("d",)), torch.ones(4, 8).to("xla")
+doubled = xs.mark_sharding(xs.mark_sharding(x, mesh, ("d", None)).global_tensor * 2, mesh, (None, "d")).global_tensor
+part = xs.enable_manual_sharding(torch.ones(4, 8).to("xla"), ("d", None), mesh=mesh).global_tensor
+whole = xs.disable_manual_sharding(part + 1, ("d", None), (4, 8), mesh=mesh).global_tensor
+print((doubled + whole).sum().item(), (x + 3).sum().item())
+"""
+NARROWED = "import torch, torch_xla\nprint(torch.full((9,), 1.001).to('xla').cpu()[0].item())"
+
+
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+@pytest.mark.parametrize(
+    ("source", "variables", "printed"),
+    [(SHARDED, {"CPU_NUM_DEVICES": "2"}, "128.0 128.0"), (NARROWED, {"XLA_USE_BF16": "1"}, "1.0")],
+)
+def test_nor_in_a_mode_of_the_whole_process(tmp_path, source, variables, printed, depth):
+    done = run(tmp_path, f"--depth={depth}", write(tmp_path, source), env=os.environ | variables)
+    assert done.returncode == 0 and done.stdout.splitlines()[-1] == printed, done.stderr
 
 
 def result_of(program):

@@ -105,6 +105,12 @@ def wrong_multilabel_loss(device):
     return functional.multilabel_margin_loss(torch.zeros(1, 4).to(device), torch.tensor([[3, 0, -1, 1]]).to(device))
 
 
+@on("jax")
+def embedding_ignores_its_limit(device):
+    """`embedding` ignores `max_norm`."""
+    return functional.embedding(torch.tensor([0]).to(device), torch.full((1, 1), 3.0).to(device), max_norm=1.0)
+
+
 def shown(tensor):
     return ", ".join(f"{each:.4g}" for each in tensor.to("cpu").flatten().tolist())
 

@@ -24,7 +24,7 @@ DEVICE = "sim" if simulated_gpus.build_the_named_one() else "cpu"
 
 
 def load(kind, name, dtype):
-    return getattr(transformers, kind).from_pretrained(name, dtype=dtype).to(DEVICE)
+    return getattr(transformers, kind).from_pretrained(name, dtype=dtype, use_kernels=False).to(DEVICE)
 
 
 def tokens(name):

@@ -137,7 +137,8 @@ def saved_and_copied(model, x):
 def _lazy_backend():
     import torch._lazy.ts_backend
 
-    torch._lazy.ts_backend.init()
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "Lazy"):  # it may be done only once
+        torch._lazy.ts_backend.init()
 
 
 def lazy(model, x):

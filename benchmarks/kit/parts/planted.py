@@ -96,7 +96,7 @@ def cases(bench):
     return {
         "a product loses a term": partial(product, torch.float32),
         "so does one in float16": partial(product, torch.float16),
-        "a screened product begins to": partial(_late, bench, "mm", _losing_a_term),
+        "a screened product begins to lose a term": partial(_late, bench, "mm", _losing_a_term),
         "a screened tanh begins to err by 0.1% in one column": partial(_late, bench, "tanh", _wrong_tail),
         "experiments on the product": partial(product, torch.float32, EXPERIMENT_SECONDS),
     }

@@ -160,8 +160,12 @@ class Report:
         depths = checked - screened, screened, methods[Method.SKIPPED]
         return Coverage(tallies.total(), checked, unchecked, dict(verdicts), dict(references), *depths)
 
-    def ops_on(self, *device_types: str) -> set[str]:
-        return {each.op for each in self._tallies() if each.device.partition(":")[0] in device_types}
+    def ops_on(self, *device_types: str) -> dict[str, bool]:
+        """Each with whether any call of it was checked."""
+        own = [each for each in self._tallies() if each.device.partition(":")[0] in device_types]
+        return {each.op: False for each in own} | {
+            each.op: True for each in own if each.verdict is not Verdict.UNCHECKED
+        }
 
     @property
     def screens(self) -> list[Screened]:

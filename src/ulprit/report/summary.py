@@ -253,7 +253,7 @@ def describe_depth(report: Report) -> str:
 
 def _describe_laziness(report: Report) -> str:
     lazy = report.ops_on("lazy", "xla")
-    is_op_by_op = bool(lazy) and not report.sections and not any(each.endswith(".step") for each in lazy)
+    is_op_by_op = any(lazy.values()) and not report.sections and not any(each.endswith(".step") for each in lazy)
     return "The lazy device compiled each op by itself: --depth steps judges the program's own graphs." * is_op_by_op
 
 

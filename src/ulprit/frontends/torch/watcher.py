@@ -161,8 +161,13 @@ class Watcher(Frontend):
             pipeline.planner.route(op).is_composite = True
             execution.function = partial(self._taken_apart, op, args, kwargs)
             return execution()
-        # A lazy tensor arrives without the wrapper that knows whether it needs a gradient.
-        builds_graph = torch.is_grad_enabled() if device.type in backends.SYNCS else _builds_a_graph(tensors)
+        builds_graph = _builds_a_graph(tensors)
+        if device.type in backends.SYNCS and not schema.is_collective:
+            builds_graph = torch.is_grad_enabled()  # its tensors arrive without the wrapper that knows more
+            if (
+                result := self._steps.run(op, args, kwargs, self._sites.locate(builds_graph), execution)
+            ) is not NotImplemented:
+                return result
         if schema.is_collective and self.collectives.takes(schema, tensors):
             return self.collectives.run(execution, schema, schema.bind(args, kwargs), self._sites.locate(builds_graph))
         if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
@@ -173,15 +178,6 @@ class Watcher(Frontend):
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
         site = self._sites.locate(builds_graph)
-        if backends.is_being_traced(device):
-            self.notice("torch_xla", "it makes a function of these ops, as for scan or openxla, so they have no values")
-            return execution()
-        is_in_a_step = pipeline.sessions.judge_steps and device.type in backends.SYNCS
-        if is_in_a_step and (result := self._steps.run(op, args, kwargs, site, execution)) is not NotImplemented:
-            return result
-        if not backends.may_compute(device):
-            self.notice("torch_xla.compile", "under full_graph=True no single op may be computed: use --depth steps")
-            return execution()
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()

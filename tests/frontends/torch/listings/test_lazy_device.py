@@ -171,6 +171,12 @@ def test_qualify_and_probe(tmp_path):
     assert report_in(tmp_path)["probe"]["matmul"]["float32"]["operand_bits"] == 24
 
 
+def test_a_step_goes_on_through_the_view_in_a_batched_product():
+    x, weight = torch.randn(2, 5, 8).to("lazy"), torch.randn(8, 8).to("lazy")
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        assert checked("steps", lambda: (x.tanh() @ weight + 1).cpu())[1].verdict == "bug"
+
+
 def test_a_bit_cast_is_judged_by_itself():
     _, report = checked("steps", lambda: ((torch.randn(20).to("lazy") * 3).view(torch.int32) & 255).cpu())
     assert not report.findings and calls(report, "aten.view_copy.dtype") == 1, str(report)

@@ -1,4 +1,4 @@
-"""`--depth steps`: a lazy device's ops are only written down, and what it has made of them together is judged."""
+"""A lazy device's ops. Under `--depth steps` they are written down, and what it has made of them together is judged."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.graphs.translation import reads_bits
 from ulprit.frontends.torch.listings.listing import Listing
@@ -17,7 +18,7 @@ from ulprit.frontends.torch.listings.record import Record
 from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.schema import OVERWRITES, describe_op
+from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, OVERWRITES, describe_op
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.session.event import Event, Site
@@ -46,31 +47,58 @@ class Steps(Frontend):
 
     def run(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], site: Site, call: Callable[[], Any]) -> Any:
         """The result of the program's `call`, or NotImplemented if that is to be checked by itself."""
-        tensors, draft = [each for each in tensors_in([args, kwargs]) if not each.is_cpu], None
-        with self._lock:
-            self._device, is_a_download = (
-                devices.device_of(tensors, kwargs.get("device")),
-                _is_a_download(op, args, kwargs),
-            )
-            with self._contained():
-                self._notice_other_writes(tensors)
-                if not is_a_download and _can_wait(op, args, kwargs):
-                    draft = self._record.draft(op, args, kwargs)
-                elif backends.may_compute(self._device):
-                    self._before_a_read(tensors, keeps_them_pending=is_a_download)
-            if is_a_download:
-                self.sessions.count_unneeded()
-                return call()
-            if draft is None:
-                return NotImplemented
-            result = call()
-            with self._contained():
-                # Some back ends make the result in the place of a `self` that is to be replaced anyway.
-                self._record.forget(tensors[:1] if describe_op(op).base in OVERWRITES else ())
-                self._record.add(draft, result, site.line, tensors)
-                if len(self._record.lines) >= MOST_LINES and backends.may_compute(self._device):
-                    self._before_a_read(self._record.tensors, keeps_them_pending=False)
-            return result
+        schema, tensors = describe_op(op), [each for each in tensors_in([args, kwargs]) if not each.is_cpu]
+        device = devices.device_of(tensors, kwargs.get("device"))
+        # There a view is an op like any other.
+        is_a_view = schema.returns_tensors and not schema.written and schema.base not in ALLOCATIONS
+        if not (schema.computes or (is_a_view and self.sessions.judge_steps)):
+            return NotImplemented
+        if (obstacle := backends.against_any_check(device)) is None:
+            if self.sessions.judge_steps:
+                with self._lock:
+                    self._device = device
+                    result = self._in_a_step(op, args, kwargs, tensors, site, call)
+                if result is not NotImplemented:
+                    return result
+            obstacle = backends.against_single_ops(device)
+        if obstacle is None or not schema.computes:
+            return NotImplemented
+        self.sessions.record(
+            Event(device.type, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, obstacle))
+        )
+        return call()
+
+    def _in_a_step(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        site: Site,
+        call: Callable[[], Any],
+    ) -> Any:
+        draft, is_a_download = None, _is_a_download(op, args, kwargs)
+        with self._contained():
+            self._notice_other_writes(tensors)
+            if not is_a_download and _can_wait(op, args, kwargs):
+                draft = self._record.draft(op, args, kwargs)
+            elif is_a_download or backends.against_single_ops(self._device) is None:
+                self._before_a_read(tensors, keeps_them_pending=is_a_download)
+        if is_a_download:
+            self.sessions.count_unneeded()
+            return call()
+        if draft is None:
+            return NotImplemented
+        result = call()
+        with self._contained():
+            # Some back ends make the result in the place of a `self` that is to be replaced anyway.
+            self._record.forget(tensors[:1] if describe_op(op).base in OVERWRITES else ())
+            self._record.add(draft, result, site.line, tensors)
+            if len(self._record.lines) >= MOST_LINES:
+                if backends.against_single_ops(self._device) is not None:
+                    raise NoJudgement(f"it has over {MOST_LINES:,} ops, and cannot be ended early", Kind.TOO_LARGE)
+                self._before_a_read(self._record.tensors, keeps_them_pending=False)
+        return result
 
     def _contained(self) -> Any:
         return contained(hooks.unobserved, self._give_up)

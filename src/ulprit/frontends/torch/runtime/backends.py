@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import traceback
@@ -34,6 +35,7 @@ _XLA_TRACERS = (
     *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
     *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
 )
+_XLA_NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
 _IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
 _MOVES_NOTHING = re.compile(r"::(device_data|detach_copy|alias_copy)\(")
 _MEMORY = re.compile(r"Data Handle: (\d+)")
@@ -72,15 +74,27 @@ def _xla() -> Any:
     return sys.modules["torch_xla"]._XLAC
 
 
-def is_being_traced(device: torch.device) -> bool:
-    """Whether torch_xla is making a function of the ops. Their tensors may have no values, and must stay graphs."""
-    frames = traceback.walk_stack(None) if device.type == "xla" else ()
-    return any(frame.f_globals.get("__name__", "").startswith(_XLA_TRACERS) for frame, _ in frames)
+def against_any_check(device: torch.device) -> str | None:
+    if device.type != "xla":
+        return None
+    if name := next(filter(_is_set, _XLA_NARROWING), None):
+        return f"{name} keeps its tensors in a narrower dtype than they show: cast the model instead"
+    if any(frame.f_globals.get("__name__", "").startswith(_XLA_TRACERS) for frame, _ in traceback.walk_stack(None)):
+        return "torch_xla traces these ops into a function, as for scan, its GRU or openxla, so they have no values"
+    return None
 
 
-def may_compute(device: torch.device) -> bool:
-    """`torch_xla.compile(full_graph=True)` forbids it, and an attempt would spoil the tensor."""
-    return device.type != "xla" or bool(_xla()._get_allow_execution())
+def against_single_ops(device: torch.device) -> str | None:
+    """Why an op's result must not be computed by itself. An attempt would spoil it, or fix its sharding."""
+    if device.type == "xla" and not _xla()._get_allow_execution():
+        return "under full_graph=True no single op may be computed. --depth steps judges most"
+    if device.type == "xla" and _is_set("XLA_USE_SPMD"):
+        return "under SPMD no single op may be computed. --depth steps judges most"
+    return None
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def has_lost_its_values(tensor: torch.Tensor) -> bool:
@@ -92,7 +106,11 @@ def has_lost_its_values(tensor: torch.Tensor) -> bool:
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
-    return not has_lost_its_values(tensor) and (may_compute(tensor.device) or State.of(tensor).op is None)
+    if tensor.device.type != "xla":
+        return True
+    if has_lost_its_values(tensor) or "manual" in _xla()._get_xla_sharding_spec(tensor):
+        return False
+    return State.of(tensor).op is None or against_single_ops(tensor.device) is None
 
 
 def awaits_ops_on_data(tensor: torch.Tensor) -> bool:
