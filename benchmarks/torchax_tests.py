@@ -51,6 +51,18 @@ def test_a_write_that_its_base_never_gets_is_no_pass(environment):
 def test_integers_that_overflow_32_bits_are_no_pass(environment):
     assert checked(lambda: torch.full((70000,), 40000, dtype=torch.int32).to("jax").sum()).verdict == "bug"
     assert "overflow 32 bits" in str(checked(lambda: torch.arange(10, device="jax") * 100000 * 100000))
+    large, small = torch.tensor([2**30]).to("jax"), torch.tensor([200], dtype=torch.uint8).to("jax")
+    assert "overflow 32 bits" in str(checked(lambda: large * small))
+
+
+def test_nor_are_those_that_should_have_wrapped(environment):
+    x = torch.tensor([100, 100], dtype=torch.int8).to("jax")
+    assert "where the CPU gives int8" in str(checked(lambda: x.sum(dtype=torch.int8)))
+
+
+def test_a_factory_without_a_lowering_of_its_function(environment):
+    report = checked(lambda: torch.tril_indices(3, 3, device="jax"))
+    assert not report.findings and report.coverage.checked, str(report)
 
 
 def test_draws_and_traced_calls_are_unchecked(environment):

@@ -53,6 +53,20 @@ def unspecified_results():
     return (x.exp().topk(5, sorted=False)[0] * 2).sum() + ((x.sigmoid() * 1.2 - 0.1) * 255).to(torch.uint8).sum()
 
 
+def made_on_the_host():
+    y = ones(4).sin()
+    copy = torch.zeros_like(y, device="cpu").copy_(y)
+    z = copy.to("xla") + y
+    torch_xla.sync()
+    return z
+
+
+def pooling_in_a_step_that_misfits():
+    gradient, saturated = pooling(), (torch.randn(200).to("xla") * 300).to(torch.uint8)
+    torch_xla.sync()
+    return gradient + saturated.sum()
+
+
 def update_through_data():
     layers = model()
     for _ in range(3):
@@ -105,7 +119,15 @@ PROGRAMS = (
     compiled_by_dynamo,
     scanned,
     in_one_graph,
+    made_on_the_host,
+    pooling_in_a_step_that_misfits,
 )
+
+
+def test_a_tensor_that_is_only_saved_is_judged(tmp_path):
+    with ulprit.check("steps", quiet=True) as report:
+        torch_xla.core.xla_model.save(ones(3).sin(), tmp_path / "saved.pt")
+    assert "xla.step" in {each["op"] for each in report.to_json()["ops"]} and not report.findings, str(report)
 
 
 SHARDED = """

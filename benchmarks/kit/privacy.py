@@ -11,7 +11,8 @@ from pathlib import Path
 
 CLONE = Path(__file__).resolve().parents[2]
 # Machines and their users are often named after the hardware, which is the file's main fact.
-IMPERSONAL = re.compile(r"(?i)|root|localhost|nvidia|amd|intel|apple|cuda|rocm|mps|[cgtx]pu|(g?[abhlvtm]|rtx|mi)\d+x?")
+HARDWARE = "nvidia amd intel apple cuda rocm mps cpu gpu xpu v100 a100 h100 h200 b200 gh200 l4 l40s t4 mi300 mi300x"
+IMPERSONAL = {"", "root", "localhost", *HARDWARE.split()}
 
 
 def _replacements():
@@ -31,7 +32,7 @@ def _replacements():
         *(
             (rf"(?i)(?<![a-z\d]){re.escape(each)}(?![a-z\d])", names[each])
             for each in names
-            if not IMPERSONAL.fullmatch(each)
+            if each.lower() not in IMPERSONAL
         ),
     ]
 

@@ -60,6 +60,19 @@ def copy_overwrites_self(device):
 
 
 @on("xla")
+def arange_is_too_long(device):
+    """`arange(0, 1, 0.1)` has an element too many."""
+    return torch.tensor(len(torch.arange(0, 1, 0.1, device=device)))
+
+
+@on("xla")
+def gradient_at_the_limits(device):
+    """`hardtanh` and `relu6` pass a gradient at their very limits."""
+    x = torch.tensor([0.0, 6.0]).to(device).requires_grad_()
+    return torch.autograd.grad(functional.relu6(x).sum(), x)[0]
+
+
+@on("xla")
 def sums_in_16_bits(device):
     """On the CPU, sums and products in 16 bits accumulate in 16 bits: `imprecise`."""
     return torch.tensor([256.0, 1, 1, 1, 1], dtype=torch.bfloat16).to(device).sum()
@@ -109,6 +122,21 @@ def wrong_multilabel_loss(device):
 def embedding_ignores_its_limit(device):
     """`embedding` ignores `max_norm`."""
     return functional.embedding(torch.tensor([0]).to(device), torch.full((1, 1), 3.0).to(device), max_norm=1.0)
+
+
+@on("jax")
+def masked_row_gives_nan(device):
+    """Attention gives NaN for a query that sees no key, as in a left-padded batch."""
+    x, mask = torch.ones(1, 1, 1, 1).to(device), torch.zeros(1, 1, dtype=torch.bool).to(device)
+    return functional.scaled_dot_product_attention(x, x, x, mask)
+
+
+@on("jax")
+def write_through_a_view_is_lost(device):
+    """A write through most views never reaches their base."""
+    x = torch.ones(1, 2).to(device)
+    x.t().add_(1)
+    return x
 
 
 def shown(tensor):

@@ -40,8 +40,10 @@ def _compiled(bench, name, dtype, mode=None, trains=True):
     torch.compiler.reset()
     counters.clear()
     options = {"mode": mode} if has_inductor else {"backend": "aot_eager"}
-    result = examined(partial(_steps, bench, name, dtype, options, trains), needs="torch.compile")
+    result = examined(partial(_steps, bench, name, dtype, options, trains))
     counted = {group: dict(counters[group]) for group in ("stats", "inductor")}
+    if counted["stats"].get("unique_graphs") and not any("torch.compile" in row for row in result["report"]["ops"]):
+        result["problems"].append("ulprit saw none of the compiled graphs")
     has_graphs = bench.device.type == "cuda" and not counted["inductor"].get("cudagraph_skips")
     notes = ["Inductor left out device graphs"] * (mode is not None and not has_graphs)
     return {**result, "options": options, "counters": counted, "notes": notes}

@@ -53,6 +53,7 @@ class GraphRun:
     again: Callable[[Sequence[Array]], Sequence[Array | None]] | None = None
     signature: Hashable = None
     uncompiled: Callable[[str], GraphRun] | None = None
+    if_that_misfits_too: str = EAGER_TOO
 
     @property
     def reference(self) -> Reference:
@@ -93,7 +94,8 @@ class Judge:
             # The compiler is not to blame for a faulty kernel that it calls, nor for a term that the band lacks.
             other = ran.uncompiled and problem.example and ran.uncompiled(problem.example.array)
             if other and self.of_graph(other).judgement.verdict is Verdict.BUG:
-                return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, EAGER_TOO, problem.example)))
+                doubt = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, ran.if_that_misfits_too, problem.example)
+                return Outcome(Judgement.of(doubt))
         if graph.on_trust and not outcome.judgement.problems:
             trusted = " and ".join(sorted(graph.on_trust))
             reason = f"its primitive {trusted} has no reference and was taken on trust. The rest of it shows no fault"

@@ -70,5 +70,6 @@ def _come_in_runs(add_up: AddUp, x: Array) -> Array:
         least = BEYOND_CHANCE * add_up(np.abs(terms) ** 2) + 2 * np.abs(add_up(terms)) ** 2
         for length in lengths:
             phases = np.exp(2j * np.pi * draws.random(x.size // length + 1))
-            found = found | (np.abs(add_up(terms * phases[places // length])) ** 2 > least)
+            turned = terms * phases[places // length]
+            found = found | (np.abs(add_up(turned.real) + 1j * add_up(turned.imag)) ** 2 > least)  # some add only reals
     return found

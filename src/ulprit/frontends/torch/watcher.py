@@ -157,6 +157,9 @@ class Watcher(Frontend):
                 return execution()
         schema, tensors = pipeline.planner.route(op).schema, list(tensors_in([args, kwargs]))
         device = devices.device_of(tensors, kwargs.get("device"))
+        if devices.is_made_of_modes(device) and hooks.has_modes():
+            with self.mode.beneath_the_others():
+                return execution()
         if _is_composite(op, device.type) and all(map(is_dense, tensors)):
             pipeline.planner.route(op).is_composite = True
             execution.function = partial(self._taken_apart, op, args, kwargs)

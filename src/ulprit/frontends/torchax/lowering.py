@@ -45,7 +45,7 @@ class Lowering(Listing):
         return super()._twin(_in_64_bits(inputs))
 
     def ran(self, inputs: Sequence[Array], results: Sequence[Array | None], device: str) -> GraphRun:
-        if any(each.dtype == np.int32 for each in inputs) and all(each.dtype.kind == "i" for each in inputs):
+        if any(each.dtype == np.int32 for each in inputs) and all(each.dtype.kind in "iub" for each in inputs):
             narrow, wide = (self._twin(each)[1] for each in (inputs, _in_64_bits(inputs)))
             if not all(np.array_equal(*pair, equal_nan=True) for pair in zip(narrow, wide, strict=True)):
                 raise NoJudgement(OVERFLOW, Kind.INCONCLUSIVE)

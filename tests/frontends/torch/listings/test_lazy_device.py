@@ -212,3 +212,23 @@ def test_a_program_that_never_ends_a_step_leaves_nothing_behind():
 
     record, report = checked("steps", program)
     assert len(record.lines) <= 2 and len(record.given) <= 2 and calls(report) == 10
+
+
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+def test_tensors_that_a_lazy_one_makes_elsewhere(depth):
+    if not hasattr(torch.library, "get_kernel"):
+        pytest.skip("this release cannot wrap a kernel")
+
+    def program():
+        y = torch.ones(4).to("lazy") * 3
+        return y.to("meta").shape, ((y.new_ones(4, device="cpu") * 2).to("lazy") + y).cpu().tolist()
+
+    got, report = checked(depth, program)
+    assert got == program() and not report.findings, str(report)
+
+
+def test_a_tensor_that_is_only_printed_is_judged():
+    x = torch.linspace(0, 1, 200).to("lazy")
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        text, report = checked("steps", lambda: repr(x.tanh()))
+    assert report.verdict == "bug" and text.startswith("tensor("), str(report)

@@ -127,16 +127,16 @@ class Observation:
 
     def broken_contracts(self) -> Iterator[Problem]:
         for name, each in self.read_only_inputs():
-            if self._is_about_to_be_replaced(name, each):
+            if self._is_about_to_be_replaced(name):
                 continue
             now = read(each.tensor, keep=False)
             if now.shape == each.values.shape and not _are_the_same(now, each.values):
                 yield from filter(None, [contract.mutated_input(name, each.values, now)])
         yield from filter(None, (surroundings.stray_write() for surroundings in self.surroundings))
 
-    def _is_about_to_be_replaced(self, name: str, argument: Snapshot) -> bool:
+    def _is_about_to_be_replaced(self, name: str) -> bool:
         """A lazy device runs `copy_` as `copy`, and puts the result in place of `self`."""
-        is_lazy = argument.tensor.device.type in LAZY_DEVICES
+        is_lazy = any(each.device.type in LAZY_DEVICES for each in tensors_in(self.arguments))
         return is_lazy and name in self.schema.unread and not hooks.is_called_by_name()
 
     def sharing(self) -> list[str]:

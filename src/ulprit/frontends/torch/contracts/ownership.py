@@ -12,6 +12,7 @@ import torch
 from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.runtime.schema import Schema
 from ulprit.frontends.torch.runtime.tensors import is_addressable, is_dense
+from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.judging.contract import returned_input, returned_result
 from ulprit.verdicts import Problem
 
@@ -62,8 +63,9 @@ class Owners:
         self._storages: weakref.WeakValueDictionary[Hashable, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
     def shared_result(self, schema: Schema, inputs: Inputs, result: Any) -> Problem | None:
-        tensor = _new_tensor(schema, result)
-        if tensor is None:
+        tensor, inputs = _new_tensor(schema, result), list(inputs)
+        # On a lazy device an op stands for its in-place form too.
+        if tensor is None or any(each.device.type in LAZY_DEVICES for _, each in inputs):
             return None
         address, storage = address_of(tensor), tensor.untyped_storage()
         if (problem := _input_at(address, inputs)) is not None:

@@ -36,6 +36,9 @@ FUSED = Setting(
     "ending the step between them",
 )
 
+ALONE_TOO = "it is far from its float64 reference, but so is a run op by op: check it without --depth steps"
+CPU_TOO = "it is far from its float64 reference, but so is PyTorch on the CPU"
+
 
 @dataclass
 class Listing(Computation):
@@ -95,16 +98,17 @@ class Listing(Computation):
                 return GraphRun(graph, inputs, named_outputs(alone), self.code)
             return GraphRun(graph, inputs, named_outputs(twins), CodeUnderTest())
 
-        return replace(ran, uncompiled=lambda _: uncompiled())
+        return replace(
+            ran, uncompiled=lambda _: uncompiled(), if_that_misfits_too=ALONE_TOO if len(self.lines) > 1 else CPU_TOO
+        )
 
     def _comparable(self, name: str, own: Array | None, twin: Array) -> Array | None:
         if own is None or own.dtype == twin.dtype:
             return own
-        if {own.dtype.kind, twin.dtype.kind} == {"i"} or any(name in each.by_products for each in self.lines):
-            return own.astype(twin.dtype)
-        if format_of(own.dtype) != format_of(twin.dtype):
-            raise NoJudgement(f"it gives {own.dtype} where the CPU gives {twin.dtype}", Kind.INCONCLUSIVE)
-        return own
+        cast, are_integers = own.astype(twin.dtype), not (format_of(own.dtype) or format_of(twin.dtype))
+        if (are_integers and np.array_equal(cast, own)) or any(name in each.by_products for each in self.lines):
+            return cast
+        raise NoJudgement(f"it gives {own.dtype} where the CPU gives {twin.dtype}", Kind.INCONCLUSIVE)
 
     def _one_by_one(self, inputs: Sequence[Array], device: str) -> list[Array] | None:
         """Its results if the device runs each op by itself. None if one of those is wrong, or cannot be run."""

@@ -29,7 +29,7 @@ from ulprit.verdicts import Judgement, Kind
 
 MOST_LINES = 50_000  # chosen: several times a large model's training step. A longer one is ended early
 WRITTEN_UNSEEN = "a function of the back end's own has written one of its tensors, which is taken as given"
-MADE_UNSEEN = "one of its tensors was made past the dispatcher, as by `as_subclass`, so the ops before are not judged"
+MADE_UNSEEN = "one of its tensors was made past the dispatcher, as by a checkpoint, so the ops before are not judged"
 UNREADABLE = "some of its results come from a tensor that could not be read before the step's end"
 
 
@@ -38,11 +38,14 @@ class Steps(Frontend):
         super().__init__()
         self._lock, self._device, self._record = threading.RLock(), devices.HOST, Record()
         self._repeats: Counter[int] = Counter()  # of each step's code, since it last passed
-        backends.around_each_step(self._before_computing, self._end)
+        self._is_hooked = False
 
     def _serve(self, sessions: Sessions) -> None:
         if not (self.sessions and sessions):
             self._record, self._repeats = Record(), Counter()
+        if sessions.judge_steps and not self._is_hooked:
+            backends.around_computing(self._before_computing, self._after_computing)
+            self._is_hooked = True
         super()._serve(sessions)
 
     def run(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], site: Site, call: Callable[[], Any]) -> Any:
@@ -125,7 +128,7 @@ class Steps(Frontend):
         if not keeps_them_pending:
             backends.materialise(tensors)
         self._judge(tensors)
-        self._record.forget(() if keeps_them_pending else tensors)
+        self._record.forget(each for each in tensors if not keeps_them_pending or backends.State.of(each).memory)
         self._record.prune()
 
     def _before_computing(self) -> None:
@@ -133,11 +136,11 @@ class Steps(Frontend):
         with self._lock, self._contained():
             self._notice_other_writes(self._record.tensors)
 
-    def _end(self) -> None:
+    def _after_computing(self, tensors: list[torch.Tensor] | None) -> None:
         with self._lock:
             with self._contained():
-                self._judge(self._record.tensors)
-            self._record = Record()
+                self._judge(self._record.tensors if tensors is None else list(map(backends.unwrapped, tensors)))
+            self._record = Record() if tensors is None else self._record
 
     def _judge(self, tensors: Sequence[torch.Tensor]) -> None:
         record = self._record
@@ -184,7 +187,8 @@ def _can_wait(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     has_any_shape = torch.Tag.dynamic_output_shape in op.tags and has_a_mask
     arguments = schema.bind(args, kwargs)
     draws = schema.is_random and arguments.get("dropout_p", 1) != 0
-    if arguments.get("sorted") is False or reads_bits(op):
+    leaves_the_device = getattr(kwargs.get("device"), "type", "lazy") not in LAZY_DEVICES
+    if arguments.get("sorted") is False or reads_bits(op) or leaves_the_device:
         return False
     is_defined = schema.namespace == "aten" or registered_reference(schema) is not None
     return is_defined and schema.returns_tensors and not (is_an_upload or has_any_shape or draws)

@@ -25,17 +25,24 @@ ACTIVATIONS = {
     "xla": ["import torch_xla"],
     "jax": ["import torchax", "torchax.default_env().enabled or torchax.enable_globally()"],
 }
-# By device: the code that computes a list of lazy tensors in one graph, and what ends a step.
+# By device: the code that computes a list of lazy tensors in one graph.
 SYNCS = {
     "lazy": "torch._C._lazy._sync_multi([{}], [])",
     "xla": "torch_xla._XLAC._xla_sync_multi([{}], [], sync_xla_data=False)",
 }
-_STEP_ENDS = {"torch": ("_C._lazy", "_mark_step"), "torch_xla": ("_XLAC", "_xla_step_marker")}
+# What computes them past the dispatcher, and whether that ends a step. Printing switches every mode off.
+_COMPUTING = (
+    ("torch", "_C._lazy", "_mark_step", True),
+    ("torch", "_tensor_str", "_str", False),
+    ("torch_xla", "_XLAC", "_xla_step_marker", True),
+    ("torch_xla", "_XLAC", "_xla_sync_multi", False),
+    ("torch_xla", "_XLAC", "_xla_get_cpu_tensors", False),
+)
 _XLA_TRACERS = (
     *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
     *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
 )
-_XLA_NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+_XLA_NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 _IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
 _MOVES_NOTHING = re.compile(r"::(device_data|detach_copy|alias_copy)\(")
 _MEMORY = re.compile(r"Data Handle: (\d+)")
@@ -51,23 +58,24 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
         _xla()._xla_sync_multi(pending, [], wait=True, sync_xla_data=False)
 
 
-def around_each_step(before: Callable[[], None], after: Callable[[], None]) -> None:
-    """When the program has all of its lazy tensors computed. `before` also comes when it has only some computed."""
+def around_computing(before: Callable[[], None], after: Callable[[list[torch.Tensor] | None], None]) -> None:
+    """When the program has lazy tensors computed past the dispatcher. `after` gets them, or None for a step's end."""
 
-    def wrap(package: str, path: str, name: str, after: Callable[[], None]) -> None:
+    def wrap(package: str, path: str, name: str, ends_a_step: bool) -> None:
         owner = attrgetter(path)(sys.modules[package])
-        ending = getattr(owner, name)
+        computing = getattr(owner, name)
 
-        def watched(*args: Any, **kwargs: Any) -> None:
+        def watched(*args: Any, **kwargs: Any) -> Any:
             before()
-            ending(*args, **kwargs)
-            after()
+            result = computing(*args, **kwargs)
+            given = args[0] if args else kwargs.get("tensors", ())
+            after(None if ends_a_step else [given] if isinstance(given, torch.Tensor) else list(given))
+            return result
 
         setattr(owner, name, watched)
 
-    for package, (path, name) in _STEP_ENDS.items():
-        once_imported(package, partial(wrap, package, path, name, after))
-    once_imported("torch_xla", partial(wrap, "torch_xla", "_XLAC", "_xla_sync_multi", lambda: None))
+    for entrance in _COMPUTING:
+        once_imported(entrance[0], partial(wrap, *entrance))
 
 
 def _xla() -> Any:

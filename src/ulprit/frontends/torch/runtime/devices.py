@@ -31,7 +31,9 @@ def _ask(device: torch.device, question: str, *args: Any) -> Any:
 
 
 def device_of(tensors: Iterable[torch.Tensor], requested: torch.device | None = None) -> torch.device:
-    """The device that does the work: an accelerator if one takes part."""
+    """The device that does the work: an accelerator if one takes part. For a result on `meta` there is none to do."""
+    if requested is not None and requested.type == "meta":
+        return requested
     taking_part = [*(tensor.device for tensor in tensors), *([requested] if requested else [])]
     return next((device for device in taking_part if device.type != "cpu"), HOST)
 

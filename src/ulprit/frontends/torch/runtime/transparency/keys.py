@@ -44,11 +44,12 @@ _RESTORED = LAZY_VALUES | AUTOCAST | TRACER
 CAN_WRAP_KERNELS = hasattr(torch.library, "get_kernel")  # from PyTorch 2.9
 
 
-class _Autocast(threading.local):
-    depth = 0  # of composite ops whose arguments autocast has cast
+class _Inside(threading.local):
+    depth = 0
 
 
-_autocast = _Autocast()
+_autocast = _Inside()  # composite ops whose arguments autocast has cast
+_wrapping = _Inside()  # copies whose result functionalization is about to wrap
 
 
 _worked_out: dict[Hashable, Any] = {}  # the answers of the two functions below, which every op asks
@@ -66,7 +67,7 @@ def excluded_without_a_mode(op: Any, args: Sequence[Any], kwargs: dict[str, Any]
         return excluded
     with _C._RestorePythonTLSSnapshot():
         at_entry = _C._dispatch_tls_local_exclude_set()
-    is_lazy, is_cast = "device" in kwargs and _makes_a_lazy_tensor(args, kwargs), _autocast.depth > 0
+    is_lazy, is_cast = "device" in kwargs and _makes_a_lazy_tensor(op, args, kwargs), _autocast.depth > 0
     if (found := _worked_out.get(key := (op, excluded.raw_repr(), at_entry.raw_repr(), is_lazy, is_cast))) is None:
         excluded = _as_at_entry(excluded, _RESTORED | _FUNCTIONALIZE if is_lazy else _RESTORED)
         found = _worked_out[key] = excluded | (AUTOCAST if is_cast else _cast_by(op))
@@ -106,12 +107,23 @@ def _is_another_handler(frame: FrameType | None) -> bool:
     return False
 
 
-def _makes_a_lazy_tensor(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _makes_a_lazy_tensor(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Such a tensor gets the wrapper that tracks its views. Ops on one come here after that has been taken off."""
     device = kwargs.get("device")
-    if not isinstance(device, torch.device) or device.type not in LAZY_DEVICES:
+    if not isinstance(device, torch.device):
         return False
-    return not any(isinstance(each, torch.Tensor) and each.device.type in LAZY_DEVICES for each in args)
+    takes_one = any(isinstance(each, torch.Tensor) and each.device.type in LAZY_DEVICES for each in args)
+    if takes_one and device.type == "cpu" and op is not torch.ops.aten._to_copy.default and CAN_WRAP_KERNELS:
+        _mark_wrapped_copies()
+    return device.type in LAZY_DEVICES and not takes_one and not _wrapping.depth
+
+
+@cache
+def _mark_wrapped_copies() -> torch.library.Library:
+    """A CPU tensor from a lazy one's `new_ones` or the like has the wrapper too, and its upload must not get two."""
+    library = torch.library.Library("aten", "IMPL")
+    _mark(library, "aten::_to_copy", "Functionalize", _wrapping)
+    return library
 
 
 @cache
@@ -139,18 +151,22 @@ def _mark_composites(key: str) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")  # the kernels last as long as this object
     for name in _C._dispatch_get_registrations_for_dispatch_key(key):
         if name.startswith("aten::") and _has_kernel(name, key) and _has_kernel(name, "CompositeImplicitAutograd"):
-            with Silenced():  # about replacing a kernel
-                kernel = partial(_marked, torch.library.get_kernel(name, _C._dispatch_key_parse(key)))
-                library.m.impl(name, key, kernel, True)  # type: ignore[union-attr]
+            _mark(library, name, key, _autocast)
     return library
 
 
-def _marked(kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _autocast.depth += 1
+def _mark(library: torch.library.Library, name: str, key: str, inside: _Inside) -> None:
+    with Silenced():  # about replacing a kernel
+        kernel = partial(_marked, inside, torch.library.get_kernel(name, _C._dispatch_key_parse(key)))
+        library.m.impl(name, key, kernel, True)  # type: ignore[union-attr]
+
+
+def _marked(inside: _Inside, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inside.depth += 1
     try:
         return kernel.call_boxed(keys, *args, **kwargs)
     finally:
-        _autocast.depth -= 1
+        inside.depth -= 1
 
 
 def keep_dynamo_out() -> None:
