@@ -68,8 +68,7 @@ def arange_is_too_long(device):
 @on("xla")
 def gradient_at_the_limits(device):
     """`hardtanh` and `relu6` pass a gradient at their very limits."""
-    x = torch.tensor([0.0, 6.0]).to(device).requires_grad_()
-    return torch.autograd.grad(functional.relu6(x).sum(), x)[0]
+    return torch.ops.aten.hardtanh_backward(torch.ones(2).to(device), torch.tensor([0.0, 6.0]).to(device), 0, 6)
 
 
 @on("xla")
