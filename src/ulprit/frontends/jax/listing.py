@@ -18,7 +18,7 @@ from ulprit.diagnosis.repro import Baseline, indented
 from ulprit.frontends.jax.translation import judged_graph
 from ulprit.frontends.jax.values import device_named, judged_among
 from ulprit.judging.graph import Graph
-from ulprit.judging.jitter.fit import XLA
+from ulprit.judging.jitter.fit import XLA, CodeUnderTest
 from ulprit.numerics.formats import Array, DType
 
 IMPORTS: tuple[str, ...] = "import jax", "import jax.numpy as jnp", "from jax import lax"
@@ -31,12 +31,16 @@ JIT = Setting(
 )
 
 
+def library_code() -> CodeUnderTest:
+    return replace(XLA, may_cut=jax.default_backend() != "cpu", may_approximate=True)
+
+
 class JaxComputation(Computation):
     imports, survives_a_fork = IMPORTS, False
     variables = (("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),)  # the program holds most of a GPU's memory
 
     def __init__(self, name: str) -> None:
-        self.name, self.code = name, replace(XLA, may_cut=jax.default_backend() != "cpu", may_approximate=True)
+        self.name, self.code = name, library_code()
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 
 from ulprit.errors import NoJudgement
+from ulprit.frontends.jax.listing import JaxComputation, library_code
 from ulprit.frontends.torch.listings.listing import Listing
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.tensors import read
 from ulprit.judging.graph import Graph
-from ulprit.judging.jitter.fit import XLA
 from ulprit.judging.judge import GraphRun
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Kind
@@ -29,8 +28,7 @@ OVERFLOW = "its integers overflow 32 bits, which is wrong unless the program ask
 class Lowering(Listing):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.code = replace(XLA, may_cut=jax.default_backend() != "cpu", may_approximate=True)
-        self.variables = (("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),)  # the program holds most of a GPU's memory
+        self.code, self.variables = library_code(), JaxComputation.variables
 
     def inputs_of(self, args: Sequence[Any]) -> list[Array]:
         return list(map(values_of, args))

@@ -198,7 +198,7 @@ class Observation:
     @property
     def is_repeatable(self) -> bool:
         """Whether running it again has no effect that the program could notice."""
-        draws = self.schema.is_random and self.arguments.get("dropout_p", 1) != 0
+        draws = self.schema.draws(self.arguments)
         return self.schema.namespace == "aten" and not draws
 
     def rerun(self, args: Sequence[Any], *, same_memory: bool = True) -> Call:

@@ -98,7 +98,7 @@ class Tape:
         if any(hooks.storage_key(each) in self._borrowed for each in written):
             raise WritesBorrowedError
         self._before(tensors, written)
-        draws = schema.is_random and arguments.get("dropout_p", 1) != 0
+        draws = schema.draws(arguments)
         if draws and not self._may_draw:
             raise NoJudgement("it draws random numbers, which the CPU cannot draw again", Kind.NOT_OBSERVABLE)
         result = op(*args, **kwargs)

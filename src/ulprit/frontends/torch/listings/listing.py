@@ -179,7 +179,8 @@ class Listing(Computation):
             return self, inputs
         lines = [self.lines[at] for at in kept]
         made, used = ([name for each in lines for name in getattr(each, side)] for side in ("makes", "uses"))
-        parameters = list(dict.fromkeys(each for each in used if each not in set(made)))
+        own = set(made)
+        parameters = [each for each in dict.fromkeys(used) if each not in own]
         others = {name for at, each in enumerate(self.lines) if at not in kept for name in each.uses}
         shown = {*self.results, *others} - {name for each in lines for name in each.by_products}
         results = [each for each in made if each in shown]

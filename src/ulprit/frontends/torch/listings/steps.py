@@ -186,9 +186,8 @@ def _can_wait(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     has_a_mask = schema.base != "index" or any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:])
     has_any_shape = torch.Tag.dynamic_output_shape in op.tags and has_a_mask
     arguments = schema.bind(args, kwargs)
-    draws = schema.is_random and arguments.get("dropout_p", 1) != 0
     leaves_the_device = getattr(kwargs.get("device"), "type", "lazy") not in LAZY_DEVICES
     if arguments.get("sorted") is False or reads_bits(op) or leaves_the_device:
         return False
     is_defined = schema.namespace == "aten" or registered_reference(schema) is not None
-    return is_defined and schema.returns_tensors and not (is_an_upload or has_any_shape or draws)
+    return is_defined and schema.returns_tensors and not (is_an_upload or has_any_shape or schema.draws(arguments))

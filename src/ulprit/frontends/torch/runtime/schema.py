@@ -85,9 +85,13 @@ class Schema:
     is_collective: bool
     unread: frozenset[str]  # arguments that are overwritten whatever they hold
 
+    def draws(self, arguments: dict[str, Any]) -> bool:
+        """Attention counts as random even without dropout."""
+        return self.is_random and bool(arguments.get("dropout_p", 1) != 0)
+
     def has_no_effects(self, arguments: dict[str, Any]) -> bool:
-        """Attention counts as random even without dropout. An `out=` buffer is only written anew."""
-        draws = self.is_random and arguments.get("dropout_p", 1) != 0
+        """An `out=` buffer is only written anew."""
+        draws = self.draws(arguments)
         reads = [each for name, each in arguments.items() if name not in self.buffers]
         is_apart = not any(arguments[name] is each for name in self.buffers for each in reads)
         return self.namespace == "aten" and not draws and self.buffers.issuperset(self.written) and is_apart
