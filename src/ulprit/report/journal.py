@@ -133,7 +133,8 @@ class GrowingFile:
     def new_records(self) -> list[Any]:
         with self._path.open("rb") as file:
             file.seek(self._position)
-            lines = [line for line in file if line.endswith(b"\n")]  # the last may be half written
+            # In one read: line by line, the rest of a half-written line could pass for a whole one.
+            lines = [line for line in file.read().splitlines(keepends=True) if line.endswith(b"\n")]
         self._position += sum(map(len, lines))
         return list(map(json.loads, lines))
 
