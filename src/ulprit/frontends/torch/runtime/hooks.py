@@ -209,14 +209,18 @@ def unobserved() -> Iterator[None]:
                 _C._set_tracing_state(trace)
 
 
-@contextmanager
-def observed_only_by(mode: Mode) -> Iterator[None]:
+def observed_only_by(mode: Mode) -> AbstractContextManager[None]:
     """Inside `unobserved`: let one mode of ours see ops again."""
+    return _only_under(mode.pushed())
+
+
+@contextmanager
+def _only_under(modes: AbstractContextManager[Any]) -> Iterator[None]:
     with (
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.PythonTLSSnapshot, False),  # 2.6 asserts that this has run
         without_modes(),
-        mode.pushed(),
+        modes,
     ):
         yield
 
@@ -224,13 +228,7 @@ def observed_only_by(mode: Mode) -> Iterator[None]:
 @contextmanager
 def with_only(modes: AbstractContextManager[Any]) -> Iterator[None]:
     """Inside `unobserved`: for a back end that consists of modes."""
-    with (
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.PythonTLSSnapshot, False),
-        _C._EnableTorchFunction(),
-        without_modes(),
-        modes,
-    ):
+    with _C._EnableTorchFunction(), _only_under(modes):
         yield
 
 
