@@ -158,12 +158,13 @@ def fingerprints(tensors):
     ]
 
 
+def truth_of(finding):
+    return simulated_gpus.shortcut_named_by(finding) or ("real" if real_faults.is_known(finding) else "**false alarm**")
+
+
 def describe(findings):
     accusations = [each for each in findings if each.verdict != "unchecked"]
-    labels = {
-        f"{'real' if real_faults.is_known(each) else '**false alarm**'}: `{each.op.split('.')[1]}` {each.verdict}"
-        for each in accusations
-    }
+    labels = {f"{truth_of(each)}: `{each.op.split('.')[1]}` {each.verdict}" for each in accusations}
     return ", ".join(sorted(labels)) or "none"
 
 

@@ -2,8 +2,11 @@
 
 import os
 
+import torch
+
 from ulprit import simulator
 from ulprit.simulator.gpus import Gpu
+from ulprit.simulator.matrix_units import UNITS
 
 GPUS = {name: Gpu(name, tf32=True) for name in ("V100", "A100", "H100", "B200", "MI300")}
 GPUS["H100, split-K"] = Gpu("H100", tf32=True, split_k=4)
@@ -29,6 +32,15 @@ def build_the_named_one():
     if name := os.environ.get("SIMULATED_GPU"):
         simulator.build_on(GPUS[name].kernels())
     return bool(name)
+
+
+def shortcut_named_by(finding):
+    """One that the named GPU really takes in this op, if the finding says so."""
+    gpu = GPUS.get(os.environ.get("SIMULATED_GPU"))
+    if gpu is None or finding.verdict != "imprecise" or finding.op.removeprefix("aten.") not in gpu.kernels():
+        return None
+    taken = {"TF32": gpu.tf32 and torch.float32 in UNITS[gpu.name], "split-K": gpu.split_k > 1}
+    return next((name for name, is_taken in taken.items() if is_taken and name in finding.summary), None)
 
 
 def is_answered(case, report):
