@@ -48,6 +48,12 @@ def test_a_write_that_its_base_never_gets_is_no_pass(environment):
     assert not checked(lambda: (y[0].add_(1), y[:, 1:].mul_(2), y.sum(), y.exp().view(-1).add_(1).sum())).findings
 
 
+@pytest.mark.parametrize("view", [lambda x: x.view(-1)[::5], lambda x: x[:2].view(-1), lambda x: x.t().narrow(0, 0, 1)])
+def test_nor_is_one_through_views_of_two_kinds(environment, view):
+    x = torch.ones(4, 4).to("jax")
+    assert "has not passed that write on" in str(checked(lambda: (view(x).zero_(), x.sum())))
+
+
 def test_integers_that_overflow_32_bits_are_no_pass(environment):
     assert checked(lambda: torch.full((70000,), 40000, dtype=torch.int32).to("jax").sum()).verdict == "bug"
     assert "overflow 32 bits" in str(checked(lambda: torch.arange(10, device="jax") * 100000 * 100000))

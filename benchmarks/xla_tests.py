@@ -108,7 +108,28 @@ def in_one_graph():
     return torch_xla.compile(lambda x: torch.nn.functional.dropout(layers(x)).exp(), full_graph=True)(ones(3, 8))
 
 
+def strides_on_a_slice():
+    return torch.arange(16.0).view(4, 4).to("xla")[1:].as_strided((2, 2), (4, 1), 5)
+
+
+def attention_under_autocast():
+    q = torch.randn(1, 2, 8, 8).to("xla").requires_grad_()
+    with torch.autocast("xla", dtype=torch.bfloat16):
+        y = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    y.float().square().sum().backward()
+    torch_xla.sync()
+    return q.grad
+
+
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+def test_an_op_that_autocast_widens_is_judged(depth):
+    with ulprit.check(depth, quiet=True) as report:
+        attention_under_autocast()
+    assert report.verdict == "rounding" and not report.findings, str(report)
+
+
 PROGRAMS = (
+    strides_on_a_slice,
     own_optimizer,
     own_optimizer_computed_at_once,
     own_optimizer_in_eager_mode,
@@ -139,15 +160,44 @@ part = xs.enable_manual_sharding(torch.ones(4, 8).to("xla"), ("d", None), mesh=m
 whole = xs.disable_manual_sharding(part + 1, ("d", None), (4, 8), mesh=mesh).global_tensor
 print((doubled + whole).sum().item(), (x + 3).sum().item())
 """
+LOGGED_BY_A_THREAD = """
+import time, torch, torch_xla, torch_xla.core.xla_model as xm
+layers = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(3)]).to("xla")
+optimizer, x, seen = torch.optim.SGD(layers.parameters(), 0.1), torch.randn(4, 8).to("xla"), []
+for _ in range(40):
+    optimizer.zero_grad()
+    (loss := layers(x).square().mean()).backward()
+    optimizer.step()
+    xm.add_step_closure(lambda own: seen.append((time.sleep(0.004), str(own), own.item())), (loss,), run_async=True)
+    torch_xla.sync()
+time.sleep(1)
+print(len(seen))
+"""
+REPLICAS_AS_THREADS = """
+import torch, torch_xla
+def train(_):
+    w = torch.eye(8).to(torch_xla.device()).requires_grad_()
+    for _ in range(6):
+        (w @ w).tanh().sum().backward()
+        torch_xla.sync()
+    return str(w.grad.device)
+if __name__ == "__main__":
+    print(*sorted(torch_xla._internal.pjrt.run_multiprocess(train, 0).values()))
+"""
 NARROWED = "import torch, torch_xla\nprint(torch.full((9,), 1.001).to('xla').cpu()[0].item())"
 
 
 @pytest.mark.parametrize("depth", ["auto", "steps"])
 @pytest.mark.parametrize(
     ("source", "variables", "printed"),
-    [(SHARDED, {"CPU_NUM_DEVICES": "2"}, "128.0 128.0"), (NARROWED, {"XLA_USE_BF16": "1"}, "1.0")],
+    [
+        (SHARDED, {"CPU_NUM_DEVICES": "2"}, "128.0 128.0"),
+        (NARROWED, {"XLA_USE_BF16": "1"}, "1.0"),
+        (LOGGED_BY_A_THREAD, {}, "40"),
+        (REPLICAS_AS_THREADS, {"CPU_NUM_DEVICES": "2"}, "xla:0 xla:1"),
+    ],
 )
-def test_nor_in_a_mode_of_the_whole_process(tmp_path, source, variables, printed, depth):
+def test_a_mode_of_the_whole_process_or_a_second_thread_does_no_harm(tmp_path, source, variables, printed, depth):
     done = run(tmp_path, f"--depth={depth}", write(tmp_path, source), env=os.environ | variables)
     assert done.returncode == 0 and done.stdout.splitlines()[-1] == printed, done.stderr
 

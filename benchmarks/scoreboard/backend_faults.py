@@ -72,6 +72,18 @@ def gradient_at_the_limits(device):
 
 
 @on("xla")
+def wrong_gradient_of_elu(device):
+    """The gradient of `elu` is wrong below zero."""
+    return torch.ops.aten.elu_backward(torch.ones(2).to(device), 1, 1, 1, False, torch.tensor([-2, -0.5]).to(device))
+
+
+@on("xla")
+def strides_are_ignored(device):
+    """`as_strided` gives a matrix's first column where its first row is asked for."""
+    return (torch.arange(9.0).view(3, 3).to(device) * 2).as_strided((3,), (1,))
+
+
+@on("xla")
 def sums_in_16_bits(device):
     """On the CPU, sums and products in 16 bits accumulate in 16 bits: `imprecise`."""
     return torch.tensor([256.0, 1, 1, 1, 1], dtype=torch.bfloat16).to(device).sum()

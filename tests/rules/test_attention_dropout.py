@@ -1,5 +1,8 @@
 """Fused attention with dropout, on stand-ins for the accelerators' kernels."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from checking import accusations, checked_with
@@ -72,6 +75,26 @@ def test_a_fault_is_blamed_on_its_own_pass(fault, rate, culprit):
 def test_a_backward_pass_with_another_mask(op):
     report = checked_with(kernels(backward={"seed_shift": 7}), attend, op, *inputs(batch=1), 0.1)
     assert blamed(report) == {"backward"} and "its forward op keeps" in str(report), str(report)
+
+
+@pytest.mark.parametrize(
+    ("lost", "lengths", "causal"),
+    [(np.s_[:, :, -1], (32, 32), False), (np.s_[:, :, 0], (40, 40), True), (np.s_[:], (1, 32), False)],
+)
+def test_a_short_row_that_is_lost_is_told_from_one_that_is_dropped(lost, lengths, causal):
+    def losing(op, *args, **kwargs):
+        results = kernels()[f"{FLASH}.default"](op, *args, **kwargs)
+        results[0][lost] = 0
+        return results
+
+    work = partial(getattr(aten, FLASH), *inputs(lengths=lengths)[:3], 0.3, causal)
+    assert checked_with({f"{FLASH}.default": losing}, work).verdict == "bug"
+    assert checked_with(kernels(), work).verdict == "rounding"
+
+
+def test_so_is_the_last_key_of_a_causal_mask():
+    work = partial(getattr(aten, FLASH), *inputs(lengths=(40, 40))[:3], 0.1, True)
+    assert "a key loses all its weights" in str(checked_with(kernels(lost_key=-1), work))
 
 
 def test_a_rate_in_steps_of_one_byte_is_lawful():

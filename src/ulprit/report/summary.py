@@ -20,7 +20,7 @@ MOST_IN_A_LIST = 8  # chosen: lines
 MOST_SKIPPED = 5  # chosen: ops named in one sentence
 
 REFERENCES = {
-    "registered": "against a registered reference",
+    "registered": "against a reference that is written in PyTorch",
     "decomposition": "against PyTorch's decomposition",
     "replay": "only against the same op in float64 on the CPU",
     "ranks": "against the other ranks' notes, where a large reduction is screened at any depth",

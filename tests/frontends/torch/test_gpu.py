@@ -38,6 +38,21 @@ def test_tf32_is_imprecise_and_its_switch_is_named():
     assert "cuda.matmul" in finding.switches[0]
 
 
+def test_replaying_draws_does_not_make_an_rnn_draw_a_new_seed():
+    network, x = nn.LSTM(16, 16, 2, dropout=0.5).cuda(), torch.randn(32, 2, 16, device="cuda")
+
+    def program(draws):
+        torch.manual_seed(0)
+        for _ in range(3):
+            y = network(x)[0].transpose(0, 1)[None]
+            nn.functional.scaled_dot_product_attention(y, y, y, dropout_p=0.1)
+        draws.append(torch.rand(4, device="cuda").tolist())
+
+    program(draws := [])
+    checked(program, draws)
+    assert draws[0] == draws[1]
+
+
 def test_side_stream_and_asynchronous_copy():
     def program():
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -16,6 +16,7 @@ from ulprit.frontends.torch.graphs.module_state import ModuleState
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import graph_of
 from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, to_tensor
 from ulprit.frontends.upstream import Upstream
@@ -139,7 +140,7 @@ class PyTorch(Framework):
 
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         tape = Tape()
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), tape.recording(), _StayingInPyTorch(tape):
+        with keeping_streams(args), torch.no_grad(), tape.recording(), _StayingInPyTorch(tape):
             results = function(*args)
         if not all(map(self.owns, results)):
             raise TypeError("the reference returns something else than tensors")

@@ -22,7 +22,7 @@ from ulprit.frontends.torch.contracts.ownership import Owners
 from ulprit.frontends.torch.contracts.transfers import has_short_doubles, unreliable_transfers
 from ulprit.frontends.torch.contracts.unwritten.memory import UnwrittenMemory
 from ulprit.frontends.torch.graphs.fallback import stand_in_rule
-from ulprit.frontends.torch.runtime import devices, hooks
+from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.schema import describe_op
@@ -99,6 +99,8 @@ class Checker:
         if self._others_may_write(event, judgement) and not self._recurs(observation, limits):
             reason = "it looks wrong, but another thread, process or stream may have written its memory meanwhile"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
+        if backends.may_address_a_base(observation.schema.base, event.device) and not self._recurs(observation, limits):
+            return Judgement.unchecked(Kind.INCONCLUSIVE, "it addresses the base of a view, which cannot be seen"), None
         sharing = observation.sharing()
         accusations = [each for each in judgement.problems if each.verdict is not Verdict.UNCHECKED]
         problems = tuple(replace(each, evidence=[*each.evidence, *sharing]) for each in accusations)
@@ -120,7 +122,10 @@ class Checker:
         keeps_its_dtype = Kind.WRONG_METADATA in kinds and _dtypes(plain) == _dtypes(observation)
         if keeps_its_dtype or self._judged(plain, limits)[0].problems or not _recurs_under_autocast(observation):
             return judgement
-        return under_autocast(judgement, zip(_results(observation), _results(plain), strict=True))
+        pairs = list(zip(_results(observation), _results(plain), strict=True))
+        if kinds == {Kind.WRONG_METADATA} and all(own.itemsize >= other.itemsize for own, other in pairs):
+            return self._judged(observation, limits)[0]  # autocast has widened it, as it does a softmax
+        return under_autocast(judgement, pairs)
 
     def _others_may_write(self, event: OpEvent, judgement: Judgement) -> bool:
         kinds = {each.kind for each in judgement.problems}

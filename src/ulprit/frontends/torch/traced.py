@@ -79,7 +79,7 @@ _where = lru_cache(maxsize=2**14)(where)
 def _role(schema: Schema | None, arguments: dict[str, Any]) -> Role:
     if schema is None:
         return Role.FUSED
-    if schema.is_random and arguments.get("dropout_p", arguments.get("dropout")) != 0:
+    if schema.draws(arguments):
         return Role.DRAW if schema.base == "multinomial" else Role.RANDOM
     if schema.base in DECISIONS or (schema.base in ("max", "min") and len(schema.returns) == 2):
         return Role.DECISION

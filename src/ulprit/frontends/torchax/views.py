@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,15 +26,22 @@ class Views:
 
     def follow(self, function: Any, args: Sequence[Any], result: Any, written: Mapping[str, torch.Tensor]) -> None:
         if hooks.is_operator(function) and function.is_view:
-            bases = [*(each for each in self._bases.get(args[0], ()) if each() is not None), weakref.ref(args[0])]
-            copies = (each for each in tensors_in(result) if not hasattr(each, "source_jax"))  # as its real views have
-            for view in (each for each in copies if each is not args[0]):
+            source = _holder(args[0])
+            bases = [*(each for each in self._bases.get(source, ()) if each() is not None), weakref.ref(source)]
+            for view in (each for each in tensors_in(result) if _holder(each) is not source):
                 self._bases[view] = bases
-        for view in written.values():
+        for view in map(_holder, written.values()):
             for base in (each() for each in self._bases.get(view, ())):
                 if base is not None:
                     self._left_behind[base] = True
 
     def has_missed_a_write(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Once for each."""
-        return sum(self._left_behind.pop(each, False) for each in tensors) > 0
+        return sum(self._left_behind.pop(_holder(each), False) for each in tensors) > 0
+
+
+def _holder(tensor: Any) -> torch.Tensor:
+    """Its few real views, like slices, read and write the values of their parent."""
+    while hasattr(tensor, "source_jax"):
+        tensor = tensor.parent
+    return cast("torch.Tensor", tensor)

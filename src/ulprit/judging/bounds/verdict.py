@@ -54,7 +54,7 @@ class OpJudge:
         self.whole, self.rule, self.limits, self.remembered = whole, rule, limits, remembered
         self.sound, self.blocks = Arithmetic.sound(whole.storage), Blockwise(whole, rule, limits)
         self.call, self.part = whole, cast("Part | None", None)
-        self.explained_by = self.sound
+        self.explained_by, self._knew_its_kernel = self.sound, whole.signature in remembered
         self.passing: Part | None = None  # the one that fits least well
 
     def decide(self) -> Judgement:
@@ -284,9 +284,13 @@ class OpJudge:
         may_have_missed = suspect.wrong_count < ENOUGH_ELEMENTS and not (known.fault or known.is_repeated)
         if test is not None and may_have_missed and _is_cheap_to_repeat(self.whole):
             known.fault, known.is_repeated = test.fault_on_other_signs(), True
-        if (fault := known.fault) is None:
-            return None
-        return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
+        return _on_small_integers(known.fault)
+
+    def _new_witness_proof(self) -> str | None:
+        """The kernel may have changed since it was asked. Any broad fault would then pass the tests of a precision."""
+        if self._knew_its_kernel and self.witness_test is not None and _is_cheap_to_repeat(self.whole):
+            self.witnessed.fault, self._knew_its_kernel = self.witness_test.examine().fault, False
+        return _on_small_integers(self.witnessed.fault)
 
     def _repeat_proof(self, typical: Comparison) -> str | None:
         """Atomics make many elements vary a little. A few that jump, while the rest repeat, are a fault."""
@@ -328,7 +332,7 @@ class OpJudge:
             )
         if explanation.shortcut.cause in OF_SUMS and not evidence.recurs(self.call, suspect):
             return f"it is intermittent: in {evidence.RECURRENCES} repeats the wrong elements erred far less"
-        return None
+        return self._new_witness_proof()
 
     @property
     def _stalls(self) -> bool:
@@ -378,6 +382,12 @@ class OpJudge:
         lost = None if cut is None else storage.bits - cut.bits
         is_a_guess = (self.call.is_saved and shortcut.cause in ONLY_FITTED) or shortcut == ladder.DRIFT
         return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost, is_a_guess))
+
+
+def _on_small_integers(fault: Measure | None) -> str | None:
+    if fault is None:
+        return None
+    return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
 
 
 def _is_cheap_to_repeat(call: Call) -> bool:

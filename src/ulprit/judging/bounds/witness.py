@@ -12,7 +12,7 @@ from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Blockwise, Limits
 from ulprit.judging.bounds.expectations import compare
 from ulprit.numerics.arithmetic import Arithmetic, Sums
 from ulprit.numerics.comparison import Comparison, Measure
-from ulprit.numerics.error_shape import ENOUGH_ELEMENTS
+from ulprit.numerics.error_shape import ENOUGH_ELEMENTS, has_one_exact_factor
 from ulprit.numerics.formats import BFLOAT16, FLOAT32, TF32, Array, Format, is_float, widen
 from ulprit.rules.call import Call, Rerun, arrays_in
 from ulprit.rules.rule import Rule, Witness
@@ -110,7 +110,7 @@ class WitnessTest:
         if not self._may_be_cut:
             return None
         blocks = self._few_terms()
-        if not blocks.under(self._sound).misfits:
+        if not _loses_digits(blocks, self._sound):
             return None
         for cut in (TF32, BFLOAT16):
             comparison, _ = blocks.worst(replace(self._sound, operands=cut))
@@ -144,12 +144,12 @@ class WitnessTest:
             return False
         if self.call.storage.bits < FLOAT32.bits:
             return True
-        return any(self._few_terms().under(Arithmetic.sound(FLOAT32)).misfits for _ in range(SPARSE_TRIALS))
+        return any(_loses_digits(self._few_terms(), Arithmetic.sound(FLOAT32)) for _ in range(SPARSE_TRIALS))
 
     @cached_property
     def rounds_partial_sums(self) -> bool:
         """Whether a few terms, far apart, come out worse than rounded once. A long sequence does not harm so few."""
-        return bool(self._few_terms().under(Arithmetic.sound(self.call.storage)).misfits)
+        return _loses_digits(self._few_terms(), Arithmetic.sound(self.call.storage))
 
     def _loses_positive_sums(self) -> bool:
         """Whether sums of positive terms, whose partial sums are the largest, come out worse than in float32."""
@@ -208,6 +208,12 @@ class WitnessTest:
 
     def _uniform(self, like: Array) -> Array:
         return _laid_out_like(like, self._random.random(like.size, dtype=np.float32))
+
+
+def _loses_digits(few_terms: Blockwise, sound: Arithmetic) -> bool:
+    """What a narrow format takes from a few random terms differs for each result. A wrong factor takes one share."""
+    comparison, _ = few_terms.worst(sound)
+    return not comparison.fits and not has_one_exact_factor(comparison.worst)
 
 
 def _as_tf32(values: Array) -> Array:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from ulprit.errors import NoJudgement
 from ulprit.numerics.ball import Ball
 from ulprit.numerics.formats import FLOAT32, Array
 from ulprit.rules.random.statistics import FALSE_ALARM
 from ulprit.rules.rule import Property
+from ulprit.verdicts import Kind
 
 # FlashAttention keeps a weight where a random byte is at most ⌊255·(1 − p)⌋, yet scales by 1/(1 − p).
 RATE_STEP = 2.0**-8
 TILE = 16  # chosen: rows and keys of a matrix unit's smallest tile
+MOST_REDRAWS = 128  # chosen: enough for a single weight at p = 0.8
+KEEPS_TOO_LITTLE = "its dropout keeps so few weights that a lost row or key cannot be told from a dropped one"
 
 
 @dataclass(frozen=True)
@@ -43,17 +48,15 @@ class Dropout:
     def unfair_shares(self, visible: Array) -> list[Property]:
         """The test that its `visible` draws fail, if any: the share that is kept, by head, row, key or tile.
 
-        A kernel that loses a row, a key or a tile looks as if it had dropped them, and only these shares show it.
         By Bernstein's inequality, n independent draws keep a share within √(2σ²L/n) + 2L/3n of their chance, except
         with probability α, where L = ln(2/α). That chance is within 2⁻⁸ of 1 − p, so σ² ≤ p(1 − p) + 2⁻⁸.
         Only draws of one head are taken to be independent. At p = 0.1 fewer than about 35 pass whatever they are.
         """
         if not self.kept.size:
             return []
-        hits, odds, (rows, keys) = self.kept & visible, math.log(2 / FALSE_ALARM), visible.shape
+        hits, odds = self.kept & visible, math.log(2 / FALSE_ALARM)
         variance = self.rate * (1 - self.rate) + RATE_STEP
-        groups = {"head": (rows, keys), "row": (1, keys), "key": (rows, 1), "tile": (TILE, TILE)}
-        for name, lengths in groups.items():
+        for name, lengths in {"head": visible.shape, **_groups(visible)}.items():
             draws = _counts(visible, *lengths)
             some = np.maximum(draws, 1)
             shares = np.where(draws > 0, _counts(hits, *lengths) / some, 1 - self.rate)
@@ -62,6 +65,39 @@ class Dropout:
                 expected = Ball(np.full(shares.shape, 1 - self.rate), bound)
                 return [Property(f"the share of each {name}'s weights that dropout keeps", shares, expected)]
         return []
+
+    def lost_places(self, visible: Array, redrawn: Callable[[int, slice, slice], Array]) -> list[Property]:
+        """The test that fails if a row, a key or a tile keeps no weight, however often its mask is drawn.
+
+        A kernel that loses one looks as if it had dropped it. `redrawn` gives a part of the n-th later mask.
+        A sound kernel drops m weights n times over with a chance of at most (p + 2⁻⁸)ᵐⁿ. Weights that are lost beside
+        others of their row, key and tile that are not, show only in the shares.
+        """
+        heard, odds = self.kept & visible, math.log(FALSE_ALARM)
+        for name, lengths in _groups(visible).items() if heard.size else ():
+            draws, turns = _counts(visible, *lengths), 1
+            while (silent := (draws > 0) & (_counts(heard, *lengths) == 0)).any():
+                if (lost := silent & (draws * turns * math.log(self.rate + RATE_STEP) < odds)).any():
+                    test = f"whether a {name} loses all its weights, in each of {turns} draws of the dropout mask"
+                    return [Property(test, lost.astype(np.int64), np.zeros(lost.shape, np.int64))]
+                if turns > MOST_REDRAWS:
+                    raise NoJudgement(KEEPS_TOO_LITTLE, Kind.INCONCLUSIVE)
+                rows, keys = _around(silent.any((0, 1)), lengths, visible)
+                heard[..., rows, keys] |= redrawn(turns, rows, keys) & visible[rows, keys]
+                turns += 1
+        return []
+
+
+def _groups(visible: Array) -> dict[str, tuple[int, ...]]:
+    """The rows and keys of each kind."""
+    return {"row": (1, visible.shape[1]), "key": (visible.shape[0], 1), "tile": (TILE, TILE)}
+
+
+def _around(groups: Array, lengths: tuple[int, ...], visible: Array) -> tuple[slice, slice]:
+    """The rows and keys that hold all visible weights of the marked groups."""
+    marked = groups[np.ix_(*(np.arange(size) // length for size, length in zip(visible.shape, lengths, strict=True)))]
+    rows, keys = (np.flatnonzero((marked & visible).any(axis)).tolist() for axis in (1, 0))
+    return slice(rows[0], rows[-1] + 1), slice(keys[0], keys[-1] + 1)
 
 
 def _counts(flags: Array, rows: int, keys: int) -> Array:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Protocol
 
 import numpy as np
@@ -59,6 +59,10 @@ class Prober(Protocol):
     def run(self, patches: Sequence[Patch], result: str, index: Index) -> Array:
         """That part of a result, for inputs of zeros but for the patches, no bias, and the default scale."""
 
+    @property
+    def later(self) -> Prober:
+        """Of a forward op: with the draws that follow its own."""
+
     def paired(self) -> tuple[Prober, Prober]:
         """Of a backward op: its forward op with any draws, and itself with the seed and offset which that returns."""
 
@@ -80,9 +84,9 @@ class Place:
 class Mask:
     """One call's, as far as it is asked for. It is for one thread only."""
 
-    def __init__(self, prober: Prober) -> None:
-        self._prober, self._has_repeated = prober, False
-        self._known: dict[Place, Array] = {}
+    def __init__(self, prober: Prober, has_repeated: bool = False) -> None:
+        self._prober, self._has_repeated = prober, has_repeated
+        self._known: dict[tuple[Place, int], Array] = {}
 
     @cached_property
     def paired(self) -> tuple[Mask, Mask]:
@@ -97,12 +101,21 @@ class Mask:
             raise NoJudgement(TOO_LONG, Kind.TOO_LARGE)
         sequence = Place(range(batches), range(heads), queries, keys)
         read = sequence if math.prod(map(len, sequence.spans)) <= READ_AT_ONCE else place
-        if (flags := self._known.pop(read, None)) is None:
-            flags = self._read(read)
+        index = tuple(as_slice(own, whole.start) for own, whole in zip(place.spans, read.spans, strict=True))
+        return self._remembered(read, 0)[index]
+
+    def redrawn(self, place: Place, turn: int, rows: slice, keys: slice) -> Array:
+        """Some of a place, as a forward op would draw it so many calls later."""
+        return self._remembered(replace(place, rows=place.rows[rows], keys=place.keys[keys]), turn)
+
+    def _remembered(self, place: Place, turn: int) -> Array:
+        if (flags := self._known.pop((place, turn), None)) is None:
+            prober = reduce(lambda earlier, _: earlier.later, range(turn), self._prober)
+            flags = (Mask(prober, has_repeated=True) if turn else self)._read(place)
             while sum(each.size for each in self._known.values()) > REMEMBERED:
                 del self._known[next(iter(self._known))]
-        self._known[read] = flags
-        return flags[tuple(as_slice(own, whole.start) for own, whole in zip(place.spans, read.spans, strict=True))]
+        self._known[place, turn] = flags
+        return flags
 
     def confirm(self, call: Call) -> None:
         """Before a call is accused. Another thread may have drawn between the look at its generator and the op.

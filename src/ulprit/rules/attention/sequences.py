@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,8 @@ class FusedCall:
         dropout = Dropout(rate, self.mask.kept(place, sequence.queries, sequence.keys), rows.start, keys.start)
         visible = self.band.visible(rows, keys, len(sequence.queries), len(sequence.keys))
         tests += [] if tests else dropout.unfair_shares(visible)
+        if not (self.form.is_backward or tests):
+            tests += dropout.lost_places(visible, partial(self.mask.redrawn, place))
         if self.form.is_backward and not tests:
             forward, backward = (each.kept(place, sequence.queries, sequence.keys) for each in self.mask.paired)
             lost = np.count_nonzero(forward & ~backward & visible)

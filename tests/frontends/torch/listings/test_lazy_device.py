@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import faulty_lazy
@@ -15,7 +16,7 @@ from torch._lazy import mark_step
 
 import ulprit
 from ulprit.errors import UsageError
-from ulprit.frontends.torch.listings import steps
+from ulprit.frontends.torch.listings import recorder
 from ulprit.frontends.torch.watcher import frontend
 
 
@@ -128,8 +129,20 @@ def test_a_step_that_keeps_failing_is_judged_ever_less_often():
     assert [each.count for each in accusations(report)] == [4] and report.coverage.skipped == 6, str(report)
 
 
+def test_a_step_leaves_the_tensors_of_another_thread_alone_and_says_so():
+    def program():
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(lambda: torch.ones(3).to("lazy").cos()).result()
+            return negated_tanh(), other
+
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        _, report = checked("steps", program)
+    assert {each.verdict for each in report.findings} == {"bug", "unchecked"}, str(report)
+    assert recorder.OF_ANOTHER_THREAD in {each.summary for each in report.findings}
+
+
 def test_a_step_without_an_end_is_cut(monkeypatch):
-    monkeypatch.setattr(steps, "MOST_LINES", 5)
+    monkeypatch.setattr(recorder, "MOST_LINES", 5)
 
     def program():
         x = torch.ones(3).to("lazy")
@@ -208,7 +221,7 @@ def test_a_program_that_never_ends_a_step_leaves_nothing_behind():
     def program():
         for _ in range(10):
             (torch.randn(4).to("lazy") * torch.tensor(2.0)).sum().item()
-        return frontend()._steps._record
+        return frontend()._steps._recorders[torch.device("lazy:0")]._record
 
     record, report = checked("steps", program)
     assert len(record.lines) <= 2 and len(record.given) <= 2 and calls(report) == 10

@@ -65,6 +65,10 @@ class AttentionProber:
     def run(self, patches: Sequence[Patch], result: str, index: Index) -> Array:
         return np.array(read(self._heads_first(self._results(patches)[result])[index], keep=False))
 
+    @cached_property
+    def later(self) -> AttentionProber:
+        return replace(self, state=self._called([])[1])
+
     def paired(self) -> tuple[AttentionProber, AttentionProber]:
         assert self.form.forward is not None
         base, _, overload = self.form.forward.partition(".")
@@ -78,14 +82,17 @@ class AttentionProber:
         return forward, replace(self, before=self.before | seeds)
 
     def _results(self, patches: Sequence[Patch]) -> dict[str, Any]:
-        """By role."""
+        return self._called(patches)[0]
+
+    def _called(self, patches: Sequence[Patch]) -> tuple[dict[str, Any], RandomState]:
+        """Its results by role, and the state that it leaves."""
         try:
             arguments = self._others | {name: self._zeros(name) for name in self._templates}
             for patch in patches:
                 _write(self._heads_first(arguments[self._names[patch.role]])[patch.index], patch.values)
             args = [arguments.pop(name) for name in describe_op(self.op).positional]
             with self.host.restored(), self.state.replayed(), Silenced():
-                return self.form.outputs(call_with_own_warnings(self.op, args, arguments))
+                return self.form.outputs(call_with_own_warnings(self.op, args, arguments)), self.state.now()
         except RuntimeError as error:
             reason = f"{UNRECOVERED}, since a probe failed: {str(error).partition(chr(10))[0]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error

@@ -22,6 +22,7 @@ from ulprit.frontends.torch.compiled.runs import Pass, Run
 from ulprit.frontends.torch.compiled.script import Inputs, script_for
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.upstream import Upstream
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import GraphOp
@@ -57,7 +58,7 @@ class Compilation:
     def fault(self, way: Way) -> Problem | None:
         with suppress(Exception), torch.set_grad_enabled(self.which is Pass.BACKWARD or torch.is_grad_enabled()):
             tape, eager, own = Tape(), Run.on_copies(self.args), Run.on_copies(self.args)
-            with torch.random.fork_rng(), tape.recording():
+            with keeping_streams(self.args), tape.recording():
                 expected = self._gradients(eager.call(self.graph.forward))
             with compiler.own_compilation(way.without_rewrites, with_eager_draws=bool(tape.draws)):
                 dynamic = self.is_dynamic or None

@@ -25,6 +25,7 @@ from ulprit.frontends.torch.experiments.script import OpAuthor
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.devices import HOST
 from ulprit.frontends.torch.runtime.environment import describe_environment
+from ulprit.frontends.torch.runtime.random_state import can_replay, keeping_streams
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.processes.sandbox import Fork, Fresh, holds_a_driver
@@ -59,7 +60,8 @@ class OpCase(TrialCase):
         child = fork if can_fork else fresh if fresh.call(deadline, "is_ready") else None
         if child is not None:
             yield harness(child)
-        if not subject.is_random or _has_a_stream(self._device):  # or they would advance the program's
+        has_a_stream = self._device.type != "cpu" and can_replay({"device": self._device})
+        if not subject.is_random or has_a_stream:  # or they would advance the program's
             fresh.close()
             yield harness(None)
         elif child is None:
@@ -70,12 +72,7 @@ class OpCase(TrialCase):
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
-        streams = (
-            {"devices": [self._device], "device_type": self._device.type}
-            if _has_a_stream(self._device)
-            else {"devices": []}
-        )
-        with hooks.unobserved(), torch.random.fork_rng(**streams):
+        with hooks.unobserved(), keeping_streams(device=self._device):
             yield
 
     def environment(self) -> dict[str, Any]:
@@ -95,7 +92,3 @@ def _require_harmless(observation: Observation, problem: Problem) -> None:
         raise NoJudgement("a custom op may have side effects, so it is not run again")
     if problem.circumstance is Circumstance.EARLIER_RESULT:
         raise NoJudgement("to see it, call the op twice and compare the results' data_ptr()")
-
-
-def _has_a_stream(device: torch.device) -> bool:
-    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "get_rng_state")

@@ -17,6 +17,7 @@ from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import graph_of
 from ulprit.frontends.torch.runtime import hooks
+from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.torch.runtime.tensors import tensors_in, to_tensor, wide_type
 from ulprit.judging.jitter.estimate import Estimate
 from ulprit.judging.jitter.evaluation import Jitter
@@ -53,7 +54,7 @@ def _recorded(observation: Observation, function: Callable[..., Any], reference:
     arguments = {name: in_float64(value) for name, value in observation.before.items()}
     args, kwargs = observation.as_passed(arguments)
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), tape.recording():
+        with warnings.catch_warnings(), keeping_streams(), tape.recording():
             warnings.simplefilter("ignore")
             result = function(*args, **kwargs)
     except Exception as error:

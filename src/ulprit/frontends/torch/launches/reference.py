@@ -20,6 +20,7 @@ from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT
 from ulprit.frontends.torch.launches.launch import Launch, map_leaves, plain, tensor_behind
 from ulprit.frontends.torch.launches.memory import Region
+from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.judging import contract
 from ulprit.judging.crashes import in_brief
@@ -48,7 +49,7 @@ class Comparison:
     def outcome(self, is_frugal: bool) -> Outcome:
         memory, tape = [to_tensor(each.before) for each in self._regions], Tape()
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad(), tape.recording():
+            with keeping_streams(), torch.no_grad(), tape.recording():
                 returned = flattened(self._called(memory))
         except NoJudgement:
             raise

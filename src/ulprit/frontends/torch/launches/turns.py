@@ -1,4 +1,4 @@
-"""Which launches are looked at. A look takes three extra launches and several copies to the host."""
+"""Which launches are looked at. A look takes four extra launches and several copies to the host."""
 
 from __future__ import annotations
 

@@ -46,7 +46,15 @@ class Line:
 class Draft:
     """A line whose call has not run yet. Each tensor that it makes or writes gets a name that begins with `stem`."""
 
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name_of: Namer, stem: str):
+    def __init__(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        name_of: Namer,
+        stem: str,
+        is_autocast: bool = False,
+    ):
         self.op, self._stem = name_of_function(function), stem
         self.made: dict[str, torch.Tensor] = {}
         names = {id(each): name_of(each) for each in tensors_in([args, kwargs])}
@@ -61,6 +69,8 @@ class Draft:
         self._by_products = len(BY_PRODUCTS.get(base.removesuffix("_functional").removesuffix("_no_training"), ()))
         keywords = {name: self._spelled(each, is_a_place=name == "device") for name, each in kwargs.items()}
         given = [self._spelled(each, is_a_place=function is torch.Tensor.to) for each in args]
+        may_be_autocast = is_autocast and "dtype" not in kwargs
+        self._autocast_from = {each.dtype for each in tensors_in([args, kwargs]) if may_be_autocast}
         self._call = call(_code_of(self.op) if hooks.is_operator(function) else self.op, given, keywords)
 
     def finished(self, result: Any, line: tuple[str, int] | None) -> Line:
@@ -69,8 +79,13 @@ class Draft:
         self.made |= {name: each for name, each in self.written.items() if id(each) not in returned}
         elements = sum(each.shape.numel() for each in self.made.values())
         hidden = tuple(f"{self._stem}_{at}" for at in range(1, self._by_products + 1))
-        code = "; ".join([*self._copies, code])
+        casts = [f"{name} = {name}.to({each.dtype})" for name, each in self.made.items() if self._is_autocast(each)]
+        code = "; ".join([*self._copies, code, *casts])
         return Line(Statement(self.op, line), code, self._uses, tuple(self.made), elements, hidden)
+
+    def _is_autocast(self, result: torch.Tensor) -> bool:
+        """Autocast also acts inside some kernels, whose results then have another dtype than on the CPU."""
+        return bool(self._autocast_from) and result.is_floating_point() and result.dtype not in self._autocast_from
 
     def _target(self, result: Any, name: str) -> str:
         if isinstance(result, torch.Tensor):

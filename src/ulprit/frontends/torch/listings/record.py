@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ulprit.frontends.torch.listings.lines import Draft, Line
-from ulprit.frontends.torch.runtime import backends
+from ulprit.frontends.torch.runtime import backends, hooks
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.tensors import read
 from ulprit.numerics.formats import Array
@@ -28,13 +29,28 @@ class Record:
         self._unjudged: set[str] = set()
         self._states: dict[str, backends.State] = {}
         self._numbers = itertools.count()
+        self._threads: dict[str, int | None] = {}  # that have met each name first. A backward pass counts for any
 
     @property
-    def tensors(self) -> list[torch.Tensor]:
-        return list(self._names)
+    def own_tensors(self) -> list[torch.Tensor]:
+        """Another thread may be freeing its own, and following a weak reference to one then corrupts the heap."""
+        return [each for link, name in self._links() if self._is_own(name) and (each := link()) is not None]
 
-    def draft(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Draft:
-        return Draft(op, args, kwargs, self._name_of, f"y{next(self._numbers)}")
+    @property
+    def has_others_pending(self) -> bool:
+        return any(name in self._unjudged and not self._is_own(name) for _, name in self._links())
+
+    def _links(self) -> list[tuple[Callable[[], torch.Tensor | None], str]]:
+        return list(self._names.data.copy().items())
+
+    def _is_own(self, name: str) -> bool:
+        return self._threads[name] in (None, threading.get_ident())
+
+    def _call(self, tensor: torch.Tensor, name: str) -> None:
+        self._names[tensor], self._threads[name] = name, None if hooks.is_in_backward() else threading.get_ident()
+
+    def draft(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], is_autocast: bool) -> Draft:
+        return Draft(op, args, kwargs, self._name_of, f"y{next(self._numbers)}", is_autocast)
 
     def _name_of(self, tensor: torch.Tensor) -> str:
         """Its values are read now, since the step may hand its memory to a result."""
@@ -45,7 +61,7 @@ class Record:
             if tensor.is_cpu:  # the program may write it at any time
                 self.on_the_host.add(name)
             else:
-                self._names[tensor] = name
+                self._call(tensor, name)
         return str(name)
 
     def is_of_unseen_origin(self, tensor: torch.Tensor) -> bool:
@@ -55,7 +71,7 @@ class Record:
         self.lines.append(added := draft.finished(result, line))
         made = {name: backends.unwrapped(each) for name, each in draft.made.items()}
         for name, tensor in made.items():
-            self._names[tensor] = name
+            self._call(tensor, name)
         self._states |= {
             self._names[each]: backends.State.of(each) for each in (*inputs, *made.values()) if each in self._names
         }
@@ -99,10 +115,11 @@ class Record:
 
     def prune(self) -> None:
         """A program that only reads its results may never end a step."""
-        live = set(self._names.values())
+        live = {name for _, name in self._links()}
         self.lines, needed = self.behind(live)
         self.given = {name: self.given[name] for name in needed}
         self._states = {name: each for name, each in self._states.items() if name in live}
+        self._threads = {name: each for name, each in self._threads.items() if name in live}
         self._unjudged &= live
         self.on_the_host &= self.given.keys()
         self.of_unseen_origin &= self.given.keys()

@@ -3,48 +3,40 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from ulprit.errors import NoJudgement
-from ulprit.frontends.torch.graphs.registered import registered_reference
-from ulprit.frontends.torch.graphs.translation import reads_bits
 from ulprit.frontends.torch.listings.listing import Listing
-from ulprit.frontends.torch.listings.record import Record
+from ulprit.frontends.torch.listings.recorder import Recorder
 from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, OVERWRITES, describe_op
-from ulprit.frontends.torch.runtime.tensors import read, tensors_in
-from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
+from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
+from ulprit.frontends.torch.runtime.tensors import tensors_in
+from ulprit.numerics.formats import Array
 from ulprit.session.event import Event, Site
 from ulprit.session.frontend import Frontend
-from ulprit.session.guard import contained
 from ulprit.session.session import Sessions
 from ulprit.verdicts import Judgement, Kind
 
-MOST_LINES = 50_000  # chosen: several times a large model's training step. A longer one is ended early
-WRITTEN_UNSEEN = "a function of the back end's own has written one of its tensors, which is taken as given"
-MADE_UNSEEN = "one of its tensors was made past the dispatcher, as by a checkpoint, so the ops before are not judged"
-UNREADABLE = "some of its results come from a tensor that could not be read before the step's end"
-
 
 class Steps(Frontend):
+    """Replicas may be threads of one process, which wait for each other. So each device has a recorder of its own."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._lock, self._device, self._record = threading.RLock(), devices.HOST, Record()
-        self._repeats: Counter[int] = Counter()  # of each step's code, since it last passed
-        self._is_hooked = False
+        self._recorders: dict[torch.device, Recorder] = {}
+        self._is_hooked, self._judging = False, threading.local()
 
     def _serve(self, sessions: Sessions) -> None:
         if not (self.sessions and sessions):
-            self._record, self._repeats = Record(), Counter()
+            self._recorders = {}
         if sessions.judge_steps and not self._is_hooked:
-            backends.around_computing(self._before_computing, self._after_computing)
+            backends.around_computing(self._computing)
             self._is_hooked = True
         super()._serve(sessions)
 
@@ -58,9 +50,7 @@ class Steps(Frontend):
             return NotImplemented
         if (obstacle := backends.against_any_check(device)) is None:
             if self.sessions.judge_steps:
-                with self._lock:
-                    self._device = device
-                    result = self._in_a_step(op, args, kwargs, tensors, site, call)
+                result = self._recorder(device).run(op, args, kwargs, tensors, site, call)
                 if result is not NotImplemented:
                     return result
             obstacle = backends.against_single_ops(device)
@@ -71,123 +61,31 @@ class Steps(Frontend):
         )
         return call()
 
-    def _in_a_step(
-        self,
-        op: Op,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tensors: list[torch.Tensor],
-        site: Site,
-        call: Callable[[], Any],
-    ) -> Any:
-        draft, is_a_download = None, _is_a_download(op, args, kwargs)
-        with self._contained():
-            self._notice_other_writes(tensors)
-            if not is_a_download and _can_wait(op, args, kwargs):
-                draft = self._record.draft(op, args, kwargs)
-            elif is_a_download or backends.against_single_ops(self._device) is None:
-                self._before_a_read(tensors, keeps_them_pending=is_a_download)
-        if is_a_download:
-            self.sessions.count_unneeded()
-            return call()
-        if draft is None:
-            return NotImplemented
-        result = call()
-        with self._contained():
-            # Some back ends make the result in the place of a `self` that is to be replaced anyway.
-            self._record.forget(tensors[:1] if describe_op(op).base in OVERWRITES else ())
-            self._record.add(draft, result, site.line, tensors)
-            if len(self._record.lines) >= MOST_LINES:
-                if backends.against_single_ops(self._device) is not None:
-                    raise NoJudgement(f"it has over {MOST_LINES:,} ops, and cannot be ended early", Kind.TOO_LARGE)
-                self._before_a_read(self._record.tensors, keeps_them_pending=False)
-        return result
+    def _recorder(self, device: torch.device) -> Recorder:
+        device = backends.with_its_index(device)
+        return self._recorders.get(device) or self._recorders.setdefault(
+            device, Recorder(device, lambda: self.sessions, partial(self._judged, device))
+        )
 
-    def _contained(self) -> Any:
-        return contained(hooks.unobserved, self._give_up)
+    def _judged(self, device: torch.device, listing: Listing, given: list[Any], results: list[Array]) -> Judgement:
+        self._judging.device = device
+        return self.observe(listing, given, partial(list, results))[1]
 
-    def _give_up(self, failure: Judgement) -> None:
-        self._record = Record()
-        self.sessions.record(Event(self._name, self._device, Site.here(), judgement=failure))
-
-    def _note(self, reason: str) -> None:
-        unseen = Judgement.unchecked(Kind.NOT_OBSERVABLE, reason)
-        self.sessions.record(Event(self._name, self._device, Site.here(), judgement=unseen))
-
-    @property
-    def _name(self) -> str:
-        return f"{self._device.type}.step"
-
-    def _notice_other_writes(self, tensors: Iterable[torch.Tensor]) -> None:
-        if self._record.forget_other_writes(tensors):
-            self._note(WRITTEN_UNSEEN)
-
-    def _before_a_read(self, tensors: list[torch.Tensor], keeps_them_pending: bool) -> None:
-        if any(map(self._record.is_of_unseen_origin, tensors)):
-            self._note(MADE_UNSEEN)
-        if not keeps_them_pending:
-            backends.materialise(tensors)
-        self._judge(tensors)
-        self._record.forget(each for each in tensors if not keeps_them_pending or backends.State.of(each).memory)
-        self._record.prune()
-
-    def _before_computing(self) -> None:
-        """Afterwards a write would leave no trace."""
-        with self._lock, self._contained():
-            self._notice_other_writes(self._record.tensors)
-
-    def _after_computing(self, tensors: list[torch.Tensor] | None) -> None:
-        with self._lock:
-            with self._contained():
-                self._judge(self._record.tensors if tensors is None else list(map(backends.unwrapped, tensors)))
-            self._record = Record() if tensors is None else self._record
-
-    def _judge(self, tensors: Sequence[torch.Tensor]) -> None:
-        record = self._record
-        if unknown := record.unknown(due := record.due(tensors)):
-            self._note(UNREADABLE)
-        if not (due := {name: each for name, each in due.items() if name not in unknown}):
-            return
-        lines, parameters = record.behind(due)
-        if not record.of_unseen_origin.isdisjoint(parameters):
-            self._note(MADE_UNSEEN)
-        # Ruling out excuses takes long, so a step that has not passed is judged again ever less often.
-        if (self._repeats[code := hash(tuple(each.statement for each in lines))] + 1).bit_count() > 1:
-            self._repeats[code] += 1
-            self.sessions.count_left_out(self._name, self._device)
-            return
-        listing = Listing(self._name, self._device.type, lines, parameters, list(due), frozenset(record.on_the_host))
-        results = [read(each.to("cpu"), keep=False) for each in due.values()]
-        if self.observe(listing, [record.given[name] for name in parameters], partial(list, results))[1].problems:
-            self._repeats[code] += 1
-        else:
-            del self._repeats[code]
+    @contextmanager
+    def _computing(self, tensors: list[torch.Tensor] | None) -> Iterator[None]:
+        """Those tensors, or all that this thread's step has left."""
+        recorders = [each for each in list(self._recorders.values()) if each.is_concerned(tensors)]
+        for each in recorders:
+            each.before_computing(tensors)
+        yield
+        for each in recorders:
+            each.after_computing(tensors)
 
     def unwatched(self) -> Any:
         return hooks.unobserved()
 
     def device_of(self, arrays: Sequence[Any]) -> str:
-        return str(self._device)
+        return str(self._judging.device)
 
     def environment(self, device: str) -> dict[str, Any]:
         return describe_environment([devices.HOST, torch.device(device)])
-
-
-def _is_a_download(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    base = describe_op(op).base
-    to_the_host = base == "_to_copy" and getattr(kwargs.get("device"), "type", None) == "cpu"
-    return to_the_host or base == "_local_scalar_dense" or (base == "copy" and args[0].is_cpu)
-
-
-def _can_wait(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the CPU, given the step's inputs, would get a result of the same meaning, order and shape."""
-    schema, tensors = describe_op(op), list(tensors_in([args, kwargs]))
-    is_an_upload = bool(tensors) and not any(each.device.type in LAZY_DEVICES for each in tensors)
-    has_a_mask = schema.base != "index" or any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:])
-    has_any_shape = torch.Tag.dynamic_output_shape in op.tags and has_a_mask
-    arguments = schema.bind(args, kwargs)
-    leaves_the_device = getattr(kwargs.get("device"), "type", "lazy") not in LAZY_DEVICES
-    if arguments.get("sorted") is False or reads_bits(op) or leaves_the_device:
-        return False
-    is_defined = schema.namespace == "aten" or registered_reference(schema) is not None
-    return is_defined and schema.returns_tensors and not (is_an_upload or has_any_shape or schema.draws(arguments))

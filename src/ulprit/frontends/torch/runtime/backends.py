@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
+from ulprit.frontends.torch.runtime.schema import ADDRESSES_STORAGE
 from ulprit.frontends.torch.runtime.transparency import keys
 from ulprit.session.blind_spots import once_imported
 
@@ -55,24 +58,22 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
         _C._lazy._sync_multi(pending, [], wait=True, sync_ltc_data=True)
     elif pending and pending[0].device.type == "xla":  # Gaudi keeps every value as soon as one is read
         # With `sync_xla_data` it would give away the old buffer of a written tensor, which other graphs may still need.
-        _xla()._xla_sync_multi(pending, [], wait=True, sync_xla_data=False)
+        inspect.unwrap(_xla()._xla_sync_multi)(pending, [], wait=True, sync_xla_data=False)
 
 
-def around_computing(before: Callable[[], None], after: Callable[[list[torch.Tensor] | None], None]) -> None:
-    """When the program has lazy tensors computed past the dispatcher. `after` gets them, or None for a step's end."""
+def around_computing(around: Callable[[list[torch.Tensor] | None], AbstractContextManager[None]]) -> None:
+    """When the program has lazy tensors computed past the dispatcher. `around` gets them, or None for a step's end."""
 
     def wrap(package: str, path: str, name: str, ends_a_step: bool) -> None:
         owner = attrgetter(path)(sys.modules[package])
         computing = getattr(owner, name)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            before()
-            result = computing(*args, **kwargs)
             given = args[0] if args else kwargs.get("tensors", ())
-            after(None if ends_a_step else [given] if isinstance(given, torch.Tensor) else list(given))
-            return result
+            with around(None if ends_a_step else [given] if isinstance(given, torch.Tensor) else list(given)):
+                return computing(*args, **kwargs)
 
-        setattr(owner, name, watched)
+        setattr(owner, name, wraps(computing)(watched))
 
     for entrance in _COMPUTING:
         once_imported(entrance[0], partial(wrap, *entrance))
@@ -80,6 +81,18 @@ def around_computing(before: Callable[[], None], after: Callable[[list[torch.Ten
 
 def _xla() -> Any:
     return sys.modules["torch_xla"]._XLAC
+
+
+def with_its_index(device: torch.device) -> torch.device:
+    """Where it has none, this thread's own."""
+    if device.index is not None or device.type not in SYNCS:
+        return device
+    return torch.device(_xla()._xla_get_default_device() if device.type == "xla" else f"{device.type}:0")
+
+
+def may_address_a_base(op: str, device: torch.device) -> bool:
+    """On XLA a slice is a copy, but `as_strided` goes back to its base, which cannot be seen."""
+    return device.type == "xla" and op in ADDRESSES_STORAGE
 
 
 def against_any_check(device: torch.device) -> str | None:

@@ -30,8 +30,9 @@ def _ask(device: torch.device, question: str, *args: Any) -> Any:
         return function()
 
 
-def device_of(tensors: Iterable[torch.Tensor], requested: torch.device | None = None) -> torch.device:
+def device_of(tensors: Iterable[torch.Tensor], requested: object = None) -> torch.device:
     """The device that does the work: an accelerator if one takes part. For a result on `meta` there is none to do."""
+    requested = requested if isinstance(requested, torch.device) else None  # a custom op may mean anything by the word
     if requested is not None and requested.type == "meta":
         return requested
     taking_part = [*(tensor.device for tensor in tensors), *([requested] if requested else [])]

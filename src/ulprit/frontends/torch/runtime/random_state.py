@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -24,19 +25,42 @@ def can_replay(arguments: dict[str, Any]) -> bool:
     return device.type == "cpu" or hasattr(getattr(torch, device.type, None), "set_rng_state")
 
 
+def _access_to(generator: torch.Generator) -> _Access:
+    """Setting a CUDA generator also makes cuDNN's RNNs draw a new seed. Setting an alias of it does not."""
+    alias = generator.graphsafe_get_state() if generator.device.type == "cuda" else generator
+    return alias.get_state, alias.set_state
+
+
+def _access_to_the_default(device: torch.device) -> _Access:
+    module = getattr(torch, device.type)
+    if device.type == "cuda":
+        module.init()
+        return _access_to(module.default_generators[module.current_device() if device.index is None else device.index])
+    return partial(module.get_rng_state, device), lambda to: module.set_rng_state(to, device)
+
+
+def keeping_streams(tensors: object = None, device: torch.device | None = None) -> AbstractContextManager[None]:
+    """Of the host, and of that device or the one that holds these tensors."""
+    arguments = {"tensors": tensors, "device": device}
+    return RandomState(arguments if can_replay(arguments) else {}).replayed()
+
+
 class RandomState:
     """Of every generator that a call may draw from. Any other may be in another thread's use."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._generators: list[_Access] = [(torch.get_rng_state, torch.set_rng_state)]
         if isinstance(own := arguments.get("generator"), torch.Generator):
-            self._generators = [(own.get_state, own.set_state)]
+            self._generators = [_access_to(own)]
         elif (device := _device(arguments)).type != "cpu":
-            module = getattr(torch, device.type)
-            self._generators.append(
-                (partial(module.get_rng_state, device), lambda to: module.set_rng_state(to, device))
-            )
+            self._generators.append(_access_to_the_default(device))
         self._states = self._read()
+
+    def now(self) -> RandomState:
+        """Of the same generators."""
+        present = copy(self)
+        present._states = self._read()
+        return present
 
     def _read(self) -> list[torch.Tensor]:
         return [get() for get, _ in self._generators]

@@ -86,8 +86,8 @@ class Schema:
     unread: frozenset[str]  # arguments that are overwritten whatever they hold
 
     def draws(self, arguments: dict[str, Any]) -> bool:
-        """Attention counts as random even without dropout."""
-        return self.is_random and bool(arguments.get("dropout_p", 1) != 0)
+        """PyTorch counts attention and RNNs as random even without dropout."""
+        return self.is_random and bool(arguments.get("dropout_p", arguments.get("dropout")) != 0)
 
     def has_no_effects(self, arguments: dict[str, Any]) -> bool:
         """An `out=` buffer is only written anew."""
