@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ulprit.frontends.torch.listings.lines import Draft, Line
-from ulprit.frontends.torch.runtime import backends, hooks
+from ulprit.frontends.torch.runtime import backends, hooks, xla
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.tensors import read
 from ulprit.numerics.formats import Array
@@ -27,7 +27,7 @@ class Record:
         self.of_unseen_origin: set[str] = set()  # given, but the result of ops that may not be among the lines
         self._names: Any = WeakIdKeyDictionary()
         self._unjudged: set[str] = set()
-        self._states: dict[str, backends.State] = {}
+        self._states: dict[str, xla.State] = {}
         self._numbers = itertools.count()
         self._threads: dict[str, int | None] = {}  # that have met each name first. A backward pass counts for any
 
@@ -57,7 +57,7 @@ class Record:
         if (name := self._names.get(tensor)) is None:
             name = f"a{next(self._numbers)}"
             self.of_unseen_origin.update([name] * self.is_of_unseen_origin(tensor))
-            self.given[name] = read(tensor) if backends.is_readable(tensor) else None
+            self.given[name] = read(tensor) if xla.is_readable(tensor) else None
             if tensor.is_cpu:  # the program may write it at any time
                 self.on_the_host.add(name)
             else:
@@ -73,7 +73,7 @@ class Record:
         for name, tensor in made.items():
             self._call(tensor, name)
         self._states |= {
-            self._names[each]: backends.State.of(each) for each in (*inputs, *made.values()) if each in self._names
+            self._names[each]: xla.State.of(each) for each in (*inputs, *made.values()) if each in self._names
         }
         self._unjudged.update(each for each in added.makes if each not in added.by_products)
 
@@ -85,7 +85,7 @@ class Record:
         """Says whether there were any. What they have left is then taken as given."""
         written = []
         for tensor in (each for each in tensors if self._names.get(each) in self._states):
-            before, now = self._states[self._names[tensor]], backends.State.of(tensor)
+            before, now = self._states[self._names[tensor]], xla.State.of(tensor)
             self._states[self._names[tensor]] = now
             written += [tensor] * now.shows_a_write_since(before)
         self.forget(written)
@@ -95,7 +95,7 @@ class Record:
         """Those of them that have yet to be judged. Each comes only once."""
         due = {name: each for each in tensors if (name := self._names.get(each)) in self._unjudged}
         self._unjudged -= due.keys()
-        return {name: each for name, each in due.items() if not backends.has_lost_its_values(each)}
+        return {name: each for name, each in due.items() if not xla.has_lost_its_values(each)}
 
     def unknown(self, names: Collection[str]) -> set[str]:
         """Those that come from a tensor which could not be read."""

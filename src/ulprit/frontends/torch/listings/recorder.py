@@ -14,7 +14,7 @@ from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.graphs.translation import reads_bits
 from ulprit.frontends.torch.listings.listing import Listing
 from ulprit.frontends.torch.listings.record import Record
-from ulprit.frontends.torch.runtime import backends, hooks
+from ulprit.frontends.torch.runtime import backends, hooks, xla
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import OVERWRITES, describe_op
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in
@@ -64,7 +64,7 @@ class Recorder:
                 self._notice_other_writes(tensors)
                 if not is_a_download and _can_wait(op, args, kwargs, self._device):
                     draft = self._record.draft(op, args, kwargs, is_autocast)
-                elif is_a_download or backends.against_single_ops(self._device) is None:
+                elif is_a_download or xla.against_single_ops(self._device) is None:
                     self._before_a_read(tensors, keeps_them_pending=is_a_download)
             if is_a_download:
                 self._sessions().count_unneeded()
@@ -77,7 +77,7 @@ class Recorder:
                 self._record.forget(tensors[:1] if describe_op(op).base in OVERWRITES else ())
                 self._record.add(draft, result, site.line, tensors)
                 if len(self._record.lines) >= MOST_LINES:
-                    if backends.against_single_ops(self._device) is not None:
+                    if xla.against_single_ops(self._device) is not None:
                         raise NoJudgement(f"it has over {MOST_LINES:,} ops, and cannot be ended early", Kind.TOO_LARGE)
                     self._before_a_read(self._record.own_tensors, keeps_them_pending=False)
             return result
@@ -129,7 +129,7 @@ class Recorder:
         if not keeps_them_pending:
             backends.materialise(tensors)
         self._judge(tensors)
-        self._record.forget(each for each in tensors if not keeps_them_pending or backends.State.of(each).memory)
+        self._record.forget(each for each in tensors if not keeps_them_pending or xla.State.of(each).memory)
         self._record.prune()
 
     def _judge(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -172,7 +172,7 @@ def _can_wait(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch
         arguments.get("sorted") is False
         or reads_bits(op)
         or leaves_the_device
-        or backends.may_address_a_base(schema.base, device)
+        or xla.may_address_a_base(schema.base, device)
     ):
         return False
     is_defined = schema.namespace == "aten" or registered_reference(schema) is not None

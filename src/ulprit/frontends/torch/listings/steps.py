@@ -12,7 +12,7 @@ import torch
 
 from ulprit.frontends.torch.listings.listing import Listing
 from ulprit.frontends.torch.listings.recorder import Recorder
-from ulprit.frontends.torch.runtime import backends, devices, hooks
+from ulprit.frontends.torch.runtime import backends, devices, hooks, xla
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
@@ -48,12 +48,12 @@ class Steps(Frontend):
         is_a_view = schema.returns_tensors and not schema.written and schema.base not in ALLOCATIONS
         if not (schema.computes or (is_a_view and self.sessions.judge_steps)):
             return NotImplemented
-        if (obstacle := backends.against_any_check(device)) is None:
+        if (obstacle := xla.against_any_check(device)) is None:
             if self.sessions.judge_steps:
                 result = self._recorder(device).run(op, args, kwargs, tensors, site, call)
                 if result is not NotImplemented:
                     return result
-            obstacle = backends.against_single_ops(device)
+            obstacle = xla.against_single_ops(device)
         if obstacle is None or not schema.computes:
             return NotImplemented
         self.sessions.record(

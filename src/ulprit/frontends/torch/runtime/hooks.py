@@ -1,4 +1,4 @@
-"""The private PyTorch interfaces that the checker relies on. Those of single back ends are in `backends.py`."""
+"""The private PyTorch interfaces that the checker relies on. Back ends' own are in `backends.py` and `xla.py`."""
 
 from __future__ import annotations
 

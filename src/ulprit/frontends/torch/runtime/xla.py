@@ -1,0 +1,90 @@
+"""What torch_xla's private interfaces say of a tensor or a mode. On other devices nothing is amiss."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+
+from ulprit.frontends.torch.runtime.schema import ADDRESSES_STORAGE
+
+_TRACERS = (
+    *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
+    *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
+)
+_NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+_IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
+_MEMORY = re.compile(r"Data Handle: (\d+)")
+
+
+def native() -> Any:
+    return sys.modules["torch_xla"]._XLAC
+
+
+def may_address_a_base(op: str, device: torch.device) -> bool:
+    """On XLA a slice is a copy, but `as_strided` goes back to its base, which cannot be seen."""
+    return device.type == "xla" and op in ADDRESSES_STORAGE
+
+
+def against_any_check(device: torch.device) -> str | None:
+    if device.type != "xla":
+        return None
+    if name := next(filter(_is_set, _NARROWING), None):
+        return f"{name} keeps its tensors in a narrower dtype than they show: cast the model instead"
+    if any(frame.f_globals.get("__name__", "").startswith(_TRACERS) for frame, _ in traceback.walk_stack(None)):
+        return "torch_xla traces these ops into a function, as for scan, its GRU or openxla, so they have no values"
+    return None
+
+
+def against_single_ops(device: torch.device) -> str | None:
+    """Why an op's result must not be computed by itself. An attempt would spoil it, or fix its sharding."""
+    if device.type == "xla" and not native()._get_allow_execution():
+        return "under full_graph=True no single op may be computed. --depth steps judges most"
+    if device.type == "xla" and _is_set("XLA_USE_SPMD"):
+        return "under SPMD no single op may be computed. --depth steps judges most"
+    return None
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def has_lost_its_values(tensor: torch.Tensor) -> bool:
+    """XLA gives the memory of a tensor that has been written to its new value. Old views may still lead there."""
+    if tensor.device.type != "xla" or not native()._is_placecholder(tensor):
+        return False
+    native()._xla_wait_device_ops([])
+    return bool(native()._is_placecholder(tensor))
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    if tensor.device.type != "xla":
+        return True
+    if has_lost_its_values(tensor) or "manual" in native()._get_xla_sharding_spec(tensor):
+        return False
+    return State.of(tensor).op is None or against_single_ops(tensor.device) is None
+
+
+class State(NamedTuple):
+    """The last op of a tensor's graph, or its memory. torch_xla's own functions change them past the dispatcher."""
+
+    op: str | None = None
+    memory: str | None = None
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> State:
+        if tensor.device.type != "xla":
+            return State()
+        if not _IS_COMPUTED.search(native()._get_xla_tensor_debug_info(tensor)):
+            return State(op=native()._unique_id_for_ir_and_data(tensor))
+        found = not has_lost_its_values(tensor) and _MEMORY.search(native()._get_xla_tensor_debug_info(tensor))
+        return State(memory=found[1] if found else None)
+
+    def shows_a_write_since(self, before: State) -> bool:
+        if self.op is not None:
+            return self.op != before.op
+        return None not in (self.memory, before.memory) and self.memory != before.memory
