@@ -109,7 +109,8 @@ def in_one_graph():
 
 
 def strides_on_a_slice():
-    return torch.arange(16.0).view(4, 4).to("xla")[1:].as_strided((2, 2), (4, 1), 5)
+    x = torch.arange(16.0).view(4, 4).to("xla")
+    return x[1:].as_strided((2, 2), (4, 1), 5).view(4) + x.t().as_strided((4,), (1,), 0)
 
 
 def attention_under_autocast():
@@ -173,6 +174,20 @@ for _ in range(40):
 time.sleep(1)
 print(len(seen))
 """
+FREED_BY_A_THREAD = """
+import queue, threading, torch, torch_xla
+x, results = torch.ones(4).to("xla"), queue.Queue()
+def drop():
+    while results.get():
+        pass
+(logger := threading.Thread(target=drop)).start()
+for _ in range(10):
+    results.put([x * 2 for _ in range(300)])
+    torch_xla.sync()
+results.put(None)
+logger.join()
+print("done")
+"""
 REPLICAS_AS_THREADS = """
 import torch, torch_xla
 def train(_):
@@ -194,6 +209,7 @@ NARROWED = "import torch, torch_xla\nprint(torch.full((9,), 1.001).to('xla').cpu
         (SHARDED, {"CPU_NUM_DEVICES": "2"}, "128.0 128.0"),
         (NARROWED, {"XLA_USE_BF16": "1"}, "1.0"),
         (LOGGED_BY_A_THREAD, {}, "40"),
+        (FREED_BY_A_THREAD, {}, "done"),
         (REPLICAS_AS_THREADS, {"CPU_NUM_DEVICES": "2"}, "xla:0 xla:1"),
     ],
 )

@@ -79,7 +79,7 @@ def wrong_gradient_of_elu(device):
 
 @on("xla")
 def strides_are_ignored(device):
-    """`as_strided` gives a matrix's first column where its first row is asked for."""
+    """`as_strided` gives a matrix's first column where its first row is asked for. It is left `unchecked`."""
     return (torch.arange(9.0).view(3, 3).to(device) * 2).as_strided((3,), (1,))
 
 

@@ -94,7 +94,7 @@ def test_a_short_row_that_is_lost_is_told_from_one_that_is_dropped(lost, lengths
 
 def test_so_is_the_last_key_of_a_causal_mask():
     work = partial(getattr(aten, FLASH), *inputs(lengths=(40, 40))[:3], 0.1, True)
-    assert "a key loses all its weights" in str(checked_with(kernels(lost_key=-1), work))
+    assert "a key keeps no weight" in str(checked_with(kernels(lost_key=-1), work))
 
 
 def test_a_rate_in_steps_of_one_byte_is_lawful():

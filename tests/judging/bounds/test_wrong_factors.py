@@ -8,6 +8,7 @@ import torch
 
 import ulprit
 from ulprit import simulator
+from ulprit.simulator.gpus import Gpu
 
 FLASH = f"{fused_attention.FLASH}.default"
 
@@ -24,13 +25,13 @@ WORK = {
 }
 
 
-def verdict_after(sound_calls, name, faulty):
+def verdict_after(sound_calls, name, faulty, sound=None):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(simulator.replaced(fused_attention.kernels()))
+        stack.enter_context(simulator.replaced(sound or fused_attention.kernels()))
         with ulprit.check("full", quiet=True, diagnose=0) as report:
             for _ in range(sound_calls):
                 WORK[name]()
-            assert not report.findings
+            assert report.verdict != "bug"
             stack.enter_context(simulator.replaced({name: faulty}))
             WORK[name]()
     return report.verdict
@@ -52,3 +53,9 @@ def test_a_wrong_factor_is_a_bug_whenever_it_begins(name, factor, sound_calls):
 
 def test_so_is_a_term_that_gets_too_little_weight_after_the_witness_has_passed():
     assert verdict_after(1, "mm.default", lambda op, a, b: op(a, b) - 0.1 * op(a[:, -1:], b[-1:])) == "bug"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "imprecise"), (0.999, "bug")])
+def test_tf32_does_not_excuse_a_fault_that_begins_later(factor, verdict):
+    unit = Gpu("A100", tf32=True).kernels()
+    assert verdict_after(5, "mm.default", lambda *args: unit["mm.default"](*args) * factor, unit) == verdict

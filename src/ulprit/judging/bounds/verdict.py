@@ -134,7 +134,7 @@ class OpJudge:
             return self._without_an_error_model(suspect)
         if self._reference_is_to_blame(suspect):
             return Judgement(Verdict.ROUNDING)
-        proof = self._witness_proof(suspect)
+        proof = self._witness_proof(typical)
         if not proof and self._may_have_left_a_shortcut(suspect):
             reason = "it errs as a shortcut may, but was judged later, when its kernel no longer did"
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
@@ -279,18 +279,18 @@ class OpJudge:
             part = select(self.call, shape, np.unravel_index(chosen, shape))
         return compare(part, self.rule, replace(self.sound, precise=True)).fits
 
-    def _witness_proof(self, suspect: Measure) -> str | None:
-        known, test = self.witnessed, self.witness_test
+    def _witness_proof(self, typical: Comparison) -> str | None:
+        """The kernel may have changed since it was asked, and a fault would then pass for a shortcut."""
+        known, test, suspect = self.witnessed, self.witness_test, typical.worst
+        is_outdated = known.is_outdated_by(typical.closeness) and self._knew_its_kernel
+        if test is not None and is_outdated and not known.fault and _is_cheap_to_repeat(self.whole):
+            known.fault, self._knew_its_kernel = test.examine().fault, False
         may_have_missed = suspect.wrong_count < ENOUGH_ELEMENTS and not (known.fault or known.is_repeated)
         if test is not None and may_have_missed and _is_cheap_to_repeat(self.whole):
             known.fault, known.is_repeated = test.fault_on_other_signs(), True
-        return _on_small_integers(known.fault)
-
-    def _new_witness_proof(self) -> str | None:
-        """The kernel may have changed since it was asked. Any broad fault would then pass the tests of a precision."""
-        if self._knew_its_kernel and self.witness_test is not None and _is_cheap_to_repeat(self.whole):
-            self.witnessed.fault, self._knew_its_kernel = self.witness_test.examine().fault, False
-        return _on_small_integers(self.witnessed.fault)
+        if (fault := known.fault) is None:
+            return None
+        return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
 
     def _repeat_proof(self, typical: Comparison) -> str | None:
         """Atomics make many elements vary a little. A few that jump, while the rest repeat, are a fault."""
@@ -332,7 +332,7 @@ class OpJudge:
             )
         if explanation.shortcut.cause in OF_SUMS and not evidence.recurs(self.call, suspect):
             return f"it is intermittent: in {evidence.RECURRENCES} repeats the wrong elements erred far less"
-        return self._new_witness_proof()
+        return None
 
     @property
     def _stalls(self) -> bool:
@@ -382,12 +382,6 @@ class OpJudge:
         lost = None if cut is None else storage.bits - cut.bits
         is_a_guess = (self.call.is_saved and shortcut.cause in ONLY_FITTED) or shortcut == ladder.DRIFT
         return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost, is_a_guess))
-
-
-def _on_small_integers(fault: Measure | None) -> str | None:
-    if fault is None:
-        return None
-    return f"the same call is wrong on small integers, where no rounding occurs: {misfit(fault)}"
 
 
 def _is_cheap_to_repeat(call: Call) -> bool:

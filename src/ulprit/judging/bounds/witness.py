@@ -38,6 +38,14 @@ class WitnessResult:
     knows_operands: bool = False
     has_shown_no_cut: bool = False  # on the program's own data, which spares the question while its calls fit
     is_repeated: bool = False  # the witness was, on other signs
+    misfits: int = 0  # calls beyond the sound band so far, and their largest error over allowance
+    largest: float = 0.0
+
+    def is_outdated_by(self, ratio: float) -> bool:
+        """Notes a call that misfits. Of n that take one shortcut, about 2.4·ln n set a record or have a turn."""
+        self.misfits, is_a_record = self.misfits + 1, not ratio <= self.largest
+        self.largest = max(self.largest, ratio) if math.isfinite(ratio) else self.largest
+        return is_a_record or self.misfits.bit_count() == 1
 
 
 @dataclass

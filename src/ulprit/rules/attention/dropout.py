@@ -78,7 +78,7 @@ class Dropout:
             draws, turns = _counts(visible, *lengths), 1
             while (silent := (draws > 0) & (_counts(heard, *lengths) == 0)).any():
                 if (lost := silent & (draws * turns * math.log(self.rate + RATE_STEP) < odds)).any():
-                    test = f"whether a {name} loses all its weights, in each of {turns} draws of the dropout mask"
+                    test = f"whether a {name} keeps no weight, because it is lost or the dropout mask never changes"
                     return [Property(test, lost.astype(np.int64), np.zeros(lost.shape, np.int64))]
                 if turns > MOST_REDRAWS:
                     raise NoJudgement(KEEPS_TOO_LITTLE, Kind.INCONCLUSIVE)

@@ -129,16 +129,16 @@ def test_a_step_that_keeps_failing_is_judged_ever_less_often():
     assert [each.count for each in accusations(report)] == [4] and report.coverage.skipped == 6, str(report)
 
 
-def test_a_step_leaves_the_tensors_of_another_thread_alone_and_says_so():
+def test_a_step_is_judged_whichever_thread_has_made_its_ops():
     def program():
         with ThreadPoolExecutor(1) as pool:
-            other = pool.submit(lambda: torch.ones(3).to("lazy").cos()).result()
-            return negated_tanh(), other
+            y = pool.submit(lambda: torch.linspace(-1, 1, 200).to("lazy").neg().tanh() + 1).result()
+        mark_step()
+        return y
 
     with faulty_lazy.planted(faulty_lazy.wrong_tanh):
         _, report = checked("steps", program)
-    assert {each.verdict for each in report.findings} == {"bug", "unchecked"}, str(report)
-    assert recorder.OF_ANOTHER_THREAD in {each.summary for each in report.findings}
+    assert [(each.op, each.verdict) for each in report.findings] == [("lazy.step", "bug")], str(report)
 
 
 def test_a_step_without_an_end_is_cut(monkeypatch):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+import sys
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ulprit.frontends.torch.listings.lines import Draft, Line
 from ulprit.frontends.torch.runtime import backends, hooks, xla
@@ -17,37 +16,52 @@ from ulprit.frontends.torch.runtime.tensors import read
 from ulprit.numerics.formats import Array
 
 
-class Record:
-    """It keeps no tensor alive, since every live tensor becomes an output of the compiled graph."""
+class _Names:
+    """It holds its tensors. Following a weak reference to one that another thread is freeing corrupts the heap."""
 
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[str, torch.Tensor]] = {}
+
+    def get(self, tensor: torch.Tensor) -> str | None:
+        return self._entries.get(id(tensor), (None,))[0]
+
+    def of(self, tensors: Iterable[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+        return [self._entries[id(each)] for each in tensors if id(each) in self._entries]
+
+    def give(self, tensor: torch.Tensor, name: str) -> None:
+        self._entries[id(tensor)] = name, tensor
+
+    def remove(self, tensor: torch.Tensor) -> None:
+        self._entries.pop(id(tensor), None)
+
+    def still_used(self) -> list[torch.Tensor]:
+        """The newest go first, since a view may hold its base."""
+        count, alone = None, _holders(("", object()))
+        while count != (count := len(self._entries)):
+            for key in reversed(list(self._entries)):
+                if _holders(self._entries[key]) <= alone and not hooks.is_held_natively(self._entries[key][1]):
+                    del self._entries[key]
+        return [each for _, each in self._entries.values()]
+
+
+def _holders(entry: tuple[str, object]) -> int:
+    return sys.getrefcount(entry[1])
+
+
+class Record:
     def __init__(self) -> None:
         self.lines: list[Line] = []
         self.given: dict[str, Array | None] = {}  # what the step has found ready, as far as it could be read
         self.on_the_host: set[str] = set()
         self.of_unseen_origin: set[str] = set()  # given, but the result of ops that may not be among the lines
-        self._names: Any = WeakIdKeyDictionary()
+        self._names = _Names()
         self._unjudged: set[str] = set()
         self._states: dict[str, xla.State] = {}
         self._numbers = itertools.count()
-        self._threads: dict[str, int | None] = {}  # that have met each name first. A backward pass counts for any
 
-    @property
-    def own_tensors(self) -> list[torch.Tensor]:
-        """Another thread may be freeing its own, and following a weak reference to one then corrupts the heap."""
-        return [each for link, name in self._links() if self._is_own(name) and (each := link()) is not None]
-
-    @property
-    def has_others_pending(self) -> bool:
-        return any(name in self._unjudged and not self._is_own(name) for _, name in self._links())
-
-    def _links(self) -> list[tuple[Callable[[], torch.Tensor | None], str]]:
-        return list(self._names.data.copy().items())
-
-    def _is_own(self, name: str) -> bool:
-        return self._threads[name] in (None, threading.get_ident())
-
-    def _call(self, tensor: torch.Tensor, name: str) -> None:
-        self._names[tensor], self._threads[name] = name, None if hooks.is_in_backward() else threading.get_ident()
+    def live_tensors(self) -> list[torch.Tensor]:
+        """It lets go of the others, each of which would become an output of the compiled graph."""
+        return self._names.still_used()
 
     def draft(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], is_autocast: bool) -> Draft:
         return Draft(op, args, kwargs, self._name_of, f"y{next(self._numbers)}", is_autocast)
@@ -61,39 +75,37 @@ class Record:
             if tensor.is_cpu:  # the program may write it at any time
                 self.on_the_host.add(name)
             else:
-                self._call(tensor, name)
-        return str(name)
+                self._names.give(tensor, name)
+        return name
 
     def is_of_unseen_origin(self, tensor: torch.Tensor) -> bool:
-        return tensor not in self._names and backends.awaits_ops_on_data(tensor)
+        return self._names.get(tensor) is None and backends.awaits_ops_on_data(tensor)
 
     def add(self, draft: Draft, result: Any, line: tuple[str, int], inputs: Iterable[torch.Tensor]) -> None:
         self.lines.append(added := draft.finished(result, line))
         made = {name: backends.unwrapped(each) for name, each in draft.made.items()}
         for name, tensor in made.items():
-            self._call(tensor, name)
-        self._states |= {
-            self._names[each]: xla.State.of(each) for each in (*inputs, *made.values()) if each in self._names
-        }
+            self._names.give(tensor, name)
+        self._states |= {name: xla.State.of(each) for name, each in self._names.of([*inputs, *made.values()])}
         self._unjudged.update(each for each in added.makes if each not in added.by_products)
 
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            self._names.pop(tensor, None)
+            self._names.remove(tensor)
 
     def forget_other_writes(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Says whether there were any. What they have left is then taken as given."""
         written = []
-        for tensor in (each for each in tensors if self._names.get(each) in self._states):
-            before, now = self._states[self._names[tensor]], xla.State.of(tensor)
-            self._states[self._names[tensor]] = now
-            written += [tensor] * now.shows_a_write_since(before)
+        for name, tensor in self._names.of(tensors):
+            if (before := self._states.get(name)) is not None:
+                self._states[name] = now = xla.State.of(tensor)
+                written += [tensor] * now.shows_a_write_since(before)
         self.forget(written)
         return bool(written)
 
     def due(self, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
         """Those of them that have yet to be judged. Each comes only once."""
-        due = {name: each for each in tensors if (name := self._names.get(each)) in self._unjudged}
+        due = {name: each for name, each in self._names.of(tensors) if name in self._unjudged}
         self._unjudged -= due.keys()
         return {name: each for name, each in due.items() if not xla.has_lost_its_values(each)}
 
@@ -115,11 +127,10 @@ class Record:
 
     def prune(self) -> None:
         """A program that only reads its results may never end a step."""
-        live = {name for _, name in self._links()}
+        live = {name for name, _ in self._names.of(self.live_tensors())}
         self.lines, needed = self.behind(live)
         self.given = {name: self.given[name] for name in needed}
         self._states = {name: each for name, each in self._states.items() if name in live}
-        self._threads = {name: each for name, each in self._threads.items() if name in live}
         self._unjudged &= live
         self.on_the_host &= self.given.keys()
         self.of_unseen_origin &= self.given.keys()

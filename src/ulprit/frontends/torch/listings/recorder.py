@@ -14,7 +14,7 @@ from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.graphs.translation import reads_bits
 from ulprit.frontends.torch.listings.listing import Listing
 from ulprit.frontends.torch.listings.record import Record
-from ulprit.frontends.torch.runtime import backends, hooks, xla
+from ulprit.frontends.torch.runtime import backends, devices, hooks, xla
 from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.schema import OVERWRITES, describe_op
 from ulprit.frontends.torch.runtime.tensors import read, tensors_in
@@ -29,7 +29,6 @@ MOST_LINES = 50_000  # chosen: several times a large model's training step. A lo
 WRITTEN_UNSEEN = "a function of the back end's own has written one of its tensors, which is taken as given"
 MADE_UNSEEN = "one of its tensors was made past the dispatcher, as by a checkpoint, so the ops before are not judged"
 UNREADABLE = "some of its results come from a tensor that could not be read before the step's end"
-OF_ANOTHER_THREAD = "it has also computed what another thread had begun, which is not safe to read"
 
 
 class Recorder:
@@ -44,7 +43,6 @@ class Recorder:
         self._device, self._name, self._sessions, self._judged = device, f"{device.type}.step", sessions, judge
         self._lock, self._record, self._latest = threading.RLock(), Record(), Site()
         self._repeats: Counter[int] = Counter()  # of each step's code, since it last passed
-        self._threads: set[int] = set()  # that have used the device
 
     def run(
         self,
@@ -60,9 +58,8 @@ class Recorder:
         with self._lock:
             with self._contained():
                 self._latest = site
-                self._threads.add(threading.get_ident())
                 self._notice_other_writes(tensors)
-                if not is_a_download and _can_wait(op, args, kwargs, self._device):
+                if not is_a_download and _can_wait(op, args, kwargs):
                     draft = self._record.draft(op, args, kwargs, is_autocast)
                 elif is_a_download or xla.against_single_ops(self._device) is None:
                     self._before_a_read(tensors, keeps_them_pending=is_a_download)
@@ -79,14 +76,8 @@ class Recorder:
                 if len(self._record.lines) >= MOST_LINES:
                     if xla.against_single_ops(self._device) is not None:
                         raise NoJudgement(f"it has over {MOST_LINES:,} ops, and cannot be ended early", Kind.TOO_LARGE)
-                    self._before_a_read(self._record.own_tensors, keeps_them_pending=False)
+                    self._before_a_read(self._record.live_tensors(), keeps_them_pending=False)
             return result
-
-    def is_concerned(self, tensors: list[torch.Tensor] | None) -> bool:
-        """With the computing of those tensors, or else with the end of this thread's step."""
-        if tensors is None:
-            return threading.get_ident() in self._threads
-        return any(backends.with_its_index(each.device) == self._device for each in tensors)
 
     def before_computing(self, tensors: list[torch.Tensor] | None) -> None:
         """Afterwards a write would leave no trace."""
@@ -97,12 +88,10 @@ class Recorder:
         with self._lock:
             with self._contained():
                 self._judge(self._meant(tensors))
-                if tensors is None and self._record.has_others_pending:
-                    self._note(OF_ANOTHER_THREAD)
             self._record = Record() if tensors is None else self._record
 
     def _meant(self, tensors: list[torch.Tensor] | None) -> list[torch.Tensor]:
-        return self._record.own_tensors if tensors is None else list(map(backends.unwrapped, tensors))
+        return self._record.live_tensors() if tensors is None else list(map(backends.unwrapped, tensors))
 
     def _contained(self) -> Any:
         return contained(hooks.unobserved, self._give_up)
@@ -160,20 +149,17 @@ def _is_a_download(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return to_the_host or base == "_local_scalar_dense" or (base == "copy" and args[0].is_cpu)
 
 
-def _can_wait(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> bool:
+def _can_wait(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the CPU, given the step's inputs, would get a result of the same meaning, order and shape."""
     schema, tensors = describe_op(op), list(tensors_in([args, kwargs]))
     is_an_upload = bool(tensors) and not any(each.device.type in LAZY_DEVICES for each in tensors)
+    if xla.against_the_op(schema.base, devices.device_of(tensors)) is not None:
+        return False
     has_a_mask = schema.base != "index" or any(each.dtype in (torch.bool, torch.uint8) for each in tensors[1:])
     has_any_shape = torch.Tag.dynamic_output_shape in op.tags and has_a_mask
     arguments = schema.bind(args, kwargs)
     leaves_the_device = getattr(kwargs.get("device"), "type", "lazy") not in LAZY_DEVICES
-    if (
-        arguments.get("sorted") is False
-        or reads_bits(op)
-        or leaves_the_device
-        or xla.may_address_a_base(schema.base, device)
-    ):
+    if arguments.get("sorted") is False or reads_bits(op) or leaves_the_device:
         return False
     is_defined = schema.namespace == "aten" or registered_reference(schema) is not None
     return is_defined and schema.returns_tensors and not (is_an_upload or has_any_shape or schema.draws(arguments))

@@ -53,7 +53,7 @@ class Steps(Frontend):
                 result = self._recorder(device).run(op, args, kwargs, tensors, site, call)
                 if result is not NotImplemented:
                     return result
-            obstacle = xla.against_single_ops(device)
+            obstacle = xla.against_single_ops(device) or xla.against_the_op(schema.base, device)
         if obstacle is None or not schema.computes:
             return NotImplemented
         self.sessions.record(
@@ -72,9 +72,10 @@ class Steps(Frontend):
         return self.observe(listing, given, partial(list, results))[1]
 
     @contextmanager
-    def _computing(self, tensors: list[torch.Tensor] | None) -> Iterator[None]:
-        """Those tensors, or all that this thread's step has left."""
-        recorders = [each for each in list(self._recorders.values()) if each.is_concerned(tensors)]
+    def _computing(self, places: set[torch.device], tensors: list[torch.Tensor] | None) -> Iterator[None]:
+        """Those tensors, or all that are alive in these places."""
+        known = self._recorders
+        recorders = [known[own] for each in places if known and (own := backends.with_its_index(each)) in known]
         for each in recorders:
             each.before_computing(tensors)
         yield

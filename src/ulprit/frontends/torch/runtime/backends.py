@@ -31,13 +31,13 @@ SYNCS = {
     "lazy": "torch._C._lazy._sync_multi([{}], [])",
     "xla": "torch_xla._XLAC._xla_sync_multi([{}], [], sync_xla_data=False)",
 }
-# What computes them past the dispatcher, and whether that ends a step. Printing switches every mode off.
+# What computes them past the dispatcher, and the device whose step that ends. Printing switches every mode off.
 _COMPUTING = (
-    ("torch", "_C._lazy", "_mark_step", True),
-    ("torch", "_tensor_str", "_str", False),
-    ("torch_xla", "_XLAC", "_xla_step_marker", True),
-    ("torch_xla", "_XLAC", "_xla_sync_multi", False),
-    ("torch_xla", "_XLAC", "_xla_get_cpu_tensors", False),
+    ("torch", "_C._lazy", "_mark_step", "lazy"),
+    ("torch", "_tensor_str", "_str", None),
+    ("torch_xla", "_XLAC", "_xla_step_marker", "xla"),
+    ("torch_xla", "_XLAC", "_xla_sync_multi", None),
+    ("torch_xla", "_XLAC", "_xla_get_cpu_tensors", None),
 )
 _MOVES_NOTHING = re.compile(r"::(device_data|detach_copy|alias_copy)\(")
 
@@ -52,16 +52,19 @@ def materialise(tensors: Iterable[torch.Tensor]) -> None:
         inspect.unwrap(xla.native()._xla_sync_multi)(pending, [], wait=True, sync_xla_data=False)
 
 
-def around_computing(around: Callable[[list[torch.Tensor] | None], AbstractContextManager[None]]) -> None:
-    """When the program has lazy tensors computed past the dispatcher. `around` gets them, or None for a step's end."""
+def around_computing(
+    around: Callable[[set[torch.device], list[torch.Tensor] | None], AbstractContextManager[None]],
+) -> None:
+    """When the program has lazy tensors computed past the dispatcher. A step's end names a device and no tensors."""
 
-    def wrap(package: str, path: str, name: str, ends_a_step: bool) -> None:
+    def wrap(package: str, path: str, name: str, ends: str | None) -> None:
         owner = attrgetter(path)(sys.modules[package])
         computing = getattr(owner, name)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             given = args[0] if args else kwargs.get("tensors", ())
-            with around(None if ends_a_step else [given] if isinstance(given, torch.Tensor) else list(given)):
+            tensors = None if ends else [given] if isinstance(given, torch.Tensor) else list(given)
+            with around({torch.device(ends)} if ends else {each.device for each in tensors or ()}, tensors):
                 return computing(*args, **kwargs)
 
         setattr(owner, name, wraps(computing)(watched))

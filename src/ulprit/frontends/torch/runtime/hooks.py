@@ -333,6 +333,11 @@ def storage_key(tensor: torch.Tensor) -> int:
     return key
 
 
+def is_held_natively(tensor: torch.Tensor) -> bool:
+    """By anything but its Python object."""
+    return bool(_C.TensorBase._use_count(tensor) > 1)
+
+
 def is_in_backward() -> bool:
     return _C._current_autograd_node() is not None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ulprit.frontends.torch.runtime.devices import device_of
+from ulprit.frontends.torch.runtime.devices import device_of, is_made_of_modes
 from ulprit.frontends.torch.runtime.tensors import tensors_in
 
 _Access = tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], object]]
@@ -22,7 +22,8 @@ def _device(arguments: dict[str, Any]) -> torch.device:
 
 def can_replay(arguments: dict[str, Any]) -> bool:
     device = _device(arguments)
-    return device.type == "cpu" or hasattr(getattr(torch, device.type, None), "set_rng_state")
+    has_a_state = hasattr(getattr(torch, device.type, None), "set_rng_state") and not is_made_of_modes(device)
+    return device.type == "cpu" or has_a_state
 
 
 def _access_to(generator: torch.Generator) -> _Access:

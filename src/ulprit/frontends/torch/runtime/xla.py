@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ulprit.frontends.torch.runtime.schema import ADDRESSES_STORAGE
-
 _TRACERS = (
     *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
     *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
@@ -25,9 +23,10 @@ def native() -> Any:
     return sys.modules["torch_xla"]._XLAC
 
 
-def may_address_a_base(op: str, device: torch.device) -> bool:
-    """On XLA a slice is a copy, but `as_strided` goes back to its base, which cannot be seen."""
-    return device.type == "xla" and op in ADDRESSES_STORAGE
+def against_the_op(op: str, device: torch.device) -> str | None:
+    if device.type == "xla" and op in ("as_strided", "as_strided_copy"):
+        return "as_strided counts from a view's base, and neither that nor the view's own strides can be seen"
+    return None
 
 
 def against_any_check(device: torch.device) -> str | None:
