@@ -11,7 +11,7 @@ from ulprit.simulator.matrix_units import UNITS
 GPUS = {name: Gpu(name, tf32=True) for name in ("V100", "A100", "H100", "B200", "MI300")}
 GPUS["H100, split-K"] = Gpu("H100", tf32=True, split_k=4)
 
-# Each product takes nanoseconds here, so the workloads are shared out.
+# Each product takes nanoseconds here, so the workloads are shared out. The simulated device has no fused RNN cells.
 WORKLOADS = [
     ("V100", ("distilgpt2 sampling", "float16")),
     ("V100", ("wav2vec2-base inference", "float16")),
@@ -20,7 +20,7 @@ WORKLOADS = [
     ("H100", ("SmolLM2-135M-Instruct sampling", "bfloat16")),
     ("H100", ("distilgpt2 AdamW step", "float32")),
     ("B200", ("dinov2-small inference", "bfloat16")),
-    ("B200", ("LSTM and GRU from scratch, 3 Adam steps", "bfloat16")),
+    ("B200", ("distilbert inference", "float16")),
     ("MI300", ("distilbert inference", "float32")),
     ("MI300", ("resnet-50 SGD step", "bfloat16")),
     ("H100, split-K", ("distilgpt2 AdamW step", "bfloat16")),

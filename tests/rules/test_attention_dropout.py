@@ -92,7 +92,13 @@ def test_a_short_row_that_is_lost_is_told_from_one_that_is_dropped(lost, lengths
     assert checked_with(kernels(), work).verdict == "rounding"
 
 
-def test_so_is_the_last_key_of_a_causal_mask():
+@pytest.mark.parametrize(("factor", "verdict"), [(1e-9, "bug"), (1, "rounding"), (1.5, "bug")])
+def test_the_rate_of_short_sequences_is_tested_over_all_heads(factor, verdict):
+    work = partial(getattr(aten, FLASH), *inputs(batch=8, heads=(4, 4), lengths=(16, 16))[:3], 0.1)
+    assert checked_with(kernels(rate_factor=factor), work).verdict == verdict
+
+
+def test_the_last_key_of_a_causal_mask_must_not_be_lost():
     work = partial(getattr(aten, FLASH), *inputs(lengths=(40, 40))[:3], 0.1, True)
     assert "a key keeps no weight" in str(checked_with(kernels(lost_key=-1), work))
 

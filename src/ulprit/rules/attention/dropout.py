@@ -46,20 +46,22 @@ class Dropout:
         return np.asarray(self.kept[batches, heads, own_rows, own_keys] * self.gain)
 
     def unfair_shares(self, visible: Array) -> list[Property]:
-        """The test that its `visible` draws fail, if any: the share that is kept, by head, row, key or tile.
+        """The test that its `visible` draws fail, if any: the share that is kept, in all and by head, row, key or tile.
 
         By Bernstein's inequality, n independent draws keep a share within √(2σ²L/n) + 2L/3n of their chance, except
         with probability α, where L = ln(2/α). That chance is within 2⁻⁸ of 1 − p, so σ² ≤ p(1 − p) + 2⁻⁸.
-        Only draws of one head are taken to be independent. At p = 0.1 fewer than about 35 pass whatever they are.
+        At p = 0.1, that is 0.05 for 3,000 draws and 0.012 for 100,000. Heads that share a mask may fail it.
         """
         if not self.kept.size:
             return []
         hits, odds = self.kept & visible, math.log(2 / FALSE_ALARM)
         variance = self.rate * (1 - self.rate) + RATE_STEP
-        for name, lengths in {"head": visible.shape, **_groups(visible)}.items():
-            draws = _counts(visible, *lengths)
+        for name, lengths in {"call": visible.shape, "head": visible.shape, **_groups(visible)}.items():
+            draws, kept = _counts(visible, *lengths), _counts(hits, *lengths)
+            if name == "call":
+                draws, kept = draws * math.prod(hits.shape[:2]), kept.sum((0, 1))
             some = np.maximum(draws, 1)
-            shares = np.where(draws > 0, _counts(hits, *lengths) / some, 1 - self.rate)
+            shares = np.where(draws > 0, kept / some, 1 - self.rate)
             bound = np.sqrt(2 * variance * odds / some) + 2 * odds / (3 * some) + RATE_STEP
             if np.any(np.abs(shares - (1 - self.rate)) > bound):
                 expected = Ball(np.full(shares.shape, 1 - self.rate), bound)

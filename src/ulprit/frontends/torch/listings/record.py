@@ -54,6 +54,7 @@ class Record:
         self.given: dict[str, Array | None] = {}  # what the step has found ready, as far as it could be read
         self.on_the_host: set[str] = set()
         self.of_unseen_origin: set[str] = set()  # given, but the result of ops that may not be among the lines
+        self.noted: set[str] = set()  # why a part of it is not judged
         self._names = _Names()
         self._unjudged: set[str] = set()
         self._states: dict[str, xla.State] = {}

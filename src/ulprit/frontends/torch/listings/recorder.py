@@ -26,7 +26,7 @@ from ulprit.session.session import Sessions
 from ulprit.verdicts import Judgement, Kind
 
 MOST_LINES = 50_000  # chosen: several times a large model's training step. A longer one is ended early
-WRITTEN_UNSEEN = "a function of the back end's own has written one of its tensors, which is taken as given"
+WRITTEN_UNSEEN = "the back end has written one of its tensors past the dispatcher, as a checkpoint or a collective does"
 MADE_UNSEEN = "one of its tensors was made past the dispatcher, as by a checkpoint, so the ops before are not judged"
 UNREADABLE = "some of its results come from a tensor that could not be read before the step's end"
 
@@ -57,7 +57,7 @@ class Recorder:
         draft, is_a_download, is_autocast = None, _is_a_download(op, args, kwargs), hooks.is_autocasting()
         with self._lock:
             with self._contained():
-                self._latest = site
+                self._latest = self._latest if site.line == Site.line else site
                 self._notice_other_writes(tensors)
                 if not is_a_download and _can_wait(op, args, kwargs):
                     draft = self._record.draft(op, args, kwargs, is_autocast)
@@ -101,7 +101,9 @@ class Recorder:
         self._report(failure)
 
     def _note(self, reason: str) -> None:
-        self._report(Judgement.unchecked(Kind.NOT_OBSERVABLE, reason))
+        if reason not in self._record.noted:
+            self._record.noted.add(reason)
+            self._report(Judgement.unchecked(Kind.NOT_OBSERVABLE, reason))
 
     def _report(self, judgement: Judgement) -> None:
         """Autograd's thread has no frame of the program's."""

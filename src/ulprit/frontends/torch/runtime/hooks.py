@@ -364,6 +364,10 @@ def running_node() -> tuple[str, int] | None:
     return None if node is None else (node.name(), node._sequence_nr())
 
 
+# It grows with each pass, nested ones too, and is -1 outside of any.
+backward_pass_number: Callable[[], int] = _C._current_graph_task_id
+
+
 def latest_node_number() -> int:
     """Autograd makes an op's node before the op runs, so inside the op this is its own node's number."""
     return int(_C._autograd._get_sequence_nr()) - 1

@@ -8,6 +8,7 @@ import traceback
 import weakref
 from dataclasses import dataclass, replace
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -66,26 +67,43 @@ def is_building_a_module() -> bool:
     return any(isinstance(frame.f_locals.get("self"), torch.nn.Module) for frame in frames)
 
 
+class _Maker(NamedTuple):
+    """Of an autograd node. One that a backward pass makes, as a checkpoint does, can only run in a later pass."""
+
+    site: OpSite
+    op: hooks.Op
+    backward_pass: int  # -1 outside of any
+
+    def may_have_made(self, node: str) -> bool:
+        return node.lower().startswith(self.op.__name__.partition(".")[0].replace("_", "") + "backward")
+
+
 class Sites:
     """Locates ops, and gives a backward op the line of its forward op."""
 
     def __init__(self) -> None:
-        # Each thread numbers its autograd nodes from zero, and backward may run in yet another thread.
-        self._forward: dict[int, dict[int, OpSite]] = {}
+        # Each thread numbers its autograd nodes from zero, and a device's backward pass has a thread of its own.
+        self._makers: dict[int, dict[int, _Maker]] = {}
 
-    def locate(self, builds_graph: bool) -> OpSite:
+    def locate(self, op: hooks.Op, builds_graph: bool) -> OpSite:
         site, node = calling_site(), hooks.running_node()
         # A module that runs during backward is a checkpoint being recomputed, and has a line of its own.
         if node is not None and not (site.modules and torch.is_grad_enabled()):
-            name, number = node
-            site = replace(self._forward_site(number) or site, backward_of=name.rpartition("::")[2])
+            name = node[0].rpartition("::")[2]
+            site = replace(self._forward_site(name, node[1]) or site, backward_of=name)
         if builds_graph:
-            threads = self._forward.setdefault(hooks.latest_node_number(), {})
-            threads.setdefault(threading.get_ident(), site)
-            if len(self._forward) > REMEMBERED_NODES:
-                self._forward = dict(list(self._forward.items())[REMEMBERED_NODES // 2 :])
+            threads = self._makers.setdefault(hooks.latest_node_number(), {})
+            threads.setdefault(threading.get_ident(), _Maker(site, op, hooks.backward_pass_number()))
+            if len(self._makers) > REMEMBERED_NODES:
+                self._makers = dict(list(self._makers.items())[REMEMBERED_NODES // 2 :])
         return site
 
-    def _forward_site(self, number: int) -> OpSite | None:
-        threads = self._forward.get(number, {})
-        return threads.get(threading.get_ident()) or next(reversed(threads.values()), None)
+    def _forward_site(self, node: str, number: int) -> OpSite | None:
+        """Of several with that number, one whose op fits the node, then this thread's own, and then the latest."""
+        running, threads = hooks.backward_pass_number(), list(self._makers.get(number, {}).items())
+        ranked = [
+            (each.may_have_made(node), thread == threading.get_ident() and each.backward_pass < 0, at, each.site)
+            for at, (thread, each) in enumerate(threads)
+            if each.backward_pass < running
+        ]
+        return max(ranked)[-1] if ranked else None
