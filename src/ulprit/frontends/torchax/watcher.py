@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import torch
 
+from ulprit.containment.quiet import Silenced
 from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import watcher as jax_watcher
 from ulprit.frontends.jax.values import name_of
@@ -125,7 +126,8 @@ def _held(tensor: Any) -> Any:
 
 def _shown(function: Any) -> str:
     try:
-        return name_of_function(function)
+        with Silenced():  # the look-up touches the filters of warnings
+            return name_of_function(function)
     except NoJudgement:
         return str(getattr(function, "__name__", "a function"))
 
