@@ -29,3 +29,22 @@ def test_a_backward_op_gets_the_line_of_its_own_forward_op(tmp_path, way):
         ("tanh_backward", "y = (x * 2).tanh()"),
         ("sigmoid_backward", "return x.sin().cos().exp().sigmoid()"),
     }, done.stderr
+
+
+PRODUCTS = """
+import torch
+from ulprit import simulator
+simulator.plant({"mm": lambda op, a, b: op(a, b) * (1.5 if any(bool((each == 0.25).all()) for each in (a, b)) else 1)})
+x, w = (torch.randn(8, 8).to("sim").requires_grad_() for _ in "xw")
+odd = torch.full((8, 8), 0.25).to("sim").requires_grad_()
+y = ((x @ w).tanh() @ w).tanh()
+y = (y @ odd).tanh()
+y = y @ w
+y = (y @ w).sum()
+torch.autograd.grad(y, x, create_graph=True)[0].square().sum().backward()
+"""
+
+
+def test_even_among_calls_of_one_op(tmp_path):
+    done = run(tmp_path, write(tmp_path, PRODUCTS))
+    assert {each["where"]["code"] for each in report_in(tmp_path)["findings"]} == {"y = (y @ odd).tanh()"}, done.stderr

@@ -282,7 +282,7 @@ class OpJudge:
     def _witness_proof(self, typical: Comparison) -> str | None:
         """The kernel may have changed since it was asked, and a fault would then pass for a shortcut."""
         known, test, suspect = self.witnessed, self.witness_test, typical.worst
-        is_outdated = known.is_outdated_by(typical.closeness) and self._knew_its_kernel
+        is_outdated = known.note_misfit(typical.closeness) and self._knew_its_kernel
         if test is not None and is_outdated and not known.fault and _is_cheap_to_repeat(self.whole):
             known.fault, self._knew_its_kernel = test.examine().fault, False
         may_have_missed = suspect.wrong_count < ENOUGH_ELEMENTS and not (known.fault or known.is_repeated)

@@ -41,8 +41,8 @@ class WitnessResult:
     misfits: int = 0  # calls beyond the sound band so far, and their largest error over allowance
     largest: float = 0.0
 
-    def is_outdated_by(self, ratio: float) -> bool:
-        """Notes a call that misfits. Of n that take one shortcut, about 2.4·ln n set a record or have a turn."""
+    def note_misfit(self, ratio: float) -> bool:
+        """Says whether to ask again. Of n calls that take one shortcut, about 2.4·ln n set a record or have a turn."""
         self.misfits, is_a_record = self.misfits + 1, not ratio <= self.largest
         self.largest = max(self.largest, ratio) if math.isfinite(ratio) else self.largest
         return is_a_record or self.misfits.bit_count() == 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,16 +56,13 @@ class Dropout:
             return []
         hits, odds = self.kept & visible, math.log(2 / FALSE_ALARM)
         variance = self.rate * (1 - self.rate) + RATE_STEP
-        for name, lengths in {"call": visible.shape, "head": visible.shape, **_groups(visible)}.items():
-            draws, kept = _counts(visible, *lengths), _counts(hits, *lengths)
-            if name == "call":
-                draws, kept = draws * math.prod(hits.shape[:2]), kept.sum((0, 1))
+        for name, draws, kept in _tallies(hits, visible):
             some = np.maximum(draws, 1)
             shares = np.where(draws > 0, kept / some, 1 - self.rate)
             bound = np.sqrt(2 * variance * odds / some) + 2 * odds / (3 * some) + RATE_STEP
             if np.any(np.abs(shares - (1 - self.rate)) > bound):
                 expected = Ball(np.full(shares.shape, 1 - self.rate), bound)
-                return [Property(f"the share of each {name}'s weights that dropout keeps", shares, expected)]
+                return [Property(f"the share that dropout keeps of {name}", shares, expected)]
         return []
 
     def lost_places(self, visible: Array, redrawn: Callable[[int, slice, slice], Array]) -> list[Property]:
@@ -88,6 +85,14 @@ class Dropout:
                 heard[..., rows, keys] |= redrawn(turns, rows, keys) & visible[rows, keys]
                 turns += 1
         return []
+
+
+def _tallies(hits: Array, visible: Array) -> Iterator[tuple[str, Array, Array]]:
+    """Of each kind of group: its name, and how many weights are drawn and kept."""
+    for name, lengths in {"head": visible.shape, **_groups(visible)}.items():
+        yield f"each {name}'s weights", _counts(visible, *lengths), _counts(hits, *lengths)
+    draws = np.count_nonzero(visible) * math.prod(hits.shape[:2])
+    yield "all weights, if heads draw independently", np.array([draws]), np.array([np.count_nonzero(hits)])
 
 
 def _groups(visible: Array) -> dict[str, tuple[int, ...]]:

@@ -16,7 +16,7 @@ from torch._lazy import mark_step
 
 import ulprit
 from ulprit.errors import UsageError
-from ulprit.frontends.torch.listings import recorder
+from ulprit.frontends.torch.listings import record, recorder
 from ulprit.frontends.torch.watcher import frontend
 
 
@@ -139,6 +139,29 @@ def test_a_step_is_judged_whichever_thread_has_made_its_ops():
     with faulty_lazy.planted(faulty_lazy.wrong_tanh):
         _, report = checked("steps", program)
     assert [(each.op, each.verdict) for each in report.findings] == [("lazy.step", "bug")], str(report)
+
+
+@pytest.mark.parametrize("read", [str, id])
+def test_results_that_the_program_has_dropped_are_let_go(monkeypatch, read):
+    monkeypatch.setattr(record, "MOST_UNSWEPT", 10**6 if read is str else 8)
+
+    def program():
+        x = torch.ones(4).to("lazy")
+        for _ in range(12):
+            read(x.sin().cos())
+        return len(frontend()._steps._recorders[x.device]._record.tensors)
+
+    assert checked("steps", program)[0] <= 5
+
+
+def test_a_step_ends_on_the_device_that_it_names():
+    def program():
+        y = torch.linspace(-1, 1, 200).to("lazy:1").neg().tanh() + 1
+        mark_step("lazy:1")
+        return y
+
+    with faulty_lazy.planted(faulty_lazy.wrong_tanh):
+        assert checked("steps", program)[1].verdict == "bug"
 
 
 def test_a_step_without_an_end_is_cut(monkeypatch):

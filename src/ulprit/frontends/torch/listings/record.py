@@ -15,6 +15,8 @@ from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.tensors import read
 from ulprit.numerics.formats import Array
 
+MOST_UNSWEPT = 2**22  # chosen: elements of results, after which those that the program has dropped are let go
+
 
 class _Names:
     """It holds its tensors. Following a weak reference to one that another thread is freeing corrupts the heap."""
@@ -34,14 +36,17 @@ class _Names:
     def remove(self, tensor: torch.Tensor) -> None:
         self._entries.pop(id(tensor), None)
 
-    def still_used(self) -> list[torch.Tensor]:
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [each for _, each in self._entries.values()]
+
+    def release_unused(self) -> None:
         """The newest go first, since a view may hold its base."""
         count, alone = None, _holders(("", object()))
         while count != (count := len(self._entries)):
             for key in reversed(list(self._entries)):
                 if _holders(self._entries[key]) <= alone and not hooks.is_held_natively(self._entries[key][1]):
                     del self._entries[key]
-        return [each for _, each in self._entries.values()]
 
 
 def _holders(entry: tuple[str, object]) -> int:
@@ -55,14 +60,19 @@ class Record:
         self.on_the_host: set[str] = set()
         self.of_unseen_origin: set[str] = set()  # given, but the result of ops that may not be among the lines
         self.noted: set[str] = set()  # why a part of it is not judged
-        self._names = _Names()
+        self._names, self._unswept = _Names(), 0
         self._unjudged: set[str] = set()
         self._states: dict[str, xla.State] = {}
         self._numbers = itertools.count()
 
-    def live_tensors(self) -> list[torch.Tensor]:
-        """It lets go of the others, each of which would become an output of the compiled graph."""
-        return self._names.still_used()
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self._names.tensors
+
+    def release_unused(self) -> None:
+        """Each would become an output of the compiled graph, and in an eager mode has its memory already."""
+        self._names.release_unused()
+        self._unswept = 0
 
     def draft(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], is_autocast: bool) -> Draft:
         return Draft(op, args, kwargs, self._name_of, f"y{next(self._numbers)}", is_autocast)
@@ -89,6 +99,9 @@ class Record:
             self._names.give(tensor, name)
         self._states |= {name: xla.State.of(each) for name, each in self._names.of([*inputs, *made.values()])}
         self._unjudged.update(each for each in added.makes if each not in added.by_products)
+        self._unswept += added.elements
+        if self._unswept > MOST_UNSWEPT:
+            self.release_unused()
 
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -128,7 +141,8 @@ class Record:
 
     def prune(self) -> None:
         """A program that only reads its results may never end a step."""
-        live = {name for name, _ in self._names.of(self.live_tensors())}
+        self.release_unused()
+        live = {name for name, _ in self._names.of(self.tensors)}
         self.lines, needed = self.behind(live)
         self.given = {name: self.given[name] for name in needed}
         self._states = {name: each for name, each in self._states.items() if name in live}

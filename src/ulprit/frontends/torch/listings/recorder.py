@@ -62,7 +62,7 @@ class Recorder:
                 if not is_a_download and _can_wait(op, args, kwargs):
                     draft = self._record.draft(op, args, kwargs, is_autocast)
                 elif is_a_download or xla.against_single_ops(self._device) is None:
-                    self._before_a_read(tensors, keeps_them_pending=is_a_download)
+                    self._at_a_read(tensors, keeps_them_pending=is_a_download)
             if is_a_download:
                 self._sessions().count_unneeded()
                 return call()
@@ -76,22 +76,27 @@ class Recorder:
                 if len(self._record.lines) >= MOST_LINES:
                     if xla.against_single_ops(self._device) is not None:
                         raise NoJudgement(f"it has over {MOST_LINES:,} ops, and cannot be ended early", Kind.TOO_LARGE)
-                    self._before_a_read(self._record.live_tensors(), keeps_them_pending=False)
+                    self._record.release_unused()
+                    self._at_a_read(self._record.tensors, keeps_them_pending=False)
             return result
 
     def before_computing(self, tensors: list[torch.Tensor] | None) -> None:
         """Afterwards a write would leave no trace."""
         with self._lock, self._contained():
+            if tensors is None:
+                self._record.release_unused()
             self._notice_other_writes(self._meant(tensors))
 
     def after_computing(self, tensors: list[torch.Tensor] | None) -> None:
-        with self._lock:
-            with self._contained():
-                self._judge(self._meant(tensors))
-            self._record = Record() if tensors is None else self._record
+        with self._lock, self._contained():
+            if tensors is None:
+                self._judge(self._record.tensors)
+                self._record = Record()
+            else:
+                self._at_a_read(self._meant(tensors), keeps_them_pending=True)
 
     def _meant(self, tensors: list[torch.Tensor] | None) -> list[torch.Tensor]:
-        return self._record.live_tensors() if tensors is None else list(map(backends.unwrapped, tensors))
+        return self._record.tensors if tensors is None else list(map(backends.unwrapped, tensors))
 
     def _contained(self) -> Any:
         return contained(hooks.unobserved, self._give_up)
@@ -114,7 +119,7 @@ class Recorder:
         if self._record.forget_other_writes(tensors):
             self._note(WRITTEN_UNSEEN)
 
-    def _before_a_read(self, tensors: list[torch.Tensor], keeps_them_pending: bool) -> None:
+    def _at_a_read(self, tensors: list[torch.Tensor], keeps_them_pending: bool) -> None:
         if any(map(self._record.is_of_unseen_origin, tensors)):
             self._note(MADE_UNSEEN)
         if not keeps_them_pending:

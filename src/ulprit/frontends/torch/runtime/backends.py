@@ -64,7 +64,8 @@ def around_computing(
         def watched(*args: Any, **kwargs: Any) -> Any:
             given = args[0] if args else kwargs.get("tensors", ())
             tensors = None if ends else [given] if isinstance(given, torch.Tensor) else list(given)
-            with around({torch.device(ends)} if ends else {each.device for each in tensors or ()}, tensors):
+            named = ends and torch.device(given if isinstance(given, str) and given.startswith(ends) else ends)
+            with around({named} if named else {each.device for each in tensors or ()}, tensors):
                 return computing(*args, **kwargs)
 
         setattr(owner, name, wraps(computing)(watched))
