@@ -137,10 +137,11 @@ def test_a_mask_that_takes_too_many_probes_is_unchecked(monkeypatch):
     assert [each.kind for each in report.findings] == ["too-large"] * 2, str(report)
 
 
+@pytest.mark.parametrize(("op", "rest"), [(FLASH, (0.1, True)), (EFFICIENT, (None, True, 0.1))])
 @pytest.mark.parametrize(("fault", "culprits"), [({}, set()), ({"seed_shift": 1}, {"backward"})])
-def test_under_autograd(fault, culprits):
+def test_under_autograd(op, rest, fault, culprits):
     q, k, v, _ = (each.requires_grad_() for each in inputs(batch=1))
-    report = checked_with(kernels(backward=fault), lambda: getattr(aten, FLASH)(q, k, v, 0.1, True)[0].sum().backward())
+    report = checked_with(kernels(backward=fault), lambda: getattr(aten, op)(q, k, v, *rest)[0].sum().backward())
     assert blamed(report) == culprits and len(report.findings) == len(culprits), str(report)
 
 

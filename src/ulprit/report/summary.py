@@ -254,7 +254,7 @@ def describe_depth(report: Report) -> str:
 def _describe_laziness(report: Report) -> str:
     lazy = report.ops_on("lazy", "xla")
     is_op_by_op = any(lazy.values()) and not report.sections and not any(each.endswith(".step") for each in lazy)
-    return "The lazy device compiled each op by itself: --depth steps judges the program's own graphs." * is_op_by_op
+    return "The lazy device compiled each op by itself, so no step was judged as a whole (--depth steps)." * is_op_by_op
 
 
 def _describe_screens(report: Report) -> str:
@@ -271,7 +271,8 @@ def _describe_screens(report: Report) -> str:
     checksums = [(each.missable or 0.0, each.op) for each in screens if each.method is Method.CHECKSUM]
     if checksums:
         error, op = max(checksums)
-        text += f" A checksum could miss an error in one element of up to {error:.1g} of its row's typical size ({op})."
+        rounded = float(f"{error:.1g}")
+        text += f" A checksum could miss an error in one element of up to {rounded:g} of its row's typical size ({op})."
     if any(each.method is Method.REPEAT for each in screens):
         text += " A repeat could miss an error of any size that only certain values set off, each time alike."
     if any(each.method is Method.SAMPLE for each in screens):

@@ -114,7 +114,7 @@ class Checker:
         kinds = {each.kind for each in judgement.problems}
         if kinds & OF_MEMORY:
             return judgement
-        if not observation.is_repeatable:
+        if not observation.may_rerun:
             return under_autocast(judgement, None)
         plain = observation.repeated({})
         keeps_its_dtype = Kind.WRONG_METADATA in kinds and _dtypes(plain) == _dtypes(observation)
@@ -135,7 +135,7 @@ class Checker:
 
     def _recurs(self, observation: Observation, limits: Limits) -> bool:
         """Whether the op also goes wrong on private copies, which nobody else can touch."""
-        if not observation.is_repeatable:
+        if not observation.may_rerun:
             return False
         deadline = clock.monotonic() + RETRY_SECONDS
         for _ in range(RETRIES):

@@ -157,8 +157,7 @@ class Observation:
         if not self.schema.each_tensor:
             inputs.update({} if self._mask is None else {masks.OPTION: self._mask})
             call = self._call(inputs, [output for slot in self._slots for output in _outputs(slot)])
-            may_rerun = self.is_repeatable or self._state is not None
-            return [replace(call, signature=self._signature(), rerun=self.rerun if may_rerun else None)]
+            return [replace(call, signature=self._signature(), rerun=self.rerun if self.may_rerun else None)]
         if isinstance(inputs.get("scalars"), np.ndarray):
             inputs["scalars"] = inputs["scalars"].tolist()
         return [
@@ -200,6 +199,11 @@ class Observation:
         """Whether running it again has no effect that the program could notice."""
         draws = self.schema.draws(self.arguments)
         return self.schema.namespace == "aten" and not draws
+
+    @property
+    def may_rerun(self) -> bool:
+        """Also where it draws, if those draws are played back."""
+        return self.is_repeatable or self._state is not None
 
     def rerun(self, args: Sequence[Any], *, same_memory: bool = True) -> Call:
         return self.repeated(dict(zip(self.schema.positional, args, strict=True)), same_memory).calls()[0]
