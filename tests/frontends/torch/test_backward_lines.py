@@ -1,7 +1,10 @@
 """A device's backward pass has a thread of its own, whose autograd nodes have the numbers of the program's."""
 
 import pytest
+import torch
+from checking import checked
 from running import report_in, run, write
+from torch.utils.checkpoint import checkpoint
 
 PROGRAM = """
 import sys, torch
@@ -31,20 +34,15 @@ def test_a_backward_op_gets_the_line_of_its_own_forward_op(tmp_path, way):
     }, done.stderr
 
 
-PRODUCTS = """
-import torch
-from ulprit import simulator
-simulator.plant({"mm": lambda op, a, b: op(a, b) * (1.5 if any(bool((each == 0.25).all()) for each in (a, b)) else 1)})
-x, w = (torch.randn(8, 8).to("sim").requires_grad_() for _ in "xw")
-odd = torch.full((8, 8), 0.25).to("sim").requires_grad_()
-y = ((x @ w).tanh() @ w).tanh()
-y = (y @ odd).tanh()
-y = y @ w
-y = (y @ w).sum()
-torch.autograd.grad(y, x, create_graph=True)[0].square().sum().backward()
-"""
+def test_finding_lines_leaves_the_gradient_of_a_stale_view_alone():
+    def block(x):
+        pairs = torch.view_as_complex(y := x * 2)
+        y.mul_(0.5)
+        return (torch.ones_like(pairs) * pairs).abs()
 
+    def program(gradients):
+        checkpoint(block, x := torch.ones(4, 2, requires_grad=True), use_reentrant=True).sum().backward()
+        gradients.append(x.grad)
 
-def test_even_among_calls_of_one_op(tmp_path):
-    done = run(tmp_path, write(tmp_path, PRODUCTS))
-    assert {each["where"]["code"] for each in report_in(tmp_path)["findings"]} == {"y = (y @ odd).tanh()"}, done.stderr
+    program(gradients := [])
+    assert not checked(program, gradients).findings and torch.equal(*gradients)

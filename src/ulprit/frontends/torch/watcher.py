@@ -136,7 +136,7 @@ class Watcher(Frontend):
             with self.pipeline.lock:
                 tally = pipeline.bypass.admit(op, args, kwargs)
             if tally is not None and _builds_a_graph(args):
-                self._sites.locate(op, args, builds_graph=True)
+                self._sites.locate(op, builds_graph=True)
         except Exception:  # the long way meets it again, and reports it
             return None
         return tally
@@ -168,21 +168,21 @@ class Watcher(Frontend):
         if device.type in backends.SYNCS and not schema.is_collective:
             builds_graph = torch.is_grad_enabled()  # its tensors arrive without the wrapper that knows more
             if (
-                result := self._steps.run(op, args, kwargs, self._sites.locate(op, args, builds_graph), execution)
+                result := self._steps.run(op, args, kwargs, self._sites.locate(op, builds_graph), execution)
             ) is not NotImplemented:
                 return result
         if schema.is_collective and self.collectives.takes(schema, tensors):
             return self.collectives.run(
-                execution, schema, schema.bind(args, kwargs), self._sites.locate(op, args, builds_graph)
+                execution, schema, schema.bind(args, kwargs), self._sites.locate(op, builds_graph)
             )
         if not schema.computes or device.type == "meta" or any(tensor.is_meta for tensor in tensors):
             if builds_graph:
-                self._sites.locate(op, args, builds_graph)
+                self._sites.locate(op, builds_graph)
             result = execution()
             note_view(schema, args)
             pipeline.computed_nothing(op, schema, args, kwargs, result)
             return result
-        site = self._sites.locate(op, args, builds_graph)
+        site = self._sites.locate(op, builds_graph)
         # A custom op may wait for another thread's ops, and a collective for another process.
         if schema.namespace != "aten":
             pipeline.checker.other_writers.note_unlocked_work()

@@ -154,6 +154,14 @@ def test_results_that_the_program_has_dropped_are_let_go(monkeypatch, read):
     assert checked("steps", program)[0] <= 5
 
 
+def test_printing_what_only_wraps_a_lazy_tensor_does_no_harm():
+    def program():
+        return torch.func.grad(lambda x: (str(x * 2), x.sin().sum())[1])(torch.zeros(3).to("lazy")).tolist()
+
+    gradient, report = checked("steps", program)
+    assert gradient == [1, 1, 1] and not report.own_failures, str(report)
+
+
 def test_a_step_ends_on_the_device_that_it_names():
     def program():
         y = torch.linspace(-1, 1, 200).to("lazy:1").neg().tanh() + 1

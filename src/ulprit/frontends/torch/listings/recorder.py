@@ -96,7 +96,8 @@ class Recorder:
                 self._at_a_read(self._meant(tensors), keeps_them_pending=True)
 
     def _meant(self, tensors: list[torch.Tensor] | None) -> list[torch.Tensor]:
-        return self._record.tensors if tensors is None else list(map(backends.unwrapped, tensors))
+        """What is printed may only look like a lazy tensor, as under `vmap`, and crash the back end."""
+        return self._record.tensors if tensors is None else self._record.known_among(map(backends.unwrapped, tensors))
 
     def _contained(self) -> Any:
         return contained(hooks.unobserved, self._give_up)

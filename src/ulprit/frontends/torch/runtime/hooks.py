@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
@@ -261,7 +261,7 @@ def is_in_forward_mode() -> bool:
 
 # torch.func unwraps tensors before a mode sees them, so only its frames tell that a gradient is being taken.
 GRADIENT_TRANSFORMS = frozenset({"_vjp_with_argnums", "grad_and_value_impl"})
-MODULE_CALL = "_call_impl"
+MODULE_CALL, BACKWARD_CALL = "_call_impl", "_engine_run_backward"
 
 
 def has_modes() -> bool:
@@ -362,18 +362,6 @@ def running_node() -> tuple[str, int] | None:
     """The name and sequence number of the autograd node that is running backward in this thread."""
     node = _C._current_autograd_node()
     return None if node is None else (node.name(), node._sequence_nr())
-
-
-def parents_of_running_node() -> frozenset[tuple[str, int]]:
-    return _named(each for each, _ in _C._current_autograd_node().next_functions if not hasattr(each, "variable"))
-
-
-def nodes_of(tensors: Iterable[torch.Tensor]) -> frozenset[tuple[str, int]]:
-    return _named(each.grad_fn for each in tensors)
-
-
-def _named(nodes: Iterable[Any]) -> frozenset[tuple[str, int]]:
-    return frozenset((each.name(), each._sequence_nr()) for each in nodes if each is not None)
 
 
 # It grows with each pass, nested ones too, and is -1 outside of any.

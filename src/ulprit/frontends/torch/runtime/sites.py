@@ -6,15 +6,13 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.tensors import tensors_in
 from ulprit.report.source_lines import Owner, owner_of
 from ulprit.session.event import Site
 
@@ -75,12 +73,9 @@ class _Maker(NamedTuple):
     site: OpSite
     op: hooks.Op
     backward_pass: int  # -1 outside of any
-    parents: frozenset[tuple[str, int]]  # the nodes of its inputs, noted only in a backward pass
 
-    def fits(self, node: str) -> tuple[bool, bool]:
-        """The running node: by its name, and by its parents."""
-        is_named = node.lower().startswith(self.op.__name__.partition(".")[0].replace("_", "") + "backward")
-        return is_named, self.backward_pass < 0 or hooks.parents_of_running_node() <= self.parents
+    def may_have_made(self, node: str) -> bool:
+        return node.lower().startswith(self.op.__name__.partition(".")[0].replace("_", "") + "backward")
 
 
 class Sites:
@@ -90,7 +85,7 @@ class Sites:
         # Each thread numbers its autograd nodes from zero, and a device's backward pass has a thread of its own.
         self._makers: dict[int, dict[int, _Maker]] = {}
 
-    def locate(self, op: hooks.Op, args: Sequence[Any], builds_graph: bool) -> OpSite:
+    def locate(self, op: hooks.Op, builds_graph: bool) -> OpSite:
         site, node = calling_site(), hooks.running_node()
         # A module that runs during backward is a checkpoint being recomputed, and has a line of its own.
         if node is not None and not (site.modules and torch.is_grad_enabled()):
@@ -98,17 +93,19 @@ class Sites:
             site = replace(self._forward_site(name, node[1]) or site, backward_of=name)
         if builds_graph:
             threads = self._makers.setdefault(hooks.latest_node_number(), {})
-            parents = hooks.nodes_of(tensors_in(args) if node else ())
-            threads.setdefault(threading.get_ident(), _Maker(site, op, hooks.backward_pass_number(), parents))
+            threads.setdefault(threading.get_ident(), _Maker(site, op, hooks.backward_pass_number()))
             if len(self._makers) > REMEMBERED_NODES:
                 self._makers = dict(list(self._makers.items())[REMEMBERED_NODES // 2 :])
         return site
 
     def _forward_site(self, node: str, number: int) -> OpSite | None:
-        """Of several with that number, one that fits the node, then this thread's own, and then the latest."""
+        """Of several with that number, one whose op fits the node, then this thread's own, and then the latest.
+
+        The inputs' nodes would tell more, but asking for a view's inside the dispatcher can lose its gradient.
+        """
         running, threads = hooks.backward_pass_number(), list(self._makers.get(number, {}).items())
         ranked = [
-            (each.fits(node), thread == threading.get_ident() and each.backward_pass < 0, at, each.site)
+            (each.may_have_made(node), thread == threading.get_ident() and each.backward_pass < 0, at, each.site)
             for at, (thread, each) in enumerate(threads)
             if each.backward_pass < running
         ]
