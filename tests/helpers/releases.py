@@ -41,6 +41,13 @@ _GAPS = [
         "a scale for each row in the CPU's float8 product",
         ["test_float8[[]scale_shapes1*", "*without_its_fault*float8_product*"],
     ),
+    (_RELEASE == "2.11", "the shapes of a plug-in's attention gradients", ["test_ordinary_sizes_are_sampled*"]),
+    (_RELEASE == "2.11", "*args in its release of Triton", ["*the_programs_tensors[[]_any_number*"]),
+    (
+        _RELEASE == "2.11" and not torch.cuda.is_available(),
+        "a way to wrap an interpreted Triton kernel",
+        ["test_a_triton_op"],
+    ),
     (not hasattr(torch.ops.aten, "_grouped_mm"), "grouped products", ["test_grouped_products*"]),
     (not _has_half_smooth_l1_gradient(), "smooth_l1's gradient in float16", ["*losses-flipped_bit_in_a*-float16]"]),
     (not CPU_ATTENTION_GROUPS_HEADS, "grouped heads in the CPU's attention", ["*without_its_fault*grouped_heads*"]),
