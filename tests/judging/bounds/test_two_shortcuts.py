@@ -19,3 +19,17 @@ def test_an_overflow_beside_narrow_sums_is_no_bug_and_hides_none():
 
     assert checked(backward, "cpu").verdict == "imprecise"
     assert checked_with({"native_layer_norm_backward": doubled}, backward, "sim").verdict == "bug"
+
+
+def test_small_float16_terms_are_called_flushed_only_if_they_are():
+    def in_sequence(op, x, axes):
+        return sum(x)
+
+    def flushing(op, x, axes):
+        return op(x * (x.abs() >= torch.finfo(x.dtype).tiny), axes)
+
+    terms = (1e-4 * torch.randn(512, 64, generator=torch.Generator().manual_seed(0))).half()
+    reports = (
+        checked_with({"sum.dim_IntList": each}, lambda: terms.to("sim").sum(0)) for each in (in_sequence, flushing)
+    )
+    assert [each.findings[0].cause for each in reports] == ["narrow-accumulator", "flush-to-zero"]

@@ -14,7 +14,7 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.bounds.expectations import compare
 from ulprit.judging.bounds.witness import WitnessTest
-from ulprit.judging.ladder import Rung, Shortcut, ladder, narrow_steps, of_the_rule
+from ulprit.judging.ladder import Rung, Shortcut, ladder, narrow_steps
 from ulprit.judging.problems import NARROW
 from ulprit.numerics.arithmetic import Arithmetic, Drift, Sums
 from ulprit.numerics.ball import distance
@@ -73,13 +73,23 @@ def saturates(misfit: Comparison) -> bool:
 
 
 def _may_show_a_flush(call: Call, misfit: Comparison) -> bool:
-    """Whether the errors are negligible, an input is subnormal, or a wrong element is zero."""
-    sizes = (np.abs(widen(each)) for each in arrays_in(call.args) if is_float(each))
-    return (
-        is_negligible(misfit, call.storage)
-        or any(np.any(measure.wrong & (measure.got == 0)) for measure in misfit.measures)
-        or any(np.any((size > 0) & (size < call.storage.smallest_normal)) for size in sizes)
-    )
+    """Whether the errors are negligible, results are zero and never subnormal, or subnormal inputs count as zero."""
+
+    def subnormal(array: Array) -> Array:
+        return np.asarray(is_float(array) and (array != 0) & (np.abs(widen(array)) < call.storage.smallest_normal))
+
+    wrong = [each for each in misfit.measures if each.wrong.any()]
+    if is_negligible(misfit, call.storage) or any(
+        np.any(each.wrong & (each.got == 0)) and not subnormal(each.got).any() for each in wrong
+    ):
+        return True
+    if not any(subnormal(np.asarray(each)).any() for each in arrays_in(call.args)):
+        return False
+    if call.rerun is None:
+        return True
+    again = call.rerun(map_arrays(lambda each: np.where(subnormal(each), np.zeros_like(each), each), call.args))
+    results = {each.name: np.asarray(each.value) for each in again.outputs}
+    return all(np.array_equal(results[each.name], each.got, equal_nan=True) for each in wrong if each.name in results)
 
 
 def candidates(
@@ -89,7 +99,8 @@ def candidates(
     storage, modelled = call.storage, partial(_modelled, call, rule, witness)
     if storage == FLOAT16 and not _may_show_a_flush(call, misfit):
         # float16's subnormals are large enough to cover other errors by chance.
-        yield from (each for shortcut in of_the_rule(lawful.notes) for each in modelled(shortcut, lawful))
+        others = (each for each in ladder(storage, lawful.notes) if each.rung is not Rung.FLUSH)
+        yield from (each for shortcut in others for each in modelled(shortcut, lawful))
     lawful, climbed = replace(lawful, flushes=True), list[Shortcut]()
     for shortcut in ladder(storage, lawful.notes):
         climbed.append(shortcut)

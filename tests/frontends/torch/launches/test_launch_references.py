@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton_kernels as kernels
 from checking import accusations, checked
-from triton_kernels import DEVICE, IS_INTERPRETED, randn
+from triton_kernels import DEVICE, IS_INTERPRETED, randn, tl, triton
 
 import ulprit
 from ulprit.errors import UsageError
@@ -84,6 +84,20 @@ def test_ignored_strides_of_an_input():
 def test_the_reference_says_how_far_a_pointer_may_reach(stated, expected):
     ulprit.register_reference(kernels.increment, lambda x: x.as_strided((stated,), (1,)).add_(1))
     assert verdicts(lambda: kernels.increment[(3,)](randn(6, 50)[0], 300))[0] == expected
+
+
+@pytest.mark.parametrize(("length", "expected"), [(48, []), (40, ["stray-write"])])
+def test_scratch_may_hold_anything_but_has_its_limits(length, expected):
+    @triton.jit
+    def doubled(x, out, work, count, block: tl.constexpr):
+        at = tl.program_id(0) * block + tl.arange(0, block)
+        values = tl.load(x + at, mask=at < count, other=0.0)
+        tl.store(work + at, values)
+        tl.store(out + at, 2 * values, mask=at < count)
+
+    ulprit.register_reference(doubled, lambda x, out: out.copy_(2 * x), scratch="work")
+    found, _ = verdicts(lambda: doubled[(3,)](randn(40), randn(40), randn(200)[:length], 40, 16))
+    assert [kind for *_, kind in found] == expected
 
 
 def test_an_output_of_which_the_reference_says_nothing_withholds_the_pass():

@@ -25,7 +25,7 @@ from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.judging import contract
 from ulprit.judging.crashes import in_brief
 from ulprit.judging.jitter.verdict import Outcome
-from ulprit.judging.launches.footprint import Place, changes, covered
+from ulprit.judging.launches.footprint import Place, changes, covered, outside_the_views
 from ulprit.numerics.formats import Array
 from ulprit.rules.call import Output
 from ulprit.session.memory import require_room
@@ -138,8 +138,10 @@ class Comparison:
         scratch = [each for each in region.places if self._reference.is_scratch(each.name)]
         own = [each for where, each in results if where == at]
         rest = self._changed[at] & ~covered([*own, *scratch, Place("", (0,), (1,), 0)], after.size)
-        if len(scratch) == len(region.places) or not rest.any():
+        if not rest.any():
             return []
+        if len(scratch) == len(region.places):  # of which the reference says nothing
+            return list(filter(None, [outside_the_views(scratch, region.before, after, self._launch.integers)]))
         changed = next((each for each in region.places if each.of(rest).any()), None)
         if not (is_used or own):
             reason = (
