@@ -1,7 +1,6 @@
 """Fused attention with dropout, on stand-ins for the accelerators' kernels."""
 
 import itertools
-import threading
 from functools import partial
 
 import numpy as np
@@ -147,26 +146,17 @@ def test_under_autograd(op, rest, fault, culprits):
     assert blamed(report) == culprits and len(report.findings) == len(culprits), str(report)
 
 
-def test_a_thread_that_draws_during_a_probe_gets_no_kernel_accused():
-    asked, drawn, calls = threading.Semaphore(0), threading.Semaphore(0), itertools.count()
-
-    def draw():
-        asked.acquire(timeout=60)
-        torch.rand(1)
-        drawn.release()
-        asked.acquire(timeout=60)
+@pytest.mark.parametrize("spoiled", range(1, 8))
+def test_a_stray_draw_during_any_probe_gets_no_kernel_accused(spoiled):
+    calls = itertools.count()
 
     def interrupted(*args, **kwargs):
-        if next(calls) == 4:  # the program's call and the probes that test the replay are past
-            asked.release()
-            drawn.acquire(timeout=60)
+        if next(calls) == spoiled:
+            torch.rand(1)  # as another thread might
         return kernels()[f"{FLASH}.default"](*args, **kwargs)
 
-    (other := threading.Thread(target=draw)).start()
     report = checked_with({f"{FLASH}.default": interrupted}, getattr(aten, FLASH), *inputs()[:3], 0.1)
-    asked.release()
-    other.join()
-    assert not accusations(report) and "another thread" in str(report), str(report)
+    assert report.verdict == "unchecked" and "it drew another" in str(report), str(report)
 
 
 def test_a_device_without_a_random_state_is_unchecked(monkeypatch):

@@ -28,8 +28,15 @@ def test_small_float16_terms_are_called_flushed_only_if_they_are():
     def flushing(op, x, axes):
         return op(x * (x.abs() >= torch.finfo(x.dtype).tiny), axes)
 
+    def sparing_the_bias(op, bias, a, b):
+        return op(bias, a * (a.abs() >= torch.finfo(a.dtype).tiny), b)
+
     terms = (1e-4 * torch.randn(512, 64, generator=torch.Generator().manual_seed(0))).half()
     reports = (
         checked_with({"sum.dim_IntList": each}, lambda: terms.to("sim").sum(0)) for each in (in_sequence, flushing)
     )
     assert [each.findings[0].cause for each in reports] == ["narrow-accumulator", "flush-to-zero"]
+    bias, weights = torch.full((8,), 1e-5).half(), torch.ones(64, 8).half()
+    factors = (each.to("sim") for each in (bias, terms.abs() * 0.5 + (torch.arange(64) > 3) * 2**-9, weights))
+    report = checked_with({"addmm": sparing_the_bias}, lambda: torch.addmm(*(each.half() for each in factors)))
+    assert report.findings[0].cause == "flush-to-zero"

@@ -135,7 +135,7 @@ class Checker:
 
     def _recurs(self, observation: Observation, limits: Limits) -> bool:
         """Whether the op also goes wrong on private copies, which nobody else can touch."""
-        if not observation.may_rerun or (not observation.is_repeatable and self.other_writers.may_draw()):
+        if not observation.may_rerun:
             return False
         deadline = clock.monotonic() + RETRY_SECONDS
         for _ in range(RETRIES):

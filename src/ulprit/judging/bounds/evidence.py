@@ -72,8 +72,8 @@ def saturates(misfit: Comparison) -> bool:
     return True
 
 
-def _may_show_a_flush(call: Call, misfit: Comparison) -> bool:
-    """Whether the errors are negligible, results are zero and never subnormal, or subnormal inputs count as zero."""
+def _may_show_a_flush(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> bool:
+    """Whether errors are negligible, results are zero and never subnormal, or it fits once no input is subnormal."""
 
     def subnormal(array: Array) -> Array:
         return np.asarray(is_float(array) and (array != 0) & (np.abs(widen(array)) < call.storage.smallest_normal))
@@ -85,11 +85,11 @@ def _may_show_a_flush(call: Call, misfit: Comparison) -> bool:
         return True
     if not any(subnormal(np.asarray(each)).any() for each in arrays_in(call.args)):
         return False
-    if call.rerun is None:
+    without = map_arrays(lambda each: np.where(subnormal(each), np.zeros_like(each), each), call.args)
+    try:
+        return call.rerun is None or compare(call.rerun(without), rule, lawful).fits
+    except NoJudgement:
         return True
-    again = call.rerun(map_arrays(lambda each: np.where(subnormal(each), np.zeros_like(each), each), call.args))
-    results = {each.name: np.asarray(each.value) for each in again.outputs}
-    return all(np.array_equal(results[each.name], each.got, equal_nan=True) for each in wrong if each.name in results)
 
 
 def candidates(
@@ -97,7 +97,7 @@ def candidates(
 ) -> Iterator[Candidate]:
     """On top of the loosest lawful arithmetic, which left `misfit`."""
     storage, modelled = call.storage, partial(_modelled, call, rule, witness)
-    if storage == FLOAT16 and not _may_show_a_flush(call, misfit):
+    if storage == FLOAT16 and not _may_show_a_flush(call, rule, lawful, misfit):
         # float16's subnormals are large enough to cover other errors by chance.
         others = (each for each in ladder(storage, lawful.notes) if each.rung is not Rung.FLUSH)
         yield from (each for shortcut in others for each in modelled(shortcut, lawful))

@@ -77,7 +77,7 @@ def beyond_the_storage(name: str, before: Array, after: Array, storage: slice) -
 
 
 def outside_the_views(
-    places: Sequence[Place], before: Array, after: Array, integers: Collection[int]
+    places: Sequence[Place], before: Array, after: Array, integers: Collection[int], advice: str = ON_PURPOSE
 ) -> Problem | None:
     """Writes into the rest of a storage. `integers` are the kernel's other arguments.
 
@@ -103,7 +103,7 @@ def outside_the_views(
     summary = f"it writes {count:,} element{'s' * (count > 1)} of {places[0].name}'s storage outside its arguments"
     summary += ", up to the end of a block" * is_padding
     example = problem.example if is_padding else None
-    return Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, f"{summary}. {ON_PURPOSE}", example)
+    return Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, f"{summary}. {advice}", example)
 
 
 def _ignores_the_strides(place: Place, changed: Array, outside: Array, integers: Collection[int]) -> bool:

@@ -162,6 +162,11 @@ def test_printing_what_only_wraps_a_lazy_tensor_does_no_harm():
     assert gradient == [1, 1, 1] and not report.own_failures, str(report)
 
 
+def test_printing_what_was_made_past_the_dispatcher_is_no_pass():
+    _, report = checked("steps", lambda: str(torch.nn.Parameter(torch.ones(3).to("lazy").tanh())))
+    assert [each.summary for each in report.findings] == [recorder.MADE_UNSEEN]
+
+
 def test_a_step_ends_on_the_device_that_it_names():
     def program():
         y = torch.linspace(-1, 1, 200).to("lazy:1").neg().tanh() + 1

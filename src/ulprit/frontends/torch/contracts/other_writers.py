@@ -44,30 +44,17 @@ class OtherWriters:
     def are_expected(self, arguments: Any) -> bool:
         return any(each in self._in_collectives or hooks.is_in_shared_memory(each) for each in _storages(arguments))
 
-    def may_draw(self) -> bool:
-        """Whether a thread may use a generator while an op's draws are played back."""
-        return not all(map(_waits_for_backward, self._active(has_lent_memory=False)))
-
     def are_possible(self, arguments: Any) -> bool:
         # PyTorch cannot resize memory that it shares with NumPy, a buffer or a file.
         lent = [each for each in _storages(arguments) if each.device.type == "cpu" and not each.resizable()]
-        return self.are_expected(arguments) or any(map(_is_mapped_shared, lent)) or bool(self._active(bool(lent)))
-
-    def _active(self, has_lent_memory: bool) -> list[threading.Thread]:
-        """The other threads that the check does not keep out."""
-        others = (each for each in threading.enumerate() if each is not threading.current_thread())
-        return [
-            each
+        others = [each for each in threading.enumerate() if each is not threading.current_thread()]
+        if self.are_expected(arguments) or any(map(_is_mapped_shared, lent)):
+            return True
+        return any(
+            each.ident in self._unlocked or ((lent or each not in self.watched_threads) and _may_compute(each))
             for each in others
-            if each.ident in self._unlocked
-            or ((has_lent_memory or each not in self.watched_threads) and _may_compute(each))
             if not self._has_slept(each)
-        ]
-
-
-def _waits_for_backward(thread: threading.Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return frame is not None and frame.f_code.co_name == hooks.BACKWARD_CALL
+        )
 
 
 def _switches_if_asleep(thread: threading.Thread) -> list[str] | None:

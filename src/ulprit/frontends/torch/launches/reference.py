@@ -141,7 +141,8 @@ class Comparison:
         if not rest.any():
             return []
         if len(scratch) == len(region.places):  # of which the reference says nothing
-            return list(filter(None, [outside_the_views(scratch, region.before, after, self._launch.integers)]))
+            advice = "If that is on purpose, pass the whole workspace as the argument"
+            return list(filter(None, [outside_the_views(scratch, region.before, after, self._launch.integers, advice)]))
         changed = next((each for each in region.places if each.of(rest).any()), None)
         if not (is_used or own):
             reason = (

@@ -69,9 +69,6 @@ class Record:
     def tensors(self) -> list[torch.Tensor]:
         return self._names.tensors
 
-    def known_among(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        return [each for _, each in self._names.of(tensors)]
-
     def release_unused(self) -> None:
         """Each would become an output of the compiled graph, and in an eager mode has its memory already."""
         self._names.release_unused()

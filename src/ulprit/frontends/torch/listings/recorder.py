@@ -85,6 +85,8 @@ class Recorder:
         with self._lock, self._contained():
             if tensors is None:
                 self._record.release_unused()
+            else:
+                self._notice_unseen_origins(self._meant(tensors))
             self._notice_other_writes(self._meant(tensors))
 
     def after_computing(self, tensors: list[torch.Tensor] | None) -> None:
@@ -96,8 +98,10 @@ class Recorder:
                 self._at_a_read(self._meant(tensors), keeps_them_pending=True)
 
     def _meant(self, tensors: list[torch.Tensor] | None) -> list[torch.Tensor]:
-        """What is printed may only look like a lazy tensor, as under `vmap`, and crash the back end."""
-        return self._record.tensors if tensors is None else self._record.known_among(map(backends.unwrapped, tensors))
+        if tensors is None:
+            return self._record.tensors
+        own = (each for each in tensors if not hooks.only_wraps(each))
+        return [backends.unwrapped(each) for each in own if backends.with_its_index(each.device) == self._device]
 
     def _contained(self) -> Any:
         return contained(hooks.unobserved, self._give_up)
@@ -120,9 +124,12 @@ class Recorder:
         if self._record.forget_other_writes(tensors):
             self._note(WRITTEN_UNSEEN)
 
-    def _at_a_read(self, tensors: list[torch.Tensor], keeps_them_pending: bool) -> None:
+    def _notice_unseen_origins(self, tensors: Iterable[torch.Tensor]) -> None:
         if any(map(self._record.is_of_unseen_origin, tensors)):
             self._note(MADE_UNSEEN)
+
+    def _at_a_read(self, tensors: list[torch.Tensor], keeps_them_pending: bool) -> None:
+        self._notice_unseen_origins(tensors)
         if not keeps_them_pending:
             backends.materialise(tensors)
         self._judge(tensors)

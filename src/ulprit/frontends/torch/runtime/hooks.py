@@ -261,7 +261,7 @@ def is_in_forward_mode() -> bool:
 
 # torch.func unwraps tensors before a mode sees them, so only its frames tell that a gradient is being taken.
 GRADIENT_TRANSFORMS = frozenset({"_vjp_with_argnums", "grad_and_value_impl"})
-MODULE_CALL, BACKWARD_CALL = "_call_impl", "_engine_run_backward"
+MODULE_CALL = "_call_impl"
 
 
 def has_modes() -> bool:
@@ -276,6 +276,11 @@ def is_tracing() -> bool:
 def handles_dispatch(types: Sequence[type]) -> bool:
     """Whether one of the tensors is of a subclass that turns the op into other ops."""
     return any(getattr(each, "__torch_dispatch__", None) is not _C._disabled_torch_dispatch_impl for each in types)
+
+
+def only_wraps(tensor: torch.Tensor) -> bool:
+    """As under `vmap`. It shows a device, whose own functions would crash on it."""
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor)) or handles_dispatch([type(tensor)])
 
 
 def is_operator(op: object) -> bool:
