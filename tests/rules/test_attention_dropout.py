@@ -146,17 +146,22 @@ def test_under_autograd(op, rest, fault, culprits):
     assert blamed(report) == culprits and len(report.findings) == len(culprits), str(report)
 
 
-@pytest.mark.parametrize("spoiled", range(1, 8))
-def test_a_stray_draw_during_any_probe_gets_no_kernel_accused(spoiled):
-    calls = itertools.count()
+def test_stray_draws_during_any_runs_get_no_kernel_accused():
+    def report_with(*spoiled):
+        calls, given = itertools.count(), inputs(batch=1, heads=(1, 1), lengths=(24, 24))
 
-    def interrupted(*args, **kwargs):
-        if next(calls) == spoiled:
-            torch.rand(1)  # as another thread might
-        return kernels()[f"{FLASH}.default"](*args, **kwargs)
+        def interrupted(*args, **kwargs):
+            if next(calls) in spoiled:
+                torch.rand(1)  # as another thread might
+            return kernels()[f"{FLASH}.default"](*args, **kwargs)
 
-    report = checked_with({f"{FLASH}.default": interrupted}, getattr(aten, FLASH), *inputs()[:3], 0.1)
-    assert report.verdict == "unchecked" and "it drew another" in str(report), str(report)
+        return checked_with(kernels() | {f"{FLASH}.default": interrupted}, attend, FLASH, *given, 0.1), next(calls)
+
+    undisturbed, runs = report_with()
+    assert not undisturbed.findings and runs > 6
+    for spoiled in [*zip(range(runs)), *itertools.pairwise(range(runs))]:
+        report, _ = report_with(*spoiled)
+        assert not accusations(report) and "it drew another" in str(report), (spoiled, str(report))
 
 
 def test_a_device_without_a_random_state_is_unchecked(monkeypatch):

@@ -36,6 +36,11 @@ def test_small_float16_terms_are_called_flushed_only_if_they_are():
         checked_with({"sum.dim_IntList": each}, lambda: terms.to("sim").sum(0)) for each in (in_sequence, flushing)
     )
     assert [each.findings[0].cause for each in reports] == ["narrow-accumulator", "flush-to-zero"]
+    tiny = (terms.abs() / 16).clamp(max=5e-5)
+    assert (
+        checked_with({"sum.dim_IntList": in_sequence}, lambda: tiny.to("sim").sum(0)).findings[0].cause
+        == "narrow-accumulator"
+    )
     bias, weights = torch.full((8,), 1e-5).half(), torch.ones(64, 8).half()
     factors = (each.to("sim") for each in (bias, terms.abs() * 0.5 + (torch.arange(64) > 3) * 2**-9, weights))
     report = checked_with({"addmm": sparing_the_bias}, lambda: torch.addmm(*(each.half() for each in factors)))

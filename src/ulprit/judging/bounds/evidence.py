@@ -85,11 +85,20 @@ def _may_show_a_flush(call: Call, rule: Rule, lawful: Arithmetic, misfit: Compar
         return True
     if not any(subnormal(np.asarray(each)).any() for each in arrays_in(call.args)):
         return False
-    without = map_arrays(lambda each: np.where(subnormal(each), np.zeros_like(each), each), call.args)
+    if call.rerun is None:
+        return True
     try:
-        return call.rerun is None or compare(call.rerun(without), rule, lawful).fits
+        again = call.rerun(map_arrays(lambda each: np.where(subnormal(each), np.zeros_like(each), each), call.args))
     except NoJudgement:
         return True
+    results = {each.name: widen(np.asarray(each.value)) for each in again.outputs if is_float(each.value)}
+
+    def stays(own: Measure) -> bool:
+        """Or else those inputs have counted, and a call that is left with only zeros fits on any kernel."""
+        moved = distance(results[own.name], widen(own.got))
+        return bool(np.linalg.norm(moved[own.wrong]) <= np.linalg.norm(own.error[own.wrong]))
+
+    return all(stays(each) for each in wrong if each.name in results) and compare(again, rule, lawful).fits
 
 
 def candidates(

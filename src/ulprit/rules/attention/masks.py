@@ -110,24 +110,18 @@ class Mask:
 
     def _remembered(self, place: Place, turn: int) -> Array:
         if (flags := self._known.pop((place, turn), None)) is None:
-            flags = self._read_later(place, turn)
+            prober = reduce(lambda earlier, _: earlier.later, range(turn), self._prober)
+            flags = (Mask(prober, has_repeated=True) if turn else self)._read(place)
             while sum(each.size for each in self._known.values()) > REMEMBERED:
                 del self._known[next(iter(self._known))]
         self._known[place, turn] = flags
         return flags
 
-    def _read_later(self, place: Place, turn: int) -> Array:
-        prober = reduce(lambda earlier, _: earlier.later, range(turn), self._prober)
-        return (Mask(prober, has_repeated=True) if turn else self)._read(place)
-
     def confirm(self, call: Call) -> None:
-        """Before a call is accused. Another thread may have used its generator, during a probe or before the op.
+        """Before a call is accused. Another thread may have drawn between the look at its generator and the op.
 
         A backward op is given its seed. A forward op drew the same if a repeat gives its bits, or its seed and offset.
         """
-        for mask in (self, *vars(self).get("paired", ())):
-            if not all(np.array_equal(flags, mask._read_later(*key)) for key, flags in mask._known.items()):
-                raise NoJudgement(NOT_REPLAYED, Kind.INCONCLUSIVE)
         form = self._prober.form
         if form.is_backward or call.rerun is None:
             return

@@ -83,13 +83,20 @@ class Observation:
             if (surroundings := Surroundings.take(name, each, self._written)) is not None
         ]
         self._slots: list[_Slot] = []
-        self._state, self._mask = None, None
+        self._state, self._prober, self._mask, self._is_a_replay = None, None, None, state is not None
         form = masks.form_with_dropout(self.schema.rule) if self.arguments.get("dropout_p") else None
         if form is not None and can_replay(self.arguments):
             self._state = state or RandomState(self.arguments)
-            self._mask = masks.Mask(AttentionProber(op, form, self.before, host, self._state))
+            self._prober = AttentionProber(op, form, self.before, host, self._state)
+            self._mask = masks.Mask(self._prober)
+
+    def _require_the_same_draws(self) -> None:
+        if self._prober is not None:
+            self._prober.require_the_same_draws(self._dtypes[0])
 
     def finish(self, result: Any) -> None:
+        if not self._is_a_replay:
+            self._require_the_same_draws()
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
         if "output_mask" in self.arguments and not all(map(is_addressable, tensors_in(result))):
@@ -221,6 +228,7 @@ class Observation:
                 raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
             with self._host.restored(), self._state.replayed() if self._state else nullcontext(), Silenced():
                 result = call_with_own_warnings(self.op, args, kwargs)
+                again._require_the_same_draws()
         except (RuntimeError, ValueError, TypeError, IndexError) as error:  # the ways in which a kernel refuses
             reason = f"it could not be run again for a closer look: {str(error).partition(chr(10))[0]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error

@@ -22,7 +22,7 @@ from ulprit.frontends.torch.runtime.tensors import numpy_dtype, read, to_tensor
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.numerics.formats import Array
 from ulprit.rules.attention.forms import FORMS, Form
-from ulprit.rules.attention.masks import Index, Patch
+from ulprit.rules.attention.masks import NOT_REPLAYED, Index, Patch
 from ulprit.verdicts import Kind
 
 ZEROS = ("g", "q", "k", "v", "out", "levels", "own_levels", "bias")
@@ -92,10 +92,17 @@ class AttentionProber:
                 _write(self._heads_first(arguments[self._names[patch.role]])[patch.index], patch.values)
             args = [arguments.pop(name) for name in describe_op(self.op).positional]
             with self.host.restored(), self.state.replayed(), Silenced():
-                return self.form.outputs(call_with_own_warnings(self.op, args, arguments)), self.state.now()
+                results = call_with_own_warnings(self.op, args, arguments)
+                self.require_the_same_draws(args[0].dtype)
+                return self.form.outputs(results), self.state.now()
         except RuntimeError as error:
             reason = f"{UNRECOVERED}, since a probe failed: {str(error).partition(chr(10))[0]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
+
+    def require_the_same_draws(self, dtype: torch.dtype) -> None:
+        """Right after any run of its op, the program's included. A backward op is given its seed."""
+        if not (self.form.is_backward or self.state.ends_as_before((self.op, dtype))):
+            raise NoJudgement(NOT_REPLAYED, Kind.INCONCLUSIVE)
 
     def _zeros(self, name: str) -> torch.Tensor:
         """A bias keeps its expanded axes and aligned rows. The others get room for a patch in every head."""

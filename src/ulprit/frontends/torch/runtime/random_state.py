@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import partial
@@ -55,13 +55,18 @@ class RandomState:
             self._generators = [_access_to(own)]
         elif (device := _device(arguments)).type != "cpu":
             self._generators.append(_access_to_the_default(device))
-        self._states = self._read()
+        self._states, self._ends = self._read(), dict[Hashable, torch.Tensor]()
 
     def now(self) -> RandomState:
         """Of the same generators."""
         present = copy(self)
-        present._states = self._read()
+        present._states, present._ends = self._read(), {}
         return present
+
+    def ends_as_before(self, kernel: Hashable) -> bool:
+        """Right after a run from this state. If not, another thread has used the generator, now or the first time."""
+        end = self._generators[-1][0]()
+        return torch.equal(self._ends.setdefault(kernel, end), end)
 
     def _read(self) -> list[torch.Tensor]:
         return [get() for get, _ in self._generators]
