@@ -146,6 +146,14 @@ PROGRAMS = (
 )
 
 
+def test_the_experiments_on_a_wrong_step_are_no_steps_of_the_program():
+    with ulprit.check("steps", quiet=True, diagnose=0) as report:
+        x = torch.linspace(-2, -1, 50).to("xla").requires_grad_()
+        torch.nn.functional.elu(x * 2).sum().backward()
+        torch_xla.sync()
+    assert [each.verdict for each in report.findings] == ["bug"], str(report)
+
+
 def test_a_tensor_that_is_only_saved_is_judged(tmp_path):
     with ulprit.check("steps", quiet=True) as report:
         torch_xla.core.xla_model.save(ones(3).sin(), tmp_path / "saved.pt")

@@ -69,12 +69,15 @@ class Steps(Frontend):
 
     def _judged(self, device: torch.device, listing: Listing, given: list[Any], results: list[Array]) -> Judgement:
         self._judging.device = device
-        return self.observe(listing, given, partial(list, results))[1]
+        try:
+            return self.observe(listing, given, partial(list, results))[1]
+        finally:
+            del self._judging.device
 
     @contextmanager
     def _computing(self, places: set[torch.device], tensors: list[torch.Tensor] | None) -> Iterator[None]:
         """Those tensors, or all that are alive in these places."""
-        known = self._recorders
+        known = {} if hasattr(self._judging, "device") else self._recorders  # an experiment is not the program's
         recorders = [known[own] for each in places if known and (own := backends.with_its_index(each)) in known]
         for each in recorders:
             each.before_computing(tensors)
