@@ -151,9 +151,11 @@ def test_stray_draws_during_any_runs_get_no_kernel_accused():
         calls, given = itertools.count(), inputs(batch=1, heads=(1, 1), lengths=(24, 24))
 
         def interrupted(*args, **kwargs):
-            if next(calls) in spoiled:
-                torch.rand(1)  # as another thread might
-            return kernels()[f"{FLASH}.default"](*args, **kwargs)
+            is_first = next(calls) in spoiled
+            torch.rand(int(is_first))  # as another thread might
+            results = kernels()[f"{FLASH}.default"](*args, **kwargs)
+            torch.rand(int(not is_first))  # so that every run leaves the same state
+            return results
 
         return checked_with(kernels() | {f"{FLASH}.default": interrupted}, attend, FLASH, *given, 0.1), next(calls)
 

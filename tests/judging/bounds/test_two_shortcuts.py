@@ -1,5 +1,6 @@
 import torch
 from checking import checked, checked_with
+from fused_attention import FLASH, inputs, kernels
 
 
 def backward(device):
@@ -26,10 +27,10 @@ def test_small_float16_terms_are_called_flushed_only_if_they_are():
         return sum(x)
 
     def flushing(op, x, axes):
-        return op(x * (x.abs() >= torch.finfo(x.dtype).tiny), axes)
+        return op(flushed(x), axes)
 
     def sparing_the_bias(op, bias, a, b):
-        return op(bias, a * (a.abs() >= torch.finfo(a.dtype).tiny), b)
+        return op(bias, flushed(a), b)
 
     terms = (1e-4 * torch.randn(512, 64, generator=torch.Generator().manual_seed(0))).half()
     reports = (
@@ -45,3 +46,27 @@ def test_small_float16_terms_are_called_flushed_only_if_they_are():
     factors = (each.to("sim") for each in (bias, terms.abs() * 0.5 + (torch.arange(64) > 3) * 2**-9, weights))
     report = checked_with({"addmm": sparing_the_bias}, lambda: torch.addmm(*(each.half() for each in factors)))
     assert report.findings[0].cause == "flush-to-zero"
+
+
+def flushed(x):
+    return x * (x.abs() >= torch.finfo(x.dtype).tiny)
+
+
+def test_so_are_the_factors_beside_a_large_share_of_subnormal_biases():
+    def kernel(op, bias, a, b):
+        return op(bias.float(), flushed(a).float(), flushed(b).float()).to(a.dtype)
+
+    def program():
+        torch.manual_seed(0)
+        sizes = (3e-5, (64,)), (3e-5, (64, 256)), (1e-2, (256, 64))
+        torch.addmm(*((scale * torch.randn(shape)).half().to("sim") for scale, shape in sizes))
+
+    assert [each.cause for each in checked_with({"addmm": kernel}, program).findings] == ["flush-to-zero"]
+
+
+def test_and_the_values_of_attention():
+    name, (q, k, v, _) = f"{FLASH}.default", inputs(torch.float16, batch=1, lengths=(40, 40))
+    small = (v.cpu() * 1e-4).to("sim")
+    flushing = {name: lambda op, q, k, v, *rest: kernels()[name](op, q, k, flushed(v), *rest)}
+    report = checked_with(flushing, getattr(torch.ops.aten, FLASH), q, k, small)
+    assert [each.cause for each in report.findings] == ["flush-to-zero"], str(report)

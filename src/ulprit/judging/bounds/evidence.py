@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from ulprit.errors import NoJudgement
+from ulprit.judging.bounds import flushing
 from ulprit.judging.bounds.expectations import compare
 from ulprit.judging.bounds.witness import WitnessTest
 from ulprit.judging.ladder import Rung, Shortcut, ladder, narrow_steps
@@ -42,7 +43,7 @@ from ulprit.numerics.formats import (
     is_float,
     widen,
 )
-from ulprit.rules.call import Call, arrays_in, map_arrays
+from ulprit.rules.call import Call, map_arrays
 from ulprit.rules.reductions.moments import ONE_PASS
 from ulprit.rules.rule import Rule
 from ulprit.verdicts import Cause
@@ -72,42 +73,12 @@ def saturates(misfit: Comparison) -> bool:
     return True
 
 
-def _may_show_a_flush(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> bool:
-    """Whether errors are negligible, results are zero and never subnormal, or it fits once no input is subnormal."""
-
-    def subnormal(array: Array) -> Array:
-        return np.asarray(is_float(array) and (array != 0) & (np.abs(widen(array)) < call.storage.smallest_normal))
-
-    wrong = [each for each in misfit.measures if each.wrong.any()]
-    if is_negligible(misfit, call.storage) or any(
-        np.any(each.wrong & (each.got == 0)) and not subnormal(each.got).any() for each in wrong
-    ):
-        return True
-    if not any(subnormal(np.asarray(each)).any() for each in arrays_in(call.args)):
-        return False
-    if call.rerun is None:
-        return True
-    try:
-        again = call.rerun(map_arrays(lambda each: np.where(subnormal(each), np.zeros_like(each), each), call.args))
-    except NoJudgement:
-        return True
-    results = {each.name: widen(np.asarray(each.value)) for each in again.outputs if is_float(each.value)}
-
-    def stays(own: Measure) -> bool:
-        """Or else those inputs have counted, and a call that is left with only zeros fits on any kernel."""
-        moved = distance(results[own.name], widen(own.got))
-        return bool(np.linalg.norm(moved[own.wrong]) <= np.linalg.norm(own.error[own.wrong]))
-
-    return all(stays(each) for each in wrong if each.name in results) and compare(again, rule, lawful).fits
-
-
 def candidates(
     call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison, witness: WitnessTest | None
 ) -> Iterator[Candidate]:
     """On top of the loosest lawful arithmetic, which left `misfit`."""
     storage, modelled = call.storage, partial(_modelled, call, rule, witness)
-    if storage == FLOAT16 and not _may_show_a_flush(call, rule, lawful, misfit):
-        # float16's subnormals are large enough to cover other errors by chance.
+    if storage == FLOAT16 and not (is_negligible(misfit, storage) or flushing.may_show(call, rule, lawful, misfit)):
         others = (each for each in ladder(storage, lawful.notes) if each.rung is not Rung.FLUSH)
         yield from (each for shortcut in others for each in modelled(shortcut, lawful))
     lawful, climbed = replace(lawful, flushes=True), list[Shortcut]()

@@ -155,6 +155,8 @@ class WeightedSum:
         self._sizes[place] += size @ x_size
         self._squares[place] += np.square(w) @ x_squared
         self._drift[place] += (drift + np.minimum(size, self._gain * self._kernel.smallest_weight)) @ x_size
+        if self._kernel.assumed.flushes:  # a subnormal x may count as zero, which loses its whole term
+            self._drift[place] += size @ np.where(x_size < self._kernel.assumed.storage.smallest_normal, x_size, 0.0)
         if scatter is not None:
             self._scatter[place] += scatter @ x_squared
 

@@ -90,13 +90,13 @@ class Observation:
             self._prober = AttentionProber(op, form, self.before, host, self._state)
             self._mask = masks.Mask(self._prober)
 
-    def _require_the_same_draws(self) -> None:
+    def _require_the_same_draws(self, result: Any) -> None:
         if self._prober is not None:
-            self._prober.require_the_same_draws(self._dtypes[0])
+            self._prober.require_the_same_draws(self._dtypes[0], result)
 
     def finish(self, result: Any) -> None:
         if not self._is_a_replay:
-            self._require_the_same_draws()
+            self._require_the_same_draws(result)
         if self.arguments.get("non_blocking"):
             devices.wait_for([*tensors_in(self.arguments), *tensors_in(result)])
         if "output_mask" in self.arguments and not all(map(is_addressable, tensors_in(result))):
@@ -228,7 +228,7 @@ class Observation:
                 raise NoJudgement("its workspace fits no other dtype", Kind.INCONCLUSIVE)
             with self._host.restored(), self._state.replayed() if self._state else nullcontext(), Silenced():
                 result = call_with_own_warnings(self.op, args, kwargs)
-                again._require_the_same_draws()
+                again._require_the_same_draws(result)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:  # the ways in which a kernel refuses
             reason = f"it could not be run again for a closer look: {str(error).partition(chr(10))[0]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error

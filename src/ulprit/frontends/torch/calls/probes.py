@@ -18,7 +18,7 @@ from ulprit.frontends.torch.runtime.hooks import Op
 from ulprit.frontends.torch.runtime.host_state import HostState
 from ulprit.frontends.torch.runtime.random_state import RandomState
 from ulprit.frontends.torch.runtime.schema import describe_op
-from ulprit.frontends.torch.runtime.tensors import numpy_dtype, read, to_tensor
+from ulprit.frontends.torch.runtime.tensors import numpy_dtype, read, tensors_in, to_tensor
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
 from ulprit.numerics.formats import Array
 from ulprit.rules.attention.forms import FORMS, Form
@@ -93,15 +93,23 @@ class AttentionProber:
             args = [arguments.pop(name) for name in describe_op(self.op).positional]
             with self.host.restored(), self.state.replayed(), Silenced():
                 results = call_with_own_warnings(self.op, args, arguments)
-                self.require_the_same_draws(args[0].dtype)
+                self.require_the_same_draws(args[0].dtype, results)
                 return self.form.outputs(results), self.state.now()
         except RuntimeError as error:
             reason = f"{UNRECOVERED}, since a probe failed: {str(error).partition(chr(10))[0]}"
             raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
 
-    def require_the_same_draws(self, dtype: torch.dtype) -> None:
-        """Right after any run of its op, the program's included. A backward op is given its seed."""
-        if not (self.form.is_backward or self.state.ends_as_before((self.op, dtype))):
+    def require_the_same_draws(self, dtype: torch.dtype, results: Sequence[Any]) -> None:
+        """Right after any run of its op, the program's included. A backward op is given its seed.
+
+        The generator's state only counts the draws. The seed also shows whether a stray one came first.
+        """
+        if self.form.is_backward:
+            return
+        seed, offset = (self.form.outputs(results).get(role) for role in ("seed", "offset"))
+        holds_the_offset = self.form.is_flash and seed is not None and seed.numel() > 1
+        drawn = tuple(read(each).tobytes() for each in tensors_in([seed] if holds_the_offset else [seed, offset]))
+        if not self.state.ends_as_before((self.op, dtype), drawn):
             raise NoJudgement(NOT_REPLAYED, Kind.INCONCLUSIVE)
 
     def _zeros(self, name: str) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ulprit.frontends.torch.runtime.devices import device_of, is_made_of_modes
-from ulprit.frontends.torch.runtime.tensors import tensors_in
+from ulprit.frontends.torch.runtime.tensors import read, tensors_in
 
 _Access = tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], object]]
 
@@ -55,7 +55,7 @@ class RandomState:
             self._generators = [_access_to(own)]
         elif (device := _device(arguments)).type != "cpu":
             self._generators.append(_access_to_the_default(device))
-        self._states, self._ends = self._read(), dict[Hashable, torch.Tensor]()
+        self._states, self._ends = self._read(), dict[Hashable, Hashable]()
 
     def now(self) -> RandomState:
         """Of the same generators."""
@@ -63,10 +63,10 @@ class RandomState:
         present._states, present._ends = self._read(), {}
         return present
 
-    def ends_as_before(self, kernel: Hashable) -> bool:
+    def ends_as_before(self, kernel: Hashable, drawn: Hashable) -> bool:
         """Right after a run from this state. If not, another thread has used the generator, now or the first time."""
-        end = self._generators[-1][0]()
-        return torch.equal(self._ends.setdefault(kernel, end), end)
+        end = read(self._generators[-1][0]()).tobytes(), drawn
+        return self._ends.setdefault(kernel, end) == end
 
     def _read(self) -> list[torch.Tensor]:
         return [get() for get, _ in self._generators]

@@ -1,0 +1,53 @@
+"""Signs of a flush. float16's subnormals are so large that its bound alone would cover other errors by chance."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import numpy as np
+
+from ulprit.errors import NoJudgement
+from ulprit.judging.bounds.expectations import compare
+from ulprit.numerics.arithmetic import Arithmetic
+from ulprit.numerics.ball import distance
+from ulprit.numerics.comparison import Comparison, Measure
+from ulprit.numerics.formats import Array, Format, is_float, widen
+from ulprit.rules.call import Call, arrays_in, map_arrays
+from ulprit.rules.rule import Rule
+
+
+def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> bool:
+    """Whether results are zero and never subnormal, or the call fits without subnormal inputs that did not count."""
+    wrong, storage = [each for each in misfit.measures if each.wrong.any()], call.storage
+    if any(np.any(each.wrong & (each.got == 0)) and not _subnormal(each.got, storage).any() for each in wrong):
+        return True
+    places = [at for at, own in enumerate(call.args) if any(_subnormal(e, storage).any() for e in arrays_in([own]))]
+    if call.rerun is None:
+        return bool(places)
+    try:
+        # A kernel may flush its factors and keep its bias.
+        ignored = [at for at in places if _stays(_without_subnormals(call, [at]), wrong)]
+        return bool(ignored) and compare(_without_subnormals(call, ignored), rule, lawful).fits
+    except NoJudgement:
+        return True
+
+
+def _subnormal(array: Array, storage: Format) -> Array:
+    array = np.asarray(array)
+    return np.asarray(is_float(array) and (array != 0) & (np.abs(widen(array)) < storage.smallest_normal))
+
+
+def _without_subnormals(call: Call, places: Container[int]) -> Call:
+    assert call.rerun is not None
+
+    def flushed(array: Array) -> Array:
+        return np.where(_subnormal(array, call.storage), np.zeros_like(array), array)
+
+    return call.rerun([map_arrays(flushed, each) if at in places else each for at, each in enumerate(call.args)])
+
+
+def _stays(again: Call, wrong: list[Measure]) -> bool:
+    """Whether the wrong elements have moved by no more than their error."""
+    results = {each.name: widen(np.asarray(each.value)) for each in again.outputs if is_float(each.value)}
+    moves = ((each, distance(results[each.name], widen(each.got))) for each in wrong if each.name in results)
+    return all(np.linalg.norm(moved[each.wrong]) <= np.linalg.norm(each.error[each.wrong]) for each, moved in moves)
