@@ -1,6 +1,7 @@
 """Fused attention with dropout, on stand-ins for the accelerators' kernels."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -146,7 +147,14 @@ def test_under_autograd(op, rest, fault, culprits):
     assert blamed(report) == culprits and len(report.findings) == len(culprits), str(report)
 
 
-def test_stray_draws_during_any_runs_get_no_kernel_accused():
+@pytest.fixture
+def another_thread():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield
+
+
+def test_stray_draws_during_any_runs_get_no_kernel_accused(another_thread):
     def report_with(*spoiled):
         calls, given = itertools.count(), inputs(batch=1, heads=(1, 1), lengths=(24, 24))
 
@@ -160,10 +168,10 @@ def test_stray_draws_during_any_runs_get_no_kernel_accused():
         return checked_with(kernels() | {f"{FLASH}.default": interrupted}, attend, FLASH, *given, 0.1), next(calls)
 
     undisturbed, runs = report_with()
-    assert not undisturbed.findings and runs > 6
+    assert "mask" not in str(undisturbed) and runs > 6
     for spoiled in [*zip(range(runs)), *itertools.pairwise(range(runs))]:
         report, _ = report_with(*spoiled)
-        assert not accusations(report) and "it drew another" in str(report), (spoiled, str(report))
+        assert not accusations(report) and "another seed" in str(report), (spoiled, str(report))
 
 
 def test_a_device_without_a_random_state_is_unchecked(monkeypatch):

@@ -43,9 +43,11 @@ class Shortcut:
     description: str = field(compare=False)
     format: Format | None = None
     declared: frozenset[str] = frozenset()
+    is_a_guess: bool = False
 
 
 FLUSH = Shortcut(Rung.FLUSH, Cause.FLUSH, "subnormal numbers are flushed to zero")
+UNSHOWN_FLUSH = replace(FLUSH, is_a_guess=True)  # neither inputs nor results are flushed, but inner steps may be
 SATURATION = Shortcut(
     Rung.SATURATION,
     Cause.ROUNDING_MODE,
@@ -56,7 +58,10 @@ FLOAT8_SUMS = Shortcut(
 )
 OWN_DTYPE = Shortcut(Rung.OWN_DTYPE, Cause.ACCUMULATOR, "a sum is kept in its own dtype")
 DRIFT = Shortcut(
-    Rung.DRIFT, Cause.ACCUMULATOR, f"{OWN_DTYPE.description}, where like terms, or runs of one sign, round one way"
+    Rung.DRIFT,
+    Cause.ACCUMULATOR,
+    f"{OWN_DTYPE.description}, where like terms, or runs of one sign, round one way",
+    is_a_guess=True,
 )
 
 

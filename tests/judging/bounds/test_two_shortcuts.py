@@ -70,3 +70,12 @@ def test_and_the_values_of_attention():
     flushing = {name: lambda op, q, k, v, *rest: kernels()[name](op, q, k, flushed(v), *rest)}
     report = checked_with(flushing, getattr(torch.ops.aten, FLASH), q, k, small)
     assert [each.cause for each in report.findings] == ["flush-to-zero"], str(report)
+
+
+def test_a_mistake_on_subnormal_numbers_is_not_called_a_flush():
+    def doubling(op, x, axes):
+        return op(2 * x - flushed(x), axes)
+
+    terms = (1e-5 * torch.rand(8, 64, generator=torch.Generator().manual_seed(0))).half()
+    report = checked_with({"sum.dim_IntList": doubling}, lambda: terms.to("sim").sum(0))
+    assert [each.verdict for each in report.findings] in (["unchecked"], ["bug"]), str(report)

@@ -15,7 +15,7 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.bounds import flushing
 from ulprit.judging.bounds.expectations import compare
 from ulprit.judging.bounds.witness import WitnessTest
-from ulprit.judging.ladder import Rung, Shortcut, ladder, narrow_steps
+from ulprit.judging.ladder import UNSHOWN_FLUSH, Rung, Shortcut, ladder, narrow_steps
 from ulprit.judging.problems import NARROW
 from ulprit.numerics.arithmetic import Arithmetic, Drift, Sums
 from ulprit.numerics.ball import distance
@@ -78,13 +78,14 @@ def candidates(
 ) -> Iterator[Candidate]:
     """On top of the loosest lawful arithmetic, which left `misfit`."""
     storage, modelled = call.storage, partial(_modelled, call, rule, witness)
-    if storage == FLOAT16 and not (is_negligible(misfit, storage) or flushing.may_show(call, rule, lawful, misfit)):
+    may_flush = storage != FLOAT16 or is_negligible(misfit, storage) or flushing.may_show(call, rule, lawful, misfit)
+    if not may_flush:
         others = (each for each in ladder(storage, lawful.notes) if each.rung is not Rung.FLUSH)
         yield from (each for shortcut in others for each in modelled(shortcut, lawful))
     lawful, climbed = replace(lawful, flushes=True), list[Shortcut]()
     for shortcut in ladder(storage, lawful.notes):
         climbed.append(shortcut)
-        yield from modelled(shortcut, lawful)
+        yield from modelled(shortcut if may_flush or shortcut.rung is not Rung.FLUSH else UNSHOWN_FLUSH, lawful)
         if shortcut.rung is Rung.LONG_SUM and ONE_PASS in lawful.notes.shortcuts:  # it magnifies what the sums lose
             in_sequence, own = replace(lawful, sums=Sums.WORST), frozenset({ONE_PASS})
             both = Shortcut(Rung.OF_A_RULE, Cause.FORMULA, f"{ONE_PASS}, and {shortcut.description}", declared=own)

@@ -157,6 +157,10 @@ class OpJudge:
             return self._bug(loosest.worst, proof)
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
+        if explanation and explanation.shortcut == ladder.UNSHOWN_FLUSH and is_total_loss(loosest.worst):
+            reason = "its small results are lost, as under a flush inside it or a mistake, and nothing shows which"
+            example = self.blocks.framed(loosest.worst, self.part, in_full=False).example()
+            return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example))
 
         self.explained_by = lawful if explanation is None else explanation.arithmetic
         if explanation and not (
@@ -380,7 +384,7 @@ class OpJudge:
         storage, suspect = self.call.storage, self.blocks.framed(suspect, self.part, in_full=False)
         cut = self.witnessed.operands if shortcut.cause is Cause.OPERANDS else None
         lost = None if cut is None else storage.bits - cut.bits
-        is_a_guess = (self.call.is_saved and shortcut.cause in ONLY_FITTED) or shortcut == ladder.DRIFT
+        is_a_guess = (self.call.is_saved and shortcut.cause in ONLY_FITTED) or shortcut.is_a_guess
         return Judgement.of(imprecise(shortcut.cause, shortcut.description, suspect, storage, lost, is_a_guess))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +28,7 @@ from ulprit.verdicts import Kind
 
 ZEROS = ("g", "q", "k", "v", "out", "levels", "own_levels", "bias")
 UNRECOVERED = "its dropout mask cannot be recovered"
+OTHER_SEED = f"{UNRECOVERED}: it returned another seed, so another thread has drawn or it does not write its seed"
 
 
 @dataclass
@@ -102,15 +104,20 @@ class AttentionProber:
     def require_the_same_draws(self, dtype: torch.dtype, results: Sequence[Any]) -> None:
         """Right after any run of its op, the program's included. A backward op is given its seed.
 
-        The generator's state only counts the draws. The seed also shows whether a stray one came first.
+        The generator's state only counts the draws. If a thread draws in every run, the seed shows whether that
+        came first. Otherwise it is left alone, since a kernel may not write it.
         """
         if self.form.is_backward:
+            return
+        if not self.state.ends_as_before((self.op, dtype)):
+            raise NoJudgement(NOT_REPLAYED, Kind.INCONCLUSIVE)
+        if sum(not isinstance(each, threading._DummyThread) for each in threading.enumerate()) < 2:
             return
         seed, offset = (self.form.outputs(results).get(role) for role in ("seed", "offset"))
         holds_the_offset = self.form.is_flash and seed is not None and seed.numel() > 1
         drawn = tuple(read(each).tobytes() for each in tensors_in([seed] if holds_the_offset else [seed, offset]))
-        if not self.state.ends_as_before((self.op, dtype), drawn):
-            raise NoJudgement(NOT_REPLAYED, Kind.INCONCLUSIVE)
+        if not self.state.gives_as_before((self.op, dtype, "seed"), drawn):
+            raise NoJudgement(OTHER_SEED, Kind.INCONCLUSIVE)
 
     def _zeros(self, name: str) -> torch.Tensor:
         """A bias keeps its expanded axes and aligned rows. The others get room for a patch in every head."""

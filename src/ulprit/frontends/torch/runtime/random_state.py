@@ -63,10 +63,12 @@ class RandomState:
         present._states, present._ends = self._read(), {}
         return present
 
-    def ends_as_before(self, kernel: Hashable, drawn: Hashable) -> bool:
+    def ends_as_before(self, kernel: Hashable) -> bool:
         """Right after a run from this state. If not, another thread has used the generator, now or the first time."""
-        end = read(self._generators[-1][0]()).tobytes(), drawn
-        return self._ends.setdefault(kernel, end) == end
+        return self.gives_as_before(kernel, read(self._generators[-1][0]()).tobytes())
+
+    def gives_as_before(self, what: Hashable, value: Hashable) -> bool:
+        return self._ends.setdefault(what, value) == value
 
     def _read(self) -> list[torch.Tensor]:
         return [get() for get, _ in self._generators]
