@@ -1,6 +1,12 @@
+import numpy as np
+import pytest
 import torch
 from checking import checked, checked_with
 from fused_attention import FLASH, inputs, kernels
+
+from ulprit.judging.judge import Judge
+from ulprit.rules import RULES
+from ulprit.rules.call import Call, Output
 
 
 def backward(device):
@@ -72,10 +78,20 @@ def test_and_the_values_of_attention():
     assert [each.cause for each in report.findings] == ["flush-to-zero"], str(report)
 
 
-def test_a_mistake_on_subnormal_numbers_is_not_called_a_flush():
-    def doubling(op, x, axes):
-        return op(2 * x - flushed(x), axes)
+@pytest.mark.parametrize("factor", [2, 0.25, -1])
+def test_a_mistake_on_subnormal_numbers_is_not_called_a_flush(factor):
+    def scaling(op, x, axes):
+        return op(factor * (x - flushed(x)) + flushed(x), axes)
 
     terms = (1e-5 * torch.rand(8, 64, generator=torch.Generator().manual_seed(0))).half()
-    report = checked_with({"sum.dim_IntList": doubling}, lambda: terms.to("sim").sum(0))
+    report = checked_with({"sum.dim_IntList": scaling}, lambda: terms.to("sim").sum(0))
     assert [each.verdict for each in report.findings] in (["unchecked"], ["bug"]), str(report)
+
+
+@pytest.mark.parametrize(("factor", "is_flushed"), [(0, True), (2, False)])
+def test_nor_is_it_in_a_saved_result(factor, is_flushed):
+    a, b = np.random.default_rng(0).uniform(0.5, 1, (2, 16, 16))
+    a, b = np.where(np.arange(16) < 15, 1e-5 * a, 1e-4).astype(np.float16), b.astype(np.float16)
+    result = (np.where(a < 2**-14, factor * a, a).astype(float) @ b).astype(np.float16)
+    judgement = Judge().of_call(Call("mm", (a, b), (Output("the result", result),), is_saved=True), RULES["mm"])
+    assert ("flush-to-zero" in [each.cause for each in judgement.problems]) == is_flushed, judgement

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +18,8 @@ from ulprit.numerics.formats import Array, Format, is_float, widen
 from ulprit.rules.call import Call, arrays_in, map_arrays
 from ulprit.rules.rule import Rule
 
+FAR_LESS = 8  # chosen: a mistake on subnormal numbers moves about as much as it errs, and a flush not at all
+
 
 def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> bool:
     """Whether results are zero and never subnormal, or the call fits without subnormal inputs that did not count."""
@@ -23,11 +28,14 @@ def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> 
         return True
     places = [at for at, own in enumerate(call.args) if any(_subnormal(e, storage).any() for e in arrays_in([own]))]
     if call.rerun is None:
-        return bool(places)
+        choices = (
+            chosen for count in {1, len(places) - 1, len(places)} - {-1, 0} for chosen in combinations(places, count)
+        )
+        return any(compare(replace(call, args=_flushed(call, each)), rule, lawful).fits for each in choices)
     try:
         # A kernel may flush its factors and keep its bias.
-        ignored = [at for at in places if _stays(_without_subnormals(call, [at]), wrong)]
-        return bool(ignored) and compare(_without_subnormals(call, ignored), rule, lawful).fits
+        ignored = [at for at in places if _stays(call.rerun(_flushed(call, [at])), wrong)]
+        return bool(ignored) and compare(call.rerun(_flushed(call, ignored)), rule, lawful).fits
     except NoJudgement:
         return True
 
@@ -37,17 +45,17 @@ def _subnormal(array: Array, storage: Format) -> Array:
     return np.asarray(is_float(array) and (array != 0) & (np.abs(widen(array)) < storage.smallest_normal))
 
 
-def _without_subnormals(call: Call, places: Container[int]) -> Call:
-    assert call.rerun is not None
-
+def _flushed(call: Call, places: Container[int]) -> tuple[Any, ...]:
     def flushed(array: Array) -> Array:
         return np.where(_subnormal(array, call.storage), np.zeros_like(array), array)
 
-    return call.rerun([map_arrays(flushed, each) if at in places else each for at, each in enumerate(call.args)])
+    return tuple(map_arrays(flushed, each) if at in places else each for at, each in enumerate(call.args))
 
 
 def _stays(again: Call, wrong: list[Measure]) -> bool:
-    """Whether the wrong elements have moved by no more than their error."""
+    """Whether the wrong elements have moved by far less than their error."""
     results = {each.name: widen(np.asarray(each.value)) for each in again.outputs if is_float(each.value)}
     moves = ((each, distance(results[each.name], widen(each.got))) for each in wrong if each.name in results)
-    return all(np.linalg.norm(moved[each.wrong]) <= np.linalg.norm(each.error[each.wrong]) for each, moved in moves)
+    return all(
+        FAR_LESS * np.linalg.norm(moved[each.wrong]) <= np.linalg.norm(each.error[each.wrong]) for each, moved in moves
+    )

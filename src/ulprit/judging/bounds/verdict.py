@@ -82,7 +82,8 @@ class OpJudge:
             # A band can depend on the data around it, so a part that misfits alone may fit as part of the whole.
             closest = partial(getattr, typical, "worst")
             judgements.append(self._lawful(closest) if typical.fits else self._outside_the_band(typical))
-            if judgements[-1].verdict in (Verdict.BUG, Verdict.UNCHECKED) or not self.blocks.is_large:
+            is_open = judgements[-1].verdict is Verdict.UNCHECKED and not self.explained_by.flushes
+            if judgements[-1].verdict is Verdict.BUG or is_open or not self.blocks.is_large:
                 return judgements[-1]
             misfits = self.blocks.under(self.explained_by, (part for _, part in misfits[1:] if part)).misfits
         return Judgement.combine(judgements)
@@ -157,12 +158,11 @@ class OpJudge:
             return self._bug(loosest.worst, proof)
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
+        self.explained_by = lawful if explanation is None else explanation.arithmetic
         if explanation and explanation.shortcut == ladder.UNSHOWN_FLUSH and is_total_loss(loosest.worst):
             reason = "its small results are lost, as under a flush inside it or a mistake, and nothing shows which"
             example = self.blocks.framed(loosest.worst, self.part, in_full=False).example()
             return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example))
-
-        self.explained_by = lawful if explanation is None else explanation.arithmetic
         if explanation and not (
             explanation.shortcut.cause is Cause.FLUSH and evidence.is_negligible(loosest, lawful.storage)
         ):

@@ -28,7 +28,7 @@ from ulprit.verdicts import Kind
 
 ZEROS = ("g", "q", "k", "v", "out", "levels", "own_levels", "bias")
 UNRECOVERED = "its dropout mask cannot be recovered"
-OTHER_SEED = f"{UNRECOVERED}: it returned another seed, so another thread has drawn or it does not write its seed"
+OTHER_SEED = f"{UNRECOVERED}: it returned another seed or offset, so a thread has drawn or it leaves them unwritten"
 
 
 @dataclass
