@@ -95,3 +95,13 @@ def test_nor_is_it_in_a_saved_result(factor, is_flushed):
     result = (np.where(a < 2**-14, factor * a, a).astype(float) @ b).astype(np.float16)
     judgement = Judge().of_call(Call("mm", (a, b), (Output("the result", result),), is_saved=True), RULES["mm"])
     assert ("flush-to-zero" in [each.cause for each in judgement.problems]) == is_flushed, judgement
+
+
+@pytest.mark.parametrize(("error", "is_a_bug"), [(0, False), (1, True)])
+def test_a_saved_result_may_have_flushed_inputs_and_narrow_sums(error, is_a_bug):
+    draws = np.random.default_rng(0)
+    a, b = (2e-4 * draws.random((32, 512))).astype(np.float16), draws.random((512, 32)).astype(np.float16)
+    result = sum(np.outer(column, row) for column, row in zip(np.where(a < 2**-14, 0, a).T, b, strict=True))
+    result[3, 4] += error
+    judgement = Judge().of_call(Call("mm", (a, b), (Output("the result", result),), is_saved=True), RULES["mm"])
+    assert (judgement.verdict == "bug") == is_a_bug and judgement.problems, judgement

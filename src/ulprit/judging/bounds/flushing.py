@@ -14,7 +14,7 @@ from ulprit.judging.bounds.expectations import compare
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Comparison, Measure
-from ulprit.numerics.formats import Array, Format, is_float, widen
+from ulprit.numerics.formats import FLOAT16, Array, Format, is_float, widen
 from ulprit.rules.call import Call, arrays_in, map_arrays
 from ulprit.rules.rule import Rule
 
@@ -26,8 +26,8 @@ def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> 
     wrong, storage = [each for each in misfit.measures if each.wrong.any()], call.storage
     if any(np.any(each.wrong & (each.got == 0)) and not _subnormal(each.got, storage).any() for each in wrong):
         return True
-    places = [at for at, own in enumerate(call.args) if any(_subnormal(e, storage).any() for e in arrays_in([own]))]
-    if call.rerun is None:
+    places = _with_subnormals(call)
+    if call.rerun is None:  # one input is flushed, or all but one, or all
         choices = (
             chosen for count in {1, len(places) - 1, len(places)} - {-1, 0} for chosen in combinations(places, count)
         )
@@ -38,6 +38,16 @@ def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> 
         return bool(ignored) and compare(call.rerun(_flushed(call, ignored)), rule, lawful).fits
     except NoJudgement:
         return True
+
+
+def as_a_flush_leaves(call: Call) -> Call | None:
+    """A saved float16 call with its subnormal inputs at zero, if it has any."""
+    places = _with_subnormals(call) if call.is_saved and call.storage == FLOAT16 else []
+    return replace(call, args=_flushed(call, places)) if places else None
+
+
+def _with_subnormals(call: Call) -> list[int]:
+    return [at for at, own in enumerate(call.args) if any(_subnormal(e, call.storage).any() for e in arrays_in([own]))]
 
 
 def _subnormal(array: Array, storage: Format) -> Array:
