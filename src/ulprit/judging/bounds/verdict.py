@@ -161,8 +161,8 @@ class OpJudge:
         self.explained_by = lawful if explanation is None else explanation.arithmetic
         if explanation and explanation.shortcut == ladder.UNSHOWN_FLUSH and is_total_loss(loosest.worst):
             reason = "its small results are lost, as under a flush inside it or a mistake, and nothing shows which"
-            example = self.blocks.framed(loosest.worst, self.part, in_full=False).example()
-            return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, example))
+            lost = self.blocks.framed(loosest.worst, self.part, in_full=False)
+            return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, lost.example(), measure=lost))
         if explanation and not (
             explanation.shortcut.cause is Cause.FLUSH and evidence.is_negligible(loosest, lawful.storage)
         ):
