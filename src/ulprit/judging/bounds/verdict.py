@@ -150,7 +150,7 @@ class OpJudge:
         explanation = None if loosest.fits else self._explanation(lawful, loosest)
         decided = self._without_the_device(suspect, explanation) if self.call.is_saved else None
         # A proof by shape covers all wrong elements, where the worst case may leave only a few of them.
-        if not loosest.fits and explanation is None and not (decided and decided.verdict is Verdict.BUG):
+        if not loosest.fits and explanation is None and (decided is None or decided.verdict is Verdict.UNCHECKED):
             return self._bug(loosest.worst, "no rounding, summation order or known shortcut gives this result")
         if decided is not None:
             return decided
@@ -203,6 +203,12 @@ class OpJudge:
             assumed = self.sound if explanation is None else explanation.arithmetic
             if orders.is_reproduced(framed, summands, assumed.accumulator):
                 return None
+            is_narrow = explanation is None and self.call.storage.bits < FLOAT32.bits
+            if is_narrow and orders.is_reproduced(framed, summands, self.call.storage):
+                self.explained_by = replace(
+                    self.sound, steps=self.call.storage, accumulator=self.call.storage, sums=Sums.WORST
+                )
+                return self._imprecise(ladder.OWN_DTYPE, suspect)
             if (place := orders.lost_term(framed, summands)) is not None:
                 return self._bug(suspect, f"the wrong elements are right without term {place:,} of their sums")
         if is_a_plain_sum and not piles_up(suspect):

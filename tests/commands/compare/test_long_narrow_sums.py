@@ -1,0 +1,17 @@
+import subprocess
+
+import numpy as np
+import pytest
+from running import ULPRIT
+
+
+@pytest.mark.parametrize(("error", "code"), [(0, 0), (400, 1)])
+def test_a_long_sum_in_float16_is_recognised_by_adding_its_terms_anew(tmp_path, error, code):
+    draws = np.random.default_rng(0)
+    a, b = draws.random((8, 4096)).astype(np.float16), draws.random((4096, 8)).astype(np.float16)
+    result = sum(np.outer(column, row) for column, row in zip(a.T, b, strict=True))
+    result[3, 4] += error
+    np.savez(tmp_path / "run.npz", A=a, B=b, C=result)
+    command = [*ULPRIT, "compare", "run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == code, done.stdout + done.stderr
