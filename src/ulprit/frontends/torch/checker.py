@@ -83,12 +83,12 @@ class Checker:
         self, observation: Observation, result: Any, limits: Limits, event: OpEvent
     ) -> tuple[Judgement, Reference | None]:
         """For an observation that is finished."""
-        judgement, reference = self._judged(observation, limits)
+        untyped, reference = self._judged(observation, limits)
         wrong_type = self._types.wrong_type(observation, result) if reference is Reference.RULE else None
         first, last = ([] if each is None else [Judgement.of(each)] for each in (wrong_type, event.memory_problem))
-        judgement = Judgement.combine([*first, judgement, *last])
+        judgement = Judgement.combine([*first, untyped, *last])
         if event.is_autocast and any(each.is_a_fault for each in judgement.problems):
-            judgement = self._apart_from_autocast(observation, judgement, limits)
+            judgement = self._apart_from_autocast(observation, judgement, untyped, limits)
         is_explicable = wrong_type is None and any(each.is_a_fault for each in judgement.problems)
         if is_explicable and (reason := unjudged_overlap(observation)) is not None:
             return Judgement.unchecked(Kind.INCONCLUSIVE, reason), None
@@ -109,8 +109,10 @@ class Checker:
         judgement, reference = judge_values(observation, self._judge, limits)
         return Judgement.combine([*contracts, judgement]), reference
 
-    def _apart_from_autocast(self, observation: Observation, judgement: Judgement, limits: Limits) -> Judgement:
-        """Repeats run without it."""
+    def _apart_from_autocast(
+        self, observation: Observation, judgement: Judgement, untyped: Judgement, limits: Limits
+    ) -> Judgement:
+        """Repeats run without it. `untyped` is the judgement without a look at the result's dtype."""
         kinds = {each.kind for each in judgement.problems}
         if kinds & OF_MEMORY:
             return judgement
@@ -122,7 +124,7 @@ class Checker:
             return judgement
         pairs = list(zip(_results(observation), _results(plain), strict=True))
         if kinds == {Kind.WRONG_METADATA} and all(own.itemsize >= other.itemsize for own, other in pairs):
-            return self._judged(observation, limits)[0]  # autocast has widened it, as it does a softmax
+            return untyped  # autocast has widened it, as it does a softmax
         return under_autocast(judgement, pairs)
 
     def _others_may_write(self, event: OpEvent, judgement: Judgement) -> bool:

@@ -48,6 +48,10 @@ class Form:
     def outputs(self, results: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.results.split(), results, strict=False))
 
+    def of_its_draws(self, seed_size: int) -> tuple[str, ...]:
+        """The results that say what was drawn. A seed of two numbers holds the offset, whose own stays unwritten."""
+        return ("seed",) if self.is_flash and seed_size > 1 else ("seed", "offset")
+
     def heads_first(self, array: Array) -> Array:
         """As [batch, heads, length, size]."""
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)

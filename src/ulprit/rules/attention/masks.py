@@ -130,8 +130,7 @@ class Mask:
         def recurs(role: str) -> bool:
             return own[role] is not None and same_bits(np.asarray(own[role]), np.asarray(again[role]))
 
-        holds_the_offset = form.is_flash and np.size(own["seed"]) > 1  # and leaves its next result unwritten
-        has_the_seed = recurs("seed") and np.any(own["seed"]) and (holds_the_offset or recurs("offset"))
+        has_the_seed = all(map(recurs, form.of_its_draws(np.size(own["seed"])))) and np.any(own["seed"])
         if not (has_the_seed or recurs("out")):
             raise NoJudgement(OTHER_DRAWS, Kind.INCONCLUSIVE)
 

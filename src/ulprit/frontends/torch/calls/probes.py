@@ -113,9 +113,9 @@ class AttentionProber:
             raise NoJudgement(NOT_REPLAYED, Kind.INCONCLUSIVE)
         if sum(not isinstance(each, threading._DummyThread) for each in threading.enumerate()) < 2:
             return
-        seed, offset = (self.form.outputs(results).get(role) for role in ("seed", "offset"))
-        holds_the_offset = self.form.is_flash and seed is not None and seed.numel() > 1
-        drawn = tuple(read(each).tobytes() for each in tensors_in([seed] if holds_the_offset else [seed, offset]))
+        named = self.form.outputs(results)
+        roles = self.form.of_its_draws(0 if (seed := named.get("seed")) is None else seed.numel())
+        drawn = tuple(read(each).tobytes() for each in tensors_in([named.get(role) for role in roles]))
         if not self.state.gives_as_before((self.op, dtype, "seed"), drawn):
             raise NoJudgement(OTHER_SEED, Kind.INCONCLUSIVE)
 

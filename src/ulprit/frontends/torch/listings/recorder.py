@@ -85,9 +85,10 @@ class Recorder:
         with self._lock, self._contained():
             if tensors is None:
                 self._record.release_unused()
+                self._notice_other_writes(self._record.tensors)
             else:
-                self._notice_unseen_origins(self._meant(tensors))
-            self._notice_other_writes(self._meant(tensors))
+                self._notice_unseen_origins(meant := self._meant(tensors))
+                self._notice_other_writes(meant)
 
     def after_computing(self, tensors: list[torch.Tensor] | None) -> None:
         with self._lock, self._contained():
@@ -97,9 +98,7 @@ class Recorder:
             else:
                 self._at_a_read(self._meant(tensors), keeps_them_pending=True)
 
-    def _meant(self, tensors: list[torch.Tensor] | None) -> list[torch.Tensor]:
-        if tensors is None:
-            return self._record.tensors
+    def _meant(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         own = (each for each in tensors if not hooks.only_wraps(each))
         return [backends.unwrapped(each) for each in own if backends.with_its_index(each.device) == self._device]
 
