@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.bounds import flushing
 from ulprit.judging.bounds.blockwise import Limits
 from ulprit.judging.bounds.verdict import OpJudge
 from ulprit.judging.bounds.witness import WitnessResult
@@ -37,7 +36,6 @@ from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 REMEMBERED_SIGNATURES = 20_000  # chosen: a few megabytes
 BROAD = 1 / 8  # chosen: of an output's elements. A wrong guess only costs time, since a verdict follows
 NO_LIMITS = Limits()
-BESIDE_A_FLUSH = "it errs by more than rounding, but shows no bug if its subnormal inputs were flushed to zero"
 EAGER_TOO = "it is far from its float64 reference, but so is the eager run: check that without compiling"
 
 
@@ -72,10 +70,6 @@ class Judge:
         try:
             with np.errstate(all="ignore"):
                 judgement = OpJudge(call, rule, limits, self._answers).decide()
-                flushed = flushing.as_a_flush_leaves(call) if judgement.verdict is Verdict.BUG else None
-                if flushed and OpJudge(flushed, rule, limits, {}).decide().verdict is not Verdict.BUG:
-                    example = judgement.problems[0].example
-                    return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, BESIDE_A_FLUSH, example))
             if (mask := mask_of(call)) is not None and any(each.is_a_fault for each in judgement.problems):
                 mask.confirm(call)
             return judgement

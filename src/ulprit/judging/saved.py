@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulprit.judging import ladder
+from ulprit.judging.bounds import flushing
 from ulprit.judging.bounds.blockwise import SAMPLED_WORK, Blockwise, Limits
 from ulprit.judging.bounds.workers import MOST_CORES
 from ulprit.judging.jitter.runs import Rounding, rounded
@@ -21,7 +22,9 @@ from ulprit.numerics.comparison import Measure
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, NARROW_DTYPES, TF32, Array, Format, is_float, widen
 from ulprit.rules.call import Call
 from ulprit.rules.rule import Rule
-from ulprit.verdicts import Cause, Judgement, Kind, Verdict
+from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
+
+BESIDE_A_FLUSH = "it errs by more than rounding, but shows no bug if its subnormal inputs were flushed to zero"
 
 
 @np.errstate(all="ignore")
@@ -30,10 +33,16 @@ def judge_saved(call: Call, rule: Rule, doubt: Callable[[], str | None]) -> Judg
     limits = Limits(cores=min(os.cpu_count() or 1, MOST_CORES))
     sample = replace(limits, work=8 * SAMPLED_WORK)
     judgement = Judge().of_call(call, rule, sample)
-    if judgement.is_sample and not judgement.problems:
+    if judgement.is_sample and judgement.verdict is not Verdict.BUG:
         judgement = Judge().of_call(call, rule, limits)
     if judgement.verdict is Verdict.BUG and (reason := doubt()) is not None:
         return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
+    if judgement.verdict is Verdict.BUG and call.storage == FLOAT16:
+        # The shape of the errors proves nothing against a reference that had other inputs.
+        for flushed in flushing.likelier_inputs(call, rule, sample):
+            if Judge().of_call(flushed, rule, limits).verdict is not Verdict.BUG:
+                example = judgement.problems[0].example
+                return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, BESIDE_A_FLUSH, example))
     if any(each.cause is Cause.ACCUMULATOR for each in judgement.problems):
         judgement = _in_its_own_format(call, rule, limits, judgement)
     measure = next((each.measure for each in judgement.problems if each.measure), None)

@@ -93,7 +93,7 @@ class Call:
     rerun: Rerun | None = None
     rounding_mode: str | None = None  # of the unit that ran it, when known and not to nearest
     is_saved: bool = False  # it comes from a file, so no question can be put to the device
-    summands: Summands | None = None  # of a saved result that is a plain sum
+    summands: Callable[..., Terms] | None = None  # of a saved result that is a plain sum: by `args`, then the index
 
     @cached_property
     def storage(self) -> Format:

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from running import ULPRIT
 
+from ulprit.commands.compare.operations import Given, readings
+from ulprit.judging.saved import judge_saved
+
 
 @pytest.mark.parametrize(("error", "code"), [(0, 0), (400, 1)])
 def test_a_long_sum_in_float16_is_recognised_by_adding_its_terms_anew(tmp_path, error, code):
@@ -15,3 +18,17 @@ def test_a_long_sum_in_float16_is_recognised_by_adding_its_terms_anew(tmp_path, 
     command = [*ULPRIT, "compare", "run.npz:C", "--op", "matmul", "--input", "run.npz:A", "--input", "run.npz:B"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == code, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("block", [1, 16])
+def test_so_is_one_whose_products_are_not_rounded(block):
+    draws = np.random.default_rng(1)
+    a, b = (
+        (0.2 * draws.random((8, 4096 * block))).astype(np.float16),
+        draws.random((4096 * block, 8)).astype(np.float16),
+    )
+    result = np.zeros((8, 8), np.float16)
+    for start in range(0, len(b), block):
+        result = (result + a[:, start : start + block].astype(float) @ b[start : start + block]).astype(np.float16)
+    [reading] = readings("matmul", Given([a, b], [result], None, False))
+    assert judge_saved(reading.call, reading.rule, reading.doubt).verdict == "imprecise"

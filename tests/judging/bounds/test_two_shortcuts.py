@@ -4,7 +4,9 @@ import torch
 from checking import checked, checked_with
 from fused_attention import FLASH, inputs, kernels
 
+from ulprit.commands.compare.operations import Given, readings
 from ulprit.judging.judge import Judge
+from ulprit.judging.saved import judge_saved
 from ulprit.rules import RULES
 from ulprit.rules.call import Call, Output
 
@@ -97,11 +99,33 @@ def test_nor_is_it_in_a_saved_result(factor, is_flushed):
     assert ("flush-to-zero" in [each.cause for each in judgement.problems]) == is_flushed, judgement
 
 
-@pytest.mark.parametrize(("error", "is_a_bug"), [(0, False), (1, True)])
-def test_a_saved_result_may_have_flushed_inputs_and_narrow_sums(error, is_a_bug):
+def saved_product(a, b, result):
+    [reading] = readings("matmul", Given([a, b], [result.astype(np.float16)], None, False))
+    return judge_saved(reading.call, reading.rule, reading.doubt)
+
+
+@pytest.mark.parametrize(("terms", "error"), [(512, 0), (512, 1), (4096, 0)])
+def test_a_saved_result_may_have_flushed_inputs_and_narrow_sums(terms, error):
     draws = np.random.default_rng(0)
-    a, b = (2e-4 * draws.random((32, 512))).astype(np.float16), draws.random((512, 32)).astype(np.float16)
+    a, b = (2e-4 * draws.random((32, terms))).astype(np.float16), draws.random((terms, 16)).astype(np.float16)
     result = sum(np.outer(column, row) for column, row in zip(np.where(a < 2**-14, 0, a).T, b, strict=True))
     result[3, 4] += error
-    judgement = Judge().of_call(Call("mm", (a, b), (Output("the result", result),), is_saved=True), RULES["mm"])
-    assert (judgement.verdict == "bug") == is_a_bug and judgement.problems, judgement
+    judgement = saved_product(a, b, result)
+    assert (judgement.verdict == "bug") == bool(error) and judgement.problems, judgement
+
+
+def test_a_flush_that_did_not_happen_excuses_no_wrong_element():
+    draws = np.random.default_rng(1)
+    a, b = (1e-3 * draws.normal(size=(32, 256))).astype(np.float16), draws.normal(size=(256, 32)).astype(np.float16)
+    result = a.astype(float) @ b
+    result[3, 4] += 1e-3
+    assert saved_product(a, b, result).verdict == "bug"
+
+
+def test_a_kernel_that_flushes_its_products_is_not_accused():
+    def kernel(op, a, b):
+        return flushed(a[:, :, None] * b).float().sum(1).to(a.dtype)
+
+    draws = torch.Generator().manual_seed(0)
+    a, b = ((5e-3 * torch.randn(32, 32, generator=draws)).half().to("sim") for _ in range(2))
+    assert checked_with({"mm": kernel}, torch.mm, a, b).verdict != "bug"

@@ -72,7 +72,7 @@ def _reading(
     if all(each is not None for each in results):
         outputs = tuple(Output("the result" if not at else f"result {at}", each) for at, each in enumerate(results))
         rule = RULES[rule] if isinstance(rule, str) else rule
-        summands = next((partial(each, *args) for name, each in SUMMANDS.items() if RULES[name] is rule), None)
+        summands = next((each for name, each in SUMMANDS.items() if RULES[name] is rule), None)
         yield Reading(
             Call("compare", tuple(args), outputs, options, is_saved=True, summands=summands), rule, convention
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import NoJudgement
+from ulprit.judging.bounds.blockwise import Blockwise, Limits
 from ulprit.judging.bounds.expectations import compare
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.ball import distance
 from ulprit.numerics.comparison import Comparison, Measure
-from ulprit.numerics.formats import FLOAT16, Array, Format, is_float, widen
+from ulprit.numerics.formats import Array, Format, is_float, widen
 from ulprit.rules.call import Call, arrays_in, map_arrays
 from ulprit.rules.rule import Rule
 
@@ -26,24 +27,36 @@ def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> 
     wrong, storage = [each for each in misfit.measures if each.wrong.any()], call.storage
     if any(np.any(each.wrong & (each.got == 0)) and not _subnormal(each.got, storage).any() for each in wrong):
         return True
-    places = _with_subnormals(call)
-    if call.rerun is None:  # one input is flushed, or all but one, or all
-        choices = (
-            chosen for count in {1, len(places) - 1, len(places)} - {-1, 0} for chosen in combinations(places, count)
-        )
-        return any(compare(replace(call, args=_flushed(call, each)), rule, lawful).fits for each in choices)
+    if call.rerun is None:
+        return any(compare(each, rule, lawful).fits for each in _as_flushes_leave(call))
     try:
         # A kernel may flush its factors and keep its bias.
-        ignored = [at for at in places if _stays(call.rerun(_flushed(call, [at])), wrong)]
+        ignored = [at for at in _with_subnormals(call) if _stays(call.rerun(_flushed(call, [at])), wrong)]
         return bool(ignored) and compare(call.rerun(_flushed(call, ignored)), rule, lawful).fits
     except NoJudgement:
         return True
 
 
-def as_a_flush_leaves(call: Call) -> Call | None:
-    """A saved float16 call with its subnormal inputs at zero, if it has any."""
-    places = _with_subnormals(call) if call.is_saved and call.storage == FLOAT16 else []
-    return replace(call, args=_flushed(call, places)) if places else None
+def likelier_inputs(call: Call, rule: Rule, limits: Limits) -> Iterator[Call]:
+    """The call with subnormal inputs at zero, in each way that brings most of the references it moves closer."""
+    if not _with_subnormals(call):
+        return
+    sound = Arithmetic.sound(call.storage)
+    plain, part = Blockwise(call, rule, limits).worst(sound)
+    for flushed in _as_flushes_leave(call):
+        others = {
+            each.name: each for each in compare(Blockwise(flushed, rule, limits).focus(part), rule, sound).measures
+        }
+        gains = (each.error - others[each.name].error for each in plain.measures if each.name in others)
+        if sum(np.nansum(np.sign(each)) for each in gains) > 0:
+            yield flushed
+
+
+def _as_flushes_leave(call: Call) -> Iterator[Call]:
+    """All inputs are flushed, or all but one, or one."""
+    places = _with_subnormals(call)
+    for count in sorted({1, len(places) - 1, len(places)} - {-1, 0}, reverse=True):
+        yield from (replace(call, args=_flushed(call, chosen)) for chosen in combinations(places, count))
 
 
 def _with_subnormals(call: Call) -> list[int]:

@@ -14,6 +14,8 @@ from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, 
 from ulprit.rules.call import Summands, Terms
 
 LANES = (2, 4, 8, 16, 32, 64)  # of vector registers, or threads
+BLOCKS = (1, 4, 8, 16)  # terms that an FMA or a matrix unit adds to a 16-bit sum with one rounding
+LONGEST_IN_BLOCKS = 2**18  # chosen: terms, which take a microsecond each
 LAST_STEPS = 4  # chosen: ULP: the partial sums may be combined in any order, and a mean divided in either way
 _REAL = {FLOAT64: np.float64, FLOAT32: np.float32, FLOAT16: np.float16, BFLOAT16: ml_dtypes.bfloat16}
 _COMPLEX = {FLOAT64: np.complex128, FLOAT32: np.complex64}
@@ -23,13 +25,17 @@ def _in_sequence(terms: Array) -> Array:
     return np.asarray(np.add.accumulate(terms, 0, terms.dtype)[-1])
 
 
-def _totals(terms: Array) -> Iterator[Array]:
-    """Forward and backward, in interleaved lanes, and in consecutive parts."""
+def _totals(exact: Array, dtype: type[np.generic]) -> Iterator[Array]:
+    """Forward and backward, in interleaved lanes, in consecutive parts, and in 16 bits also block by block."""
+    terms = exact.astype(dtype)
     yield from (_in_sequence(terms), _in_sequence(terms[::-1]))
     for count in LANES:
         padded = np.append(terms, np.zeros(-terms.size % count, terms.dtype))
         for columns in (padded.reshape(-1, count), padded.reshape(count, -1).T):
             yield np.sum(widen(_in_sequence(columns)))
+    for size in BLOCKS if terms.itemsize == 2 and terms.size <= LONGEST_IN_BLOCKS else ():
+        blocks = np.add.reduceat(exact, np.arange(0, exact.size, size)).tolist()
+        yield np.asarray(reduce(lambda total, block: float(dtype(total + block)), blocks, 0.0))
 
 
 def _sample(suspect: Measure) -> list[tuple[np.intp, ...]]:
@@ -53,7 +59,7 @@ def is_reproduced(suspect: Measure, summands: Summands, accumulator: Format) -> 
     def is_given_by(index: tuple[np.intp, ...], terms: Terms) -> bool:
         got = widen(np.asarray(suspect.got[index]))
         near = min(LAST_STEPS * float(own.ulp(np.abs(got))), suspect.error[index] / 4)
-        return any(abs(terms.finish(widen(each)) - got) <= near for each in _totals(terms.values.astype(dtype)))
+        return any(abs(terms.finish(widen(each)) - got) <= near for each in _totals(terms.values, dtype))
 
     return all(is_given_by(index, summands(suspect.place(index))) for index in _sample(suspect))
 

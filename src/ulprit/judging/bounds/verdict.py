@@ -32,7 +32,7 @@ from ulprit.numerics.error_shape import (
     spares_many,
     stands_out,
 )
-from ulprit.numerics.formats import BFLOAT16, FLOAT32, Format, are_small_integers, is_float, widen
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, Format, are_small_integers, is_float, widen
 from ulprit.rules.call import Call, arrays_in, map_arrays
 from ulprit.rules.parts import Part
 from ulprit.rules.rule import Reference, Rule
@@ -78,11 +78,11 @@ class OpJudge:
         """The worst part is examined first. What explains it has to explain the others, or they are examined too."""
         judgements, misfits, self.passing = [], found.misfits, found.closest
         while misfits:
-            typical = self._look_at(misfits[0][1], found)
+            typical, known = self._look_at(misfits[0][1], found), self.explained_by
             # A band can depend on the data around it, so a part that misfits alone may fit as part of the whole.
             closest = partial(getattr, typical, "worst")
             judgements.append(self._lawful(closest) if typical.fits else self._outside_the_band(typical))
-            is_open = judgements[-1].verdict is Verdict.UNCHECKED and not self.explained_by.flushes
+            is_open = judgements[-1].verdict is Verdict.UNCHECKED and self.explained_by is known
             if judgements[-1].verdict is Verdict.BUG or is_open or not self.blocks.is_large:
                 return judgements[-1]
             misfits = self.blocks.under(self.explained_by, (part for _, part in misfits[1:] if part)).misfits
@@ -159,7 +159,7 @@ class OpJudge:
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
         self.explained_by = lawful if explanation is None else explanation.arithmetic
-        if explanation and explanation.shortcut == ladder.UNSHOWN_FLUSH and is_total_loss(loosest.worst):
+        if explanation and self._may_be_lost_to_a_flush(explanation, loosest.worst):
             reason = "its small results are lost, as under a flush inside it or a mistake, and nothing shows which"
             lost = self.blocks.framed(loosest.worst, self.part, in_full=False)
             return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, lost.example(), measure=lost))
@@ -198,7 +198,8 @@ class OpJudge:
             return None
         if not is_a_plain_sum and self._compare(replace(self.sound, steps=self.call.storage)).fits:
             return None
-        if (summands := self.whole.summands) is not None:
+        if self.whole.summands is not None:
+            summands = partial(self.whole.summands, *self.whole.args)
             framed = self.blocks.framed(suspect, self.part, in_full=False)
             assumed = self.sound if explanation is None else explanation.arithmetic
             if orders.is_reproduced(framed, summands, assumed.accumulator):
@@ -329,14 +330,21 @@ class OpJudge:
                 return candidate
         return None
 
+    def _may_be_lost_to_a_flush(self, explanation: Candidate, suspect: Measure) -> bool:
+        """Of inner steps, such as the products of a narrow sum. Only float16's subnormals are large enough."""
+        if explanation.shortcut == ladder.UNSHOWN_FLUSH:
+            return is_total_loss(suspect)
+        if self.call.storage != FLOAT16 or not self._loses_too_much(explanation, suspect):
+            return False
+        return not self._compare(replace(explanation.arithmetic, flushes=False)).fits
+
+    def _loses_too_much(self, explanation: Candidate, suspect: Measure) -> bool:
+        is_narrow = explanation.shortcut.cause in NARROW
+        return is_narrow and not suspect.is_property and is_total_loss(suspect) and not self._stalls
+
     def _disproof(self, explanation: Candidate, suspect: Measure) -> str | None:
         """Why a shortcut whose bound fits is no excuse."""
-        if (
-            explanation.shortcut.cause in NARROW
-            and not suspect.is_property
-            and is_total_loss(suspect)
-            and not self._stalls
-        ):
+        if self._loses_too_much(explanation, suspect) and not self._may_be_lost_to_a_flush(explanation, suspect):
             return (
                 f"nearly all bits are lost, which no narrow format excuses. A guess: {explanation.shortcut.description}"
             )
