@@ -32,14 +32,14 @@ def judge_saved(call: Call, rule: Rule, doubt: Callable[[], str | None]) -> Judg
     """A sample finds most faults, which spares a large result a second pass for its error map."""
     limits = Limits(cores=min(os.cpu_count() or 1, MOST_CORES))
     sample = replace(limits, work=8 * SAMPLED_WORK)
-    judgement = Judge().of_call(call, rule, sample)
+    judgement, found_in = Judge().of_call(call, rule, sample), sample
     if judgement.is_sample and judgement.verdict is not Verdict.BUG:
-        judgement = Judge().of_call(call, rule, limits)
+        judgement, found_in = Judge().of_call(call, rule, limits), limits
     if judgement.verdict is Verdict.BUG and (reason := doubt()) is not None:
         return Judgement.unchecked(Kind.INCONCLUSIVE, reason)
     if judgement.verdict is Verdict.BUG and call.storage == FLOAT16:
         # The shape of the errors proves nothing against a reference that had other inputs.
-        for flushed in flushing.likelier_inputs(call, rule, sample):
+        for flushed in flushing.likelier_inputs(call, rule, found_in):
             if Judge().of_call(flushed, rule, limits).verdict is not Verdict.BUG:
                 example = judgement.problems[0].example
                 return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, BESIDE_A_FLUSH, example))

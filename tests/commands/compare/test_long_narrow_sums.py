@@ -32,3 +32,5 @@ def test_so_is_one_whose_products_are_not_rounded(block):
         result = (result + a[:, start : start + block].astype(float) @ b[start : start + block]).astype(np.float16)
     [reading] = readings("matmul", Given([a, b], [result], None, False))
     assert judge_saved(reading.call, reading.rule, reading.doubt).verdict == "imprecise"
+    result[3, 4] += 1.5 * (a[3].astype(float) @ b[:, 4] - result[3, 4])  # as far off as others, in the other direction
+    assert judge_saved(reading.call, reading.rule, reading.doubt).verdict != "imprecise"

@@ -28,7 +28,7 @@ def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> 
     if any(np.any(each.wrong & (each.got == 0)) and not _subnormal(each.got, storage).any() for each in wrong):
         return True
     if call.rerun is None:
-        return any(compare(each, rule, lawful).fits for each in _as_flushes_leave(call))
+        return any(compare(replace(call, args=_flushed(call, each)), rule, lawful).fits for each in _choices(call))
     try:
         # A kernel may flush its factors and keep its bias.
         ignored = [at for at in _with_subnormals(call) if _stays(call.rerun(_flushed(call, [at])), wrong)]
@@ -38,25 +38,26 @@ def may_show(call: Call, rule: Rule, lawful: Arithmetic, misfit: Comparison) -> 
 
 
 def likelier_inputs(call: Call, rule: Rule, limits: Limits) -> Iterator[Call]:
-    """The call with subnormal inputs at zero, in each way that brings most of the references it moves closer."""
-    if not _with_subnormals(call):
-        return
-    sound = Arithmetic.sound(call.storage)
-    plain, part = Blockwise(call, rule, limits).worst(sound)
-    for flushed in _as_flushes_leave(call):
+    """The call with subnormal inputs at zero, in each way that brings most of the references it moves closer.
+
+    That is asked of its worst part within these limits.
+    """
+    sound, blocks = Arithmetic.sound(call.storage), Blockwise(call, rule, limits)
+    plain, part = blocks.worst(sound)
+    for chosen in _choices(focus := blocks.focus(part)) if plain.measures else ():
         others = {
-            each.name: each for each in compare(Blockwise(flushed, rule, limits).focus(part), rule, sound).measures
+            each.name: each for each in compare(replace(focus, args=_flushed(focus, chosen)), rule, sound).measures
         }
         gains = (each.error - others[each.name].error for each in plain.measures if each.name in others)
         if sum(np.nansum(np.sign(each)) for each in gains) > 0:
-            yield flushed
+            yield replace(call, args=_flushed(call, chosen))
 
 
-def _as_flushes_leave(call: Call) -> Iterator[Call]:
+def _choices(call: Call) -> Iterator[tuple[int, ...]]:
     """All inputs are flushed, or all but one, or one."""
     places = _with_subnormals(call)
     for count in sorted({1, len(places) - 1, len(places)} - {-1, 0}, reverse=True):
-        yield from (replace(call, args=_flushed(call, chosen)) for chosen in combinations(places, count))
+        yield from combinations(places, count)
 
 
 def _with_subnormals(call: Call) -> list[int]:
@@ -65,7 +66,7 @@ def _with_subnormals(call: Call) -> list[int]:
 
 def _subnormal(array: Array, storage: Format) -> Array:
     array = np.asarray(array)
-    return np.asarray(is_float(array) and (array != 0) & (np.abs(widen(array)) < storage.smallest_normal))
+    return np.asarray(is_float(array) and (array != 0) & (np.abs(array) < storage.smallest_normal))
 
 
 def _flushed(call: Call, places: Container[int]) -> tuple[Any, ...]:

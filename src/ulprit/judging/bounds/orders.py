@@ -14,7 +14,7 @@ from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, 
 from ulprit.rules.call import Summands, Terms
 
 LANES = (2, 4, 8, 16, 32, 64)  # of vector registers, or threads
-BLOCKS = (1, 4, 8, 16)  # terms that an FMA or a matrix unit adds to a 16-bit sum with one rounding
+BLOCKS = (1, 2, 4, 8, 16)  # terms that an FMA or a matrix unit adds to a 16-bit sum with one rounding
 LONGEST_IN_BLOCKS = 2**18  # chosen: terms, which take a microsecond each
 LAST_STEPS = 4  # chosen: ULP: the partial sums may be combined in any order, and a mean divided in either way
 _REAL = {FLOAT64: np.float64, FLOAT32: np.float32, FLOAT16: np.float16, BFLOAT16: ml_dtypes.bfloat16}
@@ -47,9 +47,10 @@ def _sample(suspect: Measure) -> list[tuple[np.intp, ...]]:
 
 
 def is_reproduced(suspect: Measure, summands: Summands, accumulator: Format) -> bool:
-    """Whether a plain order gives each of up to 16 wrong elements, to 4 ULP and to a quarter of its error.
+    """Whether a plain order gives each of up to 18 wrong elements, to 4 ULP and to a quarter of its error.
 
-    Adders round to nearest here. One that truncates, or a blocking of another kind, is not recognised.
+    Two of them err furthest up and down. Adders round to nearest here. One that truncates, or a blocking of another
+    kind, is not recognised.
     """
     own = format_of(suspect.got.dtype)
     dtype = (_COMPLEX if np.iscomplexobj(suspect.got) else _REAL).get(accumulator)
@@ -61,7 +62,9 @@ def is_reproduced(suspect: Measure, summands: Summands, accumulator: Format) -> 
         near = min(LAST_STEPS * float(own.ulp(np.abs(got))), suspect.error[index] / 4)
         return any(abs(terms.finish(widen(each)) - got) <= near for each in _totals(terms.values, dtype))
 
-    return all(is_given_by(index, summands(suspect.place(index))) for index in _sample(suspect))
+    signed = np.ma.masked_array(np.real(widen(suspect.got) - suspect.expected), ~suspect.wrong)
+    extremes = [np.unravel_index(each, signed.shape) for each in (signed.argmin(), signed.argmax())]
+    return all(is_given_by(index, summands(suspect.place(index))) for index in [*_sample(suspect), *extremes])
 
 
 def lost_term(suspect: Measure, summands: Summands) -> int | None:
