@@ -241,3 +241,17 @@ def test_a_sound_program_keeps_its_result_and_is_not_accused(program, depth):
         got = result_of(program)
     torch.testing.assert_close(got, expected, **{"rtol": 0, "atol": 0} if depth == "steps" else {})
     assert report.verdict != "bug" and not report.own_failures and report.coverage.checked, str(report)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_step_under_autocast_blames_its_narrow_sum_and_nothing_else(seed):
+    torch.manual_seed(seed)
+    layers = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 10)).to("xla")
+    x, labels = torch.randn(8, 64, 16).to("xla"), torch.randint(10, (512,)).to("xla")
+    torch_xla.sync()
+    with ulprit.check("steps", quiet=True, diagnose=0) as report:
+        with torch.autocast("xla", dtype=torch.bfloat16):
+            loss = torch.nn.functional.cross_entropy(layers(x).flatten(0, 1), labels)
+        loss.backward()
+        torch_xla.sync()
+    assert report.coverage.calls and all("own 16-bit dtype" in each.summary for each in report.findings), report

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ulprit.errors import NoJudgement
-from ulprit.numerics.formats import Array, DType, Format, format_of
+from ulprit.numerics.formats import FLOAT32, Array, DType, Format, format_of
 from ulprit.numerics.nested import leaves, map_leaves
 from ulprit.rules import RULES
 from ulprit.rules.rule import Rule
@@ -55,6 +55,12 @@ class Op:
     has_two_ways: bool = False
     is_approximation: bool = False  # a library builds it from a formula, and documents no accuracy
     first_wins: bool = False  # among equal elements, as in a stable sort
+
+    def adding_in(self, dtype: DType) -> Op:
+        """As XLA does. Other libraries add 16-bit numbers in float32."""
+        own = format_of(dtype)
+        is_narrow = own is not None and own.bits < FLOAT32.bits
+        return replace(self, rule=replace(self.rule, adds_in_its_dtype=True)) if self.rule and is_narrow else self
 
     @staticmethod
     def named(name: str, kernel: Callable[..., Any] | None = None) -> Op:

@@ -11,7 +11,7 @@ import numpy as np
 from ulprit.frontends.jax import hooks
 from ulprit.frontends.jax.values import type_of
 from ulprit.judging.graph import Flow, Graph, Op, Value
-from ulprit.numerics.formats import FLOAT32, DType, format_of
+from ulprit.numerics.formats import DType, format_of
 from ulprit.rules.maps import CHAINED, EXACT, MOVED, MULTIPLIED, SUMMED
 from ulprit.rules.rule import Rule
 
@@ -81,10 +81,7 @@ class Equation:
         return self.graph.add(op, args, self.types if types is None else types)
 
     def as_xla_adds(self, op: Op) -> Op:
-        """Other libraries add 16-bit numbers in float32."""
-        own = format_of(self.types[0][1])
-        is_narrow = own is not None and own.bits < FLOAT32.bits
-        return replace(op, rule=replace(op.rule, adds_in_its_dtype=True)) if op.rule and is_narrow else op
+        return op.adding_in(self.types[0][1])
 
     def op(self, name: str, family: Rule, function: Callable[..., Any], **options: Any) -> Op:
         """`function` takes the parameters, and then arrays. On integers every op is exact."""

@@ -59,13 +59,24 @@ class JitteredShortcut:
 def candidates(
     lawful: Model, code: CodeUnderTest, storage: Format | None, suspect: Measure
 ) -> Iterator[JitteredShortcut]:
-    for shortcut in ladder(storage, lawful.notes):
+    shortcuts = list(ladder(storage, lawful.notes))
+    if _is_a_widened_sum(suspect, lawful):  # which would pass for any other narrow step
+        shortcuts.sort(key=lambda each: each.rung is not Rung.OWN_DTYPE)
+    for shortcut in shortcuts:
         if (candidate := _modelled(shortcut, lawful, code, storage, suspect)) is None:
             continue
         if shortcut.rung not in OF_PRECISION or not is_total_loss(suspect):
             yield candidate
         elif candidate.shortcut in code.shortcuts:
             yield replace(candidate, shown_by=lambda _: False)
+
+
+def _is_a_widened_sum(suspect: Measure, lawful: Model) -> bool:
+    """Whether it has only the bits of a narrower format in which the code is known to add."""
+    own = format_of(suspect.got.dtype)
+    return own is not None and any(
+        each.bits < own.bits and is_held_by(suspect, each) for each in lawful.notes.sums_kept_in
+    )
 
 
 def _modelled(
@@ -112,6 +123,10 @@ def _modelled(
         case Rung.STALL if code.may_add_narrowly:
             return JitteredShortcut(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
         case Rung.OWN_DTYPE:
+            if _is_a_widened_sum(suspect, lawful):
+                shortcut = replace(
+                    shortcut, description="a sum is kept in its own 16-bit dtype, and widened afterwards"
+                )
             return JitteredShortcut(
                 shortcut, replace(lawful, drift=Drift.BY_CHANCE), _may_be_in_its_dtype, may_jump=True
             )
@@ -181,6 +196,8 @@ def _may_have_jumped(fit: Fit) -> bool:
 
 def _may_be_in_its_dtype(fit: Fit) -> bool | None:
     """Later steps give those errors any shape, and sums of different lengths make some stand out."""
+    if _is_a_widened_sum(fit.misfit, fit.band.model) and not stands_out(fit.measure) and fit.guess() is None:
+        return True
     return None if _may_have_jumped(fit) or fit.guess() is None else False
 
 
@@ -233,7 +250,8 @@ def _shows_narrow_steps(fit: Fit) -> bool | None:
         return False
     if fit.is_like(partial(Narrowed, fit.band.model, narrow), Narrowed.SHARE):
         return True
-    if narrow == FLOAT16 and fit.is_like(partial(Narrowed, fit.band.model, BFLOAT16), Narrowed.SHARE):
+    like_bfloat16 = partial(fit.is_like, partial(Narrowed, fit.band.model, BFLOAT16), Narrowed.SHARE)
+    if narrow == FLOAT16 and (has_bfloat16_bits(fit.measure) or like_bfloat16()):
         return False  # a norm's band is wide enough for both
     return _without_a_likeness(fit, narrow)
 

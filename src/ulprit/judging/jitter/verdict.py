@@ -43,6 +43,7 @@ from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
 SLACK = 2.0**-20  # chosen: of an allowance: far below the lawful bias that the test for a trend allows
+LEAST_WIDENING = 1.25  # chosen: of the worst element's allowance, by a shortcut that is named as its cause
 BEFORE_AMPLIFIED = (Cause.FLUSH, Cause.OPERANDS, Cause.FORMULA, Cause.LONG_SUM)
 SMALL = "half of the digits are right, so a less stable formula than the reference's could be the cause"
 OF_THE_REFERENCE = {
@@ -212,7 +213,7 @@ class _FunctionJudge:
         return Fit(band, measure, self.derivatives, self.code, found is not None, suspect)
 
     def _outside_the_band(self, lawful: Band, comparison: Comparison, found: Trend | None) -> Outcome:
-        suspect, doubts, guess = comparison.worst, [], None
+        suspect, doubts, guess, is_marginal = comparison.worst, [], None, False
         is_in_range = _largest(suspect.got) <= 2 * _largest(suspect.expected)
         own = format_of(suspect.got.dtype)
         is_finite = not np.isinf(suspect.error[suspect.wrong]).any()
@@ -244,6 +245,8 @@ class _FunctionJudge:
                 guess = guess or (fit.guess() if self.derivatives.are_known else None)
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
+            elif is_shown and not _accounts_for(candidate, fit):
+                is_marginal = True
             elif is_shown:
                 return self._excused(candidate, fit)
             else:
@@ -259,6 +262,8 @@ class _FunctionJudge:
         )
         if reasons:
             return _in_doubt(suspect, reasons[0], curve, doubts)
+        if is_marginal:
+            return _suspected(suspect, "it errs by a little more than rounding, and nothing shows why")
         problem = wrong_result(
             suspect, "no rounding of the reference's steps, and no known shortcut, gives this result"
         )
@@ -293,6 +298,13 @@ class _FunctionJudge:
             return _in_doubt(fit.misfit, shortcut.description, curve, [shortcut])
         problem = _imprecise(shortcut.cause, shortcut.description, fit.misfit, model, is_a_guess)
         return Outcome(Judgement.of(problem), shortcuts=[shortcut])
+
+
+def _accounts_for(candidate: JitteredShortcut, fit: Fit) -> bool:
+    """An error just beyond the band fits any other that is a little wider, or that comes out so by chance."""
+    if fit.is_a_trend or candidate.model.scalars:
+        return True
+    return fit.misfit.holds_at_its_worst(fit.measure.allowance >= LEAST_WIDENING * fit.misfit.allowance)
 
 
 def _is_shown(candidate: JitteredShortcut, worst: Fit, broadest: Fit) -> bool | None:

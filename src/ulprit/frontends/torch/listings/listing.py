@@ -20,10 +20,11 @@ from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT, graph_o
 from ulprit.frontends.torch.listings.lines import Line
 from ulprit.frontends.torch.runtime import backends, devices, hooks
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
-from ulprit.judging.graph import Graph, values_in
+from ulprit.judging.graph import Graph, Node, Op, values_in
 from ulprit.judging.jitter.fit import XLA, CodeUnderTest
 from ulprit.judging.judge import GraphRun, Judge
 from ulprit.numerics.formats import Array, format_of
+from ulprit.rules import traits
 from ulprit.rules.call import named_outputs
 from ulprit.session.memory import require_room
 from ulprit.verdicts import Kind, Verdict
@@ -71,6 +72,8 @@ class Listing(Computation):
             with tape.recording():
                 results = self._on_the_cpu(tensors, self.results)
             graph = graph_of(tape, results).taking(given)
+            if self.code.may_add_narrowly:
+                graph.nodes = [_as_xla_adds(each) if each.op.name in traits.SUMS else each for each in graph.nodes]
             has_views = any(each.view for node in graph.nodes for each in values_in([node.inputs, node.outputs]))
             return replace(graph, may_decompose=has_views or len(self.lines) > 1), list(map(read, results))
 
@@ -188,6 +191,11 @@ class Listing(Computation):
             values = self._on_the_cpu(list(map(to_tensor, inputs)), parameters)
         with hooks.unobserved():
             return replace(self, lines=lines, parameters=parameters, results=results), list(map(read, values))
+
+
+def _as_xla_adds(node: Node) -> Node:
+    assert isinstance(node.op, Op)
+    return replace(node, op=node.op.adding_in(next(values_in(node.outputs)).dtype))
 
 
 def _tensor(name: str, array: Array) -> str:
