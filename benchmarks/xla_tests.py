@@ -254,4 +254,4 @@ def test_a_step_under_autocast_blames_its_narrow_sum_and_nothing_else(seed):
             loss = torch.nn.functional.cross_entropy(layers(x).flatten(0, 1), labels)
         loss.backward()
         torch_xla.sync()
-    assert report.coverage.calls and all("own 16-bit dtype" in each.summary for each in report.findings), report
+    assert report.findings and all("kept in its own dtype" in each.summary for each in report.findings), report

@@ -123,10 +123,6 @@ def _modelled(
         case Rung.STALL if code.may_add_narrowly:
             return JitteredShortcut(shortcut, replace(lawful, has_narrow_sums=True, sums=Sums.WORST), _may_stall)
         case Rung.OWN_DTYPE:
-            if _is_a_widened_sum(suspect, lawful):
-                shortcut = replace(
-                    shortcut, description="a sum is kept in its own 16-bit dtype, and widened afterwards"
-                )
             return JitteredShortcut(
                 shortcut, replace(lawful, drift=Drift.BY_CHANCE), _may_be_in_its_dtype, may_jump=True
             )
@@ -196,8 +192,6 @@ def _may_have_jumped(fit: Fit) -> bool:
 
 def _may_be_in_its_dtype(fit: Fit) -> bool | None:
     """Later steps give those errors any shape, and sums of different lengths make some stand out."""
-    if _is_a_widened_sum(fit.misfit, fit.band.model) and not stands_out(fit.measure) and fit.guess() is None:
-        return True
     return None if _may_have_jumped(fit) or fit.guess() is None else False
 
 

@@ -26,7 +26,7 @@ from ulprit.judging.jitter.other_formulas import (
 )
 from ulprit.judging.jitter.ties import is_rearranged, may_have_other_winners
 from ulprit.judging.jitter.trends import LEAST_DEVIATIONS, Trend, jumps_together, leaning, trend
-from ulprit.judging.ladder import Shortcut
+from ulprit.judging.ladder import OWN_DTYPE, Shortcut
 from ulprit.judging.problems import imprecise, wrong_result
 from ulprit.numerics.comparison import Comparison, Measure, WrongShapeError
 from ulprit.numerics.error_shape import (
@@ -245,6 +245,8 @@ class _FunctionJudge:
                 guess = guess or (fit.guess() if self.derivatives.are_known else None)
             elif is_slight:
                 return Outcome(Judgement(Verdict.ROUNDING), _missable(explained))
+            elif is_shown and OWN_DTYPE in doubts and not is_reproduced(shortcut, fit):  # that one is known to be taken
+                break
             elif is_shown and not _accounts_for(candidate, fit):
                 is_marginal = True
             elif is_shown:

@@ -37,6 +37,7 @@ FUSED = Setting(
     "ending the step between them",
 )
 
+REDUCED = traits.SUMS | {"mean"}  # which torch_xla lowers to a reduction in their own dtype
 ALONE_TOO = "it is far from its float64 reference, but so is a run op by op: check it without --depth steps"
 CPU_TOO = "it is far from its float64 reference, but so is PyTorch on the CPU"
 
@@ -73,7 +74,7 @@ class Listing(Computation):
                 results = self._on_the_cpu(tensors, self.results)
             graph = graph_of(tape, results).taking(given)
             if self.code.may_add_narrowly:
-                graph.nodes = [_as_xla_adds(each) if each.op.name in traits.SUMS else each for each in graph.nodes]
+                graph.nodes = [_as_xla_adds(each) if each.op.name in REDUCED else each for each in graph.nodes]
             has_views = any(each.view for node in graph.nodes for each in values_in([node.inputs, node.outputs]))
             return replace(graph, may_decompose=has_views or len(self.lines) > 1), list(map(read, results))
 
