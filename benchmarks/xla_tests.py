@@ -1,6 +1,7 @@
 """`pytest benchmarks/xla_tests.py`, in the environment that backends.py describes."""
 
 import os
+import re
 
 from backends import ON_THE_CPU
 
@@ -255,3 +256,28 @@ def test_a_step_under_autocast_blames_its_narrow_sum_and_nothing_else(seed):
         loss.backward()
         torch_xla.sync()
     assert report.findings and all("kept in its own dtype" in each.summary for each in report.findings), report
+
+
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+def test_einsum_is_listed_by_name(depth):
+    with ulprit.check(depth, quiet=True, diagnose=0) as report:
+        torch.einsum("bid,bjd->bij", ones(2, 3, 4), ones(2, 5, 4)).cpu()
+    assert "aten.einsum.default" in [each.op for each in report.findings if each.verdict == "unchecked"]
+
+
+@pytest.mark.parametrize("pool", [torch.nn.MaxPool2d(2), torch.nn.MaxPool3d(2), torch.nn.GroupNorm(2, 4, affine=False)])
+def test_the_other_ops_with_an_autograd_kernel_of_xlas_are_seen(pool):
+    x = torch.randn(2, 4, 4, 4).to("xla").requires_grad_()
+    with ulprit.check(quiet=True, diagnose=0) as forward:
+        (y := pool(x)).cpu()
+    above = torch.randn(y.shape).to("xla")
+    with ulprit.check(quiet=True, diagnose=0) as backward:
+        y.backward(above)
+    assert all(re.search("pool|norm|mul", str(each.to_json()["ops"])) for each in (forward, backward))
+
+
+def test_a_real_result_that_is_called_complex_stays_usable():
+    x = torch.randn(512)
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        power = torch.fft.rfft(x.to("xla")).abs().pow(2).cpu()
+    assert torch.allclose(power.real, torch.fft.rfft(x).abs().pow(2), rtol=1e-3, atol=1e-2) and not report.own_failures

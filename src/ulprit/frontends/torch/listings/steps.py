@@ -23,6 +23,8 @@ from ulprit.session.frontend import Frontend
 from ulprit.session.session import Sessions
 from ulprit.verdicts import Judgement, Kind
 
+IN_AUTOGRAD = "torch_xla computes it past the dispatcher. The line is that of its result's first use"
+
 
 class Steps(Frontend):
     """Replicas may be threads of one process, which wait for each other. So each device has a recorder of its own."""
@@ -44,6 +46,10 @@ class Steps(Frontend):
         """The result of the program's `call`, or NotImplemented if that is to be checked by itself."""
         schema, tensors = describe_op(op), [each for each in tensors_in([args, kwargs]) if not each.is_cpu]
         device = devices.device_of(tensors, kwargs.get("device"))
+        for maker in filter(None, map(xla.unseen_maker, tensors)):
+            self.sessions.record(
+                Event(maker, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, IN_AUTOGRAD))
+            )
         # There a view is an op like any other.
         is_a_view = schema.returns_tensors and not schema.written and schema.base not in ALLOCATIONS
         if not (schema.computes or (is_a_view and self.sessions.judge_steps)):

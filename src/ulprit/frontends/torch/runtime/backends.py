@@ -44,12 +44,17 @@ _MOVES_NOTHING = re.compile(r"::(device_data|detach_copy|alias_copy)\(")
 
 def materialise(tensors: Iterable[torch.Tensor]) -> None:
     """A lazy tensor is a graph. Unless its value is kept, each later read runs that again, random draws and all."""
-    pending = [each for each in tensors if each.device.type in keys.LAZY_DEVICES]
+    pending = [each for each in tensors if each.device.type in keys.LAZY_DEVICES and not xla.is_mislabelled(each)]
     if pending and pending[0].device.type == "lazy":
         _C._lazy._sync_multi(pending, [], wait=True, sync_ltc_data=True)
     elif pending and pending[0].device.type == "xla":  # Gaudi keeps every value as soon as one is read
         # With `sync_xla_data` it would give away the old buffer of a written tensor, which other graphs may still need.
         inspect.unwrap(xla.native()._xla_sync_multi)(pending, [], wait=True, sync_xla_data=False)
+
+
+def fetched(tensor: torch.Tensor) -> torch.Tensor:
+    materialise([tensor])
+    return (tensor.clone() if xla.is_mislabelled(tensor) else tensor).to("cpu")
 
 
 def around_computing(

@@ -160,8 +160,7 @@ def read(tensor: torch.Tensor, keep: bool = True) -> Array:
         return np.zeros(layout.shape, numpy_dtype(tensor.dtype))
     on_host, thin = tensor.device.type == "cpu", layout.is_thin(tensor.numel())
     if not on_host and (thin or not is_addressable(tensor)):
-        backends.materialise([tensor])
-        return read(tensor.to("cpu"), keep=False)
+        return read(backends.fetched(tensor), keep=False)
     values = layout.view(read_run(tensor, layout.offset, layout.end, keep and not thin), layout.offset)
     if keep and thin:
         values = values.copy()

@@ -16,6 +16,7 @@ _TRACERS = (
 )
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 _IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
+_IN_AUTOGRAD = re.compile(r"^IR: .*?::((einsum|max_pool3d)\w*),", re.MULTILINE)
 _MEMORY = re.compile(r"Data Handle: (\d+)")
 
 
@@ -50,6 +51,19 @@ def against_single_ops(device: torch.device) -> str | None:
 
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def is_mislabelled(tensor: torch.Tensor) -> bool:
+    """It calls the `abs` of complex numbers complex, and what follows. Once that is computed, its next use fails."""
+    if tensor.device.type != "xla" or not tensor.is_complex() or State.of(tensor).op is None:
+        return False
+    return bool(re.search(r"= c\d+\S* aten::abs\(", native()._get_xla_tensors_text([tensor])))
+
+
+def unseen_maker(tensor: torch.Tensor) -> str | None:
+    """Some ops are computed in torch_xla's autograd kernels, forward and backward, where no mode sees them."""
+    found = tensor.device.type == "xla" and _IN_AUTOGRAD.search(native()._get_xla_tensor_debug_info(tensor))
+    return f"aten.{found[1]}.default" if found else None
 
 
 def has_lost_its_values(tensor: torch.Tensor) -> bool:
