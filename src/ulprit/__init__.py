@@ -1,7 +1,7 @@
 """Tells rounding from bugs when a GPU, accelerator or compiler gives a different answer."""
 
 # Nothing here imports NumPy or a framework: `ulprit run` loads this before the checked program starts.
-from ulprit.api import assert_correct, batch_dependence, check, register_reference, verify
+from ulprit.api import assert_correct, batch_dependence, check, equivalent, register_reference, verify
 from ulprit.report.model import Coverage, Finding, Report
 from ulprit.verdicts import Verdict
 from ulprit.version import __version__
@@ -15,6 +15,7 @@ __all__ = [
     "assert_correct",
     "batch_dependence",
     "check",
+    "equivalent",
     "register_reference",
     "verify",
 ]

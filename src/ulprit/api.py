@@ -180,6 +180,30 @@ def batch_dependence(
     return report
 
 
+def equivalent(
+    candidate: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    gradients: bool = False,
+) -> Report:
+    """Do these two compute the same function? Both are lifted to float64, and their tensors matched by value.
+
+    They are modules or functions in PyTorch or JAX, in any dtype and on any device. Each finding is a place where they
+    part. With `gradients`, their backward passes are compared too. `out` and `quiet` are as for `check`.
+    """
+    from ulprit.commands.equivalent import command
+
+    with _claimed(out) as folder:
+        inputs = command.as_inputs(args, kwargs)
+        report = command.equivalent(candidate, reference, inputs, gradients, partial(check, quiet=True))
+        _hand_over(report, folder, quiet)
+    return report
+
+
 def verify(
     kernel: Callable[..., Any],
     reference: Callable[..., Any],

@@ -54,6 +54,8 @@ class Kind(Word):
     NON_FINITE = "non-finite"
     WRONG_METADATA = "wrong-metadata"
     WRONG_GRADIENT = "wrong-gradient"
+    DIFFERENT_FORMULA = "different-formula"
+    DIFFERENT_DATA = "different-data"
     CRASH = "crash"
     HANG = "hang"
     REDUCED_PRECISION = "reduced-precision"

@@ -17,9 +17,11 @@ import numpy as np
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.installed import FRAMEWORKS, part_of
 from ulprit.frontends.numpy import reference
+from ulprit.frontends.recorded import Inputs, Request, named_leaves
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.fit import CodeUnderTest
 from ulprit.judging.kernel import Definition
+from ulprit.judging.shadow.recording import Recording
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model, Noise
 
@@ -96,6 +98,13 @@ class Framework:
     def count_other_leaves(self, results: Sequence[Any], known: Sequence[Any]) -> int:
         """How many arrays would get a gradient from these results, besides the known ones."""
         return 0
+
+    def recorded(self, request: Request) -> Recording:
+        raise NotImplementedError
+
+    def fitted(self, inputs: Inputs, modules: Sequence[Any]) -> Inputs | None:
+        """In the dtype and on the device that these modules work in, if they tell."""
+        return None
 
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         """Raises if the function is not written for this framework. This one cannot see its steps."""
@@ -242,7 +251,19 @@ def _named_by(value: object) -> list[object]:
     return list(vars(value).values())
 
 
-def _with_state(functions: Sequence[object]) -> list[tuple[Framework, object]]:
+def arrays_named_by(function: object) -> list[tuple[str, Any]]:
+    """Those in the variables of a function, like the `params` that it closes over."""
+    with suppress(Exception):  # a variable that is still unset, or a container that holds itself
+        if isinstance(function, partial):
+            own = [*named_leaves("params", function.args[0] if len(function.args) == 1 else function.args)]
+            return [*own, *(each for item in function.keywords.items() for each in named_leaves(*item))]
+        if isinstance(function := inspect.unwrap(function), FunctionType):  # type: ignore[arg-type]
+            found = inspect.getclosurevars(function)
+            return [each for item in {**found.globals, **found.nonlocals}.items() for each in named_leaves(*item)]
+    return []
+
+
+def with_state(functions: Sequence[object]) -> list[tuple[Framework, object]]:
     frameworks, seen, found = loaded(), dict[int, object](), []
     for _ in range(DEEPEST):
         fresh = {id(each): each for each in functions if id(each) not in seen}
@@ -260,7 +281,7 @@ def _with_state(functions: Sequence[object]) -> list[tuple[Framework, object]]:
 def keeping_state(*functions: object) -> Iterator[None]:
     """Trials must not stay in a module's running statistics."""
     with ExitStack() as stack:
-        for framework, module in _with_state(functions):
+        for framework, module in with_state(functions):
             stack.enter_context(framework.keeping_state(module))
         yield
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ulprit.errors import NoJudgement
 from ulprit.numerics.formats import FLOAT32, Array, DType, Format, format_of
 from ulprit.numerics.nested import leaves, map_leaves
@@ -38,6 +40,20 @@ class Value:
     @property
     def format(self) -> Format | None:
         return format_of(self.dtype)
+
+    def within(self, flat: Array) -> Array:
+        """Its elements in a buffer's array, whose dtype may be a wider one."""
+        assert self.view is not None
+        if 0 in self.shape:
+            return np.zeros(self.shape, flat.dtype)
+        strides = [each * flat.itemsize for each in self.view.strides]
+        return np.ndarray(self.shape, flat.dtype, flat.view(np.uint8), self.view.offset * flat.itemsize, strides)
+
+    def signed(self, array: Array) -> Array:
+        """From what is stored to what is meant, or back."""
+        assert self.view is not None
+        array = np.asarray(np.conj(array)) if self.view.is_conjugate else array
+        return np.asarray(-array) if self.view.is_negated else array
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Answer:
     witness: str | None = None
     probe: dict[str, Any] | None = None
     search: dict[str, Any] | None = None
+    equivalence: dict[str, Any] | None = None
     divergences: list[dict[str, Any]] | None = None  # of a diff, as are the rest
     first_decision: dict[str, Any] | None = None
     doubts: list[str] | None = None

@@ -38,6 +38,7 @@ class Chart:
     x_ticks: list[tuple[float, str]] = field(default_factory=list)
     y_ticks: list[tuple[float, str]] = field(default_factory=list)
     guides: list[tuple[float, str]] = field(default_factory=list)
+    curves: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
 
 
 def error_map(area: ErrorMap, zoom: ErrorMap | None = None) -> Chart:
@@ -70,12 +71,14 @@ def scatter(plot: Plot) -> Chart:
     chart = Chart(160, plot.x_label, plot.y_label)
 
     def scale(axis: int, marks: list[tuple[float, str]], length: float) -> Callable[[float], float]:
-        values = [point[axis] for point in plot.points] + [at for at, _ in marks]
+        values = [point[axis] for point in plot.all_points] + [at for at, _ in marks]
         low, span = min(values), (max(values) - min(values)) or 1
         return lambda value: 4 + (length - 8) * (value - low) / span
 
     across, up = scale(0, plot.x_ticks + plot.guides, PLOT_WIDTH), scale(1, plot.y_ticks, chart.plot_height)
     chart.boxes = [Box(across(x) - 1.5, chart.plot_height - up(y) - 1.5, 3, 3, "l4") for x, y in plot.points]
+    for curve in plot.curves:
+        chart.curves[curve.name] = [(round(across(x), 1), round(chart.plot_height - up(y), 1)) for x, y in curve.points]
     chart.x_ticks, chart.guides = ([(across(x), label) for x, label in each] for each in (plot.x_ticks, plot.guides))
     chart.y_ticks = [(chart.plot_height - up(y), label) for y, label in plot.y_ticks]
     return chart

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ulprit.report.diagnosis import Repro
-from ulprit.report.findings import MOST_LISTED, Finding
+from ulprit.report.findings import MOST_LISTED, Counterpart, Finding
 from ulprit.verdicts import Example
 
 Rows: TypeAlias = list[tuple[str, str]]
@@ -26,6 +26,8 @@ def _filled(rows: Iterable[tuple[str, object]]) -> Rows:
 
 def in_the_program(finding: Finding) -> Rows:
     """These name the user's files and modules, so they stay out of a bug report."""
+    if finding.counterpart is not None:
+        return _on_both_sides(finding, finding.counterpart)
     where, ops = finding.where, finding.graph[:MOST_OPS]
     more = f"{'at least ' * (len(finding.graph) == MOST_LISTED)}{len(finding.graph) - len(ops)}"
     return _filled(
@@ -40,6 +42,21 @@ def in_the_program(finding: Finding) -> Rows:
     )
 
 
+def _on_both_sides(finding: Finding, other: Counterpart) -> Rows:
+    rows: list[tuple[str, object]] = []
+    for label, side in (("here", finding), ("there", other)) if other.op else [("here", finding)]:
+        names = [each.op.removeprefix("aten.").partition(".")[0] for each in side.graph]
+        more = f" and {len(names) - MOST_OPS} more" * (len(names) > MOST_OPS)
+        rows += [
+            (label, f"{side.where}: {side.where.code}" if side.where.code else side.where),
+            ("  module", side.module),
+            ("  backward", side is finding and finding.backward_of),
+            ("  agreed", side.agreed and f"last after {side.agreed}"),
+            ("  then", ", ".join(names[:MOST_OPS]) + more),
+        ]
+    return _filled(rows)
+
+
 def of_the_call(finding: Finding) -> Rows:
     rows: list[tuple[str, object]] = [("inputs", ", ".join(finding.inputs))]
     rows += _example(finding.example) if finding.example else []
@@ -48,7 +65,10 @@ def of_the_call(finding: Finding) -> Rows:
     rows += [("evidence", evidence) for evidence in finding.evidence if evidence not in finding.triggers]
     rows += [("switch", switch) for switch in finding.switches]
     of_the_line = " from this line" * bool(finding.where.line)
-    rows.append(("calls", not finding.subject and f"{finding.count:,} of {finding.calls:,}{of_the_line}"))
+    if finding.counterpart is None:
+        rows.append(("calls", not finding.subject and f"{finding.count:,} of {finding.calls:,}{of_the_line}"))
+    elif finding.count > 1:
+        rows.append(("places", f"{finding.count:,}"))
     if finding.healed is not None:
         rows.append(
             ("healed", f"{finding.healed:,} of those {finding.count:,}{_UNHEALED * (finding.healed < finding.count)}")

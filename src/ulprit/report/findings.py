@@ -30,6 +30,24 @@ class GraphOp:
 
 
 @dataclass(frozen=True)
+class Landmark:
+    op: str
+    where: Where
+    module: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.op}{f' in {self.module}' * bool(self.module)} at {self.where}"
+
+
+@dataclass(frozen=True)
+class Counterpart(Landmark):
+    """The reference's side of a difference, as a finding has the candidate's."""
+
+    agreed: Landmark | None = None
+    graph: list[GraphOp] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Finding:
     """A `bug`, `imprecise` or `unchecked` result. The details are those of the first call that showed it."""
 
@@ -63,6 +81,8 @@ class Finding:
     subject: str | None = None  # a saved array, as the command line spells it
     run: str | None = None  # "A" or "B", in a diff
     collective: bool = False  # its rank and summary say whose data is wrong, and how
+    agreed: Landmark | None = None  # the last place where two functions agree, before this difference
+    counterpart: Counterpart | None = None
 
     @staticmethod
     def of(problem: Problem, origin: tuple[str, str, Where], **details: Any) -> Finding:
@@ -88,6 +108,11 @@ class Finding:
     def fault_among_ranks(self) -> tuple[int | None, str] | None:
         """A collective's faults are told apart even on one line, from which all of DDP's come."""
         return (self.rank, self.summary) if self.collective and self.verdict is Verdict.BUG else None
+
+    @property
+    def difference(self) -> str | None:
+        """Two functions may differ in several ways on one line, from which all layers come."""
+        return None if self.counterpart is None else f"{self.where} {self.summary}"
 
     @property
     def script(self) -> Repro | None:

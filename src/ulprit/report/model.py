@@ -19,6 +19,7 @@ __all__ = ["FORMAT", "Coverage", "Ending", "Finding", "Report"]
 
 FORMAT = 1  # of report.json; docs/report.md says when it changes
 SCREENS = (Method.SAMPLE, Method.CHECKSUM, Method.REPEAT, Method.EAGER, Method.BETWEEN)
+OPTIONAL = ("collective", "agreed", "counterpart")  # fields of a finding that are left out where they say nothing
 SCREENED = "screened"  # in place of a verdict: no suspicion, which is less than `rounding`
 
 
@@ -119,7 +120,7 @@ class Report:
         for ledger in self.ledgers:
             for entry, count in self._unsettled(ledger):
                 key = entry.origin, entry.kind, entry.verdict, entry.rank, entry.run, entry.is_a_doubt
-                fault = key, entry.fault_among_ranks
+                fault = key, entry.fault_among_ranks, entry.difference
                 folded[fault] = _folded(folded.get(fault), entry, count)
         calls = self._calls_by_origin()
         findings = [
@@ -262,7 +263,7 @@ class Report:
             "verdict": self.verdict,
             "coverage": asdict(self.coverage),
             "findings": [
-                {name: value for name, value in asdict(each).items() if name != "collective" or value}
+                {name: value for name, value in asdict(each).items() if name not in OPTIONAL or value}
                 for each in self.findings
             ],
             "ops": [dict(zip(columns, (*row, ops[row]), strict=True)) for row in sorted(ops, key=str)],

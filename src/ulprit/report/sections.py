@@ -6,8 +6,14 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
+class Curve:
+    name: str
+    points: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
 class Plot:
-    """Points, with labelled ticks. `guides` are vertical lines."""
+    """Points or curves, with labelled ticks. `guides` are vertical lines."""
 
     title: str
     caption: str
@@ -17,6 +23,11 @@ class Plot:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     guides: list[tuple[float, str]] = field(default_factory=list)
+    curves: list[Curve] = field(default_factory=list)
+
+    @property
+    def all_points(self) -> list[tuple[float, float]]:
+        return [*self.points, *(point for each in self.curves for point in each.points)]
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ def grouped(findings: list[Finding]) -> list[list[Finding]]:
             each.kind,
             each.run,
             each.fault_among_ranks,
+            each.difference,
         )
 
     return _grouped(findings, key)
@@ -180,7 +181,7 @@ def _in_full(group: list[Finding], earlier: list[list[Finding]], folder: Path | 
 
 def culprit(finding: Finding) -> str:
     rank = "" if finding.rank is None else f" (rank {finding.rank} on {finding.host})"
-    run = f" in run {finding.run}" * bool(finding.run)
+    run = f" in {'run' if len(finding.run) == 1 else 'the'} {finding.run}" if finding.run else ""
     return f"{finding.op} {'in' if finding.subject else 'on'} {finding.device}{rank}{run}"
 
 

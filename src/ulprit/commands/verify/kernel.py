@@ -18,6 +18,7 @@ from ulprit.commands.verify.failures import KernelError
 from ulprit.containment import signals
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import NUMPY, Flat, converted, flattened, framework_of, is_a_statistic, stated, to_host
+from ulprit.frontends.recorded import gradient_of
 from ulprit.frontends.upstream import Placement, Upstream
 from ulprit.judging.crashes import in_brief, is_device_fault
 from ulprit.numerics.bits import same_bits
@@ -214,7 +215,3 @@ def _needs(function: Callable[..., Any], count: int) -> bool:
     except ValueError:  # a built-in
         return False
     return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) >= count
-
-
-def gradient_of(name: str) -> str:
-    return f"the gradient of {name}"

@@ -13,7 +13,7 @@ import numpy as np
 
 from ulprit.commands.verify.assertion import WEAK, named
 from ulprit.commands.verify.failures import KernelError, Unfinished
-from ulprit.commands.verify.kernel import Arguments, Kernel, KernelTrial, calling_the_kernel, gradient_of
+from ulprit.commands.verify.kernel import Arguments, Kernel, KernelTrial, calling_the_kernel
 from ulprit.commands.verify.threshold import with_its_threshold
 from ulprit.commands.verify.trials import Trials
 from ulprit.containment.failures import failure_of
@@ -22,6 +22,7 @@ from ulprit.diagnosis.runner import KnownResults
 from ulprit.errors import NoJudgement, UsageError
 from ulprit.frontends.arrays import flattened, to_host
 from ulprit.frontends.kernels import judged
+from ulprit.frontends.recorded import gradient_of
 from ulprit.judging.crashes import is_device_fault, of_the_kernel
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.ladder import Shortcut

@@ -11,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ulprit.frontends.arrays import Flat, Framework
+from ulprit.frontends.jax import recording
 from ulprit.frontends.jax.translation import graph_of
 from ulprit.frontends.jax.values import is_key
 from ulprit.frontends.jax.watcher import frontend
+from ulprit.frontends.recorded import Request
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.jitter.fit import XLA
 from ulprit.judging.kernel import Definition
+from ulprit.judging.shadow.recording import Recording
 from ulprit.numerics.formats import Array
 
 
@@ -66,6 +69,9 @@ class Jax(Framework):
             ]
 
         return differentiated
+
+    def recorded(self, request: Request) -> Recording:
+        return recording.recorded(request)
 
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         partly, arrays = _of_some(function, args, self.owns)

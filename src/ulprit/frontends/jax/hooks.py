@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core, pjit
+from jax._src import core, pjit, source_info_util
 from jaxlib import _jax
 
 _pjit: Any = pjit
+_NO_DEBUG_INFO = core.DebugInfo("ulprit", "equation", None, None)
 
 
 def watch_executables(is_watching: Callable[[], bool], run: Callable[..., Any]) -> None:
@@ -79,3 +80,17 @@ def lines_of(equation: Any) -> list[tuple[str, int]]:
     """The innermost first."""
     traceback = equation.source_info.traceback
     return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+
+
+def scope_of(equation: Any) -> str:
+    """Flax and Equinox name their modules in it."""
+    return ".".join(
+        each.name for each in equation.source_info.name_stack.stack if isinstance(each, source_info_util.Scope)
+    )
+
+
+def bound(equation: Any, args: Sequence[Any]) -> list[Any]:
+    """Its results on these arrays."""
+    given = [core.Var(each.aval) for each in equation.invars]
+    alone = core.Jaxpr((), given, equation.outvars, [equation.replace(invars=given)], equation.effects, _NO_DEBUG_INFO)
+    return list(core.eval_jaxpr(alone, (), *args))

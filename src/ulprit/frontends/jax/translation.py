@@ -23,7 +23,7 @@ def graph_of(closed: Any, outer: Graph | None = None) -> Graph:
     graph = Graph(on_trust=set() if outer is None else outer.on_trust)
     graph.inputs = [graph.new(*type_of(each.aval)) for each in getattr(closed, "jaxpr", closed).invars]
     try:
-        graph.outputs = inlined(closed, graph.inputs, partial(_constant, graph), partial(_translated, graph))
+        graph.outputs = inlined(closed, graph.inputs, partial(_constant, graph), partial(translated, graph))
     except NoJudgement as refusal:
         if outer is None:
             raise
@@ -41,7 +41,7 @@ def _constant(graph: Graph, atom: Any, value: Any) -> Value | float:
     return graph.new(array.shape, array.dtype, array)
 
 
-def _translated(graph: Graph, equation: Any, given: list[Any]) -> list[Value]:
+def translated(graph: Graph, equation: Any, given: list[Any]) -> list[Value]:
     e = Equation(equation, graph, given, partial(graph_of, outer=graph))
     name, avals = e.source.primitive.name, [each.aval for each in (*e.source.invars, *e.source.outvars)]
     e.graph.may_pivot |= name == "lu"

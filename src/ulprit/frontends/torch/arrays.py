@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import Flat, Framework
+from ulprit.frontends.recorded import Inputs, Request
+from ulprit.frontends.torch.graphs.gradients import gradients_of
 from ulprit.frontends.torch.graphs.module_state import ModuleState
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import graph_of
@@ -19,9 +21,11 @@ from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, to_tensor
+from ulprit.frontends.torch.shadow import recording
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.evaluation import Jitter
 from ulprit.judging.kernel import Definition
+from ulprit.judging.shadow.recording import Recording
 from ulprit.numerics.formats import Array
 
 
@@ -138,6 +142,12 @@ class PyTorch(Framework):
                 waiting += [each for each, _ in node.next_functions]
         return len({id(each.variable) for each in nodes if hasattr(each, "variable")} - set(map(id, known)))
 
+    def recorded(self, request: Request) -> Recording:
+        return recording.recorded(request)
+
+    def fitted(self, inputs: Inputs, modules: Sequence[Any]) -> Inputs | None:
+        return recording.fitted(inputs, modules)
+
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         tape = Tape()
         with keeping_streams(args), torch.no_grad(), tape.recording(), _StayingInPyTorch(tape):
@@ -153,16 +163,6 @@ class PyTorch(Framework):
 
 def _is_real(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def gradients_of(results: Sequence[Any], leaves: list[torch.Tensor], upstream: Upstream) -> list[torch.Tensor]:
-    places = [at for at, each in enumerate(results) if isinstance(each, torch.Tensor) and each.requires_grad]
-    roots = [results[at] for at in places]
-    above = [
-        upstream.placed(torch.from_numpy(upstream.values(results[at].shape, at)).to(results[at]), at) for at in places
-    ]
-    found = torch.autograd.grad(roots, leaves, above, allow_unused=True) if roots and leaves else [None] * len(leaves)
-    return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
 
 
 FRAMEWORK = PyTorch()

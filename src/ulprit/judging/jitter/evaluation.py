@@ -162,30 +162,21 @@ class _Memory:
         assert value.view is not None
         if value.format != format_of(self._graph.buffers[value.buffer][1]):
             raise NoJudgement("it reads the bits of floating-point numbers", Kind.INCONCLUSIVE)
-        dtype, raw = _wide(value.dtype), self._buffer(value.buffer).view(np.uint8)
-        if 0 in value.shape:
-            return np.zeros(value.shape, dtype)
-        strides = [each * dtype.itemsize for each in value.view.strides]
-        return np.ndarray(value.shape, dtype, raw, value.view.offset * dtype.itemsize, strides)
+        raw, dtype = self._buffer(value.buffer).view(np.uint8), _wide(value.dtype)
+        return value.within(raw[: raw.size - raw.size % dtype.itemsize].view(dtype))
 
     def read(self, value: Value) -> Array:
-        return self._buffer(value.buffer) if value.view is None else _signed(value, self._viewed(value))
+        return self._buffer(value.buffer) if value.view is None else value.signed(self._viewed(value))
 
     def write(self, value: Value, array: Any) -> None:
         array = np.asarray(array)
         if value.view is None:
             self.arrays[value.buffer] = array.astype(_wide(value.dtype), copy=False)
         elif array.size == np.prod(value.shape):  # scratch memory may have any size
-            self._viewed(value)[...] = _signed(value, array.reshape(value.shape))
+            self._viewed(value)[...] = value.signed(array.reshape(value.shape))
         elif value.dtype != np.uint8 and 0 not in (*array.shape, *value.shape):
             raise NoJudgement("the shape of a result depends on rounding", Kind.INCONCLUSIVE)
 
 
 def _wide(dtype: DType) -> DType:
     return dtype if format_of(dtype) is None else np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-
-
-def _signed(value: Value, array: Array) -> Array:
-    assert value.view is not None
-    array = np.asarray(np.conj(array)) if value.view.is_conjugate else array
-    return np.asarray(-array) if value.view.is_negated else array

@@ -63,6 +63,21 @@ def wrap_device_graphs(around: Callable[[], AbstractContextManager[Any]]) -> Non
     once_imported(_GRAPH_TREES, install)
 
 
+@contextmanager
+def uncompiled() -> Iterator[list[object]]:
+    """Compiled functions run as they are written. The list gets an item for each."""
+    met: list[object] = []
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        yield met
+        return
+
+    def no_callback(callback: object) -> None:
+        met.extend([callback] * bool(callback))
+
+    with patch.object(frames, "_callback_from_stance", no_callback):
+        yield met
+
+
 def copy_of(graph: GraphModule) -> GraphModule:
     return GraphModule(graph, copy.deepcopy(graph.graph))
 

@@ -101,7 +101,7 @@ class Tape:
         draws = schema.draws(arguments)
         if draws and not self._may_draw:
             raise NoJudgement("it draws random numbers, which the CPU cannot draw again", Kind.NOT_OBSERVABLE)
-        result = op(*args, **kwargs)
+        result = self._call(op, args, kwargs)
         if draws and "dropout_p" in arguments:
             raise NoJudgement("its fused attention draws a dropout mask that cannot be seen", Kind.NOT_OBSERVABLE)
         self.draws += [each.clone() for each in list(tensors_in(result))[-1:]] if draws else []
@@ -114,6 +114,9 @@ class Tape:
             if tensors and not (schema.base in COUNTING and all(map(self.may_be_a_count, tensors))):
                 self._computed.update(self.value(each).buffer for each in named.values())
         return result
+
+    def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
     def may_be_a_count(self, tensor: torch.Tensor) -> bool:
         """Whether it is one number, that was given, or added up from such numbers."""

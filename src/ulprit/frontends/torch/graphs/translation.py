@@ -29,12 +29,12 @@ BYTES_PER_ELEMENT = 40  # five float64 arrays: constants, radii, and the band's 
 
 def graph_of(tape: Tape, results: Sequence[torch.Tensor | None]) -> Graph:
     """It gives what lies in these tensors at the tape's end."""
-    graph = Graph(outputs=[None if each is None else tape.value(each) for each in results], around=_unnoticed)
+    graph = Graph(outputs=[None if each is None else tape.value(each) for each in results], around=unnoticed)
     graph.buffers = {
         number: (size // dtype.itemsize, numpy_dtype(dtype)) for number, (size, dtype) in tape.sizes.items()
     }
-    with _unnoticed():
-        graph.nodes = [node for entry in tape.entries for node in _nodes(entry)]
+    with unnoticed():
+        graph.nodes = [node for entry in tape.entries for node in nodes_of(entry)]
         graph.nodes = graph.needed()
         used = {
             each.buffer for each in values_in([graph.outputs, *([each.inputs, each.outputs] for each in graph.nodes)])
@@ -44,7 +44,7 @@ def graph_of(tape: Tape, results: Sequence[torch.Tensor | None]) -> Graph:
 
 
 @contextmanager
-def _unnoticed() -> Iterator[None]:
+def unnoticed() -> Iterator[None]:
     with hooks.unobserved(), hooks.without_autocast(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -55,7 +55,7 @@ def reads_bits(op: Any) -> bool:
     return op is torch.ops.aten.view_copy.dtype
 
 
-def _nodes(entry: Entry) -> Iterator[Node]:
+def nodes_of(entry: Entry) -> Iterator[Node]:
     if reads_bits(entry.op):
         raise NoJudgement("it reads the bits of floating-point numbers", Kind.INCONCLUSIVE)
     schema = describe_op(entry.op)

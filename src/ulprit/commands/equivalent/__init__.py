@@ -1,0 +1,1 @@
+"""`ulprit.equivalent`: whether a port computes the same function as its reference."""

@@ -1,0 +1,51 @@
+"""From two functions to one report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ulprit.commands.equivalent.answer import Wording
+from ulprit.commands.equivalent.sides import Check, Recorded
+from ulprit.containment.failures import failure_of
+from ulprit.errors import UsageError
+from ulprit.frontends.recorded import Inputs
+from ulprit.judging.shadow.comparison import compare
+from ulprit.judging.shadow.outcome import Outcome, outcome_of
+from ulprit.judging.shadow.picks import decide_alike
+from ulprit.report.ignore import KnownFindings
+from ulprit.report.model import Report
+
+
+def as_inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+    """One array stands for itself alone, and a mapping, as a tokenizer gives, for keywords."""
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
+    if isinstance(args, Mapping):
+        return Inputs((), {**args, **(kwargs or {})})
+    if not (isinstance(args, list | tuple) or hasattr(args, "shape")):
+        raise UsageError(f"args must be the tuple of the inputs, not a {type(args).__name__}.")
+    return Inputs(tuple(args) if isinstance(args, list | tuple) else (args,), dict(kwargs or {}))
+
+
+def equivalent(candidate: Any, reference: Any, inputs: Inputs, gradients: bool, check: Check) -> Report:
+    other = Recorded("reference", reference, inputs, gradients, check)
+    own = Recorded("candidate", candidate, inputs, gradients, check)
+    try:
+        is_led = not decide_alike(own.recording, other.recording)
+        recording = own.led_by(other.recording) if is_led else own.recording
+        kernels = [each.verdict for side in (own, other) for report in side.reports for each in report.findings]
+        outcome = outcome_of(compare(recording, other.recording, is_led), own.recording, kernels)
+    except UsageError:
+        raise
+    except Exception as error:
+        outcome = Outcome.without_a_comparison(failure_of(error))
+    for name, side in (("candidate", own), ("reference", other)):
+        for report in side.reports:
+            report.amend(lambda each, name=name: replace(each, run=name))  # type: ignore[misc]
+    reports = [*own.reports, *other.reports]
+    of_kernels = [each for report in reports for each in report.findings]
+    ledger = Wording(outcome, own.recording.device, Path.cwd(), of_kernels).ledger()
+    return Report([ledger, *(each for report in reports for each in report.ledgers)], KnownFindings())

@@ -1,0 +1,200 @@
+"""A function of JAX, recorded for its shadow: translated one equation at a time, and run beside that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from ulprit.errors import NoJudgement, UsageError
+from ulprit.frontends.jax import control, hooks
+from ulprit.frontends.jax.equations import inlined
+from ulprit.frontends.jax.translation import translated
+from ulprit.frontends.jax.values import device_of, is_key, name_of, to_numpy, type_of
+from ulprit.frontends.jax.watcher import frontend
+from ulprit.frontends.recorded import ByShape, Inputs, OtherFrameworkError, Request, gradient_of, named_leaves
+from ulprit.judging.graph import Graph, Node, Op, Value
+from ulprit.judging.shadow.likeness import sampled
+from ulprit.judging.shadow.recording import Note, Place, Recording, Result
+from ulprit.numerics.formats import is_float
+from ulprit.report.source_lines import Owner, owner_of
+from ulprit.rules.maps import MOVED
+
+LONGEST_SCAN = 256  # chosen: turns that are unrolled, so that a difference is found within one
+REARRANGING = frozenset(
+    {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "copy", "copy_p", "stop_gradient"}
+)
+
+
+@dataclass(frozen=True)
+class _Both:
+    value: Value | float
+    real: Any
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.graph, self.notes, self._scope = Graph(), dict[Node, Note](), list[str]()
+        self.sources: dict[int, Any] = {}  # by buffer, each given array
+
+    def given(self, aval: Any, real: Any) -> _Both:
+        array = np.asarray(real) if isinstance(real, jax.Array) and not is_key(real) else to_numpy(real, aval)
+        value = self.graph.new(array.shape, array.dtype, array)
+        self.sources[value.buffer] = real
+        return _Both(value, real)
+
+    def constant(self, atom: Any, real: Any) -> _Both:
+        if hooks.is_literal(atom) and not np.ndim(real) and jnp.issubdtype(atom.aval.dtype, jnp.floating):
+            return _Both(float(real), real)
+        return self.given(atom.aval, real)
+
+    def through(self, closed: Any, args: list[_Both]) -> list[_Both]:
+        return inlined(closed, args, self.constant, self._equation)
+
+    def _place(self, equation: Any) -> Place:
+        lines = hooks.lines_of(equation) or [Place.line]
+        line = min(lines, key=lambda each: (owner_of(each[0]) is not Owner.USER, owner_of(each[0]).value))
+        module = ".".join(filter(None, [*self._scope, hooks.scope_of(equation)]))
+        return Place(equation.primitive.name, line, module or None)
+
+    def _equation(self, equation: Any, given: list[_Both]) -> list[_Both]:
+        name, place, count = equation.primitive.name, self._place(equation), len(self.graph.nodes)
+        if name == "scan" and 0 < equation.params["length"] <= LONGEST_SCAN:
+            return self._unrolled(equation, given, place)
+        reals, args = hooks.bound(equation, [each.real for each in given]), [each.value for each in given]
+        is_a_cast = name == "convert_element_type" and all(
+            jnp.issubdtype(each.aval.dtype, jnp.floating) for each in (*equation.invars, *equation.outvars)
+        )
+        note = Note(place, rearranges=is_a_cast or name in REARRANGING)
+        try:
+            values = translated(self.graph, equation, args)
+            if any(
+                isinstance(each.op, Op) and not (each.op.rule or each.op.kernel) for each in self.graph.nodes[count:]
+            ):
+                raise NoJudgement(f"its primitive {name} has no reference")
+        except NoJudgement as refusal:
+            del self.graph.nodes[count:]
+            avals = [each.aval for each in equation.outvars]
+            values = self.graph.add(Op(name, None), args, list(map(type_of, avals)))
+            note = Note(place, kept=list(map(to_numpy, reals, avals)), refusal=f"{refusal}, and cannot be lifted")
+        arrays = (np.asarray(each) if jnp.issubdtype(each.dtype, jnp.inexact) else None for each in reals)
+        samples = {value: sampled(each) for value, each in zip(values, arrays, strict=False) if each is not None}
+        for node in self.graph.nodes[count:]:
+            self.notes[node] = replace(note, samples=[each and samples.get(each) for each in node.outputs])
+        return list(map(_Both, values, reals))
+
+    def _unrolled(self, equation: Any, given: list[_Both], place: Place) -> list[_Both]:
+        constants, carry, sequences = control.split(given, *hooks.scan_groups(equation.params))
+        turns: dict[int, list[_Both]] = {}
+        for at in control.turns(equation.params):
+            taken = [self._moved(lambda x, at=at: x[at], [each], each.real[at], place) for each in sequences]
+            self._scope.append(f"{hooks.scope_of(equation) or 'scan'}.{at}")
+            results = self.through(equation.params["jaxpr"], [*constants, *carry, *taken])
+            self._scope.pop()
+            carry, turns[at] = results[: len(carry)], results[len(carry) :]
+        columns = zip(*(turns[at] for at in sorted(turns)), strict=True)
+        return [
+            *carry,
+            *(self._moved(lambda *x: np.stack(x), each, jnp.stack([e.real for e in each]), place) for each in columns),
+        ]
+
+    def _moved(self, function: Any, sources: Sequence[_Both], real: Any, place: Place) -> _Both:
+        [value] = self.graph.add(
+            Op.of_family("copy", MOVED, function), [each.value for each in sources], [type_of(real)]
+        )
+        self.notes[self.graph.nodes[-1]] = Note(place, rearranges=True)
+        return _Both(value, real)
+
+
+def _results(request: Request, inputs: Inputs, left_out: list[str]) -> dict[str, Any]:
+    leaves = dict(named_leaves("result", request.function(*inputs.args, **inputs.kwargs)))
+    results = {name: each for name, each in leaves.items() if isinstance(each, jax.Array)}
+    left_out[:] = [f"{name}, a {type(each).__name__}" for name, each in leaves.items() if name not in results]
+    if not results and any(hasattr(each, "__dlpack__") for each in leaves.values()):
+        raise OtherFrameworkError
+    if not results:
+        raise UsageError("it returns no array")
+    return results
+
+
+def _with_gradients(closed: Any, trained: Sequence[int]) -> Any:
+    """A function of its constants and arguments. The weights that it closes over are among the former."""
+    count = len(closed.consts)
+
+    def differentiated(*every: Any) -> list[Any]:
+        def of_some(*some: Any) -> list[Any]:
+            own = [dict(zip(trained, some, strict=True)).get(at, each) for at, each in enumerate(every)]
+            return list(jaxpr_as_fun(closed.replace(consts=own[:count]))(*own[count:]))
+
+        results, pull = jax.vjp(of_some, *(every[at] for at in trained))
+        above = [
+            jnp.asarray(ByShape().values(each.shape, 0), each.dtype)
+            if jnp.issubdtype(each.dtype, jnp.inexact)
+            else np.zeros(each.shape, jax.dtypes.float0)
+            for each in results
+        ]
+        return [*results, *pull(above)]
+
+    return differentiated
+
+
+def recorded(request: Request) -> Recording:
+    """Each run gets copies, since a jitted function may donate its arguments."""
+    arrays = {name: each for name, each in request.inputs.leaves if isinstance(each, jax.Array)}
+    left_out, names = list[str](), list[str]()
+
+    def flat(*own: Any) -> list[Any]:
+        given = dict(zip(map(id, arrays.values()), own, strict=True))
+        results = _results(request, request.inputs.copied(lambda each: given.get(id(each), each)), left_out)
+        names[:] = results
+        return list(results.values())
+
+    with frontend().unwatched():
+        closed, run, args = jax.make_jaxpr(flat)(*arrays.values()), flat, list(arrays.values())
+        known = {id(each): name for name, each in request.named_arrays}
+        labels, trained = list(arrays), list[int]()
+        if request.gradients:
+            labels = [*(known.get(id(each), f"constant {at}") for at, each in enumerate(closed.consts)), *labels]
+            args = [*closed.consts, *args]
+            trained = [
+                at
+                for at, each in enumerate(args)
+                if not is_key(each) and is_float(np.asarray(each)) and (isinstance(each, jax.Array))
+            ]
+            closed = jax.make_jaxpr(run := _with_gradients(closed, trained))(*args)
+        walk = _Walk()
+        inputs = list(map(walk.given, closed.in_avals, args))
+        outputs = walk.through(closed, inputs)
+        copies = [jnp.copy(each) if isinstance(each, jax.Array) and not request.gradients else each for each in args]
+    with request.checking():
+        reals = run(*copies)
+    graph, values = walk.graph, [each.value for each in inputs]
+    given = {each.buffer: label for each, label in zip(values, labels, strict=True) if isinstance(each, Value)}
+    given |= {
+        number: known[id(real)] for number, real in walk.sources.items() if id(real) in known and number not in given
+    }
+    of: list[Any] = [*[None] * len(names), *(values[at] for at in trained)]
+    results = []
+    for name, output, real, aval, own in zip(
+        [*names, *(gradient_of(labels[at]) for at in trained)], outputs, reals, closed.out_avals, of, strict=True
+    ):
+        array = to_numpy(real, aval)
+        value = output.value if isinstance(output.value, Value) else graph.new(array.shape, array.dtype, array)
+        results.append(Result(name, value, array, own))
+    given = dict.fromkeys(graph.constants, "") | given
+    device = name_of(device_of(reals))
+    return Recording(
+        graph,
+        lambda value: graph.constants[value.buffer],
+        given,
+        walk.notes,
+        results,
+        device,
+        left_out=left_out,
+        rounds_literals=True,
+    )

@@ -1,0 +1,1 @@
+"""A function of PyTorch, recorded for its shadow."""

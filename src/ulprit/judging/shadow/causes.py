@@ -1,0 +1,326 @@
+"""Names a difference, by an experiment: the one change with which the two stretches agree."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from ulprit.errors import NoJudgement
+from ulprit.judging.shadow import masks
+from ulprit.judging.shadow.floor import Floor, is_short, literal_format, scalars_of, with_scalars
+from ulprit.judging.shadow.given import alignments, beyond_a_cast
+from ulprit.judging.shadow.likeness import agree, as_numbers, differing, gap, hold_the_same, sampled, tamed
+from ulprit.judging.shadow.program import Step, Term, map_terms
+from ulprit.judging.shadow.search import Parting
+from ulprit.judging.shadow.values import Stretch
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of
+from ulprit.verdicts import Kind, Verdict
+
+MOST_EXPERIMENTS = 24  # chosen: of each kind
+SECANT_STEPS = 12  # chosen: they double the digits each, or nearly
+TABLE_ULPS = 2**10  # chosen: of its largest element: angles of some hundreds, each rounded twice
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "erf GELU": lambda x: x * scipy.special.ndtr(x),
+    "tanh GELU": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "quick GELU": lambda x: x * scipy.special.expit(1.702 * x),
+    "SiLU": lambda x: x * scipy.special.expit(x),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "ReLU": lambda x: np.maximum(x, 0),
+    "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
+    "tanh": np.tanh,
+    "sigmoid": scipy.special.expit,
+}
+SHAPES = {"dtype", "device", "layout", "pin_memory", "memory_format", "function"}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """In `words`, "here" is the candidate and "there" the reference. `proof` says what has been shown."""
+
+    words: str
+    proof: str
+    step: Step | None = None
+    other: Step | None = None
+    kind: Kind = Kind.DIFFERENT_FORMULA
+    verdict: Verdict = Verdict.BUG
+
+
+def number(value: Any, digits: int = 7) -> str:
+    return f"{value:.{digits}g}".replace("e-0", "e-").replace("e+0", "e") if isinstance(value, float) else repr(value)
+
+
+def _both(own: Any, other: Any) -> str:
+    digits = next((each for each in (7, 10) if number(own, each) != number(other, each)), 17)
+    return f"{number(own, digits)} here, {number(other, digits)} there"
+
+
+def name_of(term: Term) -> str:
+    if term.origin.step is None:
+        return term.origin.name or f"a {term.origin.dtype.name}{list(term.origin.shape)} constant"
+    place = term.origin.step.place
+    return f"the result of {term.origin.step.name}" + f" in {place.module}" * bool(place.module)
+
+
+def _is_one_constant(own: float, other: float, stored: Format) -> bool:
+    """Equal once they are rounded, or each the same property of its dtype."""
+    formats = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
+    properties = [{2 * each.u for each in formats}, {e.smallest_normal for e in formats}, {e.largest for e in formats}]
+    are_masks = max(own, other) <= -FLOAT16.largest
+    is_rounded = abs(own - other) <= stored.u * max(abs(own), abs(other)) and not (is_short(own) and stored != FLOAT32)
+    return is_rounded or are_masks or any({abs(own), abs(other)} <= each for each in properties)
+
+
+class Causes:
+    def __init__(self, parting: Parting, floor: Floor) -> None:
+        self._parting, self._own, self._other, self._floor = parting, parting.own, parting.other, floor
+        pairs = itertools.product(self._own.computing, self._other.computing)
+        self._twins = [(a, b) for a, b in pairs if a.name == b.name and _shapes(a) == _shapes(b)][:MOST_EXPERIMENTS]
+
+    def first(self) -> Cause | None:
+        for kind in (self._arguments, self._masks, self._activations, self._inputs, self._constants, self._factor):
+            with suppress(NoJudgement, ValueError, TypeError):  # an experiment may give a step what it cannot take
+                if (cause := next(kind(), None)) is not None:
+                    return cause
+        return None
+
+    def _mends(self, got: Array, wanted: Array | None = None) -> bool:
+        return self._floor.covers(got, self._parting.wanted if wanted is None else wanted)
+
+    def _arguments(self) -> Iterator[Cause]:
+        for own, other in self._twins:
+            mine, theirs = _plain_arguments(own), _plain_arguments(other)
+            if not (names := [each for each in mine if each in theirs and mine[each] != theirs[each]]):
+                continue
+            inputs = iter(own.inputs)
+            args, options = map_terms(lambda _, inputs=inputs: next(inputs), [other.args, other.options])
+            swapped = replace(own, node=other.node, args=args, options=options)
+            if self._mends(self._own.replayed(instead=lambda step, a=own, b=swapped: b if step is a else step)):  # type: ignore[misc]
+                values = [(mine[each], theirs[each]) for each in names]
+                is_lawful = all(
+                    isinstance(a, float)
+                    and isinstance(b, float)
+                    and _is_one_constant(a, b, literal_format(self._own, own))
+                    for a, b in values
+                )
+                labels = ["the constant" if each in ("other", "") or each.isdigit() else each for each in names]
+                words = "; ".join(f"{label} is {_both(*pair)}" for label, pair in zip(labels, values, strict=True))
+                words = self._activation_words() or f"in {own.name}, {words}"
+                cause = Cause(words, "with the reference's argument, they agree", own, other)
+                yield replace(cause, verdict=Verdict.ROUNDING) if is_lawful else cause
+
+    def _masks(self) -> Iterator[Cause]:
+        own, other = masks.visible(self._own), masks.visible(self._other)
+        if own is None and other is None:
+            return
+        seen = [np.ones_like((own or other)[1]) if each is None else each[1] for each in (own, other)]  # type: ignore[index]
+        steps = [each and each[0] for each in (own, other)]
+        if words := masks.difference(*seen):
+            yield Cause(words, "the masks were compared", *steps)  # type: ignore[arg-type]
+        rows = differing(self._parting.got, self._parting.wanted).any(-1)
+        if (words := masks.empty_row(*seen)) and rows.mean() <= max((~each.any(-1)).mean() for each in seen):
+            proof = "no more rows differ than are masked entirely. Leave padded positions out of the results"
+            yield Cause(f"{words}, and the two make different things of that", proof, *steps)  # type: ignore[arg-type]
+
+    def _activation(self, stretch: Stretch) -> str | None:
+        for source in (each for each in stretch.inputs if each.format and not each.is_a_table):
+            results = (each for step in stretch.computing for each in step.results if each.shape == source.shape)
+            x = sampled(stretch.values[source]).real
+            for y in [sampled(stretch.values[each]) for each in results][::-1]:
+                # Literals in 16 bits leave a GELU between its variants, so only a clear winner is named.
+                best, second = sorted((gap(y, each(x)), name) for name, each in ACTIVATIONS.items())[:2]
+                if best[0] <= min(second[0] / 100, 1e-6):
+                    return best[1]
+        return None
+
+    def _activation_words(self) -> str | None:
+        own, other = map(self._activation, (self._own, self._other))
+        return f"the activation is {own} here, {other} there" if own and other and own != other else None
+
+    def _activations(self) -> Iterator[Cause]:
+        if words := self._activation_words():
+            yield Cause(words, "each side's values are those of that function")
+
+    def _inputs(self) -> Iterator[Cause]:
+        mine, theirs = (_operands(each) for each in (self._own, self._other))
+        swaps = [
+            [(a, b) for a, b in zip(own.inputs, other.inputs, strict=True) if a in mine and b in theirs]
+            for own, other in self._twins
+        ]
+        singles = sorted(itertools.product(mine, theirs), key=lambda pair: -pair[0].size)
+        for swap in [*swaps, *([each] for each in singles if each[0].is_given or each[0].is_a_table)][
+            : 8 * MOST_EXPERIMENTS
+        ]:
+            new = {a: values for a, b in swap if (values := self._in_place_of(a, b)) is not None}
+            if new and self._mends(self._own.replayed(lambda term, array, new=new: new.get(term, array))):  # type: ignore[misc]
+                causes = [self._of_an_input(a, b, new[a], mine[a], theirs[b]) for a, b in swap if a in new]
+                yield min(causes, key=lambda each: each.verdict.rank)
+
+    def _in_place_of(self, own: Term, other: Term) -> Array | None:
+        """The other's values in its shape, if they are others."""
+        mine, theirs = self._own.values[own], self._other.values[other]
+        if (own.format is None) != (other.format is None):
+            return None
+        if mine.shape != theirs.shape:
+            way = next(alignments(theirs, mine, math.inf if own.size == other.size else 0.5), None)
+            theirs = mine if way is None else way.of(theirs, mine)
+        return None if agree(mine, theirs) else theirs
+
+    def _of_an_input(self, own: Term, other: Term, theirs: Array, step: Step, its_twin: Step) -> Cause:
+        mine, name = self._own.values[own], name_of(own)
+        kind = Kind.DIFFERENT_DATA if own.is_given and other.is_given else Kind.DIFFERENT_FORMULA
+        cause = Cause(
+            "",
+            f"with the values of the reference's {name_of(other).removeprefix('the ')}, they agree",
+            step,
+            its_twin,
+            kind,
+        )
+        if mine.ndim >= 2 and agree(mine, np.swapaxes(theirs, -1, -2)):
+            return replace(cause, words=f"{name} is the other's transpose")
+        if hold_the_same(mine, theirs):
+            words = f"{name} has the reference's values in another order"
+            return replace(cause, words=words, step=step if own.is_given else _reordering(own, step))
+        if kind is Kind.DIFFERENT_FORMULA and not (own.is_a_table and other.is_a_table):
+            return replace(cause, words=f"{step.name} takes {name} here, and {name_of(other)} there")
+        words, verdict = _of_other_values(own, mine, theirs)
+        maker = own.origin.step if own.is_a_table and own.origin.step else step
+        return replace(cause, words=f"{name} {words}", verdict=verdict, step=maker)
+
+    def _constants(self) -> Iterator[Cause]:
+        """A fused op hides its constants, so each is fitted."""
+        theirs = {each: step for step in self._other.computing for each in scalars_of(step)}
+        mine = {each: step for step in self._own.computing for each in scalars_of(step)}
+        for stretch, known, others in ((self._own, mine, theirs), (self._other, theirs, mine)):
+            for value, step in sorted(known.items(), key=lambda each: each[0] in others)[:MOST_EXPERIMENTS]:
+                if value and (fitted := self._fitted(stretch, value, step)) is not None:
+                    fitted, partner = _nearest(fitted, others)
+                    pair, steps = (value, fitted), (step, partner)
+                    pair, steps = (pair, steps) if stretch is self._own else (pair[::-1], steps[::-1])
+                    proof = "with that one constant changed, they agree"
+                    cause = Cause(f"in {step.name}, the constant is {_both(*pair)}", proof, *steps)
+                    is_lawful = _is_one_constant(*pair, literal_format(stretch, step))
+                    yield replace(cause, verdict=Verdict.ROUNDING) if is_lawful else cause
+
+    def _fitted(self, stretch: Stretch, value: float, step: Step) -> float | None:
+        parting = self._parting
+
+        def ends(trial: float) -> tuple[Array, Array]:
+            end = stretch.replayed(instead=lambda each: with_scalars(each, {value: trial}) if each is step else each)
+            return (
+                (end, parting.wanted) if stretch is self._own else (parting.got, parting.alignment.of(end, parting.got))
+            )
+
+        def residual(pair: tuple[Array, Array]) -> Array:
+            return np.asarray(tamed(pair[0]) - tamed(pair[1])).real.ravel()
+
+        last, trial, before = value, value * (1 + 2.0**-6), residual((parting.got, parting.wanted))
+        for turn in range(SECANT_STEPS):
+            now = residual(pair := ends(trial))
+            slope = (now - before) / (trial - last)
+            if not 0 < (squares := slope @ slope) < math.inf or abs(slope @ now) < 0.5 * math.sqrt(
+                squares * (now @ now)
+            ):
+                return trial if turn and self._mends(*pair) else None
+            last, before, trial = trial, now, trial - float(slope @ now / squares)
+            trial = (
+                last / 16 if trial * value < 0 and turn < 3 and abs(value) < 2**-8 else trial
+            )  # an eps stays positive
+            if abs(trial - last) <= 1e-10 * abs(last):
+                break
+        return trial if self._mends(*ends(trial)) else None
+
+    def _factor(self) -> Iterator[Cause]:
+        got, wanted = as_numbers(self._parting.got), as_numbers(self._parting.wanted)
+        if got.size > 1 and (size := np.vdot(tamed(wanted), tamed(wanted)).real):
+            factor = float(np.vdot(tamed(wanted), tamed(got)).real / size)
+            if factor and self._mends(got / factor):
+                yield Cause(f"the result is {number(factor)} times the reference's", "that holds in every element")
+            if self._mends(got - (offset := float(np.mean(tamed(got) - tamed(wanted)).real))):
+                yield Cause(f"the result is the reference's plus {number(offset)}", "that holds in every element")
+        if hold_the_same(got, wanted):
+            yield Cause("the result has the reference's values in another order", "they were compared when sorted")
+
+    def other_ops(self) -> str:
+        """What can be said without an experiment."""
+        own, other = (
+            Counter(step.name for step in each.computing if not step.results[0].is_a_table)
+            for each in (self._own, self._other)
+        )
+        only = [", ".join(each) for each in (own - other, other - own)]
+        if all(only):
+            return f"it computes {only[0]} where the reference computes {only[1]}"
+        if any(only):
+            return f"only the {'candidate' if only[0] else 'reference'} has {only[0] or only[1]} here"
+        return "they compute different things here"
+
+
+def _shapes(step: Step) -> list[tuple[int, ...]]:
+    return [each.shape for each in step.inputs]
+
+
+def _plain_arguments(step: Step) -> dict[str, Any]:
+    names = [*step.note.parameters, *map(str, range(len(step.args)))]
+    named = dict(zip(names, step.args, strict=False)) | step.options
+    plain = {name: each for name, each in named.items() if name not in SHAPES and "Term" not in repr(type(each))}
+    return {
+        name: float(each) if isinstance(each, float) else map_terms(lambda _: None, each)
+        for name, each in plain.items()
+    }
+
+
+def _operands(stretch: Stretch) -> dict[Term, Step]:
+    """What its computing steps take from outside, as they take it, and the tables that it makes for them."""
+    inputs, found = {each.origin for each in stretch.inputs}, dict[Term, Step]()
+    for step in (each for each in stretch.computing if not each.results[0].is_a_table or stretch.end.is_a_table):
+        for term in step.inputs:
+            if term.origin in inputs or (term.is_a_table and not stretch.end.is_a_table):
+                found.setdefault(term, step)
+    return found
+
+
+def _reordering(term: Term, user: Step) -> Step:
+    """A layer takes views of its own input, so the last one that its caller has made is to blame."""
+    while term.step is not None and term.source is not None and term.step.place.module == user.place.module:
+        term = term.source
+    return term.step or user
+
+
+def _nearest(fitted: float, others: dict[float, Step]) -> tuple[float, Step | None]:
+    """A fit has few digits where the constant has a small effect."""
+    written = next((each for each in others if math.isclose(each, fitted, rel_tol=1e-3)), None)
+    return (fitted if abs(fitted) > 1e-300 else 0.0, None) if written is None else (written, others[written])
+
+
+def _of_other_values(term: Term, mine: Array, theirs: Array) -> tuple[str, Verdict]:
+    far, (a, b) = beyond_a_cast(mine, theirs), (as_numbers(mine), as_numbers(theirs))
+    own = min(filter(None, (format_of(mine.dtype), format_of(theirs.dtype))), key=lambda e: e.bits, default=None)
+    if not far.any() or (own and mine.size == 1 and _is_one_constant(a.real.item(), b.real.item(), FLOAT32)):
+        return "differs from the reference's by a cast", Verdict.ROUNDING
+    for narrow in (BFLOAT16, FLOAT16) if own and own.bits >= FLOAT32.bits and mine.size > 1 else ():
+        for side, x, y in (("here", a, b), ("there", b, a)):
+            if narrow.holds(x).all() and np.all(np.abs(x - y) <= narrow.ulp(y) / 2) and not is_short(x):
+                return f"has been rounded to {narrow.name} {side}", Verdict.IMPRECISE
+    error = np.where(far, np.nan_to_num(np.abs(a - b), nan=np.inf), -1)
+    index, count = np.unravel_index(np.argmax(error), error.shape), int(np.count_nonzero(far))
+    if own is not None and own.bits >= FLOAT32.bits and count > mine.size / 8 > 1 and not term.origin.is_a_weight:
+        if error.max() <= 4 * own.u * np.abs(tamed(b)).max():
+            return "differs from the reference's in its last bits", Verdict.ROUNDING
+        if error.max() <= TABLE_ULPS * 2 * own.u * np.abs(tamed(b)).max():
+            return f"differs by up to {error.max():.1g}, as a table may that is computed in two ways", Verdict.IMPRECISE
+    values = _both(*(float(each[index].real) if own else int(each[index].real) for each in (a, b)))
+    if mine.size == 1:
+        return f"is {values}", Verdict.BUG
+    factor = float(np.vdot(tamed(b), tamed(a)).real / (np.vdot(tamed(b), tamed(b)).real or 1))
+    if own and count > mine.size / 4 and gap(a, factor * b) <= min(2 * own.u, gap(a, b) / 3) and factor:
+        return f"is {number(factor, 3 if own.bits < FLOAT32.bits else 6)} times the reference's", Verdict.BUG
+    turned = term.origin.is_transposed
+    place = list(map(int, index[::-1] if turned and mine.ndim == 2 else index))
+    return f"differs in {count:,} of {mine.size:,} elements: at {place} it is {values}", Verdict.BUG

@@ -1,0 +1,132 @@
+"""Whether two recordings are the same function, and if not, every place where they part."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ulprit.judging.shadow import results
+from ulprit.judging.shadow.casts import Cast, moved_casts
+from ulprit.judging.shadow.catalogue import BySums
+from ulprit.judging.shadow.given import unify
+from ulprit.judging.shadow.likeness import PLAIN, agree
+from ulprit.judging.shadow.program import Program, Step, Term
+from ulprit.judging.shadow.recording import Recording
+from ulprit.judging.shadow.results import Pair
+from ulprit.judging.shadow.search import Partner, Search
+from ulprit.judging.shadow.values import Pass, Values, one_pass
+from ulprit.judging.shadow.verdict import Difference, examined
+from ulprit.numerics.formats import Array
+from ulprit.verdicts import Verdict
+
+MOST_MISTAKES = 200  # chosen: places, after which the search ends, as for two unrelated models
+
+
+@dataclass
+class Side:
+    program: Program
+    lifted: Pass
+
+    def true(self, name: str) -> Array:
+        return self.lifted.kept[self.program.results[name]]
+
+
+@dataclass
+class Comparison:
+    """`matches` pairs the terms. `mended` samples the candidate's as they are once every difference is mended."""
+
+    own: Side
+    other: Side
+    pairs: list[Pair]
+    unpaired_results: list[str]
+    unpaired_gradients: list[str]
+    differences: list[Difference] = field(default_factory=list)
+    casts: list[Cast] = field(default_factory=list)
+    matches: dict[Term, Term] = field(default_factory=dict)
+    mended: dict[Term, Array] = field(default_factory=dict)
+    is_cut_short: bool = False
+    follows: bool = True  # the real runs' decisions
+
+
+@np.errstate(all="ignore")
+def compare(candidate: Recording, reference: Recording, is_led: bool) -> Comparison:
+    """If it `is_led`, the candidate was made to take the reference's decisions, so its own have to be compared."""
+    programs = Program(candidate), Program(reference)
+    (pairs, unpaired), (gradients, without) = results.of_results(*programs), results.of_gradients(*programs)
+    widened = unify(*programs)
+    inner = list(_inner_goals(programs, is_led))
+    with candidate.graph.around(), reference.graph.around():
+        found = _lifted(programs, [*pairs, *gradients], inner, follows=True)
+        if not _agree(found, inner) and (found.own.lifted.flipped or found.other.lifted.flipped):
+            free = _lifted(programs, [*pairs, *gradients], inner, follows=False)
+            found = free if _agree(free, inner) else found
+        found.unpaired_results, found.unpaired_gradients = unpaired, without
+        with closing(Values(programs[0])) as own, closing(Values(programs[1])) as other:
+            if _agree(found, inner):
+                found.matches, found.mended = _by_sums(found), found.own.lifted.samples
+            else:
+                _search(found, own, other, inner)
+            found.casts = moved_casts(own, other, found.matches, widened)
+    return found
+
+
+def _inner_goals(programs: tuple[Program, Program], is_led: bool) -> Iterator[tuple[Term, Term]]:
+    """Where a real result takes the place of a lifted one, equal results say nothing of what came before."""
+    gives_floats = any(each.format for each in programs[0].results.values())
+    for own, other in results.twin_steps(*programs):
+        if own.note.refusal is not None or not gives_floats:
+            yield from ((a, b) for a, b in zip(own.inputs, other.inputs, strict=False) if a.shape == b.shape)
+        if is_led and own.free is not None and other.free is not None:
+            yield own.free, other.free
+
+
+def _lifted(
+    programs: tuple[Program, Program], pairs: Sequence[Pair], inner: Sequence[tuple[Term, Term]], follows: bool
+) -> Comparison:
+    own, other = (
+        Side(each, one_pass(each, {*each.results.values(), *(pair[at] for pair in inner), *_scores(each)}, follows))
+        for at, each in enumerate(programs)
+    )
+    aligned = [
+        Pair(each.own, each.other, results.alignment_of(each, own.true(each.own.name), other.true(each.other.name)))
+        for each in pairs
+    ]
+    return Comparison(own, other, aligned, [], [], follows=follows)
+
+
+def _scores(program: Program) -> list[Term]:
+    return [each.inputs[0] for each in program.decisions if each.note.turn is not None and "pool" not in each.name]
+
+
+def _goals(found: Comparison, inner: Sequence[tuple[Term, Term]]) -> list[tuple[Term, Partner]]:
+    own, other = found.own.program.results, found.other.program.results
+    outer = [(own[each.own.name], Partner(other[each.other.name], each.alignment or PLAIN)) for each in found.pairs]
+    return [*outer, *((a, Partner(b, PLAIN)) for a, b in inner)]
+
+
+def _agree(found: Comparison, inner: Sequence[tuple[Term, Term]]) -> bool:
+    own, other = found.own.lifted.kept, found.other.lifted.kept
+    return all(agree(own[a], b.alignment.of(other[b.term], own[a])) for a, b in _goals(found, inner))
+
+
+def _by_sums(found: Comparison) -> dict[Term, Term]:
+    catalogue = BySums(found.other.lifted.sums)
+    return {term: other for term, sums in found.own.lifted.sums.items() for other in catalogue.like(sums)[:1]}
+
+
+def _search(found: Comparison, own: Values, other: Values, inner: Sequence[tuple[Term, Term]]) -> None:
+    own.require_room()
+    other.require_room()
+    search = Search(own, other, found.other.lifted.sums, _goals(found, inner))
+    flipped: set[Step] = found.own.lifted.flipped | found.other.lifted.flipped
+    mistakes = itertools.count(1)
+    for parting in search.partings():
+        found.differences.append(difference := examined(parting, flipped, found.own.lifted, found.other.lifted))
+        if difference.verdict is Verdict.BUG and next(mistakes) >= MOST_MISTAKES:
+            found.is_cut_short = True
+            break
+    found.matches, found.mended = search.matches, search.samples

@@ -1,0 +1,56 @@
+"""Which keys each query of an attention sees, however a side spells that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulprit.judging.shadow.likeness import MASKING, as_numbers
+from ulprit.judging.shadow.program import Step, Term
+from ulprit.judging.shadow.values import Stretch
+from ulprit.numerics.formats import Array
+from ulprit.rules import traits
+
+
+def visible(stretch: Stretch) -> tuple[Step, Array] | None:
+    """None if the stretch has nothing like scores."""
+    for step in reversed(stretch.computing):
+        if traits.is_attention(step.name) and len(step.inputs) >= 3 and step.place.backward_of is None:
+            return step, _of_attention(stretch, step)
+        for term in (*step.results[:1], *step.inputs[:1] * (step.name in traits.SOFTMAXES)):
+            if term.format and len(term.shape) >= 2 and (as_numbers(stretch.values[term]).real <= 0.99 * MASKING).any():
+                return step, _seen(stretch.values[term])
+    softmaxes = (each for each in stretch.computing if each.name in traits.SOFTMAXES and len(each.results[0].shape) > 1)
+    return next(((each, np.ones(each.results[0].shape[-2:], bool)) for each in softmaxes), None)
+
+
+def _seen(mask: Array) -> Array:
+    return mask if mask.dtype == bool else np.asarray(as_numbers(mask).real > 0.99 * MASKING)
+
+
+def _of_attention(stretch: Stretch, step: Step) -> Array:
+    named = dict(zip(step.note.parameters, step.args, strict=False)) | step.options
+    seen = np.ones((step.inputs[0].shape[-2], step.inputs[1].shape[-2]), bool)
+    if named.get("is_causal"):
+        seen = np.tril(seen)
+    mask = next((each for name in ("attn_mask", "attn_bias") if isinstance(each := named.get(name), Term)), None)
+    return seen if mask is None else np.asarray(seen & _seen(stretch.values[mask]))
+
+
+def difference(own: Array, other: Array) -> str | None:
+    """The first position that only one of them sees. With a cache, the queries are the last of the longer side's."""
+    if own.shape[-1] != other.shape[-1] or own.shape[-2] != other.shape[-2]:
+        return None
+    own, other = (each.reshape(-1, *each.shape[-2:]) for each in (own, other))
+    if max(len(own), len(other)) % min(len(own), len(other)):
+        return None
+    own, other = (np.repeat(each, max(len(own), len(other)) // len(each), 0) for each in (own, other))
+    if not (places := np.argwhere(own != other)).size:
+        return None
+    first = places[np.lexsort(places.T[::-1][:2])[0]]
+    here, there = ("visible", "masked") if own[tuple(first)] else ("masked", "visible")
+    return f"position {first[2]} is {here} here and {there} there, seen from position {first[1]}"
+
+
+def empty_row(own: Array, other: Array) -> str | None:
+    rows = np.argwhere(~own.any(-1)) if not own.any(-1).all() else np.argwhere(~other.any(-1))
+    return f"position {rows[0][-1]} sees no position at all, as padding does" if rows.size else None

@@ -1,0 +1,230 @@
+"""A recording as pure steps. Each array is made once, so any of them can be replaced, and any step run again."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ulprit.errors import NoJudgement
+from ulprit.judging.graph import Node, Op, Value, View, map_values, values_in
+from ulprit.judging.shadow.recording import Note, Place, Recording
+from ulprit.numerics.formats import FLOAT64, Array, DType, Format, format_of
+from ulprit.numerics.nested import leaves, map_leaves
+from ulprit.rules import traits
+from ulprit.rules.maps import in_float64
+from ulprit.verdicts import Kind
+
+
+@dataclass(eq=False)
+class Term:
+    """One array, with the dtype that the program gives it. One that is given has no step, and can be `read`."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: DType
+    step: Step | None = None
+    read: Callable[[], Array] | None = None
+    name: str = ""
+    sample: Array | None = None  # of the real run
+    is_imported: bool = False
+    is_a_weight: bool = False
+    is_transposed: bool = False  # a given matrix, as the step takes it
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def format(self) -> Format | None:
+        return format_of(self.dtype)
+
+    @cached_property
+    def source(self) -> Term | None:
+        """The one that it only rearranges."""
+        return self.step.inputs[0] if self.step is not None and self.step.rearranges else None
+
+    @cached_property
+    def origin(self) -> Term:
+        return self if self.source is None else self.source.origin
+
+    @property
+    def is_given(self) -> bool:
+        """A weight, a table or an argument, in any layout or dtype."""
+        return self.origin.step is None
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it is computed, and has another collection of values than any earlier term."""
+        return not self.is_given and self.size > 0 and (self.source is None or self.size < self.source.size)
+
+    @cached_property
+    def is_a_table(self) -> bool:
+        """Whether it comes from positions and a few constants alone, like a mask or rotary angles."""
+        if self.step is None:
+            is_a_vector = max(self.shape, default=1) == self.size
+            return self.format is None or (is_a_vector and not (self.is_an_argument or self.is_a_weight))
+        return self.step.note.refusal is None and all(each.is_a_table for each in self.step.inputs)
+
+    @property
+    def is_an_argument(self) -> bool:
+        return self.name.startswith(("args[", "kwargs["))
+
+
+@dataclass(eq=False)
+class Step:
+    """One of the recording's nodes, or a `function` that stands for a view or for a write into one.
+
+    A decision has a further output, `free`: what it would be on lifted values.
+    """
+
+    number: int
+    name: str
+    note: Note
+    args: list[Any]
+    options: dict[str, Any]
+    node: Node | None = None
+    function: Callable[..., Array] | None = None
+    outputs: list[Term | None] = field(default_factory=list)
+    free: Term | None = None
+
+    @cached_property
+    def inputs(self) -> list[Term]:
+        return list(terms_in([self.args, self.options]))
+
+    @cached_property
+    def results(self) -> list[Term]:
+        return list(terms_in([self.outputs, self.free]))
+
+    @property
+    def place(self) -> Place:
+        return self.note.place
+
+    @property
+    def rearranges(self) -> bool:
+        return self.note.rearranges and len(self.inputs) == 1
+
+
+terms_in, map_terms = partial(leaves, Term), partial(map_leaves, Term)
+
+
+class Program:
+    """Only steps that reach a result or a decision are kept."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self._count = recording, 0
+        self._steps: list[Step] = []
+        self._latest: dict[int, tuple[Term, Value]] = {}  # by buffer: its contents, and how they lie in it
+        self._seen: dict[tuple[Term | None, Value], Term] = {}
+        self.of_gradients = {each.name: self._read(each.of) for each in recording.results if each.of is not None}
+        for node in recording.graph.nodes:
+            self._add(node, recording.notes[node])
+        self.results = {each.name: self._read(each.value) for each in recording.results}
+        self.decisions = [each for each in self._steps if each.free is not None]
+        self.steps = ancestry([*self.results.values(), *(each.results[-1] for each in self.decisions)])
+        used = [*(each for step in self.steps for each in step.inputs), *self.results.values()]
+        self.given = list(dict.fromkeys(each for each in used if each.step is None))
+
+    @cached_property
+    def working(self) -> Format:
+        """The dtype that it is in: that of most of its products, or else of most of its steps."""
+        own = [each for each in self.steps if not each.rearranges]
+        products = [each for each in own if each.name in traits.CONTRACTIONS and not each.results[0].is_a_table]
+        formats = Counter(term.format for step in products or own for term in step.results if term.format)
+        return formats.most_common(1)[0][0] if formats else FLOAT64
+
+    def _term(self, like: Value, **more: Any) -> Term:
+        self._count += 1
+        term = Term(self._count, like.shape, like.dtype, **more)
+        _ = term.origin, term.is_a_table  # in order, or the first use would recurse through the whole program
+        return term
+
+    def _step(self, name: str, note: Note, args: Sequence[Any], like: Value, function: Callable[..., Array]) -> Term:
+        self._steps.append(step := Step(len(self._steps), name, note, list(args), {}, function=function))
+        step.outputs.append(term := self._term(like, step=step))
+        return term
+
+    def _add(self, node: Node, note: Note) -> None:
+        args, options = map_values(self._read, [list(node.args), dict(getattr(node.op, "options", {}))])
+        self._steps.append(step := Step(len(self._steps), node.op.name, note, args, options, node))
+        samples = [*note.samples, *[None] * len(node.outputs)]
+        step.outputs = [
+            each and self._term(each, step=step, sample=own) for each, own in zip(node.outputs, samples, strict=False)
+        ]
+        if note.kept and note.refusal is None and isinstance(node.op, Op):
+            step.free = self._term(list(values_in(node.outputs))[-1], step=step)
+        for value, term in zip(node.outputs, step.outputs, strict=True):
+            if value is not None and term is not None and term.size:
+                self._write(value, term, note.place)
+
+    def _read(self, value: Value) -> Term:
+        term, layout = self._latest.get(value.buffer, (None, None))
+        if term is not None and (value == layout or value.view is None):
+            return term
+        if (term, value) not in self._seen:
+            self._seen[term, value] = self._first_read(value, term, layout)
+        return self._seen[term, value]
+
+    def _first_read(self, value: Value, term: Term | None, layout: Value | None) -> Term:
+        recording = self.recording
+        if term is None and value.buffer in recording.given:
+            read, name = partial(recording.read, value), recording.given[value.buffer]
+            strides = value.view.strides if value.view and len(value.shape) == 2 else (1, 1)
+            marks = {
+                "is_imported": value.buffer in recording.imported,
+                "is_a_weight": value.buffer in recording.weights,
+            }
+            return self._term(value, read=read, name=name, is_transposed=strides[0] < strides[1], **marks)
+        if term is None or layout is None or 0 in value.shape:
+            return self._step("empty", Note(Place("empty")), [], value, partial(_zeros, value))
+        if value.format != layout.format or (value.format is None and value.dtype.itemsize != layout.dtype.itemsize):
+            raise NoJudgement("it reads the bits of computed numbers as another type", Kind.INCONCLUSIVE)
+        assert term.step is not None
+        note = Note(recording.views.get(value, term.step.place), rearranges=True)
+        return self._step("view", note, [term], value, partial(_viewed, layout, value))
+
+    def _write(self, value: Value, term: Term, place: Place) -> None:
+        length, dtype = self.recording.graph.buffers.get(value.buffer, (0, value.dtype))
+        if value.view is None or term.size * value.dtype.itemsize == length * dtype.itemsize:
+            self._latest[value.buffer] = term, value
+            return
+        whole = Value(value.buffer, (length,), dtype, View((1,), 0))
+        merged = self._step("write", Note(place), [self._read(whole), term], whole, partial(_written, value))
+        self._latest[value.buffer], self._seen[merged, value] = (merged, whole), term
+
+
+def _zeros(like: Value) -> Array:
+    return np.asarray(in_float64(np.zeros(like.shape, like.dtype)))
+
+
+def _viewed(layout: Value, value: Value, array: Array) -> Array:
+    assert layout.view is not None
+    order = sorted(range(array.ndim), key=layout.view.strides.__getitem__, reverse=True)
+    flat = np.ascontiguousarray(layout.signed(array).transpose(order)).reshape(-1)
+    return value.signed(value.within(flat if value.dtype == layout.dtype else _as_wide(flat, value)))
+
+
+def _written(value: Value, old: Array, new: Array) -> Array:
+    whole = np.array(in_float64(old))
+    value.within(_as_wide(whole, value))[...] = value.signed(new)
+    return whole
+
+
+def _as_wide(flat: Array, value: Value) -> Array:
+    """Complex numbers may be seen as pairs of real ones."""
+    return np.asarray(in_float64(flat).view(in_float64(np.zeros(0, value.dtype)).dtype))
+
+
+def ancestry(terms: Iterable[Term], stops: Callable[[Term], bool] = lambda term: False) -> list[Step]:
+    """The steps that make these terms, in order, back to those at which it `stops`."""
+    found, waiting = set[Step](), list(terms)
+    while waiting:
+        if (step := waiting.pop().step) is not None and step not in found:
+            found.add(step)
+            waiting += [each for each in step.inputs if not stops(each)]
+    return sorted(found, key=lambda each: each.number)

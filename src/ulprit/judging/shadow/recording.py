@@ -1,0 +1,70 @@
+"""What a frontend hands over: a function's graph, and what its real run has shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ulprit.judging.graph import Graph, Node, Value
+from ulprit.numerics.formats import Array
+
+
+@dataclass(frozen=True)
+class Place:
+    """`line` is the innermost outside the framework, which for a library's model is the library's."""
+
+    op: str
+    line: tuple[str, int] = ("<unknown>", 0)
+    module: str | None = None
+    backward_of: str | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """On one node. `samples` and `kept` have an entry for each of its outputs.
+
+    `kept` are real results: those of a decision, or all that is known of a node that has a `refusal`.
+    """
+
+    place: Place
+    samples: Sequence[Array | None] = ()
+    kept: Sequence[Array | None] = ()
+    refusal: str | None = None  # why it cannot be lifted
+    is_drawn: bool = False  # the refusal is for random numbers
+    rearranges: bool = False  # it casts, copies, repeats or cuts its one input
+    parameters: Sequence[str] = ()  # the names of its arguments
+    turn: Hashable = None  # equal for the same decision, or op that cannot be lifted, on both sides
+    axis: int | None = None  # along which a decision picks the values that it also returns
+
+
+@dataclass(frozen=True)
+class Result:
+    """A returned array. A gradient has the weight or argument that it is `of`."""
+
+    name: str
+    value: Value
+    real: Array
+    of: Value | None = None
+
+
+@dataclass
+class Recording:
+    """`read` gives a value of one of the `given` buffers, in its own dtype and, where it can, without a copy."""
+
+    graph: Graph
+    read: Callable[[Value], Array]
+    given: dict[int, str]  # each with its name, if it has one
+    notes: dict[Node, Note]
+    results: list[Result]
+    device: str
+    views: dict[Value, Place] = field(default_factory=dict)  # where each was taken
+    weights: set[int] = field(default_factory=set)  # given buffers that are known to be trained
+    imported: set[int] = field(default_factory=set)  # given buffers that were made during the call, from host values
+    exported: list[float] = field(default_factory=list)  # numbers that the program has read from its tensors
+    left_out: list[str] = field(default_factory=list)  # results that are no arrays
+    rounds_literals: bool = False  # to the dtype of the step that uses them
+
+    @cached_property
+    def decisions(self) -> dict[Hashable, Note]:
+        return {each.turn: each for each in self.notes.values() if each.turn is not None and each.refusal is None}

@@ -1,0 +1,246 @@
+"""Walks through the candidate, finds each place where it parts from the reference, and goes on with the latter's values.
+
+Terms without a match are usual, since two sides take other steps. They have parted only if no match follows. A term
+then stands for one of the reference's if, given that one's values, the steps after it match again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ulprit.errors import NoJudgement
+from ulprit.judging.shadow.catalogue import ByRows, BySums, has_rows
+from ulprit.judging.shadow.lifting import lifted
+from ulprit.judging.shadow.likeness import PLAIN, Alignment, Sums, agree, aligned, hold_the_same, sampled
+from ulprit.judging.shadow.program import Step, Term, ancestry
+from ulprit.judging.shadow.values import Stretch, Values
+from ulprit.numerics.formats import Array
+
+HORIZON = 48  # chosen: steps in a row without a match: about two layers of a transformer
+NEAR_HORIZON = 8  # chosen: the same, after a line at which they have parted before
+MOST_TRIED = 400  # chosen: steps, in one search for the place where they match again
+RELATED = 0.7  # chosen: a gap. That of unrelated values is √2
+
+
+@dataclass(frozen=True)
+class Partner:
+    term: Term
+    alignment: Alignment
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Two stretches whose ends stand for each other, and differ. `wanted` is the reference's, in the candidate's shape."""
+
+    own: Stretch
+    other: Stretch
+    alignment: Alignment
+    got: Array
+    wanted: Array
+
+
+class Search:
+    """`goals` are terms that have to agree with their partners: results, and decisions."""
+
+    def __init__(
+        self, own: Values, other: Values, sums: Mapping[Term, Sums], goals: Sequence[tuple[Term, Partner]]
+    ) -> None:
+        self._own, self._other, self._goals = own, other, dict[Term, list[Partner]]()
+        for term, goal in goals:
+            self._goals.setdefault(term, []).append(goal)
+        self._by_sums, self._by_rows = BySums(sums), ByRows(other, list(sums))
+        self.matches: dict[Term, Term] = {}
+        self.samples: dict[Term, Array] = {}
+        self._whole, self._in_part = set[Term](), set[Term]()  # of the reference's, that have been matched
+        self._depths, self._shares = dict[Term, int](), dict[Term, float]()
+        self._known_lines, self._adopted = set[object](), set[Term]()
+
+    def partings(self) -> Iterator[Parting]:
+        """Each has to be examined before the next is asked for."""
+        steps, at, visited, changed = self._own.program.steps, 0, set[Step](), set[Step]()
+        position = {step: number for number, step in enumerate(steps)}
+        users: dict[Term, list[Step]] = {}
+        for step in steps:
+            for term in step.inputs:
+                users.setdefault(term, []).append(step)
+        for term in (each for each in self._goals if each.step is None):
+            yield from (self._parting(term, goal) for goal in self._missed(term, self._own[term]))
+        while at < len(steps):
+            step, at = steps[at], at + 1
+            if step not in visited or step in changed:
+                self._visit(step)
+                visited.add(step)
+                changed.discard(step)
+                changed.update(each for term in step.results for each in users.get(term, ()))
+            if not (cut := self._cut_at(step)):
+                continue
+            for parting in [self._parting(term, partner) for term, partner in cut.items()]:
+                if not agree(parting.got, parting.wanted):
+                    yield parting
+            for term, partner in cut.items():
+                assert term.step is not None
+                self._adopt(term, partner)
+                changed.update(users.get(term, ()))
+                at = min(at, position[term.step])
+
+    def _is_settled(self, term: Term) -> bool:
+        return term.is_given or term in self.matches or not term.size
+
+    def _visit(self, step: Step) -> None:
+        self._own.run(step)
+        depth = max((self._depths.get(each, 0) for each in step.inputs), default=0) + (not step.rearranges)
+        depth = max(depth, HORIZON - NEAR_HORIZON) if _line_of(step) in self._known_lines else depth
+        share = max((self._shares.get(each, 0.0) for each in step.inputs if not each.is_a_table), default=0.0)
+        for term in (each for each in step.results if not each.is_given):
+            self.matches.pop(term, None)
+            self._adopted.discard(term)
+            self._shares[term] = share
+            if term.source in self.matches:
+                self.matches[term] = self.matches[term.source]
+            elif term.is_new:
+                self.samples[term] = sampled(array := self._own[term])
+                whole, in_part, self._shares[term] = self._found(term, array, share)
+                self._whole.update(whole)
+                self._in_part.update(in_part)
+                self.matches |= {term: each for each in (whole or in_part)[:1]}
+            self._depths[term] = 0 if term in self.matches else depth
+
+    def _found(self, term: Term, array: Array, share: float) -> tuple[list[Term], list[Term], float]:
+        """The terms that hold all of it, or else its rows. Of a padded batch, that `share` of the rows is enough."""
+        alike = self._by_sums.like(Sums.of(array))
+        if (first := next((each for each in alike if hold_the_same(array, self._other[each])), None)) is not None:
+            return alike[alike.index(first) :], [], 1.0
+        found, counts = self._by_rows.found(array) if has_rows(term) else (0.0, {})
+        has_one_whole = any(count * term.shape[-1] >= each.size for each, count in counts.items())
+        if found == 1 or (has_one_whole and (found >= share or not self._in_part)):
+            return [], sorted(counts, key=lambda each: (-counts[each], each.number)), found
+        return [], [], share
+
+    def _missed(self, term: Term, array: Array) -> list[Partner]:
+        return [
+            each for each in self._goals[term] if not agree(array, each.alignment.of(self._other[each.term], array))
+        ]
+
+    def _cut_at(self, step: Step) -> dict[Term, Partner]:
+        for term in step.results:
+            if term in self._goals and term not in self._adopted and (missed := self._missed(term, self._own[term])):
+                return self._cut_before(term) or {term: missed[0]}
+            if self._depths.get(term, 0) >= HORIZON:
+                if cut := self._cut_before(term):
+                    return cut
+                self._depths[term] = 0
+        return {}
+
+    def _cut_before(self, lost: Term) -> dict[Term, Partner]:
+        """The earliest terms with whose partners' values a later step matches again."""
+        steps = [] if self._is_settled(lost) else ancestry([lost], self._is_settled)
+        window = self._window(steps)
+        partners: dict[Term, Partner] = {}
+        tried: dict[Term, Array] = {}
+        causes: dict[Term, set[Term]] = {}  # the terms with partners on which a tried value depends
+
+        def read(term: Term) -> Array:
+            return tried[term] if term in tried else self._own[term]
+
+        for step in steps[:MOST_TRIED]:
+            behind = set[Term]().union(*(causes.get(each, ()) for each in step.inputs))
+            made = self._tried(step, read) if behind else {}
+            for term, array in made.items():
+                if not step.rearranges and self._confirms(term, array, window):
+                    return {each: partners[each] for each in sorted(behind, key=lambda each: each.number)}
+                tried[term], causes[term] = array, behind
+            for term in (each for each in step.results if each.is_new and not self._is_settled(each)):
+                if term.format and (partner := self._partner(term, read(term), window, partners)) is not None:
+                    partners[term], causes[term] = partner, {term}
+                    tried[term] = partner.alignment.of(self._other[partner.term], self._own[term])
+        return {}
+
+    def _tried(self, step: Step, read: Callable[[Term], Array]) -> dict[Term, Array]:
+        try:
+            return lifted(step, read)
+        except NoJudgement:
+            return {}
+
+    def _confirms(self, term: Term, array: Array, window: Sequence[Term]) -> bool:
+        if term.format is None or self._is_settled(term) or (array.size > 1 and not np.ptp(sampled(array).real)):
+            return False
+        if term in self._goals:
+            return not self._missed(term, array)
+        whole, in_part, _ = self._found(term, array, self._shares.get(term, 0.0))
+        return any(each in window for each in (*whole, *in_part))
+
+    def _reference_is_settled(self, steps: Sequence[Step]) -> Callable[[Term], bool]:
+        """A term of which some rows have matched is behind us only up to where these steps begin."""
+        anchors = (self.matches[each] for step in steps for each in step.inputs if each in self.matches)
+        reached = max((each.number for each in anchors if not each.is_a_table), default=0)
+
+        def is_settled(term: Term) -> bool:
+            if term.is_given or not term.size or term in self._whole:
+                return True
+            if term in self._in_part and (term.number <= reached or term.is_a_table):
+                return True
+            return term.source is not None and is_settled(term.source)
+
+        return is_settled
+
+    def _window(self, steps: Sequence[Step]) -> list[Term]:
+        """The reference's terms that lie just past its matches."""
+        is_settled, depths = self._reference_is_settled(steps), dict[Term, int]()
+        for step in self._other.program.steps:
+            depth = max((depths.get(each, 0) for each in step.inputs), default=0) + (not step.rearranges)
+            depths |= {each: depth for each in step.results if not is_settled(each)}
+        return [each for each, depth in depths.items() if each.is_new and each.format and depth <= 2 * HORIZON]
+
+    def _partner(
+        self, term: Term, array: Array, window: Sequence[Term], partners: Mapping[Term, Partner]
+    ) -> Partner | None:
+        """The closest term, or if none is related, one that the same op makes of the same inputs."""
+        alike = [each for each in window if each.size == term.size]
+        if self._in_part and has_rows(term):
+            alike += [each for each in window if each.size != term.size and each.shape[-1:] == term.shape[-1:]]
+        ways = ((each, aligned(self._other[each], array)) for each in alike)
+        found = [Partner(each, way) for each, way in ways if way is not None]
+        is_its_twin = partial(self._is_a_twin, term, partners)
+        twins = [each for each in found if is_its_twin(each.term)]
+        best = min(found, key=lambda each: each.alignment.gap, default=None)
+        twin = min(twins, key=lambda each: each.alignment.gap, default=None)
+        if best is not None and best.alignment.gap < RELATED and not (twin and twin.alignment.gap < RELATED):
+            return best
+        if twin is not None and twin.alignment.gap >= RELATED and twin.term.shape == term.shape:
+            return Partner(twin.term, PLAIN)
+        return twin
+
+    def _is_a_twin(self, term: Term, partners: Mapping[Term, Partner], other: Term) -> bool:
+        assert term.step is not None and other.step is not None
+        if term.step.name != other.step.name or term.step.rearranges or term.size != other.size:
+            return False
+        own = {self.matches.get(each) for each in term.step.inputs} | {
+            partners[each.origin].term for each in term.step.inputs if each.origin in partners
+        }
+        origins = {each.origin for each in own if each is not None}
+        return any(each.origin in origins and not each.is_a_table for each in other.step.inputs)
+
+    def _parting(self, term: Term, partner: Partner) -> Parting:
+        steps = ancestry([term], self._is_settled)
+        is_settled = self._reference_is_settled(steps)
+        others = [] if is_settled(partner.term) else ancestry([partner.term], is_settled)
+        got = self._own[term]
+        stretches = Stretch(self._own, steps, term), Stretch(self._other, others, partner.term)
+        return Parting(*stretches, partner.alignment, got, partner.alignment.of(self._other[partner.term], got))
+
+    def _adopt(self, term: Term, partner: Partner) -> None:
+        assert term.step is not None
+        own = self._own[term]
+        self._own[term] = array = np.array(partner.alignment.of(self._other[partner.term], own))
+        self.matches[term], self._depths[term], self.samples[term] = partner.term, 0, sampled(array)
+        (self._whole if partner.alignment.rows is None else self._in_part).add(partner.term)
+        self._adopted.add(term)
+        self._known_lines.add(_line_of(term.step))
+
+
+def _line_of(step: Step) -> object:
+    return step.name, step.place.line, step.place.backward_of

@@ -1,0 +1,152 @@
+"""What one parting amounts to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ulprit.judging.shadow.causes import Cause, Causes, name_of, number
+from ulprit.judging.shadow.floor import Floor, is_short, scalars_of
+from ulprit.judging.shadow.likeness import as_numbers, differing, gap
+from ulprit.judging.shadow.program import Step, Term
+from ulprit.judging.shadow.recording import Place
+from ulprit.judging.shadow.search import Parting
+from ulprit.judging.shadow.values import Pass, Stretch
+from ulprit.numerics.formats import BFLOAT16
+from ulprit.verdicts import Example, Kind, Verdict
+
+CARRIED = 32  # chosen: roundings: the error of a real value that has left the framework and come back
+
+
+@dataclass(frozen=True)
+class Span:
+    """On one side: where they last agree, where the difference arises, and the ops up to where it was seen."""
+
+    agreed: Place | None
+    at: Place | None
+    ops: list[Place] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One that is `rounding` comes from what was rounded beforehand. `gap` is its size at `end`."""
+
+    verdict: Verdict
+    kind: Kind
+    summary: str
+    own: Span
+    other: Span
+    gap: float = 0.0
+    evidence: list[str] = field(default_factory=list)
+    example: Example | None = None
+    end: Term | None = None
+
+
+def examined(parting: Parting, flipped: Collection[Step], own: Pass, other: Pass) -> Difference:
+    size, floor, doubt = gap(parting.got, parting.wanted), Floor(parting), next(_doubts(parting, flipped), None)
+    if doubt is None and floor.covers(parting.got, parting.wanted):
+        cause = _rounded_beforehand(parting, floor)
+    elif doubt is None:
+        causes = Causes(parting, floor)
+        cause = causes.first() or Cause(causes.other_ops(), "no one constant, argument or input explains it")
+        if cause.verdict is Verdict.BUG:
+            doubt = next(_unseen(parting, floor, size, (own, other)), None)
+    if doubt is not None:
+        cause = doubt
+    spans = _span(parting.own, cause.step), _span(parting.other, cause.other)
+    kind = Kind.REDUCED_PRECISION if cause.verdict is Verdict.IMPRECISE else cause.kind
+    difference = Difference(cause.verdict, kind, cause.words, *spans, size, end=parting.own.end)
+    if cause.verdict in (Verdict.ROUNDING, Verdict.UNCHECKED):
+        return difference
+    evidence = [f"in float64, from equal inputs, the results differ by {size:.2g} of their size", cause.proof]
+    return replace(difference, evidence=evidence, example=_example(parting))
+
+
+def _doubt(words: str, stretch: Stretch, step: Step | None, parting: Parting, kind: Kind = Kind.INCONCLUSIVE) -> Cause:
+    steps = (step, None) if stretch is parting.own else (None, step)
+    return Cause(words, "", *steps, kind, Verdict.UNCHECKED)
+
+
+def _doubts(parting: Parting, flipped: Collection[Step]) -> Iterator[Cause]:
+    for stretch in (parting.own, parting.other):
+        for step in stretch.steps:
+            if step.note.refusal is not None:
+                yield _doubt(step.note.refusal, stretch, step, parting, Kind.NO_REFERENCE)
+            elif step in flipped and not _is_shared(step, parting):
+                words = f"rounding has changed what {step.name} picks, and the two sides cannot be made to pick alike"
+                yield _doubt(words, stretch, step, parting)
+
+
+def _is_shared(step: Step, parting: Parting) -> bool:
+    """Whether the other side's real run has decided the same in that turn."""
+    notes = [each.values.program.recording.decisions.get(step.note.turn) for each in (parting.own, parting.other)]
+    return notes[0] is not None and notes[1] is not None and np.array_equal(notes[0].kept[-1], notes[1].kept[-1])  # type: ignore[arg-type]
+
+
+def _unseen(parting: Parting, floor: Floor, size: float, passes: tuple[Pass, Pass]) -> Iterator[Cause]:
+    """Real values that pass through Python or NumPy keep their rounding errors, and what is done there is not lifted."""
+    for stretch, rounded, lifted in zip((parting.own, parting.other), (floor.own, floor.other), passes, strict=True):
+        program, end = stretch.values.program, stretch.end
+        exports = any(not is_short(each) for each in program.recording.exported)
+        imports = [each for each in rounded.given if each.origin.is_imported and (exports or each.size > 1)]
+        has_scalars = any(not is_short(each) for step in stretch.steps for each in scalars_of(step))
+        if (imports or (exports and has_scalars)) and size <= CARRIED * program.working.u:
+            words = "values enter here from outside the framework, where they cannot be lifted"
+            user = next((each for each in stretch.computing if set(imports) & set(each.inputs)), None)
+            yield _doubt(words, stretch, user, parting, Kind.NOT_OBSERVABLE)
+        if end.sample is not None and end.format and end in lifted.samples:
+            before = (
+                gap(e.sample, lifted.samples[e]) for e in stretch.inputs if e.sample is not None and e in lifted.samples
+            )
+            expected = math.sqrt(max(end.format.u, program.working.u)) + CARRIED * max(before, default=0.0)
+            if gap(end.sample, lifted.samples[end]) > max(expected, size / 2):
+                words = "its real values are far from those of its ops, as if memory were written past the framework"
+                yield _doubt(words, stretch, None, parting, Kind.NOT_OBSERVABLE)
+
+
+def _rounded_beforehand(parting: Parting, floor: Floor) -> Cause:
+    for rounded, other, here in ((floor.own, parting.other, "here"), (floor.other, parting.own, "there")):
+        stretch, theirs = rounded.stretch, [each for step in other.steps for each in scalars_of(step)]
+        constants = {as_numbers(stretch.values[e]).real.item(): e.format for e in rounded.given if e.size == 1}
+        for value, stored in {**constants, **rounded.scalars}.items():
+            meant = next(
+                (each for each in theirs if each != value and math.isclose(each, value, rel_tol=BFLOAT16.u)), None
+            )
+            if stored is not None and meant is not None and stored.holds(np.asarray(value)):
+                words = (
+                    f"the constant {number(meant)} is rounded to {stored.name} {here}, which gives {number(value, 9)}"
+                )
+                return Cause(words, "", verdict=Verdict.ROUNDING)
+    for rounded, side in ((floor.own, "candidate"), (floor.other, "reference")):
+        if rounded.given and len(rounded.given) <= len(
+            (floor.own if side == "reference" else floor.other).given or rounded.given
+        ):
+            largest = max(rounded.given, key=lambda each: each.size)
+            words = f"the {side} has {name_of(largest)} ready-made, and so rounded to {largest.origin.dtype.name}"
+            return Cause(words, "", verdict=Verdict.ROUNDING)
+    has_scalars = floor.own.scalars or floor.other.scalars
+    return Cause("a constant is rounded" if has_scalars else "float64 itself rounds", "", verdict=Verdict.ROUNDING)
+
+
+def _span(stretch: Stretch, blamed: Step | None) -> Span:
+    """Tables are made early and used in many places, so they are listed only where nothing else is."""
+    steps = [each for each in stretch.computing if not each.results[0].is_a_table] or stretch.computing
+    inputs = [each for each in stretch.inputs if not each.is_given]
+    latest = max(inputs, key=lambda each: (not each.is_a_table, each.number), default=None)
+    first = blamed or next(iter(steps or stretch.steps[-1:]), None) or stretch.end.step
+    agreed = latest and latest.origin.step
+    return Span(agreed.place if agreed else None, first and first.place, [each.place for each in steps])
+
+
+def _example(parting: Parting) -> Example:
+    got, wanted = as_numbers(parting.got), as_numbers(parting.wanted)
+    far = differing(got, wanted)
+    errors = np.where(far, np.nan_to_num(np.abs(got - wanted), nan=np.inf), -1)
+    index = np.unravel_index(np.argmax(errors), errors.shape)
+    pair = got[index].item(), wanted[index].item()
+    digits = next((each for each in (4, 7, 10) if f"{pair[0]:.{each - 1}g}" != f"{pair[1]:.{each - 1}g}"), 13)
+    texts = (f"{each:.{digits}g}" for each in pair)
+    return Example("the lifted result", list(map(int, index)), *texts, int(np.count_nonzero(far)), far.size)  # type: ignore[call-arg, arg-type]
