@@ -29,8 +29,11 @@ def compared(label, candidate, reference, inputs, is_right):
     started = time.perf_counter()
     with torch.no_grad():
         report = ulprit.equivalent(candidate, reference, inputs, quiet=True)
-    verdict = is_right(report)
-    print(f"{'ok  ' if verdict else 'MISS'} {time.perf_counter() - started:4.1f} s  {label}: {report.answer.headline}", flush=True)
+    verdict, more = is_right(report), "".join(f"\n     {each.module}: {each.summary}" for each in report.findings[1:])
+    print(
+        f"{'ok  ' if verdict else 'MISS'} {time.perf_counter() - started:4.1f} s  {label}: {report.answer.headline}{more}",
+        flush=True,
+    )
     return verdict, report
 
 
@@ -63,7 +66,9 @@ def real_mistakes(options):
                     casts = report.facts["equivalence"]["casts"]
                     found = [(report.verdict, e["module"], f"{e['summary']}: costs {e['cost']:.1g}") for e in casts]
                 wanted = (verdict for verdict, *_ in found if (verdict == "bug") != (mistake in MOVE_A_CAST))
-                return any(wanted) and next((f"`{v}`: {text}" for v, m, text in found if module in (m or "") and words in text), "")
+                return any(wanted) and next(
+                    (f"`{v}`: {text}" for v, m, text in found if module in (m or "") and words in text), ""
+                )
 
             cells.append(compared(f"{mistake.__name__}, {dtype}", *pair, answer)[0] or "missed")
         rows.append([mistake.__name__.replace("_", " "), "found" if cells[0] != "missed" else "missed", cells[1]])
@@ -104,18 +109,29 @@ def seeded_mutations(options):
             candidate = mutations.mutated(with_eager_attention(reference), mutation)
 
             def is_placed(report, mutation=mutation):
-                path = (report.findings[0].module or "").partition(" ")[0].partition(".")[2] if report.findings else None
+                path = (
+                    (report.findings[0].module or "").partition(" ")[0].partition(".")[2] if report.findings else None
+                )
                 return report.verdict == "bug" and path == mutation.module
 
             is_right, report = compared(f"{name}, {dtype}, {mutation}", candidate, reference, inputs, is_placed)
             with torch.no_grad():
-                lawful, got = ((_first(each(**inputs)) - _first(reference(**inputs))).abs().max() for each in (sound, candidate))
+                lawful, got = (
+                    (_first(each(**inputs)) - _first(reference(**inputs))).abs().max() for each in (sound, candidate)
+                )
             counts[kind].update({"all": 1, ("found", dtype): report.verdict == "bug", ("placed", dtype): is_right})
             counts[kind].update({("alone", dtype): len(report.findings) == 1, ("close", dtype): not got <= lawful})
     counts["all"] = sum(counts.values(), Counter())
     columns = [(each, dtype) for dtype in DTYPES for each in ("found", "placed", "alone", "close")]
-    titles = [f"{dtype}: {each}" for dtype in ("float32", "bfloat16") for each in ("`bug`", "right module", "one finding", "`assert_close`")]
-    return table(["Mutations", "cases", *titles], [[kind, each["all"] // 2, *map(each.__getitem__, columns)] for kind, each in counts.items()])
+    titles = [
+        f"{dtype}: {each}"
+        for dtype in ("float32", "bfloat16")
+        for each in ("`bug`", "right module", "one finding", "`assert_close`")
+    ]
+    return table(
+        ["Mutations", "cases", *titles],
+        [[kind, each["all"] // 2, *map(each.__getitem__, columns)] for kind, each in counts.items()],
+    )
 
 
 def _one_cost(name, tokens, case):
@@ -130,7 +146,11 @@ def _one_cost(name, tokens, case):
             candidate(ids), reference(ids)
             times.append(time.perf_counter() - started)
         if case == "one mistake":
-            norm = [each for path, each in candidate.named_modules() if re.search(r"\.6\.(ln_2|post_attention_layernorm)$", path)][0]
+            norm = [
+                each
+                for path, each in candidate.named_modules()
+                if re.search(r"\.6\.(ln_2|post_attention_layernorm)$", path)
+            ][0]
             setattr(norm, "eps" if hasattr(norm, "eps") else "variance_epsilon", 1e-6)
         if case == "bfloat16":
             candidate = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
@@ -154,7 +174,17 @@ def port_costs(options):
         if re.search(options.only, f"{name} {tokens} {case}"):
             command = [sys.executable, __file__, "--one-cost", json.dumps([name, tokens, case])]
             verdict, seconds, plain, memory = json.loads(subprocess.check_output(command).splitlines()[-1])
-            rows.append([name.partition("/")[2], tokens, case, f"`{verdict}`", f"{seconds:.1f}", f"{seconds / plain:.1f}", f"{memory:.1f}"])
+            rows.append(
+                [
+                    name.partition("/")[2],
+                    tokens,
+                    case,
+                    f"`{verdict}`",
+                    f"{seconds:.1f}",
+                    f"{seconds / plain:.1f}",
+                    f"{memory:.1f}",
+                ]
+            )
             print(*rows[-1], flush=True)
     return table(["Model", "tokens", "candidate", "verdict", "seconds", "times two passes", "further GiB"], rows)
 

@@ -16,7 +16,11 @@ TEXT = {
 GROUPED = {**TEXT, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
 IMAGES = {**TEXT, "image_size": 32, "patch_size": 8}
 PAIRED = {
-    **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 96))},
+    **{
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 96))
+    },
     "vocab_size": 160,
     "d_model": 64,
     "init_std": 0.1,
@@ -28,7 +32,6 @@ ARCHITECTURES = {
     "Qwen2ForCausalLM": GROUPED,
     "Qwen3ForCausalLM": GROUPED,
     "GemmaForCausalLM": GROUPED,
-    "Gemma2ForCausalLM": {**GROUPED, "sliding_window": 8, "attn_logit_softcapping": None},
     "PhiForCausalLM": TEXT,
     "GPT2LMHeadModel": {**TEXT, "bos_token_id": 0, "eos_token_id": 0},
     "GPTNeoXForCausalLM": TEXT,
@@ -46,7 +49,9 @@ def build(name, dtype=torch.float32, attention="sdpa", **changes):
     """Norms and biases begin as ones and zeros, which would hide mistakes in them."""
     torch.manual_seed(0)
     kind = getattr(transformers, name)
-    config = kind.config_class(**{**ARCHITECTURES.get(name, {}), **changes}, attn_implementation=attention)
+    config = kind.config_class(
+        **{**ARCHITECTURES.get(name, {} if "ResNet" in name else GROUPED), **changes}, attn_implementation=attention
+    )
     model = kind(config).eval()
     with torch.no_grad():
         for each in model.parameters():

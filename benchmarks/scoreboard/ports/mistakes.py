@@ -13,7 +13,7 @@ from scoreboard.ports.architectures import build, inputs_for, with_eager_attenti
 
 
 def _configured(name, dtype, own, other, length=24):
-    reference = build(name, dtype, "eager" if "attn_logit_softcapping" in other else "sdpa", **other)
+    reference = build(name, dtype, "eager" if "Gemma2" in name else "sdpa", **other)
     return build(name, dtype, "eager", **own), reference, inputs_for(reference, length)
 
 
@@ -24,7 +24,7 @@ def _patched(name, dtype, length=24, **changes):
 
 def gelu_variant(dtype):
     settings = ({"hidden_act": each} for each in ("gelu", "gelu_pytorch_tanh"))
-    return *_configured("GemmaForCausalLM", dtype, *settings), "layers.0.mlp", "erf GELU here, tanh GELU there"
+    return *_configured("LlamaForCausalLM", dtype, *settings), "layers.0.mlp", "erf GELU here, tanh GELU there"
 
 
 def rotary_angles_in_bfloat16(dtype):
@@ -66,7 +66,7 @@ def eps(dtype):
 
 def window_off_by_one(dtype):
     settings = ({"sliding_window": each} for each in (9, 8))
-    return *_configured("MistralForCausalLM", dtype, *settings), "layers.0.self_attn", "visible here and masked there"
+    return *_configured("MistralForCausalLM", dtype, *settings), "MistralModel", "visible here and masked there"
 
 
 def _resized(dtype, resize):
@@ -102,7 +102,7 @@ def bicubic_coefficient(dtype):
 def yarn_factor(dtype):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
     settings = ({"rope_parameters": {**yarn, **each}} for each in ({"attention_factor": 1.0}, {}))
-    return *_configured("LlamaForCausalLM", dtype, *settings), "rotary_emb", "1 here, 1.138629 there"
+    return *_configured("LlamaForCausalLM", dtype, *settings), "rotary_emb", "0.878249 times"
 
 
 def attention_scale(dtype):
@@ -111,10 +111,8 @@ def attention_scale(dtype):
 
 
 def missing_soft_cap(dtype):
-    reference = build("Gemma2ForCausalLM", dtype, "eager", attn_logit_softcapping=50.0)
-    candidate = copy.deepcopy(reference)
-    candidate.set_attn_implementation("sdpa")  # which leaves the cap out by itself
-    return candidate, reference, inputs_for(reference), "layers.0.self_attn", "tanh"
+    settings = ({"attn_logit_softcapping": each} for each in (None, 50.0))
+    return *_configured("Gemma2ForCausalLM", dtype, *settings), "layers.0.self_attn", "tanh"
 
 
 MOVE_A_CAST = (rotary_angles_in_bfloat16, order_of_a_norms_cast, embedding_scales_dtype)

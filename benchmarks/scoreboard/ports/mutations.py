@@ -44,7 +44,7 @@ def _changes(kind, name, args, kwargs, draws):
     if kind == "an axis" and name == "transpose" and args[0].ndim == 4:
         return lambda f: args[0].reshape(f(*args).shape)
     if kind == "a mask" and name == "softmax" and args[0].ndim == 4:
-        row = draws.randrange(4, args[0].shape[-2])
+        row = draws.randrange(4, min(args[0].shape[-2:]))
         hidden = torch.zeros(args[0].shape[-2:], dtype=torch.bool)
         hidden[row, row - draws.randrange(4)] = True
         return lambda f: f(args[0].masked_fill(hidden, -torch.inf), *args[1:], **kwargs)
@@ -76,7 +76,7 @@ class _Mutating(TorchFunctionMode):
         hooks = []
         for name, part in self.model.named_modules():
             hooks.append(part.register_forward_pre_hook(lambda *_, name=name: self._running.append(name)))
-            hooks.append(part.register_forward_hook(lambda *_: self._running.pop() and None))
+            hooks.append(part.register_forward_hook(lambda *_: self._running.__delitem__(-1)))
         try:
             with self:
                 return self.model(**inputs)
@@ -85,12 +85,17 @@ class _Mutating(TorchFunctionMode):
                 each.remove()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_").removeprefix("r" * (func is torch.Tensor.__radd__))
+        kwargs, name = (
+            kwargs or {},
+            getattr(func, "__name__", "").strip("_").removeprefix("r" * (func is torch.Tensor.__radd__)),
+        )
         module, own = self._running[-1] if self._running else "", self.mutation
         self._turns[module, name] += 1
         turn = self._turns[module, name]
         if own is None:
-            self.possible += [(kind, module, name, turn) for kind in KINDS if _changes(kind, name, args, kwargs, random)]
+            self.possible += [
+                (kind, module, name, turn) for kind in KINDS if _changes(kind, name, args, kwargs, random)
+            ]
         elif (own.module, own.call, own.turn) == (module, name, turn):
             return _changes(own.kind, name, args, kwargs, random.Random(own.seed))(func)
         return func(*args, **kwargs)

@@ -15,14 +15,18 @@ def eager_against_sdpa(name, dtype):
 
 def against_float32(name, dtype):
     model = build(name)
-    return cast(with_eager_attention(model), torch.float16 if dtype == torch.float32 else dtype), model, inputs_for(model)
+    return (
+        cast(with_eager_attention(model), torch.float16 if dtype == torch.float32 else dtype),
+        model,
+        inputs_for(model),
+    )
 
 
 def decoded(model, input_ids, prompt=16):
     output = model(input_ids[:, :prompt], use_cache=True)
     logits = [output.logits]
     for at in range(prompt, input_ids.shape[1]):
-        output = model(input_ids[:, at : at + 1], past_key_values=output.past_key_values)
+        output = model(input_ids[:, at : at + 1], **{name: output[name] for name in output if name != "logits"})
         logits.append(output.logits)
     return torch.cat(logits, 1)
 
@@ -39,7 +43,9 @@ def generated(dtype):
 
 
 def in_a_padded_batch(model, input_ids, padding=5):
-    batch = torch.cat([torch.nn.functional.pad(input_ids[:1], (padding, 0)), torch.full((1, input_ids.shape[1] + padding), 7)])
+    batch = torch.cat(
+        [torch.nn.functional.pad(input_ids[:1], (padding, 0)), torch.full((1, input_ids.shape[1] + padding), 7)]
+    )
     mask = (batch != 0).long()
     return model(batch, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
 
@@ -61,7 +67,7 @@ def folded_batch_norm(dtype):
     model = build("ResNetModel", attention="eager", embedding_size=8, hidden_sizes=[16, 32], depths=[2, 2])
     with torch.no_grad():
         for name, each in model.named_buffers():
-            each.copy_(torch.rand(each.shape) + 0.5 * ("var" in name))
+            each.copy_(torch.rand(each.shape) + 0.5 if "var" in name else 0.1 * torch.randn(each.shape))
     folded = copy.deepcopy(model.to(dtype))
     for part in list(folded.modules()):
         if hasattr(part, "normalization"):
@@ -97,10 +103,14 @@ def flax_gpt2(model, epsilon=1e-5, approximate=True):
     def layer(prefix, kernel="kernel"):
         return {kernel: weights[f"{prefix}.weight"], "bias": weights[f"{prefix}.bias"]}
 
-    params = {name: {"embedding": weights[f"{name}.weight"]} for name in ("wte", "wpe")} | {"ln_f": layer("ln_f", "scale")}
+    params = {name: {"embedding": weights[f"{name}.weight"]} for name in ("wte", "wpe")} | {
+        "ln_f": layer("ln_f", "scale")
+    }
     for at in range(3):
         joined, out = layer(f"h.{at}.attn.c_attn"), layer(f"h.{at}.attn.c_proj")
-        parts = zip(("query", "key", "value"), *(jnp.split(joined[each], 3, -1) for each in ("kernel", "bias")), strict=True)
+        parts = zip(
+            ("query", "key", "value"), *(jnp.split(joined[each], 3, -1) for each in ("kernel", "bias")), strict=True
+        )
         attention = {name: {"kernel": w.reshape(64, 4, 16), "bias": b.reshape(4, 16)} for name, w, b in parts}
         params[f"h{at}"] = {
             "attn": {**attention, "out": {**out, "kernel": out["kernel"].reshape(4, 16, 64)}},

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ulprit.commands.equivalent.answer import Wording
 from ulprit.commands.equivalent.sides import Check, Recorded
 from ulprit.containment.failures import failure_of
@@ -30,6 +32,7 @@ def as_inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
     return Inputs(tuple(args) if isinstance(args, list | tuple) else (args,), dict(kwargs or {}))
 
 
+@np.errstate(all="ignore")
 def equivalent(candidate: Any, reference: Any, inputs: Inputs, gradients: bool, check: Check) -> Report:
     other = Recorded("reference", reference, inputs, gradients, check)
     own = Recorded("candidate", candidate, inputs, gradients, check)

@@ -15,6 +15,7 @@ from ulprit.judging.shadow.likeness import PLAIN, agree, as_numbers, gap, tamed
 from ulprit.judging.shadow.outcome import SIDES, Outcome, describe
 from ulprit.judging.shadow.picks import Flip
 from ulprit.judging.shadow.recording import Place
+from ulprit.numerics.formats import FLOAT32
 from ulprit.report.findings import Where
 from ulprit.report.sections import Curve, Plot, Section
 from ulprit.report.source_lines import where
@@ -107,12 +108,12 @@ def roundings(outcome: Outcome, root: Path) -> list[Rounding]:
 
     def add(summary: str, place: Place | None, cost: float) -> None:
         own = Rounding(summary, place and where(place.line, root), place and place.module, float(f"{cost:.3g}"))
-        told.setdefault(place and (place.line, place.op), own)
+        told.setdefault((place and (place.line, place.op), cost < FLOAT32.u), own)
 
     for cast in found.casts if found else ():
         add(describe(cast), cast.step.place, cast.cost)
     for each in found.differences if found else ():
-        if each.verdict is Verdict.ROUNDING:
+        if each.verdict in (Verdict.ROUNDING, Verdict.IMPRECISE):
             add(each.summary, each.own.at or each.other.at, each.gap)
     return sorted(told.values(), key=lambda each: -each.cost)
 

@@ -45,15 +45,18 @@ class _Side:
         return Stretch(self.values, steps, end)
 
     def narrowest(self, stretch: Stretch) -> list[tuple[int, list[Term]]]:
-        """Of what enters it, and of what it makes on the way."""
-        inputs = stretch.inputs
-        origins = {each.origin for each in inputs}
+        """Of the given values that it casts, of what else enters it, and of what it makes on the way."""
+        origins = {each.origin for each in stretch.inputs}
         made = [each for step in stretch.steps for each in step.results[:1] if each is not stretch.end]
-        terms = [each for each in (*inputs, *made) if each.format and each.is_a_table == stretch.end.is_a_table]
-        terms += [each for each in inputs if each in self._widened and each not in terms]
-        terms = [each for each in terms if not each.is_given or each in self._widened or each.origin.is_an_argument]
-        groups = ([each for each in terms if (each.origin in origins) == enters] for enters in (True, False))
-        return [(min((_bits(each) for each in own), default=FLOAT32.bits), own) for own in groups]
+        terms = [each for each in (*stretch.inputs, *made) if each.format]
+        given = [
+            each
+            for each in terms
+            if each.origin in self._widened or (each.is_given and _bits(each) < _bits(each.origin))
+        ]
+        terms = [each for each in terms if not each.is_given and each.is_a_table == stretch.end.is_a_table]
+        groups = given, *([each for each in terms if (each.origin in origins) == enters] for enters in (True, False))
+        return [(min(map(_bits, own), default=FLOAT32.bits), own) for own in groups]
 
 
 def _bits(term: Term) -> int:

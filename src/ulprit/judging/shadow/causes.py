@@ -85,7 +85,7 @@ class Causes:
         self._twins = [(a, b) for a, b in pairs if a.name == b.name and _shapes(a) == _shapes(b)][:MOST_EXPERIMENTS]
 
     def first(self) -> Cause | None:
-        for kind in (self._arguments, self._masks, self._activations, self._inputs, self._constants, self._factor):
+        for kind in (self._masks, self._arguments, self._activations, self._inputs, self._constants, self._factor):
             with suppress(NoJudgement, ValueError, TypeError):  # an experiment may give a step what it cannot take
                 if (cause := next(kind(), None)) is not None:
                     return cause
@@ -118,7 +118,7 @@ class Causes:
 
     def _masks(self) -> Iterator[Cause]:
         own, other = masks.visible(self._own), masks.visible(self._other)
-        if own is None and other is None:
+        if (own is None and other is None) or not all(map(masks.is_one_attention, (self._own, self._other))):
             return
         seen = [np.ones_like((own or other)[1]) if each is None else each[1] for each in (own, other)]  # type: ignore[index]
         steps = [each and each[0] for each in (own, other)]
@@ -287,10 +287,11 @@ def _operands(stretch: Stretch) -> dict[Term, Step]:
 
 
 def _reordering(term: Term, user: Step) -> Step:
-    """A layer takes views of its own input, so the last one that its caller has made is to blame."""
-    while term.step is not None and term.source is not None and term.step.place.module == user.place.module:
-        term = term.source
-    return term.step or user
+    """Layers take views of their own inputs and results, so the outermost module on the way is to blame."""
+    steps = [user]
+    while term.step is not None and term.source is not None:
+        steps, term = [*steps, term.step], term.source
+    return min(steps, key=lambda each: (each.place.module or "").count("."))
 
 
 def _nearest(fitted: float, others: dict[float, Step]) -> tuple[float, Step | None]:

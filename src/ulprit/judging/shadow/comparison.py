@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ulprit.errors import NoJudgement
 from ulprit.judging.shadow import results
 from ulprit.judging.shadow.casts import Cast, moved_casts
 from ulprit.judging.shadow.catalogue import BySums
@@ -62,8 +63,9 @@ def compare(candidate: Recording, reference: Recording, is_led: bool) -> Compari
     with candidate.graph.around(), reference.graph.around():
         found = _lifted(programs, [*pairs, *gradients], inner, follows=True)
         if not _agree(found, inner) and (found.own.lifted.flipped or found.other.lifted.flipped):
-            free = _lifted(programs, [*pairs, *gradients], inner, follows=False)
-            found = free if _agree(free, inner) else found
+            with suppress(NoJudgement):  # the shapes of later ops may follow the real decisions
+                free = _lifted(programs, [*pairs, *gradients], inner, follows=False)
+                found = free if _agree(free, inner) else found
         found.unpaired_results, found.unpaired_gradients = unpaired, without
         with closing(Values(programs[0])) as own, closing(Values(programs[1])) as other:
             if _agree(found, inner):

@@ -22,6 +22,7 @@ from ulprit.numerics.nested import leaves, map_leaves
 RUNS = 4  # chosen: each with other signs
 SHORT = replace(FLOAT32, bits=4)  # numbers like 0.5, 3 and 1.25 are written as they are meant
 TYPED_DIGITS = range(5, 13)  # chosen: of a constant like √(2/π) that was typed in
+MOSTLY = 0.75  # chosen: of a weight's elements: with so many equal, it is the other's weight
 MANY = 64  # chosen: elements, from which a norm of errors is steady
 
 
@@ -48,18 +49,26 @@ def literal_format(stretch: Stretch, step: Step) -> Format:
     return min(formats, key=lambda each: each.bits) if is_rounded and formats else FLOAT32
 
 
+def _share_in(others: list[Array], own: Array) -> float:
+    """Of its sampled elements that one of the others has. Each block of a joined weight counts."""
+    best = np.zeros(sampled(own).shape, bool)
+    for other in others:
+        for way in alignments(other, own, 0.5):
+            blank = np.broadcast_to(np.asarray(np.nan, own.dtype), own.shape)
+            best |= sampled(way.of(other, blank)) == sampled(own)
+    return float(best.mean())
+
+
 class _Rounded:
     """What one side has rounded beforehand, and the other has not in the same way."""
 
     def __init__(self, own: Stretch, other: Stretch) -> None:
         self.stretch = own
         theirs = [other.values[each] for each in other.inputs if each.is_given and each.format]
-        floats = [(each, own.values[each]) for each in own.inputs if each.is_given and each.format]
-        self.given = [
-            term
-            for term, values in floats
-            if not is_short(values) and not any(way for each in theirs for way in alignments(each, values, 0.0))
-        ]
+        floats = ((each, own.values[each]) for each in own.inputs if each.is_given and each.format)
+        shares = {term: _share_in(theirs, values) for term, values in floats if not is_short(values)}
+        self.given = [term for term, share in shares.items() if share < 1]
+        self.has_new_weights = any(share < MOSTLY for share in shares.values())
         self.scalars: dict[float, Format] = dict(
             self._scalars(own, {e for step in other.steps for e in scalars_of(step)})
         )
@@ -105,6 +114,8 @@ class Floor:
     def __init__(self, parting: Parting) -> None:
         self._parting = parting
         self.own, self.other = _Rounded(parting.own, parting.other), _Rounded(parting.other, parting.own)
+        if not (self.own.has_new_weights or self.other.has_new_weights):  # so nothing has been merged into the rest
+            self.own.given, self.other.given = [], []
 
     @cached_property
     def _noise(self) -> tuple[float, float]:

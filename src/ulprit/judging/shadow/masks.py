@@ -11,13 +11,35 @@ from ulprit.numerics.formats import Array
 from ulprit.rules import traits
 
 
+def is_one_attention(stretch: Stretch) -> bool:
+    """Or a part of one. In a longer stretch, another mask may be the least of the differences."""
+    steps = [each for each in stretch.computing if not each.results[0].is_a_table]
+    has_weights = any(
+        each.is_given
+        and len(each.shape) > 1
+        and not each.is_a_table
+        and not each.origin.is_an_argument
+        and each.format
+        and not _hides(stretch, each)
+        for step in steps
+        for each in step.inputs
+    )
+    return (
+        not has_weights and sum(each.name in traits.SOFTMAXES or traits.is_attention(each.name) for each in steps) <= 1
+    )
+
+
+def _hides(stretch: Stretch, term: Term) -> bool:
+    return bool((as_numbers(stretch.values[term]).real <= 0.99 * MASKING).any())
+
+
 def visible(stretch: Stretch) -> tuple[Step, Array] | None:
     """None if the stretch has nothing like scores."""
     for step in reversed(stretch.computing):
         if traits.is_attention(step.name) and len(step.inputs) >= 3 and step.place.backward_of is None:
             return step, _of_attention(stretch, step)
         for term in (*step.results[:1], *step.inputs[:1] * (step.name in traits.SOFTMAXES)):
-            if term.format and len(term.shape) >= 2 and (as_numbers(stretch.values[term]).real <= 0.99 * MASKING).any():
+            if term.format and len(term.shape) >= 2 and _hides(stretch, term):
                 return step, _seen(stretch.values[term])
     softmaxes = (each for each in stretch.computing if each.name in traits.SOFTMAXES and len(each.results[0].shape) > 1)
     return next(((each, np.ones(each.results[0].shape[-2:], bool)) for each in softmaxes), None)

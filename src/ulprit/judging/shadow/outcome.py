@@ -71,7 +71,7 @@ def _hurts(cast: Cast, found: Comparison) -> bool:
 
 def describe(cast: Cast) -> str:
     side, other = SIDES if cast.is_the_candidates else SIDES[::-1]
-    what = name_of(cast.term) if cast.term.is_given or cast.term.source else f"the result of {cast.step.name}"
+    what = name_of(cast.term).partition(" in ")[0]
     verb = "holds" if cast.term.step is None else "rounds"
     return f"the {side} {verb} {what} {'in' if verb == 'holds' else 'to'} {cast.term.dtype.name}, where the {other} has {cast.other.name}"
 

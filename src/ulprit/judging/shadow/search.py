@@ -7,8 +7,9 @@ then stands for one of the reference's if, given that one's values, the steps af
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from ulprit.numerics.formats import Array
 HORIZON = 48  # chosen: steps in a row without a match: about two layers of a transformer
 NEAR_HORIZON = 8  # chosen: the same, after a line at which they have parted before
 MOST_TRIED = 400  # chosen: steps, in one search for the place where they match again
+MOST_GUESSES, MOST_COMPARED = 4, 48  # chosen: for one term: values that it might have, and partners
 RELATED = 0.7  # chosen: a gap. That of unrelated values is √2
 
 
@@ -41,6 +43,13 @@ class Parting:
     alignment: Alignment
     got: Array
     wanted: Array
+
+
+class _Guess(NamedTuple):
+    """What a term would hold if those `behind` it had their partners' values."""
+
+    values: Array
+    behind: frozenset[Term]
 
 
 class Search:
@@ -106,7 +115,8 @@ class Search:
                 whole, in_part, self._shares[term] = self._found(term, array, share)
                 self._whole.update(whole)
                 self._in_part.update(in_part)
-                self.matches |= {term: each for each in (whole or in_part)[:1]}
+                if whole or in_part:
+                    self.matches[term] = (whole or in_part)[0]
             self._depths[term] = 0 if term in self.matches else depth
 
     def _found(self, term: Term, array: Array, share: float) -> tuple[list[Term], list[Term], float]:
@@ -136,42 +146,49 @@ class Search:
         return {}
 
     def _cut_before(self, lost: Term) -> dict[Term, Partner]:
-        """The earliest terms with whose partners' values a later step matches again."""
+        """The earliest terms with whose partners' values a later step matches again.
+
+        A partner may be only a neighbour, like a product without its bias. So the guesses before it are kept too.
+        """
         steps = [] if self._is_settled(lost) else ancestry([lost], self._is_settled)
         window = self._window(steps)
         partners: dict[Term, Partner] = {}
-        tried: dict[Term, Array] = {}
-        causes: dict[Term, set[Term]] = {}  # the terms with partners on which a tried value depends
-
-        def read(term: Term) -> Array:
-            return tried[term] if term in tried else self._own[term]
-
+        guesses: dict[Term, list[_Guess]] = {}  # those that rest on the latest partners first
+        last_use = {term: step for step in steps for term in step.inputs}
         for step in steps[:MOST_TRIED]:
-            behind = set[Term]().union(*(causes.get(each, ()) for each in step.inputs))
-            made = self._tried(step, read) if behind else {}
-            for term, array in made.items():
-                if not step.rearranges and self._confirms(term, array, window):
-                    return {each: partners[each] for each in sorted(behind, key=lambda each: each.number)}
-                tried[term], causes[term] = array, behind
-            for term in (each for each in step.results if each.is_new and not self._is_settled(each)):
-                if term.format and (partner := self._partner(term, read(term), window, partners)) is not None:
-                    partners[term], causes[term] = partner, {term}
-                    tried[term] = partner.alignment.of(self._other[partner.term], self._own[term])
+            for made, behind in reversed(list(self._guessed(step, guesses))):
+                for term, array in made.items():
+                    if not step.rearranges and self._confirms(term, array, window, [partners[e].term for e in behind]):
+                        return {each: partners[each] for each in sorted(behind, key=lambda each: each.number)}
+                    guesses.setdefault(term, []).insert(0, _Guess(array, behind))
+            for term in (each for each in step.results if each.is_new and each.format and not self._is_settled(each)):
+                own, earlier = self._own[term], guesses.get(term, [])
+                if partner := self._partner(term, [own, *(each.values for each in earlier[:1])], window, partners):
+                    partners[term] = partner
+                    guess = _Guess(partner.alignment.of(self._other[partner.term], own), frozenset([term]))
+                    guesses[term] = [guess, *earlier][:MOST_GUESSES]
+            for term in (each for each in step.inputs if last_use[each] is step):
+                guesses.pop(term, None)
         return {}
 
-    def _tried(self, step: Step, read: Callable[[Term], Array]) -> dict[Term, Array]:
-        try:
-            return lifted(step, read)
-        except NoJudgement:
-            return {}
+    def _guessed(
+        self, step: Step, guesses: Mapping[Term, list[_Guess]]
+    ) -> Iterator[tuple[dict[Term, Array], frozenset[Term]]]:
+        own = {each: guesses[each] for each in step.inputs if each in guesses}
+        for at in range(max(map(len, own.values()), default=0)):
+            chosen = {term: each[min(at, len(each) - 1)] for term, each in own.items()}
+            with suppress(NoJudgement):
+                made = lifted(step, lambda term, known=chosen: known[term].values if term in known else self._own[term])  # type: ignore[misc]
+                yield made, frozenset().union(*(each.behind for each in chosen.values()))
 
-    def _confirms(self, term: Term, array: Array, window: Sequence[Term]) -> bool:
+    def _confirms(self, term: Term, array: Array, window: Sequence[Term], guessed: Sequence[Term]) -> bool:
+        """A mere copy of a partner confirms nothing, and nor does a constant."""
         if term.format is None or self._is_settled(term) or (array.size > 1 and not np.ptp(sampled(array).real)):
             return False
         if term in self._goals:
             return not self._missed(term, array)
         whole, in_part, _ = self._found(term, array, self._shares.get(term, 0.0))
-        return any(each in window for each in (*whole, *in_part))
+        return any(each in window for each in whole or in_part) and set(guessed).isdisjoint(whole or in_part)
 
     def _reference_is_settled(self, steps: Sequence[Step]) -> Callable[[Term], bool]:
         """A term of which some rows have matched is behind us only up to where these steps begin."""
@@ -196,33 +213,31 @@ class Search:
         return [each for each, depth in depths.items() if each.is_new and each.format and depth <= 2 * HORIZON]
 
     def _partner(
-        self, term: Term, array: Array, window: Sequence[Term], partners: Mapping[Term, Partner]
+        self, term: Term, arrays: Sequence[Array], window: Sequence[Term], partners: Mapping[Term, Partner]
     ) -> Partner | None:
-        """The closest term, or if none is related, one that the same op makes of the same inputs."""
+        """The closest term to any of these, or if none is related, one that the same op makes of the same inputs."""
         alike = [each for each in window if each.size == term.size]
         if self._in_part and has_rows(term):
             alike += [each for each in window if each.size != term.size and each.shape[-1:] == term.shape[-1:]]
-        ways = ((each, aligned(self._other[each], array)) for each in alike)
-        found = [Partner(each, way) for each, way in ways if way is not None]
-        is_its_twin = partial(self._is_a_twin, term, partners)
-        twins = [each for each in found if is_its_twin(each.term)]
-        best = min(found, key=lambda each: each.alignment.gap, default=None)
-        twin = min(twins, key=lambda each: each.alignment.gap, default=None)
-        if best is not None and best.alignment.gap < RELATED and not (twin and twin.alignment.gap < RELATED):
-            return best
+        ways = ((each, aligned(self._other[each], array)) for each in alike[:MOST_COMPARED] for array in arrays)
+        found = sorted((Partner(each, way) for each, way in ways if way), key=lambda each: each.alignment.gap)
+        twin = next((each for each in found if self._is_a_twin(term, partners, each.term)), None)
+        if found and found[0].alignment.gap < RELATED and not (twin and twin.alignment.gap <= found[0].alignment.gap):
+            return found[0]
         if twin is not None and twin.alignment.gap >= RELATED and twin.term.shape == term.shape:
             return Partner(twin.term, PLAIN)
         return twin
 
     def _is_a_twin(self, term: Term, partners: Mapping[Term, Partner], other: Term) -> bool:
+        """Whether it is made of the same inputs, or of one of them by the same op."""
         assert term.step is not None and other.step is not None
-        if term.step.name != other.step.name or term.step.rearranges or term.size != other.size:
+        if term.step.rearranges or other.step.rearranges or term.size != other.size:
             return False
-        own = {self.matches.get(each) for each in term.step.inputs} | {
-            partners[each.origin].term for each in term.step.inputs if each.origin in partners
-        }
-        origins = {each.origin for each in own if each is not None}
-        return any(each.origin in origins and not each.is_a_table for each in other.step.inputs)
+        inputs = (each for each in term.step.inputs if not (each.is_given or each.is_a_table))
+        found = (partners[each.origin].term if each.origin in partners else self.matches.get(each) for each in inputs)
+        own = {each and each.origin for each in found}
+        theirs = {each.origin for each in other.step.inputs if not (each.is_given or each.is_a_table)}
+        return bool(own & theirs) if term.step.name == other.step.name else bool(own) and own == theirs
 
     def _parting(self, term: Term, partner: Partner) -> Parting:
         steps = ancestry([term], self._is_settled)

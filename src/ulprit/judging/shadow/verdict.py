@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from ulprit.judging.shadow.program import Step, Term
 from ulprit.judging.shadow.recording import Place
 from ulprit.judging.shadow.search import Parting
 from ulprit.judging.shadow.values import Pass, Stretch
-from ulprit.numerics.formats import BFLOAT16
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Format
 from ulprit.verdicts import Example, Kind, Verdict
 
 CARRIED = 32  # chosen: roundings: the error of a real value that has left the framework and come back
@@ -66,8 +67,8 @@ def examined(parting: Parting, flipped: Collection[Step], own: Pass, other: Pass
 
 
 def _doubt(words: str, stretch: Stretch, step: Step | None, parting: Parting, kind: Kind = Kind.INCONCLUSIVE) -> Cause:
-    steps = (step, None) if stretch is parting.own else (None, step)
-    return Cause(words, "", *steps, kind, Verdict.UNCHECKED)
+    own, other = (step, None) if stretch is parting.own else (None, step)
+    return Cause(words, "", own, other, kind, Verdict.UNCHECKED)
 
 
 def _doubts(parting: Parting, flipped: Collection[Step]) -> Iterator[Cause]:
@@ -108,27 +109,31 @@ def _unseen(parting: Parting, floor: Floor, size: float, passes: tuple[Pass, Pas
 
 
 def _rounded_beforehand(parting: Parting, floor: Floor) -> Cause:
-    for rounded, other, here in ((floor.own, parting.other, "here"), (floor.other, parting.own, "there")):
-        stretch, theirs = rounded.stretch, [each for step in other.steps for each in scalars_of(step)]
-        constants = {as_numbers(stretch.values[e]).real.item(): e.format for e in rounded.given if e.size == 1}
-        for value, stored in {**constants, **rounded.scalars}.items():
-            meant = next(
-                (each for each in theirs if each != value and math.isclose(each, value, rel_tol=BFLOAT16.u)), None
-            )
-            if stored is not None and meant is not None and stored.holds(np.asarray(value)):
-                words = (
-                    f"the constant {number(meant)} is rounded to {stored.name} {here}, which gives {number(value, 9)}"
-                )
-                return Cause(words, "", verdict=Verdict.ROUNDING)
-    for rounded, side in ((floor.own, "candidate"), (floor.other, "reference")):
-        if rounded.given and len(rounded.given) <= len(
-            (floor.own if side == "reference" else floor.other).given or rounded.given
+    """It loses precision if what was rounded is narrower than either side's dtype."""
+    words, stored = next(_roundings(parting, floor), ("float64 itself rounds", FLOAT64))
+    is_narrow = stored.bits < min(each.values.program.working.bits for each in (parting.own, parting.other))
+    is_narrow = is_narrow and stored.bits < FLOAT32.bits
+    proof = "the difference is as large as that rounding makes it"
+    return Cause(words, proof, verdict=Verdict.IMPRECISE if is_narrow else Verdict.ROUNDING)
+
+
+def _roundings(parting: Parting, floor: Floor) -> Iterator[tuple[str, Format]]:
+    """A constant that the other side has in full, then the side with fewer weights, which has joined them."""
+    sides = [(floor.own, parting.other, "candidate"), (floor.other, parting.own, "reference")]
+    for rounded, other, side in sides:
+        values, theirs = rounded.stretch.values, [each for step in other.steps for each in scalars_of(step)]
+        given = {as_numbers(values[each]).real.item(): each.origin.format for each in rounded.given if each.size == 1}
+        for (value, stored), meant in itertools.product({**given, **rounded.scalars}.items(), theirs):
+            if stored and meant != value and math.isclose(meant, value, rel_tol=stored.u):
+                yield f"the {side} rounds the constant {number(meant)} to {stored.name}, {number(value, 9)}", stored
+    for rounded, _, side in sorted(sides, key=lambda each: len(each[0].given)):
+        if (largest := max(rounded.given, key=lambda each: each.size, default=None)) and (
+            stored := largest.origin.format
         ):
-            largest = max(rounded.given, key=lambda each: each.size)
-            words = f"the {side} has {name_of(largest)} ready-made, and so rounded to {largest.origin.dtype.name}"
-            return Cause(words, "", verdict=Verdict.ROUNDING)
-    has_scalars = floor.own.scalars or floor.other.scalars
-    return Cause("a constant is rounded" if has_scalars else "float64 itself rounds", "", verdict=Verdict.ROUNDING)
+            yield f"the {side} has {name_of(largest)} ready-made, and so rounded to {stored.name}", stored
+    for rounded, _, side in sides:
+        for value, stored in rounded.scalars.items():
+            yield f"the {side}'s constant {number(value, 9)} has no more digits than {stored.name}", stored
 
 
 def _span(stretch: Stretch, blamed: Step | None) -> Span:
@@ -137,8 +142,8 @@ def _span(stretch: Stretch, blamed: Step | None) -> Span:
     inputs = [each for each in stretch.inputs if not each.is_given]
     latest = max(inputs, key=lambda each: (not each.is_a_table, each.number), default=None)
     first = blamed or next(iter(steps or stretch.steps[-1:]), None) or stretch.end.step
-    agreed = latest and latest.origin.step
-    return Span(agreed.place if agreed else None, first and first.place, [each.place for each in steps])
+    agreed = latest.origin.step if latest else None
+    return Span(agreed.place if agreed else None, first.place if first else None, [each.place for each in steps])
 
 
 def _example(parting: Parting) -> Example:

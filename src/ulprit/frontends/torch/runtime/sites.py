@@ -29,10 +29,10 @@ class OpSite(Site):
     def module_path(self) -> str | None:
         """Like "GPT2Model.h.3.attn (GPT2Attention)", from the outermost running module that contains it."""
         running = [module for reference in self.modules if (module := reference()) is not None]
+        while len(running) > 1 and _is_a_stray_function(running[0], running[1:]):
+            del running[0]
         for root in reversed(running):
-            if running[0] not in _PATHS.get(root, ()):
-                _PATHS[root] = weakref.WeakKeyDictionary({module: name for name, module in root.named_modules()})
-            if (name := _PATHS[root].get(running[0])) is not None:
+            if (name := _path(running[0], root)) is not None:
                 return f"{type(root).__name__}.{name} ({type(running[0]).__name__})" if name else type(root).__name__
         return None
 
@@ -40,6 +40,21 @@ class OpSite(Site):
 _PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[torch.nn.Module, str]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def _path(module: torch.nn.Module, root: torch.nn.Module) -> str | None:
+    if module not in _PATHS.get(root, ()):
+        _PATHS[root] = weakref.WeakKeyDictionary({each: name for name, each in root.named_modules()})
+    return _PATHS[root].get(module)
+
+
+def _is_a_stray_function(module: torch.nn.Module, callers: list[torch.nn.Module]) -> bool:
+    """Like `nn.Softmax()(x)`. Its caller's path says more."""
+    return (
+        _path(module, callers[0]) is None
+        and next(module.parameters(), None) is None
+        and _path(module, callers[-1]) is None
+    )
 
 
 def calling_site() -> OpSite:
