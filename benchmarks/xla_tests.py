@@ -279,5 +279,16 @@ def test_the_other_ops_with_an_autograd_kernel_of_xlas_are_seen(pool):
 def test_a_real_result_that_is_called_complex_stays_usable():
     x = torch.randn(512)
     with ulprit.check(quiet=True, diagnose=0) as report:
-        power = torch.fft.rfft(x.to("xla")).abs().pow(2).cpu()
+        size = (z := torch.fft.rfft(x.to("xla"))).abs()
+        (size * size - torch.fft.rfft(x).abs().pow(2).to("xla")).cpu()
+        (z / size * z).cpu()
+        power = size.pow(2).cpu()
+    assert [each.op for each in report.findings if each.verdict == "bug"] == ["aten.abs.default"]
     assert torch.allclose(power.real, torch.fft.rfft(x).abs().pow(2), rtol=1e-3, atol=1e-2) and not report.own_failures
+
+
+def test_only_the_division_is_blamed_for_a_complex_result_that_is_called_real():
+    z, w = (torch.randn(512, dtype=torch.complex64).to("xla") for _ in range(2))
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        (z / w * w).cpu()
+    assert {each.op for each in report.findings if each.verdict == "bug"} == {"aten.div.Tensor"}

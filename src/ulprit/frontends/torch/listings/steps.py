@@ -60,6 +60,7 @@ class Steps(Frontend):
                 if result is not NotImplemented:
                     return result
             obstacle = xla.against_single_ops(device) or xla.against_the_op(schema.base, device)
+            obstacle = obstacle or xla.against_the_inputs(tensors)
         if obstacle is None or not schema.computes:
             return NotImplemented
         self.sessions.record(

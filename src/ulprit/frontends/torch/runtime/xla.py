@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -54,10 +55,22 @@ def _is_set(variable: str) -> bool:
 
 
 def is_mislabelled(tensor: torch.Tensor) -> bool:
-    """It calls the `abs` of complex numbers complex, and what follows. Once that is computed, its next use fails."""
-    if tensor.device.type != "xla" or not tensor.is_complex() or State.of(tensor).op is None:
-        return False
-    return bool(re.search(r"= c\d+\S* aten::abs\(", native()._get_xla_tensors_text([tensor])))
+    """It calls the `abs` of complex numbers complex, and infers what follows from that. Once computed, that fails."""
+    return tensor.is_complex() and _follows_a_complex_abs(tensor)
+
+
+def against_the_inputs(tensors: Iterable[torch.Tensor]) -> str | None:
+    for each in (each for each in tensors if each.device.type == "xla"):
+        if _follows_a_complex_abs(each):
+            return "it follows the abs of a complex tensor, whose dtype torch_xla gets wrong, and cannot be run alone"
+        if not each.is_complex() and "XLA Shape: c" in native()._get_xla_tensor_debug_info(each):
+            return "torch_xla calls one of its complex inputs real, as after a division, so that cannot be read"
+    return None
+
+
+def _follows_a_complex_abs(tensor: torch.Tensor) -> bool:
+    is_pending = State.of(tensor).op is not None
+    return is_pending and bool(re.search(r"= c\d+\S* aten::abs\(", native()._get_xla_tensors_text([tensor])))
 
 
 def unseen_maker(tensor: torch.Tensor) -> str | None:
