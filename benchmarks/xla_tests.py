@@ -292,3 +292,10 @@ def test_only_the_division_is_blamed_for_a_complex_result_that_is_called_real():
     with ulprit.check(quiet=True, diagnose=0) as report:
         (z / w * w).cpu()
     assert {each.op for each in report.findings if each.verdict == "bug"} == {"aten.div.Tensor"}
+
+
+def test_a_step_is_read_only_once_it_has_ended():
+    for _ in range(20):
+        with ulprit.check("steps", quiet=True, diagnose=0) as report:
+            update_through_data().cpu()
+        assert not report.own_failures

@@ -150,3 +150,17 @@ def test_a_kernel_is_not_blamed_for_the_interpreters_bfloat16():
 def test_bad_usage_is_named(op, reference, scratch, words):
     with pytest.raises(UsageError, match=words):
         ulprit.register_reference(op, reference, scratch=scratch)
+
+
+@triton.jit
+def positive_losses(x, out, SKIPS: tl.constexpr):
+    value = tl.load(x + tl.program_id(0))
+    tl.store(out + tl.program_id(0), tl.where(value > 0, tl.exp(value), 0.0), mask=(value > 0) | (not SKIPS))
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_zero_that_is_never_stored_does_not_pass_for_one(skips):
+    ulprit.register_reference(positive_losses, lambda x, out: out.copy_(x.exp() - x.clamp(max=0).exp() * (x <= 0)))
+    x = randn(8)
+    found, _ = verdicts(lambda: positive_losses[(8,)](x, torch.empty_like(x), skips))
+    assert [each[1:] for each in found] == [("bug", "unwritten-output")] * skips

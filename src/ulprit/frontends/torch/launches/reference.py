@@ -15,6 +15,7 @@ import torch
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import flattened
 from ulprit.frontends.kernels import judged
+from ulprit.frontends.torch.contracts.unwritten.memory import MARKERS
 from ulprit.frontends.torch.graphs.registered import KernelReference
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT
@@ -26,6 +27,7 @@ from ulprit.judging import contract
 from ulprit.judging.crashes import in_brief
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.launches.footprint import Place, changes, covered, outside_the_views
+from ulprit.judging.problems import exactly, without_rounding
 from ulprit.numerics.formats import Array
 from ulprit.rules.call import Output
 from ulprit.session.memory import require_room
@@ -72,10 +74,22 @@ class Comparison:
             Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
             for at, place in results
         ]
+        problems += [
+            each for at, place in results if at in written for each in self._left_marked(at, place, read(memory[at]))
+        ]
         # Only what the reference uses: a 16-bit scratch buffer must not widen the allowance.
         args = [to_tensor(self._regions[at].before) for at in used]
         outcome = judged(outputs, partial(self._among_all, function, used), args, actual=self._regions[0].first)
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
+
+    def _left_marked(self, at: int, place: Place, stated: Array) -> tuple[Problem, ...]:
+        """Unwritten memory holds so small a marker that it would pass for a zero."""
+        marker, got, wanted = MARKERS.get(self._regions[at].first.dtype), place.of(self._after[at]), place.of(stated)
+        if marker is None:
+            return ()
+        left = (got == np.asarray(marker, got.dtype)) & ~place.of(self._changed[at]) & (wanted == 0)
+        found = replace(exactly(np.where(left, got, wanted), wanted), name=place.name, before=got)
+        return without_rounding(found, "its registered reference writes them").problems
 
     def _among_all(self, function: Callable[..., list[Any]], used: list[int], *memory: Any) -> list[Any]:
         given = dict(zip(used, memory, strict=True))

@@ -137,6 +137,7 @@ class Recorder:
 
     def _judge(self, tensors: Sequence[torch.Tensor]) -> None:
         record = self._record
+        xla.wait_for_steps(self._device)
         if unknown := record.unknown(due := record.due(tensors)):
             self._note(UNREADABLE)
         if not (due := {name: each for name, each in due.items() if name not in unknown}):

@@ -79,11 +79,17 @@ def unseen_maker(tensor: torch.Tensor) -> str | None:
     return f"aten.{found[1]}.default" if found else None
 
 
+def wait_for_steps(device: torch.device) -> None:
+    """While one runs, a tensor may still show memory that is about to be given away."""
+    if device.type == "xla":
+        native()._xla_wait_device_ops(native()._xla_real_devices([str(device)]))  # another may be waiting for this
+
+
 def has_lost_its_values(tensor: torch.Tensor) -> bool:
     """XLA gives the memory of a tensor that has been written to its new value. Old views may still lead there."""
     if tensor.device.type != "xla" or not native()._is_placecholder(tensor):
         return False
-    native()._xla_wait_device_ops([])
+    wait_for_steps(tensor.device)
     return bool(native()._is_placecholder(tensor))
 
 
