@@ -299,3 +299,10 @@ def test_a_step_is_read_only_once_it_has_ended():
         with ulprit.check("steps", quiet=True, diagnose=0) as report:
             update_through_data().cpu()
         assert not report.own_failures
+
+
+def test_ops_are_judged_again_after_a_complex_abs_is_cast():
+    z = torch.randn(64, dtype=torch.complex64)
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        result = z.to("xla").abs().float().sin().cpu()
+    assert "aten.sin.default" in report.checked_ops and torch.allclose(result, z.abs().sin(), atol=1e-5)

@@ -164,3 +164,15 @@ def test_a_zero_that_is_never_stored_does_not_pass_for_one(skips):
     x = randn(8)
     found, _ = verdicts(lambda: positive_losses[(8,)](x, torch.empty_like(x), skips))
     assert [each[1:] for each in found] == [("bug", "unwritten-output")] * skips
+
+
+@triton.jit
+def swish(x, out, N: tl.constexpr):
+    value = tl.load(x + tl.arange(0, N)).to(tl.float32)
+    tl.store(out + tl.arange(0, N), (value * tl.sigmoid(value)).to(tl.float16))
+
+
+def test_a_tail_in_float16_may_have_the_markers_value():
+    ulprit.register_reference(swish, lambda x, out: out.copy_(x * x.sigmoid()))
+    x = torch.linspace(-20, -16, 256, device=DEVICE).half()
+    assert verdicts(lambda: swish[(1,)](x, torch.empty_like(x), 256))[0] == []

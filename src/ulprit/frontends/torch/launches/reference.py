@@ -83,9 +83,9 @@ class Comparison:
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
     def _left_marked(self, at: int, place: Place, stated: Array) -> tuple[Problem, ...]:
-        """Unwritten memory holds so small a marker that it would pass for a zero."""
+        """Unwritten memory holds so small a marker that it would pass for a zero. float16's is an ordinary result."""
         marker, got, wanted = MARKERS.get(self._regions[at].first.dtype), place.of(self._after[at]), place.of(stated)
-        if marker is None:
+        if marker is None or got.dtype == np.float16:
             return ()
         left = (got == np.asarray(marker, got.dtype)) & ~place.of(self._changed[at]) & (wanted == 0)
         found = replace(exactly(np.where(left, got, wanted), wanted), name=place.name, before=got)

@@ -66,7 +66,10 @@ class Steps(Frontend):
         self.sessions.record(
             Event(device.type, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, obstacle))
         )
-        return call()
+        result = call()
+        if schema.base == "_to_copy" and obstacle is xla.AFTER_ABS:
+            backends.materialise([result] * (not result.is_complex()))  # a cast to a real dtype puts the label right
+        return result
 
     def _recorder(self, device: torch.device) -> Recorder:
         device = backends.with_its_index(device)

@@ -15,6 +15,7 @@ _TRACERS = (
     *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
     *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
 )
+AFTER_ABS = "it follows the abs of a complex tensor, whose dtype torch_xla gets wrong. .float() behind it ends that"
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 _IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
 _IN_AUTOGRAD = re.compile(r"^IR: .*?::((einsum|max_pool3d)\w*),", re.MULTILINE)
@@ -62,7 +63,7 @@ def is_mislabelled(tensor: torch.Tensor) -> bool:
 def against_the_inputs(tensors: Iterable[torch.Tensor]) -> str | None:
     for each in (each for each in tensors if each.device.type == "xla"):
         if _follows_a_complex_abs(each):
-            return "it follows the abs of a complex tensor, whose dtype torch_xla gets wrong, and cannot be run alone"
+            return AFTER_ABS
         if not each.is_complex() and "XLA Shape: c" in native()._get_xla_tensor_debug_info(each):
             return "torch_xla calls one of its complex inputs real, as after a division, so that cannot be read"
     return None
