@@ -60,12 +60,16 @@ class Steps(Frontend):
                 if result is not NotImplemented:
                     return result
             obstacle = xla.against_single_ops(device) or xla.against_the_op(schema.base, device)
+            obstacle = obstacle or xla.against_the_inputs(tensors)
         if obstacle is None or not schema.computes:
             return NotImplemented
         self.sessions.record(
             Event(device.type, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, obstacle))
         )
-        return call()
+        result = call()
+        if schema.base == "_to_copy" and obstacle is xla.AFTER_ABS:
+            backends.materialise([result] * (not result.is_complex()))  # a cast to a real dtype puts the label right
+        return result
 
     def _recorder(self, device: torch.device) -> Recorder:
         device = backends.with_its_index(device)

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ _TRACERS = (
     *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
     *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
 )
+AFTER_ABS = "it follows the abs of a complex tensor, whose dtype torch_xla gets wrong. .float() behind it ends that"
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 _IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
 _IN_AUTOGRAD = re.compile(r"^IR: .*?::((einsum|max_pool3d)\w*),", re.MULTILINE)
@@ -54,10 +56,22 @@ def _is_set(variable: str) -> bool:
 
 
 def is_mislabelled(tensor: torch.Tensor) -> bool:
-    """It calls the `abs` of complex numbers complex, and what follows. Once that is computed, its next use fails."""
-    if tensor.device.type != "xla" or not tensor.is_complex() or State.of(tensor).op is None:
-        return False
-    return bool(re.search(r"= c\d+\S* aten::abs\(", native()._get_xla_tensors_text([tensor])))
+    """It calls the `abs` of complex numbers complex, and infers what follows from that. Once computed, that fails."""
+    return tensor.is_complex() and _follows_a_complex_abs(tensor)
+
+
+def against_the_inputs(tensors: Iterable[torch.Tensor]) -> str | None:
+    for each in (each for each in tensors if each.device.type == "xla"):
+        if _follows_a_complex_abs(each):
+            return AFTER_ABS
+        if not each.is_complex() and "XLA Shape: c" in native()._get_xla_tensor_debug_info(each):
+            return "torch_xla calls one of its complex inputs real, as after a division, so that cannot be read"
+    return None
+
+
+def _follows_a_complex_abs(tensor: torch.Tensor) -> bool:
+    is_pending = State.of(tensor).op is not None
+    return is_pending and bool(re.search(r"= c\d+\S* aten::abs\(", native()._get_xla_tensors_text([tensor])))
 
 
 def unseen_maker(tensor: torch.Tensor) -> str | None:
@@ -66,11 +80,17 @@ def unseen_maker(tensor: torch.Tensor) -> str | None:
     return f"aten.{found[1]}.default" if found else None
 
 
+def wait_for_steps(device: torch.device) -> None:
+    """While one runs, a tensor may still show memory that is about to be given away."""
+    if device.type == "xla":
+        native()._xla_wait_device_ops(native()._xla_real_devices([str(device)]))  # another may be waiting for this
+
+
 def has_lost_its_values(tensor: torch.Tensor) -> bool:
     """XLA gives the memory of a tensor that has been written to its new value. Old views may still lead there."""
     if tensor.device.type != "xla" or not native()._is_placecholder(tensor):
         return False
-    native()._xla_wait_device_ops([])
+    wait_for_steps(tensor.device)
     return bool(native()._is_placecholder(tensor))
 
 
