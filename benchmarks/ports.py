@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import torch
 import transformers
@@ -22,7 +23,11 @@ from scoreboard.ports.sound import PAIRS
 import ulprit
 
 DTYPES = (torch.float32, torch.bfloat16)
-PRETRAINED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+# Each with the norm that gets a wrong eps.
+PRETRAINED = {
+    "openai-community/gpt2": "transformer.h.6.ln_2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "model.layers.6.post_attention_layernorm",
+}
 
 
 def compared(label, candidate, reference, inputs, is_right):
@@ -31,7 +36,8 @@ def compared(label, candidate, reference, inputs, is_right):
         report = ulprit.equivalent(candidate, reference, inputs, quiet=True)
     verdict, more = is_right(report), "".join(f"\n     {each.module}: {each.summary}" for each in report.findings[1:])
     print(
-        f"{'ok  ' if verdict else 'MISS'} {time.perf_counter() - started:4.1f} s  {label}: {report.answer.headline}{more}",
+        f"{'ok  ' if verdict else 'MISS'} {time.perf_counter() - started:4.1f} s ",
+        f"{label}: {report.answer.headline}{more}",
         flush=True,
     )
     return verdict, report
@@ -146,16 +152,11 @@ def _one_cost(name, tokens, case):
             candidate(ids), reference(ids)
             times.append(time.perf_counter() - started)
         if case == "one mistake":
-            norm = [
-                each
-                for path, each in candidate.named_modules()
-                if re.search(r"\.6\.(ln_2|post_attention_layernorm)$", path)
-            ][0]
+            norm = candidate.get_submodule(PRETRAINED[name])
             setattr(norm, "eps" if hasattr(norm, "eps") else "variance_epsilon", 1e-6)
         if case == "bfloat16":
             candidate = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
-        with open("/proc/self/clear_refs", "w") as peak:
-            peak.write("5")
+        Path("/proc/self/clear_refs").write_text("5")
         before, started = _resident("VmRSS"), time.perf_counter()
         report = ulprit.equivalent(candidate, reference, ids, quiet=True)
         seconds = time.perf_counter() - started
@@ -163,8 +164,7 @@ def _one_cost(name, tokens, case):
 
 
 def _resident(field):
-    with open("/proc/self/status") as status:
-        return int(re.search(rf"{field}:\s+(\d+)", status.read())[1]) / 2**20
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
 
 
 def port_costs(options):

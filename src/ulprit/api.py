@@ -141,8 +141,15 @@ def register_reference(op: Any, reference: Callable[..., Any], *, scratch: str |
     register(op, reference, _patterns(scratch))
 
 
-def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[Any], *, strict: bool = False) -> None:
-    """Raise AssertionError unless `actual` is what `reference(*args)` gives, but for rounding.
+def assert_correct(
+    actual: Any,
+    reference: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    strict: bool = False,
+) -> None:
+    """Raise AssertionError unless `actual` is what `reference(*args, **kwargs)` gives, but for rounding.
 
     `reference` states the mathematics in PyTorch, NumPy or JAX. It runs on copies, and the allowance is derived
     from its steps. A result that cannot be judged fails too. An imprecise one warns, or fails if `strict`.
@@ -152,7 +159,7 @@ def assert_correct(actual: Any, reference: Callable[..., Any], args: Sequence[An
     from ulprit.frontends.arrays import keeping_state
 
     with keeping_state(reference):
-        verdict, text = complaint(actual, reference, args)
+        verdict, text = complaint(actual, reference, args, kwargs)
     if verdict in (Verdict.BUG, Verdict.UNCHECKED) or (strict and verdict is Verdict.IMPRECISE):
         raise AssertionError(text)
     if text:
@@ -207,11 +214,12 @@ def equivalent(
 def verify(
     kernel: Callable[..., Any],
     reference: Callable[..., Any],
-    args: Sequence[Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
     *,
-    outputs: Iterable[int] = (),
-    inplace: Iterable[int] = (),
-    ranges: Mapping[int, tuple[float, float]] | None = None,
+    outputs: Iterable[int | str] = (),
+    inplace: Iterable[int | str] = (),
+    ranges: Mapping[Any, tuple[float, float]] | None = None,
     gradients: bool = False,
     sizes: bool | Mapping[int, Sequence[int]] = False,
     layouts: bool = False,
@@ -220,9 +228,9 @@ def verify(
 ) -> Report:
     """Run `kernel` on copies of `args`, and on inputs of the same shape that make faults large, and judge it.
 
-    `outputs` and `inplace` are the positions of arguments that it fills, or reads and writes. `ranges` gives the
-    lowest and highest valid value by position. `sizes` maps the length of an axis to others to try, and True picks
-    them. `out` and `quiet` are as for `check`. A finding raises nothing.
+    `outputs` and `inplace` are the positions or keywords of arguments that it fills, or reads and writes. `ranges`
+    gives the lowest and highest valid value by those. `sizes` maps the length of an axis to others to try, and
+    True picks them. `out` and `quiet` are as for `check`. A finding raises nothing.
     """
     from ulprit.commands.verify.declared import Contract
     from ulprit.commands.verify.kernel import Kernel
@@ -231,6 +239,6 @@ def verify(
 
     with _claimed(out) as folder, keeping_state(kernel, reference):
         contract = Contract(outputs, inplace, ranges or {})
-        report = Verification(Kernel(kernel, reference, args, contract, gradients)).run(sizes, layouts)
+        report = Verification(Kernel(kernel, reference, args, contract, gradients, kwargs)).run(sizes, layouts)
         _hand_over(report, folder, quiet)
     return report

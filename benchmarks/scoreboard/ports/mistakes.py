@@ -3,7 +3,6 @@
 Each gives the candidate, the reference, the inputs, a part of the module's path, and words that the answer has to have.
 """
 
-import copy
 import types
 
 import torch

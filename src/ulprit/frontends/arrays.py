@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
@@ -91,6 +91,9 @@ class Framework:
 
     def has_state(self, value: object) -> bool:
         return False
+
+    def arrays_of(self, module: Any) -> list[Any]:
+        return []
 
     def keeping_state(self, module: Any) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -182,7 +185,7 @@ def to_host(value: Any, keep: bool = False) -> Any:
 
 
 def flattened(value: Any) -> list[Any]:
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return flattened([value[key] for key in sorted(value, key=str)])
     if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in flattened(item)]
@@ -191,7 +194,7 @@ def flattened(value: Any) -> list[Any]:
 
 def converted(value: Any, target: Framework | None = None, change: Callable[[Array], Array] = np.asarray) -> Any:
     """A changed copy of each array in it, by default in that array's own framework."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {name: converted(item, target, change) for name, item in value.items()}
     if isinstance(value, list | tuple) and any(map(framework_of, flattened(value))):
         return (list if isinstance(value, list) else tuple)(converted(item, target, change) for item in value)

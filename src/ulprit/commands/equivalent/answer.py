@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ulprit.commands.equivalent import sections
 from ulprit.judging.shadow.outcome import SIDES, Outcome
 from ulprit.judging.shadow.recording import Place
@@ -23,11 +25,15 @@ MOST_MODULES = 4  # chosen: further ones that a finding names
 
 
 class Wording:
-    def __init__(self, outcome: Outcome, device: str, root: Path, of_kernels: Sequence[Finding]) -> None:
+    def __init__(
+        self, outcome: Outcome, device: str, root: Path, of_kernels: Sequence[Finding], screened: Sequence[str]
+    ) -> None:
+        self._screened = screened
         self._outcome, self._device, self._root, self._of_kernels = outcome, device, root, of_kernels
         self._call = calling_line(root)
         self._findings = list(self._folded())
 
+    @np.errstate(all="ignore")
     def ledger(self) -> Ledger:
         ledger, outcome = Ledger(), self._outcome
         for key, finding in enumerate(self._findings):
@@ -37,7 +43,7 @@ class Wording:
         method = None if verdict is Verdict.UNCHECKED else Method.FULL
         tally = Tally(OP, self._device, self._call.file, self._call.line, verdict, "function", method)
         ledger.count(tally, lambda: tally)
-        ledger.sections = list(sections.of(outcome, self._root))
+        ledger.sections = list(sections.of(outcome, self._root, self._screened))
         ledger.answer = Answer(self._headline(), doubts=doubts, equivalence=self._facts())
         return ledger
 
@@ -57,7 +63,7 @@ class Wording:
             yield replace(finding, count=1 + len(others), calls=1 + len(others), evidence=[*first.evidence, *also])
 
     def _landmark(self, place: Place | None) -> Landmark | None:
-        return place and Landmark(place.op, where(place.line, self._root), place.module)
+        return Landmark(place.op, where(place.line, self._root), place.module) if place else None
 
     def _ops(self, span: Span) -> list[GraphOp]:
         return [GraphOp(each.op, where(each.line, self._root)) for each in span.ops[:MOST_LISTED]]
@@ -74,8 +80,8 @@ class Wording:
             each.kind,
             *origin,
             each.summary,
-            module=own and own.module,
-            backward_of=own and own.backward_of,
+            module=own.module if own else None,
+            backward_of=own.backward_of if own else None,
             example=each.example,
             graph=self._ops(each.own),
             agreed=self._landmark(each.own.agreed),
@@ -123,17 +129,17 @@ class Wording:
         return extent + f" ({left} more, of weights that only one side has, were not compared)" * bool(left)
 
     def _of_the_real_results(self) -> str:
-        size, flip = sections.real_difference(self._outcome), self._outcome.flip
-        if flip is not None and (size is None or flip.place is None or not flip.is_a_near_tie):
-            why = "a near-tie that rounding decides" if flip.is_a_near_tie else "though that is no near-tie"
-            return f"The real runs pick differently, first at {sections.place_of(flip)}: {why}."
-        if size is None:
-            return ""
-        return (
+        size, flip = self._outcome.real_difference, self._outcome.flip
+        parts = [
             f"The real results differ by up to {size:.2g}, which is rounding."
             if size
             else "The real results are equal."
-        )
+        ]
+        parts *= size is not None
+        if flip is not None:
+            why = "a near-tie that rounding decides" if flip.is_a_near_tie else "though that is no near-tie"
+            parts.append(f"The real runs first pick differently at {sections.place_of(flip)}: {why}.")
+        return " ".join(parts)
 
     def _facts(self) -> dict[str, Any]:
         outcome = self._outcome
@@ -151,7 +157,7 @@ class Wording:
         flip = outcome.flip and {name: each for name, each in asdict(outcome.flip).items() if name != "place"}
         return {
             **sides,
-            "real_difference": _finite(sections.real_difference(outcome)),
+            "real_difference": _finite(outcome.real_difference),
             "casts": [asdict(each) for each in sections.roundings(outcome, self._root)],
             "first_flip": flip and outcome.flip and {**flip, "is_a_near_tie": outcome.flip.is_a_near_tie},
         }

@@ -14,6 +14,7 @@ from ulprit.commands.equivalent.sides import Check, Recorded
 from ulprit.containment.failures import failure_of
 from ulprit.errors import UsageError
 from ulprit.frontends.recorded import Inputs
+from ulprit.judging.shadow.accuracy import Measured
 from ulprit.judging.shadow.comparison import compare
 from ulprit.judging.shadow.outcome import Outcome, outcome_of
 from ulprit.judging.shadow.picks import decide_alike
@@ -32,23 +33,33 @@ def as_inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
     return Inputs(tuple(args) if isinstance(args, list | tuple) else (args,), dict(kwargs or {}))
 
 
-@np.errstate(all="ignore")
 def equivalent(candidate: Any, reference: Any, inputs: Inputs, gradients: bool, check: Check) -> Report:
     other = Recorded("reference", reference, inputs, gradients, check)
     own = Recorded("candidate", candidate, inputs, gradients, check)
     try:
-        is_led = not decide_alike(own.recording, other.recording)
-        recording = own.led_by(other.recording) if is_led else own.recording
-        kernels = [each.verdict for side in (own, other) for report in side.reports for each in report.findings]
-        outcome = outcome_of(compare(recording, other.recording, is_led), own.recording, kernels)
+        outcome = _outcome(own, other)
     except UsageError:
         raise
     except Exception as error:
         outcome = Outcome.without_a_comparison(failure_of(error))
-    for name, side in (("candidate", own), ("reference", other)):
+    for side in (own, other):
         for report in side.reports:
-            report.amend(lambda each, name=name: replace(each, run=name))  # type: ignore[misc]
+            report.amend(lambda each, name=side.name: replace(each, run=name))  # type: ignore[misc]
     reports = [*own.reports, *other.reports]
     of_kernels = [each for report in reports for each in report.findings]
-    ledger = Wording(outcome, own.recording.device, Path.cwd(), of_kernels).ledger()
+    ledger = Wording(
+        outcome, own.recording.device, Path.cwd(), of_kernels, [each.name for each in (own, other) if not each.reports]
+    ).ledger()
     return Report([ledger, *(each for report in reports for each in report.ledgers)], KnownFindings())
+
+
+@np.errstate(all="ignore")
+def _outcome(own: Recorded, other: Recorded) -> Outcome:
+    is_led = not decide_alike(own.recording, other.recording)
+    recording = own.led_by(other.recording) if is_led else own.recording
+    measured = Measured.both(found := compare(recording, other.recording, is_led))
+    for side, mine, theirs in zip((own, other), measured, measured[::-1], strict=True):
+        if not side.reports and mine.is_suspect(theirs):
+            side.check_its_kernels()
+    kernels = [each.verdict for side in (own, other) for report in side.reports for each in report.findings]
+    return outcome_of(found, measured, own.recording, kernels)

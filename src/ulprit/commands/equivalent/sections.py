@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ulprit.judging.shadow.accuracy import Accuracy
 from ulprit.judging.shadow.comparison import Comparison
-from ulprit.judging.shadow.likeness import PLAIN, agree, as_numbers, gap, tamed
+from ulprit.judging.shadow.likeness import agree, gap
 from ulprit.judging.shadow.outcome import SIDES, Outcome, describe
 from ulprit.judging.shadow.picks import Flip
 from ulprit.judging.shadow.recording import Place
@@ -36,10 +36,17 @@ class Rounding:
     cost: float
 
 
-def of(outcome: Outcome, root: Path) -> Iterator[Section]:
+def of(outcome: Outcome, root: Path, screened: Sequence[str]) -> Iterator[Section]:
+    """`screened` are the sides whose kernels were not checked one by one."""
     if (found := outcome.comparison) is None:
         return
-    yield _real_results(outcome, found)
+    section = _real_results(outcome, found)
+    note = (
+        f"Samples of each step raised no suspicion, so the kernels of the {' and the '.join(screened)} were not checked"
+    )
+    yield replace(
+        section, lines=[*section.lines, *[f"{note} one by one. Inside ulprit.check() they are."] * bool(screened)]
+    )
     if own := roundings(outcome, root):
         lines = [f"{each.summary}: costs {each.cost:.2g}{_at(each)}" for each in own[:MOST_ROUNDINGS]]
         lines += [f"and {len(own) - MOST_ROUNDINGS} more, in report.json"] * (len(own) > MOST_ROUNDINGS)
@@ -58,18 +65,6 @@ def of(outcome: Outcome, root: Path) -> Iterator[Section]:
 
 def _at(each: Rounding) -> str:
     return f", in {each.module}" * bool(each.module) + f", at {each.where}" * bool(each.where)
-
-
-def real_difference(outcome: Outcome) -> float | None:
-    """The largest, in any element of a floating-point result."""
-    pairs = [each for each in (outcome.comparison.pairs if outcome.comparison else ()) if each.own.of is None]
-    sizes = []
-    for pair in (each for each in pairs if each.own.value.format and each.own.real.size):
-        own = as_numbers(pair.own.real)
-        sizes.append(
-            float(np.max(np.abs(tamed(own) - tamed((pair.alignment or PLAIN).of(as_numbers(pair.other.real), own)))))
-        )
-    return max(sizes, default=None)
 
 
 def _real_results(outcome: Outcome, found: Comparison) -> Section:
@@ -107,7 +102,8 @@ def roundings(outcome: Outcome, root: Path) -> list[Rounding]:
     found, told = outcome.comparison, dict[object, Rounding]()
 
     def add(summary: str, place: Place | None, cost: float) -> None:
-        own = Rounding(summary, place and where(place.line, root), place and place.module, float(f"{cost:.3g}"))
+        at, module = (where(place.line, root), place.module) if place else (None, None)
+        own = Rounding(summary, at, module, float(f"{cost:.3g}"))
         told.setdefault((place and (place.line, place.op), cost < FLOAT32.u), own)
 
     for cast in found.casts if found else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -16,6 +17,7 @@ from ulprit.judging.crashes import in_brief
 from ulprit.judging.shadow.recording import Recording
 from ulprit.report.model import Report
 
+LARGE = 2**25  # chosen: elements of weights, from which a check of each kernel would take most of the time
 Check = Callable[[], AbstractContextManager[Report]]
 
 
@@ -25,15 +27,23 @@ class Recorded:
     def __init__(self, name: str, function: Any, inputs: Inputs, gradients: bool, check: Check) -> None:
         if not callable(function):
             raise UsageError(f"the {name} must be a function or a module, not a {type(function).__name__}.")
-        self.reports: list[Report] = []
+        self.name, self.reports, self._check = name, list[Report](), check
         owners = with_state([function, *(each for _, each in inputs.leaves)])
-        errors: list[Exception] = []
+        errors, arrays = list[Exception](), arrays_named_by(function)
+        weights = (each for owner, module in owners for each in owner.arrays_of(module))
+        is_large = (
+            sum(
+                math.prod(getattr(each, "shape", ()))
+                for each in {id(e): e for e in (*weights, *(e for _, e in arrays if framework_of(e)))}.values()
+            )
+            > LARGE
+        )
         for framework, own in _attempts(inputs, owners):
             modules = [module for owner, module in owners if owner is framework]
-            request = Request(function, own, modules, gradients, named_arrays=arrays_named_by(function))
+            request = Request(function, own, modules, gradients, named_arrays=arrays)
             self.reports.clear()
             try:
-                self.recording = framework.recorded(replace(request, checking=partial(self._checking, check)))
+                self.recording = framework.recorded(request if is_large else replace(request, checking=self._checking))
             except OtherFrameworkError:
                 continue
             except Exception as error:
@@ -55,10 +65,14 @@ class Recorded:
         ) from errors[0]
 
     @contextmanager
-    def _checking(self, check: Check) -> Iterator[None]:
-        with check() as report:
+    def _checking(self) -> Iterator[None]:
+        with self._check() as report:
             self.reports.append(report)
             yield
+
+    def check_its_kernels(self) -> None:
+        record, request = self._again
+        record(replace(request, checking=self._checking))
 
     def led_by(self, leader: Recording) -> Recording:
         record, request = self._again

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ulprit.commands.verify.declared import called
 from ulprit.containment.failures import describe_failure, failure_of
 from ulprit.diagnosis.first_look import looked_at
 from ulprit.errors import UsageError
@@ -38,15 +39,22 @@ def as_arguments(args: Any) -> list[Any]:
     return [args]
 
 
+def as_keywords(kwargs: Any) -> dict[str, Any]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}")
+    return dict(kwargs or {})
+
+
 def named(results: Sequence[Array]) -> list[Output]:
     if any(each.dtype.kind in "OUS" for each in results):
         raise UsageError("only arrays and numbers can be judged, alone or in tuples, lists and dicts")
     return named_outputs(results)
 
 
-def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
+def complaint(actual: Any, reference: Any, args: Any, kwargs: Any = None) -> tuple[Verdict, str]:
     require_function("reference", reference)
-    args = as_arguments(args)
+    keywords = as_keywords(kwargs)
+    args = [*as_arguments(args), *keywords.values()]
     try:
         outputs = named([to_host(each) for each in flattened(actual)])
     except UsageError:
@@ -56,7 +64,7 @@ def complaint(actual: Any, reference: Any, args: Any) -> tuple[Verdict, str]:
     else:
         if not outputs:
             raise UsageError("actual holds no array")
-        outcome = judged(outputs, lambda *own: flattened(reference(*own)), args, actual=actual)
+        outcome = judged(outputs, lambda *own: flattened(called(reference, own, list(keywords))), args, actual=actual)
     try:
         lines = _in_full(outcome.judgement, args)
     except Exception as error:  # the verdict stands without its details

@@ -11,12 +11,19 @@ from ulprit.errors import UsageError
 from ulprit.frontends.arrays import flattened, framework_of
 
 
+def called(function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str]) -> Any:
+    """The last values are those of the keywords."""
+    count = len(values) - len(keywords)
+    return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+
+
 class Leaves:
     """Tuples, lists and dicts that hold arrays are opened. `positions` has each leaf's among the caller's arguments."""
 
-    def __init__(self, args: Sequence[Any], written: Sequence[int]) -> None:
-        self._args, self._written = args, written
-        found = [(at, *pair) for at, each in enumerate(args) for pair in _opened(f"args[{at}]", each)]
+    def __init__(self, args: Sequence[Any], written: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._args, self._written, self._keywords = [*args, *kwargs.values()], written, list(kwargs)
+        labels = [*(f"args[{at}]" for at in range(len(args))), *(f"kwargs[{each!r}]" for each in kwargs)]
+        found = [(at, *pair) for at, each in enumerate(self._args) for pair in _opened(labels[at], each)]
         self.positions: list[int] = [at for at, _, _ in found]
         self.names: list[str] = [name for _, name, _ in found]
         self.values: list[Any] = [value for _, _, value in found]
@@ -26,7 +33,7 @@ class Leaves:
         rest = iter(values)
         args = [_rebuilt(each, rest) for each in self._args]
         written = [args[at] for at in self._written]
-        before, result = _arrays_in(written), function(*args)
+        before, result = _arrays_in(written), called(function, args, self._keywords)
         if list(map(id, before)) != list(map(id, _arrays_in(written))):
             raise UsageError("an array in a container of inplace or outputs was replaced: write into it, as by copy_")
         return _in_the_order_of(list(_dicts_in(written)), result)
@@ -53,21 +60,21 @@ def _in_the_order_of(written: list[dict[Any, Any]], result: Any) -> Any:
 
 
 def _holds_arrays(value: Any) -> bool:
-    return isinstance(value, dict | list | tuple) and any(map(framework_of, flattened(value)))
+    return isinstance(value, Mapping | list | tuple) and any(map(framework_of, flattened(value)))
 
 
 def _opened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if not _holds_arrays(value):
         yield name, value
         return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         yield from _opened(f"{name}[{key!r}]", item)
 
 
 def _rebuilt(like: Any, leaves: Iterator[Any]) -> Any:
     if not _holds_arrays(like):
         return next(leaves)
-    if isinstance(like, dict):
+    if isinstance(like, Mapping):
         return {key: _rebuilt(item, leaves) for key, item in like.items()}
     items = [_rebuilt(item, leaves) for item in like]
     return items if isinstance(like, list) else getattr(like, "_make", tuple)(items)
@@ -76,9 +83,22 @@ def _rebuilt(like: Any, leaves: Iterator[Any]) -> Any:
 class Contract:
     """What the caller has declared, by position."""
 
-    def __init__(self, outputs: Iterable[int], inplace: Iterable[int], ranges: Mapping[int, tuple[float, float]]):
-        self.outputs, self.inplace = ([each] if isinstance(each, int) else list(each) for each in (outputs, inplace))
+    def __init__(self, outputs: Iterable[Any], inplace: Iterable[Any], ranges: Mapping[Any, tuple[float, float]]):
+        self.outputs, self.inplace = ([e] if isinstance(e, int | str) else list(e) for e in (outputs, inplace))
         self.ranges = ranges
+
+    def by_position(self, count: int, keywords: Sequence[str]) -> Contract:
+        """Keywords follow the `count` other arguments."""
+        if unknown := [
+            e for e in (*self.outputs, *self.inplace, *self.ranges) if isinstance(e, str) and e not in keywords
+        ]:
+            raise UsageError(f"{unknown[0]!r} is not the position of an array in args, nor a key of kwargs")
+
+        def place(key: Any) -> Any:
+            return count + keywords.index(key) if isinstance(key, str) else key
+
+        ranges = {place(key): each for key, each in self.ranges.items()}
+        return Contract(map(place, self.outputs), map(place, self.inplace), ranges)
 
     @property
     def written(self) -> list[int]:

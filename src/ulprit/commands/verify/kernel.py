@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from ulprit.commands.verify import inputs
 from ulprit.commands.verify.arguments import Argument, Placed, filler
-from ulprit.commands.verify.assertion import as_arguments, named, require_function
+from ulprit.commands.verify.assertion import as_arguments, as_keywords, named, require_function
 from ulprit.commands.verify.declared import Contract, Leaves
 from ulprit.commands.verify.failures import KernelError
 from ulprit.containment import signals
@@ -42,11 +42,19 @@ class KernelTrial:
 
 class Kernel:
     def __init__(
-        self, kernel: Callable[..., Any], reference: Callable[..., Any], args: Any, contract: Contract, gradients: bool
+        self,
+        kernel: Callable[..., Any],
+        reference: Callable[..., Any],
+        args: Any,
+        contract: Contract,
+        gradients: bool,
+        kwargs: Any = None,
     ) -> None:
         require_function("kernel", kernel)
         require_function("reference", reference)
-        self.leaves = leaves = Leaves(as_arguments(args), contract.outputs + contract.inplace)
+        args, kwargs = as_arguments(args), as_keywords(kwargs)
+        contract = contract.by_position(len(args), list(kwargs))
+        self.leaves = leaves = Leaves(args, contract.outputs + contract.inplace, kwargs)
         self.function: Callable[..., Any] = lambda *own: leaves.call(kernel, own)
         self._reference = reference
         self.args, self._buffers, self.gradients = leaves.values, contract.outputs, gradients
@@ -153,9 +161,11 @@ class Kernel:
         """For a kernel with so many outputs."""
         contract = self.contract
 
-        def as_it_takes_them(*args: Any) -> Any:
+        def as_it_takes_them(*args: Any, **kwargs: Any) -> Any:
             without_buffers = [each for at, each in enumerate(args) if at not in self._buffers]
-            return self._reference(*(args if _needs(self._reference, len(args)) else without_buffers))
+            buffers = {name for at, name in enumerate(kwargs, len(args)) if at in self._buffers}
+            taken = {name: each for name, each in kwargs.items() if name not in buffers or _has(self._reference, name)}
+            return self._reference(*(args if _needs(self._reference, len(args), taken) else without_buffers), **taken)
 
         def reference(*own: Any) -> list[Any]:
             results = flattened(self.leaves.call(as_it_takes_them, own))
@@ -208,10 +218,18 @@ def _are_equal(first: Any, second: Any) -> bool:
     return np.array_equal(a.astype(b.dtype), b) or np.array_equal(a, b.astype(a.dtype))
 
 
-def _needs(function: Callable[..., Any], count: int) -> bool:
-    """Whether it has so many parameters without a default, and so expects the output buffers too."""
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        return list(inspect.signature(function).parameters.values())
     except ValueError:  # a built-in
-        return False
-    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) >= count
+        return []
+
+
+def _has(function: Callable[..., Any], name: str) -> bool:
+    return any(each.name == name for each in _parameters(function))
+
+
+def _needs(function: Callable[..., Any], count: int, keywords: Collection[str]) -> bool:
+    """Whether it has so many further parameters without a default, and so expects the output buffers too."""
+    open_ones = (each for each in _parameters(function) if each.name not in keywords)
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in open_ones) >= count

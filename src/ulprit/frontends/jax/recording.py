@@ -85,7 +85,7 @@ class _Walk:
         arrays = (np.asarray(each) if jnp.issubdtype(each.dtype, jnp.inexact) else None for each in reals)
         samples = {value: sampled(each) for value, each in zip(values, arrays, strict=False) if each is not None}
         for node in self.graph.nodes[count:]:
-            self.notes[node] = replace(note, samples=[each and samples.get(each) for each in node.outputs])
+            self.notes[node] = replace(note, samples=[samples.get(each) if each else None for each in node.outputs])
         return list(map(_Both, values, reals))
 
     def _unrolled(self, equation: Any, given: list[_Both], place: Place) -> list[_Both]:

@@ -122,6 +122,9 @@ class PyTorch(Framework):
     def has_state(self, value: object) -> bool:
         return isinstance(value, torch.nn.Module)
 
+    def arrays_of(self, module: Any) -> list[Any]:
+        return [each for each in module.parameters() if not torch.nn.parameter.is_lazy(each)]
+
     @contextmanager
     def keeping_state(self, module: Any) -> Iterator[None]:
         state = None

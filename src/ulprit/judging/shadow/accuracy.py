@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ulprit.judging.shadow.casts import in_its_dtype
 from ulprit.judging.shadow.comparison import Comparison, Side
-from ulprit.judging.shadow.likeness import as_numbers, gap, tamed
+from ulprit.judging.shadow.likeness import MASKING, as_numbers, gap, tamed
 from ulprit.judging.shadow.program import Term
 from ulprit.judging.shadow.recording import Place, Result
 from ulprit.judging.shadow.values import one_pass
 from ulprit.numerics.formats import Array, Format
 
+APART, JUMP = 4, 16  # chosen: factors by which an error exceeds the other side's, or those of a step's inputs
 OUT_OF_STEP = 16  # chosen: times the other side's error, each counted in its own roundings
 BEYOND_A_MODEL = 16  # chosen: times the error of one rounding for each step, which leaves out those within a sum
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """`error` is the gap of the worst result. Where that is large, one rounding for each step is `expected` to give so much."""
+    """`error` is the gap of the worst result. Where it is large, `expected` is that of one rounding a step."""
 
     result: str
     format: Format
@@ -40,43 +42,62 @@ class Accuracy:
         )
 
 
-def _error(real: Array, true: Array, least: float) -> float:
-    """A gradient that is zero in truth is all error, so each counts as at least a small part of the largest."""
-    size = max(float(np.linalg.norm(tamed(true))), least * math.sqrt(true.size))
-    return float(np.linalg.norm(tamed(real) - tamed(true))) / size if size else gap(real, true)
+class _Error(NamedTuple):
+    gap: float
+    largest: float
+    peak: float  # the largest, over the size of a typical element
 
 
-class _Measured:
-    def __init__(self, side: Side, results: Sequence[Result]) -> None:
-        self.side, self.results = side, [each for each in results if each.value.format and each.real.size]
+class Measured:
+    """A side's real results against its true ones."""
+
+    def __init__(self, side: Side, results: Iterable[Result]) -> None:
+        self.side, named = side, {each.name: each for each in results}
+        self.results = [each for each in named.values() if each.value.format and each.real.size]
         gradients = (tamed(side.true(each.name)) for each in self.results if each.of is not None)
         self._least = max((float(np.linalg.norm(each)) / math.sqrt(each.size) for each in gradients), default=0.0) / 64
         self.errors = {each.name: self.error(each, each.real) for each in self.results}
         formats = [side.program.working, *(each.value.format for each in self.results if each.value.format)]
         self.format = min(formats, key=lambda each: each.bits)
 
-    def error(self, result: Result, values: Array) -> float:
-        return _error(values, self.side.true(result.name), self._least * (result.of is not None))
+    @staticmethod
+    def both(found: Comparison) -> tuple[Measured, Measured]:
+        own, other = [each.own for each in found.pairs], [each.other for each in found.pairs]
+        return Measured(found.own, own), Measured(found.other, other)
+
+    def error(self, result: Result, values: Array) -> _Error:
+        """A gradient that is zero in truth is all error, so each counts as at least a small part of the largest."""
+        true = tamed(self.side.true(result.name))
+        errors = np.abs(tamed(values) - true)
+        size = max(float(np.linalg.norm(true)), self._least * (result.of is not None) * math.sqrt(true.size))
+        norm, largest = float(np.linalg.norm(errors)), float(errors.max())
+        return _Error(norm / (size or norm or 1), largest, largest * math.sqrt(true.size) / (size or norm or 1))
 
     @property
     def roundings(self) -> float:
-        return max(self.errors.values(), default=0.0) / self.format.u
+        return max((each.gap for each in self.errors.values()), default=0.0) / self.format.u
+
+    @property
+    def peak(self) -> float:
+        return max((each.peak for each in self.errors.values()), default=0.0) / self.format.u
+
+    def is_suspect(self, other: Measured) -> bool:
+        """Whether its real run gives reason to check its kernels one by one."""
+        is_apart = self.roundings > APART * max(other.roundings, 1) or self.peak > APART * max(other.peak, 1)
+        return is_apart or self.roundings**2 * self.format.u > 1 or _has_a_jump(self.side)
 
 
-def accuracies(found: Comparison) -> list[Accuracy | None]:
-    """The candidate's and the reference's. None for a side that returns only integers."""
-    with np.errstate(all="ignore"):
-        own = _Measured(found.own, list({each.own.name: each.own for each in found.pairs}.values()))
-        other = _Measured(found.other, list({each.other.name: each.other for each in found.pairs}.values()))
-        return [_accuracy(a, b, found.follows) if a.results else None for a, b in ((own, other), (other, own))]
+def accuracies(sides: tuple[Measured, Measured], follows: bool) -> list[Accuracy | None]:
+    """None for a side that returns only integers."""
+    return [_accuracy(own, other, follows) if own.results else None for own, other in (sides, sides[::-1])]
 
 
-def _accuracy(own: _Measured, other: _Measured, follows: bool) -> Accuracy:
-    side, worst = own.side, max(own.results, key=lambda each: own.errors[each.name])
-    largest = float(np.max(np.abs(tamed(worst.real) - tamed(side.true(worst.name)))))
-    found = Accuracy(worst.name, own.format, own.errors[worst.name], largest)
+def _accuracy(own: Measured, other: Measured, follows: bool) -> Accuracy:
+    side, worst = own.side, max(own.results, key=lambda each: own.errors[each.name].gap)
+    largest = own.errors[worst.name].largest
+    found = Accuracy(worst.name, own.format, own.errors[worst.name].gap, largest)
     for result in own.results:
-        if np.any(
+        if not np.isfinite(result.real).all() and np.any(
             ~np.isfinite(as_numbers(result.real)) & np.isfinite(true := side.true(result.name)) & (true.real > -1e30)
         ):
             return Accuracy(result.name, own.format, math.inf, math.inf, None, _first_overflow(side), is_finite=False)
@@ -89,7 +110,7 @@ def _accuracy(own: _Measured, other: _Measured, follows: bool) -> Accuracy:
     term = side.program.results[worst.name]
     with side.program.recording.graph.around():
         modelled = one_pass(side.program, [term], follows, in_its_dtype).kept[term]
-    return Accuracy(found.result, found.format, found.error, largest, own.error(worst, modelled))
+    return Accuracy(found.result, found.format, found.error, largest, own.error(worst, modelled).gap)
 
 
 def _first_overflow(side: Side) -> Place | None:
@@ -102,3 +123,23 @@ def _first_overflow(side: Side) -> Place | None:
         )
 
     return next((step.place for step in side.program.steps if any(map(overflows, step.results))), None)
+
+
+def _has_a_jump(side: Side) -> bool:
+    """Whether a step's sampled error is far above those of its inputs. A cancellation does that too."""
+    errors: dict[Term, float] = {}
+    for step in side.program.steps:
+        before = max((errors.get(each, 0.0) for each in step.inputs), default=0.0)
+        for term in (each for each in step.results if each.format and not each.is_given):
+            errors[term] = before
+            if term.format and term.sample is not None and not step.rearranges:
+                true = side.lifted.samples[term]
+                own = (
+                    np.inf
+                    if np.any(np.isfinite(true) & (true.real > MASKING) & ~np.isfinite(term.sample))
+                    else gap(term.sample, true)
+                )
+                if own > JUMP * (before + max(term.format.u, side.program.working.u)) and not term.is_a_table:
+                    return True
+                errors[term] = max(own, before)
+    return False

@@ -17,7 +17,7 @@ MOST_MEASURED = 16  # chosen: lines
 
 @dataclass(frozen=True)
 class Cast:
-    """`term` is the first that is rounded, and `cost` the gap that this makes at the `ends`: that side's, and the other's."""
+    """`term` is the first that is rounded. `cost` is the gap that this makes at the first of two matched `ends`."""
 
     is_the_candidates: bool
     term: Term
@@ -63,7 +63,13 @@ def _bits(term: Term) -> int:
     return min(term.format.bits, FLOAT32.bits) if term.format else FLOAT32.bits
 
 
-def moved_casts(own: Values, other: Values, matches: Mapping[Term, Term], widened: Collection[Term]) -> list[Cast]:
+def moved_casts(
+    own: Values,
+    other: Values,
+    matches: Mapping[Term, Term],
+    widened: Collection[Term],
+    mistaken: Collection[Term | None],
+) -> list[Cast]:
     """The costliest for each line. A side in a narrower dtype rounds everywhere, which counts only in its tables."""
     pairs = [(a, b) for a, b in matches.items() if a.is_new and b.is_new and a.format and b.format and a.size == b.size]
     sides = _Side(own, {a for a, _ in pairs}, widened), _Side(other, {b for _, b in pairs}, widened)
@@ -71,7 +77,7 @@ def moved_casts(own: Values, other: Values, matches: Mapping[Term, Term], widene
     seen: set[object] = set()
     for pair in pairs:
         lines = tuple(each.step and (each.step.name, each.step.place.line) for each in pair)
-        if lines not in seen and len(found) < MOST_MEASURED:
+        if lines not in seen and pair[0] not in mistaken and len(found) < MOST_MEASURED:
             seen.add(lines)
             for cast in _casts(sides, pair):
                 key = cast.is_the_candidates, cast.step.place.line
@@ -105,7 +111,7 @@ def _casts(sides: tuple[_Side, _Side], pair: tuple[Term, Term]) -> Iterator[Cast
             theirs = [
                 each.format for _, own in groups[1 - at] for each in own if each.format and _bits(each) > _bits(first)
             ]
-            cost = gap(stretch.replayed(rounding), stretch.values[stretch.end])
+            cost = gap(stretch.replayed(rounding), stretch.replayed())
             yield Cast(
                 not at, first, step, min(theirs, key=lambda e: e.bits, default=FLOAT32), cost, (pair[at], pair[1 - at])
             )

@@ -99,8 +99,8 @@ class Causes:
             mine, theirs = _plain_arguments(own), _plain_arguments(other)
             if not (names := [each for each in mine if each in theirs and mine[each] != theirs[each]]):
                 continue
-            inputs = iter(own.inputs)
-            args, options = map_terms(lambda _, inputs=inputs: next(inputs), [other.args, other.options])
+            inputs = dict(zip(other.inputs, own.inputs, strict=True))
+            args, options = map_terms(inputs.get, [other.args, other.options])
             swapped = replace(own, node=other.node, args=args, options=options)
             if self._mends(self._own.replayed(instead=lambda step, a=own, b=swapped: b if step is a else step)):  # type: ignore[misc]
                 values = [(mine[each], theirs[each]) for each in names]
@@ -202,8 +202,8 @@ class Causes:
             for value, step in sorted(known.items(), key=lambda each: each[0] in others)[:MOST_EXPERIMENTS]:
                 if value and (fitted := self._fitted(stretch, value, step)) is not None:
                     fitted, partner = _nearest(fitted, others)
-                    pair, steps = (value, fitted), (step, partner)
-                    pair, steps = (pair, steps) if stretch is self._own else (pair[::-1], steps[::-1])
+                    pair = (value, fitted) if stretch is self._own else (fitted, value)
+                    steps = (step, partner) if stretch is self._own else (partner, step)
                     proof = "with that one constant changed, they agree"
                     cause = Cause(f"in {step.name}, the constant is {_both(*pair)}", proof, *steps)
                     is_lawful = _is_one_constant(*pair, literal_format(stretch, step))
@@ -291,7 +291,7 @@ def _reordering(term: Term, user: Step) -> Step:
     steps = [user]
     while term.step is not None and term.source is not None:
         steps, term = [*steps, term.step], term.source
-    return min(steps, key=lambda each: (each.place.module or "").count("."))
+    return min([*steps, term.step or user], key=lambda each: (each.place.module or "").count("."))
 
 
 def _nearest(fitted: float, others: dict[float, Step]) -> tuple[float, Step | None]:

@@ -72,7 +72,8 @@ def compare(candidate: Recording, reference: Recording, is_led: bool) -> Compari
                 found.matches, found.mended = _by_sums(found), found.own.lifted.samples
             else:
                 _search(found, own, other, inner)
-            found.casts = moved_casts(own, other, found.matches, widened)
+            mistaken = {each.end for each in found.differences if each.verdict is not Verdict.ROUNDING}
+            found.casts = moved_casts(own, other, found.matches, widened, mistaken)
     return found
 
 

@@ -41,6 +41,8 @@ def as_numbers(array: Array) -> Array:
 def tamed(array: Array) -> Array:
     """Without what a mask has hidden, which would drown all else."""
     array = as_numbers(array)
+    if array.size > SAMPLED and array.dtype.kind == "f" and array.min() > 0.99 * MASKING and array.max() < np.inf:
+        return array
     return np.where(np.isfinite(array) & (array.real > 0.99 * MASKING), array, 0)
 
 

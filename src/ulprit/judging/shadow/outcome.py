@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ulprit.judging.shadow import picks
-from ulprit.judging.shadow.accuracy import Accuracy, accuracies
+from ulprit.judging.shadow.accuracy import Accuracy, Measured, accuracies
 from ulprit.judging.shadow.casts import Cast
 from ulprit.judging.shadow.causes import name_of
 from ulprit.judging.shadow.comparison import Comparison
-from ulprit.judging.shadow.likeness import gap
+from ulprit.judging.shadow.likeness import PLAIN, as_numbers, gap, tamed
 from ulprit.judging.shadow.program import Term
 from ulprit.judging.shadow.recording import Place, Recording
 from ulprit.judging.shadow.verdict import Difference, Span
@@ -32,14 +34,17 @@ class Outcome:
     flip: picks.Flip | None = None
     rows: int | None = None  # of logits, whose largest elements were compared
     failure: Judgement | None = None
+    real_difference: float | None = None  # the largest, in any element of a floating-point result
 
     @staticmethod
     def without_a_comparison(failure: Judgement) -> Outcome:
         return Outcome([], Verdict.UNCHECKED, failure=failure)
 
 
-def outcome_of(found: Comparison, unled: Recording, of_kernels: Collection[Verdict]) -> Outcome:
-    measured = accuracies(found)
+def outcome_of(
+    found: Comparison, sides: tuple[Measured, Measured], unled: Recording, of_kernels: Collection[Verdict]
+) -> Outcome:
+    measured = accuracies(sides, found.follows)
     findings = [each for each in found.differences if each.verdict is not Verdict.ROUNDING]
     findings += [_of_a_cast(each) for each in found.casts if _hurts(each, found)]
     blamed = {each.at for finding in findings for each in (finding.own, finding.other)}
@@ -52,9 +57,19 @@ def outcome_of(found: Comparison, unled: Recording, of_kernels: Collection[Verdi
     findings += _of_the_real_results(measured, has_a_reason)
     is_exact = all(each is None or each.is_exact for each in measured) and not found.differences
     outcome = Outcome(findings, Verdict.EXACT if is_exact else Verdict.ROUNDING, found, measured)
+    outcome.real_difference = _real_difference(found, unled)
     outcome.rows, outcome.flip = picks.in_the_results(found) or (None, None)
     outcome.flip = picks.in_the_program(found, unled) or outcome.flip
     return outcome
+
+
+def _real_difference(found: Comparison, unled: Recording) -> float | None:
+    reals, sizes = {each.name: each.real for each in unled.results}, []
+    for pair in (each for each in found.pairs if each.own.of is None and each.own.value.format and each.own.real.size):
+        if (own := as_numbers(reals[pair.own.name])).shape == pair.own.real.shape:
+            other = (pair.alignment or PLAIN).of(as_numbers(pair.other.real), own)
+            sizes.append(float(np.max(np.abs(tamed(own) - tamed(other)))))
+    return max(sizes, default=None)
 
 
 def real_error(found: Comparison, term: Term, is_the_candidates: bool) -> float | None:
@@ -72,8 +87,8 @@ def _hurts(cast: Cast, found: Comparison) -> bool:
 def describe(cast: Cast) -> str:
     side, other = SIDES if cast.is_the_candidates else SIDES[::-1]
     what = name_of(cast.term).partition(" in ")[0]
-    verb = "holds" if cast.term.step is None else "rounds"
-    return f"the {side} {verb} {what} {'in' if verb == 'holds' else 'to'} {cast.term.dtype.name}, where the {other} has {cast.other.name}"
+    does = f"holds {what} in" if cast.term.step is None else f"rounds {what} to"
+    return f"the {side} {does} {cast.term.dtype.name}, where the {other} has {cast.other.name}"
 
 
 def _spans(is_the_candidates: bool, own: Place | None, other: Place | None = None) -> tuple[Span, Span]:
@@ -96,6 +111,10 @@ def _unlifted(found: Comparison) -> Iterator[Difference]:
             yield Difference(
                 Verdict.UNCHECKED, Kind.NO_REFERENCE, str(step.note.refusal), *_spans(side is found.own, step.place)
             )
+    results = [found.other.true(each.other.name) for each in found.pairs if each.own.value.format]
+    if results and not any(each.size and tamed(each).any() for each in results):
+        reason = "the results are all zero or not finite, as other functions' might be. Give it other inputs"
+        yield Difference(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, *_spans(True, None))
     if found.is_cut_short:
         yield Difference(
             Verdict.UNCHECKED, Kind.SKIPPED, "the search ended here, with so many differences", *_spans(True, None)
@@ -104,13 +123,14 @@ def _unlifted(found: Comparison) -> Iterator[Difference]:
 
 def _of_the_real_results(measured: list[Accuracy | None], has_a_reason: bool) -> Iterator[Difference]:
     for side, each in zip(SIDES, measured, strict=True):
-        spans = _spans(side == SIDES[0], each and each.overflow)
+        spans = _spans(side == SIDES[0], each.overflow if each else None)
         if each is not None and not each.is_finite:
             summary = f"the {side}'s real {each.result} has NaN or infinity, where its true value is finite"
             evidence = [f"the first sample that is not finite is from {each.overflow.op}"] if each.overflow else []
             yield Difference(Verdict.IMPRECISE, Kind.NON_FINITE, summary, *spans, evidence=evidence)
         elif each is not None and not each.is_explained and not has_a_reason:
-            summary = f"the {side}'s real {each.result} is off by {each.error:.2g}, where rounding each of its steps gives {each.expected:.2g}"
+            summary = f"the {side}'s real {each.result} is off by {each.error:.2g}"
+            summary += f", where rounding each of its steps gives {each.expected:.2g}"
             yield Difference(
                 Verdict.UNCHECKED, Kind.INCONCLUSIVE, f"{summary}, and no checked kernel explains that", *spans
             )

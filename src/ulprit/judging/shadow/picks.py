@@ -20,7 +20,7 @@ FEWEST_CHOICES = 16  # chosen: a last axis that may be a vocabulary
 
 @dataclass(frozen=True)
 class Flip:
-    """`margin` is by how much the reference's true scores prefer its choice, and `noise` the deviation of that by rounding.
+    """`margin` is by how much the reference's true scores prefer its choice, and `noise` its deviation by rounding.
 
     Without a `place`, the choice is the largest element in a row of a result. `turn` counts that place's calls.
     """
@@ -40,20 +40,17 @@ class Flip:
 
 def decide_alike(candidate: Recording, reference: Recording) -> bool:
     shared = candidate.decisions.keys() & reference.decisions.keys()
-    return all(
-        np.array_equal(*(np.asarray(side.decisions[turn].kept[-1]) for side in (candidate, reference)))
-        for turn in shared
-    )
+    return all(candidate.decisions[turn].decides_as(reference.decisions[turn]) for turn in shared)
 
 
 def _noise(real: Array, true: Array, score: float, stored: Format | None) -> float:
-    """Of the difference of two scores. What a whole row shares changes no pick, and the largest scores are the coarsest."""
+    """Of the difference of two scores. What a row shares changes no pick, and the largest are the coarsest."""
     last = float(stored.ulp(np.asarray(score))) / math.sqrt(12) if stored else 0.0
     return math.sqrt(2) * max(float(np.std((tamed(real) - tamed(true)).real)), last)
 
 
 def in_the_results(found: Comparison) -> tuple[int, Flip | None] | None:
-    """For the first result that may be logits: how many rows it has, and the first in which another element is largest."""
+    """For the first result that may be logits: its number of rows, and the first with another largest element."""
     for pair in found.pairs:
         if (
             pair.own.of is None
@@ -91,7 +88,7 @@ def _may_be_logits(found: Comparison, name: str) -> bool:
 
 
 def in_the_program(found: Comparison, unled: Recording) -> Flip | None:
-    """The first decision of the candidate's own real run that is not the reference's. Up to there it ran as when led."""
+    """The first decision of the candidate's own run that is not the reference's. Up to there it ran as when led."""
     for own, other in twin_steps(found.own.program, found.other.program):
         if own.free is not None and (note := unled.decisions.get(own.note.turn)) is not None:
             flip = _of_a_step(found, own, other, np.asarray(note.kept[-1]))

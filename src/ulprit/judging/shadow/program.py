@@ -154,7 +154,8 @@ class Program:
         self._steps.append(step := Step(len(self._steps), node.op.name, note, args, options, node))
         samples = [*note.samples, *[None] * len(node.outputs)]
         step.outputs = [
-            each and self._term(each, step=step, sample=own) for each, own in zip(node.outputs, samples, strict=False)
+            self._term(each, step=step, sample=own) if each else None
+            for each, own in zip(node.outputs, samples, strict=False)
         ]
         if note.kept and note.refusal is None and isinstance(node.op, Op):
             step.free = self._term(list(values_in(node.outputs))[-1], step=step)

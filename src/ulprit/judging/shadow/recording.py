@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from ulprit.judging.graph import Graph, Node, Value
 from ulprit.numerics.formats import Array
 
@@ -36,6 +38,9 @@ class Note:
     parameters: Sequence[str] = ()  # the names of its arguments
     turn: Hashable = None  # equal for the same decision, or op that cannot be lifted, on both sides
     axis: int | None = None  # along which a decision picks the values that it also returns
+
+    def decides_as(self, other: Note) -> bool:
+        return np.array_equal(np.asarray(self.kept[-1]), np.asarray(other.kept[-1]))
 
 
 @dataclass(frozen=True)

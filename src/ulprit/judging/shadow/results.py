@@ -74,7 +74,7 @@ def alignment_of(pair: Pair, own: Array, other: Array) -> Alignment:
 def of_gradients(own: Program, other: Program) -> tuple[list[Pair], list[str]]:
     """By the values of their weights. Equal weights, like zeroed biases, go by name and then in their order of use."""
     mine, theirs = (_in_order_of_use(each) for each in (own, other))
-    pairs, taken = [], Counter[Term]()
+    pairs, taken = list[Pair](), Counter[Term]()
     for term, result in mine.items():
         free, filled = [each for each in theirs if taken[each] < each.size], 0
         namesakes = [each for each in free if (each.name, each.shape) == (term.name, term.shape)]

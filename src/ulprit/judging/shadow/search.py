@@ -1,4 +1,4 @@
-"""Walks through the candidate, finds each place where it parts from the reference, and goes on with the latter's values.
+"""Finds each place where the candidate parts from the reference, and goes on with the reference's values.
 
 Terms without a match are usual, since two sides take other steps. They have parted only if no match follows. A term
 then stands for one of the reference's if, given that one's values, the steps after it match again.
@@ -36,7 +36,7 @@ class Partner:
 
 @dataclass(frozen=True)
 class Parting:
-    """Two stretches whose ends stand for each other, and differ. `wanted` is the reference's, in the candidate's shape."""
+    """Two stretches whose ends stand for each other, and differ. `wanted` has the shape of the candidate's end."""
 
     own: Stretch
     other: Stretch
@@ -150,7 +150,7 @@ class Search:
 
         A partner may be only a neighbour, like a product without its bias. So the guesses before it are kept too.
         """
-        steps = [] if self._is_settled(lost) else ancestry([lost], self._is_settled)
+        steps = ancestry([lost], self._is_settled)
         window = self._window(steps)
         partners: dict[Term, Partner] = {}
         guesses: dict[Term, list[_Guess]] = {}  # those that rest on the latest partners first

@@ -83,12 +83,12 @@ def _doubts(parting: Parting, flipped: Collection[Step]) -> Iterator[Cause]:
 
 def _is_shared(step: Step, parting: Parting) -> bool:
     """Whether the other side's real run has decided the same in that turn."""
-    notes = [each.values.program.recording.decisions.get(step.note.turn) for each in (parting.own, parting.other)]
-    return notes[0] is not None and notes[1] is not None and np.array_equal(notes[0].kept[-1], notes[1].kept[-1])  # type: ignore[arg-type]
+    own, other = (each.values.program.recording.decisions.get(step.note.turn) for each in (parting.own, parting.other))
+    return own is not None and other is not None and own.decides_as(other)
 
 
 def _unseen(parting: Parting, floor: Floor, size: float, passes: tuple[Pass, Pass]) -> Iterator[Cause]:
-    """Real values that pass through Python or NumPy keep their rounding errors, and what is done there is not lifted."""
+    """Real values that pass through Python or NumPy keep their rounding errors, and nothing there is lifted."""
     for stretch, rounded, lifted in zip((parting.own, parting.other), (floor.own, floor.other), passes, strict=True):
         program, end = stretch.values.program, stretch.end
         exports = any(not is_short(each) for each in program.recording.exported)

@@ -37,7 +37,7 @@ class OpSite(Site):
         return None
 
 
-_PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[torch.nn.Module, str]] = (
+_PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[torch.nn.Module, str | None]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -45,7 +45,7 @@ _PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[tor
 def _path(module: torch.nn.Module, root: torch.nn.Module) -> str | None:
     if module not in _PATHS.get(root, ()):
         _PATHS[root] = weakref.WeakKeyDictionary({each: name for name, each in root.named_modules()})
-    return _PATHS[root].get(module)
+    return _PATHS[root].setdefault(module, None)
 
 
 def _is_a_stray_function(module: torch.nn.Module, callers: list[torch.nn.Module]) -> bool:

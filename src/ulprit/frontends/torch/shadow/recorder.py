@@ -67,8 +67,8 @@ class Recorder(Tape):
         if hooks.is_tracing() or any(each.is_meta for each in tensors):
             return op(*args, **kwargs)
         if not hooks.is_operator(op):
-            reason = f"the higher-order operator {op.name()} cannot be lifted"
-            return self._unlifted(self._place(op), reason, tensors, [], op(*args, **kwargs))
+            words = f"the higher-order operator {op.name()} cannot be lifted"
+            return self._unlifted(self._place(op), words, tensors, [], op(*args, **kwargs))
         schema = describe_op(op)
         if (types and hooks.handles_dispatch(types)) or hooks.is_composite(
             op, tensors[0].device.type if tensors else "cpu"
@@ -184,7 +184,7 @@ class Recorder(Tape):
             self.value(each): _sampled(each) for each in tensors if each.is_floating_point() or each.is_complex()
         }
         for at, node in enumerate(nodes_of(entry)):
-            own = replace(note, samples=[each and samples.get(each) for each in node.outputs])
+            own = replace(note, samples=[samples.get(each) if each else None for each in node.outputs])
             is_drawn = entry.drawn and not at
             self.notes[node] = (
                 replace(own, kept=list(map(read, entry.drawn.values())), refusal=DRAWS, is_drawn=True)

@@ -19,6 +19,7 @@ from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, tensors_in
 from ulprit.frontends.torch.shadow.recorder import Recorder
+from ulprit.judging.bounds.workers import single_threaded_blas
 from ulprit.judging.graph import Graph, Node, Value
 from ulprit.judging.shadow.recording import Note, Place, Recording, Result
 from ulprit.numerics.formats import Array
@@ -113,7 +114,8 @@ def recorded(request: Request) -> Recording:
         with hooks.unobserved():
             for each in results.values():
                 recorder.note_if_unwritten(each, Place("return"))
-            values, reals = ({name: own(each) for name, each in results.items()} for own in (recorder.value, read))
+            values = {name: recorder.value(each) for name, each in results.items()}
+            reals = {name: read(each) for name, each in results.items()}
     if compiled or recorder.has_substituted:
         with _undone(request, again := _Call(request), recorder):
             others = again()
@@ -126,7 +128,7 @@ def recorded(request: Request) -> Recording:
     notes = _without_idle_picks(recorder.notes, recorder.used | {each.buffer for each in values.values()})
     buffers = {number: (size // dtype.itemsize, numpy_dtype(dtype)) for number, (size, dtype) in recorder.sizes.items()}
     return Recording(
-        Graph(nodes=list(notes), buffers=buffers, around=unnoticed),
+        Graph(nodes=list(notes), buffers=buffers, around=_for_its_kernels),
         partial(_given, recorder.constants),
         {number: names.get(number, "") for number in recorder.constants},
         notes,
@@ -138,6 +140,13 @@ def recorded(request: Request) -> Recording:
         recorder.exported,
         call.left_out,
     )
+
+
+@contextmanager
+def _for_its_kernels() -> Iterator[None]:
+    """NumPy's idle threads would spin on the cores that PyTorch's need."""
+    with unnoticed(), single_threaded_blas(True):
+        yield
 
 
 def _without_idle_picks(notes: dict[Node, Note], used: set[int]) -> dict[Node, Note]:

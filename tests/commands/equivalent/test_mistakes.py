@@ -1,0 +1,124 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ported import changed, compared, found, ids, model
+
+from ulprit.judging.shadow import values
+
+MISTAKES = [
+    ("layers.1.second", {"eps": 1e-6}, "1e-6 here, 1e-5 there"),
+    ("layers.1.attention", {"scale": 0.357}, "0.357 here, 0.3535534 there"),
+    ("layers.2.attention", {"window": 7}, "position 0 is visible here and masked there, seen from position 6"),
+    ("layers.0.feed", {"activation": partial(F.gelu, approximate="tanh")}, "tanh GELU here, erf GELU there"),
+    ("layers.2.feed", {"activation": lambda x: x * torch.sigmoid(1.702 * x)}, "quick GELU here, erf GELU there"),
+    ("layers.0.attention", {"merges_heads_wrongly": True}, "in another order"),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("part", "ways", "words"), MISTAKES)
+def test_a_mistake_is_named_in_its_module(part, ways, words, dtype):
+    report = compared(changed(model(dtype), part, **ways), model(), ids())
+    [finding] = report.findings
+    assert found(report)[0][:2] == ("bug", part) and words in finding.summary, str(report)
+    assert finding.kind == "different-formula" and part in finding.counterpart.module and finding.agreed
+    assert finding.where.file.endswith(("ported.py", "test_mistakes.py")) and finding.where.code
+
+
+@pytest.mark.parametrize("in_memory", [values.IN_MEMORY, 20_000])
+def test_one_run_lists_every_mistake_in_order(monkeypatch, in_memory):
+    monkeypatch.setattr(values, "IN_MEMORY", in_memory)
+    candidate = model()
+    for part, ways, _ in MISTAKES:
+        candidate = changed(candidate, part, **ways)
+    expected = ["0.attention", "0.feed", "1.attention", "1.second", "2.attention", "2.feed"]
+    assert [each[1].removeprefix("layers.") for each in found(compared(candidate, model(), ids()))] == expected
+
+
+def test_a_mistake_in_every_layer_is_one_finding():
+    [finding] = compared(changed(model(), eps=1e-6), model(), ids()).findings
+    assert finding.count == 6 and "layers.0.second" in finding.evidence[-1]
+
+
+def one_element(weight):
+    weight.view(-1)[5] *= 1.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("layers.1.attention.out.weight", lambda w: w.copy_(w.T.clone()), "is the other's transpose"),
+        ("layers.1.feed.up.weight", one_element, "differs in 1 of 2,048 elements: at [0, 5]"),
+        ("layers.2.first.weight", one_element, "differs in 1 of 32 elements"),
+        ("layers.0.feed.down.weight", lambda w: w.mul_(1.5), "is 1.5 times the reference's"),
+    ],
+)
+def test_other_weights(name, change, words, dtype):
+    candidate = changed(model())
+    change(candidate.get_parameter(name).data)
+    report = compared(candidate, model(dtype), ids())
+    [finding] = report.findings
+    assert finding.kind == "different-data" and finding.summary.startswith(name), str(report)
+    assert words in finding.summary and found(report)[0][1] == name.removesuffix(".weight")
+
+
+def test_results_in_another_order_are_not_the_same():
+    report = compared(lambda x: x.exp().T, lambda x: x.exp(), torch.randn(6, 6))
+    assert report.verdict == "bug" and "another order" in report.findings[0].summary
+
+
+def test_a_wrong_residual_names_both_tensors():
+    first, second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+    def block(x, is_wrong):
+        normed = F.layer_norm(y := first(x), (8,))
+        return (second(normed) + (normed if is_wrong else y)).tanh()
+
+    report = compared(partial(block, is_wrong=True), partial(block, is_wrong=False), torch.randn(4, 8))
+    assert "add takes the result of native_layer_norm here, and the result of addmm" in report.findings[0].summary
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cast_that_hurts_is_imprecise_and_has_a_cost(dtype):
+    report = compared(changed(model(dtype), angles=torch.bfloat16), model(dtype), ids(1, 300))
+    assert report.verdict == "imprecise" and "to bfloat16, where the reference has float32" in found(report)[0][2]
+    assert report.facts["equivalence"]["casts"][0]["cost"] > 0.02
+
+
+def test_a_cast_that_does_not_is_only_named():
+    weight, x = torch.rand(64).bfloat16() + 0.5, torch.randn(16, 64).bfloat16()
+    early, late = (lambda x: x.float().exp().bfloat16() * weight), (lambda x: (x.float().exp() * weight).bfloat16())
+    report = compared(early, late, x)
+    [cast] = report.facts["equivalence"]["casts"]
+    assert report.verdict == "rounding" and cast["summary"].startswith("the candidate rounds") and cast["cost"] < 2**-8
+
+
+def test_an_overflow_that_lifting_hides_is_reported():
+    report = compared(lambda x: x.half().square().sqrt().float(), torch.abs, torch.tensor([3.0, 300.0]))
+    assert report.verdict == "imprecise" and report.findings[0].kind == "non-finite"
+
+
+class _WrongSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return F.gelu(x)
+
+    @staticmethod
+    def backward(context, above):
+        return torch.ops.aten.gelu_backward(above, *context.saved_tensors, approximate="tanh")
+
+
+def test_gradients_are_compared_only_on_request():
+    reference, candidate = model(), changed(model(), "layers.1.feed", activation=_WrongSlope.apply)
+    assert compared(candidate, reference, ids()).verdict == "rounding"
+    sound = compared(changed(reference), reference, ids(), gradients=True)
+    assert sound.verdict != "bug" and "with 33 gradients" in str(sound)
+    [finding] = [
+        each for each in compared(candidate, reference, ids(), gradients=True).findings if each.verdict == "bug"
+    ]
+    assert "approximate is 'tanh' here" in finding.summary and "layers.1.feed" in finding.counterpart.module
+    assert all(each.grad is None for each in reference.parameters())
