@@ -26,6 +26,9 @@ def custom_gelu(name):
     )
 
 
+UNKNOWN = custom_gelu("unknown")
+
+
 def through_numpy(x):
     return torch.from_numpy(F.gelu(x).detach().float().numpy().copy()).to(x.dtype)
 
@@ -36,7 +39,7 @@ def into_empty_memory(x):
     return result.to(x.dtype)
 
 
-@pytest.mark.parametrize("kernel", [custom_gelu("unknown"), through_numpy, into_empty_memory])
+@pytest.mark.parametrize("kernel", [lambda x: UNKNOWN(x), through_numpy, into_empty_memory])
 def test_matching_resumes_after_what_cannot_be_lifted(kernel):
     candidate = changed(model(), "layers.0.feed", activation=kernel)
     report = compared(candidate, model(), ids())
@@ -47,7 +50,7 @@ def test_matching_resumes_after_what_cannot_be_lifted(kernel):
 
 def test_a_registered_reference_is_lifted_in_a_kernels_place():
     ulprit.register_reference(kernel := custom_gelu("known"), F.gelu)
-    assert compared(changed(model(), activation=kernel), model(), ids()).verdict == "rounding"
+    assert compared(changed(model(), activation=lambda x: kernel(x)), model(), ids()).verdict == "rounding"
 
 
 def test_a_number_that_goes_through_python_is_not_called_another_constant():

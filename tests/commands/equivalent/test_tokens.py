@@ -51,7 +51,7 @@ def test_the_first_other_token_is_a_near_tie_or_not():
 
 def test_generated_tokens_are_compared_by_their_logits():
     reference = partial(generated, model(torch.float32))
-    report = compared(partial(generated, model()), reference, ids(32, 3))
+    report = compared(partial(generated, model()), reference, ids(256, 6))
     assert report.verdict == "rounding" and "argmax" in report.answer.headline, str(report)
     wrong = partial(generated, changed(model(torch.float32), "layers.0.first", eps=1e-6))
     assert torch.equal(wrong(ids(1, 3)), reference(ids(1, 3)))

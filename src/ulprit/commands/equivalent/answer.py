@@ -94,10 +94,12 @@ class Wording:
         faults = [each for each in self._of_kernels if each.verdict is Verdict.BUG]
         shortcuts = [each for each in self._of_kernels if each.verdict is Verdict.IMPRECISE]
         if mistakes:
-            what = "weights or constants" if all(each.kind is Kind.DIFFERENT_DATA for each in mistakes) else "functions"
-            parts = [
-                f"NOT THE SAME: they have different {what}. They first part {_at(mistakes[0])}: {mistakes[0].summary}."
-            ]
+            what = (
+                "have different weights or constants"
+                if all(each.kind is Kind.DIFFERENT_DATA for each in mistakes)
+                else "compute different functions"
+            )
+            parts = [f"NOT THE SAME: they {what}. They first part {_at(mistakes[0])}: {mistakes[0].summary}."]
             parts += [
                 f"There {'is' if len(mistakes) == 2 else 'are'} {plural(len(mistakes) - 1, 'more difference')}."
             ] * (len(mistakes) > 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,6 @@ from ulprit.judging.shadow.likeness import agree, gap
 from ulprit.judging.shadow.outcome import SIDES, Outcome, describe
 from ulprit.judging.shadow.picks import Flip
 from ulprit.judging.shadow.recording import Place
-from ulprit.numerics.formats import FLOAT32
 from ulprit.report.findings import Where
 from ulprit.report.sections import Curve, Plot, Section
 from ulprit.report.source_lines import where
@@ -104,7 +104,7 @@ def roundings(outcome: Outcome, root: Path) -> list[Rounding]:
     def add(summary: str, place: Place | None, cost: float) -> None:
         at, module = (where(place.line, root), place.module) if place else (None, None)
         own = Rounding(summary, at, module, float(f"{cost:.3g}"))
-        told.setdefault((place and (place.line, place.op), cost < FLOAT32.u), own)
+        told.setdefault((place and (place.line, place.op), re.sub(r"\d+", "", summary)), own)
 
     for cast in found.casts if found else ():
         add(describe(cast), cast.step.place, cast.cost)
@@ -137,18 +137,17 @@ def _of_picks(outcome: Outcome, root: Path) -> str:
 
 def _picture(outcome: Outcome, found: Comparison) -> Plot:
     """A real difference is known where both sides lay a tensor out alike, since only samples are kept."""
-    own, other = found.own.lifted.samples, found.other.lifted.samples
-    terms = [
-        each
-        for each in found.matches
-        if each.format and each.source is None and not each.is_a_table and each in own and each in found.mended
-    ]
+    is_turned = found.walked is found.other
+    own, other = (each.lifted.samples for each in (found.own, found.other)[:: -1 if is_turned else 1])
+    matches = {b: a for a, b in found.matches.items()} if is_turned else found.matches
+    terms = [each for each in matches if each.format and not (each.source or each.is_a_table) and each in found.mended]
+    terms = [each for each in terms if each.step and each is each.step.results[0]]
     terms.sort(key=lambda each: each.number)
     numbers, stride = [each.number for each in terms], 1 + len(terms) // MOST_POINTS
     lifted, real = [], []
     for at, term in list(enumerate(terms))[::stride]:
         lifted.append((float(at), _height(gap(own[term], found.mended[term]))))
-        partner = found.matches[term]
+        partner = matches[term]
         if (
             term.sample is not None
             and partner.sample is not None
@@ -157,12 +156,12 @@ def _picture(outcome: Outcome, found: Comparison) -> Plot:
         ):
             real.append((float(at), _height(gap(term.sample, partner.sample))))
     ticks = sorted({len(terms) * part // 3 - (part == 3) for part in range(4)}) if terms else []
-    ends = [each.end for each in outcome.findings if each.verdict is Verdict.BUG and each.end is not None]
+    ends = [end for each in outcome.findings if each.verdict is Verdict.BUG and (end := each.ends[is_turned])]
     guides = [(float(np.searchsorted(numbers, each.number)), "they part") for each in ends[:1]]
     return Plot(
         "The difference through the layers",
         "Over the size of the values, at each tensor that both sides have. Rounding shows only in the real runs.",
-        "the candidate's tensors, in order",
+        f"the {SIDES[is_turned]}'s tensors, in order",
         "difference",
         [],
         [(float(at), _label(terms[at].step.place, at)) for at in ticks if terms[at].step],  # type: ignore[union-attr]

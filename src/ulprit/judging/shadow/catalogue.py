@@ -49,7 +49,7 @@ def has_rows(term: Term) -> bool:
 
 
 class ByRows:
-    """Only terms of another size are asked. In one of the same size, a row that is missing is a difference."""
+    """Only larger terms are asked."""
 
     def __init__(self, values: Values, terms: list[Term]) -> None:
         self._values, self._by_length = values, defaultdict[int, list[Term]](list)
@@ -57,20 +57,18 @@ class ByRows:
             self._by_length[term.shape[-1]].append(term)
         self._sorted = cache(self._sort)
 
-    def _sort(self, length: int, other_than: int) -> tuple[Array, list[Term], Array]:
-        terms = [each for each in self._by_length[length] if each.size != other_than]
+    def _sort(self, length: int, smallest: int) -> tuple[Array, list[Term], Array]:
+        terms = [each for each in self._by_length[length] if each.size > smallest]
         marks = np.concatenate([np.zeros(0), *(_marks(self._values[each])[0] for each in terms)])
         order = np.argsort(marks, kind="stable")
         return marks[order], terms, np.repeat(np.arange(len(terms)), [each.size // length for each in terms])[order]
 
-    def found(self, array: Array) -> tuple[float, Counter[Term]]:
-        """The share of its rows that the other side has, and how many lie in each term. Zeros say nothing."""
+    def holding(self, array: Array) -> list[Term]:
+        """If the other side has all of its rows: the terms with any, those with most first. Zeros say nothing."""
         known, terms, owners = self._sorted(array.shape[-1], array.size)
-        if not terms:
-            return 0.0, Counter()
-        marks, slack = _marks(array)
+        marks, slack = _marks(array) if terms else (known, known)
         marks, slack = marks[slack > 0], slack[slack > 0]
         low, high = np.searchsorted(known, marks - slack), np.searchsorted(known, marks + slack, "right")
-        hits = [owners[start:end] for start, end in zip(low[high > low], high[high > low], strict=True)]
-        counts = Counter(terms[each] for own in hits for each in set(own.tolist()))
-        return len(hits) / max(len(marks), 1), counts
+        spans = zip(low, high, strict=True) if np.all(high > low) else ()
+        counts = Counter(terms[each] for start, end in spans for each in set(owners[start:end].tolist()))
+        return sorted(counts, key=lambda each: (-counts[each], each.number))

@@ -110,7 +110,7 @@ class Causes:
                     and _is_one_constant(a, b, literal_format(self._own, own))
                     for a, b in values
                 )
-                labels = ["the constant" if each in ("other", "") or each.isdigit() else each for each in names]
+                labels = map(_label, names)
                 words = "; ".join(f"{label} is {_both(*pair)}" for label, pair in zip(labels, values, strict=True))
                 words = self._activation_words() or f"in {own.name}, {words}"
                 cause = Cause(words, "with the reference's argument, they agree", own, other)
@@ -205,7 +205,8 @@ class Causes:
                     pair = (value, fitted) if stretch is self._own else (fitted, value)
                     steps = (step, partner) if stretch is self._own else (partner, step)
                     proof = "with that one constant changed, they agree"
-                    cause = Cause(f"in {step.name}, the constant is {_both(*pair)}", proof, *steps)
+                    name = next((name for name, each in _plain_arguments(step).items() if each == value), "")
+                    cause = Cause(f"in {step.name}, {_label(name)} is {_both(*pair)}", proof, *steps)
                     is_lawful = _is_one_constant(*pair, literal_format(stretch, step))
                     yield replace(cause, verdict=Verdict.ROUNDING) if is_lawful else cause
 
@@ -214,9 +215,7 @@ class Causes:
 
         def ends(trial: float) -> tuple[Array, Array]:
             end = stretch.replayed(instead=lambda each: with_scalars(each, {value: trial}) if each is step else each)
-            return (
-                (end, parting.wanted) if stretch is self._own else (parting.got, parting.alignment.of(end, parting.got))
-            )
+            return (end, parting.wanted) if stretch is self._own else (parting.got, end)
 
         def residual(pair: tuple[Array, Array]) -> Array:
             return np.asarray(tamed(pair[0]) - tamed(pair[1])).real.ravel()
@@ -260,6 +259,10 @@ class Causes:
         if any(only):
             return f"only the {'candidate' if only[0] else 'reference'} has {only[0] or only[1]} here"
         return "they compute different things here"
+
+
+def _label(argument: str) -> str:
+    return "the constant" if argument in ("other", "self", "") or argument.isdigit() else argument
 
 
 def _shapes(step: Step) -> list[tuple[int, ...]]:

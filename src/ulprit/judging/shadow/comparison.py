@@ -14,7 +14,8 @@ from ulprit.judging.shadow import results
 from ulprit.judging.shadow.casts import Cast, moved_casts
 from ulprit.judging.shadow.catalogue import BySums
 from ulprit.judging.shadow.given import unify
-from ulprit.judging.shadow.likeness import PLAIN, agree
+from ulprit.judging.shadow.likeness import PLAIN, agree, aligned
+from ulprit.judging.shadow.literals import restore_literals
 from ulprit.judging.shadow.program import Program, Step, Term
 from ulprit.judging.shadow.recording import Recording
 from ulprit.judging.shadow.results import Pair
@@ -38,7 +39,7 @@ class Side:
 
 @dataclass
 class Comparison:
-    """`matches` pairs the terms. `mended` samples the candidate's as they are once every difference is mended."""
+    """`matches` pairs the terms. `mended` samples the `walked` side's as they are once every difference is mended."""
 
     own: Side
     other: Side
@@ -49,6 +50,7 @@ class Comparison:
     casts: list[Cast] = field(default_factory=list)
     matches: dict[Term, Term] = field(default_factory=dict)
     mended: dict[Term, Array] = field(default_factory=dict)
+    walked: Side | None = None
     is_cut_short: bool = False
     follows: bool = True  # the real runs' decisions
 
@@ -59,6 +61,8 @@ def compare(candidate: Recording, reference: Recording, is_led: bool) -> Compari
     programs = Program(candidate), Program(reference)
     (pairs, unpaired), (gradients, without) = results.of_results(*programs), results.of_gradients(*programs)
     widened = unify(*programs)
+    restore_literals(*programs)
+    restore_literals(*programs[::-1])
     inner = list(_inner_goals(programs, is_led))
     with candidate.graph.around(), reference.graph.around():
         found = _lifted(programs, [*pairs, *gradients], inner, follows=True)
@@ -72,7 +76,7 @@ def compare(candidate: Recording, reference: Recording, is_led: bool) -> Compari
                 found.matches, found.mended = _by_sums(found), found.own.lifted.samples
             else:
                 _search(found, own, other, inner)
-            mistaken = {each.end for each in found.differences if each.verdict is not Verdict.ROUNDING}
+            mistaken = {each.ends[0] for each in found.differences if each.verdict is not Verdict.ROUNDING}
             found.casts = moved_casts(own, other, found.matches, widened, mistaken)
     return found
 
@@ -94,11 +98,11 @@ def _lifted(
         Side(each, one_pass(each, {*each.results.values(), *(pair[at] for pair in inner), *_scores(each)}, follows))
         for at, each in enumerate(programs)
     )
-    aligned = [
+    settled = [
         Pair(each.own, each.other, results.alignment_of(each, own.true(each.own.name), other.true(each.other.name)))
         for each in pairs
     ]
-    return Comparison(own, other, aligned, [], [], follows=follows)
+    return Comparison(own, other, settled, [], [], follows=follows)
 
 
 def _scores(program: Program) -> list[Term]:
@@ -124,12 +128,26 @@ def _by_sums(found: Comparison) -> dict[Term, Term]:
 def _search(found: Comparison, own: Values, other: Values, inner: Sequence[tuple[Term, Term]]) -> None:
     own.require_room()
     other.require_room()
-    search = Search(own, other, found.other.lifted.sums, _goals(found, inner))
+    goals = _goals(found, inner)
+    is_turned = other.program.rows < own.program.rows and not any(each.own.of for each in found.pairs)
+    if is_turned:  # the side with fewer rows is walked through, since the other has all of those
+        mine, theirs = found.own.lifted.kept, found.other.lifted.kept
+        ways = (PLAIN if b.alignment is PLAIN else aligned(mine[a], theirs[b.term]) or PLAIN for a, b in goals)
+        search = Search(
+            other,
+            own,
+            found.own.lifted.sums,
+            [(b.term, Partner(a, way)) for (a, b), way in zip(goals, ways, strict=True)],
+        )
+    else:
+        search = Search(own, other, found.other.lifted.sums, goals)
     flipped: set[Step] = found.own.lifted.flipped | found.other.lifted.flipped
     mistakes = itertools.count(1)
-    for parting in search.partings():
+    for each in search.partings():
+        parting = each.turned() if is_turned else each
         found.differences.append(difference := examined(parting, flipped, found.own.lifted, found.other.lifted))
         if difference.verdict is Verdict.BUG and next(mistakes) >= MOST_MISTAKES:
             found.is_cut_short = True
             break
-    found.matches, found.mended = search.matches, search.samples
+    found.matches = {b: a for a, b in reversed(search.matches.items())} if is_turned else search.matches
+    found.walked, found.mended = (found.other if is_turned else found.own), search.samples

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.shadow.given import alignments
+from ulprit.judging.shadow.given import MOSTLY, share_in
 from ulprit.judging.shadow.likeness import SAME, as_numbers, differing, sampled, small_size, tamed
 from ulprit.judging.shadow.program import Step, Term
 from ulprit.judging.shadow.search import Parting
@@ -22,7 +22,6 @@ from ulprit.numerics.nested import leaves, map_leaves
 RUNS = 4  # chosen: each with other signs
 SHORT = replace(FLOAT32, bits=4)  # numbers like 0.5, 3 and 1.25 are written as they are meant
 TYPED_DIGITS = range(5, 13)  # chosen: of a constant like √(2/π) that was typed in
-MOSTLY = 0.75  # chosen: of a weight's elements: with so many equal, it is the other's weight
 MANY = 64  # chosen: elements, from which a norm of errors is steady
 
 
@@ -49,24 +48,13 @@ def literal_format(stretch: Stretch, step: Step) -> Format:
     return min(formats, key=lambda each: each.bits) if is_rounded and formats else FLOAT32
 
 
-def _share_in(others: list[Array], own: Array) -> float:
-    """Of its sampled elements that one of the others has. Each block of a joined weight counts."""
-    best = np.zeros(sampled(own).shape, bool)
-    for other in others:
-        for way in alignments(other, own, 0.5):
-            blank = np.broadcast_to(np.asarray(np.nan, own.dtype), own.shape)
-            best |= sampled(way.of(other, blank)) == sampled(own)
-    return float(best.mean())
-
-
 class _Rounded:
     """What one side has rounded beforehand, and the other has not in the same way."""
 
     def __init__(self, own: Stretch, other: Stretch) -> None:
         self.stretch = own
-        theirs = [other.values[each] for each in other.inputs if each.is_given and each.format]
-        floats = ((each, own.values[each]) for each in own.inputs if each.is_given and each.format)
-        shares = {term: _share_in(theirs, values) for term, values in floats if not is_short(values)}
+        floats = (each for each in own.inputs if each.is_given and each.format and not is_short(own.values[each]))
+        shares = {each: share_in(other.values.program, each.origin) for each in floats}
         self.given = [term for term, share in shares.items() if share < 1]
         self.has_new_weights = any(share < MOSTLY for share in shares.values())
         self.scalars: dict[float, Format] = dict(
@@ -123,7 +111,7 @@ class Floor:
         for _ in range(RUNS):
             try:
                 own = self.own.noise(draws, bool(self.other.given))
-                other = parting.alignment.of(self.other.noise(draws, bool(self.own.given)), parting.got)
+                other = self.other.noise(draws, bool(self.own.given))
             except NoJudgement:  # a jittered input may leave a step's domain
                 continue
             for noise in (tamed(own) - tamed(parting.got), tamed(other) - tamed(parting.wanted)):

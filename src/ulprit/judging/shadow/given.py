@@ -8,11 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from ulprit.judging.shadow.likeness import Alignment, as_numbers, gap, in_layout, sampled
+from ulprit.judging.shadow.likeness import Alignment, as_numbers, gap, in_layout, places, sampled
 from ulprit.judging.shadow.program import Program, Term
 from ulprit.judging.shadow.values import given
-from ulprit.numerics.formats import BFLOAT16, Array, format_of
+from ulprit.numerics.formats import Array, format_of
 
+MOSTLY = 0.75  # chosen: of a weight's elements: with so many equal, it is the other's weight
 MOST_BLOCKS = 16  # chosen: that are joined into one weight
 
 
@@ -58,14 +59,37 @@ def beyond_a_cast(first: Array, second: Array) -> Array:
     return far
 
 
+def _may_hold(term: Term, others: Sequence[Term]) -> list[Term]:
+    """The likeliest first. Many weights are alike at first, so a name counts."""
+    fitting = (each for each in others if 0 < max(term.size, each.size) <= MOST_BLOCKS * min(term.size, each.size))
+    return sorted(fitting, key=lambda each: (each.name != term.name, each.size != term.size))
+
+
 def counterparts(term: Term, others: Sequence[Term]) -> Iterator[tuple[Term, Alignment]]:
-    """Those that hold its values, or a block of them, but for a cast. Many are alike at first, so a name counts."""
-    own = given(term)
-    for other in sorted(others, key=lambda each: (each.name != term.name, each.size != term.size)):
-        values = given(other) if max(term.size, other.size) <= MOST_BLOCKS * min(term.size, other.size) else None
-        for way in alignments(values, own, 2 * BFLOAT16.u) if values is not None and term.size else ():
-            if values is not None and not beyond_a_cast(own, way.of(values, own)).any():
+    """Those that hold its values, or a block of them, but for a cast. Those with a few other elements come last."""
+    own, mistaken = given(term), list[tuple[Term, Alignment]]()
+    for other in _may_hold(term, others):
+        for way in alignments(values := given(other), own, 0.5):
+            both = (np.atleast_1d(each[places(own.shape)]) for each in (own, way.of(values, own)))
+            if not (share := beyond_a_cast(*both).mean()):
                 yield other, way
+            elif share <= (1 - MOSTLY) * min(1, values.size / own.size):
+                mistaken.append((other, way))
+    yield from mistaken
+
+
+def share_in(other: Program, term: Term) -> float:
+    """Of a given term's sampled elements, which the other side is given too. Each block of a joined weight counts."""
+    if term not in other.shares:
+        own = given(term)
+        found, blank = np.zeros(sampled(own).shape, bool), np.broadcast_to(np.asarray(np.nan, own.dtype), own.shape)
+        for each in _may_hold(term, [each for each in other.every_given if each.format]):
+            for way in alignments(values := given(each), own, 0.5):
+                found |= sampled(way.of(values, blank)) == sampled(own)
+            if found.all():
+                break
+        other.shares[term] = float(found.mean())
+    return other.shares[term]
 
 
 def unify(first: Program, second: Program) -> set[Term]:
@@ -81,7 +105,9 @@ def unify(first: Program, second: Program) -> set[Term]:
                 if sum(each.size for each, _ in found) >= term.size:
                     break
             if found and not _has_its_equal(term, other):
-                term.read = partial(_assembled, copy(term), [(copy(each), way) for each, way in found])
+                narrow, parts = copy(term), [(copy(each), way) for each, way in found]
+                far = beyond_a_cast(given(narrow), _assembled(narrow, parts))
+                term.read = partial(_assembled, narrow, parts, far if far.any() else None)
                 changed.add(term)
                 waiting.sort(key=lambda each, taken=found: any(each is one for one, _ in taken))  # type: ignore[misc]
     return changed
@@ -92,8 +118,8 @@ def _has_its_equal(term: Term, other: Program) -> bool:
     return next(counterparts(term, alike), None) is not None
 
 
-def _assembled(narrow: Term, parts: Sequence[tuple[Term, Alignment]]) -> Array:
+def _assembled(narrow: Term, parts: Sequence[tuple[Term, Alignment]], differing: Array | None = None) -> Array:
     array = given(narrow)
     for wider, way in parts:
         array = way.of(given(wider), array)
-    return array
+    return array if differing is None else np.where(differing, given(narrow), array)

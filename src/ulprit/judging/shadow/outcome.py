@@ -69,7 +69,8 @@ def _real_difference(found: Comparison, unled: Recording) -> float | None:
         if (own := as_numbers(reals[pair.own.name])).shape == pair.own.real.shape:
             other = (pair.alignment or PLAIN).of(as_numbers(pair.other.real), own)
             sizes.append(float(np.max(np.abs(tamed(own) - tamed(other)))))
-    return max(sizes, default=None)
+    are_equal = all(np.array_equal(reals[each.own.name], each.other.real) for each in found.pairs)
+    return max(sizes, default=0.0 if are_equal else None)
 
 
 def real_error(found: Comparison, term: Term, is_the_candidates: bool) -> float | None:

@@ -129,14 +129,24 @@ class Program:
         self.steps = ancestry([*self.results.values(), *(each.results[-1] for each in self.decisions)])
         used = [*(each for step in self.steps for each in step.inputs), *self.results.values()]
         self.given = list(dict.fromkeys(each for each in used if each.step is None))
+        self.every_given = list(dict.fromkeys([*self.given, *(e for e in self._seen.values() if e.step is None)]))
+        self.shares: dict[Term, float] = {}  # of the other side's given terms, that it has too
 
     @cached_property
     def working(self) -> Format:
-        """The dtype that it is in: that of most of its products, or else of most of its steps."""
+        """The dtype that it is in: that of most of its products, or else of most of its steps or of its results."""
         own = [each for each in self.steps if not each.rearranges]
         products = [each for each in own if each.name in traits.CONTRACTIONS and not each.results[0].is_a_table]
         formats = Counter(term.format for step in products or own for term in step.results if term.format)
-        return formats.most_common(1)[0][0] if formats else FLOAT64
+        of_results = [each.format for each in self.results.values() if each.format] * (not products)
+        return min([each for each, _ in formats.most_common(1)] + of_results, key=lambda e: e.bits, default=FLOAT64)
+
+    @cached_property
+    def rows(self) -> float:
+        """That its products usually have."""
+        results = (each.results[0] for each in self.steps if each.name in traits.CONTRACTIONS)
+        counts = [math.prod(each.shape[:-1]) for each in results if any(e.is_given for e in each.step.inputs)]  # type: ignore[union-attr]
+        return float(np.median(counts)) if counts else 0.0
 
     def _term(self, like: Value, **more: Any) -> Term:
         self._count += 1

@@ -25,6 +25,7 @@ HORIZON = 48  # chosen: steps in a row without a match: about two layers of a tr
 NEAR_HORIZON = 8  # chosen: the same, after a line at which they have parted before
 MOST_TRIED = 400  # chosen: steps, in one search for the place where they match again
 MOST_GUESSES, MOST_COMPARED = 4, 48  # chosen: for one term: values that it might have, and partners
+PATIENCE = 6  # chosen: further steps in which an earlier guess may still be confirmed, as when a bias is added late
 RELATED = 0.7  # chosen: a gap. That of unrelated values is √2
 
 
@@ -36,13 +37,15 @@ class Partner:
 
 @dataclass(frozen=True)
 class Parting:
-    """Two stretches whose ends stand for each other, and differ. `wanted` has the shape of the candidate's end."""
+    """Two stretches whose ends stand for each other, and differ. `got` and `wanted` are those, in one shape."""
 
     own: Stretch
     other: Stretch
-    alignment: Alignment
     got: Array
     wanted: Array
+
+    def turned(self) -> Parting:
+        return Parting(self.other, self.own, self.wanted, self.got)
 
 
 class _Guess(NamedTuple):
@@ -53,7 +56,7 @@ class _Guess(NamedTuple):
 
 
 class Search:
-    """`goals` are terms that have to agree with their partners: results, and decisions."""
+    """`goals` have to agree with their partners. Its `own` side may have only some of the other's rows."""
 
     def __init__(
         self, own: Values, other: Values, sums: Mapping[Term, Sums], goals: Sequence[tuple[Term, Partner]]
@@ -65,7 +68,7 @@ class Search:
         self.matches: dict[Term, Term] = {}
         self.samples: dict[Term, Array] = {}
         self._whole, self._in_part = set[Term](), set[Term]()  # of the reference's, that have been matched
-        self._depths, self._shares = dict[Term, int](), dict[Term, float]()
+        self._depths: dict[Term, int] = {}
         self._known_lines, self._adopted = set[object](), set[Term]()
 
     def partings(self) -> Iterator[Parting]:
@@ -103,32 +106,26 @@ class Search:
         self._own.run(step)
         depth = max((self._depths.get(each, 0) for each in step.inputs), default=0) + (not step.rearranges)
         depth = max(depth, HORIZON - NEAR_HORIZON) if _line_of(step) in self._known_lines else depth
-        share = max((self._shares.get(each, 0.0) for each in step.inputs if not each.is_a_table), default=0.0)
         for term in (each for each in step.results if not each.is_given):
             self.matches.pop(term, None)
             self._adopted.discard(term)
-            self._shares[term] = share
             if term.source in self.matches:
                 self.matches[term] = self.matches[term.source]
             elif term.is_new:
                 self.samples[term] = sampled(array := self._own[term])
-                whole, in_part, self._shares[term] = self._found(term, array, share)
+                whole, in_part = self._found(term, array)
                 self._whole.update(whole)
                 self._in_part.update(in_part)
                 if whole or in_part:
                     self.matches[term] = (whole or in_part)[0]
             self._depths[term] = 0 if term in self.matches else depth
 
-    def _found(self, term: Term, array: Array, share: float) -> tuple[list[Term], list[Term], float]:
-        """The terms that hold all of it, or else its rows. Of a padded batch, that `share` of the rows is enough."""
+    def _found(self, term: Term, array: Array) -> tuple[list[Term], list[Term]]:
+        """The terms that hold the same values, or else all of its rows."""
         alike = self._by_sums.like(Sums.of(array))
         if (first := next((each for each in alike if hold_the_same(array, self._other[each])), None)) is not None:
-            return alike[alike.index(first) :], [], 1.0
-        found, counts = self._by_rows.found(array) if has_rows(term) else (0.0, {})
-        has_one_whole = any(count * term.shape[-1] >= each.size for each, count in counts.items())
-        if found == 1 or (has_one_whole and (found >= share or not self._in_part)):
-            return [], sorted(counts, key=lambda each: (-counts[each], each.number)), found
-        return [], [], share
+            return alike[alike.index(first) :], []
+        return [], self._by_rows.holding(array) if has_rows(term) else []
 
     def _missed(self, term: Term, array: Array) -> list[Partner]:
         return [
@@ -155,11 +152,14 @@ class Search:
         partners: dict[Term, Partner] = {}
         guesses: dict[Term, list[_Guess]] = {}  # those that rest on the latest partners first
         last_use = {term: step for step in steps for term in step.inputs}
+        cuts, patience = list[frozenset[Term]](), PATIENCE
         for step in steps[:MOST_TRIED]:
+            if not (patience := patience - (bool(cuts) and not step.rearranges)):
+                break
             for made, behind in reversed(list(self._guessed(step, guesses))):
                 for term, array in made.items():
                     if not step.rearranges and self._confirms(term, array, window, [partners[e].term for e in behind]):
-                        return {each: partners[each] for each in sorted(behind, key=lambda each: each.number)}
+                        cuts.append(behind)
                     guesses.setdefault(term, []).insert(0, _Guess(array, behind))
             for term in (each for each in step.results if each.is_new and each.format and not self._is_settled(each)):
                 own, earlier = self._own[term], guesses.get(term, [])
@@ -169,7 +169,8 @@ class Search:
                     guesses[term] = [guess, *earlier][:MOST_GUESSES]
             for term in (each for each in step.inputs if last_use[each] is step):
                 guesses.pop(term, None)
-        return {}
+        earliest = min(cuts, key=lambda cut: max(each.number for each in cut), default=())
+        return {each: partners[each] for each in sorted(earliest, key=lambda each: each.number)}
 
     def _guessed(
         self, step: Step, guesses: Mapping[Term, list[_Guess]]
@@ -187,18 +188,19 @@ class Search:
             return False
         if term in self._goals:
             return not self._missed(term, array)
-        whole, in_part, _ = self._found(term, array, self._shares.get(term, 0.0))
+        whole, in_part = self._found(term, array)
         return any(each in window for each in whole or in_part) and set(guessed).isdisjoint(whole or in_part)
 
     def _reference_is_settled(self, steps: Sequence[Step]) -> Callable[[Term], bool]:
         """A term of which some rows have matched is behind us only up to where these steps begin."""
-        anchors = (self.matches[each] for step in steps for each in step.inputs if each in self.matches)
-        reached = max((each.number for each in anchors if not each.is_a_table), default=0)
+        anchors = [[self.matches[e] for e in step.inputs if e in self.matches and not e.is_a_table] for step in steps]
+        reached = max((each.number for each in next(filter(None, anchors), [])), default=0)  # later ones may be a cache
+        every_anchor = {each for own in anchors for each in own}
 
         def is_settled(term: Term) -> bool:
             if term.is_given or not term.size or term in self._whole:
                 return True
-            if term in self._in_part and (term.number <= reached or term.is_a_table):
+            if term in self._in_part and (term.number <= reached or term.is_a_table or term in every_anchor):
                 return True
             return term.source is not None and is_settled(term.source)
 
@@ -218,7 +220,7 @@ class Search:
         """The closest term to any of these, or if none is related, one that the same op makes of the same inputs."""
         alike = [each for each in window if each.size == term.size]
         if self._in_part and has_rows(term):
-            alike += [each for each in window if each.size != term.size and each.shape[-1:] == term.shape[-1:]]
+            alike += [each for each in window if each.size > term.size and each.shape[-1:] == term.shape[-1:]]
         ways = ((each, aligned(self._other[each], array)) for each in alike[:MOST_COMPARED] for array in arrays)
         found = sorted((Partner(each, way) for each, way in ways if way), key=lambda each: each.alignment.gap)
         twin = next((each for each in found if self._is_a_twin(term, partners, each.term)), None)
@@ -244,8 +246,8 @@ class Search:
         is_settled = self._reference_is_settled(steps)
         others = [] if is_settled(partner.term) else ancestry([partner.term], is_settled)
         got = self._own[term]
-        stretches = Stretch(self._own, steps, term), Stretch(self._other, others, partner.term)
-        return Parting(*stretches, partner.alignment, got, partner.alignment.of(self._other[partner.term], got))
+        other = Stretch(self._other, others, partner.term, lambda array: partner.alignment.of(array, got))
+        return Parting(Stretch(self._own, steps, term), other, got, other.shaped(self._other[partner.term]))
 
     def _adopt(self, term: Term, partner: Partner) -> None:
         assert term.step is not None

@@ -142,6 +142,7 @@ class Stretch:
     values: Values
     steps: Sequence[Step]
     end: Term
+    shaped: Callable[[Array], Array] = np.asarray  # its end, as it is compared
 
     @property
     def computing(self) -> list[Step]:
@@ -167,4 +168,4 @@ class Stretch:
             for term in step.inputs:
                 if last_use[term] is step and term is not self.end:
                     known.pop(term, None)
-        return known[self.end]
+        return self.shaped(known[self.end])

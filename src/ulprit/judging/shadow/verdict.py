@@ -33,7 +33,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Difference:
-    """One that is `rounding` comes from what was rounded beforehand. `gap` is its size at `end`."""
+    """One that is `rounding` comes from what was rounded beforehand. `gap` is its size at the `ends`."""
 
     verdict: Verdict
     kind: Kind
@@ -43,7 +43,7 @@ class Difference:
     gap: float = 0.0
     evidence: list[str] = field(default_factory=list)
     example: Example | None = None
-    end: Term | None = None
+    ends: tuple[Term | None, Term | None] = None, None
 
 
 def examined(parting: Parting, flipped: Collection[Step], own: Pass, other: Pass) -> Difference:
@@ -59,7 +59,7 @@ def examined(parting: Parting, flipped: Collection[Step], own: Pass, other: Pass
         cause = doubt
     spans = _span(parting.own, cause.step), _span(parting.other, cause.other)
     kind = Kind.REDUCED_PRECISION if cause.verdict is Verdict.IMPRECISE else cause.kind
-    difference = Difference(cause.verdict, kind, cause.words, *spans, size, end=parting.own.end)
+    difference = Difference(cause.verdict, kind, cause.words, *spans, size, ends=(parting.own.end, parting.other.end))
     if cause.verdict in (Verdict.ROUNDING, Verdict.UNCHECKED):
         return difference
     evidence = [f"in float64, from equal inputs, the results differ by {size:.2g} of their size", cause.proof]

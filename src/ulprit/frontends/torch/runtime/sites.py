@@ -77,6 +77,12 @@ def calling_site() -> OpSite:
     return OpSite(user or library or OpSite.line, library if user else None, None, tuple(modules), transformed)
 
 
+def forward_line() -> tuple[str, int] | None:
+    """In a model that is all PyTorch's own: that of the innermost `forward`."""
+    frames = (pair for pair in traceback.walk_stack(None) if pair[0].f_code.co_name == "forward")
+    return next(((frame.f_code.co_filename, line or 0) for frame, line in frames), None)
+
+
 def is_building_a_module() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__")
     return any(isinstance(frame.f_locals.get("self"), torch.nn.Module) for frame in frames)

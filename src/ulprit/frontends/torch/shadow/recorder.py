@@ -17,7 +17,7 @@ from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import nodes_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, Schema, describe_op
-from ulprit.frontends.torch.runtime.sites import Sites, calling_site
+from ulprit.frontends.torch.runtime.sites import Sites, calling_site, forward_line
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, storage_length, tensors_in, to_tensor
 from ulprit.judging.graph import Node, Op, Value, values_in
 from ulprit.judging.shadow.likeness import places, sampled
@@ -28,6 +28,7 @@ from ulprit.rules import traits
 PICKS = traits.PLACES | traits.VALUES_AND_PLACES
 ROUNDED_TO_INTEGERS = frozenset({"_to_copy", "bucketize", "searchsorted", "nonzero"})
 COPIES = frozenset({"clone", "_to_copy"})
+FROM_NUMPY = "values leave for NumPy and come back, and what is done there cannot be lifted"
 DRAWS = "it draws random numbers, which differ between the sides. Call eval(), or pass them in as an argument"
 
 
@@ -41,7 +42,8 @@ class Recorder(Tape):
         self.imported, self.used, self.exported = set[int](), set[int](), list[float]()
         self.has_substituted = False  # a reference, so that the results are not the real ones
         self._leader, self._turns, self._sites = leader, Counter[Hashable](), Sites()
-        self._unwritten: set[int] = set()
+        self._unwritten, self._caller = set[int](), calling_site().line
+        self._detached, self._in_numpy = list[torch.Tensor](), list[torch.Tensor]()
         self._overwritten: dict[int, torch.Tensor] = {}
 
     @contextmanager
@@ -75,6 +77,9 @@ class Recorder(Tape):
         ):
             return super()._record(op, types, args, kwargs)
         arguments, place = schema.bind(args, kwargs), self._place(op)
+        if self._comes_from_numpy(schema, tensors):
+            sources, self._in_numpy = self._in_numpy, []
+            return self._unlifted(replace(place, op="NumPy"), FROM_NUMPY, sources, [], op(*args, **kwargs))
         written = list(filter(_is_plain, tensors_in([arguments[name] for name in schema.written])))
         if (reason := _refusal(schema, arguments, tensors)) is not None:
             self._before([], written)
@@ -109,9 +114,25 @@ class Recorder(Tape):
             raise _UnusualResultError(result, _of_unusual_tensors(describe_op(op)))
         return result
 
+    def _comes_from_numpy(self, schema: Schema, tensors: Sequence[torch.Tensor]) -> bool:
+        """`numpy()` shows only as a `detach`, after which the memory can no longer be resized."""
+        with hooks.unobserved():
+            self._in_numpy += [each for each in self._detached if not each.untyped_storage().resizable()]
+            are_floats = bool(tensors) and _is_plain(tensors[0]) and tensors[0].is_floating_point()
+            self._detached = (
+                [tensors[0]]
+                if are_floats
+                and schema.base == "detach"
+                and tensors[0].is_cpu
+                and tensors[0].untyped_storage().resizable()
+                else []
+            )
+        return are_floats and schema.base == "lift_fresh" and bool(self._in_numpy)
+
     def _place(self, op: Any) -> Place:
         site = self._sites.locate(op, torch.is_grad_enabled()) if hooks.is_operator(op) else calling_site()
-        return Place(str(op), site.library_line or site.line, site.module_path(), site.backward_of)
+        line = site.library_line or (site.line if site.line != self._caller else forward_line() or site.line)
+        return Place(str(op), line, site.module_path(), site.backward_of)
 
     def _turn(self, *kind: Hashable) -> Hashable:
         self._turns[kind] += 1
