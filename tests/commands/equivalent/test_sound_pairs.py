@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -135,3 +136,22 @@ def test_compiled_code_is_compared_as_written_and_run_as_compiled():
         ran
         and "1e-6 here" in found(compared(torch.compile(other, backend=backend), reference, torch.randn(4, 8)))[0][2]
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "wrap", [torch.jit.script, torch.vmap, partial(torch.compile, backend="eager", fullgraph=True)]
+)
+def test_wrapped_modules(wrap):
+    reference = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    passes(compared(wrap(reference), reference, torch.randn(4, 8)))
+
+
+def test_a_deep_copy_within_the_call():
+    def copying(x):
+        first, layer = copy.deepcopy((x.exp().T, linear))
+        first[0] = 0
+        return layer(first.T)
+
+    linear, x = nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8)
+    passes(compared(copying, lambda x: linear(x.exp() * (torch.arange(8) > 0)), x))

@@ -11,12 +11,13 @@ import numpy as np
 
 from ulprit.commands.equivalent.answer import Wording
 from ulprit.commands.equivalent.sides import Check, Recorded
+from ulprit.containment import signals
 from ulprit.containment.failures import failure_of
 from ulprit.errors import UsageError
 from ulprit.frontends.recorded import Inputs
 from ulprit.judging.shadow.accuracy import Measured
 from ulprit.judging.shadow.comparison import compare
-from ulprit.judging.shadow.outcome import Outcome, outcome_of
+from ulprit.judging.shadow.outcome import SIDES, Outcome, outcome_of
 from ulprit.judging.shadow.picks import decide_alike
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.model import Report
@@ -34,22 +35,21 @@ def as_inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
 
 
 def equivalent(candidate: Any, reference: Any, inputs: Inputs, gradients: bool, check: Check) -> Report:
-    other = Recorded("reference", reference, inputs, gradients, check)
-    own = Recorded("candidate", candidate, inputs, gradients, check)
+    sides: list[Recorded] = []
     try:
-        outcome = _outcome(own, other)
-    except UsageError:
-        raise
+        for name, function in zip(SIDES[::-1], (reference, candidate), strict=True):
+            sides.insert(0, Recorded(name, function, inputs, gradients, check))
+        outcome = _outcome(*sides)
     except Exception as error:
+        if isinstance(error, UsageError) or signals.is_from_a_handler(error):
+            raise
         outcome = Outcome.without_a_comparison(failure_of(error))
-    for side in (own, other):
+    for side in sides:
         for report in side.reports:
             report.amend(lambda each, name=side.name: replace(each, run=name))  # type: ignore[misc]
-    reports = [*own.reports, *other.reports]
-    of_kernels = [each for report in reports for each in report.findings]
-    ledger = Wording(
-        outcome, own.recording.device, Path.cwd(), of_kernels, [each.name for each in (own, other) if not each.reports]
-    ).ledger()
+    reports = [report for side in sides for report in side.reports]
+    of_kernels, screened = [e for report in reports for e in report.findings], [e.name for e in sides if not e.reports]
+    ledger = Wording(outcome, sides[0].recording.device if sides else "", Path.cwd(), of_kernels, screened).ledger()
     return Report([ledger, *(each for report in reports for each in report.ledgers)], KnownFindings())
 
 

@@ -178,5 +178,5 @@ def _height(size: float) -> float:
 def _label(place: Place, at: int) -> str:
     """The layer's number says most, so a long path is cut behind that."""
     parts = (place.module or "").partition(" ")[0].split(".")[1:]
-    last = next((index for index, each in enumerate(parts) if each.isdigit()), len(parts) - 1)
-    return ".".join(parts[max(0, last - 1) : last + 1])[:16] or str(at)
+    numbered = (parts[max(0, index - 1) : index + 1] for index, each in enumerate(parts) if each.isdigit())
+    return ".".join(next(numbered, parts[-1:]))[:16] or str(at)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ulprit.containment import signals
@@ -47,7 +49,7 @@ class Recorded:
             except OtherFrameworkError:
                 continue
             except Exception as error:
-                if signals.is_from_a_handler(error):
+                if signals.is_from_a_handler(error) or _is_our_own(error):
                     raise
                 errors.append(error)
             else:
@@ -98,3 +100,11 @@ def _in(framework: Framework, array: Any) -> Any:
         return array
     with framework.unwatched():
         return framework.new(framework.as_held(to_host(array)), array)
+
+
+def _is_our_own(error: Exception) -> bool:
+    """What an op raises comes from the framework's frames."""
+    innermost = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+    return innermost.is_relative_to(Path(__file__).parents[2] / "frontends") and not isinstance(
+        error, UsageError | TypeError
+    )

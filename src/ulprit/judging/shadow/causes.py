@@ -133,7 +133,11 @@ class Causes:
         for source in (each for each in stretch.inputs if each.format and not each.is_a_table):
             results = (each for step in stretch.computing for each in step.results if each.shape == source.shape)
             x = sampled(stretch.values[source]).real
-            for y in [sampled(stretch.values[each]) for each in results][::-1]:
+            found = [sampled(stretch.values[each]) for each in results][::-1]
+            for y in [
+                *found,
+                *(x * each * share for each in found[:1] for share in (1, 0.5)),
+            ]:  # it may end at the gate
                 # Literals in 16 bits leave a GELU between its variants, so only a clear winner is named.
                 best, second = sorted((gap(y, each(x)), name) for name, each in ACTIVATIONS.items())[:2]
                 if best[0] <= min(second[0] / 100, 1e-6):
@@ -154,6 +158,10 @@ class Causes:
             [(a, b) for a, b in zip(own.inputs, other.inputs, strict=True) if a in mine and b in theirs]
             for own, other in self._twins
         ]
+        if [each.name for each in self._own.computing] == [each.name for each in self._other.computing] and len(
+            mine
+        ) == len(theirs):
+            swaps.append(list(zip(mine, theirs, strict=True)))
         singles = sorted(itertools.product(mine, theirs), key=lambda pair: -pair[0].size)
         for swap in [*swaps, *([each] for each in singles if each[0].is_given or each[0].is_a_table)][
             : 8 * MOST_EXPERIMENTS
@@ -161,7 +169,13 @@ class Causes:
             new = {a: values for a, b in swap if (values := self._in_place_of(a, b)) is not None}
             if new and self._mends(self._own.replayed(lambda term, array, new=new: new.get(term, array))):  # type: ignore[misc]
                 causes = [self._of_an_input(a, b, new[a], mine[a], theirs[b]) for a, b in swap if a in new]
-                yield min(causes, key=lambda each: each.verdict.rank)
+                first, *rest = sorted(causes, key=lambda each: each.verdict.rank)
+                more = [name_of(a) for a in new if name_of(a) not in first.words]
+                yield (
+                    replace(first, proof=f"with the reference's values in it and in {', '.join(more)}, they agree")
+                    if rest
+                    else first
+                )
 
     def _in_place_of(self, own: Term, other: Term) -> Array | None:
         """The other's values in its shape, if they are others."""
@@ -258,7 +272,7 @@ class Causes:
             return f"it computes {only[0]} where the reference computes {only[1]}"
         if any(only):
             return f"only the {'candidate' if only[0] else 'reference'} has {only[0] or only[1]} here"
-        return "they compute different things here"
+        return "the same ops give other results here"
 
 
 def _label(argument: str) -> str:

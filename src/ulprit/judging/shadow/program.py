@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -120,6 +120,7 @@ class Program:
         self.recording, self._count = recording, 0
         self._steps: list[Step] = []
         self._latest: dict[int, tuple[Term, Value]] = {}  # by buffer: its contents, and how they lie in it
+        self._copies: dict[int, int] = {}  # by buffer, the one whose bytes it has got
         self._seen: dict[tuple[Term | None, Value], Term] = {}
         self.of_gradients = {each.name: self._read(each.of) for each in recording.results if each.of is not None}
         for node in recording.graph.nodes:
@@ -160,6 +161,13 @@ class Program:
         return term
 
     def _add(self, node: Node, note: Note) -> None:
+        if note.copies_memory:
+            target, source = (each.buffer for each in node.inputs)
+            self._copies[target] = self._copies.get(source, source)
+            self._latest.pop(target, None)
+            if source in self._latest:
+                self._latest[target] = self._latest[source][0], replace(self._latest[source][1], buffer=target)
+            return
         args, options = map_values(self._read, [list(node.args), dict(getattr(node.op, "options", {}))])
         self._steps.append(step := Step(len(self._steps), node.op.name, note, args, options, node))
         samples = [*note.samples, *[None] * len(node.outputs)]
@@ -175,6 +183,7 @@ class Program:
 
     def _read(self, value: Value) -> Term:
         term, layout = self._latest.get(value.buffer, (None, None))
+        value = value if term else replace(value, buffer=self._copies.get(value.buffer, value.buffer))
         if term is not None and (value == layout or value.view is None):
             return term
         if (term, value) not in self._seen:
@@ -194,7 +203,9 @@ class Program:
         if term is None or layout is None or 0 in value.shape:
             return self._step("empty", Note(Place("empty")), [], value, partial(_zeros, value))
         if value.format != layout.format or (value.format is None and value.dtype.itemsize != layout.dtype.itemsize):
-            raise NoJudgement("it reads the bits of computed numbers as another type", Kind.INCONCLUSIVE)
+            raise NoJudgement(
+                f"it reads the bits of computed {layout.dtype.name} as {value.dtype.name}", Kind.INCONCLUSIVE
+            )
         assert term.step is not None
         note = Note(recording.views.get(value, term.step.place), rearranges=True)
         return self._step("view", note, [term], value, partial(_viewed, layout, value))
@@ -204,7 +215,7 @@ class Program:
         if value.view is None or term.size * value.dtype.itemsize == length * dtype.itemsize:
             self._latest[value.buffer] = term, value
             return
-        whole = Value(value.buffer, (length,), dtype, View((1,), 0))
+        whole = Value(value.buffer, (length * dtype.itemsize // value.dtype.itemsize,), value.dtype, View((1,), 0))
         merged = self._step("write", Note(place), [self._read(whole), term], whole, partial(_written, value))
         self._latest[value.buffer], self._seen[merged, value] = (merged, whole), term
 

@@ -35,6 +35,7 @@ class Note:
     refusal: str | None = None  # why it cannot be lifted
     is_drawn: bool = False  # the refusal is for random numbers
     rearranges: bool = False  # it casts, copies, repeats or cuts its one input
+    copies_memory: bool = False  # all of it, as bytes, from its second input to its first
     parameters: Sequence[str] = ()  # the names of its arguments
     turn: Hashable = None  # equal for the same decision, or op that cannot be lifted, on both sides
     axis: int | None = None  # along which a decision picks the values that it also returns

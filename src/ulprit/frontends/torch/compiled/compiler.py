@@ -71,10 +71,13 @@ def uncompiled() -> Iterator[list[object]]:
         yield met
         return
 
-    def no_callback(callback: object) -> None:
-        met.extend([callback] * bool(callback))
+    from_stance = frames._callback_from_stance
 
-    with patch.object(frames, "_callback_from_stance", no_callback):
+    def noting(callback: object) -> object:
+        met.extend([callback] * bool(callback))
+        return from_stance(callback)
+
+    with torch.compiler.set_stance("force_eager"), patch.object(frames, "_callback_from_stance", noting):
         yield met
 
 

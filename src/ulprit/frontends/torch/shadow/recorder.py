@@ -195,6 +195,9 @@ class Recorder(Tape):
             and not (tensors[0].is_floating_point() or tensors[0].is_complex())
         ):
             note = replace(note, kept=[read(tensors[0])])
+        elif schema.base == "copy" and all(map(_is_raw_memory, tensors_in(arguments))):  # as in a deepcopy
+            note = replace(note, copies_memory=True)
+            self._overwritten.pop(self.value(tensors[0]).buffer, None)
         elif first is not None and schema.base in COPIES and not first.is_complex():
             note = replace(
                 note,
@@ -237,6 +240,10 @@ def _is_plain(tensor: torch.Tensor) -> bool:
         return is_dense(tensor) and not tensor.is_meta and bool(numpy_dtype(tensor.dtype).itemsize)
     except NoJudgement:
         return False
+
+
+def _is_raw_memory(tensor: torch.Tensor) -> bool:
+    return tensor.dtype is torch.uint8 and tensor.shape == (storage_length(tensor),)
 
 
 def _of_unusual_tensors(schema: Schema) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -57,7 +58,12 @@ def _keeping_attributes(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
     """A call may count, or bind a buffer's name anew. A lazy module's first call is meant to change it."""
     parts = [each for module in modules for each in module.modules()]
     parts = [each for each in parts if not any(map(torch.nn.parameter.is_lazy, each.parameters(recurse=False)))]
-    tables = [(table, dict(table)) for each in parts for table in (vars(each), vars(each)["_buffers"])]
+    tables: list[Any] = [
+        (table, dict(table))
+        for each in parts
+        for table in (vars(each), vars(each).get("_buffers"))
+        if type(table) in (dict, OrderedDict)
+    ]
     try:
         yield
     finally:
