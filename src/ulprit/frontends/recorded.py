@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ulprit.errors import UsageError
-from ulprit.frontends.upstream import Upstream
 from ulprit.judging.shadow.recording import Recording
 from ulprit.numerics.formats import Array
 
@@ -65,17 +67,19 @@ class Request:
     function: Callable[..., Any]
     inputs: Inputs
     modules: Sequence[Any] = ()
-    gradients: bool = False
+    above: Mapping[str, Array] | None = None  # by result, its gradient from above, if gradients are wanted
     checking: Callable[[], AbstractContextManager[Any]] = nullcontext
     led_by: Recording | None = None
     named_arrays: Sequence[tuple[str, Any]] = ()  # that the function closes over
 
-
-class ByShape(Upstream):
-    """The two sides may return their results in different orders."""
-
-    def values(self, shape: Sequence[int], output: int) -> Array:
-        return super().values(shape, 0)
+    def called(self, inputs: Inputs) -> dict[str, Any]:
+        """Its results by name. Python's and NumPy's random streams are put back."""
+        streams = random.getstate(), np.random.get_state()
+        try:
+            return dict(named_leaves("result", self.function(*inputs.args, **inputs.kwargs)))
+        finally:
+            random.setstate(streams[0])
+            np.random.set_state(streams[1])
 
 
 def gradient_of(name: str) -> str:

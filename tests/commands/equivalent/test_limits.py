@@ -1,6 +1,7 @@
 """What cannot be lifted, wrong usage, faulty kernels, and what a call leaves behind."""
 
 import copy
+import random
 import subprocess
 import sys
 from collections import UserDict
@@ -150,3 +151,30 @@ def test_the_example(tmp_path):
     example = Path(__file__).parents[3] / "examples" / "port.py"
     done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "1e-6 here, 1e-5 there" in done.stderr and "tanh GELU here" in done.stderr
+
+
+def test_nor_are_containers_rebound_data_shapes_and_other_random_streams():
+    class Changing(nn.Linear):
+        def forward(self, x):
+            self.seen.append(1)
+            self.weight.data = self.weight.data / 2
+            return super().forward(x.unsqueeze_(0)) * len(self.seen) * random.random()
+
+    module, x, stream = Changing(4, 4), torch.randn(4), random.getstate()
+    module.seen, weight = [], module.weight.clone()
+    assert compared(module, module, x).verdict == "rounding"
+    assert module.seen == [] and torch.equal(module.weight, weight) and x.shape == (4,) and random.getstate() == stream
+
+
+def test_rows_have_to_come_in_order_and_are_named():
+    layer, x = nn.Linear(8, 8), torch.randn(10, 8)
+    assert "the candidate's result for row 8 of the reference's 0 to 9" in str(
+        compared(lambda x: layer(x[8:9]), layer, x)
+    )
+    with pytest.raises(UsageError, match="rows in their order"):
+        compared(lambda x: layer(x[[5, 5, 1]]), layer, x)
+
+
+def test_limits_that_follow_the_dtype_stay_those_of_the_real_run():
+    x, largest = torch.tensor([1.0, 0.0, -0.0]), torch.finfo().max
+    assert compared(lambda x: (1 / x).nan_to_num(), lambda x: (1 / x).clamp(-largest, largest), x).verdict == "exact"

@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,3 +123,37 @@ def test_gradients_are_compared_only_on_request():
     ]
     assert "approximate is 'tanh' here" in finding.summary and "layers.1.feed" in finding.counterpart.module
     assert all(each.grad is None for each in reference.parameters())
+
+
+@pytest.mark.parametrize("place", [1, 2])
+def test_a_cast_is_found_wherever_it_is(place):
+    layers = [torch.nn.Linear(32, 32) for _ in range(2)]
+
+    def forward(x, narrow_at=None):
+        for at, layer in enumerate(layers, 1):
+            x = layer(x).tanh()
+            x = x.to(torch.float8_e4m3fn).float() if at == narrow_at else x
+        return x
+
+    assert "to float8_e4m3fn" in found(compared(partial(forward, narrow_at=place), forward, torch.randn(8, 32)))[0][2]
+
+
+def test_large_negative_results_are_no_mask():
+    def likelihood(x):
+        return x.log_softmax(1).sum()
+
+    x = torch.randn(2048, 32)
+    assert compared(likelihood, lambda x: (x - x.logsumexp(1, True)).sum(), x).verdict == "rounding"
+    assert "differ by 0.5 " in compared(lambda x: 2 * likelihood(x), likelihood, x).findings[0].evidence[0]
+
+
+def test_many_writes_into_one_result_take_the_room_of_one(monkeypatch):
+    def by_rows(x):
+        result = torch.zeros_like(x)
+        for at, row in enumerate(x):
+            result[at] = row.tanh()
+        return result
+
+    monkeypatch.setattr(values.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr(values, "IN_MEMORY", 8 * 8 * 100 * 16)
+    assert compared(by_rows, lambda x: x.tanh() * 1.5, torch.randn(100, 16)).verdict == "bug"

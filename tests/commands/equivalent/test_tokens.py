@@ -36,7 +36,7 @@ def test_a_batch_is_aligned_with_one_row(way):
     ):
         report = compared(*[candidate, lambda tokens: single(tokens[1:2])][::way], ids(3))
         assert [each[1] for each in found(report)] == expected, str(report)
-        assert expected or "in the 12 rows that both return" in str(report)
+        assert expected or "for rows 12 to 23 of the" in str(report)
 
 
 def test_the_first_other_token_is_a_near_tie_or_not():

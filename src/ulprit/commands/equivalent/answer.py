@@ -12,6 +12,7 @@ import numpy as np
 from ulprit.commands.equivalent import sections
 from ulprit.judging.shadow.outcome import SIDES, Outcome
 from ulprit.judging.shadow.recording import Place
+from ulprit.judging.shadow.results import Pair
 from ulprit.judging.shadow.verdict import Difference, Span
 from ulprit.report.answer import Answer
 from ulprit.report.findings import MOST_LISTED, Counterpart, Finding, GraphOp, Landmark
@@ -123,12 +124,12 @@ class Wording:
     def _extent(self) -> str:
         found = self._outcome.comparison
         pairs = found.pairs if found else []
-        rows = [each.alignment.rows for each in pairs if each.alignment and each.alignment.rows]
+        rows = [_of_rows(each, each.alignment.rows) for each in pairs if each.alignment and each.alignment.rows]
         gradients = {each.own.name for each in pairs if each.own.of is not None}
         left = len(found.unpaired_gradients) if found else 0
-        extent = f", in the {plural(rows[0], 'row')} that both return" if rows else ""
+        extent = f", taking {rows[0]}" if rows else ""
         extent += f", with {plural(len(gradients), 'gradient')}" * bool(gradients)
-        return extent + f" ({left} more, of weights that only one side has, were not compared)" * bool(left)
+        return extent + f" ({left} more, of weights that only one side has or trains, were not compared)" * bool(left)
 
     def _of_the_real_results(self) -> str:
         size, flip = self._outcome.real_difference, self._outcome.flip
@@ -163,6 +164,15 @@ class Wording:
             "casts": [asdict(each) for each in sections.roundings(outcome, self._root)],
             "first_flip": flip and outcome.flip and {**flip, "is_a_near_tie": outcome.flip.is_a_near_tie},
         }
+
+
+def _of_rows(pair: Pair, rows: Sequence[int]) -> str:
+    """Nothing says which were meant, so the user has to see them."""
+    small, large = SIDES[:: -1 if pair.own.real.size > pair.other.real.size else 1]
+    count = max(pair.own.real.size, pair.other.real.size) // pair.own.real.shape[-1]
+    is_a_run = rows[-1] - rows[0] == len(rows) - 1
+    listed = f"s {rows[0]} to {rows[-1]}" if is_a_run else f"s {', '.join(map(str, rows[:8]))}{', …' * (len(rows) > 8)}"
+    return f"the {small}'s result for row{listed if len(rows) > 1 else f' {rows[0]}'} of the {large}'s 0 to {count - 1}"
 
 
 def _finite(value: float | None) -> float | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ulprit.judging.shadow.accuracy import Measured
 from ulprit.judging.shadow.comparison import compare
 from ulprit.judging.shadow.outcome import SIDES, Outcome, outcome_of
 from ulprit.judging.shadow.picks import decide_alike
+from ulprit.judging.shadow.results import from_above
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.model import Report
 
@@ -39,7 +41,7 @@ def equivalent(candidate: Any, reference: Any, inputs: Inputs, gradients: bool, 
     try:
         for name, function in zip(SIDES[::-1], (reference, candidate), strict=True):
             sides.insert(0, Recorded(name, function, inputs, gradients, check))
-        outcome = _outcome(*sides)
+        outcome = _outcome(sides[0], sides[1], gradients)
     except Exception as error:
         if isinstance(error, UsageError) or signals.is_from_a_handler(error):
             raise
@@ -53,13 +55,18 @@ def equivalent(candidate: Any, reference: Any, inputs: Inputs, gradients: bool, 
     return Report([ledger, *(each for report in reports for each in report.ledgers)], KnownFindings())
 
 
-@np.errstate(all="ignore")
-def _outcome(own: Recorded, other: Recorded) -> Outcome:
-    is_led = not decide_alike(own.recording, other.recording)
-    recording = own.led_by(other.recording) if is_led else own.recording
-    measured = Measured.both(found := compare(recording, other.recording, is_led))
-    for side, mine, theirs in zip((own, other), measured, measured[::-1], strict=True):
-        if not side.reports and mine.is_suspect(theirs):
-            side.check_its_kernels()
+def _outcome(own: Recorded, other: Recorded, gradients: bool) -> Outcome:
+    if gradients:
+        for side, above in zip((own, other), from_above(own.recording, other.recording), strict=True):
+            side.record_gradients(above)
+    led = None if decide_alike(own.recording, other.recording) else partial(own.led_by, other.recording)
+    found = compare(own.recording, other.recording, led)
+    with np.errstate(all="ignore"):
+        measured = Measured.both(found)
+        suspects = [mine.is_suspect(theirs) for mine, theirs in (measured, measured[::-1])]
+    for side in (
+        each for each, is_suspect in zip((own, other), suspects, strict=True) if is_suspect and not each.reports
+    ):
+        side.check_its_kernels()
     kernels = [each.verdict for side in (own, other) for report in side.reports for each in report.findings]
     return outcome_of(found, measured, own.recording, kernels)

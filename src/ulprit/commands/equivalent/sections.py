@@ -82,7 +82,9 @@ def _real_results(outcome: Outcome, found: Comparison) -> Section:
         for each in found.pairs
         if each.own.of is None and each.alignment and not (each.alignment.is_plain or each.alignment.rows)
     ]
-    lines += ["They return only integers, so what those were picked from was compared."] * (len(table) == 1)
+    lines += ["They return only integers, so what those were picked from was compared."] * (
+        len(table) == 1 and bool(found.inner)
+    )
     return Section("The real results", lines, table * (len(table) > 1), [_picture(outcome, found)])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from ulprit.frontends.arrays import Framework, arrays_named_by, framework_of, lo
 from ulprit.frontends.recorded import Inputs, OtherFrameworkError, Request
 from ulprit.judging.crashes import in_brief
 from ulprit.judging.shadow.recording import Recording
+from ulprit.numerics.formats import Array
 from ulprit.report.model import Report
 
 LARGE = 2**25  # chosen: elements of weights, from which a check of each kernel would take most of the time
@@ -32,20 +33,17 @@ class Recorded:
         self.name, self.reports, self._check = name, list[Report](), check
         owners = with_state([function, *(each for _, each in inputs.leaves)])
         errors, arrays = list[Exception](), arrays_named_by(function)
-        weights = (each for owner, module in owners for each in owner.arrays_of(module))
-        is_large = (
-            sum(
-                math.prod(getattr(each, "shape", ()))
-                for each in {id(e): e for e in (*weights, *(e for _, e in arrays if framework_of(e)))}.values()
-            )
-            > LARGE
+        weights = [*(e for owner, module in owners for e in owner.arrays_of(module)), *(each for _, each in arrays)]
+        sizes = {id(each): math.prod(each.shape) for each in weights if framework_of(each)}
+        self._usual: Callable[[], AbstractContextManager[Any]] = (
+            nullcontext if sum(sizes.values()) > LARGE else self._checking
         )
         for framework, own in _attempts(inputs, owners):
             modules = [module for owner, module in owners if owner is framework]
-            request = Request(function, own, modules, gradients, named_arrays=arrays)
+            request = Request(function, own, modules, named_arrays=arrays)
             self.reports.clear()
             try:
-                self.recording = framework.recorded(request if is_large else replace(request, checking=self._checking))
+                self.recording = framework.recorded(request if gradients else replace(request, checking=self._usual))
             except OtherFrameworkError:
                 continue
             except Exception as error:
@@ -71,6 +69,14 @@ class Recorded:
         with self._check() as report:
             self.reports.append(report)
             yield
+
+    def record_gradients(self, above: dict[str, Array]) -> None:
+        """After a first run, whose results had to be paired."""
+        record, request = self._again = self._again[0], replace(self._again[1], above=above)
+        try:
+            self.recording = record(replace(request, checking=self._usual))
+        except (RuntimeError, ValueError) as error:
+            raise UsageError(f"the {self.name} cannot be differentiated: {in_brief(error)}") from error
 
     def check_its_kernels(self) -> None:
         record, request = self._again

@@ -17,11 +17,11 @@ from ulprit.frontends.jax.equations import inlined
 from ulprit.frontends.jax.translation import translated
 from ulprit.frontends.jax.values import device_of, is_key, name_of, to_numpy, type_of
 from ulprit.frontends.jax.watcher import frontend
-from ulprit.frontends.recorded import ByShape, Inputs, OtherFrameworkError, Request, gradient_of, named_leaves
+from ulprit.frontends.recorded import Inputs, OtherFrameworkError, Request, gradient_of
 from ulprit.judging.graph import Graph, Node, Op, Value
 from ulprit.judging.shadow.likeness import sampled
 from ulprit.judging.shadow.recording import Note, Place, Recording, Result
-from ulprit.numerics.formats import is_float
+from ulprit.numerics.formats import Array, is_float
 from ulprit.report.source_lines import Owner, owner_of
 from ulprit.rules.maps import MOVED
 
@@ -112,7 +112,7 @@ class _Walk:
 
 
 def _results(request: Request, inputs: Inputs, left_out: list[str]) -> dict[str, Any]:
-    leaves = dict(named_leaves("result", request.function(*inputs.args, **inputs.kwargs)))
+    leaves = request.called(inputs)
     results = {name: each for name, each in leaves.items() if isinstance(each, jax.Array)}
     left_out[:] = [f"{name}, a {type(each).__name__}" for name, each in leaves.items() if name not in results]
     if not results and any(hasattr(each, "__dlpack__") for each in leaves.values()):
@@ -122,7 +122,7 @@ def _results(request: Request, inputs: Inputs, left_out: list[str]) -> dict[str,
     return results
 
 
-def _with_gradients(closed: Any, trained: Sequence[int]) -> Any:
+def _with_gradients(closed: Any, trained: Sequence[int], given: Sequence[Array | None]) -> Any:
     """A function of its constants and arguments. The weights that it closes over are among the former."""
     count = len(closed.consts)
 
@@ -133,10 +133,10 @@ def _with_gradients(closed: Any, trained: Sequence[int]) -> Any:
 
         results, pull = jax.vjp(of_some, *(every[at] for at in trained))
         above = [
-            jnp.asarray(ByShape().values(each.shape, 0), each.dtype)
+            jnp.asarray(np.zeros(each.shape) if own is None else own, each.dtype)
             if jnp.issubdtype(each.dtype, jnp.inexact)
             else np.zeros(each.shape, jax.dtypes.float0)
-            for each in results
+            for each, own in zip(results, given, strict=True)
         ]
         return [*results, *pull(above)]
 
@@ -158,7 +158,7 @@ def recorded(request: Request) -> Recording:
         closed, run, args = jax.make_jaxpr(flat)(*arrays.values()), flat, list(arrays.values())
         known = {id(each): name for name, each in request.named_arrays}
         labels, trained = list(arrays), list[int]()
-        if request.gradients:
+        if request.above is not None:
             labels = [*(known.get(id(each), f"constant {at}") for at, each in enumerate(closed.consts)), *labels]
             args = [*closed.consts, *args]
             trained = [
@@ -166,11 +166,11 @@ def recorded(request: Request) -> Recording:
                 for at, each in enumerate(args)
                 if not is_key(each) and is_float(np.asarray(each)) and (isinstance(each, jax.Array))
             ]
-            closed = jax.make_jaxpr(run := _with_gradients(closed, trained))(*args)
+            closed = jax.make_jaxpr(run := _with_gradients(closed, trained, list(map(request.above.get, names))))(*args)
         walk = _Walk()
         inputs = list(map(walk.given, closed.in_avals, args))
         outputs = walk.through(closed, inputs)
-        copies = [jnp.copy(each) if isinstance(each, jax.Array) and not request.gradients else each for each in args]
+        copies = [jnp.copy(each) if isinstance(each, jax.Array) and request.above is None else each for each in args]
     with request.checking():
         reals = run(*copies)
     graph, values = walk.graph, [each.value for each in inputs]

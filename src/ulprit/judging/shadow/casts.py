@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,8 +12,6 @@ from ulprit.judging.shadow.likeness import as_numbers, gap, sampled
 from ulprit.judging.shadow.program import Step, Term, ancestry
 from ulprit.judging.shadow.values import Stretch, Values
 from ulprit.numerics.formats import FLOAT32, Array, Format
-
-MOST_MEASURED = 16  # chosen: lines
 
 
 @dataclass(frozen=True)
@@ -68,34 +67,34 @@ def moved_casts(
     other: Values,
     matches: Mapping[Term, Term],
     widened: Collection[Term],
+    results: Collection[tuple[Term, Term]],
     mistaken: Collection[Term | None],
 ) -> list[Cast]:
     """The costliest for each line. A side in a narrower dtype rounds everywhere, which counts only in its tables."""
-    pairs = [(a, b) for a, b in matches.items() if a.is_new and b.is_new and a.format and b.format and a.size == b.size]
+    pairs = [(a, b) for a, b in matches.items() if a.is_new and b.is_new and a.format and b.format]
     sides = _Side(own, {a for a, _ in pairs}, widened), _Side(other, {b for _, b in pairs}, widened)
     found: dict[object, Cast] = {}
-    seen: set[object] = set()
-    for pair in pairs:
-        lines = tuple(each.step and (each.step.name, each.step.place.line) for each in pair)
-        if lines not in seen and pair[0] not in mistaken and len(found) < MOST_MEASURED:
-            seen.add(lines)
-            for cast in _casts(sides, pair):
-                key = cast.is_the_candidates, cast.step.place.line
-                found[key] = max(cast, found.get(key, cast), key=lambda each: each.cost)
+    seen: Counter[object] = Counter()
+    for pair in [*pairs, *((a, b) for a, b in results if a.format and b.format and a.step and b.step)]:
+        for cast in _casts(sides, pair, seen) if pair[0] not in mistaken else ():
+            key = cast.is_the_candidates, cast.step.place.line, cast.term.dtype
+            found[key] = max(cast, found.get(key, cast), key=lambda each: each.cost)
     return [each for each in found.values() if each.cost]
 
 
-def _casts(sides: tuple[_Side, _Side], pair: tuple[Term, Term]) -> Iterator[Cast]:
+def _casts(sides: tuple[_Side, _Side], pair: tuple[Term, Term], seen: Counter[object]) -> Iterator[Cast]:
+    """The same roundings before the same op, as in every layer, are measured once."""
     stretches = [side.stretch(end) for side, end in zip(sides, pair, strict=True)]
     groups = [side.narrowest(each) for side, each in zip(sides, stretches, strict=True)]
     working = [each.values.program.working.bits for each in sides]
-    for at in (0, 1):
+    for at, stretch in enumerate(stretches):
         limit = FLOAT32.bits if pair[at].is_a_table or working[at] >= working[1 - at] else working[at]
         both = zip(groups[at], groups[1 - at], strict=True)
         narrow = {each for (_, own), (bits, _) in both for each in own if _bits(each) < min(bits, limit)}
-        if not narrow:
+        lines = frozenset((e.dtype, e.step and (e.step.name, e.step.place.line)) for e in (*narrow, pair[at]))
+        seen[at, lines] += 1
+        if not narrow or seen[at, lines] > 1:
             continue
-        stretch = stretches[at]
 
         def rounding(term: Term, array: Array, narrow: set[Term] = narrow) -> Array:
             return in_its_dtype(term, array) if term in narrow else array

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -44,8 +44,10 @@ class Comparison:
     own: Side
     other: Side
     pairs: list[Pair]
-    unpaired_results: list[str]
-    unpaired_gradients: list[str]
+    inner: Sequence[tuple[Term, Term]]  # further terms that have to agree
+    unpaired_results: Sequence[str] = ()
+    unpaired_gradients: Sequence[str] = ()
+    widened: Collection[Term] = ()
     differences: list[Difference] = field(default_factory=list)
     casts: list[Cast] = field(default_factory=list)
     matches: dict[Term, Term] = field(default_factory=dict)
@@ -56,38 +58,46 @@ class Comparison:
 
 
 @np.errstate(all="ignore")
-def compare(candidate: Recording, reference: Recording, is_led: bool) -> Comparison:
-    """If it `is_led`, the candidate was made to take the reference's decisions, so its own have to be compared."""
-    programs = Program(candidate), Program(reference)
-    (pairs, unpaired), (gradients, without) = results.of_results(*programs), results.of_gradients(*programs)
-    widened = unify(*programs)
-    restore_literals(*programs)
-    restore_literals(*programs[::-1])
-    inner = list(_inner_goals(programs, is_led))
+def compare(candidate: Recording, reference: Recording, led: Callable[[], Recording] | None) -> Comparison:
+    """`led` records the candidate anew with the reference's decisions, where its own were others."""
     with candidate.graph.around(), reference.graph.around():
-        found = _lifted(programs, [*pairs, *gradients], inner, follows=True)
-        if not _agree(found, inner) and (found.own.lifted.flipped or found.other.lifted.flipped):
-            with suppress(NoJudgement):  # the shapes of later ops may follow the real decisions
-                free = _lifted(programs, [*pairs, *gradients], inner, follows=False)
-                found = free if _agree(free, inner) else found
-        found.unpaired_results, found.unpaired_gradients = unpaired, without
-        with closing(Values(programs[0])) as own, closing(Values(programs[1])) as other:
-            if _agree(found, inner):
+        found = _first_look(candidate, reference)
+    if led is not None and not _agree(found):
+        candidate = led()
+    with candidate.graph.around(), reference.graph.around():
+        found = found if found.own.program.recording is candidate else _first_look(candidate, reference)
+        with closing(Values(found.own.program)) as own, closing(Values(found.other.program)) as other:
+            if _agree(found):
                 found.matches, found.mended = _by_sums(found), found.own.lifted.samples
             else:
-                _search(found, own, other, inner)
+                _search(found, own, other)
             mistaken = {each.ends[0] for each in found.differences if each.verdict is not Verdict.ROUNDING}
-            found.casts = moved_casts(own, other, found.matches, widened, mistaken)
+            ends = [(a, b.term) for a, b in _goals(found) if a.origin in found.matches]
+            found.casts = moved_casts(own, other, found.matches, found.widened, ends, mistaken)
     return found
 
 
-def _inner_goals(programs: tuple[Program, Program], is_led: bool) -> Iterator[tuple[Term, Term]]:
+def _first_look(candidate: Recording, reference: Recording) -> Comparison:
+    programs = Program(candidate), Program(reference)
+    (pairs, unpaired), (gradients, without) = results.of_results(*programs), results.of_gradients(*programs)
+    widened, inner = unify(*programs), list(_inner_goals(*programs))
+    restore_literals(*programs)
+    restore_literals(*programs[::-1])
+    found = _lifted(programs, [*pairs, *gradients], inner, follows=True)
+    if not _agree(found) and (found.own.lifted.flipped or found.other.lifted.flipped):
+        with suppress(NoJudgement):  # the shapes of later ops may follow the real decisions
+            free = _lifted(programs, [*pairs, *gradients], inner, follows=False)
+            found = free if _agree(free) else found
+    return replace(found, unpaired_results=unpaired, unpaired_gradients=without, widened=widened)
+
+
+def _inner_goals(candidate: Program, reference: Program) -> Iterator[tuple[Term, Term]]:
     """Where a real result takes the place of a lifted one, equal results say nothing of what came before."""
-    gives_floats = any(each.format for each in programs[0].results.values())
-    for own, other in results.twin_steps(*programs):
-        if own.note.refusal is not None or not gives_floats:
+    gives_floats = any(each.format for each in candidate.results.values())
+    for own, other in results.twin_steps(candidate, reference):
+        if own.note.refusal is not None or (not gives_floats and own.note.has_scores_like(other.note.scores)):
             yield from ((a, b) for a, b in zip(own.inputs, other.inputs, strict=False) if a.shape == b.shape)
-        if is_led and own.free is not None and other.free is not None:
+        if own.note.is_led and own.free is not None and other.free is not None:
             yield own.free, other.free
 
 
@@ -102,22 +112,22 @@ def _lifted(
         Pair(each.own, each.other, results.alignment_of(each, own.true(each.own.name), other.true(each.other.name)))
         for each in pairs
     ]
-    return Comparison(own, other, settled, [], [], follows=follows)
+    return Comparison(own, other, settled, inner, follows=follows)
 
 
 def _scores(program: Program) -> list[Term]:
     return [each.inputs[0] for each in program.decisions if each.note.turn is not None and "pool" not in each.name]
 
 
-def _goals(found: Comparison, inner: Sequence[tuple[Term, Term]]) -> list[tuple[Term, Partner]]:
+def _goals(found: Comparison) -> list[tuple[Term, Partner]]:
     own, other = found.own.program.results, found.other.program.results
     outer = [(own[each.own.name], Partner(other[each.other.name], each.alignment or PLAIN)) for each in found.pairs]
-    return [*outer, *((a, Partner(b, PLAIN)) for a, b in inner)]
+    return [*outer, *((a, Partner(b, PLAIN)) for a, b in found.inner)]
 
 
-def _agree(found: Comparison, inner: Sequence[tuple[Term, Term]]) -> bool:
+def _agree(found: Comparison) -> bool:
     own, other = found.own.lifted.kept, found.other.lifted.kept
-    return all(agree(own[a], b.alignment.of(other[b.term], own[a])) for a, b in _goals(found, inner))
+    return all(agree(own[a], b.alignment.of(other[b.term], own[a])) for a, b in _goals(found))
 
 
 def _by_sums(found: Comparison) -> dict[Term, Term]:
@@ -125,10 +135,10 @@ def _by_sums(found: Comparison) -> dict[Term, Term]:
     return {term: other for term, sums in found.own.lifted.sums.items() for other in catalogue.like(sums)[:1]}
 
 
-def _search(found: Comparison, own: Values, other: Values, inner: Sequence[tuple[Term, Term]]) -> None:
+def _search(found: Comparison, own: Values, other: Values) -> None:
     own.require_room()
     other.require_room()
-    goals = _goals(found, inner)
+    goals = _goals(found)
     is_turned = other.program.rows < own.program.rows and not any(each.own.of for each in found.pairs)
     if is_turned:  # the side with fewer rows is walked through, since the other has all of those
         mine, theirs = found.own.lifted.kept, found.other.lifted.kept

@@ -48,6 +48,9 @@ def _results(step: Step, args: list[Any], options: dict[str, Any]) -> list[Any]:
         return [next(arrays_in(args))]
     if step.name == "embedding":
         return [args[0][args[1]]]
+    if step.name == "nan_to_num" and (own := step.results[0].format) is not None:  # its defaults follow the dtype
+        given = zip(args[1:], (0.0, own.largest, -own.largest), strict=True)
+        return [np.nan_to_num(in_float64(args[0]), True, *(usual if each is None else each for each, usual in given))]
     if isinstance(op, Op) and op.kernel is not None:
         try:
             if step.name in ("mm", "addmm") and args[-1].size > BLOCK and args[-1].dtype.itemsize < 8:

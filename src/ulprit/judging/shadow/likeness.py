@@ -18,6 +18,7 @@ SAMPLED = 256  # chosen: elements, which give an error's size to about a tenth
 SAME = 2.0**-36
 MASKING = -1e4  # the smallest of the usual stand-ins for −∞
 MOST_AXES = 5  # chosen: that are tried in every order
+EQUAL_ROWS = 1e-6  # chosen: a gap
 MOST_ROW_PAIRS = 2**24  # chosen: whose distances are taken
 
 
@@ -39,11 +40,14 @@ def as_numbers(array: Array) -> Array:
 
 
 def tamed(array: Array) -> Array:
-    """Without what a mask has hidden, which would drown all else."""
+    """Without what a mask has hidden, which would drown all else. That lies far below the rest."""
     array = as_numbers(array)
     if array.size > SAMPLED and array.dtype.kind == "f" and array.min() > 0.99 * MASKING and array.max() < np.inf:
         return array
-    return np.where(np.isfinite(array) & (array.real > 0.99 * MASKING), array, 0)
+    is_low = array.real <= 0.99 * MASKING
+    if is_low.all() or np.any(~is_low & (array.real < MASKING / 10)):
+        is_low = array.real < -1e30
+    return np.where(np.isfinite(array) & ~is_low, array, 0)
 
 
 def gap(own: Array, other: Array) -> float:
@@ -126,7 +130,7 @@ class Alignment:
     of: Callable[[Array, Array], Array]
     gap: float
     is_plain: bool = False  # the elements keep their order
-    rows: int | None = None  # that both have, where they differ in size
+    rows: tuple[int, ...] = ()  # of the larger, that the smaller has
 
 
 PLAIN = Alignment(lambda source, target: source.reshape(target.shape), 0.0, is_plain=True)
@@ -191,7 +195,12 @@ def by_rows(source: Array, target: Array) -> Alignment | None:
     columns = slice(None, None, 1 + source.shape[-1] // SAMPLED)
     own, other = (tamed(rows_of(each)[:, columns]).real for each in (source, target))
     small, large = sorted((own, other), key=len)
-    nearest = np.argmin(np.square(large).sum(1) - 2 * small @ large.T, 1)
+    distances = np.square(large).sum(1) - 2 * small @ large.T
+    nearest = np.argmin(distances, 1)
+    for at in range(1, len(small)):  # of equal rows, the next one
+        if nearest[at] <= nearest[at - 1] < len(large) - 1:
+            later = nearest[at - 1] + 1 + np.argmin(distances[at, nearest[at - 1] + 1 :])
+            nearest[at] = later if gap(large[later], large[nearest[at]]) < EQUAL_ROWS else nearest[at]
     taken, put = (nearest, np.arange(len(other))) if small is other else (np.arange(len(own)), nearest)
 
     def of(source: Array, target: Array) -> Array:
@@ -199,4 +208,4 @@ def by_rows(source: Array, target: Array) -> Alignment | None:
         result[put] = rows_of(source)[taken]
         return result.reshape(target.shape)
 
-    return Alignment(of, gap(small, large[nearest]), rows=len(small))
+    return Alignment(of, gap(small, large[nearest]), rows=tuple(nearest.tolist()))

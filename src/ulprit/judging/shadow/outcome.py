@@ -41,6 +41,7 @@ class Outcome:
         return Outcome([], Verdict.UNCHECKED, failure=failure)
 
 
+@np.errstate(all="ignore")
 def outcome_of(
     found: Comparison, sides: tuple[Measured, Measured], unled: Recording, of_kernels: Collection[Verdict]
 ) -> Outcome:
@@ -115,6 +116,11 @@ def _unlifted(found: Comparison) -> Iterator[Difference]:
     results = [found.other.true(each.other.name) for each in found.pairs if each.own.value.format]
     if results and not any(each.size and tamed(each).any() for each in results):
         reason = "the results are all zero or not finite, as other functions' might be. Give it other inputs"
+        yield Difference(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, *_spans(True, None))
+    programs = found.own.program, found.other.program
+    has_floats = any(e.format and not e.is_a_table for side in programs for step in side.steps for e in step.results)
+    if not (results or found.inner or found.differences) and has_floats:
+        reason = "they return equal integers, but the numbers behind those could not be paired. Return the scores too"
         yield Difference(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, *_spans(True, None))
     if found.is_cut_short:
         yield Difference(

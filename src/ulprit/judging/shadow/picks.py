@@ -64,7 +64,7 @@ def in_the_results(found: Comparison) -> tuple[int, Flip | None] | None:
             other, theirs = way.of(as_numbers(pair.other.real), own), way.of(found.other.true(pair.other.name), mine)
             chosen = [rows_of(each).argmax(1) for each in (own, other)]
             if not (rows := np.flatnonzero(chosen[0] != chosen[1])).size:
-                return way.rows or len(chosen[0]), None
+                return len(way.rows) or len(chosen[0]), None
             at, (a, b) = rows[0], (int(each[rows[0]]) for each in chosen)
             scores = rows_of(theirs)[at]
             sides = (own, mine, pair.own.value.format), (other, theirs, pair.other.value.format)
@@ -72,7 +72,7 @@ def in_the_results(found: Comparison) -> tuple[int, Flip | None] | None:
                 *(_noise(rows_of(real)[at], rows_of(true)[at], scores[b], own) for real, true, own in sides)
             )
             position = list(map(int, np.unravel_index(at, own.shape[:-1]))) if own.ndim > 1 else []
-            return way.rows or len(chosen[0]), Flip(position, a, b, float(scores[b] - scores[a]), noise)
+            return len(way.rows) or len(chosen[0]), Flip(position, a, b, float(scores[b] - scores[a]), noise)
     return None
 
 
@@ -90,7 +90,11 @@ def _may_be_logits(found: Comparison, name: str) -> bool:
 def in_the_program(found: Comparison, unled: Recording) -> Flip | None:
     """The first decision of the candidate's own run that is not the reference's. Up to there it ran as when led."""
     for own, other in twin_steps(found.own.program, found.other.program):
-        if own.free is not None and (note := unled.decisions.get(own.note.turn)) is not None:
+        if (
+            own.free
+            and own.note.has_scores_like(other.note.scores)
+            and (note := unled.decisions.get(own.note.turn)) is not None
+        ):
             flip = _of_a_step(found, own, other, np.asarray(note.kept[-1]))
             if flip is not None:
                 earlier = [

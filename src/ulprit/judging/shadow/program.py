@@ -120,6 +120,7 @@ class Program:
         self.recording, self._count = recording, 0
         self._steps: list[Step] = []
         self._latest: dict[int, tuple[Term, Value]] = {}  # by buffer: its contents, and how they lie in it
+        self._writes: dict[int, list[tuple[Value, Term, Place]]] = {}  # into parts of a buffer, since it was last read
         self._copies: dict[int, int] = {}  # by buffer, the one whose bytes it has got
         self._seen: dict[tuple[Term | None, Value], Term] = {}
         self.of_gradients = {each.name: self._read(each.of) for each in recording.results if each.of is not None}
@@ -163,12 +164,17 @@ class Program:
     def _add(self, node: Node, note: Note) -> None:
         if note.copies_memory:
             target, source = (each.buffer for each in node.inputs)
+            self._merge_writes(source)
+            self._writes.pop(target, None)
             self._copies[target] = self._copies.get(source, source)
             self._latest.pop(target, None)
             if source in self._latest:
                 self._latest[target] = self._latest[source][0], replace(self._latest[source][1], buffer=target)
             return
-        args, options = map_values(self._read, [list(node.args), dict(getattr(node.op, "options", {}))])
+        args = list(node.args)
+        if note.overwrites:  # or each write into a part would need all earlier ones
+            args[0] = self._step("empty", Note(Place("empty")), [], args[0], partial(_zeros, args[0]))
+        args, options = map_values(self._read, [args, dict(getattr(node.op, "options", {}))])
         self._steps.append(step := Step(len(self._steps), node.op.name, note, args, options, node))
         samples = [*note.samples, *[None] * len(node.outputs)]
         step.outputs = [
@@ -182,6 +188,9 @@ class Program:
                 self._write(value, term, note.place)
 
     def _read(self, value: Value) -> Term:
+        if (writes := self._writes.get(value.buffer)) and writes[-1][0] == value:
+            return writes[-1][1]
+        self._merge_writes(value.buffer)
         term, layout = self._latest.get(value.buffer, (None, None))
         value = value if term else replace(value, buffer=self._copies.get(value.buffer, value.buffer))
         if term is not None and (value == layout or value.view is None):
@@ -214,10 +223,20 @@ class Program:
         length, dtype = self.recording.graph.buffers.get(value.buffer, (0, value.dtype))
         if value.view is None or term.size * value.dtype.itemsize == length * dtype.itemsize:
             self._latest[value.buffer] = term, value
-            return
-        whole = Value(value.buffer, (length * dtype.itemsize // value.dtype.itemsize,), value.dtype, View((1,), 0))
-        merged = self._step("write", Note(place), [self._read(whole), term], whole, partial(_written, value))
-        self._latest[value.buffer], self._seen[merged, value] = (merged, whole), term
+            self._writes.pop(value.buffer, None)
+        else:
+            self._writes.setdefault(value.buffer, []).append((value, term, place))
+
+    def _merge_writes(self, buffer: int) -> None:
+        """Those into parts of it become one step, when it is next read."""
+        if writes := self._writes.pop(buffer, None):
+            (length, dtype), (values, terms, places) = self.recording.graph.buffers[buffer], zip(*writes, strict=True)
+            own = values[0].dtype
+            whole = Value(buffer, (length * dtype.itemsize // own.itemsize,), own, View((1,), 0))
+            merged = self._step(
+                "write", Note(places[-1]), [self._read(whole), *terms], whole, partial(_written, values)
+            )
+            self._latest[buffer] = merged, whole
 
 
 def _zeros(like: Value) -> Array:
@@ -231,9 +250,10 @@ def _viewed(layout: Value, value: Value, array: Array) -> Array:
     return value.signed(value.within(flat if value.dtype == layout.dtype else _as_wide(flat, value)))
 
 
-def _written(value: Value, old: Array, new: Array) -> Array:
+def _written(values: Sequence[Value], old: Array, *parts: Array) -> Array:
     whole = np.array(in_float64(old))
-    value.within(_as_wide(whole, value))[...] = value.signed(new)
+    for value, part in zip(values, parts, strict=True):
+        value.within(_as_wide(whole, value))[...] = value.signed(part)
     return whole
 
 

@@ -9,7 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from ulprit.judging.graph import Graph, Node, Value
+from ulprit.judging.shadow.likeness import gap
 from ulprit.numerics.formats import Array
+
+LIKE_SCORES = 0.25  # chosen: a gap, far above that of rounding
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,19 @@ class Note:
     refusal: str | None = None  # why it cannot be lifted
     is_drawn: bool = False  # the refusal is for random numbers
     rearranges: bool = False  # it casts, copies, repeats or cuts its one input
+    overwrites: bool = False  # its first input, which it does not read
     copies_memory: bool = False  # all of it, as bytes, from its second input to its first
     parameters: Sequence[str] = ()  # the names of its arguments
     turn: Hashable = None  # equal for the same decision, or op that cannot be lifted, on both sides
     axis: int | None = None  # along which a decision picks the values that it also returns
+    scores: Array | None = None  # a sample of what it picks from
+    is_led: bool = False  # it was given the other side's pick
+
+    def has_scores_like(self, scores: Array | None) -> bool:
+        """Only then are two decisions of one turn the same one."""
+        if self.scores is None or scores is None or scores.shape != self.scores.shape:
+            return False
+        return gap(self.scores, scores) <= LIKE_SCORES
 
     def decides_as(self, other: Note) -> bool:
         return np.array_equal(np.asarray(self.kept[-1]), np.asarray(other.kept[-1]))

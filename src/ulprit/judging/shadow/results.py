@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ulprit.errors import UsageError
 from ulprit.judging.shadow.given import counterparts
-from ulprit.judging.shadow.likeness import PLAIN, Alignment, aligned
+from ulprit.judging.shadow.likeness import PLAIN, Alignment, aligned, as_numbers
 from ulprit.judging.shadow.program import Program, Step, Term
-from ulprit.judging.shadow.recording import Result
+from ulprit.judging.shadow.recording import Recording, Result
 from ulprit.numerics.formats import Array
 
 CLOSE_ROWS = 0.25  # chosen: a gap, up to which rows are taken for the same ones
+ABOVE = (-1.5, -0.5, 0.5, 1.5)  # which every dtype holds
 MOST_NAMED = 6  # chosen: results in one message
 
 
@@ -66,9 +69,22 @@ def alignment_of(pair: Pair, own: Array, other: Array) -> Alignment:
     if pair.alignment is not None or own.shape == other.shape:
         return pair.alignment or PLAIN
     found = aligned(other, own)
-    if found is None or (found.rows is not None and found.gap > CLOSE_ROWS):
-        raise _mismatch([pair.own], [pair.other], "differ in shape, and neither has the other's rows")
+    if found is None or (found.rows and (found.gap > CLOSE_ROWS or np.any(np.diff(found.rows) <= 0))):
+        raise _mismatch([pair.own], [pair.other], "differ in shape, and neither has the other's rows in their order")
     return found
+
+
+def from_above(candidate: Recording, reference: Recording) -> tuple[dict[str, Array], dict[str, Array]]:
+    """One gradient for each pair of results, in each side's layout. What only one side returns gets none."""
+    sides: tuple[dict[str, Array], dict[str, Array]] = {}, {}
+    for at, pair in enumerate(of_results(Program(candidate), Program(reference))[0]):
+        if pair.own.value.format and pair.other.value.format:
+            is_turned = pair.own.real.size > pair.other.real.size
+            small, large = (pair.own, pair.other)[:: -1 if is_turned else 1]
+            values = sides[is_turned][small.name] = np.random.default_rng([at, 1]).choice(ABOVE, small.real.shape)
+            way = alignment_of(Pair(large, small), as_numbers(large.real), as_numbers(small.real))
+            sides[not is_turned][large.name] = way.of(values, np.zeros(large.real.shape, values.dtype))
+    return sides
 
 
 def of_gradients(own: Program, other: Program) -> tuple[list[Pair], list[str]]:

@@ -254,7 +254,7 @@ class Search:
         own = self._own[term]
         self._own[term] = array = np.array(partner.alignment.of(self._other[partner.term], own))
         self.matches[term], self._depths[term], self.samples[term] = partner.term, 0, sampled(array)
-        (self._whole if partner.alignment.rows is None else self._in_part).add(partner.term)
+        (self._in_part if partner.alignment.rows else self._whole).add(partner.term)
         self._adopted.add(term)
         self._known_lines.add(_line_of(term.step))
 

@@ -16,7 +16,7 @@ from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import nodes_of
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, Schema, describe_op
+from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, OVERWRITES, Schema, describe_op
 from ulprit.frontends.torch.runtime.sites import Sites, calling_site, forward_line
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, storage_length, tensors_in, to_tensor
 from ulprit.judging.graph import Node, Op, Value, values_in
@@ -26,6 +26,7 @@ from ulprit.numerics.formats import Array
 from ulprit.rules import traits
 
 PICKS = traits.PLACES | traits.VALUES_AND_PLACES
+HOW_IT_PICKS = frozenset({"k", "largest", "sorted", "descending", "kernel_size", "stride", "padding", "dilation"})
 ROUNDED_TO_INTEGERS = frozenset({"_to_copy", "bucketize", "searchsorted", "nonzero"})
 COPIES = frozenset({"clone", "_to_copy"})
 FROM_NUMPY = "values leave for NumPy and come back, and what is done there cannot be lifted"
@@ -185,7 +186,14 @@ class Recorder(Tape):
     def _note(self, schema: Schema, arguments: dict[str, Any], result: Any, place: Place) -> None:
         entry, tensors = self.entries.pop(), list(schema.output_tensors(arguments, result).values())
         self.exported += [result] * isinstance(result, float)
-        first, note = next(tensors_in(arguments), None), Note(place, parameters=schema.positional)
+        first, note = (
+            next(tensors_in(arguments), None),
+            Note(
+                place,
+                parameters=schema.positional,
+                overwrites=schema.base in OVERWRITES and schema.written == ("self",),
+            ),
+        )
         takes_floats = first is not None and first.is_floating_point() and bool(tensors)
         if takes_floats and schema.base in PICKS and not tensors[-1].is_floating_point():
             note = self._decided(schema, arguments, tensors, note)
@@ -220,14 +228,19 @@ class Recorder(Tape):
 
     def _decided(self, schema: Schema, arguments: dict[str, Any], tensors: list[torch.Tensor], note: Note) -> Note:
         source, chosen = next(tensors_in(arguments)), tensors[-1]
-        turn, axis = self._turn(schema.base, tuple(chosen.shape)), arguments.get("dim") if len(tensors) > 1 else None
-        if (leader := self._leader.get(turn)) is not None and (indices := leader.kept[-1]) is not None:
-            if axis is None or not indices.size or indices.max() < (source.shape[axis] if source.ndim else 1):
-                chosen.copy_(to_tensor(indices))
-            if axis is not None and source.ndim:
-                along = chosen if chosen.ndim == source.ndim else chosen.unsqueeze(axis)
-                tensors[0].copy_(source.gather(axis, along).reshape(tensors[0].shape))
-        return replace(note, kept=[*[None] * (len(tensors) - 1), read(chosen)], turn=turn, axis=axis)
+        options = {name: each for name, each in arguments.items() if name in HOW_IT_PICKS}
+        options |= {"dim": dim % max(source.ndim, 1)} if (dim := arguments.get("dim")) is not None else {}
+        turn = self._turn(schema.base, tuple(source.shape), tuple(chosen.shape), repr(options))
+        axis, scores = arguments.get("dim") if len(tensors) > 1 else None, _sampled(source)
+        leader = self._leader.get(turn)
+        is_led = leader is not None and leader.has_scores_like(scores)
+        if leader is not None and is_led:
+            chosen.copy_(to_tensor(np.asarray(leader.kept[-1])))
+        if is_led and axis is not None and source.ndim:
+            along = chosen if chosen.ndim == source.ndim else chosen.unsqueeze(axis)
+            tensors[0].copy_(source.gather(axis, along).reshape(tensors[0].shape))
+        kept = [*[None] * (len(tensors) - 1), read(chosen)]
+        return replace(note, kept=kept, turn=turn, axis=axis, scores=scores, is_led=is_led)
 
 
 class _UnusualResultError(Exception):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,13 +11,13 @@ from typing import Any
 import torch
 
 from ulprit.errors import UsageError
-from ulprit.frontends.recorded import ByShape, Inputs, OtherFrameworkError, Request, gradient_of, named_leaves
+from ulprit.frontends.recorded import Inputs, OtherFrameworkError, Request, gradient_of
 from ulprit.frontends.torch.compiled import compiler
-from ulprit.frontends.torch.graphs.gradients import gradients_of
 from ulprit.frontends.torch.graphs.translation import unnoticed
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
-from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, tensors_in
+from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, tensors_in, to_tensor
+from ulprit.frontends.torch.shadow.attributes import keeping_attributes
 from ulprit.frontends.torch.shadow.recorder import Recorder
 from ulprit.judging.bounds.workers import single_threaded_blas
 from ulprit.judging.graph import Graph, Node, Value
@@ -53,59 +52,56 @@ def fitted(inputs: Inputs, modules: Sequence[torch.nn.Module]) -> Inputs | None:
         return inputs.copied(moved)
 
 
-@contextmanager
-def _keeping_attributes(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """A call may count, or bind a buffer's name anew. A lazy module's first call is meant to change it."""
-    parts = [each for module in modules for each in module.modules()]
-    parts = [each for each in parts if not any(map(torch.nn.parameter.is_lazy, each.parameters(recurse=False)))]
-    tables: list[Any] = [
-        (table, dict(table))
-        for each in parts
-        for table in (vars(each), vars(each).get("_buffers"))
-        if type(table) in (dict, OrderedDict)
-    ]
-    try:
-        yield
-    finally:
-        for table, before in tables:
-            table.clear()
-            table.update(before)
-
-
 class _Call:
     def __init__(self, request: Request) -> None:
         self._request, self.named = request, _tensors_of(request.modules)
-        self.inputs = request.inputs.copied(_with_a_gradient if request.gradients else lambda each: each)
+        self.inputs = request.inputs.copied(partial(_private, request.above is not None))
         arguments = {
             name: each for name, each in self.inputs.leaves if isinstance(each, torch.Tensor) and is_dense(each)
         }
         self.named = arguments | self.named
-        self.trained = {name: each for name, each in self.named.items() if each.requires_grad and request.gradients}
+        self.trained = {
+            name: each for name, each in self.named.items() if each.requires_grad and request.above is not None
+        }
         self.left_out: list[str] = []
 
     def __call__(self) -> dict[str, torch.Tensor]:
-        with torch.set_grad_enabled(torch.is_grad_enabled() or self._request.gradients):
-            leaves = dict(named_leaves("result", self._request.function(*self.inputs.args, **self.inputs.kwargs)))
+        with torch.set_grad_enabled(torch.is_grad_enabled() or self._request.above is not None):
+            leaves = self._request.called(self.inputs)
             results = {name: each for name, each in leaves.items() if isinstance(each, torch.Tensor) and is_dense(each)}
             self.left_out = [f"{name}, a {type(each).__name__}" for name, each in leaves.items() if name not in results]
             if not results and any(hasattr(each, "__dlpack__") for each in leaves.values()):
                 raise OtherFrameworkError
             if not results:
                 raise UsageError(f"it returns no tensor{''.join(f', but {each}' for each in self.left_out[:1])}")
-            found = gradients_of(list(results.values()), list(self.trained.values()), ByShape()) if self.trained else []
-        return results | dict(zip(map(gradient_of, self.trained), found, strict=True))
+            return results | self._gradients(results) if self.trained else results
+
+    def _gradients(self, results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        above, leaves = self._request.above or {}, list(self.trained.values())
+        roots = {name: each for name, each in results.items() if each.requires_grad and name in above}
+        with hooks.unobserved():
+            given = [to_tensor(above[name]).to(each) for name, each in roots.items()]
+        found = (
+            torch.autograd.grad(list(roots.values()), leaves, given, allow_unused=True)
+            if roots
+            else [None] * len(leaves)
+        )
+        pairs = zip(self.trained.items(), found, strict=True)
+        return {gradient_of(name): torch.zeros_like(leaf) if each is None else each for (name, leaf), each in pairs}
 
 
-def _with_a_gradient(array: Any) -> Any:
-    is_real = isinstance(array, torch.Tensor) and array.is_floating_point()
-    return array.detach().requires_grad_() if is_real else array
+def _private(has_a_gradient: bool, array: Any) -> Any:
+    """The same memory, but a call may change its shape in place."""
+    if type(array) is not torch.Tensor:
+        return array
+    return array.detach().requires_grad_(array.requires_grad or (has_a_gradient and array.is_floating_point()))
 
 
 @contextmanager
 def _undone(request: Request, call: _Call, recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(keeping_streams(list(call.named.values())))
-        stack.enter_context(_keeping_attributes(request.modules))
+        stack.enter_context(keeping_attributes(request.modules))
         stack.callback(recorder.restore)
         with request.checking():
             yield
