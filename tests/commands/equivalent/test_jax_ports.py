@@ -74,3 +74,8 @@ def test_loops_and_donated_arguments():
     )
     assert compared(looped, lambda x: x**4, x).verdict == "rounding" and not x.is_deleted()
     assert compared(looped, lambda x: x**5, x).verdict == "bug"
+
+
+def test_a_difference_in_one_of_jaxs_own_functions_has_its_callers_line():
+    [finding] = compared(lambda x: jax.nn.silu(x * 2), lambda x: F.gelu(x * 2), torch.randn(64)).findings
+    assert "jax.nn.silu" in finding.where.code and "SiLU here" in finding.summary

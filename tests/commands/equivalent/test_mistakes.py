@@ -144,7 +144,7 @@ def test_large_negative_results_are_no_mask():
 
     x = torch.randn(2048, 32)
     assert compared(likelihood, lambda x: (x - x.logsumexp(1, True)).sum(), x).verdict == "rounding"
-    assert "differ by 0.5 " in compared(lambda x: 2 * likelihood(x), likelihood, x).findings[0].evidence[0]
+    assert "differ by 0.5 " in compared(lambda x: 2 * likelihood(x), likelihood, x).findings[0].evidence[1]
 
 
 def test_many_writes_into_one_result_take_the_room_of_one(monkeypatch):
@@ -157,3 +157,11 @@ def test_many_writes_into_one_result_take_the_room_of_one(monkeypatch):
     monkeypatch.setattr(values.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     monkeypatch.setattr(values, "IN_MEMORY", 8 * 8 * 100 * 16)
     assert compared(by_rows, lambda x: x.tanh() * 1.5, torch.randn(100, 16)).verdict == "bug"
+
+
+def test_a_formula_that_amplifies_rounding_is_imprecise():
+    def one_pass(x):
+        return x.square().mean(1) - x.mean(1).square()
+
+    [finding] = compared(one_pass, lambda x: x.var(1, correction=0), torch.randn(32, 64) + 1000).findings
+    assert (finding.verdict, finding.kind, finding.op) == ("imprecise", "unstable-algorithm", "aten.sub.Tensor")

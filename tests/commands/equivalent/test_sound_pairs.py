@@ -119,7 +119,11 @@ def test_complex_rotations_against_real_ones():
     def in_the_plane(x, angles):
         return torch.view_as_real(torch.view_as_complex(x) * torch.polar(torch.ones(()), angles))
 
-    passes(compared(in_the_plane, real, torch.randn(5, 8, 2), torch.randn(8)))
+    passes(compared(in_the_plane, real, x := torch.randn(5, 8, 2), angles := torch.randn(8)))
+    assert (
+        compared(lambda x, angles: in_the_plane(x, -angles).tanh(), lambda *own: real(*own).tanh(), x, angles).verdict
+        == "bug"
+    )
 
 
 def test_compiled_code_is_compared_as_written_and_run_as_compiled():
@@ -155,3 +159,30 @@ def test_a_deep_copy_within_the_call():
 
     linear, x = nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8)
     passes(compared(copying, lambda x: linear(x.exp() * (torch.arange(8) > 0)), x))
+
+
+@DTYPES
+def test_a_scale_that_is_moved_into_the_next_layer(dtype):
+    reference = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16), nn.LayerNorm(16)).to(dtype)
+    candidate, scales, x = copy.deepcopy(reference), torch.rand(32) + 0.5, torch.randn(16, 16).to(dtype)
+    candidate[0].weight.data.mul_(scales[:, None])
+    candidate[0].bias.data.mul_(scales)
+    candidate[2].weight.data.div_(scales)
+    passes(compared(candidate, reference, x))
+    candidate[3].eps = 1e-6
+    assert [each[2] for each in found(compared(candidate, reference, x))] == [
+        "in native_layer_norm, eps is 1e-6 here, 1e-5 there"
+    ]
+
+
+def test_a_recurrence_with_its_two_biases_merged():
+    rnn = nn.RNN(8, 8)
+    bias = (rnn.bias_ih_l0 + rnn.bias_hh_l0).detach()
+
+    def merged(x):
+        states = [torch.zeros(2, 8)]
+        for each in x @ rnn.weight_ih_l0.T + bias:
+            states.append(torch.tanh(each + states[-1] @ rnn.weight_hh_l0.T))
+        return torch.stack(states[1:])
+
+    passes(compared(merged, lambda x: rnn(x)[0], torch.randn(30, 2, 8)))

@@ -70,6 +70,9 @@ class Jax(Framework):
 
         return differentiated
 
+    def has_state(self, value: object) -> bool:
+        return recording.is_of_nnx(value)
+
     def recorded(self, request: Request) -> Recording:
         return recording.recorded(request)
 

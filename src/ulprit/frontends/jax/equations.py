@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -36,9 +37,13 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def inlined(
-    closed: Any, args: list[Any], constant: Callable[[Any, Any], Any], results: Callable[[Any, list[Any]], list[Any]]
+    closed: Any,
+    args: list[Any],
+    constant: Callable[[Any, Any], Any],
+    results: Callable[[Any, list[Any]], list[Any]],
+    within: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
 ) -> list[Any]:
-    """A jaxpr's outputs, through its calls. `constant` gets a literal or a variable, and its value."""
+    """A jaxpr's outputs, through its calls, each `within`. `constant` gets a literal or a variable, and its value."""
     jaxpr = getattr(closed, "jaxpr", closed)
     constants = map(constant, jaxpr.constvars, getattr(closed, "consts", ()))
     values = dict(zip([*jaxpr.invars, *jaxpr.constvars], [*args, *constants], strict=True))
@@ -48,7 +53,11 @@ def inlined(
 
     for equation in jaxpr.eqns:
         inner = callee(equation, given := read(equation.invars))
-        found = results(equation, given) if inner is None else inlined(*inner, constant, results)
+        if inner is None:
+            found = results(equation, given)
+        else:
+            with within(equation):
+                found = inlined(*inner, constant, results, within)
         values.update(zip(equation.outvars, found, strict=True))
     return read(jaxpr.outvars)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +24,7 @@ from ulprit.judging.graph import Graph, Node, Op, Value
 from ulprit.judging.shadow.likeness import sampled
 from ulprit.judging.shadow.recording import Note, Place, Recording, Result
 from ulprit.numerics.formats import Array, is_float
-from ulprit.report.source_lines import Owner, owner_of
+from ulprit.report.source_lines import owner_of
 from ulprit.rules.maps import MOVED
 
 LONGEST_SCAN = 256  # chosen: turns that are unrolled, so that a difference is found within one
@@ -39,7 +41,8 @@ class _Both:
 
 class _Walk:
     def __init__(self) -> None:
-        self.graph, self.notes, self._scope = Graph(), dict[Node, Note](), list[str]()
+        self.graph, self.notes, self._callers = Graph(), dict[Node, Note](), list[Any]()
+        self._scopes: dict[Any, str] = {}  # of each scan, in its present turn
         self.sources: dict[int, Any] = {}  # by buffer, each given array
 
     def given(self, aval: Any, real: Any) -> _Both:
@@ -54,13 +57,23 @@ class _Walk:
         return self.given(atom.aval, real)
 
     def through(self, closed: Any, args: list[_Both]) -> list[_Both]:
-        return inlined(closed, args, self.constant, self._equation)
+        return inlined(closed, args, self.constant, self._equation, self._within)
+
+    @contextmanager
+    def _within(self, call: Any) -> Iterator[None]:
+        self._callers.append(call)
+        yield
+        self._callers.pop()
 
     def _place(self, equation: Any) -> Place:
-        lines = hooks.lines_of(equation) or [Place.line]
-        line = min(lines, key=lambda each: (owner_of(each[0]) is not Owner.USER, owner_of(each[0]).value))
-        module = ".".join(filter(None, [*self._scope, hooks.scope_of(equation)]))
-        return Place(equation.primitive.name, line, module or None)
+        """JAX's own jitted functions know nothing of their callers."""
+        lines = [line for each in (equation, *self._callers[::-1]) for line in hooks.lines_of(each)] or [Place.line]
+        scopes = [self._scopes.get(each) or hooks.scope_of(each) for each in (*self._callers, equation)]
+        return Place(
+            equation.primitive.name,
+            min(lines, key=lambda each: owner_of(each[0]).value),
+            ".".join(filter(None, scopes)) or None,
+        )
 
     def _equation(self, equation: Any, given: list[_Both]) -> list[_Both]:
         name, place, count = equation.primitive.name, self._place(equation), len(self.graph.nodes)
@@ -93,9 +106,9 @@ class _Walk:
         turns: dict[int, list[_Both]] = {}
         for at in control.turns(equation.params):
             taken = [self._moved(lambda x, at=at: x[at], [each], each.real[at], place) for each in sequences]
-            self._scope.append(f"{hooks.scope_of(equation) or 'scan'}.{at}")
-            results = self.through(equation.params["jaxpr"], [*constants, *carry, *taken])
-            self._scope.pop()
+            self._scopes[equation] = f"{hooks.scope_of(equation) or 'scan'}.{at}"
+            with self._within(equation):
+                results = self.through(equation.params["jaxpr"], [*constants, *carry, *taken])
             carry, turns[at] = results[: len(carry)], results[len(carry) :]
         columns = zip(*(turns[at] for at in sorted(turns)), strict=True)
         return [
@@ -143,6 +156,22 @@ def _with_gradients(closed: Any, trained: Sequence[int], given: Sequence[Array |
     return differentiated
 
 
+@contextmanager
+def _keeping_attributes(modules: Sequence[Any]) -> Iterator[None]:
+    """NNX empties a module before it finds that it may not update it within a trace."""
+    parts = [part for each in modules for _, part in sys.modules["flax.nnx"].iter_graph(each) if is_of_nnx(part)]
+    before = [dict(vars(each)) for each in parts]
+    try:
+        yield
+    finally:
+        for part, attributes in zip(parts, before, strict=True):
+            vars(part).update(attributes)
+
+
+def is_of_nnx(value: object) -> bool:
+    return "flax.nnx" in sys.modules and isinstance(value, sys.modules["flax.nnx"].Module)
+
+
 def recorded(request: Request) -> Recording:
     """Each run gets copies, since a jitted function may donate its arguments."""
     arrays = {name: each for name, each in request.inputs.leaves if isinstance(each, jax.Array)}
@@ -154,7 +183,7 @@ def recorded(request: Request) -> Recording:
         names[:] = results
         return list(results.values())
 
-    with frontend().unwatched():
+    with frontend().unwatched(), _keeping_attributes(request.modules):
         closed, run, args = jax.make_jaxpr(flat)(*arrays.values()), flat, list(arrays.values())
         known = {id(each): name for name, each in request.named_arrays}
         labels, trained = list(arrays), list[int]()

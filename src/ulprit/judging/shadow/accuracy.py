@@ -34,6 +34,9 @@ class Accuracy:
     overflow: Place | None = None  # the first step that is not finite, where its true value is
     is_finite: bool = True
     is_exact: bool = False
+    unstable: Place | None = (
+        None  # where it loses most, if it loses half of its digits and far more than the other side
+    )
 
     @property
     def is_explained(self) -> bool:
@@ -84,7 +87,7 @@ class Measured:
     def is_suspect(self, other: Measured) -> bool:
         """Whether its real run gives reason to check its kernels one by one."""
         is_apart = self.roundings > APART * max(other.roundings, 1) or self.peak > APART * max(other.peak, 1)
-        return is_apart or self.roundings**2 * self.format.u > 1 or _has_a_jump(self.side)
+        return is_apart or self.roundings**2 * self.format.u > 1 or _largest_jump(self.side)[0] > JUMP
 
 
 def accuracies(sides: tuple[Measured, Measured], follows: bool) -> list[Accuracy | None]:
@@ -107,10 +110,18 @@ def _accuracy(own: Measured, other: Measured, follows: bool) -> Accuracy:
         return Accuracy(found.result, found.format, found.error, largest, is_exact=True)
     if found.error <= math.sqrt(own.format.u) and own.roundings <= OUT_OF_STEP * max(other.roundings, 1):
         return found
-    term = side.program.results[worst.name]
+    is_unstable = found.error > math.sqrt(own.format.u) and own.roundings > OUT_OF_STEP * max(other.roundings, 1)
+    term, jump = side.program.results[worst.name], _largest_jump(side)
     with side.program.recording.graph.around():
         modelled = one_pass(side.program, [term], follows, in_its_dtype).kept[term]
-    return Accuracy(found.result, found.format, found.error, largest, own.error(worst, modelled).gap)
+    return Accuracy(
+        found.result,
+        found.format,
+        found.error,
+        largest,
+        own.error(worst, modelled).gap,
+        unstable=jump[1] if is_unstable else None,
+    )
 
 
 def _first_overflow(side: Side) -> Place | None:
@@ -125,21 +136,18 @@ def _first_overflow(side: Side) -> Place | None:
     return next((step.place for step in side.program.steps if any(map(overflows, step.results))), None)
 
 
-def _has_a_jump(side: Side) -> bool:
-    """Whether a step's sampled error is far above those of its inputs. A cancellation does that too."""
+def _largest_jump(side: Side) -> tuple[float, Place | None]:
+    """The step whose sampled error is furthest above those of its inputs, and by what factor."""
     errors: dict[Term, float] = {}
+    largest: tuple[float, Place | None] = 0.0, None
     for step in side.program.steps:
         before = max((errors.get(each, 0.0) for each in step.inputs), default=0.0)
-        for term in (each for each in step.results if each.format and not each.is_given):
+        for term in (each for each in step.results if not each.is_given):
             errors[term] = before
             if term.format and term.sample is not None and not step.rearranges:
                 true = side.lifted.samples[term]
-                own = (
-                    np.inf
-                    if np.any(np.isfinite(true) & (true.real > MASKING) & ~np.isfinite(term.sample))
-                    else gap(term.sample, true)
-                )
-                if own > JUMP * (before + max(term.format.u, side.program.working.u)) and not term.is_a_table:
-                    return True
-                errors[term] = max(own, before)
-    return False
+                is_lost = np.any(np.isfinite(true) & (true.real > MASKING) & ~np.isfinite(term.sample))
+                errors[term] = max(before, math.inf if is_lost else gap(term.sample, true))
+                factor = errors[term] / (before + max(term.format.u, side.program.working.u))
+                largest = (factor, step.place) if factor > largest[0] and not term.is_a_table else largest
+    return largest

@@ -19,8 +19,7 @@ from ulprit.judging.shadow.floor import Floor, is_short, literal_format, scalars
 from ulprit.judging.shadow.given import alignments, beyond_a_cast
 from ulprit.judging.shadow.likeness import agree, as_numbers, differing, gap, hold_the_same, sampled, tamed
 from ulprit.judging.shadow.program import Step, Term, map_terms
-from ulprit.judging.shadow.search import Parting
-from ulprit.judging.shadow.values import Stretch
+from ulprit.judging.shadow.values import Parting, Stretch
 from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of
 from ulprit.verdicts import Kind, Verdict
 
@@ -180,7 +179,7 @@ class Causes:
     def _in_place_of(self, own: Term, other: Term) -> Array | None:
         """The other's values in its shape, if they are others."""
         mine, theirs = self._own.values[own], self._other.values[other]
-        if (own.format is None) != (other.format is None):
+        if (own.format is None, own.dtype.kind == "c") != (other.format is None, other.dtype.kind == "c"):
             return None
         if mine.shape != theirs.shape:
             way = next(alignments(theirs, mine, math.inf if own.size == other.size else 0.5), None)
@@ -215,7 +214,7 @@ class Causes:
         for stretch, known, others in ((self._own, mine, theirs), (self._other, theirs, mine)):
             for value, step in sorted(known.items(), key=lambda each: each[0] in others)[:MOST_EXPERIMENTS]:
                 if value and (fitted := self._fitted(stretch, value, step)) is not None:
-                    fitted, partner = _nearest(fitted, others)
+                    fitted, partner = _nearest(fitted * (abs(fitted) > 1e-12 * abs(value)), others)
                     pair = (value, fitted) if stretch is self._own else (fitted, value)
                     steps = (step, partner) if stretch is self._own else (partner, step)
                     proof = "with that one constant changed, they agree"
@@ -314,7 +313,7 @@ def _reordering(term: Term, user: Step) -> Step:
 def _nearest(fitted: float, others: dict[float, Step]) -> tuple[float, Step | None]:
     """A fit has few digits where the constant has a small effect."""
     written = next((each for each in others if math.isclose(each, fitted, rel_tol=1e-3)), None)
-    return (fitted if abs(fitted) > 1e-300 else 0.0, None) if written is None else (written, others[written])
+    return (fitted + 0.0, None) if written is None else (written, others[written])
 
 
 def _of_other_values(term: Term, mine: Array, theirs: Array) -> tuple[str, Verdict]:

@@ -125,9 +125,13 @@ def _goals(found: Comparison) -> list[tuple[Term, Partner]]:
     return [*outer, *((a, Partner(b, PLAIN)) for a, b in found.inner)]
 
 
-def _agree(found: Comparison) -> bool:
+def _missed(found: Comparison) -> Iterator[tuple[Term, Term]]:
     own, other = found.own.lifted.kept, found.other.lifted.kept
-    return all(agree(own[a], b.alignment.of(other[b.term], own[a])) for a, b in _goals(found))
+    return ((a, b.term) for a, b in _goals(found) if not agree(own[a], b.alignment.of(other[b.term], own[a])))
+
+
+def _agree(found: Comparison) -> bool:
+    return next(_missed(found), None) is None
 
 
 def _by_sums(found: Comparison) -> dict[Term, Term]:
@@ -143,19 +147,17 @@ def _search(found: Comparison, own: Values, other: Values) -> None:
     if is_turned:  # the side with fewer rows is walked through, since the other has all of those
         mine, theirs = found.own.lifted.kept, found.other.lifted.kept
         ways = (PLAIN if b.alignment is PLAIN else aligned(mine[a], theirs[b.term]) or PLAIN for a, b in goals)
-        search = Search(
-            other,
-            own,
-            found.own.lifted.sums,
-            [(b.term, Partner(a, way)) for (a, b), way in zip(goals, ways, strict=True)],
-        )
+        turned = [(b.term, Partner(a, way)) for (a, b), way in zip(goals, ways, strict=True)]
+        search = Search(other, own, found.own.lifted.sums, turned, [b for _, b in _missed(found)])
     else:
-        search = Search(own, other, found.other.lifted.sums, goals)
+        search = Search(own, other, found.other.lifted.sums, goals, [a for a, _ in _missed(found)])
     flipped: set[Step] = found.own.lifted.flipped | found.other.lifted.flipped
     mistakes = itertools.count(1)
     for each in search.partings():
         parting = each.turned() if is_turned else each
-        found.differences.append(difference := examined(parting, flipped, found.own.lifted, found.other.lifted))
+        difference = examined(parting, flipped, found.own.lifted, found.other.lifted)
+        names = [f"they differ in {name}" for name, term in own.program.results.items() if term is parting.own.end]
+        found.differences.append(replace(difference, evidence=[*names[:1], *difference.evidence]))
         if difference.verdict is Verdict.BUG and next(mistakes) >= MOST_MISTAKES:
             found.is_cut_short = True
             break

@@ -14,9 +14,8 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.shadow.given import MOSTLY, share_in
 from ulprit.judging.shadow.likeness import SAME, as_numbers, differing, sampled, small_size, tamed
 from ulprit.judging.shadow.program import Step, Term
-from ulprit.judging.shadow.search import Parting
-from ulprit.judging.shadow.values import Stretch
-from ulprit.numerics.formats import FLOAT32, Array, Format
+from ulprit.judging.shadow.values import Parting, Stretch
+from ulprit.numerics.formats import FLOAT32, FLOAT64, Array, Format
 from ulprit.numerics.nested import leaves, map_leaves
 
 RUNS = 4  # chosen: each with other signs
@@ -73,13 +72,15 @@ class _Rounded:
         inputs = set(self.stretch.inputs)
 
         def change(term: Term, array: Array) -> Array:
-            if term.format is None or (term.is_given and term not in self.given):
-                return array
-            is_rounded = term in self.given or (rounds_tables and term.is_a_table and not is_short(array))
-            if not (is_rounded or term in inputs):
+            if term.format is None or (term.is_given and term not in self.given and not term.origin.is_an_argument):
                 return array
             array, own = as_numbers(array), min(term.format, term.origin.format or term.format, key=lambda e: e.bits)
-            size = own.ulp(array) * 0.7 if is_rounded else SAME / 4 * (np.abs(array) + small_size(array)) * (array != 0)
+            if term in self.given or (rounds_tables and term.is_a_table and not is_short(array)):
+                size = 0.7 * own.ulp(np.abs(array))
+            elif term in inputs and not term.is_given:
+                size = SAME / 4 * (np.abs(array) + small_size(array))
+            else:
+                size = 4 * FLOAT64.u * np.abs(array) * (not is_short(array))
             signs = draws.integers(2, size=array.shape, dtype=np.int8) * 2 - 1
             return np.asarray(array + np.where(np.isfinite(array) & (array != 0), size, 0) * signs)
 
@@ -94,6 +95,7 @@ class Floor:
       times the deviation of one rounding. Where one side has such a table, also in each step of the other's tables.
     - u of each scalar that only one side has, and that looks rounded.
     - A quarter of the difference that a match allows, in each input that both have.
+    - Four roundings of float64 in each other argument and result.
 
     A difference is covered if its norm is within 1.5 times that of the noise, or 4 times for a few elements, and its
     largest element within 4 times the noise's. It does not hold where a weight was derived in many narrow steps.
@@ -118,6 +120,15 @@ class Floor:
                 squares += float(np.linalg.norm(noise)) ** 2 / RUNS
                 largest = max(largest, float(np.max(np.abs(noise))))
         return math.sqrt(squares), largest
+
+    @cached_property
+    def covers_it(self) -> bool:
+        return self.covers(self._parting.got, self._parting.wanted)
+
+    @property
+    def may_cancel_later(self) -> bool:
+        """Whether the difference may be one half of a change to the weights."""
+        return bool(self.own.given or self.other.given) and not self.covers_it
 
     def covers(self, got: Array, wanted: Array) -> bool:
         if not (far := differing(got, wanted)).any():

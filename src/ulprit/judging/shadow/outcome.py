@@ -135,6 +135,11 @@ def _of_the_real_results(measured: list[Accuracy | None], has_a_reason: bool) ->
             summary = f"the {side}'s real {each.result} has NaN or infinity, where its true value is finite"
             evidence = [f"the first sample that is not finite is from {each.overflow.op}"] if each.overflow else []
             yield Difference(Verdict.IMPRECISE, Kind.NON_FINITE, summary, *spans, evidence=evidence)
+        elif each is not None and each.unstable is not None and each.is_explained and not has_a_reason:
+            summary = f"the {side} amplifies rounding far more than the other side, and is off by {each.error:.2g}"
+            evidence = [f"its error grows most in {each.unstable.op}, as where terms cancel"]
+            spans = _spans(side == SIDES[0], each.unstable)
+            yield Difference(Verdict.IMPRECISE, Kind.UNSTABLE_ALGORITHM, summary, *spans, evidence=evidence)
         elif each is not None and not each.is_explained and not has_a_reason:
             summary = f"the {side}'s real {each.result} is off by {each.error:.2g}"
             summary += f", where rounding each of its steps gives {each.expected:.2g}"

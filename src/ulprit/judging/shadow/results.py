@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,12 +93,7 @@ def of_gradients(own: Program, other: Program) -> tuple[list[Pair], list[str]]:
     pairs, taken = list[Pair](), Counter[Term]()
     for term, result in mine.items():
         free, filled = [each for each in theirs if taken[each] < each.size], 0
-        namesakes = [each for each in free if (each.name, each.shape) == (term.name, term.shape)]
-        for each, way in (
-            [(namesakes[0], PLAIN)] if namesakes and _are_named_alike(mine, theirs) else counterparts(term, free)
-        ):
-            if each.size > term.size and any(p.other is theirs[each] and p.alignment == way for p in pairs):
-                continue
+        for each, way in counterparts(term, free):
             pairs.append(Pair(result, theirs[each], way))
             taken[each] += min(term.size, each.size)
             if (filled := filled + each.size) >= term.size:
@@ -106,10 +101,6 @@ def of_gradients(own: Program, other: Program) -> tuple[list[Pair], list[str]]:
     paired = {id(each) for pair in pairs for each in (pair.own, pair.other)}
     sides = (("candidate", mine), ("reference", theirs))
     return pairs, [f"{e.name} in the {name}" for name, side in sides for e in side.values() if id(e) not in paired]
-
-
-def _are_named_alike(mine: Mapping[Term, Result], theirs: Mapping[Term, Result]) -> bool:
-    return {(each.name, each.shape) for each in mine} == {(each.name, each.shape) for each in theirs}
 
 
 def _in_order_of_use(program: Program) -> dict[Term, Result]:

@@ -6,7 +6,8 @@ then stands for one of the reference's if, given that one's values, the steps af
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,10 +16,11 @@ import numpy as np
 
 from ulprit.errors import NoJudgement
 from ulprit.judging.shadow.catalogue import ByRows, BySums, has_rows
+from ulprit.judging.shadow.floor import Floor
 from ulprit.judging.shadow.lifting import lifted
 from ulprit.judging.shadow.likeness import PLAIN, Alignment, Sums, agree, aligned, hold_the_same, sampled
 from ulprit.judging.shadow.program import Step, Term, ancestry
-from ulprit.judging.shadow.values import Stretch, Values
+from ulprit.judging.shadow.values import Parting, Stretch, Values
 from ulprit.numerics.formats import Array
 
 HORIZON = 48  # chosen: steps in a row without a match: about two layers of a transformer
@@ -26,6 +28,7 @@ NEAR_HORIZON = 8  # chosen: the same, after a line at which they have parted bef
 MOST_TRIED = 400  # chosen: steps, in one search for the place where they match again
 MOST_GUESSES, MOST_COMPARED = 4, 48  # chosen: for one term: values that it might have, and partners
 PATIENCE = 6  # chosen: further steps in which an earlier guess may still be confirmed, as when a bias is added late
+CONVERGED, MOST_CONVERGING = 0.03, 16  # chosen: a gap of a few roundings in 16 bits, and floors that are measured
 RELATED = 0.7  # chosen: a gap. That of unrelated values is √2
 
 
@@ -33,19 +36,6 @@ RELATED = 0.7  # chosen: a gap. That of unrelated values is √2
 class Partner:
     term: Term
     alignment: Alignment
-
-
-@dataclass(frozen=True)
-class Parting:
-    """Two stretches whose ends stand for each other, and differ. `got` and `wanted` are those, in one shape."""
-
-    own: Stretch
-    other: Stretch
-    got: Array
-    wanted: Array
-
-    def turned(self) -> Parting:
-        return Parting(self.other, self.own, self.wanted, self.got)
 
 
 class _Guess(NamedTuple):
@@ -56,11 +46,17 @@ class _Guess(NamedTuple):
 
 
 class Search:
-    """`goals` have to agree with their partners. Its `own` side may have only some of the other's rows."""
+    """`goals` have to agree, and some have `missed`. Its `own` side may have only some of the other's rows."""
 
     def __init__(
-        self, own: Values, other: Values, sums: Mapping[Term, Sums], goals: Sequence[tuple[Term, Partner]]
+        self,
+        own: Values,
+        other: Values,
+        sums: Mapping[Term, Sums],
+        goals: Sequence[tuple[Term, Partner]],
+        missed: Collection[Term],
     ) -> None:
+        self._behind_a_miss = set(ancestry(missed))
         self._own, self._other, self._goals = own, other, dict[Term, list[Partner]]()
         for term, goal in goals:
             self._goals.setdefault(term, []).append(goal)
@@ -90,6 +86,8 @@ class Search:
                 changed.update(each for term in step.results for each in users.get(term, ()))
             if not (cut := self._cut_at(step)):
                 continue
+            if any(Floor(self._parting(*each)).may_cancel_later for each in cut.items()):
+                cut = self._converging_after(cut, step) or cut
             for parting in [self._parting(term, partner) for term, partner in cut.items()]:
                 if not agree(parting.got, parting.wanted):
                     yield parting
@@ -136,7 +134,7 @@ class Search:
         for term in step.results:
             if term in self._goals and term not in self._adopted and (missed := self._missed(term, self._own[term])):
                 return self._cut_before(term) or {term: missed[0]}
-            if self._depths.get(term, 0) >= HORIZON:
+            if self._depths.get(term, 0) >= HORIZON and step in self._behind_a_miss:
                 if cut := self._cut_before(term):
                     return cut
                 self._depths[term] = 0
@@ -172,6 +170,21 @@ class Search:
         earliest = min(cuts, key=lambda cut: max(each.number for each in cut), default=())
         return {each: partners[each] for each in sorted(earliest, key=lambda each: each.number)}
 
+    def _converging_after(self, cut: Collection[Term], last: Step) -> dict[Term, Partner]:
+        """A scale or a bias may have been moved from one layer into the next, where the two come together again."""
+        steps = ancestry(last.results, self._is_settled)
+        window, later, tries = self._window(steps), set(cut), itertools.count()
+        for step in (each for each in steps if not later.isdisjoint(each.inputs)):
+            later.update(step.results)
+            for term in (each for each in step.results if each.is_new and each.format and not self._is_settled(each)):
+                partner = (
+                    self._goals[term][0] if term in self._goals else self._partner(term, [self._own[term]], window, {})
+                )
+                is_close = partner is not None and partner.alignment.gap <= CONVERGED and next(tries) < MOST_CONVERGING
+                if partner is not None and is_close and Floor(self._parting(term, partner)).covers_it:
+                    return {term: partner}
+        return {}
+
     def _guessed(
         self, step: Step, guesses: Mapping[Term, list[_Guess]]
     ) -> Iterator[tuple[dict[Term, Array], frozenset[Term]]]:
@@ -191,33 +204,39 @@ class Search:
         whole, in_part = self._found(term, array)
         return any(each in window for each in whole or in_part) and set(guessed).isdisjoint(whole or in_part)
 
+    def _reached(self, steps: Sequence[Step]) -> int:
+        """Where in the reference these steps begin. What later ones take may lie further on, as a cache does."""
+        anchors = ([self.matches[e] for e in step.inputs if e in self.matches and not e.is_a_table] for step in steps)
+        return max((each.number for each in next(filter(None, anchors), [])), default=0)
+
     def _reference_is_settled(self, steps: Sequence[Step]) -> Callable[[Term], bool]:
         """A term of which some rows have matched is behind us only up to where these steps begin."""
-        anchors = [[self.matches[e] for e in step.inputs if e in self.matches and not e.is_a_table] for step in steps]
-        reached = max((each.number for each in next(filter(None, anchors), [])), default=0)  # later ones may be a cache
-        every_anchor = {each for own in anchors for each in own}
+        reached, anchors = self._reached(steps), {self.matches.get(each) for step in steps for each in step.inputs}
 
         def is_settled(term: Term) -> bool:
             if term.is_given or not term.size or term in self._whole:
                 return True
-            if term in self._in_part and (term.number <= reached or term.is_a_table or term in every_anchor):
+            if term in self._in_part and (term.number <= reached or term.is_a_table or term in anchors):
                 return True
             return term.source is not None and is_settled(term.source)
 
         return is_settled
 
     def _window(self, steps: Sequence[Step]) -> list[Term]:
-        """The reference's terms that lie just past its matches."""
+        """The reference's terms that lie just past its matches, the nearest first."""
         is_settled, depths = self._reference_is_settled(steps), dict[Term, int]()
         for step in self._other.program.steps:
             depth = max((depths.get(each, 0) for each in step.inputs), default=0) + (not step.rearranges)
             depths |= {each: depth for each in step.results if not is_settled(each)}
-        return [each for each, depth in depths.items() if each.is_new and each.format and depth <= 2 * HORIZON]
+        near = [each for each, depth in depths.items() if each.is_new and each.format and depth <= 2 * HORIZON]
+        reached = self._reached(steps)
+        return sorted(near, key=lambda each: abs(each.number - reached))
 
     def _partner(
         self, term: Term, arrays: Sequence[Array], window: Sequence[Term], partners: Mapping[Term, Partner]
     ) -> Partner | None:
         """The closest term to any of these, or if none is related, one that the same op makes of the same inputs."""
+        window = [each for each in window if (each.dtype.kind == "c") == (term.dtype.kind == "c")]
         alike = [each for each in window if each.size == term.size]
         if self._in_part and has_rows(term):
             alike += [each for each in window if each.size > term.size and each.shape[-1:] == term.shape[-1:]]

@@ -169,3 +169,16 @@ class Stretch:
                 if last_use[term] is step and term is not self.end:
                     known.pop(term, None)
         return self.shaped(known[self.end])
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Two stretches whose ends stand for each other, and differ. `got` and `wanted` are those, in one shape."""
+
+    own: Stretch
+    other: Stretch
+    got: Array
+    wanted: Array
+
+    def turned(self) -> Parting:
+        return Parting(self.other, self.own, self.wanted, self.got)

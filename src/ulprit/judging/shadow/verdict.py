@@ -14,8 +14,7 @@ from ulprit.judging.shadow.floor import Floor, is_short, scalars_of
 from ulprit.judging.shadow.likeness import as_numbers, differing, gap
 from ulprit.judging.shadow.program import Step, Term
 from ulprit.judging.shadow.recording import Place
-from ulprit.judging.shadow.search import Parting
-from ulprit.judging.shadow.values import Pass, Stretch
+from ulprit.judging.shadow.values import Parting, Pass, Stretch
 from ulprit.numerics.formats import FLOAT32, FLOAT64, Format
 from ulprit.verdicts import Example, Kind, Verdict
 
@@ -48,7 +47,7 @@ class Difference:
 
 def examined(parting: Parting, flipped: Collection[Step], own: Pass, other: Pass) -> Difference:
     size, floor, doubt = gap(parting.got, parting.wanted), Floor(parting), next(_doubts(parting, flipped), None)
-    if doubt is None and floor.covers(parting.got, parting.wanted):
+    if doubt is None and floor.covers_it:
         cause = _rounded_beforehand(parting, floor)
     elif doubt is None:
         causes = Causes(parting, floor)

@@ -132,6 +132,8 @@ class Recorder(Tape):
 
     def _place(self, op: Any) -> Place:
         site = self._sites.locate(op, torch.is_grad_enabled()) if hooks.is_operator(op) else calling_site()
+        if site.backward_of and (written := calling_site()).line != self._caller:  # a backward of the user's own
+            site = replace(site, line=written.line, library_line=written.library_line)
         line = site.library_line or (site.line if site.line != self._caller else forward_line() or site.line)
         return Place(str(op), line, site.module_path(), site.backward_of)
 
