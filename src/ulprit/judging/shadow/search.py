@@ -79,10 +79,13 @@ class Search:
             yield from (self._parting(term, goal) for goal in self._missed(term, self._own[term]))
         while at < len(steps):
             step, at = steps[at], at + 1
+            if step in changed or not all(map(self._own.has, step.results)):
+                self._own.run(step)
             if step not in visited or step in changed:
                 self._visit(step)
                 visited.add(step)
-                changed.discard(step)
+            if step in changed:
+                changed.remove(step)
                 changed.update(each for term in step.results for each in users.get(term, ()))
             if not (cut := self._cut_at(step)):
                 continue
@@ -101,7 +104,6 @@ class Search:
         return term.is_given or term in self.matches or not term.size
 
     def _visit(self, step: Step) -> None:
-        self._own.run(step)
         depth = max((self._depths.get(each, 0) for each in step.inputs), default=0) + (not step.rearranges)
         depth = max(depth, HORIZON - NEAR_HORIZON) if _line_of(step) in self._known_lines else depth
         for term in (each for each in step.results if not each.is_given):

@@ -33,6 +33,7 @@ class Pass:
     samples: dict[Term, Array] = field(default_factory=dict)
     sums: dict[Term, Sums] = field(default_factory=dict)
     flipped: set[Step] = field(default_factory=set)
+    first: dict[Term, Array] = field(default_factory=dict)  # as many values as there is room for
 
 
 def one_pass(
@@ -41,7 +42,7 @@ def one_pass(
     follows: bool = True,
     change: Callable[[Term, Array], Array] | None = None,
 ) -> Pass:
-    found, alive = Pass(), dict[Term, Array]()
+    found, alive, room = Pass(), dict[Term, Array](), IN_MEMORY * (follows and change is None)
     last_use = {term: step for step in program.steps for term in (*step.results, *step.inputs)}
 
     def read(term: Term) -> Array:
@@ -52,6 +53,8 @@ def one_pass(
     for step in program.steps:
         made = lifted(step, read, follows)
         alive |= made if change is None else {term: change(term, each) for term, each in made.items()}
+        if not step.rearranges and (room := room - sum(each.nbytes for each in made.values())) >= 0:
+            found.first |= made
         if is_flipped(step, made):
             found.flipped.add(step)
         for term in (each for each in step.results if not each.is_given):
@@ -74,11 +77,13 @@ def is_flipped(step: Step, made: Mapping[Term, Array]) -> bool:
 class Values:
     """Each is computed when it is first needed. A rearranged term is made anew each time, and takes no room."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self._recent: OrderedDict[Term, Array] = OrderedDict()
+    def __init__(self, program: Program, known: dict[Term, Array]) -> None:
+        """It takes over what is `known`."""
+        self.program, self._recent = program, OrderedDict(known)
+        known.clear()
         self._on_disk: dict[Term, int] = {}
-        self._bytes, self._file = 0, tempfile.TemporaryFile()  # noqa: SIM115
+        self._bytes = sum(each.nbytes for each in self._recent.values())
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
         self._file.close()

@@ -44,7 +44,7 @@ _PATHS: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakKeyDictionary[tor
 
 def _path(module: torch.nn.Module, root: torch.nn.Module) -> str | None:
     if module not in _PATHS.get(root, ()):
-        _PATHS[root] = weakref.WeakKeyDictionary({each: name for name, each in root.named_modules()})
+        _PATHS.setdefault(root, weakref.WeakKeyDictionary()).update({each: name for name, each in root.named_modules()})
     return _PATHS[root].setdefault(module, None)
 
 
