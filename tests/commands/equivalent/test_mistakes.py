@@ -165,3 +165,25 @@ def test_a_formula_that_amplifies_rounding_is_imprecise():
 
     [finding] = compared(one_pass, lambda x: x.var(1, correction=0), torch.randn(32, 64) + 1000).findings
     assert (finding.verdict, finding.kind, finding.op) == ("imprecise", "unstable-algorithm", "aten.sub.Tensor")
+
+
+def test_infinities_of_opposite_signs():
+    own, other = (lambda x, fill=fill: x.masked_fill(x > 1, fill) for fill in (torch.inf, -torch.inf))
+    assert compared(own, other, torch.randn(64)).verdict == "bug"
+
+
+def test_a_running_maximum_is_not_taken_for_padding():
+    def chunked(scores):
+        largest, total = torch.full((8, 1), -torch.inf), 0
+        for part in scores.split(4, 1):
+            largest = torch.maximum(largest, part.amax(1, True))
+            total = total + (part - largest).exp().sum(1, True)
+        return (scores - largest).exp() / total
+
+    report = compared(chunked, lambda scores: scores.softmax(1), torch.randn(8, 16))
+    assert report.verdict == "bug" and "padding" not in str(report)
+
+
+def test_an_argument_that_changes_a_shape():
+    own, other = (lambda x, k=k: x.topk(k).values.exp().sum(1) for k in (1, 2))
+    assert "k is 1 here, 2 there" in found(compared(own, other, torch.randn(8, 16)))[0][2]

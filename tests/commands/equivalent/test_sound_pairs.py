@@ -186,3 +186,15 @@ def test_a_recurrence_with_its_two_biases_merged():
         return torch.stack(states[1:])
 
     passes(compared(merged, lambda x: rnn(x)[0], torch.randn(30, 2, 8)))
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        (lambda: torch.arange(16) / 15, lambda: torch.linspace(0, 1, 16)),
+        (lambda: 1e4 ** (-torch.arange(16) / 15), lambda: torch.logspace(0, -4, 16)),
+        (lambda: (torch.arange(16) * torch.pi / 16).sin() ** 2, lambda: torch.hann_window(16)),
+    ],
+)
+def test_tables_in_the_default_dtype_are_lifted_too(own, other):
+    passes(compared(lambda x: x * own(), lambda x: x * other(), torch.randn(4, 16)))

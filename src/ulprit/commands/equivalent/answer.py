@@ -133,10 +133,11 @@ class Wording:
 
     def _of_the_real_results(self) -> str:
         size, flip = self._outcome.real_difference, self._outcome.flip
+        masked = ", where they are finite and not masked" * (not self._outcome.are_equal)
         parts = [
             f"The real results differ by up to {size:.2g}, which is rounding."
             if size
-            else "The real results are equal."
+            else f"The real results are equal{masked}."
         ]
         parts *= size is not None
         if flip is not None:

@@ -88,7 +88,19 @@ class Causes:
             with suppress(NoJudgement, ValueError, TypeError):  # an experiment may give a step what it cannot take
                 if (cause := next(kind(), None)) is not None:
                     return cause
-        return None
+        return next(self._first_steps(), None)
+
+    def _first_steps(self) -> Iterator[Cause]:
+        """Another argument may change a shape, so that no experiment can take it."""
+        own, other = (
+            [e for e in each.computing if not e.results[0].is_a_table][:1] for each in (self._own, self._other)
+        )
+        for a, b in (pair for pair in zip(own, other, strict=False) if pair in self._twins):
+            mine, theirs = _plain_arguments(a), _plain_arguments(b)
+            if told := [
+                f"{_label(e)} is {_both(mine[e], theirs[e])}" for e in mine if mine[e] != theirs.get(e, mine[e])
+            ]:
+                yield Cause(f"in {a.name}, {'; '.join(told)}", "that is their first step, and may not be all", a, b)
 
     def _mends(self, got: Array, wanted: Array | None = None) -> bool:
         return self._floor.covers(got, self._parting.wanted if wanted is None else wanted)
@@ -124,7 +136,12 @@ class Causes:
         if words := masks.difference(*seen):
             yield Cause(words, "the masks were compared", *steps)  # type: ignore[arg-type]
         rows = differing(self._parting.got, self._parting.wanted).any(-1)
-        if (words := masks.empty_row(*seen)) and rows.mean() <= max((~each.any(-1)).mean() for each in seen):
+        if (
+            own
+            and other
+            and (words := masks.empty_row(*seen))
+            and rows.mean() <= max((~each.any(-1)).mean() for each in seen)
+        ):
             proof = "no more rows differ than are masked entirely. Leave padded positions out of the results"
             yield Cause(f"{words}, and the two make different things of that", proof, *steps)  # type: ignore[arg-type]
 
@@ -266,6 +283,8 @@ class Causes:
             Counter(step.name for step in each.computing if not step.results[0].is_a_table)
             for each in (self._own, self._other)
         )
+        if set(own) == {"zeros_like"}:
+            return "it gives only zeros here, as where no gradient arrives"
         only = [", ".join(each) for each in (own - other, other - own)]
         if all(only):
             return f"it computes {only[0]} where the reference computes {only[1]}"

@@ -11,10 +11,11 @@ import numpy as np
 from ulprit.errors import NoJudgement
 from ulprit.judging.graph import Graph, Node, Op, map_values
 from ulprit.judging.jitter.evaluation import Jitter
+from ulprit.judging.shadow.likeness import as_numbers
 from ulprit.judging.shadow.program import Step, Term, map_terms
 from ulprit.numerics.formats import Array
 from ulprit.numerics.noise import Model, Noise
-from ulprit.rules.call import arrays_in
+from ulprit.rules.call import arrays_in, map_arrays
 from ulprit.rules.maps import in_float64
 from ulprit.verdicts import Kind
 
@@ -56,12 +57,19 @@ def _results(step: Step, args: list[Any], options: dict[str, Any]) -> list[Any]:
             if step.name in ("mm", "addmm") and args[-1].size > BLOCK and args[-1].dtype.itemsize < 8:
                 return [_in_blocks(op.kernel, args, options)]
             result = op.kernel(*(args if step.rearranges else in_float64(args)), **in_float64(options))
-            return list(result) if isinstance(result, list | tuple) else [result]
+            results = list(result) if isinstance(result, list | tuple) else [result]
+            if step.inputs and not any(each.format for each in step.inputs) and _is_narrow(results[0]):
+                results = list(op.kernel(*map_arrays(as_numbers, args), **options))  # integers give the default dtype
+            return results
         except (RuntimeError, IndexError, np.linalg.LinAlgError) as error:
             if op.rule is None:
                 reason = f"{step.place.op} fails in float64: {str(error).partition(chr(10))[0][:200]}"
                 raise NoJudgement(reason, Kind.INCONCLUSIVE) from error
     return _by_its_definition(step.node, args, options)
+
+
+def _is_narrow(result: Any) -> bool:
+    return getattr(result, "dtype", None) == np.float32
 
 
 def _in_blocks(kernel: Callable[..., Any], args: Sequence[Array], options: dict[str, Any]) -> Array:

@@ -70,7 +70,7 @@ def differing(own: Array, other: Array) -> Array:
         return np.asarray(own != other)
     own, other = as_numbers(own), as_numbers(other)
     limit = np.minimum(np.abs(own), np.abs(other))
-    far = np.asarray(~(np.abs(own - other) <= SAME * (limit + small_size(other))))
+    far = np.asarray(~(np.abs(own - other) <= SAME * (limit + small_size(other))) | np.isinf(limit))
     if far.any():
         a, b = own[far], other[far]
         are_masked = (np.maximum(a.real, b.real) <= -0.99 * FLOAT16.largest) & (np.minimum(a.real, b.real) < -1e30)

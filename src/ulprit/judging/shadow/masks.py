@@ -74,5 +74,7 @@ def difference(own: Array, other: Array) -> str | None:
 
 
 def empty_row(own: Array, other: Array) -> str | None:
-    rows = np.argwhere(~own.any(-1)) if not own.any(-1).all() else np.argwhere(~other.any(-1))
-    return f"position {rows[0][-1]} sees no position at all, as padding does" if rows.size else None
+    """Where both have one beside other rows. A running maximum that begins at −∞ is no mask."""
+    if own.shape[-2:] != other.shape[-2:] or any(each.any(-1).all() or not each.any() for each in (own, other)):
+        return None
+    return f"position {np.argwhere(~own.any(-1))[0][-1]} sees no position at all, as padding does"

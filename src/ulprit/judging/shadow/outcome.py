@@ -34,6 +34,7 @@ class Outcome:
     flip: picks.Flip | None = None
     rows: int | None = None  # of logits, whose largest elements were compared
     failure: Judgement | None = None
+    are_equal: bool = False  # the real results
     real_difference: float | None = None  # the largest, in any element of a floating-point result
 
     @staticmethod
@@ -59,6 +60,7 @@ def outcome_of(
     is_exact = all(each is None or each.is_exact for each in measured) and not found.differences
     outcome = Outcome(findings, Verdict.EXACT if is_exact else Verdict.ROUNDING, found, measured)
     outcome.real_difference = _real_difference(found, unled)
+    outcome.are_equal = not outcome.real_difference and _are_equal(found, unled)
     outcome.rows, outcome.flip = picks.in_the_results(found) or (None, None)
     outcome.flip = picks.in_the_program(found, unled) or outcome.flip
     return outcome
@@ -70,8 +72,17 @@ def _real_difference(found: Comparison, unled: Recording) -> float | None:
         if (own := as_numbers(reals[pair.own.name])).shape == pair.own.real.shape:
             other = (pair.alignment or PLAIN).of(as_numbers(pair.other.real), own)
             sizes.append(float(np.max(np.abs(tamed(own) - tamed(other)))))
-    are_equal = all(np.array_equal(reals[each.own.name], each.other.real) for each in found.pairs)
-    return max(sizes, default=0.0 if are_equal else None)
+    return max(sizes, default=0.0 if _are_equal(found, unled) else None)
+
+
+def _are_equal(found: Comparison, unled: Recording) -> bool:
+    reals = {each.name: as_numbers(each.real) for each in unled.results}
+    pairs = ((reals[each.own.name], each) for each in found.pairs if each.own.of is None)
+    return all(
+        own.shape == each.own.real.shape
+        and np.array_equal(own, (each.alignment or PLAIN).of(as_numbers(each.other.real), own))
+        for own, each in pairs
+    )
 
 
 def real_error(found: Comparison, term: Term, is_the_candidates: bool) -> float | None:

@@ -217,6 +217,8 @@ class Recorder(Tape):
         samples = {
             self.value(each): _sampled(each) for each in tensors if each.is_floating_point() or each.is_complex()
         }
+        if first is None and "dtype" in schema.defaults and "dtype" not in schema.positional and tensors:
+            entry.kwargs["dtype"] = tensors[0].dtype  # or the lifted one would be made in the default dtype
         for at, node in enumerate(nodes_of(entry)):
             own = replace(note, samples=[samples.get(each) if each else None for each in node.outputs])
             is_drawn = entry.drawn and not at
