@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
@@ -192,10 +193,18 @@ def flattened(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
+def with_items(like: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A tokenizer's mapping also gives its items as attributes, so it keeps its type."""
+    if isinstance(like, dict) or not isinstance(like, MutableMapping):
+        return items
+    (same := copy.copy(like)).update(items)
+    return same
+
+
 def converted(value: Any, target: Framework | None = None, change: Callable[[Array], Array] = np.asarray) -> Any:
     """A changed copy of each array in it, by default in that array's own framework."""
     if isinstance(value, Mapping):
-        return {name: converted(item, target, change) for name, item in value.items()}
+        return with_items(value, {name: converted(item, target, change) for name, item in value.items()})
     if isinstance(value, list | tuple) and any(map(framework_of, flattened(value))):
         return (list if isinstance(value, list) else tuple)(converted(item, target, change) for item in value)
     if (own := framework_of(value)) is None:

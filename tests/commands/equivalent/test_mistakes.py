@@ -187,3 +187,24 @@ def test_a_running_maximum_is_not_taken_for_padding():
 def test_an_argument_that_changes_a_shape():
     own, other = (lambda x, k=k: x.topk(k).values.exp().sum(1) for k in (1, 2))
     assert "k is 1 here, 2 there" in found(compared(own, other, torch.randn(8, 16)))[0][2]
+
+
+FREQUENCIES = torch.logspace(0, -10, 64)
+STRETCHED = torch.where(FREQUENCIES < 2e-7, FREQUENCIES / 8, FREQUENCIES)
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "untrue"),
+    [
+        (lambda x: 0.5 * x.var(-1), lambda x: (0.5 * (x - x.mean(-1, True)).square()).mean(-1), "0.5 here, 0.5 there"),
+        (lambda x: x / 128, lambda x: x / 1024 * 1.0, "masked"),
+        (lambda x: x * 2.0**-7, lambda x: x * 2.0**-10, "masked"),
+        (lambda x: x[:, :64] * STRETCHED.log(), lambda x: x[:, :64] * FREQUENCIES.log(), "last bits"),
+        (lambda x: x * 1e4 * 1.1, lambda x: x * 1e4, "masked"),
+        (lambda x: 0.5 * x.abs().mean(), lambda x: 0.5 * x.square().mean(), "constant is"),
+        (lambda x: x * x.tanh(), F.silu, "activation"),
+    ],
+)
+def test_a_difference_is_neither_excused_nor_misnamed(own, other, untrue):
+    report = compared(own, other, torch.randn(8, 1024))
+    assert report.verdict == "bug" and untrue not in report.answer.headline, str(report)

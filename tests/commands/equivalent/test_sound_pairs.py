@@ -198,3 +198,9 @@ def test_a_recurrence_with_its_two_biases_merged():
 )
 def test_tables_in_the_default_dtype_are_lifted_too(own, other):
     passes(compared(lambda x: x * own(), lambda x: x * other(), torch.randn(4, 16)))
+
+
+def test_six_typed_digits_and_weights_that_came_by_way_of_float16():
+    layer, x = nn.Linear(64, 64), torch.randn(8, 64)
+    passes(compared(lambda x: x * (1 + torch.erf(x / 1.41421)) / 2, nn.GELU(), x))
+    passes(compared(copy.deepcopy(layer).half().bfloat16(), layer, x.bfloat16().float()))

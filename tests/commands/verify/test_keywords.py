@@ -39,3 +39,11 @@ def test_verify_varies_and_guards_them(error, verdict):
 def test_an_unknown_keyword_is_named():
     with pytest.raises(UsageError, match="'out' is not"):
         ulprit.verify(torch.exp, torch.exp, (torch.ones(2),), outputs=["out"])
+
+
+def test_a_mapping_keeps_its_type():
+    class Batch(UserDict):
+        def doubled(self):
+            return self["x"] * 2
+
+    assert ulprit.verify(Batch.doubled, Batch.doubled, (Batch(x=torch.randn(8)),), quiet=True).verdict == "exact"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ulprit.errors import UsageError
-from ulprit.frontends.arrays import flattened, framework_of
+from ulprit.frontends.arrays import flattened, framework_of, with_items
 
 
 def called(function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str]) -> Any:
@@ -75,7 +75,7 @@ def _rebuilt(like: Any, leaves: Iterator[Any]) -> Any:
     if not _holds_arrays(like):
         return next(leaves)
     if isinstance(like, Mapping):
-        return {key: _rebuilt(item, leaves) for key, item in like.items()}
+        return with_items(like, {key: _rebuilt(item, leaves) for key, item in like.items()})
     items = [_rebuilt(item, leaves) for item in like]
     return items if isinstance(like, list) else getattr(like, "_make", tuple)(items)
 

@@ -226,7 +226,7 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def _has(function: Callable[..., Any], name: str) -> bool:
-    return any(each.name == name for each in _parameters(function))
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in _parameters(function))
 
 
 def _needs(function: Callable[..., Any], count: int, keywords: Collection[str]) -> bool:

@@ -5,38 +5,29 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 from ulprit.errors import NoJudgement
-from ulprit.judging.shadow import masks
-from ulprit.judging.shadow.floor import Floor, is_short, literal_format, scalars_of, with_scalars
-from ulprit.judging.shadow.given import alignments, beyond_a_cast
-from ulprit.judging.shadow.likeness import agree, as_numbers, differing, gap, hold_the_same, sampled, tamed
+from ulprit.judging.shadow import activations, masks
+from ulprit.judging.shadow.floor import Floor, literal_format, scalars_of, with_scalars
+from ulprit.judging.shadow.given import alignments
+from ulprit.judging.shadow.likeness import agree, as_numbers, differing, hold_the_same, tamed
+from ulprit.judging.shadow.numbers import are_one_constant, both, follow_their_dtypes, number, of_other_values
 from ulprit.judging.shadow.program import Step, Term, map_terms
 from ulprit.judging.shadow.values import Parting, Stretch
-from ulprit.numerics.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Format, format_of
+from ulprit.numerics.formats import Array, Format
 from ulprit.verdicts import Kind, Verdict
 
 MOST_EXPERIMENTS = 24  # chosen: of each kind
+FEWEST_FITTED = 3  # chosen: elements that differ
 SECANT_STEPS = 12  # chosen: they double the digits each, or nearly
-TABLE_ULPS = 2**10  # chosen: of its largest element: angles of some hundreds, each rounded twice
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "erf GELU": lambda x: x * scipy.special.ndtr(x),
-    "tanh GELU": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-    "quick GELU": lambda x: x * scipy.special.expit(1.702 * x),
-    "SiLU": lambda x: x * scipy.special.expit(x),
-    "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
-    "ReLU": lambda x: np.maximum(x, 0),
-    "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
-    "tanh": np.tanh,
-    "sigmoid": scipy.special.expit,
-}
+
 SHAPES = {"dtype", "device", "layout", "pin_memory", "memory_format", "function"}
 
 
@@ -52,29 +43,11 @@ class Cause:
     verdict: Verdict = Verdict.BUG
 
 
-def number(value: Any, digits: int = 7) -> str:
-    return f"{value:.{digits}g}".replace("e-0", "e-").replace("e+0", "e") if isinstance(value, float) else repr(value)
-
-
-def _both(own: Any, other: Any) -> str:
-    digits = next((each for each in (7, 10) if number(own, each) != number(other, each)), 17)
-    return f"{number(own, digits)} here, {number(other, digits)} there"
-
-
 def name_of(term: Term) -> str:
     if term.origin.step is None:
         return term.origin.name or f"a {term.origin.dtype.name}{list(term.origin.shape)} constant"
     place = term.origin.step.place
     return f"the result of {term.origin.step.name}" + f" in {place.module}" * bool(place.module)
-
-
-def _is_one_constant(own: float, other: float, stored: Format) -> bool:
-    """Equal once they are rounded, or each the same property of its dtype."""
-    formats = (BFLOAT16, FLOAT16, FLOAT32, FLOAT64)
-    properties = [{2 * each.u for each in formats}, {e.smallest_normal for e in formats}, {e.largest for e in formats}]
-    are_masks = max(own, other) <= -FLOAT16.largest
-    is_rounded = abs(own - other) <= stored.u * max(abs(own), abs(other)) and not (is_short(own) and stored != FLOAT32)
-    return is_rounded or are_masks or any({abs(own), abs(other)} <= each for each in properties)
 
 
 class Causes:
@@ -98,12 +71,16 @@ class Causes:
         for a, b in (pair for pair in zip(own, other, strict=False) if pair in self._twins):
             mine, theirs = _plain_arguments(a), _plain_arguments(b)
             if told := [
-                f"{_label(e)} is {_both(mine[e], theirs[e])}" for e in mine if mine[e] != theirs.get(e, mine[e])
+                f"{_label(e)} is {both(mine[e], theirs[e])}" for e in mine if mine[e] != theirs.get(e, mine[e])
             ]:
                 yield Cause(f"in {a.name}, {'; '.join(told)}", "that is their first step, and may not be all", a, b)
 
     def _mends(self, got: Array, wanted: Array | None = None) -> bool:
         return self._floor.covers(got, self._parting.wanted if wanted is None else wanted)
+
+    def _are_alike(self, own: float, other: float, stored: Format) -> bool:
+        mine, theirs = (each.values.program.working for each in (self._own, self._other))
+        return are_one_constant(own, other, stored) or follow_their_dtypes(own, other, mine, theirs)
 
     def _arguments(self) -> Iterator[Cause]:
         for own, other in self._twins:
@@ -118,54 +95,28 @@ class Causes:
                 is_lawful = all(
                     isinstance(a, float)
                     and isinstance(b, float)
-                    and _is_one_constant(a, b, literal_format(self._own, own))
+                    and self._are_alike(a, b, literal_format(self._own, own))
                     for a, b in values
                 )
                 labels = map(_label, names)
-                words = "; ".join(f"{label} is {_both(*pair)}" for label, pair in zip(labels, values, strict=True))
-                words = self._activation_words() or f"in {own.name}, {words}"
+                words = "; ".join(f"{label} is {both(*pair)}" for label, pair in zip(labels, values, strict=True))
+                words = activations.difference(self._own, self._other) or f"in {own.name}, {words}"
                 cause = Cause(words, "with the reference's argument, they agree", own, other)
                 yield replace(cause, verdict=Verdict.ROUNDING) if is_lawful else cause
 
     def _masks(self) -> Iterator[Cause]:
-        own, other = masks.visible(self._own), masks.visible(self._other)
-        if (own is None and other is None) or not all(map(masks.is_one_attention, (self._own, self._other))):
+        own, other = masks.visible(self._own, self._other), masks.visible(self._other, self._own)
+        if own is None or other is None or not all(map(masks.is_one_attention, (self._own, self._other))):
             return
-        seen = [np.ones_like((own or other)[1]) if each is None else each[1] for each in (own, other)]  # type: ignore[index]
-        steps = [each and each[0] for each in (own, other)]
-        if words := masks.difference(*seen):
-            yield Cause(words, "the masks were compared", *steps)  # type: ignore[arg-type]
+        if words := masks.difference(own[1], other[1]):
+            yield Cause(words, "the masks were compared", own[0], other[0])
         rows = differing(self._parting.got, self._parting.wanted).any(-1)
-        if (
-            own
-            and other
-            and (words := masks.empty_row(*seen))
-            and rows.mean() <= max((~each.any(-1)).mean() for each in seen)
-        ):
+        if (words := masks.empty_row(own[1], other[1])) and rows.mean() <= (~own[1].any(-1)).mean():
             proof = "no more rows differ than are masked entirely. Leave padded positions out of the results"
-            yield Cause(f"{words}, and the two make different things of that", proof, *steps)  # type: ignore[arg-type]
-
-    def _activation(self, stretch: Stretch) -> str | None:
-        for source in (each for each in stretch.inputs if each.format and not each.is_a_table):
-            results = (each for step in stretch.computing for each in step.results if each.shape == source.shape)
-            x = sampled(stretch.values[source]).real
-            found = [sampled(stretch.values[each]) for each in results][::-1]
-            for y in [
-                *found,
-                *(x * each * share for each in found[:1] for share in (1, 0.5)),
-            ]:  # it may end at the gate
-                # Literals in 16 bits leave a GELU between its variants, so only a clear winner is named.
-                best, second = sorted((gap(y, each(x)), name) for name, each in ACTIVATIONS.items())[:2]
-                if best[0] <= min(second[0] / 100, 1e-6):
-                    return best[1]
-        return None
-
-    def _activation_words(self) -> str | None:
-        own, other = map(self._activation, (self._own, self._other))
-        return f"the activation is {own} here, {other} there" if own and other and own != other else None
+            yield Cause(f"{words}, and the two make different things of that", proof, own[0], other[0])
 
     def _activations(self) -> Iterator[Cause]:
-        if words := self._activation_words():
+        if words := activations.difference(self._own, self._other):
             yield Cause(words, "each side's values are those of that function")
 
     def _inputs(self) -> Iterator[Cause]:
@@ -220,7 +171,7 @@ class Causes:
             return replace(cause, words=words, step=step if own.is_given else _reordering(own, step))
         if kind is Kind.DIFFERENT_FORMULA and not (own.is_a_table and other.is_a_table):
             return replace(cause, words=f"{step.name} takes {name} here, and {name_of(other)} there")
-        words, verdict = _of_other_values(own, mine, theirs)
+        words, verdict = of_other_values(own, mine, theirs)
         maker = own.origin.step if own.is_a_table and own.origin.step else step
         return replace(cause, words=f"{name} {words}", verdict=verdict, step=maker)
 
@@ -231,21 +182,33 @@ class Causes:
         for stretch, known, others in ((self._own, mine, theirs), (self._other, theirs, mine)):
             for value, step in sorted(known.items(), key=lambda each: each[0] in others)[:MOST_EXPERIMENTS]:
                 if value and (fitted := self._fitted(stretch, value, step)) is not None:
-                    fitted, partner = _nearest(fitted * (abs(fitted) > 1e-12 * abs(value)), others)
-                    pair = (value, fitted) if stretch is self._own else (fitted, value)
-                    steps = (step, partner) if stretch is self._own else (partner, step)
-                    proof = "with that one constant changed, they agree"
-                    name = next((name for name, each in _plain_arguments(step).items() if each == value), "")
-                    cause = Cause(f"in {step.name}, {_label(name)} is {_both(*pair)}", proof, *steps)
-                    is_lawful = _is_one_constant(*pair, literal_format(stretch, step))
-                    yield replace(cause, verdict=Verdict.ROUNDING) if is_lawful else cause
+                    yield from self._of_a_constant(stretch, step, value, fitted, others)
+
+    def _of_a_constant(
+        self, stretch: Stretch, step: Step, value: float, fitted: float, others: dict[float, Step]
+    ) -> Iterator[Cause]:
+        """A fit has few digits where the constant has a small effect, and to one number any constant can be fitted."""
+        near = (each for each in others if each != value and math.isclose(each, fitted, rel_tol=1e-3))
+        written = next((each for each in near if self._mends(*self._ends(stretch, step, value, each))), None)
+        if written is None and np.count_nonzero(differing(self._parting.got, self._parting.wanted)) < FEWEST_FITTED:
+            return
+        fitted, partner = (
+            (fitted * (abs(fitted) > 1e-12 * abs(value)) + 0.0, None) if written is None else (written, others[written])
+        )
+        pair, steps = ((value, fitted), (step, partner)) if stretch is self._own else ((fitted, value), (partner, step))
+        name = next((name for name, each in _plain_arguments(step).items() if each == value), "")
+        words = f"in {step.name}, {_label(name)} is {'in effect ' * (written is None)}{both(*pair)}"
+        cause = Cause(words, "with that one constant changed, they agree", *steps)
+        yield (
+            replace(cause, verdict=Verdict.ROUNDING) if self._are_alike(*pair, literal_format(stretch, step)) else cause
+        )
+
+    def _ends(self, stretch: Stretch, step: Step, value: float, trial: float) -> tuple[Array, Array]:
+        end = stretch.replayed(instead=lambda each: with_scalars(each, {value: trial}) if each is step else each)
+        return (end, self._parting.wanted) if stretch is self._own else (self._parting.got, end)
 
     def _fitted(self, stretch: Stretch, value: float, step: Step) -> float | None:
-        parting = self._parting
-
-        def ends(trial: float) -> tuple[Array, Array]:
-            end = stretch.replayed(instead=lambda each: with_scalars(each, {value: trial}) if each is step else each)
-            return (end, parting.wanted) if stretch is self._own else (parting.got, end)
+        parting, ends = self._parting, partial(self._ends, stretch, step, value)
 
         def residual(pair: tuple[Array, Array]) -> Array:
             return np.asarray(tamed(pair[0]) - tamed(pair[1])).real.ravel()
@@ -290,7 +253,7 @@ class Causes:
             return f"it computes {only[0]} where the reference computes {only[1]}"
         if any(only):
             return f"only the {'candidate' if only[0] else 'reference'} has {only[0] or only[1]} here"
-        return "the same ops give other results here"
+        return "the same ops give other results here" if own else "they have other values here"
 
 
 def _label(argument: str) -> str:
@@ -327,36 +290,3 @@ def _reordering(term: Term, user: Step) -> Step:
     while term.step is not None and term.source is not None:
         steps, term = [*steps, term.step], term.source
     return min([*steps, term.step or user], key=lambda each: (each.place.module or "").count("."))
-
-
-def _nearest(fitted: float, others: dict[float, Step]) -> tuple[float, Step | None]:
-    """A fit has few digits where the constant has a small effect."""
-    written = next((each for each in others if math.isclose(each, fitted, rel_tol=1e-3)), None)
-    return (fitted + 0.0, None) if written is None else (written, others[written])
-
-
-def _of_other_values(term: Term, mine: Array, theirs: Array) -> tuple[str, Verdict]:
-    far, (a, b) = beyond_a_cast(mine, theirs), (as_numbers(mine), as_numbers(theirs))
-    own = min(filter(None, (format_of(mine.dtype), format_of(theirs.dtype))), key=lambda e: e.bits, default=None)
-    if not far.any() or (own and mine.size == 1 and _is_one_constant(a.real.item(), b.real.item(), FLOAT32)):
-        return "differs from the reference's by a cast", Verdict.ROUNDING
-    for narrow in (BFLOAT16, FLOAT16) if own and own.bits >= FLOAT32.bits and mine.size > 1 else ():
-        for side, x, y in (("here", a, b), ("there", b, a)):
-            if narrow.holds(x).all() and np.all(np.abs(x - y) <= narrow.ulp(y) / 2) and not is_short(x):
-                return f"has been rounded to {narrow.name} {side}", Verdict.IMPRECISE
-    error = np.where(far, np.nan_to_num(np.abs(a - b), nan=np.inf), -1)
-    index, count = np.unravel_index(np.argmax(error), error.shape), int(np.count_nonzero(far))
-    if own is not None and own.bits >= FLOAT32.bits and count > mine.size / 8 > 1 and not term.origin.is_a_weight:
-        if error.max() <= 4 * own.u * np.abs(tamed(b)).max():
-            return "differs from the reference's in its last bits", Verdict.ROUNDING
-        if error.max() <= TABLE_ULPS * 2 * own.u * np.abs(tamed(b)).max():
-            return f"differs by up to {error.max():.1g}, as a table may that is computed in two ways", Verdict.IMPRECISE
-    values = _both(*(float(each[index].real) if own else int(each[index].real) for each in (a, b)))
-    if mine.size == 1:
-        return f"is {values}", Verdict.BUG
-    factor = float(np.vdot(tamed(b), tamed(a)).real / (np.vdot(tamed(b), tamed(b)).real or 1))
-    if own and count > mine.size / 4 and gap(a, factor * b) <= min(2 * own.u, gap(a, b) / 3) and factor:
-        return f"is {number(factor, 3 if own.bits < FLOAT32.bits else 6)} times the reference's", Verdict.BUG
-    turned = term.origin.is_transposed
-    place = list(map(int, index[::-1] if turned and mine.ndim == 2 else index))
-    return f"differs in {count:,} of {mine.size:,} elements: at {place} it is {values}", Verdict.BUG

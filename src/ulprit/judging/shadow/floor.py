@@ -47,6 +47,13 @@ def literal_format(stretch: Stretch, step: Step) -> Format:
     return min(formats, key=lambda each: each.bits) if is_rounded and formats else FLOAT32
 
 
+def _last_digit(value: float) -> float:
+    """Half a unit of it, over the value, if that looks typed in."""
+    significand = f"{abs(value):.15e}".partition("e")[0]
+    digits = len(significand.rstrip("0")) - 1
+    return 10.0 ** (1 - digits) / 2 / float(significand) if digits in TYPED_DIGITS else 0.0
+
+
 class _Rounded:
     """What one side has rounded beforehand, and the other has not in the same way."""
 
@@ -64,8 +71,7 @@ class _Rounded:
     def _scalars(own: Stretch, theirs: set[float]) -> Iterator[tuple[float, Format]]:
         for step in own.steps:
             for value in (each for each in scalars_of(step) if each not in theirs and not is_short(each)):
-                digits = len(f"{value:.15e}".partition("e")[0].strip("-0").replace(".", ""))
-                if (stored := literal_format(own, step)).holds(np.asarray(value)) or digits in TYPED_DIGITS:
+                if (stored := literal_format(own, step)).holds(np.asarray(value)) or _last_digit(value):
                     yield value, stored
 
     def noise(self, draws: np.random.Generator, rounds_tables: bool) -> Array:
@@ -84,7 +90,10 @@ class _Rounded:
             signs = draws.integers(2, size=array.shape, dtype=np.int8) * 2 - 1
             return np.asarray(array + np.where(np.isfinite(array) & (array != 0), size, 0) * signs)
 
-        scalars = {each: each * (1 + draws.choice([-1, 1]) * own.u) for each, own in self.scalars.items()}
+        scalars = {
+            each: each * (1 + draws.choice([-1, 1]) * max(own.u, _last_digit(each)))
+            for each, own in self.scalars.items()
+        }
         return self.stretch.replayed(change, lambda step: with_scalars(step, scalars))
 
 
@@ -93,7 +102,7 @@ class Floor:
 
     - 0.7 ULP in each element of a weight or table that only one side has, like a merged or folded weight. That is 2.4
       times the deviation of one rounding. Where one side has such a table, also in each step of the other's tables.
-    - u of each scalar that only one side has, and that looks rounded.
+    - u of each scalar that only one side has, and that looks rounded, or half of its last digit if it looks typed in.
     - A quarter of the difference that a match allows, in each input that both have.
     - Four roundings of float64 in each other argument and result.
 

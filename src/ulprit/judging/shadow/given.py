@@ -11,7 +11,7 @@ import numpy as np
 from ulprit.judging.shadow.likeness import Alignment, as_numbers, gap, in_layout, places, sampled
 from ulprit.judging.shadow.program import Program, Term
 from ulprit.judging.shadow.values import given
-from ulprit.numerics.formats import Array, format_of
+from ulprit.numerics.formats import BFLOAT16, FLOAT16, Array, format_of
 
 MOSTLY = 0.75  # chosen: of a weight's elements: with so many equal, it is the other's weight
 MOST_BLOCKS = 16  # chosen: that are joined into one weight
@@ -54,6 +54,7 @@ def beyond_a_cast(first: Array, second: Array) -> Array:
     if far.any() and (formats := [own for each in (narrow, wide) if (own := format_of(each.dtype))]):
         a, b = as_numbers(narrow[far]), as_numbers(wide[far])
         slack = sum(each.ulp(b) / 2 for each in formats) * (narrow.dtype != wide.dtype)
+        slack = slack + FLOAT16.ulp(b) / 2 * (formats[0] == BFLOAT16 and narrow.dtype != wide.dtype)  # on its way
         are_lowest = (a.real <= -0.99 * formats[0].largest) & (b.real <= a.real)
         far[far] = ~((np.abs(a - b) <= slack) | are_lowest | (np.isnan(a) & np.isnan(b)))
     return far

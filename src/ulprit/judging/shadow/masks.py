@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.judging.shadow.likeness import MASKING, as_numbers
+from ulprit.judging.shadow.likeness import MASKING, as_numbers, tamed
 from ulprit.judging.shadow.program import Step, Term
 from ulprit.judging.shadow.values import Stretch
 from ulprit.numerics.formats import Array
@@ -30,19 +30,22 @@ def is_one_attention(stretch: Stretch) -> bool:
 
 
 def _hides(stretch: Stretch, term: Term) -> bool:
-    return bool((as_numbers(stretch.values[term]).real <= 0.99 * MASKING).any())
+    """Whether it has values far below all others, as a mask and masked scores do."""
+    values = as_numbers(stretch.values[term])
+    return bool(np.any((values.real <= 0.99 * MASKING) & (tamed(values) == 0)))
 
 
-def visible(stretch: Stretch) -> tuple[Step, Array] | None:
-    """None if the stretch has nothing like scores."""
+def visible(stretch: Stretch, other: Stretch) -> tuple[Step | None, Array] | None:
+    """None unless it has an attention or a softmax over the keys, or one of the two ends in masked scores."""
     for step in reversed(stretch.computing):
         if traits.is_attention(step.name) and len(step.inputs) >= 3 and step.place.backward_of is None:
             return step, _of_attention(stretch, step)
-        for term in (*step.results[:1], *step.inputs[:1] * (step.name in traits.SOFTMAXES)):
-            if term.format and len(term.shape) >= 2 and _hides(stretch, term):
-                return step, _seen(stretch.values[term])
-    softmaxes = (each for each in stretch.computing if each.name in traits.SOFTMAXES and len(each.results[0].shape) > 1)
-    return next(((each, np.ones(each.results[0].shape[-2:], bool)) for each in softmaxes), None)
+        if step.name in traits.SOFTMAXES and (rank := len(step.results[0].shape)) > 1:
+            seen = _seen(stretch.values[step.inputs[0]]) & (stretch.values[step.results[0]] > 0)
+            return (step, seen) if step.args[1] % rank == rank - 1 else None
+    if len(stretch.end.shape) > 1 and any(_hides(each, each.end) for each in (stretch, other)):
+        return stretch.end.step, _seen(stretch.values[stretch.end])
+    return None
 
 
 def _seen(mask: Array) -> Array:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ulprit.judging.shadow.causes import Cause, Causes, name_of, number
+from ulprit.judging.shadow.causes import Cause, Causes, name_of
 from ulprit.judging.shadow.floor import Floor, is_short, scalars_of
 from ulprit.judging.shadow.likeness import as_numbers, differing, gap
+from ulprit.judging.shadow.numbers import number
 from ulprit.judging.shadow.program import Step, Term
 from ulprit.judging.shadow.recording import Place
 from ulprit.judging.shadow.values import Parting, Pass, Stretch
@@ -132,7 +133,7 @@ def _roundings(parting: Parting, floor: Floor) -> Iterator[tuple[str, Format]]:
             yield f"the {side} has {name_of(largest)} ready-made, and so rounded to {stored.name}", stored
     for rounded, _, side in sides:
         for value, stored in rounded.scalars.items():
-            yield f"the {side}'s constant {number(value, 9)} has no more digits than {stored.name}", stored
+            yield f"the {side}'s constant {number(value, 9)} is rounded", stored
 
 
 def _span(stretch: Stretch, blamed: Step | None) -> Span:
