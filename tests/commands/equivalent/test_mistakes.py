@@ -208,3 +208,12 @@ STRETCHED = torch.where(FREQUENCIES < 2e-7, FREQUENCIES / 8, FREQUENCIES)
 def test_a_difference_is_neither_excused_nor_misnamed(own, other, untrue):
     report = compared(own, other, torch.randn(8, 1024))
     assert report.verdict == "bug" and untrue not in report.answer.headline, str(report)
+
+
+def test_experts_that_a_gross_mistake_has_misled_are_not_accused_too():
+    reference = model(torch.float32, experts=8)
+    wrong = changed(reference)
+    wrong.layers[0].attention.out.weight.data *= 30
+    assert [each[1] for each in found(compared(wrong, reference, ids())) if each[0] == "bug"] == [
+        "layers.0.attention.out"
+    ]

@@ -204,3 +204,9 @@ def test_six_typed_digits_and_weights_that_came_by_way_of_float16():
     layer, x = nn.Linear(64, 64), torch.randn(8, 64)
     passes(compared(lambda x: x * (1 + torch.erf(x / 1.41421)) / 2, nn.GELU(), x))
     passes(compared(copy.deepcopy(layer).half().bfloat16(), layer, x.bfloat16().float()))
+
+
+def test_a_scalar_that_is_a_cast_of_the_other_sides():
+    scale = torch.tensor(48**0.5)
+    narrow = scale.bfloat16()
+    passes(compared(lambda x: x.bfloat16() * narrow, lambda x: x * scale, torch.randn(64).bfloat16().float()))

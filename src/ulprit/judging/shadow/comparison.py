@@ -142,6 +142,21 @@ def _by_sums(found: Comparison) -> dict[Term, Term]:
     return {term: other for term, sums in found.own.lifted.sums.items() for other in catalogue.like(sums)[:1]}
 
 
+def _astray(found: Comparison, is_after_a_mistake: bool) -> set[Step]:
+    """Real picks that the other side does not share, by rounding or by that mistake, and the steps that take them."""
+    steps = set[Step]()
+    for own, other in ((found.own, found.other), (found.other, found.own)):
+        places, theirs = set[Term](), other.program.recording.decisions
+        for step in own.program.steps:
+            twin = theirs.get(step.note.turn) if step.free else None
+            is_shared = twin is not None and twin.decides_as(step.note)
+            is_off = not is_shared and (step in own.lifted.flipped or (is_after_a_mistake and twin is not None))
+            if is_off or not places.isdisjoint(step.inputs):
+                steps.add(step)
+                places.update(each for each in step.results if each.format is None)
+    return steps
+
+
 def _search(found: Comparison, own: Values, other: Values) -> None:
     own.require_room()
     other.require_room()
@@ -154,11 +169,12 @@ def _search(found: Comparison, own: Values, other: Values) -> None:
         search = Search(other, own, found.own.lifted.sums, turned, [b for _, b in _missed(found)])
     else:
         search = Search(own, other, found.other.lifted.sums, goals, [a for a, _ in _missed(found)])
-    flipped: set[Step] = found.own.lifted.flipped | found.other.lifted.flipped
+    by_rounding, by_anything = (_astray(found, is_mistaken) for is_mistaken in (False, True))
     mistakes = itertools.count(1)
     for each in search.partings():
         parting = each.turned() if is_turned else each
-        difference = examined(parting, flipped, found.own.lifted, found.other.lifted)
+        astray = by_anything if any(each.verdict is Verdict.BUG for each in found.differences) else by_rounding
+        difference = examined(parting, astray, found.own.lifted, found.other.lifted)
         names = [f"they differ in {name}" for name, term in own.program.results.items() if term is parting.own.end]
         found.differences.append(replace(difference, evidence=[*names[:1], *difference.evidence]))
         if difference.verdict is Verdict.BUG and next(mistakes) >= MOST_MISTAKES:

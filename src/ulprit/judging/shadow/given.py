@@ -71,7 +71,7 @@ def counterparts(term: Term, others: Sequence[Term]) -> Iterator[tuple[Term, Ali
     own, mistaken = given(term), list[tuple[Term, Alignment]]()
     for other in _may_hold(term, others):
         for way in alignments(values := given(other), own, 0.5):
-            both = (np.atleast_1d(each[places(own.shape)]) for each in (own, way.of(values, own)))
+            both = (each[places(each.shape)] for each in map(np.atleast_1d, (own, way.of(values, own))))
             if not (share := beyond_a_cast(*both).mean()):
                 yield other, way
             elif share <= (1 - MOSTLY) * min(1, values.size / own.size):

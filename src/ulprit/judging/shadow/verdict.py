@@ -46,8 +46,8 @@ class Difference:
     ends: tuple[Term | None, Term | None] = None, None
 
 
-def examined(parting: Parting, flipped: Collection[Step], own: Pass, other: Pass) -> Difference:
-    size, floor, doubt = gap(parting.got, parting.wanted), Floor(parting), next(_doubts(parting, flipped), None)
+def examined(parting: Parting, astray: Collection[Step], own: Pass, other: Pass) -> Difference:
+    size, floor, doubt = gap(parting.got, parting.wanted), Floor(parting), next(_doubts(parting, astray), None)
     if doubt is None and floor.covers_it:
         cause = _rounded_beforehand(parting, floor)
     elif doubt is None:
@@ -71,20 +71,14 @@ def _doubt(words: str, stretch: Stretch, step: Step | None, parting: Parting, ki
     return Cause(words, "", own, other, kind, Verdict.UNCHECKED)
 
 
-def _doubts(parting: Parting, flipped: Collection[Step]) -> Iterator[Cause]:
+def _doubts(parting: Parting, astray: Collection[Step]) -> Iterator[Cause]:
     for stretch in (parting.own, parting.other):
         for step in stretch.steps:
             if step.note.refusal is not None:
                 yield _doubt(step.note.refusal, stretch, step, parting, Kind.NO_REFERENCE)
-            elif step in flipped and not _is_shared(step, parting):
-                words = f"rounding has changed what {step.name} picks, and the two sides cannot be made to pick alike"
+            elif step in astray:
+                words = "the real runs have picked differently here, and could not be made to pick alike"
                 yield _doubt(words, stretch, step, parting)
-
-
-def _is_shared(step: Step, parting: Parting) -> bool:
-    """Whether the other side's real run has decided the same in that turn."""
-    own, other = (each.values.program.recording.decisions.get(step.note.turn) for each in (parting.own, parting.other))
-    return own is not None and other is not None and own.decides_as(other)
 
 
 def _unseen(parting: Parting, floor: Floor, size: float, passes: tuple[Pass, Pass]) -> Iterator[Cause]:
