@@ -33,9 +33,6 @@ class Side:
     program: Program
     lifted: Pass
 
-    def values(self) -> Values:
-        return Values(self.program, self.lifted.first)
-
     def true(self, name: str) -> Array:
         return self.lifted.kept[self.program.results[name]]
 
@@ -66,10 +63,10 @@ def compare(candidate: Recording, reference: Recording, led: Callable[[], Record
     with candidate.graph.around(), reference.graph.around():
         found = _first_look(candidate, reference)
     if led is not None and not _agree(found):
-        found.own.lifted.first, found.other.lifted.first, candidate = {}, {}, led()
+        candidate = led()
     with candidate.graph.around(), reference.graph.around():
         found = found if found.own.program.recording is candidate else _first_look(candidate, reference)
-        with closing(found.own.values()) as own, closing(found.other.values()) as other:
+        with closing(Values(found.own.program)) as own, closing(Values(found.other.program)) as other:
             if _agree(found):
                 found.matches, found.mended = _by_sums(found), found.own.lifted.samples
             else:

@@ -17,7 +17,7 @@ from ulprit.judging.shadow.program import Program, Step, Term, ancestry
 from ulprit.numerics.formats import Array
 from ulprit.verdicts import Kind
 
-IN_MEMORY = 2**29  # chosen: bytes for each side. What is older goes into a temporary file
+IN_MEMORY = 2**28  # chosen: bytes for each side. What is older goes into a temporary file
 
 
 def given(term: Term) -> Array:
@@ -33,7 +33,6 @@ class Pass:
     samples: dict[Term, Array] = field(default_factory=dict)
     sums: dict[Term, Sums] = field(default_factory=dict)
     flipped: set[Step] = field(default_factory=set)
-    first: dict[Term, Array] = field(default_factory=dict)  # as many values as there is room for
 
 
 def one_pass(
@@ -42,7 +41,7 @@ def one_pass(
     follows: bool = True,
     change: Callable[[Term, Array], Array] | None = None,
 ) -> Pass:
-    found, alive, room = Pass(), dict[Term, Array](), IN_MEMORY * (follows and change is None)
+    found, alive = Pass(), dict[Term, Array]()
     last_use = {term: step for step in program.steps for term in (*step.results, *step.inputs)}
 
     def read(term: Term) -> Array:
@@ -53,8 +52,6 @@ def one_pass(
     for step in program.steps:
         made = lifted(step, read, follows)
         alive |= made if change is None else {term: change(term, each) for term, each in made.items()}
-        if not step.rearranges and (room := room - sum(each.nbytes for each in made.values())) >= 0:
-            found.first |= made
         if is_flipped(step, made):
             found.flipped.add(step)
         for term in (each for each in step.results if not each.is_given):
@@ -77,12 +74,11 @@ def is_flipped(step: Step, made: Mapping[Term, Array]) -> bool:
 class Values:
     """Each is computed when it is first needed. A rearranged term is made anew each time, and takes no room."""
 
-    def __init__(self, program: Program, known: dict[Term, Array]) -> None:
-        """It takes over what is `known`."""
-        self.program, self._recent = program, OrderedDict(known)
-        known.clear()
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._recent: OrderedDict[Term, Array] = OrderedDict()
         self._on_disk: dict[Term, int] = {}
-        self._bytes = sum(each.nbytes for each in self._recent.values())
+        self._bytes = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
