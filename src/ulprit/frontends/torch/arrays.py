@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import Flat, Framework
 from ulprit.frontends.recorded import Inputs, Request
+from ulprit.frontends.torch.graphs.gradients import gradients_of
 from ulprit.frontends.torch.graphs.module_state import ModuleState
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import graph_of
@@ -165,16 +166,6 @@ class PyTorch(Framework):
 
 def _is_real(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def gradients_of(results: Sequence[Any], leaves: list[torch.Tensor], upstream: Upstream) -> list[torch.Tensor]:
-    places = [at for at, each in enumerate(results) if isinstance(each, torch.Tensor) and each.requires_grad]
-    roots = [results[at] for at in places]
-    above = [
-        upstream.placed(torch.from_numpy(upstream.values(results[at].shape, at)).to(results[at]), at) for at in places
-    ]
-    found = torch.autograd.grad(roots, leaves, above, allow_unused=True) if roots and leaves else [None] * len(leaves)
-    return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
 
 
 FRAMEWORK = PyTorch()

@@ -16,10 +16,10 @@ from ulprit.containment import clock
 from ulprit.diagnosis.case import Case, Explanation
 from ulprit.diagnosis.repro import Script
 from ulprit.diagnosis.shrink import fewest
-from ulprit.frontends.torch.arrays import gradients_of
 from ulprit.frontends.torch.compiled import compiler, runs
 from ulprit.frontends.torch.compiled.runs import Pass, Run
 from ulprit.frontends.torch.compiled.script import Inputs, script_for
+from ulprit.frontends.torch.graphs.gradients import gradients_of
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
