@@ -246,6 +246,11 @@ def test_a_kernel_that_is_given_distances_to_other_tensors_runs_once():
     assert other.item() == 1 and "distances" in remark.summary
 
 
+def test_what_an_output_happens_to_hold_is_no_table_of_distances():
+    x, out = torch.arange(300, device=DEVICE), torch.full((300,), 2**40, device=DEVICE)
+    assert "On copies" in sole_remark(lambda: kernels.added(x, x, out)).summary
+
+
 @triton.jit
 def wait_for(flag):
     while tl.load(flag, volatile=True) == 0:

@@ -78,7 +78,7 @@ def require_plain_values(launch: Launch, traits: Traits, regions: Sequence[Regio
         _refuse("one of its integers may be an address")
     longest = max((each.before.size for each in regions), default=0)
     for region in regions:
-        for place in region.places:
+        for place in (each for each in region.places if each.name not in traits.only_stored):
             dtype = region.tensors[place.name].dtype
             is_wide = dtype in (torch.int64, torch.uint64)
             if is_wide and traits.may_cast_to_pointers and _has_addresses(region.as_words(), is_on_host):

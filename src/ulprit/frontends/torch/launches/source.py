@@ -32,6 +32,7 @@ class Traits:
     may_cast_to_pointers: bool = False
     waits: bool = False
     locks: set[str] = field(default_factory=set)  # parameters that it waits for, and itself releases
+    only_stored: set[str] = field(default_factory=set)  # parameters whose memory it cannot read
 
     @property
     def has_atomics(self) -> bool:
@@ -54,7 +55,7 @@ def traits_of(kernel: Callable[..., Any], arguments: Iterable[Any]) -> Traits:
 
 @lru_cache(REMEMBERED_KERNELS)
 def _traits(kernel: Callable[..., Any], others: tuple[Callable[..., Any], ...]) -> Traits:
-    traits = Traits()
+    traits = Traits(only_stored=_only_stored(_tree(kernel), kernel))
     for function in _reached([kernel, *others]):
         tree = _tree(function)
         traits.words |= _words(tree, function)
@@ -124,6 +125,18 @@ def _word(node: ast.AST, function: Callable[..., Any] | None = None) -> str:
 def _words(tree: ast.AST, function: Callable[..., Any]) -> set[str]:
     attributes = {each.attr for each in ast.walk(tree) if isinstance(each, ast.Attribute)}
     return attributes | {_word(each.func, function) for each in _calls(tree)}
+
+
+def _only_stored(tree: ast.AST, function: Callable[..., Any]) -> set[str]:
+    """The names that occur only as `out` does in `tl.store(out + at, ...)`."""
+
+    def terms(node: ast.AST) -> list[ast.AST]:
+        return [*terms(node.left), *terms(node.right)] if isinstance(node, ast.BinOp) else [node]
+
+    stores = (each for each in _calls(tree) if each.args and _word(each.func, function) == "store")
+    stored = {term for each in stores for term in terms(each.args[0])}
+    names = [each for each in ast.walk(tree) if isinstance(each, ast.Name)]
+    return {each.id for each in names} - {each.id for each in names if each not in stored}
 
 
 def _has_effects(call: ast.Call, function: Callable[..., Any]) -> bool:
