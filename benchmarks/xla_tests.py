@@ -306,3 +306,14 @@ def test_ops_are_judged_again_after_a_complex_abs_is_cast():
     with ulprit.check(quiet=True, diagnose=0) as report:
         result = z.to("xla").abs().float().sin().cpu()
     assert "aten.sin.default" in report.checked_ops and torch.allclose(result, z.abs().sin(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "only"), [(torch.float32, "mm"), (torch.complex64, "mm"), (torch.complex64, None)])
+def test_a_growing_graph_is_not_printed_for_each_op(dtype, only, monkeypatch):
+    printed, text = [], torch_xla._XLAC._get_xla_tensors_text
+    monkeypatch.setattr(torch_xla._XLAC, "_get_xla_tensors_text", lambda each: printed.append(1) or text(each))
+    with ulprit.check(quiet=True, diagnose=0, **{"only": only} if only else {}):
+        x = torch.ones(8, dtype=dtype).to("xla").abs()
+        for _ in range(100):
+            x = x * 0.5 + 1
+        assert torch.allclose(x.cpu().real, torch.tensor(2.0)) and len(printed) < 20

@@ -246,6 +246,22 @@ def test_a_kernel_that_is_given_distances_to_other_tensors_runs_once():
     assert other.item() == 1 and "distances" in remark.summary
 
 
+@triton.jit
+def store(distances, base):
+    tl.atomic_add(base + tl.load(distances), 1.0)
+
+
+@triton.jit
+def through_a_helper(distances, base):
+    store(distances, base)
+
+
+def test_a_helper_that_is_called_store_may_read():
+    base, other = torch.zeros(1, device=DEVICE), torch.zeros(1, device=DEVICE)
+    distance = torch.tensor([(other.data_ptr() - base.data_ptr()) // 4], device=DEVICE)
+    assert "distances" in sole_remark(lambda: through_a_helper[(1,)](distance, base)).summary and other.item() == 1
+
+
 def test_what_an_output_happens_to_hold_is_no_table_of_distances():
     x, out = torch.arange(300, device=DEVICE), torch.full((300,), 2**40, device=DEVICE)
     assert "On copies" in sole_remark(lambda: kernels.added(x, x, out)).summary

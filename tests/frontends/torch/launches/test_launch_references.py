@@ -154,14 +154,19 @@ def test_bad_usage_is_named(op, reference, scratch, words):
 
 @triton.jit
 def positive_losses(x, out, SKIPS: tl.constexpr):
-    value = tl.load(x + tl.program_id(0))
+    value = tl.load(x + tl.program_id(0)).to(tl.float32)
     tl.store(out + tl.program_id(0), tl.where(value > 0, tl.exp(value), 0.0), mask=(value > 0) | (not SKIPS))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("returns", [False, True])
 @pytest.mark.parametrize("skips", [False, True])
-def test_a_zero_that_is_never_stored_does_not_pass_for_one(skips):
-    ulprit.register_reference(positive_losses, lambda x, out: out.copy_(x.exp() - x.clamp(max=0).exp() * (x <= 0)))
-    x = randn(8)
+def test_a_zero_that_is_never_stored_does_not_pass_for_one(skips, returns, dtype):
+    def losses(x):
+        return x.exp() - x.clamp(max=0).exp() * (x <= 0)
+
+    ulprit.register_reference(positive_losses, losses if returns else lambda x, out: out.copy_(losses(x)))
+    x = randn(8).to(dtype)
     found, _ = verdicts(lambda: positive_losses[(8,)](x, torch.empty_like(x), skips))
     assert [each[1:] for each in found] == [("bug", "unwritten-output")] * skips
 

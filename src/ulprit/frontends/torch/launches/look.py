@@ -96,7 +96,8 @@ class Look:
 
     def _judged(self, reference: KernelReference, event: LaunchEvent) -> Judgement:
         after = [each.read() for each in self._regions]
-        judgement = Comparison(self._launch, reference, self._regions, after).outcome(self._is_frugal).judgement
+        left = self._rehearsal.left_unwritten if self._rehearsal else {}
+        judgement = Comparison(self._launch, reference, self._regions, after).outcome(self._is_frugal, left).judgement
         if judgement.verdict in (Verdict.BUG, Verdict.IMPRECISE) and (doubt := self._doubt(judgement, after, event)):
             example = next((each.example for each in judgement.problems if each.example), None)
             summary = f"it does not fit its reference, but {doubt}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,6 @@ import torch
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import flattened
 from ulprit.frontends.kernels import judged
-from ulprit.frontends.torch.contracts.unwritten.memory import MARKERS
 from ulprit.frontends.torch.graphs.registered import KernelReference
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT
@@ -31,7 +30,7 @@ from ulprit.judging.problems import exactly, without_rounding
 from ulprit.numerics.formats import Array
 from ulprit.rules.call import Output
 from ulprit.session.memory import require_room
-from ulprit.verdicts import Judgement, Kind, Problem
+from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a compiled graph
 Result = tuple[int, Place]  # with the number of its region
@@ -48,7 +47,8 @@ class Comparison:
             raise NoJudgement("it takes memory in another dtype than its tensor's, or in one that is not supported")
         self._changed = [changes(each.before, now) for each, now in zip(regions, after, strict=True)]
 
-    def outcome(self, is_frugal: bool) -> Outcome:
+    def outcome(self, is_frugal: bool, left_unwritten: Mapping[int, Array]) -> Outcome:
+        """`left_unwritten` flags the elements that the rehearsal has shown to be so, by the region's number."""
         memory, tape = [to_tensor(each.before) for each in self._regions], Tape()
         try:
             with keeping_streams(), torch.no_grad(), tape.recording():
@@ -74,22 +74,21 @@ class Comparison:
             Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
             for at, place in results
         ]
-        problems += [
-            each for at, place in results if at in written for each in self._left_marked(at, place, read(memory[at]))
-        ]
         # Only what the reference uses: a 16-bit scratch buffer must not widen the allowance.
         args = [to_tensor(self._regions[at].before) for at in used]
         outcome = judged(outputs, partial(self._among_all, function, used), args, actual=self._regions[0].first)
+        if outcome.judgement.verdict is not Verdict.BUG:
+            stated = [_view(memory[at], place) for at, place in results] if written else returned
+            for (at, place), wanted in zip(results, stated, strict=True):
+                problems += self._never_stored(at, place, wanted, left_unwritten) if at in left_unwritten else ()
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
-    def _left_marked(self, at: int, place: Place, stated: Array) -> tuple[Problem, ...]:
-        """Unwritten memory holds so small a marker that it would pass for a zero. float16's is an ordinary result."""
-        marker, got, wanted = MARKERS.get(self._regions[at].first.dtype), place.of(self._after[at]), place.of(stated)
-        if marker is None or got.dtype == np.float16:
-            return ()
-        left = (got == np.asarray(marker, got.dtype)) & ~place.of(self._changed[at]) & (wanted == 0)
-        found = replace(exactly(np.where(left, got, wanted), wanted), name=place.name, before=got)
-        return without_rounding(found, "its registered reference writes them").problems
+    def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Mapping[int, Array]) -> list[Problem]:
+        """Unwritten memory holds so small a marker that it would pass for a zero."""
+        got = place.of(self._after[at])
+        wanted = read(stated).reshape(got.shape).astype(got.dtype)
+        found = replace(exactly(np.where(place.of(flags[at]), got, wanted), wanted), name=place.name, before=got)
+        return list(without_rounding(found, "its registered reference has values for them").problems)
 
     def _among_all(self, function: Callable[..., list[Any]], used: list[int], *memory: Any) -> list[Any]:
         given = dict(zip(used, memory, strict=True))

@@ -128,13 +128,18 @@ def _words(tree: ast.AST, function: Callable[..., Any]) -> set[str]:
 
 
 def _only_stored(tree: ast.AST, function: Callable[..., Any]) -> set[str]:
-    """The names that occur only as `out` does in `tl.store(out + at, ...)`."""
+    """The names that occur only as `out` does in `tl.store(out + at, x.to(out.dtype.element_ty))`."""
 
     def terms(node: ast.AST) -> list[ast.AST]:
         return [*terms(node.left), *terms(node.right)] if isinstance(node, ast.BinOp) else [node]
 
-    stores = (each for each in _calls(tree) if each.args and _word(each.func, function) == "store")
+    def is_a_store(called: Any) -> bool:
+        return inspect.isfunction(called) and called.__name__ == "store" and called.__module__.startswith(TRITONS_OWN)
+
+    stores = (each for each in _calls(tree) if each.args and is_a_store(_resolved(each.func, function)))
     stored = {term for each in stores for term in terms(each.args[0])}
+    stored |= {each.value for each in ast.walk(tree) if isinstance(each, ast.Attribute) and each.attr == "element_ty"}
+    stored |= {each.value for each in stored if isinstance(each, ast.Attribute)}
     names = [each for each in ast.walk(tree) if isinstance(each, ast.Name)]
     return {each.id for each in names} - {each.id for each in names if each not in stored}
 

@@ -33,10 +33,11 @@ class Steps(Frontend):
         super().__init__()
         self._recorders: dict[torch.device, Recorder] = {}
         self._is_hooked, self._judging = False, threading.local()
+        self._labels = xla.ComplexLabels()
 
     def _serve(self, sessions: Sessions) -> None:
         if not (self.sessions and sessions):
-            self._recorders = {}
+            self._recorders, self._labels = {}, xla.ComplexLabels()
         if sessions.judge_steps and not self._is_hooked:
             backends.around_computing(self._computing)
             self._is_hooked = True
@@ -50,6 +51,7 @@ class Steps(Frontend):
             self.sessions.record(
                 Event(maker, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, IN_AUTOGRAD))
             )
+        self._labels.note(tensors)
         # There a view is an op like any other.
         is_a_view = schema.returns_tensors and not schema.written and schema.base not in ALLOCATIONS
         if not (schema.computes or (is_a_view and self.sessions.judge_steps)):
@@ -60,15 +62,14 @@ class Steps(Frontend):
                 if result is not NotImplemented:
                     return result
             obstacle = xla.against_single_ops(device) or xla.against_the_op(schema.base, device)
-            obstacle = obstacle or xla.against_the_inputs(tensors)
+            obstacle = obstacle or (self._labels.against(tensors) if self.sessions.want(schema.name) else None)
         if obstacle is None or not schema.computes:
             return NotImplemented
         self.sessions.record(
             Event(device.type, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, obstacle))
         )
         result = call()
-        if schema.base == "_to_copy" and obstacle is xla.AFTER_ABS:
-            backends.materialise([result] * (not result.is_complex()))  # a cast to a real dtype puts the label right
+        backends.materialise(self._labels.put_right_by(schema.base, obstacle, list(tensors_in(result))))
         return result
 
     def _recorder(self, device: torch.device) -> Recorder:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ _TRACERS = (
     *("torch_xla._dynamo", "torch_xla.stablehlo", "torch_xla.core.xla_builder"),
     *(f"torch_xla.experimental.{each}" for each in ("scan", "assume_pure", "fori_loop", "gradient_accumulation")),
 )
-AFTER_ABS = "it follows the abs of a complex tensor, whose dtype torch_xla gets wrong. .float() behind it ends that"
+AFTER_ABS = "it follows the abs of a complex tensor, whose dtype torch_xla gets wrong. Call .float() right after it"
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 _IS_COMPUTED = re.compile(r"^IR: (None|.* xla::device_data)", re.MULTILINE)
 _IN_AUTOGRAD = re.compile(r"^IR: .*?::((einsum|max_pool3d)\w*),", re.MULTILINE)
@@ -57,21 +57,46 @@ def _is_set(variable: str) -> bool:
 
 def is_mislabelled(tensor: torch.Tensor) -> bool:
     """It calls the `abs` of complex numbers complex, and infers what follows from that. Once computed, that fails."""
-    return tensor.is_complex() and _follows_a_complex_abs(tensor)
+    return tensor.is_complex() and _is_pending(tensor) and _has_a_complex_abs(tensor)
 
 
-def against_the_inputs(tensors: Iterable[torch.Tensor]) -> str | None:
-    for each in (each for each in tensors if each.device.type == "xla"):
-        if _follows_a_complex_abs(each):
-            return AFTER_ABS
-        if not each.is_complex() and "XLA Shape: c" in native()._get_xla_tensor_debug_info(each):
-            return "torch_xla calls one of its complex inputs real, as after a division, so that cannot be read"
-    return None
+def _is_pending(tensor: torch.Tensor) -> bool:
+    return State.of(tensor).op is not None
 
 
-def _follows_a_complex_abs(tensor: torch.Tensor) -> bool:
-    is_pending = State.of(tensor).op is not None
-    return is_pending and bool(re.search(r"= c\d+\S* aten::abs\(", native()._get_xla_tensors_text([tensor])))
+def _has_a_complex_abs(tensor: torch.Tensor) -> bool:
+    return bool(re.search(r"= c\d+\S* aten::abs\(", native()._get_xla_tensors_text([tensor])))
+
+
+class ComplexLabels:
+    """Finds the inputs whose dtype it has got wrong.
+
+    That takes the text of a tensor's whole graph. So it waits for a complex tensor, and passes an answer on.
+    """
+
+    def __init__(self) -> None:
+        self._has_met_one, self._after_abs = False, set[int]()
+
+    def note(self, inputs: Iterable[torch.Tensor]) -> None:
+        self._has_met_one = self._has_met_one or any(each.is_complex() for each in inputs)
+
+    def against(self, inputs: Iterable[torch.Tensor]) -> str | None:
+        for each in (each for each in inputs if each.device.type == "xla"):
+            number = native()._xla_get_tensor_id(each)
+            if self._has_met_one and _is_pending(each) and (number in self._after_abs or _has_a_complex_abs(each)):
+                return AFTER_ABS
+            self._after_abs.discard(number)
+            if not each.is_complex() and "XLA Shape: c" in native()._get_xla_tensor_debug_info(each):
+                return "torch_xla calls one of its complex inputs real, as after a division, so that cannot be read"
+        return None
+
+    def put_right_by(self, op: str, obstacle: str, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Those results of an unchecked op that can be computed now: a cast to a real dtype ends the mistake."""
+        own = [each for each in results if each.device.type == "xla" and obstacle == AFTER_ABS]
+        if op == "_to_copy" and not any(each.is_complex() for each in own):
+            return own
+        self._after_abs.update(map(native()._xla_get_tensor_id, own))
+        return []
 
 
 def unseen_maker(tensor: torch.Tensor) -> str | None:
