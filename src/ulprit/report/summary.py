@@ -255,7 +255,7 @@ def describe_depth(report: Report) -> str:
 def _describe_laziness(report: Report) -> str:
     lazy = report.ops_on("lazy", "xla")
     is_op_by_op = any(lazy.values()) and not report.sections and not any(each.endswith(".step") for each in lazy)
-    return "No step of the lazy device was judged as a whole. --depth steps does that when one ends." * is_op_by_op
+    return "No step of the lazy device was judged as a whole. --depth steps judges those that end." * is_op_by_op
 
 
 def _describe_screens(report: Report) -> str:

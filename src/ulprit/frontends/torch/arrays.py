@@ -5,14 +5,15 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import Flat, Framework
 from ulprit.frontends.recorded import Inputs, Request
+from ulprit.frontends.torch.graphs.escapes import Escapes
 from ulprit.frontends.torch.graphs.gradients import gradients_of
 from ulprit.frontends.torch.graphs.module_state import ModuleState
 from ulprit.frontends.torch.graphs.tape import Tape
@@ -37,24 +38,10 @@ def _warning_of_lost_state() -> Iterator[None]:
         warnings.warn(f"ulprit cannot put a module's buffers back: {error}", stacklevel=1)
 
 
-class _StayingInPyTorch(TorchFunctionMode):
-    """What a reference computes from NumPy's or Python's copy of a tensor would be missing from the tape.
-
-    A count may leave, like an optimiser's step, since nothing in it is rounded.
-    """
-
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-
-    def _is_a_count(self, tensor: torch.Tensor) -> bool:
-        return self._tape.may_be_a_count(tensor) and float(tensor.item()).is_integer()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = getattr(func, "__name__", "") in ("numpy", "__array__", "__dlpack__", "tolist", "item", "__float__")
-        if leaves and args[0].is_floating_point() and not self._is_a_count(args[0]):
-            raise TypeError("the reference takes values out of PyTorch")
-        return func(*args, **(kwargs or {}))
+def _keep_in_pytorch(tape: Tape, leaving: torch.Tensor) -> None:
+    """What NumPy or Python computes would be missing from the tape. A count, like an optimiser's step, may leave."""
+    if not (tape.may_be_a_count(leaving) and float(leaving.item()).is_integer()):
+        raise TypeError("the reference takes values out of PyTorch")
 
 
 def _marking(op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -153,7 +140,7 @@ class PyTorch(Framework):
 
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         tape = Tape()
-        with keeping_streams(args), torch.no_grad(), tape.recording(), _StayingInPyTorch(tape):
+        with keeping_streams(args), torch.no_grad(), tape.recording(), Escapes(partial(_keep_in_pytorch, tape)):
             results = function(*args)
         if not all(map(self.owns, results)):
             raise TypeError("the reference returns something else than tensors")

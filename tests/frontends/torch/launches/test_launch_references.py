@@ -181,3 +181,29 @@ def test_a_tail_in_float16_may_have_the_markers_value():
     ulprit.register_reference(swish, lambda x, out: out.copy_(x * x.sigmoid()))
     x = torch.linspace(-20, -16, 256, device=DEVICE).half()
     assert verdicts(lambda: swish[(1,)](x, torch.empty_like(x), 256))[0] == []
+
+
+@triton.jit
+def row_sums(x, lengths, out, N: tl.constexpr, IGNORES_LENGTHS: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, N)
+    tl.store(out + row, tl.sum(tl.load(x + row * N + at, (at < tl.load(lengths + row)) | IGNORES_LENGTHS, 0.0)))
+
+
+@pytest.mark.parametrize("listed", [torch.Tensor.tolist, torch.Tensor.numpy])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_reference_may_read_lengths_past_the_dispatcher(is_wrong, listed):
+    def reference(x, lengths):
+        return torch.stack([row[:length].sum() for row, length in zip(x, listed(lengths), strict=True)])
+
+    ulprit.register_reference(row_sums, reference)
+    x, lengths = randn(2, 16), torch.tensor([11, 5], device=DEVICE)
+    found, _ = verdicts(lambda: row_sums[(2,)](x, lengths, x.new_zeros(2), 16, is_wrong))
+    assert [each[1] for each in found] == ["bug"] * is_wrong
+
+
+def test_a_sum_that_cancels_is_not_accused_by_a_reference_in_numpy():
+    ulprit.register_reference(row_sums, lambda x: torch.from_numpy(x.numpy().astype(float).sum(1)).float())
+    x, lengths = randn(8, 512), torch.full((8,), 512, device=DEVICE)
+    x -= x.mean(1, keepdim=True)
+    found, _ = verdicts(lambda: row_sums[(8,)](x, lengths, x.new_zeros(8), 512, False))
+    assert "bug" not in [each[1] for each in found]

@@ -15,11 +15,13 @@ import torch
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import flattened
 from ulprit.frontends.kernels import judged
+from ulprit.frontends.torch.graphs.escapes import Escapes
 from ulprit.frontends.torch.graphs.registered import KernelReference
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT
 from ulprit.frontends.torch.launches.launch import Launch, map_leaves, plain, tensor_behind
 from ulprit.frontends.torch.launches.memory import Region
+from ulprit.frontends.torch.runtime.hooks import storage_key
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.torch.runtime.tensors import read, to_tensor
 from ulprit.judging import contract
@@ -49,9 +51,9 @@ class Comparison:
 
     def outcome(self, is_frugal: bool, left_unwritten: Mapping[int, Array]) -> Outcome:
         """`left_unwritten` flags the elements that the rehearsal has shown to be so, by the region's number."""
-        memory, tape = [to_tensor(each.before) for each in self._regions], Tape()
+        memory, tape, escaped = [to_tensor(each.before) for each in self._regions], Tape(), list[torch.Tensor]()
         try:
-            with keeping_streams(), torch.no_grad(), tape.recording():
+            with keeping_streams(), torch.no_grad(), tape.recording(), Escapes(escaped.append):
                 returned = flattened(self._called(memory))
         except NoJudgement:
             raise
@@ -68,7 +70,8 @@ class Comparison:
             results = self._matched(returned)
             function = partial(self._returned, results)
         results = [each for each in results if each[1].size]
-        used = [at for at, each in enumerate(memory) if tape.has_met(each)]
+        taken_out = set(map(storage_key, escaped))
+        used = [at for at, each in enumerate(memory) if tape.has_met(each) or storage_key(each) in taken_out]
         problems = [each for at in range(len(memory)) for each in self._beside(at, results, at in used)]
         outputs = [
             Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
@@ -91,9 +94,9 @@ class Comparison:
         return list(without_rounding(found, "its registered reference has values for them").problems)
 
     def _among_all(self, function: Callable[..., list[Any]], used: list[int], *memory: Any) -> list[Any]:
+        """Integers that no op has met may still be read, as by `tolist`."""
         given = dict(zip(used, memory, strict=True))
-        unused = (torch.empty(each.before.size, dtype=each.first.dtype, device="cpu") for each in self._regions)
-        return function([given.get(at, each) for at, each in enumerate(unused)])
+        return function([given[at] if at in given else to_tensor(each.before) for at, each in enumerate(self._regions)])
 
     def _called(self, memory: Sequence[torch.Tensor]) -> Any:
         """On views that share memory as the program's do, so `as_strided` reaches what a pointer reaches."""
