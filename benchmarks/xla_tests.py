@@ -317,3 +317,12 @@ def test_a_growing_graph_is_not_printed_for_each_op(dtype, only, monkeypatch):
         for _ in range(100):
             x = x * 0.5 + 1
         assert torch.allclose(x.cpu().real, torch.tensor(2.0)) and len(printed) < 20
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_the_one_wanted_op_after_a_complex_abs_is_judged_or_has_its_reason(is_cast):
+    with ulprit.check(quiet=True, diagnose=0, only="sin") as report:
+        size = torch.randn(64, dtype=torch.complex64).to("xla").abs()
+        (size.float() if is_cast else size).sin()
+    assert ("aten.sin.default" in report.checked_ops) == is_cast
+    assert any("complex" in each.summary for each in report.findings) != is_cast

@@ -16,12 +16,11 @@ from ulprit.frontends.recorded import Inputs, Request
 from ulprit.frontends.torch.graphs.escapes import Escapes
 from ulprit.frontends.torch.graphs.gradients import gradients_of
 from ulprit.frontends.torch.graphs.module_state import ModuleState
-from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.graphs.tape import Tape, marking_allocations
 from ulprit.frontends.torch.graphs.translation import graph_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
-from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
-from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, to_tensor
+from ulprit.frontends.torch.runtime.tensors import numpy_dtype, read, to_tensor
 from ulprit.frontends.torch.shadow import recording
 from ulprit.frontends.upstream import Upstream
 from ulprit.judging.jitter.evaluation import Jitter
@@ -42,14 +41,6 @@ def _keep_in_pytorch(tape: Tape, leaving: torch.Tensor) -> None:
     """What NumPy or Python computes would be missing from the tape. A count, like an optimiser's step, may leave."""
     if not (tape.may_be_a_count(leaving) and float(leaving.item()).is_integer()):
         raise TypeError("the reference takes values out of PyTorch")
-
-
-def _marking(op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    result = op(*args, **kwargs)
-    allocates = hooks.is_operator(op) and describe_op(op).base in ALLOCATIONS and not hooks.is_tracing()
-    if allocates and is_dense(result) and result.is_floating_point():
-        result.fill_(torch.nan)
-    return result
 
 
 class PyTorch(Framework):
@@ -77,7 +68,7 @@ class PyTorch(Framework):
         return hooks.without_modes()  # type: ignore[no-any-return]
 
     def marking_new_memory(self) -> AbstractContextManager[Any]:
-        return hooks.observed_only_by(hooks.Mode(_marking))
+        return hooks.observed_only_by(hooks.Mode(marking_allocations))
 
     def with_gradients(self, function: Flat, upstream: Upstream, weights: Sequence[Any] = ()) -> Flat:
         def differentiated(*args: Any) -> list[Any]:

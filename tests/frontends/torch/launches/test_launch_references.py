@@ -207,3 +207,38 @@ def test_a_sum_that_cancels_is_not_accused_by_a_reference_in_numpy():
     x -= x.mean(1, keepdim=True)
     found, _ = verdicts(lambda: row_sums[(8,)](x, lengths, x.new_zeros(8), 512, False))
     assert "bug" not in [each[1] for each in found]
+
+
+@triton.jit
+def printing_losses(x, out, DEBUG: tl.constexpr):
+    if DEBUG:
+        tl.device_print("row", tl.program_id(0))
+    positive_losses(x, out, True)
+
+
+def test_a_zero_that_is_never_stored_shows_without_a_rehearsal():
+    ulprit.register_reference(printing_losses, lambda x: x.exp() - x.clamp(max=0).exp() * (x <= 0))
+    x = randn(8)
+    found, _ = verdicts(lambda: printing_losses[(8,)](x, torch.empty_like(x), False))
+    assert [each[1:] for each in found] == [("bug", "unwritten-output")]
+
+
+def test_what_neither_side_writes_is_no_bug():
+    def reference(x):
+        result = torch.empty_like(x)
+        result[x > 0] = x[x > 0].exp()
+        return result
+
+    ulprit.register_reference(positive_losses, reference)
+    x = randn(8)
+    found, _ = verdicts(lambda: positive_losses[(8,)](x, torch.empty_like(x), True))
+    assert "bug" not in [each[1] for each in found]
+
+
+def test_a_reference_may_write_through_numpy():
+    def reference(x, out):
+        out.numpy()[:] = x.numpy() * x.sigmoid().numpy()
+
+    ulprit.register_reference(swish, reference)
+    x = randn(256).half()
+    assert verdicts(lambda: swish[(1,)](x, torch.zeros_like(x), 256))[0] == []

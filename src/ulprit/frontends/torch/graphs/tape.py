@@ -14,8 +14,9 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.graphs.registered import registered_reference
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.hooks import Op
-from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, describe_op
 from ulprit.frontends.torch.runtime.tensors import (
+    is_dense,
     map_tensors,
     numpy_dtype,
     require_plain,
@@ -147,3 +148,12 @@ class Tape:
     @property
     def elements(self) -> int:
         return sum(size // dtype.itemsize for size, dtype in self.sizes.values())
+
+
+def marking_allocations(op: Any, types: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls the op. What it allocates without writing holds NaN."""
+    result = op(*args, **kwargs)
+    allocates = hooks.is_operator(op) and describe_op(op).base in ALLOCATIONS and not hooks.is_tracing()
+    if allocates and is_dense(result) and result.is_floating_point():
+        result.fill_(torch.nan)
+    return result

@@ -15,9 +15,10 @@ import torch
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import flattened
 from ulprit.frontends.kernels import judged
+from ulprit.frontends.torch.contracts.unwritten.memory import MARKERS
 from ulprit.frontends.torch.graphs.escapes import Escapes
 from ulprit.frontends.torch.graphs.registered import KernelReference
-from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.graphs.tape import Tape, marking_allocations
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT
 from ulprit.frontends.torch.launches.launch import Launch, map_leaves, plain, tensor_behind
 from ulprit.frontends.torch.launches.memory import Region
@@ -38,6 +39,13 @@ MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a co
 Result = tuple[int, Place]  # with the number of its region
 
 
+class _MarkingTape(Tape):
+    """What the reference leaves unwritten must not pass for a zero."""
+
+    def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return marking_allocations(op, (), args, kwargs)
+
+
 class Comparison:
     """`after` has each region as the launch has left it."""
 
@@ -51,7 +59,7 @@ class Comparison:
 
     def outcome(self, is_frugal: bool, left_unwritten: Mapping[int, Array]) -> Outcome:
         """`left_unwritten` flags the elements that the rehearsal has shown to be so, by the region's number."""
-        memory, tape, escaped = [to_tensor(each.before) for each in self._regions], Tape(), list[torch.Tensor]()
+        memory, tape, escaped = [to_tensor(each.before) for each in self._regions], _MarkingTape(), list[torch.Tensor]()
         try:
             with keeping_streams(), torch.no_grad(), tape.recording(), Escapes(escaped.append):
                 returned = flattened(self._called(memory))
@@ -62,7 +70,11 @@ class Comparison:
         if is_frugal and tape.elements > MOST_ELEMENTS:
             raise NoJudgement("its reference is too large for the default depth: use --depth full", Kind.TOO_LARGE)
         require_room(BYTES_PER_ELEMENT * tape.elements)
-        written = [at for at, each in enumerate(memory) if tape.is_written(each)]
+        written = [
+            at
+            for at, each in enumerate(memory)
+            if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
+        ]
         if written:
             results = [each for at in written for each in self._results_in(at, read(memory[at]))]
             function = partial(self._written, results)
@@ -72,7 +84,7 @@ class Comparison:
         results = [each for each in results if each[1].size]
         taken_out = set(map(storage_key, escaped))
         used = [at for at, each in enumerate(memory) if tape.has_met(each) or storage_key(each) in taken_out]
-        problems = [each for at in range(len(memory)) for each in self._beside(at, results, at in used)]
+        problems = [each for at, own in enumerate(memory) for each in self._beside(at, results, tape.has_met(own))]
         outputs = [
             Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
             for at, place in results
@@ -83,15 +95,22 @@ class Comparison:
         if outcome.judgement.verdict is not Verdict.BUG:
             stated = [_view(memory[at], place) for at, place in results] if written else returned
             for (at, place), wanted in zip(results, stated, strict=True):
-                problems += self._never_stored(at, place, wanted, left_unwritten) if at in left_unwritten else ()
+                problems += self._never_stored(at, place, wanted, left_unwritten.get(at))
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
-    def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Mapping[int, Array]) -> list[Problem]:
-        """Unwritten memory holds so small a marker that it would pass for a zero."""
-        got = place.of(self._after[at])
-        wanted = read(stated).reshape(got.shape).astype(got.dtype)
-        found = replace(exactly(np.where(place.of(flags[at]), got, wanted), wanted), name=place.name, before=got)
-        return list(without_rounding(found, "its registered reference has values for them").problems)
+    def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
+        """Unwritten memory holds so small a marker that it would pass for a zero.
+
+        Without `flags`, the marker itself has to tell, which in float16 is an ordinary result.
+        """
+        got, marker = place.of(self._after[at]), MARKERS.get(self._regions[at].first.dtype)
+        if marker is None or (flags is None and got.dtype == np.float16):
+            return []
+        left = place.of(~self._changed[at] if flags is None else flags) & (got == np.asarray(marker, got.dtype))
+        zeros = np.zeros_like(got)
+        left &= read(stated).reshape(got.shape) == 0
+        found = replace(exactly(np.where(left, got, zeros), zeros), name=place.name, before=got)
+        return list(without_rounding(found, "its registered reference has zeros there").problems)
 
     def _among_all(self, function: Callable[..., list[Any]], used: list[int], *memory: Any) -> list[Any]:
         """Integers that no op has met may still be read, as by `tolist`."""

@@ -32,7 +32,7 @@ class Traits:
     may_cast_to_pointers: bool = False
     waits: bool = False
     locks: set[str] = field(default_factory=set)  # parameters that it waits for, and itself releases
-    only_stored: set[str] = field(default_factory=set)  # parameters whose memory it cannot read
+    only_stored: set[str] = field(default_factory=set)  # names whose memory it cannot read
 
     @property
     def has_atomics(self) -> bool:

@@ -62,12 +62,12 @@ class Steps(Frontend):
                 if result is not NotImplemented:
                     return result
             obstacle = xla.against_single_ops(device) or xla.against_the_op(schema.base, device)
-            obstacle = obstacle or (self._labels.against(tensors) if self.sessions.want(schema.name) else None)
+            is_wanted = schema.base == "_to_copy" or self.sessions.want(schema.name)
+            obstacle = obstacle or (self._labels.against(tensors) if is_wanted else None)
         if obstacle is None or not schema.computes:
             return NotImplemented
-        self.sessions.record(
-            Event(device.type, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, obstacle))
-        )
+        name = device.type if self.sessions.want(device.type) else schema.name  # or the reason would be --only
+        self.sessions.record(Event(name, device, site, judgement=Judgement.unchecked(Kind.NOT_OBSERVABLE, obstacle)))
         result = call()
         backends.materialise(self._labels.put_right_by(schema.base, obstacle, list(tensors_in(result))))
         return result
