@@ -6,6 +6,8 @@ import torchax
 from checking import accusations, checked
 from torch.nn import functional
 
+import ulprit
+
 
 @pytest.fixture
 def environment():
@@ -76,3 +78,10 @@ def test_draws_and_traced_calls_are_unchecked(environment):
     report = checked(lambda: (x.clone().random_(1, 5), torchax.interop.jax_jit(torch.exp)(x)))
     assert "draws random numbers" in str(report) and "under jax.jit" in str(report), str(report)
     assert not accusations(report) and torch.equal(state, torch.get_rng_state())
+
+
+def test_a_write_that_only_a_view_loses_recurs_in_the_experiments(environment):
+    with ulprit.check(quiet=True, diagnose=3) as report:
+        torch.ones(2, 2).to("jax")[0].zero_()
+    [bug] = [each for each in report.findings if each.verdict == "bug"]
+    assert bug.diagnosis.rate.failures == bug.diagnosis.rate.runs > 0

@@ -12,6 +12,8 @@ from ulprit.diagnosis.trial import Trial
 from ulprit.diagnosis.triggers import Triggers
 from ulprit.report.diagnosis import Rate, SizeScan
 
+NOT_AGAIN = "copies of its inputs did not show the fault, which is rare or needs something that they lack"
+
 
 @dataclass
 class Results:
@@ -44,7 +46,7 @@ def investigate(experiments: Experiments) -> Results:
     is_large = start.elements > CHEAP_ELEMENTS
     if not repeated.failures and (repeated.runs or not is_large):
         missing = "there was no time to run it again" if experiments.ran_out else "it could not be run again"
-        missing = "the call went wrong once and did not again" if repeated.runs else missing
+        missing = NOT_AGAIN if repeated.runs else missing
         results.notes.append(f"{missing}, so no trigger is known and the repro is not shrunk")
         return results
 

@@ -78,7 +78,7 @@ class Watcher(Frontend):
             if self._views.has_missed_a_write(tensors):
                 lost = Judgement.unchecked(Kind.INCONCLUSIVE, MISSED_WRITE)
                 self.sessions.record(Event(_shown(function), DEVICE, Site.here(), judgement=lost))
-            draft = Draft(function, args, kwargs, named, "y")
+            draft = Draft(function, args, kwargs, named, "y", is_a_view=_is_a_view)
         with self._busy():
             result = call()
         if not any(map(_is_its_own, [*tensors, *tensors_in(result)])):
@@ -113,6 +113,10 @@ class Watcher(Frontend):
 
 def _is_its_own(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "jax")
+
+
+def _is_a_view(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, sys.modules["torchax.view"].View)
 
 
 def _held(tensor: Any) -> Any:

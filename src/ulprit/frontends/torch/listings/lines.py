@@ -44,7 +44,10 @@ class Line:
 
 
 class Draft:
-    """A line whose call has not run yet. Each tensor that it makes or writes gets a name that begins with `stem`."""
+    """A line whose call has not run yet. Each tensor that it makes or writes gets a name that begins with `stem`.
+
+    What it writes is copied first. A back end may write a view in another way, so the copy of one is a view too.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Draft:
         name_of: Namer,
         stem: str,
         is_autocast: bool = False,
+        is_a_view: Callable[[torch.Tensor], bool] = lambda tensor: False,
     ):
         self.op, self._stem = name_of_function(function), stem
         self.made: dict[str, torch.Tensor] = {}
@@ -63,7 +67,7 @@ class Draft:
         for argument, tensor in _written_by(function, args, kwargs):
             if tensor is not self.written.get(names[id(tensor)]):
                 self.written[copy := f"{stem}{WRITTEN}{argument}"] = tensor
-                self._copies.append(f"{copy} = {names[id(tensor)]}.clone()")
+                self._copies.append(f"{copy} = {names[id(tensor)]}.clone(){'[...]' * is_a_view(tensor)}")
                 names[id(tensor)] = copy
         self._names, base = names, describe_op(function).base if hooks.is_operator(function) else ""
         self._by_products = len(BY_PRODUCTS.get(base.removesuffix("_functional").removesuffix("_no_training"), ()))
