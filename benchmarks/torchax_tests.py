@@ -81,7 +81,7 @@ def test_draws_and_traced_calls_are_unchecked(environment):
 
 
 def test_a_write_that_only_a_view_loses_recurs_in_the_experiments(environment):
-    with ulprit.check(quiet=True, diagnose=3) as report:
+    with ulprit.check(quiet=True) as report:
         torch.ones(2, 2).to("jax")[0].zero_()
     [bug] = [each for each in report.findings if each.verdict == "bug"]
     assert bug.diagnosis.rate.failures == bug.diagnosis.rate.runs > 0

@@ -242,3 +242,31 @@ def test_a_reference_may_write_through_numpy():
     ulprit.register_reference(swish, reference)
     x = randn(256).half()
     assert verdicts(lambda: swish[(1,)](x, torch.zeros_like(x), 256))[0] == []
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_reference_may_write_integers_through_numpy(is_wrong):
+    def reference(x, y, out):
+        out.zero_().numpy()[:] = (x.numpy() + y.numpy()) * (1 + is_wrong)
+
+    ulprit.register_reference(kernels.add, reference)
+    x = torch.arange(300, device=DEVICE)
+    assert [each[1] for each in verdicts(lambda: kernels.added(x, x))[0]] == ["bug"] * is_wrong
+
+
+def test_a_reference_that_returns_its_result_may_spoil_its_input():
+    ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2) / 2 + y)
+    assert verdicts(lambda: kernels.added(randn(300), randn(300)))[0] == []
+
+
+@triton.jit
+def quantise(x, out, N: tl.constexpr):
+    value = tl.load(x + tl.arange(0, N)).to(tl.float32)
+    tl.store(out + tl.arange(0, N), tl.floor(value / 0.01 + 0.5).to(tl.int32))
+
+
+def test_integers_that_a_reference_has_rounded_and_listed_are_not_the_truth():
+    ulprit.register_reference(quantise, lambda x: torch.tensor((x / 0.01 + 0.5).floor().int().tolist()).int())
+    x = randn(256).half()
+    found, _ = verdicts(lambda: quantise[(1,)](x, torch.zeros(256, dtype=torch.int32, device=DEVICE), 256))
+    assert [each[1] for each in found] == ["unchecked"]

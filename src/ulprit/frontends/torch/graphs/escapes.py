@@ -12,13 +12,13 @@ WAYS_OUT = frozenset({"numpy", "__array__", "__dlpack__", "tolist", "item", "__f
 
 
 class Escapes(TorchFunctionMode):
-    """Tells of each floating-point tensor before it leaves."""
+    """Tells of each tensor before it leaves."""
 
     def __init__(self, tell: Callable[[torch.Tensor], object]) -> None:
         super().__init__()
         self._tell = tell
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in WAYS_OUT and args[0].is_floating_point():
+        if getattr(func, "__name__", "") in WAYS_OUT:
             self._tell(args[0])
         return func(*args, **(kwargs or {}))

@@ -36,6 +36,7 @@ from ulprit.session.memory import require_room
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a compiled graph
+ROUNDS_UNSEEN = "it does not fit its reference, which leaves PyTorch, where a rounding to integers cannot be followed"
 Result = tuple[int, Place]  # with the number of its region
 
 
@@ -70,11 +71,7 @@ class Comparison:
         if is_frugal and tape.elements > MOST_ELEMENTS:
             raise NoJudgement("its reference is too large for the default depth: use --depth full", Kind.TOO_LARGE)
         require_room(BYTES_PER_ELEMENT * tape.elements)
-        written = [
-            at
-            for at, each in enumerate(memory)
-            if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
-        ]
+        written = self._written_by_the_reference(tape, memory, returned)
         if written:
             results = [each for at in written for each in self._results_in(at, read(memory[at]))]
             function = partial(self._written, results)
@@ -82,8 +79,8 @@ class Comparison:
             results = self._matched(returned)
             function = partial(self._returned, results)
         results = [each for each in results if each[1].size]
-        taken_out = set(map(storage_key, escaped))
-        used = [at for at, each in enumerate(memory) if tape.has_met(each) or storage_key(each) in taken_out]
+        taken_out = {storage_key(each) for each in escaped if each.is_floating_point()}
+        used = [at for at, e in enumerate(memory) if tape.has_met(e) or at in written or storage_key(e) in taken_out]
         problems = [each for at, own in enumerate(memory) for each in self._beside(at, results, tape.has_met(own))]
         outputs = [
             Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
@@ -92,11 +89,30 @@ class Comparison:
         # Only what the reference uses: a 16-bit scratch buffer must not widen the allowance.
         args = [to_tensor(self._regions[at].before) for at in used]
         outcome = judged(outputs, partial(self._among_all, function, used), args, actual=self._regions[0].first)
+        is_computed = any(storage_key(each) not in map(storage_key, memory) for each in escaped)
+        if outcome.judgement.verdict is Verdict.BUG and (taken_out or is_computed) and self._may_round(results):
+            outcome = replace(outcome, judgement=Judgement.unchecked(Kind.INCONCLUSIVE, ROUNDS_UNSEEN))
         if outcome.judgement.verdict is not Verdict.BUG:
             stated = [_view(memory[at], place) for at, place in results] if written else returned
             for (at, place), wanted in zip(results, stated, strict=True):
                 problems += self._never_stored(at, place, wanted, left_unwritten.get(at))
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
+
+    def _written_by_the_reference(self, tape: Tape, memory: Sequence[torch.Tensor], returned: list[Any]) -> list[int]:
+        """None, if it returns new tensors, and uses as scratch only what the launch leaves alone."""
+        written = [
+            at
+            for at, each in enumerate(memory)
+            if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
+        ]
+        given = set(map(storage_key, memory))
+        are_new = bool(returned) and all(torch.is_tensor(each) and storage_key(each) not in given for each in returned)
+        return [] if are_new and not any(self._changed[at].any() for at in written) else written
+
+    def _may_round(self, results: list[Result]) -> bool:
+        """Whether it makes integers of floating-point numbers."""
+        are_floats = [each.first.is_floating_point() for each in self._regions]
+        return any(are_floats) and not all(are_floats[at] for at, _ in results)
 
     def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
         """Unwritten memory holds so small a marker that it would pass for a zero.
