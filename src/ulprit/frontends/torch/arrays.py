@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from ulprit.errors import NoJudgement
@@ -35,28 +34,6 @@ def _warning_of_lost_state() -> Iterator[None]:
         yield
     except RuntimeError as error:  # PyTorch cannot copy or compare every kind of tensor
         warnings.warn(f"ulprit cannot put a module's buffers back: {error}", stacklevel=1)
-
-
-@contextmanager
-def _staying_in_pytorch(tape: Tape) -> Iterator[None]:
-    """What NumPy or Python computes would be missing from the tape.
-
-    A count, like an optimiser's step, may leave, and so may integers that are only read.
-    """
-    integers: list[tuple[torch.Tensor, Array]] = []
-
-    def leave(tensor: torch.Tensor) -> None:
-        if not tensor.is_floating_point():
-            with hooks.unobserved():
-                integers.extend([(tensor, read(tensor))] if tensor.is_cpu and tensor.ndim else [])
-        elif not (tape.may_be_a_count(tensor) and float(tensor.item()).is_integer()):
-            raise TypeError("the reference takes values out of PyTorch")
-
-    with Escapes(leave):
-        yield
-    with hooks.unobserved():
-        if not all(np.array_equal(read(tensor, keep=False), before) for tensor, before in integers):
-            raise TypeError("the reference writes a tensor that it has taken out of PyTorch")
 
 
 class PyTorch(Framework):
@@ -147,8 +124,10 @@ class PyTorch(Framework):
 
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
         tape = Tape()
-        with keeping_streams(args), torch.no_grad(), tape.recording(), _staying_in_pytorch(tape):
+        with keeping_streams(args), torch.no_grad(), tape.recording(), Escapes(tape) as escapes:
             results = function(*args)
+        if escapes.leave_a_gap:
+            raise TypeError("the reference takes values out of PyTorch")
         if not all(map(self.owns, results)):
             raise TypeError("the reference returns something else than tensors")
         if tape.draws:

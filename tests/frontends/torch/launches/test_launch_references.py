@@ -254,9 +254,17 @@ def test_a_reference_may_write_integers_through_numpy(is_wrong):
     assert [each[1] for each in verdicts(lambda: kernels.added(x, x))[0]] == ["bug"] * is_wrong
 
 
-def test_a_reference_that_returns_its_result_may_spoil_its_input():
-    ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2) / 2 + y)
-    assert verdicts(lambda: kernels.added(randn(300), randn(300)))[0] == []
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_write_that_only_the_reference_makes_is_neither_passed_nor_accused(factor):
+    ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2) / factor + y)
+    found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
+    assert sorted(each[1] for each in found) == ["bug"] * (factor != 2) + ["unchecked"]
+
+
+def test_a_length_that_the_reference_has_computed_excuses_nothing():
+    ulprit.register_reference(row_sums, lambda x, lengths: 2 * x[:, : lengths.max().item()].sum(1))
+    x, lengths = randn(2, 16), torch.tensor([11, 11], device=DEVICE)
+    assert [each[1] for each in verdicts(lambda: row_sums[(2,)](x, lengths, x.new_zeros(2), 16, False))[0]] == ["bug"]
 
 
 @triton.jit

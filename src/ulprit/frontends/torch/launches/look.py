@@ -50,7 +50,7 @@ class Look:
         has_indices = any(not each.is_floating_point() and each.dtype != torch.bool for each in launch.tensors.values())
         self._freedom = Freedom(traits.has_atomics, has_indices)
         self._rehearsal: Rehearsal | None = None
-        self._is_unsteady = False
+        self._is_unsteady = self._hides_roundings = False
 
     def rehearse(self, event: LaunchEvent) -> None:
         """Gives the event the problem that shows, if any."""
@@ -97,7 +97,9 @@ class Look:
     def _judged(self, reference: KernelReference, event: LaunchEvent) -> Judgement:
         after = [each.read() for each in self._regions]
         left = self._rehearsal.left_unwritten if self._rehearsal else {}
-        judgement = Comparison(self._launch, reference, self._regions, after).outcome(self._is_frugal, left).judgement
+        comparison = Comparison(self._launch, reference, self._regions, after)
+        judgement = comparison.outcome(self._is_frugal, left).judgement
+        self._hides_roundings = comparison.hides_roundings
         if judgement.verdict in (Verdict.BUG, Verdict.IMPRECISE) and (doubt := self._doubt(judgement, after, event)):
             example = next((each.example for each in judgement.problems if each.example), None)
             summary = f"it does not fit its reference, but {doubt}"
@@ -109,6 +111,8 @@ class Look:
         if self._is_unsteady:
             return "its results vary from launch to launch, as they may in another order of its work"
         is_of_memory = any(each.kind in (Kind.STRAY_WRITE, Kind.MUTATED_INPUT) for each in judgement.problems)
+        if self._hides_roundings and not is_of_memory:
+            return "that takes values out of PyTorch, where their rounding cannot be followed"
         is_narrow = self._traits.words & NARROW_WORDS or any(e.dtype in NARROW for e in self._launch.tensors.values())
         if self._launch.is_interpreted and is_narrow and not is_of_memory:
             return "Triton's interpreter does not compute in bfloat16 and float8 as a device does"

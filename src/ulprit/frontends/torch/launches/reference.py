@@ -36,7 +36,7 @@ from ulprit.session.memory import require_room
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a compiled graph
-ROUNDS_UNSEEN = "it does not fit its reference, which leaves PyTorch, where a rounding to integers cannot be followed"
+ALSO_WRITES = "its reference also writes {}, which the launch leaves alone. If that is no result, write a clone"
 Result = tuple[int, Place]  # with the number of its region
 
 
@@ -57,12 +57,13 @@ class Comparison:
         if launch.reinterprets or not all(each.is_typed for each in regions):
             raise NoJudgement("it takes memory in another dtype than its tensor's, or in one that is not supported")
         self._changed = [changes(each.before, now) for each, now in zip(regions, after, strict=True)]
+        self.hides_roundings = False  # its reference, as the outcome has shown
 
     def outcome(self, is_frugal: bool, left_unwritten: Mapping[int, Array]) -> Outcome:
         """`left_unwritten` flags the elements that the rehearsal has shown to be so, by the region's number."""
-        memory, tape, escaped = [to_tensor(each.before) for each in self._regions], _MarkingTape(), list[torch.Tensor]()
+        memory, tape = [to_tensor(each.before) for each in self._regions], _MarkingTape()
         try:
-            with keeping_streams(), torch.no_grad(), tape.recording(), Escapes(escaped.append):
+            with keeping_streams(), torch.no_grad(), tape.recording(), Escapes(tape) as escapes:
                 returned = flattened(self._called(memory))
         except NoJudgement:
             raise
@@ -71,7 +72,14 @@ class Comparison:
         if is_frugal and tape.elements > MOST_ELEMENTS:
             raise NoJudgement("its reference is too large for the default depth: use --depth full", Kind.TOO_LARGE)
         require_room(BYTES_PER_ELEMENT * tape.elements)
-        written = self._written_by_the_reference(tape, memory, returned)
+        self.hides_roundings = escapes.may_hide_roundings(memory)
+        written = [
+            at
+            for at, each in enumerate(memory)
+            if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
+        ]
+        spoilt = written if self._has_only_returned(written, memory, returned) else []
+        written = [] if spoilt else written
         if written:
             results = [each for at in written for each in self._results_in(at, read(memory[at]))]
             function = partial(self._written, results)
@@ -79,9 +87,11 @@ class Comparison:
             results = self._matched(returned)
             function = partial(self._returned, results)
         results = [each for each in results if each[1].size]
-        taken_out = {storage_key(each) for each in escaped if each.is_floating_point()}
+        taken_out = {storage_key(each) for each in escapes.tensors if each.is_floating_point()}
         used = [at for at, e in enumerate(memory) if tape.has_met(e) or at in written or storage_key(e) in taken_out]
         problems = [each for at, own in enumerate(memory) for each in self._beside(at, results, tape.has_met(own))]
+        for at in (at for at in spoilt if self._places(at)):
+            problems += Judgement.unchecked(Kind.INCONCLUSIVE, ALSO_WRITES.format(self._regions[at].name)).problems
         outputs = [
             Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
             for at, place in results
@@ -89,30 +99,17 @@ class Comparison:
         # Only what the reference uses: a 16-bit scratch buffer must not widen the allowance.
         args = [to_tensor(self._regions[at].before) for at in used]
         outcome = judged(outputs, partial(self._among_all, function, used), args, actual=self._regions[0].first)
-        is_computed = any(storage_key(each) not in map(storage_key, memory) for each in escaped)
-        if outcome.judgement.verdict is Verdict.BUG and (taken_out or is_computed) and self._may_round(results):
-            outcome = replace(outcome, judgement=Judgement.unchecked(Kind.INCONCLUSIVE, ROUNDS_UNSEEN))
         if outcome.judgement.verdict is not Verdict.BUG:
             stated = [_view(memory[at], place) for at, place in results] if written else returned
             for (at, place), wanted in zip(results, stated, strict=True):
                 problems += self._never_stored(at, place, wanted, left_unwritten.get(at))
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
-    def _written_by_the_reference(self, tape: Tape, memory: Sequence[torch.Tensor], returned: list[Any]) -> list[int]:
-        """None, if it returns new tensors, and uses as scratch only what the launch leaves alone."""
-        written = [
-            at
-            for at, each in enumerate(memory)
-            if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
-        ]
+    def _has_only_returned(self, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]) -> bool:
+        """Whether the reference returns new tensors, and writes only what the launch leaves alone."""
         given = set(map(storage_key, memory))
         are_new = bool(returned) and all(torch.is_tensor(each) and storage_key(each) not in given for each in returned)
-        return [] if are_new and not any(self._changed[at].any() for at in written) else written
-
-    def _may_round(self, results: list[Result]) -> bool:
-        """Whether it makes integers of floating-point numbers."""
-        are_floats = [each.first.is_floating_point() for each in self._regions]
-        return any(are_floats) and not all(are_floats[at] for at, _ in results)
+        return are_new and not any(self._changed[at].any() for at in written)
 
     def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
         """Unwritten memory holds so small a marker that it would pass for a zero.
