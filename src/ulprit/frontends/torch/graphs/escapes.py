@@ -25,7 +25,7 @@ class Escapes(TorchFunctionMode):
         super().__init__()
         self.tensors: list[torch.Tensor] = []
         self._tape, self._constants_before, self._gives_floats = tape, set[int](), False
-        self._shared: list[tuple[torch.Tensor, Array, int]] = []  # with its values, and the tape's length, back then
+        self._shared: list[tuple[torch.Tensor, Array]] = []  # with its values back then
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in SHARING | COPYING and not self._is_a_count(args[0]):
@@ -33,7 +33,7 @@ class Escapes(TorchFunctionMode):
             self.tensors.append(args[0])
             self._gives_floats |= args[0].is_floating_point() and name != "__int__"
             with hooks.unobserved():
-                self._shared += [(args[0], read(args[0]), len(self._tape.entries))] if name in SHARING else []
+                self._shared += [(args[0], read(args[0]))] if name in SHARING else []
         return func(*args, **(kwargs or {}))
 
     def _is_a_count(self, tensor: torch.Tensor) -> bool:
@@ -43,17 +43,10 @@ class Escapes(TorchFunctionMode):
     def leave_a_gap(self) -> bool:
         """Whether the tape lacks work: on floating-point numbers, or a write into memory that was handed out."""
         with hooks.unobserved():
-            return self._gives_floats or any(
-                not self._is_written_after(tensor, at) and not np.array_equal(read(tensor, keep=False), before)
-                for tensor, before, at in self._shared
-            )
-
-    def _is_written_after(self, tensor: torch.Tensor, at: int) -> bool:
-        results = values_in([each.result for each in self._tape.entries[at:]])
-        return self._tape.value(tensor).buffer in {each.buffer for each in results}
+            return self._gives_floats or not all(np.array_equal(read(each), before) for each, before in self._shared)
 
     def may_hide_roundings(self, arguments: list[torch.Tensor]) -> bool:
-        """What has left comes from floating-point numbers, or new ones have come back. One given number is exact."""
+        """What has left comes from floating-point numbers, or new ones have come back."""
         with hooks.unobserved():
             left = [self._tape.value(each) for each in self.tensors]
             known = self._constants_before | {self._tape.value(each).buffer for each in arguments}
@@ -63,4 +56,4 @@ class Escapes(TorchFunctionMode):
                 rounded.update(each.buffer for each in values_in(entry.result))
         entered = (each for number, each in self._tape.constants.items() if number not in known)
         have_come_back = any(each.is_floating_point() and each.numel() > 1 for each in entered)
-        return any(have_come_back or e.buffer in rounded or (e.format and np.prod(e.shape) > 1) for e in left)
+        return any(have_come_back or e.buffer in rounded or e.format for e in left)

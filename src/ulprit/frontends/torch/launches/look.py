@@ -112,7 +112,7 @@ class Look:
             return "its results vary from launch to launch, as they may in another order of its work"
         is_of_memory = any(each.kind in (Kind.STRAY_WRITE, Kind.MUTATED_INPUT) for each in judgement.problems)
         if self._hides_roundings and not is_of_memory:
-            return "that takes values out of PyTorch, where their rounding cannot be followed"
+            return "the reference takes values out of PyTorch, where their rounding is lost: keep them in tensors"
         is_narrow = self._traits.words & NARROW_WORDS or any(e.dtype in NARROW for e in self._launch.tensors.values())
         if self._launch.is_interpreted and is_narrow and not is_of_memory:
             return "Triton's interpreter does not compute in bfloat16 and float8 as a device does"

@@ -1,0 +1,30 @@
+"""References that hand integers to NumPy or Python."""
+
+import numpy as np
+import pytest
+import torch
+
+import ulprit
+
+
+def offsets(ids):
+    counts = torch.zeros(8, dtype=torch.long)
+    np.add.at(counts.numpy(), ids.numpy(), 1)
+    return counts.cumsum_(0)
+
+
+def test_a_write_through_numpy_counts_though_an_op_writes_there_later():
+    ids = torch.randint(8, (100,))
+    ulprit.assert_correct(offsets(ids), offsets, (ids,))
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(torch.zeros(8, dtype=torch.long), offsets, (ids,))
+
+
+def test_listed_integers_that_an_op_writes_later_keep_the_references_steps():
+    def first_rows(x, lengths):
+        ends = lengths.clone()
+        [count] = ends.tolist()
+        return x[:count] * ends.add_(1)
+
+    report = ulprit.verify(first_rows, first_rows, (torch.randn(8, 8), torch.tensor([3])), gradients=True, quiet=True)
+    assert report.verdict in ("exact", "rounding"), str(report)
