@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,40 +11,66 @@ from torch.overrides import TorchFunctionMode
 
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.tensors import read
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.tensors import is_dense, read, storage_length, tensors_in
 from ulprit.judging.graph import values_in
 from ulprit.numerics.formats import Array
+from ulprit.rules import traits
 
 SHARING = frozenset({"numpy", "__array__", "__dlpack__"})
 COPYING = frozenset({"tolist", "item", "__float__", "__int__"})
 
 
 class Escapes(TorchFunctionMode):
-    """A count, like an optimiser's step, is not noted, since nothing in it is rounded."""
+    """A copy of a count, like an optimiser's step, is not noted, since nothing in it is rounded."""
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tensors: list[torch.Tensor] = []
-        self._tape, self._constants_before, self._gives_floats = tape, set[int](), False
-        self._shared: list[tuple[torch.Tensor, Array]] = []  # with its values back then
+        self._tape, self._constants_before, self._has_a_gap = tape, set[int](), False
+        self._shared: dict[int, tuple[torch.Tensor, Array]] = {}  # by storage, with what the last op has left in it
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in SHARING | COPYING and not self._is_a_count(args[0]):
+        name = getattr(func, "__name__", "")
+        if name in SHARING or (name in COPYING and not self._is_a_count(args[0])):
             self._constants_before = self._constants_before if self.tensors else set(self._tape.constants)
             self.tensors.append(args[0])
-            self._gives_floats |= args[0].is_floating_point() and name != "__int__"
-            with hooks.unobserved():
-                self._shared += [(args[0], read(args[0]))] if name in SHARING else []
-        return func(*args, **(kwargs or {}))
+            self._has_a_gap |= args[0].is_floating_point() and name != "__int__"
+        if self._has_a_gap or not (self._shared or name in SHARING):
+            return func(*args, **(kwargs or {}))
+        touched = {hooks.storage_key(each): each for each in tensors_in([args, kwargs]) if is_dense(each)}
+        self._compare(touched)
+        result = func(*args, **(kwargs or {}))
+        with hooks.unobserved():
+            for key in (each for each in touched if name in SHARING or each in self._shared):
+                whole = touched[key].as_strided((storage_length(touched[key]),), (1,), 0)
+                self._shared[key] = whole, read(whole)
+        return result
 
     def _is_a_count(self, tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() and self._tape.may_be_a_count(tensor) and float(tensor.item()).is_integer()
 
-    @property
+    def _compare(self, storages: Iterable[int]) -> None:
+        with hooks.unobserved():
+            for tensor, before in (self._shared[each] for each in storages if each in self._shared):
+                self._has_a_gap |= not np.array_equal(read(tensor, keep=False), before)
+
     def leave_a_gap(self) -> bool:
         """Whether the tape lacks work: on floating-point numbers, or a write into memory that was handed out."""
-        with hooks.unobserved():
-            return self._gives_floats or not all(np.array_equal(read(each), before) for each, before in self._shared)
+        self._compare(self._shared)
+        return self._has_a_gap
+
+    def may_hide_jumps(self, results: Iterable[torch.Tensor]) -> bool:
+        """Whether a rounded value may decide an integer, on the tape or in its gap."""
+        computed = set[int]()
+        for entry in self._tape.entries:
+            outputs, inputs = list(values_in(entry.result)), values_in([entry.args, entry.kwargs])
+            jumps = describe_op(entry.op).base in traits.JUMPING or not all(each.format for each in outputs)
+            if jumps and any(each.format and each.buffer in computed for each in inputs):
+                return True
+            computed.update(each.buffer for each in outputs)
+        gives_integers = not all(each.is_floating_point() or each.is_complex() for each in results)
+        return gives_integers and any(each.is_floating_point() for each in self.tensors)
 
     def may_hide_roundings(self, arguments: list[torch.Tensor]) -> bool:
         """What has left comes from floating-point numbers, or new ones have come back."""
