@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -32,10 +31,6 @@ STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # Chosen: references from a function, and items of a container, in which modules are looked for.
 DEEPEST, WIDEST = 5, 100
 OF_ONE_FRAMEWORK = "gradients need a kernel and a reference that are both in PyTorch, or both in JAX"
-
-
-class HiddenJumpsError(TypeError):
-    """A reference has to count as one step, though it rounds computed values to integers."""
 
 
 class Framework:
@@ -240,8 +235,7 @@ def _stated(function: Flat, args: Sequence[Any], upstream: Upstream | None, weig
         except Exception as error:
             errors.append(error)
     if upstream is None:
-        hides_jumps = any(isinstance(each, HiddenJumpsError) for each in errors)
-        return replace(Framework.state(own, function, args), hides_jumps=hides_jumps)
+        return Framework.state(own, function, args)
     if not _takes(partial(own.state, function, converted(list(args), own))) and _takes(partial(stated, function, args)):
         raise UsageError(OF_ONE_FRAMEWORK) from errors[-1]
     raise errors[-1]

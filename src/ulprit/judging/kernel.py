@@ -19,11 +19,6 @@ from ulprit.numerics.noise import Evaluation
 from ulprit.rules.call import Output
 from ulprit.verdicts import Cause, Judgement, Kind, Problem, Verdict
 
-HIDDEN_JUMPS = (
-    "it does not fit its reference, but the reference rounds to integers and takes values out of PyTorch, "
-    "so a near-tie cannot be told from a mistake: keep them in tensors"
-)
-
 
 @dataclass(frozen=True)
 class Definition:
@@ -31,7 +26,6 @@ class Definition:
 
     evaluate: Evaluation
     dtypes: Sequence[Any] = ()
-    hides_jumps: bool = False  # so that a lawful rounding may give an integer that no run of it gives
 
 
 def judge_kernel(
@@ -48,11 +42,7 @@ def judge_kernel(
 
     outcome = in_their_own_format(outputs, code, partial(_judged, reference), strict_from)
     if outcome.judgement.problems:
-        outcome = as_a_cast(outcome, outputs, reference.evaluate, code, judged_again)
-        if reference.hides_jumps and outcome.judgement.verdict is Verdict.BUG:
-            example = next((each.example for each in outcome.judgement.problems if each.example), None)
-            return Outcome(Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, HIDDEN_JUMPS, example)))
-        return outcome
+        return as_a_cast(outcome, outputs, reference.evaluate, code, judged_again)
     return _with_its_dtypes(outcome, outputs, reference, code)
 
 

@@ -41,14 +41,3 @@ def test_a_write_through_numpy_counts_though_the_memory_is_reset():
 
     ids = torch.randint(8, (3, 100))
     ulprit.assert_correct(histograms(ids), histograms, (ids,))
-
-
-def test_a_quantiser_whose_scale_leaves_the_reference_is_not_accused():
-    def reference(x):
-        return (x / (x.abs().max().item() / 127)).round().to(torch.int8)
-
-    def kernel(x):
-        return (x.float() * (127 / x.abs().max().float())).round().to(torch.int8)
-
-    report = ulprit.verify(kernel, reference, (torch.randn(256, 256).half(),), quiet=True)
-    assert report.verdict == "unchecked" and "near-tie" in str(report), str(report)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ulprit.errors import NoJudgement
-from ulprit.frontends.arrays import Flat, Framework, HiddenJumpsError
+from ulprit.frontends.arrays import Flat, Framework
 from ulprit.frontends.recorded import Inputs, Request
 from ulprit.frontends.torch.graphs.escapes import Escapes
 from ulprit.frontends.torch.graphs.gradients import gradients_of
@@ -127,8 +127,7 @@ class PyTorch(Framework):
         with keeping_streams(args), torch.no_grad(), tape.recording(), Escapes(tape) as escapes:
             results = function(*args)
         if escapes.leave_a_gap():
-            error = HiddenJumpsError if escapes.may_hide_jumps(filter(self.owns, results)) else TypeError
-            raise error("the reference takes values out of PyTorch")
+            raise TypeError("the reference takes values out of PyTorch")
         if not all(map(self.owns, results)):
             raise TypeError("the reference returns something else than tensors")
         if tape.draws:

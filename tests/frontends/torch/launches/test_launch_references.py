@@ -278,3 +278,10 @@ def test_integers_that_a_reference_has_rounded_and_listed_are_not_the_truth():
     x = randn(256).half()
     found, _ = verdicts(lambda: quantise[(1,)](x, torch.zeros(256, dtype=torch.int32, device=DEVICE), 256))
     assert [each[1] for each in found] == ["unchecked"]
+
+
+def test_one_number_that_leaves_the_reference_takes_its_steps_along():
+    ulprit.register_reference(quantise, lambda x: (x.half() / x.new_tensor(0.01).item() + 0.5).floor().int())
+    x = randn(256)
+    found, _ = verdicts(lambda: quantise[(1,)](x, torch.zeros(256, dtype=torch.int32, device=DEVICE), 256))
+    assert [each[1] for each in found] == ["unchecked"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,18 +12,17 @@ from torch.overrides import TorchFunctionMode
 
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.schema import describe_op
 from ulprit.frontends.torch.runtime.tensors import is_dense, read, storage_length, tensors_in
 from ulprit.judging.graph import values_in
 from ulprit.numerics.formats import Array
-from ulprit.rules import traits
 
 SHARING = frozenset({"numpy", "__array__", "__dlpack__"})
 COPYING = frozenset({"tolist", "item", "__float__", "__int__"})
+WRITING = re.compile(r"\w*[^_]_|__setitem__|__i(?!nt_|ndex_|ter_|nvert_)\w+__")
 
 
 class Escapes(TorchFunctionMode):
-    """A copy of a count, like an optimiser's step, is not noted, since nothing in it is rounded."""
+    """A count, like an optimiser's step, is not noted, since nothing in it is rounded."""
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
@@ -32,17 +32,18 @@ class Escapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in SHARING or (name in COPYING and not self._is_a_count(args[0])):
+        if name in SHARING | COPYING and not self._is_a_count(args[0]):
             self._constants_before = self._constants_before if self.tensors else set(self._tape.constants)
             self.tensors.append(args[0])
             self._has_a_gap |= args[0].is_floating_point() and name != "__int__"
-        if self._has_a_gap or not (self._shared or name in SHARING):
+        may_write = bool(self._shared) and (WRITING.fullmatch(name) or "out" in (kwargs or {}))
+        if self._has_a_gap or not (may_write or name in SHARING):
             return func(*args, **(kwargs or {}))
         touched = {hooks.storage_key(each): each for each in tensors_in([args, kwargs]) if is_dense(each)}
-        self._compare(touched)
+        self._compare(touched if may_write else ())
         result = func(*args, **(kwargs or {}))
         with hooks.unobserved():
-            for key in (each for each in touched if name in SHARING or each in self._shared):
+            for key in (each for each in touched if (each in self._shared) != (name in SHARING)):
                 whole = touched[key].as_strided((storage_length(touched[key]),), (1,), 0)
                 self._shared[key] = whole, read(whole)
         return result
@@ -60,20 +61,10 @@ class Escapes(TorchFunctionMode):
         self._compare(self._shared)
         return self._has_a_gap
 
-    def may_hide_jumps(self, results: Iterable[torch.Tensor]) -> bool:
-        """Whether a rounded value may decide an integer, on the tape or in its gap."""
-        computed = set[int]()
-        for entry in self._tape.entries:
-            outputs, inputs = list(values_in(entry.result)), values_in([entry.args, entry.kwargs])
-            jumps = describe_op(entry.op).base in traits.JUMPING or not all(each.format for each in outputs)
-            if jumps and any(each.format and each.buffer in computed for each in inputs):
-                return True
-            computed.update(each.buffer for each in outputs)
-        gives_integers = not all(each.is_floating_point() or each.is_complex() for each in results)
-        return gives_integers and any(each.is_floating_point() for each in self.tensors)
-
     def may_hide_roundings(self, arguments: list[torch.Tensor]) -> bool:
-        """What has left comes from floating-point numbers, or new ones have come back."""
+        """What has left comes from floating-point numbers, new ones have come back, or a gap hides the steps."""
+        if self.leave_a_gap() and any(each.is_floating_point() for each in arguments):
+            return True
         with hooks.unobserved():
             left = [self._tape.value(each) for each in self.tensors]
             known = self._constants_before | {self._tape.value(each).buffer for each in arguments}
