@@ -41,3 +41,18 @@ def test_a_write_through_numpy_counts_though_the_memory_is_reset():
 
     ids = torch.randint(8, (3, 100))
     ulprit.assert_correct(histograms(ids), histograms, (ids,))
+
+
+def test_a_write_through_numpy_counts_though_numpy_undoes_it():
+    def masked(x, ids):
+        mask, out = torch.zeros(8, dtype=torch.bool), torch.zeros_like(x)
+        for row, own in enumerate(ids.tolist()):
+            mask.numpy()[own] = True
+            out[row] = x[row].masked_fill(mask, 0.0)
+            mask.numpy()[own] = False
+        return out
+
+    x, ids = torch.randn(4, 8), torch.randint(8, (4, 2))
+    ulprit.assert_correct(masked(x, ids), masked, (x, ids))
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(x, masked, (x, ids))

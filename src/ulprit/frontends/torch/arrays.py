@@ -12,10 +12,10 @@ import torch
 from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import Flat, Framework
 from ulprit.frontends.recorded import Inputs, Request
-from ulprit.frontends.torch.graphs.escapes import Escapes
+from ulprit.frontends.torch.graphs.escapes import GaplessTape
 from ulprit.frontends.torch.graphs.gradients import gradients_of
 from ulprit.frontends.torch.graphs.module_state import ModuleState
-from ulprit.frontends.torch.graphs.tape import Tape, marking_allocations
+from ulprit.frontends.torch.graphs.tape import marking_allocations
 from ulprit.frontends.torch.graphs.translation import graph_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
@@ -123,11 +123,9 @@ class PyTorch(Framework):
         return recording.fitted(inputs, modules)
 
     def state(self, function: Flat, args: Sequence[Any]) -> Definition:
-        tape = Tape()
-        with keeping_streams(args), torch.no_grad(), tape.recording(), Escapes(tape) as escapes:
+        tape = GaplessTape()
+        with keeping_streams(args), torch.no_grad(), tape.recording():
             results = function(*args)
-        if escapes.leave_a_gap():
-            raise TypeError("the reference takes values out of PyTorch")
         if not all(map(self.owns, results)):
             raise TypeError("the reference returns something else than tensors")
         if tape.draws:

@@ -1,9 +1,9 @@
-"""Values that leave PyTorch where no op shows it, while a tape records."""
+"""A tape that also knows which values have left PyTorch, where no op shows it."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,66 +12,95 @@ from torch.overrides import TorchFunctionMode
 
 from ulprit.frontends.torch.graphs.tape import Tape
 from ulprit.frontends.torch.runtime import hooks
-from ulprit.frontends.torch.runtime.tensors import is_dense, read, storage_length, tensors_in
+from ulprit.frontends.torch.runtime.schema import describe_op
+from ulprit.frontends.torch.runtime.tensors import Layout, read, read_run, storage_length, tensors_in
 from ulprit.judging.graph import values_in
 from ulprit.numerics.formats import Array
 
 SHARING = frozenset({"numpy", "__array__", "__dlpack__"})
 COPYING = frozenset({"tolist", "item", "__float__", "__int__"})
-WRITING = re.compile(r"\w*[^_]_|__setitem__|__i(?!nt_|ndex_|ter_|nvert_)\w+__")
 
 
-class Escapes(TorchFunctionMode):
-    """A count, like an optimiser's step, is not noted, since nothing in it is rounded."""
-
-    def __init__(self, tape: Tape) -> None:
+class _Exits(TorchFunctionMode):
+    def __init__(self, tell: Callable[[str, torch.Tensor], None]) -> None:
         super().__init__()
-        self.tensors: list[torch.Tensor] = []
-        self._tape, self._constants_before, self._has_a_gap = tape, set[int](), False
-        self._shared: dict[int, tuple[torch.Tensor, Array]] = {}  # by storage, with what the last op has left in it
+        self._tell = tell
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in SHARING | COPYING and not self._is_a_count(args[0]):
-            self._constants_before = self._constants_before if self.tensors else set(self._tape.constants)
-            self.tensors.append(args[0])
-            self._has_a_gap |= args[0].is_floating_point() and name != "__int__"
-        may_write = bool(self._shared) and (WRITING.fullmatch(name) or "out" in (kwargs or {}))
-        if self._has_a_gap or not (may_write or name in SHARING):
-            return func(*args, **(kwargs or {}))
-        touched = {hooks.storage_key(each): each for each in tensors_in([args, kwargs]) if is_dense(each)}
-        self._compare(touched if may_write else ())
-        result = func(*args, **(kwargs or {}))
+        if (name := getattr(func, "__name__", "")) in SHARING or name in COPYING:
+            self._tell(name, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+class GuardedTape(Tape):
+    """It has a gap where floating-point numbers have left, or where memory that was handed out has been written.
+
+    A count, like an optimiser's step, may leave, since nothing in it is rounded.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.escaped: list[torch.Tensor] = []
+        self.has_a_gap = self._has_imports = False
+        self._shared: dict[int, tuple[torch.Tensor, Array]] = {}  # by storage, with what the ops have left in it
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with super().recording(), _Exits(self._leave):
+            yield
         with hooks.unobserved():
-            for key in (each for each in touched if (each in self._shared) != (name in SHARING)):
-                whole = touched[key].as_strided((storage_length(touched[key]),), (1,), 0)
-                self._shared[key] = whole, read(whole)
+            if not all(np.array_equal(_whole(tensor), known) for tensor, known in self._shared.values()):
+                self._note_a_gap()
+
+    def _note_a_gap(self) -> None:
+        self.has_a_gap = True
+
+    def _leave(self, way: str, tensor: torch.Tensor) -> None:
+        if not (tensor.is_floating_point() and self.may_be_a_count(tensor) and float(tensor.item()).is_integer()):
+            self.escaped.append(tensor)
+            if tensor.is_floating_point() and way != "__int__":
+                self._note_a_gap()
+        if way in SHARING and tensor.is_cpu and not self.has_a_gap and hooks.storage_key(tensor) not in self._shared:
+            self._shared[hooks.storage_key(tensor)] = tensor, np.array(_whole(tensor))
+
+    def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        schema = describe_op(op)
+        if self.escaped and schema.base == "lift_fresh":
+            self._has_imports |= args[0].is_floating_point()
+        is_watched = bool(self._shared) and schema.computes and not self.has_a_gap
+        known = list(self._known(tensors_in([args, kwargs]))) if is_watched else []
+        if not all(np.array_equal(read(each, keep=False), own) for each, own in known):
+            self._note_a_gap()
+        result = self._run(op, args, kwargs)
+        for tensor, own in known if schema.written else ():
+            own[...] = read(tensor, keep=False)
         return result
 
-    def _is_a_count(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_floating_point() and self._tape.may_be_a_count(tensor) and float(tensor.item()).is_integer()
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
-    def _compare(self, storages: Iterable[int]) -> None:
-        with hooks.unobserved():
-            for tensor, before in (self._shared[each] for each in storages if each in self._shared):
-                self._has_a_gap |= not np.array_equal(read(tensor, keep=False), before)
+    def _known(self, tensors: Iterator[torch.Tensor]) -> Iterator[tuple[torch.Tensor, Array]]:
+        """Each whose memory is shared, with what it should hold."""
+        for each in (each for each in tensors if each.numel() and hooks.storage_key(each) in self._shared):
+            (first, known), layout = self._shared[hooks.storage_key(each)], Layout.of(each)
+            if first.dtype == each.dtype and layout.end <= known.size:
+                yield each, layout.view(known, 0)
 
-    def leave_a_gap(self) -> bool:
-        """Whether the tape lacks work: on floating-point numbers, or a write into memory that was handed out."""
-        self._compare(self._shared)
-        return self._has_a_gap
-
-    def may_hide_roundings(self, arguments: list[torch.Tensor]) -> bool:
+    def may_hide_roundings(self, arguments: Sequence[torch.Tensor]) -> bool:
         """What has left comes from floating-point numbers, new ones have come back, or a gap hides the steps."""
-        if self.leave_a_gap() and any(each.is_floating_point() for each in arguments):
-            return True
-        with hooks.unobserved():
-            left = [self._tape.value(each) for each in self.tensors]
-            known = self._constants_before | {self._tape.value(each).buffer for each in arguments}
         rounded = set[int]()
-        for entry in self._tape.entries:
+        for entry in self.entries:
             if any(each.format or each.buffer in rounded for each in values_in([entry.args, entry.kwargs])):
                 rounded.update(each.buffer for each in values_in(entry.result))
-        entered = (each for number, each in self._tape.constants.items() if number not in known)
-        have_come_back = any(each.is_floating_point() and each.numel() > 1 for each in entered)
-        return any(have_come_back or e.buffer in rounded or e.format for e in left)
+        with hooks.unobserved():
+            was_rounded = any(each.format or each.buffer in rounded for each in map(self.value, self.escaped))
+        return was_rounded or self._has_imports or (self.has_a_gap and any(e.is_floating_point() for e in arguments))
+
+
+class GaplessTape(GuardedTape):
+    def _note_a_gap(self) -> None:
+        raise TypeError("the reference takes values out of PyTorch")
+
+
+def _whole(tensor: torch.Tensor) -> Array:
+    return read_run(tensor, 0, storage_length(tensor), keep=False)

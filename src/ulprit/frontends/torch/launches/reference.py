@@ -16,9 +16,9 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.arrays import flattened
 from ulprit.frontends.kernels import judged
 from ulprit.frontends.torch.contracts.unwritten.memory import MARKERS
-from ulprit.frontends.torch.graphs.escapes import Escapes
+from ulprit.frontends.torch.graphs.escapes import GuardedTape
 from ulprit.frontends.torch.graphs.registered import KernelReference
-from ulprit.frontends.torch.graphs.tape import Tape, marking_allocations
+from ulprit.frontends.torch.graphs.tape import marking_allocations
 from ulprit.frontends.torch.graphs.translation import BYTES_PER_ELEMENT
 from ulprit.frontends.torch.launches.launch import Launch, map_leaves, plain, tensor_behind
 from ulprit.frontends.torch.launches.memory import Region
@@ -40,10 +40,10 @@ ALSO_WRITES = "its reference also writes {}, which the launch leaves alone. If t
 Result = tuple[int, Place]  # with the number of its region
 
 
-class _MarkingTape(Tape):
+class _MarkingTape(GuardedTape):
     """What the reference leaves unwritten must not pass for a zero."""
 
-    def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return marking_allocations(op, (), args, kwargs)
 
 
@@ -63,7 +63,7 @@ class Comparison:
         """`left_unwritten` flags the elements that the rehearsal has shown to be so, by the region's number."""
         memory, tape = [to_tensor(each.before) for each in self._regions], _MarkingTape()
         try:
-            with keeping_streams(), torch.no_grad(), tape.recording(), Escapes(tape) as escapes:
+            with keeping_streams(), torch.no_grad(), tape.recording():
                 returned = flattened(self._called(memory))
         except NoJudgement:
             raise
@@ -72,7 +72,7 @@ class Comparison:
         if is_frugal and tape.elements > MOST_ELEMENTS:
             raise NoJudgement("its reference is too large for the default depth: use --depth full", Kind.TOO_LARGE)
         require_room(BYTES_PER_ELEMENT * tape.elements)
-        self.hides_roundings = escapes.may_hide_roundings(memory)
+        self.hides_roundings = tape.may_hide_roundings(memory)
         written = [
             at
             for at, each in enumerate(memory)
@@ -87,7 +87,7 @@ class Comparison:
             results = self._matched(returned)
             function = partial(self._returned, results)
         results = [each for each in results if each[1].size]
-        taken_out = {storage_key(each) for each in escapes.tensors if each.is_floating_point()}
+        taken_out = {storage_key(each) for each in tape.escaped if each.is_floating_point()}
         used = [at for at, e in enumerate(memory) if tape.has_met(e) or at in written or storage_key(e) in taken_out]
         problems = [each for at, own in enumerate(memory) for each in self._beside(at, results, tape.has_met(own))]
         for at in (at for at in spoilt if self._places(at)):
@@ -106,10 +106,15 @@ class Comparison:
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
     def _has_only_returned(self, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]) -> bool:
-        """Whether the reference returns new tensors, and writes only what the launch leaves alone."""
+        """Whether the reference returns other values than it writes, and writes only what the launch leaves alone."""
         given = set(map(storage_key, memory))
         are_new = bool(returned) and all(torch.is_tensor(each) and storage_key(each) not in given for each in returned)
-        return are_new and not any(self._changed[at].any() for at in written)
+        if not are_new or any(self._changed[at].any() for at in written):
+            return False
+        views = [_view(memory[at], place) for at in written for place in self._places(at)]
+        return not any(
+            a.numel() == b.numel() and torch.equal(a, b.to(a).reshape(a.shape)) for a in views for b in returned
+        )
 
     def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
         """Unwritten memory holds so small a marker that it would pass for a zero.
