@@ -56,3 +56,20 @@ def test_a_write_through_numpy_counts_though_numpy_undoes_it():
     ulprit.assert_correct(masked(x, ids), masked, (x, ids))
     with pytest.raises(AssertionError):
         ulprit.assert_correct(x, masked, (x, ids))
+
+
+@pytest.mark.parametrize("applied", [lambda x, mask: x.masked_fill(mask, 0.0), lambda x, mask: x * (mask != 1)])
+def test_a_mask_of_numpys_may_be_reused(applied):
+    def masked(x, ids):
+        mask, out = np.zeros(8, bool), torch.zeros_like(x)
+        shared = torch.from_numpy(mask)
+        for row, own in enumerate(ids.tolist()):
+            mask[own] = True
+            out[row] = applied(x[row], shared)
+            mask[own] = False
+        return out
+
+    x, ids = torch.randn(4, 8), torch.randint(8, (4, 2))
+    ulprit.assert_correct(masked(x, ids), masked, (x, ids))
+    with pytest.raises(AssertionError):
+        ulprit.assert_correct(x, masked, (x, ids))

@@ -256,7 +256,7 @@ def test_a_reference_may_write_integers_through_numpy(is_wrong):
 
 @pytest.mark.parametrize("factor", [2, 3])
 def test_a_write_that_only_the_reference_makes_is_neither_passed_nor_accused(factor):
-    ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2) / factor + y)
+    ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2).div_(factor).add_(y))
     found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
     assert sorted(each[1] for each in found) == ["bug"] * (factor != 2) + ["unchecked"]
 

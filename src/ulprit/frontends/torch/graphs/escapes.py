@@ -49,7 +49,7 @@ class GuardedTape(Tape):
         with super().recording(), _Exits(self._leave):
             yield
         with hooks.unobserved():
-            if not all(np.array_equal(_whole(tensor), known) for tensor, known in self._shared.values()):
+            if self.has_a_gap or any(_differ(_whole(tensor), known) for tensor, known in self._shared.values()):
                 self._note_a_gap()
 
     def _note_a_gap(self) -> None:
@@ -60,16 +60,22 @@ class GuardedTape(Tape):
             self.escaped.append(tensor)
             if tensor.is_floating_point() and way != "__int__":
                 self._note_a_gap()
-        if way in SHARING and tensor.is_cpu and not self.has_a_gap and hooks.storage_key(tensor) not in self._shared:
+        if way in SHARING:
+            self._share(tensor)
+
+    def _share(self, tensor: torch.Tensor) -> None:
+        if tensor.is_cpu and not self.has_a_gap and hooks.storage_key(tensor) not in self._shared:
             self._shared[hooks.storage_key(tensor)] = tensor, np.array(_whole(tensor))
 
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = describe_op(op)
-        if self.escaped and schema.base == "lift_fresh":
-            self._has_imports |= args[0].is_floating_point()
+        if schema.base == "lift_fresh" and args[0].ndim:  # a number that is assigned comes this way too
+            self._has_imports |= bool(self.escaped) and args[0].is_floating_point()
+            if not args[0].untyped_storage().resizable():  # as from `from_numpy`
+                self._share(args[0])
         is_watched = bool(self._shared) and schema.computes and not self.has_a_gap
         known = list(self._known(tensors_in([args, kwargs]))) if is_watched else []
-        if not all(np.array_equal(read(each, keep=False), own) for each, own in known):
+        if any(_differ(read(each, keep=False), own) for each, own in known):
             self._note_a_gap()
         result = self._run(op, args, kwargs)
         for tensor, own in known if schema.written else ():
@@ -99,7 +105,12 @@ class GuardedTape(Tape):
 
 class GaplessTape(GuardedTape):
     def _note_a_gap(self) -> None:
+        super()._note_a_gap()  # since `==` swallows the error
         raise TypeError("the reference takes values out of PyTorch")
+
+
+def _differ(first: Array, second: Array) -> bool:
+    return first.tobytes() != second.tobytes()
 
 
 def _whole(tensor: torch.Tensor) -> Array:

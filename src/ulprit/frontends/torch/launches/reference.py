@@ -78,7 +78,7 @@ class Comparison:
             for at, each in enumerate(memory)
             if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
         ]
-        spoilt = written if self._has_only_returned(written, memory, returned) else []
+        spoilt = written if self._has_only_returned(written, returned) else []
         written = [] if spoilt else written
         if written:
             results = [each for at in written for each in self._results_in(at, read(memory[at]))]
@@ -105,16 +105,11 @@ class Comparison:
                 problems += self._never_stored(at, place, wanted, left_unwritten.get(at))
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
-    def _has_only_returned(self, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]) -> bool:
-        """Whether the reference returns other values than it writes, and writes only what the launch leaves alone."""
-        given = set(map(storage_key, memory))
-        are_new = bool(returned) and all(torch.is_tensor(each) and storage_key(each) not in given for each in returned)
-        if not are_new or any(self._changed[at].any() for at in written):
-            return False
-        views = [_view(memory[at], place) for at in written for place in self._places(at)]
-        return not any(
-            a.numel() == b.numel() and torch.equal(a, b.to(a).reshape(a.shape)) for a in views for b in returned
-        )
+    def _has_only_returned(self, written: list[int], returned: list[Any]) -> bool:
+        """Whether the launch leaves alone all that the reference writes, and changes what it returns."""
+        with suppress(NoJudgement):
+            return not any(self._changed[at].any() for at in written) and bool(self._matched(returned))
+        return False
 
     def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
         """Unwritten memory holds so small a marker that it would pass for a zero.
