@@ -256,7 +256,7 @@ def test_a_reference_may_write_integers_through_numpy(is_wrong):
 
 @pytest.mark.parametrize("factor", [2, 3])
 def test_a_write_that_only_the_reference_makes_is_neither_passed_nor_accused(factor):
-    ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2).div_(factor).add_(y))
+    ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2) / factor + y)
     found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
     assert sorted(each[1] for each in found) == ["bug"] * (factor != 2) + ["unchecked"]
 
@@ -285,3 +285,9 @@ def test_one_number_that_leaves_the_reference_takes_its_steps_along():
     x = randn(256)
     found, _ = verdicts(lambda: quantise[(1,)](x, torch.zeros(256, dtype=torch.int32, device=DEVICE), 256))
     assert [each[1] for each in found] == ["unchecked"]
+
+
+def test_a_store_into_the_wrong_argument_is_a_bug_though_the_reference_returns_what_it_writes():
+    ulprit.register_reference(kernels.add, lambda x, y, out: y.copy_(x + y))
+    found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
+    assert "bug" in [each[1] for each in found]

@@ -69,9 +69,9 @@ class GuardedTape(Tape):
 
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = describe_op(op)
-        if schema.base == "lift_fresh" and args[0].ndim:  # a number that is assigned comes this way too
-            self._has_imports |= bool(self.escaped) and args[0].is_floating_point()
-            if not args[0].untyped_storage().resizable():  # as from `from_numpy`
+        if schema.base == "lift_fresh":
+            self._has_imports |= bool(self.escaped) and _may_be_rounded(args[0])
+            if args[0].ndim and not args[0].untyped_storage().resizable():  # as from `from_numpy`
                 self._share(args[0])
         is_watched = bool(self._shared) and schema.computes and not self.has_a_gap
         known = list(self._known(tensors_in([args, kwargs]))) if is_watched else []
@@ -79,6 +79,8 @@ class GuardedTape(Tape):
             self._note_a_gap()
         result = self._run(op, args, kwargs)
         for tensor, own in known if schema.written else ():
+            if tensor.is_floating_point() and _differ(read(tensor, keep=False), own):  # where NumPy can read them
+                self._note_a_gap()
             own[...] = read(tensor, keep=False)
         return result
 
@@ -107,6 +109,11 @@ class GaplessTape(GuardedTape):
     def _note_a_gap(self) -> None:
         super()._note_a_gap()  # since `==` swallows the error
         raise TypeError("the reference takes values out of PyTorch")
+
+
+def _may_be_rounded(new: torch.Tensor) -> bool:
+    """A number that is assigned is a new tensor too, and a zero or an infinity is as it was written."""
+    return new.is_floating_point() and bool(new.ndim or np.floor(number := read(new).astype(float)) != number)
 
 
 def _differ(first: Array, second: Array) -> bool:

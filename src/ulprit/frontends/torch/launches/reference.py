@@ -78,7 +78,7 @@ class Comparison:
             for at, each in enumerate(memory)
             if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
         ]
-        spoilt = written if self._has_only_returned(written, returned) else []
+        spoilt = written if written and self._has_only_returned(written, memory, returned) else []
         written = [] if spoilt else written
         if written:
             results = [each for at in written for each in self._results_in(at, read(memory[at]))]
@@ -105,10 +105,13 @@ class Comparison:
                 problems += self._never_stored(at, place, wanted, left_unwritten.get(at))
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
-    def _has_only_returned(self, written: list[int], returned: list[Any]) -> bool:
-        """Whether the launch leaves alone all that the reference writes, and changes what it returns."""
+    def _has_only_returned(self, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]) -> bool:
+        """Whether the launch leaves alone all that the reference writes, and changes what that returns besides."""
+        views = [_view(memory[at], place).flatten() for at in written for place in self._places(at)]
         with suppress(NoJudgement):
-            return not any(self._changed[at].any() for at in written) and bool(self._matched(returned))
+            self._matched(returned)
+            has_more = any(not any(torch.equal(own, each.to(own).flatten()) for own in views) for each in returned)
+            return has_more and not any(self._changed[at].any() for at in written)
         return False
 
     def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
