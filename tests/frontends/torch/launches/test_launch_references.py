@@ -287,7 +287,13 @@ def test_one_number_that_leaves_the_reference_takes_its_steps_along():
     assert [each[1] for each in found] == ["unchecked"]
 
 
-def test_a_store_into_the_wrong_argument_is_a_bug_though_the_reference_returns_what_it_writes():
-    ulprit.register_reference(kernels.add, lambda x, y, out: y.copy_(x + y))
-    found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
+def test_a_store_into_an_input_is_a_bug_though_the_reference_returns_what_it_writes():
+    ulprit.register_reference(kernels.add, lambda x, y, out: x.copy_(out + y))
+    found, _ = verdicts(lambda: kernels.added(randn(300), randn(300), torch.zeros(300, device=DEVICE)))
     assert "bug" in [each[1] for each in found]
+
+
+def test_a_reference_that_returns_the_input_that_it_has_worked_in_accuses_nothing():
+    ulprit.register_reference(kernels.add, lambda x, y: x.float().add_(y))
+    found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
+    assert [each[1] for each in found] == ["unchecked"]

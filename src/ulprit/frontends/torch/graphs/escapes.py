@@ -79,8 +79,6 @@ class GuardedTape(Tape):
             self._note_a_gap()
         result = self._run(op, args, kwargs)
         for tensor, own in known if schema.written else ():
-            if tensor.is_floating_point() and _differ(read(tensor, keep=False), own):  # where NumPy can read them
-                self._note_a_gap()
             own[...] = read(tensor, keep=False)
         return result
 

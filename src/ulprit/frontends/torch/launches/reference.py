@@ -78,8 +78,10 @@ class Comparison:
             for at, each in enumerate(memory)
             if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
         ]
-        spoilt = written if written and self._has_only_returned(written, memory, returned) else []
-        written = [] if spoilt else written
+        # Where it only returns what it writes, that may be the result, or an input that it has used as scratch.
+        spoilt = written if written and self._may_have_only_returned(tape, written, memory, returned) else []
+        is_ambiguous = bool(spoilt) and self._returns_only(written, memory, returned)
+        written = [] if spoilt and not is_ambiguous else written
         if written:
             results = [each for at in written for each in self._results_in(at, read(memory[at]))]
             function = partial(self._written, results)
@@ -90,8 +92,6 @@ class Comparison:
         taken_out = {storage_key(each) for each in tape.escaped if each.is_floating_point()}
         used = [at for at, e in enumerate(memory) if tape.has_met(e) or at in written or storage_key(e) in taken_out]
         problems = [each for at, own in enumerate(memory) for each in self._beside(at, results, tape.has_met(own))]
-        for at in (at for at in spoilt if self._places(at)):
-            problems += Judgement.unchecked(Kind.INCONCLUSIVE, ALSO_WRITES.format(self._regions[at].name)).problems
         outputs = [
             Output(place.name, np.array(place.of(self._after[at])), np.array(place.of(self._regions[at].before)))
             for at, place in results
@@ -99,20 +99,28 @@ class Comparison:
         # Only what the reference uses: a 16-bit scratch buffer must not widen the allowance.
         args = [to_tensor(self._regions[at].before) for at in used]
         outcome = judged(outputs, partial(self._among_all, function, used), args, actual=self._regions[0].first)
+        doubts = [ALSO_WRITES.format(self._regions[at].name) for at in spoilt if self._places(at)]
+        if doubts and is_ambiguous and outcome.judgement.verdict is Verdict.BUG:
+            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, doubts[0]))
+        problems += [Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, each) for each in doubts if not is_ambiguous]
         if outcome.judgement.verdict is not Verdict.BUG:
             stated = [_view(memory[at], place) for at, place in results] if written else returned
             for (at, place), wanted in zip(results, stated, strict=True):
                 problems += self._never_stored(at, place, wanted, left_unwritten.get(at))
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
-    def _has_only_returned(self, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]) -> bool:
-        """Whether the launch leaves alone all that the reference writes, and changes what that returns besides."""
-        views = [_view(memory[at], place).flatten() for at in written for place in self._places(at)]
+    def _may_have_only_returned(
+        self, tape: GuardedTape, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]
+    ) -> bool:
+        """Whether the launch changes only what the reference has not met, and that returns as many values."""
         with suppress(NoJudgement):
-            self._matched(returned)
-            has_more = any(not any(torch.equal(own, each.to(own).flatten()) for own in views) for each in returned)
-            return has_more and not any(self._changed[at].any() for at in written)
+            return not any(at in written or tape.has_met(memory[at]) for at, _ in self._matched(returned))
         return False
+
+    def _returns_only(self, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]) -> bool:
+        views = [_view(memory[at], place).flatten() for at in written for place in self._places(at)]
+        alike = ((own, each.to(own).flatten()) for each in returned for own in views if own.numel() == each.numel())
+        return sum(not changes(read(own), read(each)).any() for own, each in alike) >= len(returned)
 
     def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
         """Unwritten memory holds so small a marker that it would pass for a zero.
