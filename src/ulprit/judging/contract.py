@@ -56,8 +56,8 @@ def returned_result() -> Problem:
 def unwritten_read(names: list[str], elements: int, origins: Sequence[str] = ()) -> Problem:
     summary = f"it computes with memory of {' and '.join(names)} that was allocated but never written"
     evidence = (
-        f"{elements:,} elements of the result depend on it, and no later op discards them; "
-        "the fault is in the code that should have filled it"
+        f"{elements:,} of the result's elements {'depends' if elements == 1 else 'depend'} on it, "
+        "and no later op discards them. Either too little was written, or too much is read"
     )
     return Problem(Verdict.BUG, Kind.UNINITIALIZED_READ, summary, evidence=[evidence, *filter(None, origins)])
 
