@@ -11,6 +11,7 @@ from ulprit.numerics.noise import Evaluation, Model, Noise
 
 FALSE_ALARMS = 1e-6  # chosen: for each judged call
 FEWEST_RUNS, MOST_RUNS = 4, 32  # chosen: time against width; the quantile follows their number
+MASKING = -1e4  # the smallest of the usual stand-ins for −∞
 UNKNOWN = np.asarray(np.nan)
 
 
@@ -55,15 +56,33 @@ class Spread:
         return [np.asarray(np.inf) if true is None or own is UNKNOWN else distance(own, true) for true, own in pairs]
 
     def deviation(self, position: int) -> Array:
-        """A few runs underestimate some elements, so none counts as less than its row's median."""
+        """A few runs underestimate some elements, so none counts as less than its row's median.
+
+        The rounding of what a mask has hidden says nothing of the rest.
+        """
         value = self.values[position]
         assert value is not None
         deviation = np.broadcast_to(self._spreads[position] / np.sqrt(self.runs), value.shape)
         if value.ndim and value.size and is_float(value):
-            row = deviation[..., :: 1 + value.shape[-1] // 64]
-            return np.asarray(np.maximum(deviation, np.median(np.where(np.isinf(row), 0, row), -1, keepdims=True)))
+            taken = ..., slice(None, None, 1 + value.shape[-1] // 64)
+            row = np.where(np.isinf(deviation[taken]), 0, deviation[taken])
+            floor = np.median(row, -1, keepdims=True)
+            if (is_masked := _masked(value)) is not None:
+                live = np.ma.array(row, mask=is_masked[taken])
+                of_the_rest = np.ma.median(live, -1, keepdims=True)  # type: ignore[no-untyped-call]
+                floor = np.where(is_masked, floor, np.ma.filled(of_the_rest, 0))
+            return np.asarray(np.maximum(deviation, floor))
         return deviation
 
     def _quantile(self, runs: int) -> float:
         elements = sum(each.size for each in self.values if each is not None)
         return -float(stdtrit(runs, FALSE_ALARMS / 2 / max(elements, 1)))
+
+
+def _masked(value: Array) -> Array | None:
+    """Finite elements that lie far below all others of their row, if there are any."""
+    is_low = np.isfinite(value) & (value.real <= 0.9 * MASKING)
+    if not is_low.any():
+        return None
+    is_low &= np.all(is_low | np.isinf(value) | (np.abs(value) < -MASKING / 10), -1, keepdims=True)
+    return is_low if is_low.any() else None

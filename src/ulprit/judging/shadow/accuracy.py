@@ -11,11 +11,12 @@ import numpy as np
 
 from ulprit.judging.shadow.casts import in_its_dtype
 from ulprit.judging.shadow.comparison import Comparison, Side
-from ulprit.judging.shadow.likeness import MASKING, as_numbers, gap, tamed
+from ulprit.judging.shadow.likeness import as_numbers, gap, tamed
 from ulprit.judging.shadow.program import Term
 from ulprit.judging.shadow.recording import Place, Result
 from ulprit.judging.shadow.values import one_pass
 from ulprit.numerics.formats import Array, Format
+from ulprit.numerics.spread import MASKING
 
 APART, JUMP = 4, 16  # chosen: factors by which an error exceeds the other side's, or those of a step's inputs
 OUT_OF_STEP = 16  # chosen: times the other side's error, each counted in its own roundings

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from ulprit.numerics.formats import FLOAT16, Array, widen
+from ulprit.numerics.spread import MASKING
 
 SAMPLED = 256  # chosen: elements, which give an error's size to about a tenth
 # A float64 run of a deep model errs by about 2⁻⁴⁸. Where it errs by more than this, its floor is measured.
 SAME = 2.0**-36
-MASKING = -1e4  # the smallest of the usual stand-ins for −∞
 MOST_AXES = 5  # chosen: that are tried in every order
 EQUAL_ROWS = 1e-6  # chosen: a gap
 MOST_ROW_PAIRS = 2**24  # chosen: whose distances are taken

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulprit.judging.shadow.likeness import MASKING, as_numbers, tamed
+from ulprit.judging.shadow.likeness import as_numbers, tamed
 from ulprit.judging.shadow.program import Step, Term
 from ulprit.judging.shadow.values import Stretch
 from ulprit.numerics.formats import Array
+from ulprit.numerics.spread import MASKING
 from ulprit.rules import traits
 
 

@@ -258,7 +258,7 @@ def test_a_reference_may_write_integers_through_numpy(is_wrong):
 def test_a_write_that_only_the_reference_makes_is_neither_passed_nor_accused(factor):
     ulprit.register_reference(kernels.add, lambda x, y: x.mul_(2) / factor + y)
     found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
-    assert sorted(each[1] for each in found) == ["bug"] * (factor != 2) + ["unchecked"]
+    assert sorted(each[1] for each in found) == ["unchecked" if factor == 2 else "bug"]
 
 
 def test_a_length_that_the_reference_has_computed_excuses_nothing():
@@ -287,10 +287,11 @@ def test_one_number_that_leaves_the_reference_takes_its_steps_along():
     assert [each[1] for each in found] == ["unchecked"]
 
 
-def test_a_store_into_an_input_is_a_bug_though_the_reference_returns_what_it_writes():
-    ulprit.register_reference(kernels.add, lambda x, y, out: x.copy_(out + y))
-    found, _ = verdicts(lambda: kernels.added(randn(300), randn(300), torch.zeros(300, device=DEVICE)))
-    assert "bug" in [each[1] for each in found]
+def test_a_kernel_in_place_is_not_accused_by_a_reference_that_works_in_another_input():
+    ulprit.register_reference(kernels.add, lambda x, y: y.float().add_(x))
+    x = randn(300)
+    found, _ = verdicts(lambda: kernels.added(x, randn(300), x))
+    assert [each[1] for each in found] == ["unchecked"]
 
 
 def test_a_reference_that_returns_the_input_that_it_has_worked_in_accuses_nothing():

@@ -97,8 +97,8 @@ class Look:
     def _judged(self, reference: KernelReference, event: LaunchEvent) -> Judgement:
         after = [each.read() for each in self._regions]
         left = self._rehearsal.left_unwritten if self._rehearsal else {}
-        comparison = Comparison(self._launch, reference, self._regions, after)
-        judgement = comparison.outcome(self._is_frugal, left).judgement
+        comparison = Comparison(self._launch, reference, self._regions, after, left)
+        judgement = comparison.outcome(self._is_frugal).judgement
         self._hides_roundings = comparison.hides_roundings
         if judgement.verdict in (Verdict.BUG, Verdict.IMPRECISE) and (doubt := self._doubt(judgement, after, event)):
             example = next((each.example for each in judgement.problems if each.example), None)

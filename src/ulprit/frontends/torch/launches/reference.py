@@ -36,7 +36,10 @@ from ulprit.session.memory import require_room
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a compiled graph
-ALSO_WRITES = "its reference also writes {}, which the launch leaves alone. If that is no result, write a clone"
+OTHER_WRITES = (
+    "the launch writes what its reference returns into {0}, and leaves alone {1}, which the reference writes. "
+    "Either a store is lost or misplaced, or the reference should work on a clone of {1}"
+)
 Result = tuple[int, Place]  # with the number of its region
 
 
@@ -48,19 +51,24 @@ class _MarkingTape(GuardedTape):
 
 
 class Comparison:
-    """`after` has each region as the launch has left it."""
+    """`after` has each region as the launch has left it, and `left_unwritten` what the rehearsal has shown to be so."""
 
     def __init__(
-        self, launch: Launch, reference: KernelReference, regions: Sequence[Region], after: Sequence[Array]
+        self,
+        launch: Launch,
+        reference: KernelReference,
+        regions: Sequence[Region],
+        after: Sequence[Array],
+        left_unwritten: Mapping[int, Array],
     ) -> None:
+        self._left_unwritten = left_unwritten
         self._launch, self._reference, self._regions, self._after = launch, reference, regions, after
         if launch.reinterprets or not all(each.is_typed for each in regions):
             raise NoJudgement("it takes memory in another dtype than its tensor's, or in one that is not supported")
         self._changed = [changes(each.before, now) for each, now in zip(regions, after, strict=True)]
         self.hides_roundings = False  # its reference, as the outcome has shown
 
-    def outcome(self, is_frugal: bool, left_unwritten: Mapping[int, Array]) -> Outcome:
-        """`left_unwritten` flags the elements that the rehearsal has shown to be so, by the region's number."""
+    def outcome(self, is_frugal: bool) -> Outcome:
         memory, tape = [to_tensor(each.before) for each in self._regions], _MarkingTape()
         try:
             with keeping_streams(), torch.no_grad(), tape.recording():
@@ -78,10 +86,29 @@ class Comparison:
             for at, each in enumerate(memory)
             if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
         ]
-        # Where it only returns what it writes, that may be the result, or an input that it has used as scratch.
-        spoilt = written if written and self._may_have_only_returned(tape, written, memory, returned) else []
-        is_ambiguous = bool(spoilt) and self._returns_only(written, memory, returned)
-        written = [] if spoilt and not is_ambiguous else written
+        outcome = self._judged(tape, memory, written, returned)
+        if not (written and outcome.judgement.verdict is Verdict.BUG and self._may_mean(returned, written)):
+            return outcome
+        # It may have used an input as scratch, and mean what it returns.
+        if (other := self._judged(tape, memory, [], returned)).judgement.verdict is Verdict.BUG:
+            given = set(map(storage_key, memory))
+            return outcome if all(storage_key(each) in given for each in returned) else other
+        if not (left := [each.name for at in written for each in self._places(at)]):
+            return other
+        changed = " and ".join(each.name for _, each in self._matched(returned))
+        doubt = Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(changed, left[0]))
+        return replace(other, judgement=Judgement.combine([doubt, other.judgement]))
+
+    def _may_mean(self, returned: list[Any], written: list[int]) -> bool:
+        """Whether the launch changes as much as the reference returns, and nothing that it writes."""
+        with suppress(NoJudgement):
+            return not any(at in written for at, _ in self._matched(returned))
+        return False
+
+    def _judged(
+        self, tape: GuardedTape, memory: Sequence[torch.Tensor], written: list[int], returned: list[Any]
+    ) -> Outcome:
+        """By what the reference has `written`, or else by what it has returned."""
         if written:
             results = [each for at in written for each in self._results_in(at, read(memory[at]))]
             function = partial(self._written, results)
@@ -99,35 +126,19 @@ class Comparison:
         # Only what the reference uses: a 16-bit scratch buffer must not widen the allowance.
         args = [to_tensor(self._regions[at].before) for at in used]
         outcome = judged(outputs, partial(self._among_all, function, used), args, actual=self._regions[0].first)
-        doubts = [ALSO_WRITES.format(self._regions[at].name) for at in spoilt if self._places(at)]
-        if doubts and is_ambiguous and outcome.judgement.verdict is Verdict.BUG:
-            return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, doubts[0]))
-        problems += [Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, each) for each in doubts if not is_ambiguous]
         if outcome.judgement.verdict is not Verdict.BUG:
             stated = [_view(memory[at], place) for at, place in results] if written else returned
             for (at, place), wanted in zip(results, stated, strict=True):
-                problems += self._never_stored(at, place, wanted, left_unwritten.get(at))
+                problems += self._never_stored(at, place, wanted)
         return replace(outcome, judgement=Judgement.combine([*map(Judgement.of, problems), outcome.judgement]))
 
-    def _may_have_only_returned(
-        self, tape: GuardedTape, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]
-    ) -> bool:
-        """Whether the launch changes only what the reference has not met, and that returns as many values."""
-        with suppress(NoJudgement):
-            return not any(at in written or tape.has_met(memory[at]) for at, _ in self._matched(returned))
-        return False
-
-    def _returns_only(self, written: list[int], memory: Sequence[torch.Tensor], returned: list[Any]) -> bool:
-        views = [_view(memory[at], place).flatten() for at in written for place in self._places(at)]
-        alike = ((own, each.to(own).flatten()) for each in returned for own in views if own.numel() == each.numel())
-        return sum(not changes(read(own), read(each)).any() for own, each in alike) >= len(returned)
-
-    def _never_stored(self, at: int, place: Place, stated: torch.Tensor, flags: Array | None) -> list[Problem]:
+    def _never_stored(self, at: int, place: Place, stated: torch.Tensor) -> list[Problem]:
         """Unwritten memory holds so small a marker that it would pass for a zero.
 
-        Without `flags`, the marker itself has to tell, which in float16 is an ordinary result.
+        Without a rehearsal the marker itself has to tell, which in float16 is an ordinary result.
         """
         got, marker = place.of(self._after[at]), MARKERS.get(self._regions[at].first.dtype)
+        flags = self._left_unwritten.get(at)
         if marker is None or (flags is None and got.dtype == np.float16):
             return []
         left = place.of(~self._changed[at] if flags is None else flags) & (got == np.asarray(marker, got.dtype))
