@@ -298,3 +298,9 @@ def test_a_reference_that_returns_the_input_that_it_has_worked_in_accuses_nothin
     ulprit.register_reference(kernels.add, lambda x, y: x.float().add_(y))
     found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
     assert [each[1] for each in found] == ["unchecked"]
+
+
+def test_a_write_that_changes_nothing_hides_no_wrong_result():
+    ulprit.register_reference(kernels.add, lambda x, y: 2 * (x.clamp_(-30, 30) + y))
+    found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
+    assert [each[1:] for each in found] == [("bug", "wrong-result")]

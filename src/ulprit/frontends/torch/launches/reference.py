@@ -86,18 +86,21 @@ class Comparison:
             for at, each in enumerate(memory)
             if tape.is_written(each) or changes(self._regions[at].before, read(each)).any()  # as through `numpy()`
         ]
-        outcome = self._judged(tape, memory, written, returned)
-        if not (written and outcome.judgement.verdict is Verdict.BUG and self._may_mean(returned, written)):
+        if not (written and self._may_mean(returned, written)):
+            return self._judged(tape, memory, written, returned)
+        # It may have used an input as scratch, and mean what it returns. Or it returns just what it has written.
+        outcome = self._judged(tape, memory, [], returned)
+        if outcome.judgement.verdict is Verdict.BUG and self._holds_them(returned, memory, written):
+            return self._judged(tape, memory, written, returned)
+        left = [each.name for at in written for each in self._places(at)]
+        if outcome.judgement.problems or not left:
             return outcome
-        # It may have used an input as scratch, and mean what it returns.
-        if (other := self._judged(tape, memory, [], returned)).judgement.verdict is Verdict.BUG:
-            given = set(map(storage_key, memory))
-            return outcome if all(storage_key(each) in given for each in returned) else other
-        if not (left := [each.name for at in written for each in self._places(at)]):
-            return other
         changed = " and ".join(each.name for _, each in self._matched(returned))
-        doubt = Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(changed, left[0]))
-        return replace(other, judgement=Judgement.combine([doubt, other.judgement]))
+        return replace(outcome, judgement=Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(changed, left[0])))
+
+    def _holds_them(self, returned: list[Any], memory: Sequence[torch.Tensor], written: list[int]) -> bool:
+        views = [read(_view(memory[at], place)) for at in written for place in self._places(at)]
+        return {read(each).tobytes() for each in returned} <= {each.tobytes() for each in views}
 
     def _may_mean(self, returned: list[Any], written: list[int]) -> bool:
         """Whether the launch changes as much as the reference returns, and nothing that it writes."""
