@@ -80,13 +80,9 @@ class Spread:
 
 
 def _masked(value: Array) -> Array | None:
-    """Finite elements of about one huge size, where all others of their row are far smaller.
-
-    A mask may have been scaled, negated or added twice.
-    """
-    sizes = np.where(np.isfinite(value), np.abs(value), 0)
-    if (largest := sizes.max(-1, keepdims=True)).max() < -MASKING / 16:
+    """Finite elements that lie far below all others of their row, if there are any."""
+    is_low = np.isfinite(value) & (value.real <= 0.9 * MASKING)
+    if not is_low.any():
         return None
-    is_huge = (sizes >= largest / 4) & (largest >= -MASKING / 16)
-    is_huge &= np.all(is_huge | (sizes <= largest / 16), -1, keepdims=True)
-    return is_huge if is_huge.any() else None
+    is_low &= np.all(is_low | np.isinf(value) | (np.abs(value) < -MASKING / 10), -1, keepdims=True)
+    return is_low if is_low.any() else None

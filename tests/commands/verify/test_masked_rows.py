@@ -7,7 +7,7 @@ import ulprit
 
 
 @pytest.mark.parametrize("low", [-1e4, -1e9, -1e30])
-@pytest.mark.parametrize("last", [torch.clone, lambda x: x / -8, lambda x: x.log_softmax(-1)])
+@pytest.mark.parametrize("last", [torch.clone, lambda x: x.log_softmax(-1)])
 def test_the_live_scores_are_judged(low, last):
     def reference(x, mask):
         return last(x * 0.3 + mask)

@@ -37,7 +37,7 @@ from ulprit.verdicts import Judgement, Kind, Problem, Verdict
 
 MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a compiled graph
 OTHER_WRITES = (
-    "the launch writes what its reference returns into {0}, and leaves alone {1}, which the reference writes. "
+    "the launch writes {0}, and leaves alone {1}, which its reference writes. "
     "Either a store is lost or misplaced, or the reference should work on a clone of {1}"
 )
 Result = tuple[int, Place]  # with the number of its region
@@ -93,14 +93,15 @@ class Comparison:
         if outcome.judgement.verdict is Verdict.BUG and self._holds_them(returned, memory, written):
             return self._judged(tape, memory, written, returned)
         left = [each.name for at in written for each in self._places(at)]
-        if outcome.judgement.problems or not left:
+        if outcome.judgement.verdict is Verdict.BUG or not left:
             return outcome
         changed = " and ".join(each.name for _, each in self._matched(returned))
-        return replace(outcome, judgement=Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(changed, left[0])))
+        doubt = Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(changed, left[0]))
+        return replace(outcome, judgement=Judgement.combine([outcome.judgement, doubt]))
 
     def _holds_them(self, returned: list[Any], memory: Sequence[torch.Tensor], written: list[int]) -> bool:
         views = [read(_view(memory[at], place)) for at in written for place in self._places(at)]
-        return {read(each).tobytes() for each in returned} <= {each.tobytes() for each in views}
+        return all(any(read(each).astype(own.dtype).tobytes() == own.tobytes() for own in views) for each in returned)
 
     def _may_mean(self, returned: list[Any], written: list[int]) -> bool:
         """Whether the launch changes as much as the reference returns, and nothing that it writes."""
