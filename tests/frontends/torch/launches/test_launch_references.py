@@ -304,3 +304,12 @@ def test_a_write_that_changes_nothing_hides_no_wrong_result():
     ulprit.register_reference(kernels.add, lambda x, y: 2 * (x.clamp_(-30, 30) + y))
     found, _ = verdicts(lambda: kernels.added(randn(300), randn(300)))
     assert [each[1:] for each in found] == [("bug", "wrong-result")]
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "unchecked"), (3, "bug")])
+def test_a_wrong_result_is_told_where_the_reference_returns_its_input(factor, verdict):
+    ulprit.register_reference(kernels.add, lambda x: x.mul_(factor).double())
+    with ulprit.check(quiet=True) as report:
+        kernels.added(randn(300), randn(300))
+    [finding] = report.findings
+    assert finding.verdict == verdict and finding.example.array == "out", str(report)

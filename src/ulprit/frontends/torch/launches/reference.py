@@ -30,7 +30,7 @@ from ulprit.judging.crashes import in_brief
 from ulprit.judging.jitter.verdict import Outcome
 from ulprit.judging.launches.footprint import Place, changes, covered, outside_the_views
 from ulprit.judging.problems import exactly, without_rounding
-from ulprit.numerics.formats import Array
+from ulprit.numerics.formats import Array, is_float
 from ulprit.rules.call import Output
 from ulprit.session.memory import require_room
 from ulprit.verdicts import Judgement, Kind, Problem, Verdict
@@ -39,6 +39,10 @@ MOST_ELEMENTS = 2**24  # chosen: of a reference's tape under `auto`, as for a co
 OTHER_WRITES = (
     "the launch writes {0}, and leaves alone {1}, which its reference writes. "
     "Either a store is lost or misplaced, or the reference should work on a clone of {1}"
+)
+TWO_READINGS = (
+    "{0} does not fit what its reference returns, but that is also what the reference writes into {1}, which fits. "
+    "Let the reference write into the kernel's outputs only, and return None"
 )
 Result = tuple[int, Place]  # with the number of its region
 
@@ -90,18 +94,22 @@ class Comparison:
             return self._judged(tape, memory, written, returned)
         # It may have used an input as scratch, and mean what it returns. Or it returns just what it has written.
         outcome = self._judged(tape, memory, [], returned)
-        if outcome.judgement.verdict is Verdict.BUG and self._holds_them(returned, memory, written):
-            return self._judged(tape, memory, written, returned)
-        left = [each.name for at in written for each in self._places(at)]
-        if outcome.judgement.verdict is Verdict.BUG or not left:
+        if not (left := [each.name for at in written for each in self._places(at)]):
             return outcome
-        changed = " and ".join(each.name for _, each in self._matched(returned))
-        doubt = Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(changed, left[0]))
-        return replace(outcome, judgement=Judgement.combine([outcome.judgement, doubt]))
+        names = " and ".join(each.name for _, each in self._matched(returned)), left[0]
+        if outcome.judgement.verdict is not Verdict.BUG:
+            doubt = Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(*names))
+            return replace(outcome, judgement=Judgement.combine([outcome.judgement, doubt]))
+        may_be_the_write = self._holds_them(returned, memory, written)
+        if may_be_the_write and self._judged(tape, memory, written, returned).judgement.verdict is not Verdict.BUG:
+            example = next((each.example for each in outcome.judgement.problems if each.example), None)
+            problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, TWO_READINGS.format(*names), example)
+            return Outcome(Judgement.of(problem))
+        return outcome
 
     def _holds_them(self, returned: list[Any], memory: Sequence[torch.Tensor], written: list[int]) -> bool:
         views = [read(_view(memory[at], place)) for at in written for place in self._places(at)]
-        return all(any(read(each).astype(own.dtype).tobytes() == own.tobytes() for own in views) for each in returned)
+        return all(any(_is_a_cast_of(own, read(each)) for own in views) for each in returned)
 
     def _may_mean(self, returned: list[Any], written: list[int]) -> bool:
         """Whether the launch changes as much as the reference returns, and nothing that it writes."""
@@ -230,6 +238,10 @@ class Comparison:
             problem = contract.stray_write(region.name, region.before, after, ~rest)
         assert problem is not None
         return [replace(problem, evidence=["its registered reference does not write there"])]
+
+
+def _is_a_cast_of(written: Array, returned: Array) -> bool:
+    return is_float(written) == is_float(returned) and returned.astype(written.dtype).tobytes() == written.tobytes()
 
 
 def _view(flat: torch.Tensor, place: Place) -> torch.Tensor:
