@@ -312,4 +312,11 @@ def test_a_wrong_result_is_told_where_the_reference_returns_its_input(factor, ve
     with ulprit.check(quiet=True) as report:
         kernels.added(randn(300), randn(300))
     [finding] = report.findings
-    assert finding.verdict == verdict and finding.example.array == "out", str(report)
+    assert finding.verdict == verdict and "meant for" in finding.summary and " out " in finding.summary
+
+
+def test_a_stray_write_is_a_bug_in_either_reading():
+    ulprit.register_reference(kernels.add, lambda x, y: y.add_(x))
+    x, out = torch.zeros(300, device=DEVICE), torch.zeros(500, device=DEVICE)
+    found, _ = verdicts(lambda: kernels.added(x, randn(300), out[:300], FAULT="no mask"))
+    assert ("bug", "stray-write") in [each[1:] for each in found]

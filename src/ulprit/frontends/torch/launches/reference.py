@@ -41,8 +41,8 @@ OTHER_WRITES = (
     "Either a store is lost or misplaced, or the reference should work on a clone of {1}"
 )
 TWO_READINGS = (
-    "{0} does not fit what its reference returns, but that is also what the reference writes into {1}, which fits. "
-    "Let the reference write into the kernel's outputs only, and return None"
+    "what it writes into {0} does not fit what its reference returns. That may be meant for {1}, where the reference "
+    "writes it too. Let the reference write into the kernel's outputs only, and return None"
 )
 Result = tuple[int, Place]  # with the number of its region
 
@@ -96,16 +96,18 @@ class Comparison:
         outcome = self._judged(tape, memory, [], returned)
         if not (left := [each.name for at in written for each in self._places(at)]):
             return outcome
-        names = " and ".join(each.name for _, each in self._matched(returned)), left[0]
-        if outcome.judgement.verdict is not Verdict.BUG:
+        names = " and ".join(each.name for _, each in self._matched(returned)), " and ".join(left)
+        faults = [each for each in outcome.judgement.problems if each.verdict is Verdict.BUG]
+        misfits = [each for each in faults if each.kind not in (Kind.STRAY_WRITE, Kind.MUTATED_INPUT)]
+        if not faults:
             doubt = Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(*names))
             return replace(outcome, judgement=Judgement.combine([outcome.judgement, doubt]))
-        may_be_the_write = self._holds_them(returned, memory, written)
-        if may_be_the_write and self._judged(tape, memory, written, returned).judgement.verdict is not Verdict.BUG:
-            example = next((each.example for each in outcome.judgement.problems if each.example), None)
-            problem = Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, TWO_READINGS.format(*names), example)
-            return Outcome(Judgement.of(problem))
-        return outcome
+        if not (misfits and self._holds_them(returned, memory, written)):
+            return outcome
+        others = self._judged(tape, memory, written, returned).judgement.problems
+        problems = _in_both_readings(misfits[0], [each for each in others if each.verdict is Verdict.BUG], names)
+        problems += [each for each in faults if each.kind is Kind.STRAY_WRITE]
+        return Outcome(Judgement.combine(map(Judgement.of, problems)))
 
     def _holds_them(self, returned: list[Any], memory: Sequence[torch.Tensor], written: list[int]) -> bool:
         views = [read(_view(memory[at], place)) for at in written for place in self._places(at)]
@@ -240,7 +242,16 @@ class Comparison:
         return [replace(problem, evidence=["its registered reference does not write there"])]
 
 
+def _in_both_readings(misfit: Problem, of_the_writes: list[Problem], names: tuple[str, str]) -> list[Problem]:
+    """Of a reference that returns what it writes. `misfit` holds only if that is meant for what the launch changes."""
+    if not of_the_writes:
+        return [Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, TWO_READINGS.format(*names), misfit.example)]
+    instead = f"Or, if what the reference returns is meant for {names[0]}: {misfit.summary}"
+    return [replace(each, summary=f"{each.summary}. {instead}") for each in of_the_writes]
+
+
 def _is_a_cast_of(written: Array, returned: Array) -> bool:
+    """Not between floats and integers, where unrelated small numbers would be equal."""
     return is_float(written) == is_float(returned) and returned.astype(written.dtype).tobytes() == written.tobytes()
 
 
