@@ -316,7 +316,7 @@ def test_a_wrong_result_is_told_where_the_reference_returns_its_input(factor, ve
 
 
 def test_a_stray_write_is_a_bug_in_either_reading():
-    ulprit.register_reference(kernels.add, lambda x, y: y.add_(x))
-    x, out = torch.zeros(300, device=DEVICE), torch.zeros(500, device=DEVICE)
+    ulprit.register_reference(kernels.add, lambda x, y: y.clamp_(-30, 30))
+    x, out = randn(300), torch.zeros(500, device=DEVICE)
     found, _ = verdicts(lambda: kernels.added(x, randn(300), out[:300], FAULT="no mask"))
     assert ("bug", "stray-write") in [each[1:] for each in found]

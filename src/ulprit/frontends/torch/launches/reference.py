@@ -41,8 +41,8 @@ OTHER_WRITES = (
     "Either a store is lost or misplaced, or the reference should work on a clone of {1}"
 )
 TWO_READINGS = (
-    "what it writes into {0} does not fit what its reference returns. That may be meant for {1}, where the reference "
-    "writes it too. Let the reference write into the kernel's outputs only, and return None"
+    "not all that it writes into {0} fits what its reference returns. That may be meant for another argument, since "
+    "the reference writes it too. Let the reference write into the kernel's outputs only, and return None"
 )
 Result = tuple[int, Place]  # with the number of its region
 
@@ -94,20 +94,26 @@ class Comparison:
             return self._judged(tape, memory, written, returned)
         # It may have used an input as scratch, and mean what it returns. Or it returns just what it has written.
         outcome = self._judged(tape, memory, [], returned)
-        if not (left := [each.name for at in written for each in self._places(at)]):
+        if not (left := [self._name_of_a_write(at, read(memory[at])) for at in written if self._places(at)]):
             return outcome
         names = " and ".join(each.name for _, each in self._matched(returned)), " and ".join(left)
         faults = [each for each in outcome.judgement.problems if each.verdict is Verdict.BUG]
-        misfits = [each for each in faults if each.kind not in (Kind.STRAY_WRITE, Kind.MUTATED_INPUT)]
+        misfits = list(filter(_is_a_misfit, faults))
         if not faults:
             doubt = Judgement.unchecked(Kind.INCONCLUSIVE, OTHER_WRITES.format(*names))
             return replace(outcome, judgement=Judgement.combine([outcome.judgement, doubt]))
         if not (misfits and self._holds_them(returned, memory, written)):
             return outcome
         others = self._judged(tape, memory, written, returned).judgement.problems
-        problems = _in_both_readings(misfits[0], [each for each in others if each.verdict is Verdict.BUG], names)
+        problems = _in_both_readings(misfits[0], list(filter(_is_a_misfit, others)), names[0])
         problems += [each for each in faults if each.kind is Kind.STRAY_WRITE]
         return Outcome(Judgement.combine(map(Judgement.of, problems)))
+
+    def _name_of_a_write(self, at: int, stated: Array) -> str:
+        """Arguments that share a storage need not all have been written."""
+        places, flags = self._places(at), changes(self._regions[at].before, stated)
+        changed = [each.name for each in places if len(places) == 1 or each.of(flags).all()]
+        return changed[0] if changed else f"a part of {places[0].name}'s storage"
 
     def _holds_them(self, returned: list[Any], memory: Sequence[torch.Tensor], written: list[int]) -> bool:
         views = [read(_view(memory[at], place)) for at in written for place in self._places(at)]
@@ -242,12 +248,17 @@ class Comparison:
         return [replace(problem, evidence=["its registered reference does not write there"])]
 
 
-def _in_both_readings(misfit: Problem, of_the_writes: list[Problem], names: tuple[str, str]) -> list[Problem]:
+def _is_a_misfit(problem: Problem) -> bool:
+    return problem.verdict is Verdict.BUG and problem.kind not in (Kind.STRAY_WRITE, Kind.MUTATED_INPUT)
+
+
+def _in_both_readings(misfit: Problem, of_the_writes: list[Problem], changed: str) -> list[Problem]:
     """Of a reference that returns what it writes. `misfit` holds only if that is meant for what the launch changes."""
     if not of_the_writes:
-        return [Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, TWO_READINGS.format(*names), misfit.example)]
-    instead = f"Or, if what the reference returns is meant for {names[0]}: {misfit.summary}"
-    return [replace(each, summary=f"{each.summary}. {instead}") for each in of_the_writes]
+        return [Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, TWO_READINGS.format(changed), misfit.example)]
+    first = of_the_writes[0]
+    summary = f"if what its reference writes is meant, {first.summary}"
+    return [replace(first, summary=f"{summary}. If what that returns is meant for {changed}, {misfit.summary}")]
 
 
 def _is_a_cast_of(written: Array, returned: Array) -> bool:
