@@ -320,3 +320,10 @@ def test_a_stray_write_is_a_bug_in_either_reading():
     x, out = randn(300), torch.zeros(500, device=DEVICE)
     found, _ = verdicts(lambda: kernels.added(x, randn(300), out[:300], FAULT="no mask"))
     assert ("bug", "stray-write") in [each[1:] for each in found]
+
+
+def test_only_the_half_that_the_reference_writes_is_named():
+    ulprit.register_reference(kernels.add, lambda x, y: x + y.mul_(2) / 2)
+    with ulprit.check(quiet=True) as report:
+        kernels.added(*randn(600).chunk(2))
+    assert "leaves alone y, which" in report.findings[0].summary

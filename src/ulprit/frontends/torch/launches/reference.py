@@ -112,8 +112,9 @@ class Comparison:
     def _name_of_a_write(self, at: int, stated: Array) -> str:
         """Arguments that share a storage need not all have been written."""
         places, flags = self._places(at), changes(self._regions[at].before, stated)
-        changed = [each.name for each in places if len(places) == 1 or each.of(flags).all()]
-        return changed[0] if changed else f"a part of {places[0].name}'s storage"
+        is_alone = len({replace(each, name="") for each in self._regions[at].places}) == 1
+        changed = [each.name for each in places if is_alone or (each.size and each.of(flags).all())]
+        return " and ".join(changed) or f"a part of {places[0].name}'s storage"
 
     def _holds_them(self, returned: list[Any], memory: Sequence[torch.Tensor], written: list[int]) -> bool:
         views = [read(_view(memory[at], place)) for at in written for place in self._places(at)]
@@ -258,7 +259,9 @@ def _in_both_readings(misfit: Problem, of_the_writes: list[Problem], changed: st
         return [Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, TWO_READINGS.format(changed), misfit.example)]
     first = of_the_writes[0]
     summary = f"if what its reference writes is meant, {first.summary}"
-    return [replace(first, summary=f"{summary}. If what that returns is meant for {changed}, {misfit.summary}")]
+    return [
+        replace(first, summary=f"{summary}. If what the reference returns is meant for {changed}, {misfit.summary}")
+    ]
 
 
 def _is_a_cast_of(written: Array, returned: Array) -> bool:
