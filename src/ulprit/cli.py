@@ -14,7 +14,7 @@ from ulprit.report.gate import ExitCode, Gate
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
-from ulprit.report.storage import JUNIT_FILE, REPORT_FILE, TRACE_FILES, load, report_file
+from ulprit.report.storage import JUNIT_FILE, REPORT_FILE, SHADOW_FILES, TRACE_FILES, load, report_file
 from ulprit.report.text import printable, say
 from ulprit.settings import DIAGNOSIS_SECONDS, Depth, Effort, Response, Selection
 from ulprit.version import __version__
@@ -84,6 +84,10 @@ def run(
     min_coverage: MinCoverage = 0,
     plugins: Plugins = None,
     trace: Annotated[bool, typer.Option("--trace", help="Also store a trace and a probe, for ulprit diff.")] = False,
+    shadow: Annotated[
+        bool,
+        typer.Option("--shadow", help="With --trace: also store the ops, weights and inputs, for a diff in float64."),
+    ] = False,
 ) -> None:
     """Check every op of an unmodified PyTorch or JAX program.
 
@@ -91,7 +95,7 @@ def run(
     """
     gate, known = Gate(strict, min_coverage), KnownFindings.read(ignore)
     selection, response = Selection(only or [], skip or []), Response(diagnose, heal, plugins or [])
-    job = Job(program, module, selection, Effort(depth, budget), response, trace)
+    job = Job(program, module, selection, Effort(depth, budget), response, trace, shadow)
     raise typer.Exit(supervise(job, out, known, gate))
 
 
@@ -140,7 +144,7 @@ def probe(
 
     with Folder(out) as folder:
         ledger = command.probe(device, plugins or [])
-        folder.remove(TRACE_FILES)  # or diff would take an earlier run's for this probe
+        folder.remove([*TRACE_FILES, *SHADOW_FILES])  # or diff would take an earlier run's for this probe
         _conclude(ledger, folder, strict=False)
 
 
@@ -151,7 +155,7 @@ def diff(
     out: Out = DEFAULT_OUT,
     strict: Strict = False,
 ) -> None:
-    """Say where and why two traced runs, or two probes, differ.
+    """Say where and why two traced runs, or two probes, differ. With shadows: are they the same function?
 
     Exit codes: 0 no bug; 1 a bug; 2 wrong usage, or the runs could not be compared to their end.
     """

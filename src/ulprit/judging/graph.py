@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -40,6 +41,10 @@ class Value:
     @property
     def format(self) -> Format | None:
         return format_of(self.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def within(self, flat: Array) -> Array:
         """Its elements in a buffer's array, whose dtype may be a wider one."""

@@ -16,13 +16,23 @@ from typing import Any
 from ulprit.containment.files import OwnFile
 from ulprit.errors import UsageError
 from ulprit.report.model import Report
-from ulprit.report.storage import CALLS_FILE, JUNIT_FILE, LARGEST_REPORT, PAGE_FILE, REPORT_FILE, TRACE_FILES
+from ulprit.report.storage import (
+    CALLS_FILE,
+    JUNIT_FILE,
+    LARGEST_REPORT,
+    PAGE_FILE,
+    REPORT_FILE,
+    SHADOW_FILES,
+    TRACE_FILES,
+)
 
 # Files with fixed names are known by how they begin, the others by the report that lists them.
 _BEGINNINGS = {
     REPORT_FILE: rb'\A\{\s*"format": ?\d+,\s*"verdict":',
     PAGE_FILE: rb"<title>ulprit: ",
     TRACE_FILES[1]: rb'\A\{"format":\d+,"batch":',
+    SHADOW_FILES[0]: rb"\Aulprit shadow\n",
+    SHADOW_FILES[1]: rb'\A\{"shadow": \d+,',
     CALLS_FILE: rb'\A\{"op": "aten\.',
     JUNIT_FILE: rb'<testsuite name="ulprit qualify"',
 }

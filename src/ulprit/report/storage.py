@@ -23,6 +23,7 @@ PAGE_FILE = "report.html"
 REPRO_FILE = re.compile(r"repro/\d+_\w+\.(py|npz|md)", re.ASCII)
 LARGEST_REPORT = 2**28  # chosen: bytes, far above a report of a thousand ranks
 TRACE_FILES = ("trace.bin", "trace.jsonl")
+SHADOW_FILES = ("shadow.bin", "shadow.jsonl")
 CALLS_FILE = "calls.jsonl"
 JUNIT_FILE = "junit.xml"
 

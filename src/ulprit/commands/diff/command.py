@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ulprit.commands.diff import probes, wording
@@ -21,7 +24,7 @@ from ulprit.report.ledger import Ledger
 from ulprit.report.model import Report
 from ulprit.report.records import from_json
 from ulprit.report.sections import Section
-from ulprit.report.storage import REPORT_FILE, TRACE_FILES, load
+from ulprit.report.storage import REPORT_FILE, SHADOW_FILES, TRACE_FILES, load
 from ulprit.report.text import plural
 from ulprit.session.trace.probe import DeviceProbe
 from ulprit.verdicts import Verdict
@@ -119,6 +122,22 @@ def with_findings(answer: Ledger, reports: dict[str, Report]) -> Report:
     return merged
 
 
+def _of_runs(folders: list[Path], compared: Callable[[], Ledger], reports: dict[str, Report]) -> Report:
+    lacking = [each for each in folders if not (each / SHADOW_FILES[1]).exists()]
+    if lacking:
+        ledger = compared()
+        line = f"{lacking[0]} has no shadow, so only the traces were compared. Its run needs --shadow, and has to end."
+        ledger.sections += [Section("Shadows", [line])] * (len(lacking) == 1)
+        return with_findings(ledger, reports)
+    from ulprit.commands.diff.shadows import of_shadows
+
+    of_the_traces = None
+    with suppress(UsageError):  # a port may have no call in common with its original
+        of_the_traces = compared()
+    of_kernels = [replace(each, run=side) for side, report in reports.items() for each in report.findings]
+    return with_findings(of_shadows(folders, of_kernels, of_the_traces), reports)
+
+
 def diff(first: Path, second: Path, question: Question = RUNS) -> Report:
     folders = [each.parent if each.is_file() else each for each in (first, second)]
     for folder in folders:
@@ -128,7 +147,7 @@ def diff(first: Path, second: Path, question: Question = RUNS) -> Report:
     reports = {side: load(file) for side, file in files.items() if file.exists()}
     traces = [Trace(each) if (each / TRACE_FILES[0]).exists() else None for each in folders]
     if traces[0] is not None and traces[1] is not None:
-        return with_findings(of_traces(traces[0], traces[1], (str(first), str(second)), question), reports)
+        return _of_runs(folders, partial(of_traces, traces[0], traces[1], (str(first), str(second)), question), reports)
     measured = []
     for side, folder, trace in zip(SIDES, folders, traces, strict=True):
         if trace is not None and trace.probes:

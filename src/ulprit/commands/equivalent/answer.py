@@ -15,9 +15,8 @@ from ulprit.judging.shadow.recording import Place
 from ulprit.judging.shadow.results import Pair
 from ulprit.judging.shadow.verdict import Difference, Span
 from ulprit.report.answer import Answer
-from ulprit.report.findings import MOST_LISTED, Counterpart, Finding, GraphOp, Landmark
+from ulprit.report.findings import MOST_LISTED, Counterpart, Finding, GraphOp, Landmark, Where
 from ulprit.report.ledger import Ledger, Method, Tally
-from ulprit.report.source_lines import calling_line, where
 from ulprit.report.text import plural
 from ulprit.verdicts import Kind, Verdict
 
@@ -27,11 +26,17 @@ MOST_MODULES = 4  # chosen: further ones that a finding names
 
 class Wording:
     def __init__(
-        self, outcome: Outcome, device: str, root: Path, of_kernels: Sequence[Finding], screened: Sequence[str]
+        self,
+        outcome: Outcome,
+        device: str,
+        root: Path,
+        of_kernels: Sequence[Finding],
+        screened: Sequence[str],
+        call: Where,
     ) -> None:
         self._screened = screened
         self._outcome, self._device, self._root, self._of_kernels = outcome, device, root, of_kernels
-        self._call = calling_line(root)
+        self._call = call
         self._findings = list(self._folded())
 
     @np.errstate(all="ignore")
@@ -64,14 +69,14 @@ class Wording:
             yield replace(finding, count=1 + len(others), calls=1 + len(others), evidence=[*first.evidence, *also])
 
     def _landmark(self, place: Place | None) -> Landmark | None:
-        return Landmark(place.op, where(place.line, self._root), place.module) if place else None
+        return Landmark(place.op, place.where(self._root), place.module) if place else None
 
     def _ops(self, span: Span) -> list[GraphOp]:
-        return [GraphOp(each.op, where(each.line, self._root)) for each in span.ops[:MOST_LISTED]]
+        return [GraphOp(each.op, each.where(self._root)) for each in span.ops[:MOST_LISTED]]
 
     def _finding(self, each: Difference) -> Finding:
         own, other = each.own.at or each.own.agreed, self._landmark(each.other.at or each.other.agreed)
-        origin = (own.op, self._device, where(own.line, self._root)) if own else (OP, self._device, self._call)
+        origin = (own.op, self._device, own.where(self._root)) if own else (OP, self._device, self._call)
         other = other or Landmark("", replace(self._call, code=""))
         counterpart = Counterpart(
             other.op, other.where, other.module, self._landmark(each.other.agreed), self._ops(each.other)
@@ -114,10 +119,12 @@ class Wording:
             parts += [self._of_the_real_results()] * (not (losses or faults))
         for each in faults[:1]:
             parts.insert(
-                0, f"BUG in {each.op} on {each.device} at {each.where}, in the {each.run}. Apart from that kernel:"
+                0, f"BUG in {each.op} on {each.device} at {each.where}, in {_side(each)}. Apart from that kernel:"
             )
         parts += [
-            f"The {each.run} loses precision in {each.op} at {each.where}." for each in shortcuts[:1] if not faults
+            f"{_side(each)[0].upper()}{_side(each)[1:]} loses precision in {each.op} at {each.where}."
+            for each in shortcuts[:1]
+            if not faults
         ]
         return " ".join(filter(None, parts))
 
@@ -129,6 +136,9 @@ class Wording:
         left = len(found.unpaired_gradients) if found else 0
         extent = f", taking {rows[0]}" if rows else ""
         extent += f", with {plural(len(gradients), 'gradient')}" * bool(gradients)
+        for name, side in zip(SIDES, found.unmatched_ends() if found else (), strict=False):
+            if count := sum(bool(each.result or each.is_last) for each in side):
+                extent += f", but for {plural(count, 'result')} that only the {name} has"
         return extent + f" ({left} more, of weights that only one side has or trains, were not compared)" * bool(left)
 
     def _of_the_real_results(self) -> str:
@@ -178,6 +188,10 @@ def _of_rows(pair: Pair, rows: Sequence[int]) -> str:
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and value < float("inf") else None
+
+
+def _side(finding: Finding) -> str:
+    return f"the {finding.run}" if finding.run in SIDES else f"run {finding.run}"
 
 
 def _at(finding: Finding) -> str:

@@ -23,6 +23,7 @@ from ulprit.judging.shadow.picks import decide_alike
 from ulprit.judging.shadow.results import from_above
 from ulprit.report.ignore import KnownFindings
 from ulprit.report.model import Report
+from ulprit.report.source_lines import calling_line
 
 
 def as_inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
@@ -51,7 +52,9 @@ def equivalent(candidate: Any, reference: Any, inputs: Inputs, gradients: bool, 
             report.amend(lambda each, name=side.name: replace(each, run=name))  # type: ignore[misc]
     reports = [report for side in sides for report in side.reports]
     of_kernels, screened = [e for report in reports for e in report.findings], [e.name for e in sides if not e.reports]
-    ledger = Wording(outcome, sides[0].recording.device if sides else "", Path.cwd(), of_kernels, screened).ledger()
+    ledger = Wording(
+        outcome, sides[0].recording.device if sides else "", Path.cwd(), of_kernels, screened, calling_line(Path.cwd())
+    ).ledger()
     return Report([ledger, *(each for report in reports for each in report.ledgers)], KnownFindings())
 
 

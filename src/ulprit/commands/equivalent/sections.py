@@ -18,7 +18,6 @@ from ulprit.judging.shadow.picks import Flip
 from ulprit.judging.shadow.recording import Place
 from ulprit.report.findings import Where
 from ulprit.report.sections import Curve, Plot, Section
-from ulprit.report.source_lines import where
 from ulprit.report.text import plural
 from ulprit.verdicts import Verdict
 
@@ -58,6 +57,8 @@ def of(outcome: Outcome, root: Path, screened: Sequence[str]) -> Iterator[Sectio
         for name, side in zip(("the candidate", "the reference"), (found.own, found.other), strict=True)
         for each in side.program.recording.left_out
     ]
+    ends = zip(SIDES, found.unmatched_ends(), strict=True)
+    left += dict.fromkeys(f"in the {name}, {each.name}" for name, side in ends for each in side)
     if left := [*found.unpaired_results, *left, *found.unpaired_gradients]:
         more = f"; and {len(left) - MOST_NAMES} more" * (len(left) > MOST_NAMES)
         yield Section("Not compared", ["; ".join(left[:MOST_NAMES]) + more])
@@ -104,7 +105,7 @@ def roundings(outcome: Outcome, root: Path) -> list[Rounding]:
     found, told = outcome.comparison, dict[object, Rounding]()
 
     def add(summary: str, place: Place | None, cost: float) -> None:
-        at, module = (where(place.line, root), place.module) if place else (None, None)
+        at, module = (place.where(root), place.module) if place else (None, None)
         own = Rounding(summary, at, module, float(f"{cost:.3g}"))
         told.setdefault((place and (place.line, place.op), re.sub(r"\d+", "", summary)), own)
 
@@ -128,8 +129,9 @@ def place_of(flip: Flip) -> str:
 def _of_picks(outcome: Outcome, root: Path) -> str:
     if (flip := outcome.flip) is None:
         return f"In each of {plural(outcome.rows or 0, 'row')}, both real results have the same largest element."
-    line = f" at {where(flip.place.line, root)}" if flip.place else ""
-    led = " From there on, the candidate was given the reference's picks." * bool(flip.place)
+    line = f" at {flip.place.where(root)}" if flip.place else ""
+    notes = outcome.comparison.own.program.recording.notes.values() if outcome.comparison else ()
+    led = " From there on, the candidate was given the reference's picks." * any(each.is_led for each in notes)
     return (
         f"At {place_of(flip)}{line}, the candidate picks {flip.candidate} and the reference {flip.reference}. "
         f"Their true scores are {abs(flip.margin):.2g} apart, and rounding moves that by about {flip.noise:.2g}: "

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulprit.containment.import_hook import import_plugins
-from ulprit.frontends.installed import WATCHED, part_of
+from ulprit.frontends.installed import FRAMEWORKS, WATCHED, part_of
 from ulprit.report.environment import rank
 from ulprit.report.journal import Journal
 from ulprit.report.records import from_json
@@ -23,6 +23,7 @@ from ulprit.session import blind_spots
 from ulprit.settings import RUN_VARIABLE, Effort, Response, Selection
 
 if TYPE_CHECKING:
+    from ulprit.frontends.stored.log import Shadow
     from ulprit.session.session import Session
 
 
@@ -39,6 +40,7 @@ class Instructions:
     supervisor: int  # its process
     rank: int | None  # and its rank
     is_traced: bool
+    has_a_shadow: bool = False
 
     def as_variable(self) -> dict[str, str]:
         return {RUN_VARIABLE: json.dumps(asdict(self))}
@@ -55,6 +57,9 @@ def prepare() -> None:
         session = cache(partial(_session, instructions))
         for framework in WATCHED:
             blind_spots.once_imported(framework, partial(_start, framework, instructions, session))
+        shadow = cache(partial(_shadow, instructions))
+        for framework in FRAMEWORKS if instructions.has_a_shadow else ():
+            blind_spots.once_imported(framework, partial(_start_its_shadow, framework, shadow))
 
 
 def _own_folder(instructions: Instructions) -> Path | None:
@@ -91,6 +96,32 @@ def _start(framework: str, instructions: Instructions, session: Callable[[], Ses
         watching.close()
         with contained():
             session().finish_postponed()
+
+
+def _shadow(instructions: Instructions) -> tuple[Shadow, ExitStack] | None:
+    """With the stack on which the frameworks record."""
+    from ulprit.frontends.stored.log import Shadow
+
+    if (folder := _own_folder(instructions)) is None:
+        return None
+    return Shadow(folder, Path(instructions.root)), ExitStack()
+
+
+def _start_its_shadow(framework: str, shadow: Callable[[], tuple[Shadow, ExitStack] | None]) -> None:
+    """After its check, so that it lies above that, and ends before it."""
+    from ulprit.frontends.stored.log import Log
+
+    if (found := shadow()) is not None:
+        found[1].enter_context(part_of(framework, "shadowed").recording(Log(found[0], framework)))
+        atexit.register(_end_the_shadow, *found)
+
+
+def _end_the_shadow(shadow: Shadow, recording: ExitStack) -> None:
+    from ulprit.session.guard import contained
+
+    with contained(on_failure=shadow.give_up):
+        recording.close()
+        shadow.finish()
 
 
 def _session(instructions: Instructions) -> Session:

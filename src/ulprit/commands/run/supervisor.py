@@ -31,7 +31,7 @@ from ulprit.report.journals import Journals
 from ulprit.report.ledger import Ledger
 from ulprit.report.live import Announcer
 from ulprit.report.model import Ending, Report
-from ulprit.report.storage import CALLS_FILE, TRACE_FILES
+from ulprit.report.storage import CALLS_FILE, SHADOW_FILES, TRACE_FILES
 from ulprit.settings import Effort, Response, Selection
 
 POLL_SECONDS = 0.5  # chosen: how soon a finding is announced
@@ -46,11 +46,14 @@ class Job:
     effort: Effort
     response: Response
     is_traced: bool = False
+    has_a_shadow: bool = False
 
     def validate(self) -> None:
         target = self.program[0]
         if self.is_traced and self.effort.budget is not None:
             raise UsageError("--trace has to read every call, so it cannot keep to a --budget.")
+        if self.has_a_shadow and not self.is_traced:
+            raise UsageError("--shadow is stored beside a trace, for ulprit diff. Add --trace.")
         if self.is_module:
             _require_module(target)
         elif target != "-" and not Path(target).exists():
@@ -61,12 +64,13 @@ class Job:
         require_a_framework()
 
     def claim(self, out: Path) -> Folder:
-        return Folder(out, [CALLS_FILE, *TRACE_FILES * self.is_traced], map(Path, filter(os.path.exists, self.program)))
+        writes = [CALLS_FILE, *TRACE_FILES * self.is_traced, *SHADOW_FILES * self.has_a_shadow]
+        return Folder(out, writes, map(Path, filter(os.path.exists, self.program)))
 
     def start(self, journals: Path, folder: Folder) -> subprocess.Popen[bytes]:
-        folder.remove([*TRACE_FILES, CALLS_FILE])
+        folder.remove([*TRACE_FILES, *SHADOW_FILES, CALLS_FILE])
         settings, own = (self.selection, self.effort, self.response), (str(folder.path), os.getpid(), rank())
-        instructions = Instructions(str(journals), str(Path.cwd()), *settings, *own, self.is_traced)
+        instructions = Instructions(str(journals), str(Path.cwd()), *settings, *own, self.is_traced, self.has_a_shadow)
         arguments, path = ["-m"] * self.is_module + self.program, [str(Path(__file__).parent / "startup")]
         return start_python(
             arguments, path, instructions.as_variable(), stdin=None, close_fds=False, preexec_fn=end_with_parent

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
-from jax._src import core, pjit, source_info_util
+from jax._src import array, core, pjit, source_info_util
 from jaxlib import _jax
 
 _pjit: Any = pjit
@@ -29,6 +31,18 @@ def watch_executables(is_watching: Callable[[], bool], run: Callable[..., Any]) 
 
     _pjit._pjit_call_impl_python = watched
     _pjit._get_fastpath_data = lambda *args, **kwargs: None if is_watching() else fast_path(*args, **kwargs)
+
+
+def telling_of_reads(tell: Callable[[Any], object]) -> AbstractContextManager[Any]:
+    """Printing and `float` come this way. On a CPU, NumPy takes an array's memory without it."""
+    kind: Any = array.ArrayImpl
+    fetch = kind._value.fget
+
+    def telling(own: Any) -> Any:
+        tell(own)
+        return fetch(own)
+
+    return patch.object(kind, "_value", property(telling))
 
 
 def leave_the_fast_path() -> None:

@@ -34,29 +34,29 @@ REARRANGING = frozenset(
 
 
 @dataclass(frozen=True)
-class _Both:
+class Both:
     value: Value | float
     real: Any
 
 
-class _Walk:
+class Walk:
     def __init__(self) -> None:
         self.graph, self.notes, self._callers = Graph(), dict[Node, Note](), list[Any]()
         self._scopes: dict[Any, str] = {}  # of each scan, in its present turn
         self.sources: dict[int, Any] = {}  # by buffer, each given array
 
-    def given(self, aval: Any, real: Any) -> _Both:
+    def given(self, aval: Any, real: Any) -> Both:
         array = np.asarray(real) if isinstance(real, jax.Array) and not is_key(real) else to_numpy(real, aval)
         value = self.graph.new(array.shape, array.dtype, array)
         self.sources[value.buffer] = real
-        return _Both(value, real)
+        return Both(value, real)
 
-    def constant(self, atom: Any, real: Any) -> _Both:
+    def constant(self, atom: Any, real: Any) -> Both:
         if hooks.is_literal(atom) and not np.ndim(real) and jnp.issubdtype(atom.aval.dtype, jnp.floating):
-            return _Both(float(real), real)
+            return Both(float(real), real)
         return self.given(atom.aval, real)
 
-    def through(self, closed: Any, args: list[_Both]) -> list[_Both]:
+    def through(self, closed: Any, args: list[Both]) -> list[Both]:
         return inlined(closed, args, self.constant, self._equation, self._within)
 
     @contextmanager
@@ -75,7 +75,7 @@ class _Walk:
             ".".join(filter(None, scopes)) or None,
         )
 
-    def _equation(self, equation: Any, given: list[_Both]) -> list[_Both]:
+    def _equation(self, equation: Any, given: list[Both]) -> list[Both]:
         name, place, count = equation.primitive.name, self._place(equation), len(self.graph.nodes)
         if name == "scan" and 0 < equation.params["length"] <= LONGEST_SCAN:
             return self._unrolled(equation, given, place)
@@ -85,7 +85,7 @@ class _Walk:
         )
         note = Note(place, rearranges=is_a_cast or name in REARRANGING)
         try:
-            values = translated(self.graph, equation, args)
+            values = self._translated(equation, args)
             if any(
                 isinstance(each.op, Op) and not (each.op.rule or each.op.kernel) for each in self.graph.nodes[count:]
             ):
@@ -99,13 +99,16 @@ class _Walk:
         samples = {value: sampled(each) for value, each in zip(values, arrays, strict=False) if each is not None}
         for node in self.graph.nodes[count:]:
             self.notes[node] = replace(note, samples=[samples.get(each) if each else None for each in node.outputs])
-        return list(map(_Both, values, reals))
+        return list(map(Both, values, reals))
 
-    def _unrolled(self, equation: Any, given: list[_Both], place: Place) -> list[_Both]:
+    def _translated(self, equation: Any, args: list[Any]) -> list[Value]:
+        return translated(self.graph, equation, args)
+
+    def _unrolled(self, equation: Any, given: list[Both], place: Place) -> list[Both]:
         constants, carry, sequences = control.split(given, *hooks.scan_groups(equation.params))
-        turns: dict[int, list[_Both]] = {}
+        turns: dict[int, list[Both]] = {}
         for at in control.turns(equation.params):
-            taken = [self._moved(lambda x, at=at: x[at], [each], each.real[at], place) for each in sequences]
+            taken = [self._moved(at, [each], each.real[at], place) for each in sequences]
             self._scopes[equation] = f"{hooks.scope_of(equation) or 'scan'}.{at}"
             with self._within(equation):
                 results = self.through(equation.params["jaxpr"], [*constants, *carry, *taken])
@@ -113,15 +116,17 @@ class _Walk:
         columns = zip(*(turns[at] for at in sorted(turns)), strict=True)
         return [
             *carry,
-            *(self._moved(lambda *x: np.stack(x), each, jnp.stack([e.real for e in each]), place) for each in columns),
+            *(self._moved(None, each, jnp.stack([e.real for e in each]), place) for each in columns),
         ]
 
-    def _moved(self, function: Any, sources: Sequence[_Both], real: Any, place: Place) -> _Both:
+    def _moved(self, at: int | None, sources: Sequence[Both], real: Any, place: Place) -> Both:
+        """One item of a sequence, or else all of the sources in one."""
+        function = (lambda *x: np.stack(x)) if at is None else (lambda x: x[at])
         [value] = self.graph.add(
             Op.of_family("copy", MOVED, function), [each.value for each in sources], [type_of(real)]
         )
         self.notes[self.graph.nodes[-1]] = Note(place, rearranges=True)
-        return _Both(value, real)
+        return Both(value, real)
 
 
 def _results(request: Request, inputs: Inputs, left_out: list[str]) -> dict[str, Any]:
@@ -196,7 +201,7 @@ def recorded(request: Request) -> Recording:
                 if not is_key(each) and is_float(np.asarray(each)) and (isinstance(each, jax.Array))
             ]
             closed = jax.make_jaxpr(run := _with_gradients(closed, trained, list(map(request.above.get, names))))(*args)
-        walk = _Walk()
+        walk = Walk()
         inputs = list(map(walk.given, closed.in_avals, args))
         outputs = walk.through(closed, inputs)
         copies = [jnp.copy(each) if isinstance(each, jax.Array) and request.above is None else each for each in args]

@@ -30,6 +30,7 @@ class Watcher(Frontend):
     def __init__(self) -> None:
         super().__init__()
         self._own = threading.local()
+        self.around: Callable[..., Any] = lambda name, jaxpr, args, call: call()  # a shadow takes its place
         hooks.watch_executables(self.is_watching, self._run)
         special.watch(self.is_watching, self._run_special)
 
@@ -54,6 +55,11 @@ class Watcher(Frontend):
                 hooks.leave_the_fast_path()
 
     def _run(
+        self, call: Callable[..., Any], jaxpr: Any, name: str, args: Sequence[Any], donated: Sequence[bool]
+    ) -> Any:
+        return self.around(name, jaxpr, args, partial(self._checked, call, jaxpr, name, args, donated))
+
+    def _checked(
         self, call: Callable[..., Any], jaxpr: Any, name: str, args: Sequence[Any], donated: Sequence[bool]
     ) -> Any:
         executable, writer, tracing = Executable(f"jax.{name}", jaxpr, args, call), Writer.current, None

@@ -13,6 +13,7 @@ from ulprit.errors import NoJudgement
 from ulprit.judging.shadow import results
 from ulprit.judging.shadow.casts import Cast, moved_casts
 from ulprit.judging.shadow.catalogue import BySums
+from ulprit.judging.shadow.ends import End, paired
 from ulprit.judging.shadow.given import unify
 from ulprit.judging.shadow.likeness import PLAIN, agree, aligned
 from ulprit.judging.shadow.literals import restore_literals
@@ -55,6 +56,15 @@ class Comparison:
     walked: Side | None = None
     is_cut_short: bool = False
     follows: bool = True  # the real runs' decisions
+    unread: Sequence[tuple[Term, Partner]] = ()  # ends of two programs, of which the real values are not both known
+    unpaired_ends: tuple[Sequence[End], Sequence[End]] = (), ()
+
+    def unmatched_ends(self) -> tuple[list[End], list[End]]:
+        """Those that are none of the other side's tensors either."""
+        own, other = self.unpaired_ends
+        matched = {each.origin for pair in self.matches.items() for each in pair}
+        mine, theirs = ([each for each in side if each.term.origin not in matched] for side in (own, other))
+        return mine, theirs
 
 
 @np.errstate(all="ignore")
@@ -79,7 +89,8 @@ def compare(candidate: Recording, reference: Recording, led: Callable[[], Record
 
 def _first_look(candidate: Recording, reference: Recording) -> Comparison:
     programs = Program(candidate), Program(reference)
-    (pairs, unpaired), (gradients, without) = results.of_results(*programs), results.of_gradients(*programs)
+    pairs, unpaired = results.of_results(*programs) if candidate.ends is None else ([], [])
+    gradients, without = results.of_gradients(*programs)
     widened, inner = unify(*programs), list(_inner_goals(*programs))
     restore_literals(*programs)
     restore_literals(*programs[::-1])
@@ -105,14 +116,23 @@ def _lifted(
     programs: tuple[Program, Program], pairs: Sequence[Pair], inner: Sequence[tuple[Term, Term]], follows: bool
 ) -> Comparison:
     own, other = (
-        Side(each, one_pass(each, {*each.results.values(), *(pair[at] for pair in inner), *_scores(each)}, follows))
+        Side(each, one_pass(each, {*_ends(each), *(pair[at] for pair in inner), *_scores(each)}, follows))
         for at, each in enumerate(programs)
     )
+    if programs[0].recording.ends is not None:
+        ends = paired(programs, (own.lifted, other.lifted))
+        read = [Pair(a.result, b.result, way) for a, b, way in ends.pairs if a.result and b.result]
+        unread = [(a.term, Partner(b.term, way)) for a, b, way in ends.pairs if not (a.result and b.result)]
+        return Comparison(own, other, read, inner, follows=follows, unread=unread, unpaired_ends=ends.left)
     settled = [
         Pair(each.own, each.other, results.alignment_of(each, own.true(each.own.name), other.true(each.other.name)))
         for each in pairs
     ]
     return Comparison(own, other, settled, inner, follows=follows)
+
+
+def _ends(program: Program) -> list[Term]:
+    return [*program.results.values(), *program.ends]
 
 
 def _scores(program: Program) -> list[Term]:
@@ -122,7 +142,7 @@ def _scores(program: Program) -> list[Term]:
 def _goals(found: Comparison) -> list[tuple[Term, Partner]]:
     own, other = found.own.program.results, found.other.program.results
     outer = [(own[each.own.name], Partner(other[each.other.name], each.alignment or PLAIN)) for each in found.pairs]
-    return [*outer, *((a, Partner(b, PLAIN)) for a, b in found.inner)]
+    return [*outer, *found.unread, *((a, Partner(b, PLAIN)) for a, b in found.inner)]
 
 
 def _missed(found: Comparison) -> Iterator[tuple[Term, Term]]:

@@ -57,10 +57,11 @@ def outcome_of(
         each.verdict is not Verdict.BUG for each in findings
     )
     findings += _of_the_real_results(measured, has_a_reason)
-    is_exact = all(each is None or each.is_exact for each in measured) and not found.differences
+    is_exact = all(each is None or each.is_exact for each in measured) and not (found.differences or found.unread)
     outcome = Outcome(findings, Verdict.EXACT if is_exact else Verdict.ROUNDING, found, measured)
-    outcome.real_difference = _real_difference(found, unled)
-    outcome.are_equal = not outcome.real_difference and _are_equal(found, unled)
+    if found.pairs:
+        outcome.real_difference = _real_difference(found, unled)
+        outcome.are_equal = not outcome.real_difference and _are_equal(found, unled)
     outcome.rows, outcome.flip = picks.in_the_results(found) or (None, None)
     outcome.flip = picks.in_the_program(found, unled) or outcome.flip
     return outcome
@@ -125,18 +126,34 @@ def _unlifted(found: Comparison) -> Iterator[Difference]:
                 Verdict.UNCHECKED, Kind.NO_REFERENCE, str(step.note.refusal), *_spans(side is found.own, step.place)
             )
     results = [found.other.true(each.other.name) for each in found.pairs if each.own.value.format]
+    results += [found.other.lifted.kept[partner.term] for term, partner in found.unread if term.format]
     if results and not any(each.size and tamed(each).any() for each in results):
         reason = "the results are all zero or not finite, as other functions' might be. Give it other inputs"
         yield Difference(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, *_spans(True, None))
     programs = found.own.program, found.other.program
     has_floats = any(e.format and not e.is_a_table for side in programs for step in side.steps for e in step.results)
-    if not (results or found.inner or found.differences) and has_floats:
+    if (left := _left_over(found)) is not None:
+        yield Difference(Verdict.UNCHECKED, Kind.INCONCLUSIVE, left, *_spans(True, None))
+    elif not (results or found.inner or found.differences) and has_floats:
         reason = "they return equal integers, but the numbers behind those could not be paired. Return the scores too"
         yield Difference(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, *_spans(True, None))
     if found.is_cut_short:
         yield Difference(
             Verdict.UNCHECKED, Kind.SKIPPED, "the search ended here, with so many differences", *_spans(True, None)
         )
+
+
+def _left_over(found: Comparison) -> str | None:
+    """Of two programs. What only one of them computes besides is no reason for doubt."""
+    if found.own.program.recording.ends is None:
+        return None
+    if any(each.program.recording.is_cut_short for each in (found.own, found.other)):
+        return "a program has more ops or results than a shadow holds, so only its beginning was compared"
+    left = [[each for each in side if each.result or each.is_last] for side in found.unmatched_ends()]
+    if all(left):
+        named = (f"{side[0].name}, of shape {list(side[0].term.shape)}" for side in left)
+        return "each program has a result that the other has nothing like: {} here, and {} there".format(*named)
+    return None if found.pairs or found.unread else "the programs have no result in common. Let both print or save one"
 
 
 def _of_the_real_results(measured: list[Accuracy | None], has_a_reason: bool) -> Iterator[Difference]:

@@ -34,6 +34,7 @@ class Term:
     sample: Array | None = None  # of the real run
     is_imported: bool = False
     is_a_weight: bool = False
+    is_an_argument: bool = False
     is_transposed: bool = False  # a given matrix, as the step takes it
 
     @cached_property
@@ -70,10 +71,6 @@ class Term:
             is_a_vector = max(self.shape, default=1) == self.size
             return self.format is None or (is_a_vector and not (self.is_an_argument or self.is_a_weight))
         return self.step.note.refusal is None and all(each.is_a_table for each in self.step.inputs)
-
-    @property
-    def is_an_argument(self) -> bool:
-        return self.name.startswith(("args[", "kwargs["))
 
 
 @dataclass(eq=False)
@@ -127,9 +124,10 @@ class Program:
         for node in recording.graph.nodes:
             self._add(node, recording.notes[node])
         self.results = {each.name: self._read(each.value) for each in recording.results}
+        self.ends = [self._read(each) for each in recording.ends or ()]
         self.decisions = [each for each in self._steps if each.free is not None]
-        self.steps = ancestry([*self.results.values(), *(each.results[-1] for each in self.decisions)])
-        used = [*(each for step in self.steps for each in step.inputs), *self.results.values()]
+        self.steps = ancestry([*self.results.values(), *self.ends, *(each.results[-1] for each in self.decisions)])
+        used = [*(each for step in self.steps for each in step.inputs), *self.results.values(), *self.ends]
         self.given = list(dict.fromkeys(each for each in used if each.step is None))
         self.every_given = list(dict.fromkeys([*self.given, *(e for e in self._seen.values() if e.step is None)]))
         self.shares: dict[Term, float] = {}  # of the other side's given terms, that it has too
@@ -207,6 +205,7 @@ class Program:
             marks = {
                 "is_imported": value.buffer in recording.imported,
                 "is_a_weight": value.buffer in recording.weights,
+                "is_an_argument": name.startswith(("args[", "kwargs[")) or value.buffer in recording.arguments,
             }
             return self._term(value, read=read, name=name, is_transposed=strides[0] < strides[1], **marks)
         if term is None or layout is None or 0 in value.shape:

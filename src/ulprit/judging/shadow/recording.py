@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from ulprit.judging.graph import Graph, Node, Value
 from ulprit.judging.shadow.likeness import gap
 from ulprit.numerics.formats import Array
+from ulprit.report.findings import Where
+from ulprit.report.source_lines import where
 
 LIKE_SCORES = 0.25  # chosen: a gap, far above that of rounding
 
@@ -23,6 +26,10 @@ class Place:
     line: tuple[str, int] = ("<unknown>", 0)
     module: str | None = None
     backward_of: str | None = None
+    written: Where | None = None  # in a stored shadow, whose source may be on another machine
+
+    def where(self, root: Path) -> Where:
+        return self.written or where(self.line, root)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Note:
     axis: int | None = None  # along which a decision picks the values that it also returns
     scores: Array | None = None  # a sample of what it picks from
     is_led: bool = False  # it was given the other side's pick
+    follows_an_export: bool = False  # the program has read a rounded number from its tensors before
 
     def has_scores_like(self, scores: Array | None) -> bool:
         """Only then are two decisions of one turn the same one."""
@@ -79,9 +87,11 @@ class Recording:
     views: dict[Value, Place] = field(default_factory=dict)  # where each was taken
     weights: set[int] = field(default_factory=set)  # given buffers that are known to be trained
     imported: set[int] = field(default_factory=set)  # given buffers that were made during the call, from host values
-    exported: list[float] = field(default_factory=list)  # numbers that the program has read from its tensors
     left_out: list[str] = field(default_factory=list)  # results that are no arrays
     rounds_literals: bool = False  # to the dtype of the step that uses them
+    arguments: set[int] = field(default_factory=set)  # given buffers that are inputs, though their names do not tell
+    ends: list[Value] | None = None  # of a whole program: what it has computed, and neither used nor read
+    is_cut_short: bool = False
 
     @cached_property
     def decisions(self) -> dict[Hashable, Note]:

@@ -85,9 +85,9 @@ def _unseen(parting: Parting, floor: Floor, size: float, passes: tuple[Pass, Pas
     """Real values that pass through Python or NumPy keep their rounding errors, and nothing there is lifted."""
     for stretch, rounded, lifted in zip((parting.own, parting.other), (floor.own, floor.other), passes, strict=True):
         program, end = stretch.values.program, stretch.end
-        exports = any(not is_short(each) for each in program.recording.exported)
+        exports = any(each.note.follows_an_export for each in stretch.steps)
         imports = [each for each in rounded.given if each.origin.is_imported and (exports or each.size > 1)]
-        has_scalars = any(not is_short(each) for step in stretch.steps for each in scalars_of(step))
+        has_scalars = any(_may_be_computed(each) for step in stretch.steps for each in scalars_of(step))
         if (imports or (exports and has_scalars)) and size <= CARRIED * program.working.u:
             words = "values enter here from outside the framework, where they cannot be lifted"
             user = next((each for each in stretch.computing if set(imports) & set(each.inputs)), None)
@@ -100,6 +100,11 @@ def _unseen(parting: Parting, floor: Floor, size: float, passes: tuple[Pass, Pas
             if gap(end.sample, lifted.samples[end]) > max(expected, size / 2):
                 words = "its real values are far from those of its ops, as if memory were written past the framework"
                 yield _doubt(words, stretch, None, parting, Kind.NOT_OBSERVABLE)
+
+
+def _may_be_computed(scalar: float) -> bool:
+    """One like 1e-5 has been typed in."""
+    return not is_short(scalar) and (float(f"{scalar:.6g}") != scalar or bool(FLOAT32.holds(np.asarray(scalar))))
 
 
 def _rounded_beforehand(parting: Parting, floor: Floor) -> Cause:

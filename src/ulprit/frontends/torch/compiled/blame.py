@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,7 +25,7 @@ from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.upstream import Upstream
 from ulprit.report.diagnosis import Diagnosis
 from ulprit.report.findings import GraphOp
-from ulprit.report.source_lines import owner_of, where
+from ulprit.report.source_lines import where
 from ulprit.settings import Response
 from ulprit.verdicts import Problem
 
@@ -172,8 +171,5 @@ def _script(compilation: Compilation, way: Way, fault: Problem) -> Script | None
 
 
 def _described(node: Node, root: Path) -> GraphOp:
-    lines = [
-        (file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    ]
-    line = min(reversed(lines), key=lambda each: owner_of(each[0]).value, default=None)
+    line = compiler.line_of(node)
     return GraphOp(getattr(node.target, "__name__", str(node.target)), line and where(line, root))

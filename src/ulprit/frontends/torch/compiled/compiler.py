@@ -12,9 +12,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ulprit.containment.quiet import Silenced
+from ulprit.report.source_lines import owner_of
 from ulprit.session.blind_spots import once_imported
 
 _torch: Any = torch
@@ -90,14 +91,29 @@ def argument_names(graph: GraphModule) -> list[str]:
     names = []
     for node in graph.graph.find_nodes(op="placeholder"):
         spelled = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
-        spelled = re.sub(r"(\._modules|\._parameters|\._buffers|\b[LG])\['(\w+)'\]", r".\2", _called(spelled))
-        names.append(spelled.replace("(.", "(").lstrip("."))
+        names.append(_as_spelled(_called(spelled)))
     return names if len(set(names)) == len(names) else [f"{name} (argument {at})" for at, name in enumerate(names)]
 
 
 def _called(name: Any) -> str:
     """It is a method in older releases."""
     return str(name() if callable(name) else name)
+
+
+def line_of(node: Node) -> tuple[str, int] | None:
+    lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return min(((file, int(at)) for file, at in reversed(lines)), key=lambda e: owner_of(e[0]).value, default=None)
+
+
+def module_of(node: Node) -> str | None:
+    for path, kind in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
+        return f"{_as_spelled(path).removeprefix('self.')} ({getattr(kind, '__name__', kind)})"
+    return None
+
+
+def _as_spelled(source: str) -> str:
+    spelled = re.sub(r"(\._modules|\._parameters|\._buffers|\b[LG])\['(\w+)'\]", r".\2", source)
+    return spelled.replace("(.", "(").lstrip(".")
 
 
 def backend_name(backend: Any) -> str:

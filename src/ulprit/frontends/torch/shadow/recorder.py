@@ -13,13 +13,14 @@ import torch
 
 from ulprit.errors import NoJudgement
 from ulprit.frontends.torch.graphs.registered import registered_reference
-from ulprit.frontends.torch.graphs.tape import Tape
+from ulprit.frontends.torch.graphs.tape import Entry, Tape
 from ulprit.frontends.torch.graphs.translation import nodes_of
 from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, OVERWRITES, Schema, describe_op
 from ulprit.frontends.torch.runtime.sites import Sites, calling_site, forward_line
 from ulprit.frontends.torch.runtime.tensors import is_dense, numpy_dtype, read, storage_length, tensors_in, to_tensor
 from ulprit.judging.graph import Node, Op, Value, values_in
+from ulprit.judging.shadow.floor import is_short
 from ulprit.judging.shadow.likeness import places, sampled
 from ulprit.judging.shadow.recording import Note, Place
 from ulprit.numerics.formats import Array
@@ -40,7 +41,7 @@ class Recorder(Tape):
         super().__init__()
         self.notes: dict[Node, Note] = {}
         self.views: dict[Value, Place] = {}
-        self.imported, self.used, self.exported = set[int](), set[int](), list[float]()
+        self.imported, self.used, self._has_exported = set[int](), set[int](), False
         self.has_substituted = False  # a reference, so that the results are not the real ones
         self._leader, self._turns, self._sites = leader, Counter[Hashable](), Sites()
         self._unwritten, self._caller = set[int](), calling_site().line
@@ -71,20 +72,18 @@ class Recorder(Tape):
             return op(*args, **kwargs)
         if not hooks.is_operator(op):
             words = f"the higher-order operator {op.name()} cannot be lifted"
-            return self._unlifted(self._place(op), words, tensors, [], op(*args, **kwargs))
+            return self._unlifted(self._place(op), words, tensors, [], self._run(op, args, kwargs))
         schema = describe_op(op)
-        if (types and hooks.handles_dispatch(types)) or hooks.is_composite(
-            op, tensors[0].device.type if tensors else "cpu"
-        ):
+        if self._goes_by(op, types, tensors):
             return super()._record(op, types, args, kwargs)
         arguments, place = schema.bind(args, kwargs), self._place(op)
         if self._comes_from_numpy(schema, tensors):
             sources, self._in_numpy = self._in_numpy, []
-            return self._unlifted(replace(place, op="NumPy"), FROM_NUMPY, sources, [], op(*args, **kwargs))
-        written = list(filter(_is_plain, tensors_in([arguments[name] for name in schema.written])))
-        if (reason := _refusal(schema, arguments, tensors)) is not None:
+            return self._unlifted(replace(place, op="NumPy"), FROM_NUMPY, sources, [], self._run(op, args, kwargs))
+        written = list(filter(is_plain, tensors_in([arguments[name] for name in schema.written])))
+        if (reason := self._refusal(schema, arguments, tensors)) is not None:
             self._before([], written)
-            return self._unlifted(place, reason, tensors, written, op(*args, **kwargs))
+            return self._unlifted(place, reason, tensors, written, self._run(op, args, kwargs))
         if registered_reference(schema) is not None:
             self.has_substituted = True
             return super()._record(op, types, args, kwargs)
@@ -109,9 +108,28 @@ class Recorder(Tape):
                 self._note_no_computing(schema, tensors, result, place)
         return result
 
+    def _goes_by(self, op: Any, types: Sequence[type], tensors: list[torch.Tensor]) -> bool:
+        """It comes back as other ops."""
+        device = tensors[0].device.type if tensors else "cpu"
+        return bool(types and hooks.handles_dispatch(types)) or hooks.is_composite(op, device)
+
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def _refusal(self, schema: Schema, arguments: dict[str, Any], tensors: Sequence[torch.Tensor]) -> str | None:
+        return _refusal(schema, arguments, tensors)
+
+    def _add(self, node: Node, note: Note, made_of: tuple[Entry, int] | None = None) -> None:
+        self.notes[node] = replace(note, follows_an_export=self._has_exported)
+        self._unwritten -= {each.buffer for each in values_in(node.outputs)}
+        self.used.update(each.buffer for each in node.inputs)
+
+    def _note_number(self, result: Any) -> None:
+        self._has_exported = self._has_exported or (isinstance(result, float) and not is_short(result))
+
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        if not all(map(_is_plain, tensors_in(result))):
+        result = self._run(op, args, kwargs)
+        if not all(map(is_plain, tensors_in(result))):
             raise _UnusualResultError(result, _of_unusual_tensors(describe_op(op)))
         return result
 
@@ -119,7 +137,7 @@ class Recorder(Tape):
         """`numpy()` shows only as a `detach`, after which the memory can no longer be resized."""
         with hooks.unobserved():
             self._in_numpy += [each for each in self._detached if not each.untyped_storage().resizable()]
-            are_floats = bool(tensors) and _is_plain(tensors[0]) and tensors[0].is_floating_point()
+            are_floats = bool(tensors) and is_plain(tensors[0]) and tensors[0].is_floating_point()
             self._detached = (
                 [tensors[0]]
                 if are_floats
@@ -145,13 +163,11 @@ class Recorder(Tape):
         self, place: Place, reason: str, inputs: Sequence[torch.Tensor], written: Sequence[torch.Tensor], result: Any
     ) -> Any:
         with hooks.unobserved():
-            outputs = list({id(each): each for each in [*tensors_in(result), *written] if _is_plain(each)}.values())
-            args = [self.value(each) for each in inputs if _is_plain(each)]
+            outputs = list({id(each): each for each in [*tensors_in(result), *written] if is_plain(each)}.values())
+            args = [self.value(each) for each in inputs if is_plain(each)]
             node = Node(Op(place.op, None), args, [self.value(each, is_new=True) for each in outputs])
             kept = list(map(read, outputs))
-        self.notes[node] = Note(place, list(map(sampled, kept)), kept, reason, turn=self._turn(place.op))
-        self._unwritten -= {each.buffer for each in values_in(node.outputs)}
-        self.used.update(each.buffer for each in args)
+        self._add(node, Note(place, list(map(sampled, kept)), kept, reason, turn=self._turn(place.op)))
         return result
 
     def note_if_unwritten(self, tensor: torch.Tensor, place: Place) -> None:
@@ -171,7 +187,7 @@ class Recorder(Tape):
                 each for each in tensors if each.dtype is torch.bool and self.value(each).buffer in self._computed
             ):
                 if (value := self.value(mask)).view is not None and 0 not in value.view.strides:
-                    self.notes[Node(Op("mask", None, np.copy), [value], [value])] = Note(place, kept=[read(mask)])
+                    self.notes[Node(Op.named("clone", np.copy), [value], [value])] = Note(place, kept=[read(mask)])
 
     def _note_no_computing(self, schema: Schema, tensors: list[torch.Tensor], result: Any, place: Place) -> None:
         values = list(map(self.value, tensors_in(result)))
@@ -181,13 +197,13 @@ class Recorder(Tape):
             self.imported.update(each.buffer for each in values)
         elif not values:
             self.used.update(self.value(each).buffer for each in tensors)
-            self.exported += [result] * isinstance(result, float)
+            self._note_number(result)
         for value in values:
             self.views.setdefault(value, place)
 
     def _note(self, schema: Schema, arguments: dict[str, Any], result: Any, place: Place) -> None:
         entry, tensors = self.entries.pop(), list(schema.output_tensors(arguments, result).values())
-        self.exported += [result] * isinstance(result, float)
+        self._note_number(result)
         first, note = (
             next(tensors_in(arguments), None),
             Note(
@@ -221,14 +237,9 @@ class Recorder(Tape):
             entry.kwargs["dtype"] = tensors[0].dtype  # or the lifted one would be made in the default dtype
         for at, node in enumerate(nodes_of(entry)):
             own = replace(note, samples=[samples.get(each) if each else None for each in node.outputs])
-            is_drawn = entry.drawn and not at
-            self.notes[node] = (
-                replace(own, kept=list(map(read, entry.drawn.values())), refusal=DRAWS, is_drawn=True)
-                if is_drawn
-                else own
-            )
-            self._unwritten -= {each.buffer for each in values_in(node.outputs)}
-            self.used.update(each.buffer for each in node.inputs)
+            if entry.drawn and not at:
+                own = replace(own, kept=list(map(read, entry.drawn.values())), refusal=DRAWS, is_drawn=True)
+            self._add(node, own, (entry, at))
 
     def _decided(self, schema: Schema, arguments: dict[str, Any], tensors: list[torch.Tensor], note: Note) -> Note:
         source, chosen = next(tensors_in(arguments)), tensors[-1]
@@ -252,7 +263,7 @@ class _UnusualResultError(Exception):
         self.result, self.reason = result, reason
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     try:
         return is_dense(tensor) and not tensor.is_meta and bool(numpy_dtype(tensor.dtype).itemsize)
     except NoJudgement:
@@ -268,7 +279,7 @@ def _of_unusual_tensors(schema: Schema) -> str:
 
 
 def _refusal(schema: Schema, arguments: dict[str, Any], tensors: Sequence[torch.Tensor]) -> str | None:
-    if not all(map(_is_plain, tensors)):
+    if not all(map(is_plain, tensors)):
         return _of_unusual_tensors(schema)
     if schema.is_collective:
         return f"{schema.name} depends on other processes, and cannot be lifted"

@@ -27,7 +27,7 @@ from ulprit.numerics.formats import Array
 NAMED_PICKS = ("topk", "sort", "argmax", "argmin", "argsort")  # whose places a program may read past the dispatcher
 
 
-def _tensors_of(modules: Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:
+def tensors_of(modules: Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:
     named: dict[str, torch.Tensor] = {}
     for module in modules:
         for name, each in (*module.named_parameters(), *module.named_buffers()):
@@ -39,7 +39,7 @@ def _tensors_of(modules: Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:
 
 def fitted(inputs: Inputs, modules: Sequence[torch.nn.Module]) -> Inputs | None:
     """On the device of the modules' weights, and in their dtype."""
-    weights = [each for each in _tensors_of(modules).values() if each.is_floating_point()]
+    weights = [each for each in tensors_of(modules).values() if each.is_floating_point()]
     if (like := max(weights, key=torch.Tensor.numel, default=None)) is None:
         return None
 
@@ -54,7 +54,7 @@ def fitted(inputs: Inputs, modules: Sequence[torch.nn.Module]) -> Inputs | None:
 
 class _Call:
     def __init__(self, request: Request) -> None:
-        self._request, self.named = request, _tensors_of(request.modules)
+        self._request, self.named = request, tensors_of(request.modules)
         self.inputs = request.inputs.copied(partial(_private, request.above is not None))
         arguments = {
             name: each for name, each in self.inputs.leaves if isinstance(each, torch.Tensor) and is_dense(each)
@@ -127,10 +127,10 @@ def recorded(request: Request) -> Recording:
         names = {recorder.value(each).buffer: name for name, each in reversed(call.named.items())}
         of = {gradient_of(name): recorder.value(each) for name, each in call.trained.items()}
         weights = {recorder.value(each).buffer for each in call.named.values() if isinstance(each, torch.nn.Parameter)}
-    notes = _without_idle_picks(recorder.notes, recorder.used | {each.buffer for each in values.values()})
+    notes = without_idle_picks(recorder.notes, recorder.used | {each.buffer for each in values.values()})
     buffers = {number: (size // dtype.itemsize, numpy_dtype(dtype)) for number, (size, dtype) in recorder.sizes.items()}
     return Recording(
-        Graph(nodes=list(notes), buffers=buffers, around=_for_its_kernels),
+        Graph(nodes=list(notes), buffers=buffers, around=around_its_kernels),
         partial(_given, recorder.constants),
         {number: names.get(number, "") for number in recorder.constants},
         notes,
@@ -139,19 +139,18 @@ def recorded(request: Request) -> Recording:
         recorder.views,
         weights,
         recorder.imported,
-        recorder.exported,
         call.left_out,
     )
 
 
 @contextmanager
-def _for_its_kernels() -> Iterator[None]:
+def around_its_kernels() -> Iterator[None]:
     """NumPy's idle threads would spin on the cores that PyTorch's need."""
     with unnoticed(), single_threaded_blas(True):
         yield
 
 
-def _without_idle_picks(notes: dict[Node, Note], used: set[int]) -> dict[Node, Note]:
+def without_idle_picks(notes: dict[Node, Note], used: set[int]) -> dict[Node, Note]:
     """Where only a maximum's value is used, nothing follows the real run."""
 
     def is_idle(node: Node, note: Note) -> bool:

@@ -1,0 +1,1 @@
+"""A whole program's recording, which `run --shadow` stores and `diff` lifts."""
