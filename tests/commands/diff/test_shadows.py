@@ -185,3 +185,31 @@ def test_only_ops_with_a_rule_are_run():
 
     with pytest.raises(NoJudgement, match="from_file"):
         nodes_of_a_call(["aten.from_file.default", ["a"], {}, None])
+
+
+BATCHES = """
+import sys, numpy as np, torch
+way, layer = sys.argv[1], (torch.manual_seed(0), torch.nn.Linear(8, 8).requires_grad_(False))[1]
+batches, held = np.random.default_rng(0).standard_normal((3, 4, 8)).astype("f4"), torch.zeros(4, 8)
+for at in [1, 0, 2] if way == "swapped" else range(3):
+    if way == "refilled":
+        held.numpy()[:] = batches[at]
+    print(layer(held if way == "refilled" else torch.from_numpy(batches[at * (way != "stale")])))
+"""
+
+
+@pytest.mark.slow
+def test_a_printed_part_hides_no_mistake_in_the_rest(tmp_path):
+    source = "import sys, torch\ny = torch.arange(8.0) * torch.from_numpy(x[0]) * float(sys.argv[1])\nprint(y[:1])"
+    shadowed(tmp_path, "A", DATA + source, 2)
+    shadowed(tmp_path, "B", DATA + source, 3)
+    assert "the constant is 2 here, 3 there" in headline(diff(tmp_path, "A", "B"))
+
+
+@pytest.mark.slow
+def test_results_are_paired_one_to_one_and_in_their_order(tmp_path):
+    shadowed(tmp_path, "B", BATCHES, "plain")
+    for way, code in {"refilled": 0, "stale": 1, "swapped": 2}.items():
+        shadowed(tmp_path, "A", BATCHES, way)
+        result = diff(tmp_path, "A", "B")
+        assert result.returncode == code, result.stderr

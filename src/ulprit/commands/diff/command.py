@@ -123,11 +123,13 @@ def with_findings(answer: Ledger, reports: dict[str, Report]) -> Report:
 
 
 def _of_runs(folders: list[Path], compared: Callable[[], Ledger], reports: dict[str, Report]) -> Report:
-    lacking = [each for each in folders if not (each / SHADOW_FILES[1]).exists()]
+    failed = [side for side, each in reports.items() if each.program and each.program.failed]
+    sides = zip(SIDES, folders, strict=True)
+    lacking = [each for side, each in sides if side in failed or not (each / SHADOW_FILES[1]).exists()]
     if lacking:
         ledger = compared()
-        line = f"{lacking[0]} has no shadow, so only the traces were compared. Its run needs --shadow, and has to end."
-        ledger.sections += [Section("Shadows", [line])] * (len(lacking) == 1)
+        line = f"{lacking[0]} has no shadow of a whole run, so only the traces were compared."
+        ledger.sections += [Section("Shadows", [line])] * any((each / SHADOW_FILES[1]).exists() for each in folders)
         return with_findings(ledger, reports)
     from ulprit.commands.diff.shadows import of_shadows
 

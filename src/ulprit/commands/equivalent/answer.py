@@ -137,7 +137,7 @@ class Wording:
         extent = f", taking {rows[0]}" if rows else ""
         extent += f", with {plural(len(gradients), 'gradient')}" * bool(gradients)
         for name, side in zip(SIDES, found.unmatched_ends() if found else (), strict=False):
-            if count := sum(bool(each.result or each.is_last) for each in side):
+            if count := len({each.term.origin for each in side if each.result or each.is_last}):
                 extent += f", but for {plural(count, 'result')} that only the {name} has"
         return extent + f" ({left} more, of weights that only one side has or trains, were not compared)" * bool(left)
 

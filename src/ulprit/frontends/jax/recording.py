@@ -39,6 +39,10 @@ class Both:
     real: Any
 
 
+def is_unrolled(equation: Any) -> bool:
+    return bool(equation.primitive.name == "scan" and 0 < equation.params["length"] <= LONGEST_SCAN)
+
+
 class Walk:
     def __init__(self) -> None:
         self.graph, self.notes, self._callers = Graph(), dict[Node, Note](), list[Any]()
@@ -77,7 +81,7 @@ class Walk:
 
     def _equation(self, equation: Any, given: list[Both]) -> list[Both]:
         name, place, count = equation.primitive.name, self._place(equation), len(self.graph.nodes)
-        if name == "scan" and 0 < equation.params["length"] <= LONGEST_SCAN:
+        if is_unrolled(equation):
             return self._unrolled(equation, given, place)
         reals, args = hooks.bound(equation, [each.real for each in given]), [each.value for each in given]
         is_a_cast = name == "convert_element_type" and all(

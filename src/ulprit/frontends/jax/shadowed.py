@@ -19,7 +19,7 @@ from ulprit.errors import NoJudgement
 from ulprit.frontends.jax import control, hooks
 from ulprit.frontends.jax.equations import equations
 from ulprit.frontends.jax.primitives import PRIMITIVES
-from ulprit.frontends.jax.recording import Both, Walk
+from ulprit.frontends.jax.recording import Both, Walk, is_unrolled
 from ulprit.frontends.jax.translation import translated
 from ulprit.frontends.jax.values import device_of, is_key, name_of, to_numpy, type_of
 from ulprit.frontends.jax.watcher import frontend
@@ -90,7 +90,8 @@ class _Program(Walk):
     def _before(self, name: str, jaxpr: Any, args: Sequence[Any]) -> list[Value | float | None]:
         """None for each result that is drawn from nothing but keys."""
         self._line = Site.here().line
-        has_data = any(format_of(type_of(each)[1]) and each.size > 1 for each in jaxpr.in_avals)
+        given = [*jaxpr.in_avals, *(each.aval for each in jaxpr.jaxpr.constvars)]
+        has_data = any(format_of(type_of(each)[1]) and each.size > 1 for each in given)
         if not has_data and any(map(_draws, equations(jaxpr))):
             return [None] * len(jaxpr.out_avals)
         return [each.value for each in self.through(jaxpr, list(map(self._known, jaxpr.in_avals, args)))]
@@ -139,7 +140,7 @@ class _Program(Walk):
     def _equation(self, equation: Any, given: list[Both]) -> list[Both]:
         if equation.effects and not equation.outvars:  # a print
             return []
-        if equation.effects and equation.primitive.name not in ("scan", "cond"):
+        if equation.effects and not (is_unrolled(equation) or equation.primitive.name == "cond"):
             raise NoJudgement(f"its {equation.primitive.name} has effects, and cannot be run twice")
         if _draws(equation):
             reals = hooks.bound(equation, [each.real for each in given])

@@ -26,7 +26,7 @@ from ulprit.report.storage import SHADOW_FILES
 from ulprit.session import blind_spots
 from ulprit.verdicts import Judgement, Kind
 
-FORMAT = 1
+FORMAT = 1  # of a shadow
 MOST_OPS, MOST_READ = 100_000, 2**27  # chosen: ops, and elements of results, that a diff can hold in memory
 
 
@@ -108,14 +108,26 @@ class Log:
         self._names[name := self.at(place)] += 1
         copy = Value(-1 - len(self._results), value.shape, value.dtype)
         self.notes[Node(Op.named("clone"), [value], [copy])] = Note(place, rearranges=True)
-        name = f"what is read at {name}" + f" (reading {self._names[name]})" * (self._names[name] > 1)
+        name = f"output at {name}" + f" (reading {self._names[name]})" * (self._names[name] > 1)
         self._results.append(Result(name, copy, self.shadow.keep(real)))  # type: ignore[arg-type]
         self._read += real.size
 
+    def _readings(self) -> set[Node]:
+        """The nodes that only move elements on their way to being read."""
+        found, read, used = set[Node](), set[int](), set[int]()
+        for node, note in reversed(self.notes.items()):
+            buffers = {each.buffer for each in values_in(node.outputs)}
+            is_only_read = all(each < 0 or each in read for each in buffers) and buffers.isdisjoint(used)
+            moves = (note.rearranges or node.op.name == "copy") and not note.overwrites
+            if is_only_read and moves and sum(each.size for each in values_in(node.outputs)) <= _first_size(node):
+                found.add(node)
+            (read if node in found else used).update(each.buffer for each in node.inputs)
+        return found
+
     def _ends(self) -> list[Value]:
-        """First results of which nothing is used."""
-        unused: dict[int, Node] = {}
-        for node in self.notes:
+        """First results of which nothing is used. Reading a part of one is no use: the rest may be saved unseen."""
+        unused, readings = dict[int, Node](), self._readings()
+        for node in (each for each in self.notes if each not in readings):
             spent = {unused[each.buffer] for each in node.inputs if each.buffer in unused}
             for value in values_in([each.outputs for each in spent]):
                 unused.pop(value.buffer, None)
@@ -123,7 +135,7 @@ class Log:
                 unused.pop(value.buffer, None)
                 unused[value.buffer] = node
         firsts = ((buffer, next(values_in(node.outputs))) for buffer, node in unused.items())
-        return [each for buffer, each in firsts if each.buffer == buffer >= 0 and buffer not in self.taken_over]
+        return [each for buffer, each in firsts if each.buffer == buffer and buffer not in self.taken_over]
 
     def contents(self) -> dict[str, Any]:
         """Of a program that is cut short, the ends are arbitrary."""
@@ -135,10 +147,17 @@ class Log:
         calls = {id(self.calls[each][0]): self.calls[each][0] for each in nodes if each in self.calls}
         numbers = {key: at for at, key in enumerate(calls)}
 
+        reads = (
+            at for at, node in enumerate(self.notes) if any(e.buffer < 0 and e.format for e in values_in(node.outputs))
+        )
+        after_a_read = set(list(self.notes)[next(reads, len(self.notes)) :])
+
         def stored(node: Node) -> list[Any]:
             call, at = self.calls.get(node, (None, 0))
             how = (node.op.name, list(node.args), list(node.outputs)) if call is None else (numbers[id(call)], at)
-            return [how, replace(self.notes[node], place=self._written(self.notes[node].place))]
+            note = self.notes[node]
+            follows = note.follows_an_export or node in after_a_read
+            return [how, replace(note, place=self._written(note.place), follows_an_export=follows)]
 
         return {
             **{
@@ -155,3 +174,7 @@ class Log:
     def _written(self, place: Place) -> Place:
         shown = self._where(place.line)
         return replace(place, line=(shown.file, shown.line), written=shown)
+
+
+def _first_size(node: Node) -> int:
+    return next((each.size for each in node.inputs), 0)

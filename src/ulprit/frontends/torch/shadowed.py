@@ -42,6 +42,8 @@ def _reading(recorder: ProgramRecorder, method: Callable[..., Any]) -> Callable[
     def reading(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and recorder.is_recording:
             recorder.note_read(tensor)
+            if method.__name__ == "numpy":
+                recorder.note_sharing(tensor)
         return method(tensor, *args, **kwargs)
 
     return reading

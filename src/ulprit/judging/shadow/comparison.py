@@ -58,11 +58,12 @@ class Comparison:
     follows: bool = True  # the real runs' decisions
     unread: Sequence[tuple[Term, Partner]] = ()  # ends of two programs, of which the real values are not both known
     unpaired_ends: tuple[Sequence[End], Sequence[End]] = (), ()
+    crossed: tuple[End, End] | None = None
 
     def unmatched_ends(self) -> tuple[list[End], list[End]]:
         """Those that are none of the other side's tensors either."""
         own, other = self.unpaired_ends
-        matched = {each.origin for pair in self.matches.items() for each in pair}
+        matched = {each.origin for pair in self.matches.items() for each in pair if each.size == each.origin.size}
         mine, theirs = ([each for each in side if each.term.origin not in matched] for side in (own, other))
         return mine, theirs
 
@@ -123,7 +124,9 @@ def _lifted(
         ends = paired(programs, (own.lifted, other.lifted))
         read = [Pair(a.result, b.result, way) for a, b, way in ends.pairs if a.result and b.result]
         unread = [(a.term, Partner(b.term, way)) for a, b, way in ends.pairs if not (a.result and b.result)]
-        return Comparison(own, other, read, inner, follows=follows, unread=unread, unpaired_ends=ends.left)
+        return Comparison(
+            own, other, read, inner, follows=follows, unread=unread, unpaired_ends=ends.left, crossed=ends.crossed()
+        )
     settled = [
         Pair(each.own, each.other, results.alignment_of(each, own.true(each.own.name), other.true(each.other.name)))
         for each in pairs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from ulprit.judging.shadow.recording import Result
 from ulprit.judging.shadow.results import CLOSE_ROWS
 from ulprit.judging.shadow.search import RELATED
 from ulprit.judging.shadow.values import Pass
-from ulprit.numerics.formats import Array
+from ulprit.numerics.formats import FLOAT32, Array
 
 MOST_TRIED = 64  # chosen: partners for one end
 
@@ -44,6 +45,17 @@ class Ends:
     pairs: list[tuple[End, End, Alignment]] = field(default_factory=list)
     left: tuple[list[End], list[End]] = field(default_factory=lambda: ([], []))
 
+    def crossed(self) -> tuple[End, End] | None:
+        """Two of one size that the programs read in opposite orders, and so may have swapped."""
+        latest: dict[object, tuple[End, End]] = {}
+        read = [(own, other) for own, other, way in self.pairs if own.result and other.result and not way.rows]
+        for own, other in sorted(read, key=lambda pair: pair[0].term.number):
+            before = latest.get(own.kind)
+            if before and before[1].term.number > other.term.number:
+                return before[0], own
+            latest[own.kind] = own, other
+        return None
+
     def add(self, own: End, other: End, way: Alignment) -> None:
         self.pairs.append((own, other, way))
         for side, end in zip(self.left, (own, other), strict=True):
@@ -53,8 +65,11 @@ class Ends:
 def _ends_of(program: Program, lifted: Pass) -> list[End]:
     results = [(program.results[each.name], each) for each in program.recording.results]
     read = [End(term, lifted.kept[term], each) for term, each in results if term.size and not term.is_given]
-    unread = [End(each, lifted.kept[each], None) for each in program.ends if each.size and not each.is_given]
-    ends = [*read, *(each for each in unread if not each.term.is_a_table)] or unread
+    whole = {each.term.origin for each in read if each.term.size == each.term.origin.size}
+    left = (each for each in program.ends if each.size and not each.is_given and each.origin not in whole)
+    unread = [End(each, lifted.kept[each], None) for each in left]
+    in_part = {each.term.origin for each in read}
+    ends = [*read, *(each for each in unread if not each.term.is_a_table or each.term.origin in in_part)] or unread
     for each in sorted(ends, key=lambda each: each.term.origin.number)[-1:]:
         each.is_last = True
     return ends
@@ -80,25 +95,36 @@ def paired(programs: Sequence[Program], passes: Sequence[Pass]) -> Ends:
         side[:] = [each for each in side if each.result or each.is_last or not inner.like(Sums.of(each.values))]
     _pair_related_ones(found, mine, theirs)
     last = [each for side in found.left for each in side if each.is_last]
-    if len(last) == 2 and last[0].kind == last[1].kind:
+    if len(last) == 2 and last[0].kind == last[1].kind and not all(each.result for each in last):
         found.add(last[0], last[1], _way(*last) or PLAIN)
     return found
 
 
 def _pair_equal_ones(found: Ends, mine: list[End], theirs: list[End]) -> None:
+    """One to one. A repeat is dropped only if the other side has none left that it might stand for."""
     by_term, taken = {each.term: each for each in theirs}, set[End]()
     catalogue = BySums({term: Sums.of(each.values) for term, each in by_term.items()})
+    equal: list[tuple[End, End, Alignment]] = []
     for own in mine:
         alike = sorted(
             map(by_term.__getitem__, catalogue.like(Sums.of(own.values))), key=lambda e: (e in taken, not e.result)
         )
-        for other in alike[:MOST_TRIED]:
-            if (way := _way(own, other)) and agree(own.values, way.of(other.values, own.values)):
-                found.pairs.append((own, other, way))
-                taken.update((own, other))
-                break
-    for side in found.left:
-        side[:] = [each for each in side if each not in taken]
+        ways = ((other, _way(own, other)) for other in alike[:MOST_TRIED])
+        for other, way in ways:
+            if way and agree(own.values, way.of(other.values, own.values)):
+                equal.append((own, other, way))
+                if taken.isdisjoint((own, other)):
+                    found.pairs.append(equal[-1])
+                    taken.update((own, other))
+    have_a_twin = {each for pair in equal for each in pair[:2]}
+    open_kinds = [{each.kind for each in side if each.result and each not in have_a_twin} for side in (theirs, mine)]
+    for side, kinds in zip(found.left, open_kinds, strict=True):
+        side[:] = [each for each in side if each not in taken and (each not in have_a_twin or each.kind in kinds)]
+
+
+def _related_up_to(end: End) -> float:
+    """Two single numbers are often close by chance, like the losses of two batches."""
+    return RELATED if end.term.size > 1 else math.sqrt(FLOAT32.u)
 
 
 def _in_turn(mine: list[End], theirs: list[End]) -> Iterator[tuple[End, End]]:
@@ -118,7 +144,7 @@ def _pair_related_ones(found: Ends, mine: list[End], theirs: list[End]) -> None:
             larger = [e for e in others if e.term.size > small.term.size and e.term.shape[-1:] == small.term.shape[-1:]]
             candidates += [(each, small) if at else (small, each) for each in larger[-MOST_TRIED:]]
     ways = ((own, other, aligned(other.values, own.values)) for own, other in candidates if own.term.format)
-    related = [(own, other, way.gap) for own, other, way in ways if way and way.gap < RELATED]
+    related = [(own, other, way.gap) for own, other, way in ways if way and way.gap < _related_up_to(own)]
     for own, other, _ in sorted(related, key=lambda each: each[2]):
         is_free = [
             end in side or end.term.size > partner.term.size

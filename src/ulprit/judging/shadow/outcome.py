@@ -149,6 +149,9 @@ def _left_over(found: Comparison) -> str | None:
         return None
     if any(each.program.recording.is_cut_short for each in (found.own, found.other)):
         return "a program has more ops or results than a shadow holds, so only its beginning was compared"
+    if found.crossed is not None:
+        first, second = (each.name for each in found.crossed)
+        return f"the candidate's {first} and its {second} come in the other order in the reference, as if swapped"
     left = [[each for each in side if each.result or each.is_last] for side in found.unmatched_ends()]
     if all(left):
         named = (f"{side[0].name}, of shape {list(side[0].term.shape)}" for side in left)

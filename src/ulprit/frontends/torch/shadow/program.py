@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import xxhash
 
 from ulprit.containment.failures import failure_of
 from ulprit.frontends.stored.log import Log
@@ -19,7 +20,15 @@ from ulprit.frontends.torch.runtime import hooks
 from ulprit.frontends.torch.runtime.random_state import keeping_streams
 from ulprit.frontends.torch.runtime.schema import ALLOCATIONS, Schema, describe_op
 from ulprit.frontends.torch.runtime.sites import calling_site, is_building_a_module
-from ulprit.frontends.torch.runtime.tensors import map_tensors, numpy_dtype, read, tensors_in
+from ulprit.frontends.torch.runtime.tensors import (
+    is_addressable,
+    map_tensors,
+    numpy_dtype,
+    read,
+    read_run,
+    storage_length,
+    tensors_in,
+)
 from ulprit.frontends.torch.shadow.calls import as_data
 from ulprit.frontends.torch.shadow.recorder import COPIES, Recorder, is_plain
 from ulprit.frontends.torch.shadow.recording import tensors_of, without_idle_picks
@@ -54,6 +63,7 @@ class ProgramRecorder(Recorder):
         self._roots = weakref.WeakSet[torch.nn.Module]()
         # By storage: its name, and the set that its number will join.
         self._names = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[str, set[int]]]()
+        self._shared = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # with NumPy: a hash of its contents
         self._is_in_a_module = self._is_paused = False
         self._lately_written, self._data = set[int](), list[Any]()
         self.place: Place | None = None  # of a compiled graph's node
@@ -105,6 +115,11 @@ class ProgramRecorder(Recorder):
         schema = describe_op(op)
         with hooks.unobserved():
             self._meet(site.modules[-1]() if site.modules else None)
+            shared = [each for each in tensors if schema.computes and _may_be_shared(each)]
+            for each in shared:
+                if self._shared.get(each.untyped_storage(), own := _hash(each)) != own:
+                    self._forget(each)
+                self._shared[each.untyped_storage()] = own
             prepares = self._prepares(schema, schema.bind(args, kwargs), tensors)
         if prepares:
             self._prepared(schema, schema.bind(args, kwargs), call(), Place(schema.name, site.line))
@@ -115,8 +130,16 @@ class ProgramRecorder(Recorder):
             written = [each for name, each in schema.bind(args, kwargs).items() if name in schema.written]
             self.in_place_of(call, lambda own: reference(*own[0], **own[1]), [args, kwargs], list(tensors_in(written)))
         else:
-            return super()._record(op, (), args, kwargs)
+            super()._record(op, (), args, kwargs)
+        with hooks.unobserved():
+            self._shared.update({each.untyped_storage(): _hash(each) for each in shared if schema.written})
         return call()
+
+    def note_sharing(self, tensor: torch.Tensor) -> None:
+        """NumPy may write it from now on."""
+        with contained(hooks.unobserved, self._log.shadow.give_up):
+            if not hooks.only_wraps(tensor) and self._number(tensor) is not None and tensor.is_cpu and tensor.numel():
+                self._shared.setdefault(tensor.untyped_storage(), _hash(tensor))
 
     def _number(self, tensor: torch.Tensor) -> int | None:
         return self._numbers.get(tensor.untyped_storage()) if is_plain(tensor) else None
@@ -232,6 +255,15 @@ class ProgramRecorder(Recorder):
                 yield
         finally:
             self._is_paused = was_paused
+
+
+def _may_be_shared(tensor: torch.Tensor) -> bool:
+    is_on_the_host = is_plain(tensor) and tensor.is_cpu and is_addressable(tensor)
+    return is_on_the_host and not (tensor.untyped_storage().resizable() or hooks.is_parameter(tensor))
+
+
+def _hash(tensor: torch.Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(read_run(tensor, 0, storage_length(tensor), keep=False).view("u1").data)
 
 
 def _read_unseen(tensor: torch.Tensor) -> Any:
