@@ -1,4 +1,4 @@
-"""PyTorch's own OpInfo samples, forward and backward, on the CPU.
+"""PyTorch's own OpInfo samples, forward and backward, on the CPU or with --device cuda.
 
 To look at some entries: python benchmarks/scoreboard/opinfo.py 'nn.functional.conv*' addmm --dtypes float32 complex64
 """
@@ -24,13 +24,13 @@ def entries(patterns=("*",)):
     return [entry for entry in op_db if any(fnmatchcase(entry.full_name, pattern) for pattern in patterns)]
 
 
-def samples(entry, dtype, most=None, hostile=False):
-    if dtype not in entry.supported_dtypes("cpu"):
+def samples(entry, dtype, most=None, hostile=False, device="cpu"):
+    if dtype not in entry.supported_dtypes(device):
         return []
-    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes(device)
     generate = entry.reference_inputs if hostile else entry.sample_inputs
     torch.manual_seed(0)
-    return itertools.islice(generate("cpu", dtype, requires_grad=differentiable), most)
+    return itertools.islice(generate(device, dtype, requires_grad=differentiable), most)
 
 
 def forward_and_backward(entry, sample):
@@ -72,10 +72,10 @@ class Sweep:
             for key, values in theirs.items():
                 own[key] |= values
 
-    def add(self, entry, dtype, most=None, hostile=False):
+    def add(self, entry, dtype, most=None, hostile=False, device="cpu"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for number, sample in enumerate(samples(entry, dtype, most, hostile)):
+            for number, sample in enumerate(samples(entry, dtype, most, hostile, device)):
                 with ulprit.check(quiet=True, diagnose=0) as report:
                     failure = _attempt(entry, sample)
                 # PyTorch lacks or refuses some derivatives, but a sample must not fail because of the check.
@@ -117,11 +117,12 @@ def main():
     parser.add_argument("--dtypes", nargs="+", type=lambda name: getattr(torch, name), default=DTYPES)
     parser.add_argument("--most", type=int, help="samples of each entry and dtype")
     parser.add_argument("--hostile", action="store_true", help="the larger set, with extreme values and odd layouts")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--blame", default="*", help="show only the ATen ops that match this pattern")
     options = parser.parse_args()
     sweep = Sweep()
     for entry, dtype in itertools.product(entries(options.patterns), options.dtypes):
-        sweep.add(entry, dtype, options.most, options.hostile)
+        sweep.add(entry, dtype, options.most, options.hostile, options.device)
     for key, (finding, sample) in sweep.findings.items():
         if fnmatchcase(finding.op, options.blame):
             print(f"{' '.join(key)} x{sweep.counts[key]}, {sample}: {finding.summary}")
