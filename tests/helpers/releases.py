@@ -74,7 +74,7 @@ _GAPS = [
         "kernels that can be wrapped, to plant a fault in a collective",
         ["test_a_simulated_fault_under_a_budget*", "test_on_a_simulated_stream_the_host*"],
     ),
-    (_RELEASE == "2.6", "FSDP2 on the CPU", ["*would_change[[]fsdp2-*"]),
+    (_RELEASE == "2.6", "FSDP2 on the CPU", ["*would_change[[]fsdp2-*", "test_the_copies_of_fsdp2*"]),
     (
         _RELEASE == "2.6",
         "kernels that can be wrapped, so a check changes some last bits",

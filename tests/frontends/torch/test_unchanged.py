@@ -61,6 +61,16 @@ def test_program_that_a_mode_would_change(mode, steps):
     assert comparison.report.coverage.checked
 
 
+def test_the_copies_of_fsdp2_are_judged_as_the_ops_that_they_call():
+    report = assert_unchanged(lambda: modes.MODES["fsdp2"](*programs.generated(1, ["linear"]))).report
+    assert not report.coverage.unchecked
+    parts, out = [torch.randn(4, 3).to("sim"), torch.randn(5).to("sim")], torch.zeros(2, 9).to("sim")
+    [finding] = accusations(
+        checked_with({"_chunk_cat": faults.flipped_bit(0)}, torch.ops.fsdp.chunk_cat, parts, 0, 2, out=out)
+    )
+    assert (finding.verdict, finding.op) == ("bug", "aten._chunk_cat.out")
+
+
 def test_autocast_inside_a_kernel_is_named_and_does_not_excuse_a_fault():
     x = torch.randn(40, 16)
     with torch.autocast("cpu"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.process
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
@@ -162,7 +162,10 @@ class Watcher(Frontend):
                 return execution()
         if _is_composite(op, device.type) and all(map(is_dense, tensors)):
             pipeline.planner.route(op).is_composite = True
-            execution.function = partial(self._taken_apart, op, args, kwargs)
+            execution.function = partial(self._taken_apart, hooks.call_composite, op, args, kwargs)
+            return execution()
+        if hooks.is_wrapper(op, device.type) and all(map(is_dense, tensors)):
+            execution.function = partial(self._taken_apart, hooks.call_kernel, op, device.type, args, kwargs)
             return execution()
         builds_graph = _builds_a_graph(tensors)
         if device.type in backends.SYNCS and not schema.is_collective:
@@ -198,10 +201,10 @@ class Watcher(Frontend):
                 pipeline.drain([device])
             return traced(run, schema, event, pipeline.settle)
 
-    def _taken_apart(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Under inference_mode, composite ops arrive whole."""
+    def _taken_apart(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Under inference_mode, composite ops arrive whole. Wrappers always do."""
         with self.mode.pushed():
-            return hooks.call_composite(op, args, kwargs)
+            return call(*arguments)
 
     def _is_left_out(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         with self.pipeline.lock:

@@ -312,6 +312,16 @@ def call_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return paths.chosen(op.name(), Mode, partial(op._op_dk, _COMPOSITE, *args, **kwargs), args, kwargs)
 
 
+def is_wrapper(op: Op, device_type: str) -> bool:
+    """Whether it is one of FSDP2's copies, whose kernels only call ordinary ops."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(op.namespace == "fsdp" and has_kernel(op.name(), _C._dispatch_key_for_device(device_type)))
+
+
+def call_kernel(op: Op, device_type: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(getattr(_C.DispatchKey, _C._dispatch_key_for_device(device_type)), *args, **kwargs)
+
+
 def decomposition_of(op: Op) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
