@@ -30,6 +30,27 @@ def statistics_follow_each_read(device):
     return mean
 
 
+@on("lazy")
+def gradient_of_std_is_lost(device):
+    """No gradient passes through `std` along an axis, `svd` or `logdet`. That is listed as `unchecked`."""
+    x = torch.tensor([0.0, 1.0, 2.0]).to(device).requires_grad_()
+    (x.std(0) + x.sum()).backward()
+    return x.grad
+
+
+@on("xla")
+def resizing_ignores_its_scale(device):
+    """Bilinear resizing takes its scale from the sizes, and not from a `scale_factor` that leaves a remainder."""
+    x = torch.tensor([[[[0.0, 1.0]]]]).to(device)
+    return functional.interpolate(x, scale_factor=(1.0, 1.7), mode="bilinear")
+
+
+@on("xla")
+def status_has_the_wrong_shape(device):
+    """The `info` of `linalg.inv_ex`, which `inverse` calls, has an element for each of the matrix's."""
+    return torch.tensor(torch.linalg.inv_ex(torch.eye(2).to(device)).info.numel())
+
+
 @on("xla")
 def biased_running_variance(device):
     """Batch norm keeps the biased variance. With thousands of values in a channel, ulprit takes that for a long sum."""

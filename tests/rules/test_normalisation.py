@@ -162,3 +162,13 @@ def test_accelerator_ops_pass_and_fail_when_any_output_is_off():
 def test_flushing_does_not_excuse_a_small_but_normal_float16_probability():
     x = torch.zeros(2, 1024, dtype=torch.float16).to("sim")
     assert_caught({"_softmax": faults.wrong_tail(1, 1.05)}, torch.softmax, x, 1)
+
+
+@pytest.mark.parametrize("eps", [1e-6, 1e-7, 1e-8])
+def test_group_norm_that_rounds_its_eps_to_float16_is_named(eps):
+    """As CUDA's does. Another eps is no such shortcut."""
+    x = torch.zeros(2, 8, 16, dtype=torch.float16).to("sim")
+    rounding = faults.with_arguments(lambda *args: (*args[:-1], torch.tensor(eps, dtype=args[0].dtype).item()))
+    arguments = aten.native_group_norm, x, None, None, 2, 8, 16, 2, eps
+    assert "its eps is" in assert_caught({"native_group_norm": rounding}, *arguments, verdict="imprecise").summary
+    assert_caught({"native_group_norm": faults.with_arguments(lambda *args: (*args[:-1], 1e-5))}, *arguments)

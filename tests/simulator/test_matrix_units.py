@@ -113,6 +113,22 @@ def test_split_k_is_named_and_hides_no_lost_term(on, parts):
     assert checked_with({"mm": faults.product_losing_a_term(1024)}, torch.mm, a, b).verdict == "bug"
 
 
+@pytest.mark.parametrize("parts", [2, 4, 16])
+@pytest.mark.parametrize("kind", ["subnormal", "positive and subnormal", "halves that cancel"])
+def test_split_k_is_no_bug_where_it_loses_most_bits(on, parts, kind):
+    on("H100", split_k=parts)
+    a, b = torch.randn(24, 512), torch.randn(512, 24)
+    if kind == "halves that cancel":
+        a, b, scales = torch.cat([a[:, :256] + 3, -a[:, :256] - 3], 1), b / 100 + 1, [1.0]
+    else:
+        a, b, scales = *((a.abs(), b.abs()) if "positive" in kind else (a, b)), [2.0**-15, 2.0**-14, 2.0**-13]
+    for scale in scales:
+        factors = [(each * scale).to("sim", torch.float16) for each in (a, b)]
+        assert checked(torch.mm, *factors).verdict != "bug"
+    for fault in faults.product_losing_a_term(512), faults.scaled(1.05):
+        assert checked_with({"mm": fault}, torch.mm, *factors).verdict == "bug"
+
+
 def probed_unit(op, dtype):
     is_float8 = dtype.itemsize == 1
     return matrix_unit.measure(Probed("sim"), "float8_matmul" if is_float8 else op, numpy_dtype(dtype))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -50,6 +51,7 @@ def accumulation_error(
     power_sum: Callable[[int], Array],
     in_place: bool = False,
     of_products: bool = False,
+    running_sums: Callable[[], Array] | None = None,
 ) -> Radius:
     """How far a sum of n terms t, added in any order, may be from its true value S.
 
@@ -64,7 +66,9 @@ def accumulation_error(
       quarter of a term, for kernels that scale each term before they add it.
 
     With 16-bit intermediates of roundoff v, m ≤ 16 roundings of partial sums add min(m, 2√m)·v·(√Σt² + |S|).
-    Terms that are products are rounded too, which counts as one more.
+    Terms that are products are rounded too, which counts as one more. A sum of products may lie between two
+    subnormal numbers, so there each rounding also errs by half of the smallest, which plain additions never do.
+    Where the signs follow the order of a split sum, its partial sums are larger. `running_sums()` gives the largest.
     """
     current = arithmetic()
     current.notes.longest_sum = max(current.notes.longest_sum, int(np.max(terms, initial=0)))
@@ -87,7 +91,11 @@ def accumulation_error(
     elif current.is_narrow and (in_place or np.min(terms, initial=FEW_TERMS + 1) <= FEW_TERMS):
         roundings = np.where(in_place | (terms <= FEW_TERMS), np.clip(terms - 1 + of_products, 0, FEW_TERMS), 0)
         partial_sums = np.minimum(np.sqrt(power_sum(2)) + np.abs(value), power_sum(1))
+        if current.splits_products and running_sums is not None:
+            partial_sums = np.maximum(partial_sums, running_sums())
         error = error + np.minimum(roundings, 2 * np.sqrt(roundings)) * current.steps.u * partial_sums
+        if of_products:
+            error = error + roundings * np.minimum(current.steps.smallest / 2, partial_sums)
     if current.cuts_terms and of_products and current.sums is not Sums.WITNESS:
         error = error + _cut_terms(terms, np.abs(value), power_sum)
     if current.overflows:
@@ -197,6 +205,7 @@ def contract(
     terms: Array | int,
     in_place: bool = False,
     some_terms: Callable[[Array, Array], tuple[Array, Array]] = lambda a, b: (a, b),
+    running_sums: Callable[[], Array] | None = None,
 ) -> Ball:
     """Any bilinear map whose outputs are sums of `terms` products a·b: matmul, convolution, einsum.
 
@@ -236,7 +245,7 @@ def contract(
                 return sums
         return product(_power(a, power), _power(b, power))
 
-    own = accumulation_error(terms, value, power_sum, in_place, of_products=True)
+    own = accumulation_error(terms, value, power_sum, in_place, of_products=True, running_sums=running_sums)
     return _accumulated(value, carried, own, unbounded)
 
 
@@ -278,6 +287,14 @@ def matmul(a: Operand, b: Operand) -> Ball:
     a, b = ball(a), ball(b)
     terms = a.shape[-1]
     some = max(terms // 4, min(terms, LONG_PRODUCT)) if b.ndim > 1 else terms
-    return contract(
-        np.matmul, a, b, terms, some_terms=lambda a, b: (a[..., :some], b[..., :some, :] if some < terms else b)
-    )
+
+    def some_terms(a: Array, b: Array) -> tuple[Array, Array]:
+        return a[..., :some], b[..., :some, :] if some < terms else b
+
+    return contract(np.matmul, a, b, terms, False, some_terms, partial(_largest_running_sum, a.value, b.value))
+
+
+def _largest_running_sum(a: Array, b: Array) -> Array:
+    """At the ends of as many equal parts as a split product may have."""
+    parts = np.array_split(a, FEW_TERMS, -1), np.array_split(b, FEW_TERMS, max(b.ndim - 2, 0))
+    return reduce(np.maximum, map(finite_sizes, itertools.accumulate(map(np.matmul, *parts))))

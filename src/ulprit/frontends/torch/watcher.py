@@ -20,7 +20,7 @@ from ulprit.frontends.torch.launches.checker import LaunchChecker
 from ulprit.frontends.torch.launches.interception import intercept
 from ulprit.frontends.torch.listings.steps import Steps
 from ulprit.frontends.torch.pipeline import Pipeline
-from ulprit.frontends.torch.runtime import backends, devices, draining, hooks
+from ulprit.frontends.torch.runtime import backends, captures, devices, draining, hooks
 from ulprit.frontends.torch.runtime.environment import describe_environment
 from ulprit.frontends.torch.runtime.guard import guarded
 from ulprit.frontends.torch.runtime.sites import OpSite, Sites, calling_site
@@ -33,6 +33,8 @@ from ulprit.session.frontend import Frontend
 from ulprit.session.session import Session, Sessions
 from ulprit.session.trace.writer import Writer
 from ulprit.verdicts import Judgement, Kind
+
+_COPIES = frozenset({torch.ops.aten.copy_.default, torch.ops.aten._foreach_copy_.default})
 
 
 class Watcher(Frontend):
@@ -51,6 +53,9 @@ class Watcher(Frontend):
         intercept(self._launches)
         hooks.watch_device_plugins()
         self._watch_new_processes()
+        for device_type, name in captures.GRAPH_CLASSES.items():
+            if (graph_class := getattr(getattr(torch, device_type), name, None)) is not None:
+                captures.follow(graph_class, device_type, lambda: self.pipeline.lock)
 
     @contextmanager
     def reporting_to(self, session: Session) -> Iterator[None]:
@@ -108,6 +113,9 @@ class Watcher(Frontend):
         sessions = self.pipeline.sessions
         if not sessions or hooks.is_tracing():
             return op(*args, **kwargs)
+        if op in _COPIES and (args[2] if len(args) > 2 else kwargs.get("non_blocking")):
+            with guarded():
+                self.pipeline.checker.other_writers.note_downloads(*args[:2])
         if self.collectives.is_busy:
             self.collectives.before(op, args, kwargs)
         if self.pipeline.has_collectives and not types and (blocking := draining.awaited_by(op, args, kwargs)):
@@ -168,11 +176,14 @@ class Watcher(Frontend):
             execution.function = partial(self._taken_apart, hooks.call_kernel, op, device.type, args, kwargs)
             return execution()
         builds_graph = _builds_a_graph(tensors)
-        if device.type in backends.SYNCS and not schema.is_collective:
+        if is_lazy := device.type in backends.SYNCS and not schema.is_collective:
             builds_graph = torch.is_grad_enabled()  # its tensors arrive without the wrapper that knows more
-            if (
-                result := self._steps.run(op, args, kwargs, self._sites.locate(op, builds_graph), execution)
-            ) is not NotImplemented:
+        if builds_graph and schema.computes and _lacks_a_derivative(op, device.type):
+            reason = f"PyTorch has no derivative for it on {device.type}, so any gradient through it is lost"
+            self.notice(f"the gradient of {schema.name}", reason)
+        if is_lazy:
+            result = self._steps.run(op, args, kwargs, self._sites.locate(op, builds_graph), execution)
+            if result is not NotImplemented:
                 return result
         if schema.is_collective and self.collectives.takes(schema, tensors):
             return self.collectives.run(
@@ -253,4 +264,4 @@ def frontend() -> Watcher:
     return Watcher()
 
 
-_is_composite = cache(hooks.is_composite)
+_is_composite, _lacks_a_derivative = cache(hooks.is_composite), cache(hooks.lacks_a_derivative)

@@ -129,8 +129,8 @@ def _modelled(
         yield Candidate(shortcut, replace(lawful, cuts_terms=True), lambda measure: not stands_out(measure))
     elif rung is Rung.SPLIT_SUMS and witness is not None and witness.witness.matrix_unit:
         assumed = replace(lawful, splits_products=True, sums=Sums.TYPICAL)
-        is_even = partial(_looks_like_rounding, call, rule, assumed)
-        yield Candidate(shortcut, assumed, lambda measure: is_even(measure) and witness.rounds_partial_sums)
+        # Two rounded parts that cancel leave errors with a trend. The witness has ruled out a wrong factor.
+        yield Candidate(shortcut, assumed, lambda measure: not stands_out(measure) and witness.rounds_partial_sums)
     elif rung is Rung.LONG_SUM:
         yield Candidate(shortcut, replace(lawful, sums=Sums.WORST), lambda measure: not stands_out(measure))
     elif rung is Rung.DRIFT:

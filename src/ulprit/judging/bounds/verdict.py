@@ -339,7 +339,8 @@ class OpJudge:
         return not self._compare(replace(explanation.arithmetic, flushes=False)).fits
 
     def _loses_too_much(self, explanation: Candidate, suspect: Measure) -> bool:
-        is_narrow = explanation.shortcut.cause in NARROW
+        """Split sums are measured, and their bound has no room for a lost term. Where they cancel, all may be lost."""
+        is_narrow = explanation.shortcut.cause in NARROW and explanation.shortcut.rung is not ladder.Rung.SPLIT_SUMS
         return is_narrow and not suspect.is_property and is_total_loss(suspect) and not self._stalls
 
     def _disproof(self, explanation: Candidate, suspect: Measure) -> str | None:

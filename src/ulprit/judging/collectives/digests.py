@@ -41,14 +41,14 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Digest:
-    """Moved data has only its size, in bytes, and its fingerprint.
+    """Moved data has only its size, in bytes, its fingerprint and its dtype.
 
     `blocks` has a column for each block: its signed sum, and for floats its 2-norm and its largest magnitude.
     """
 
     size: int
     fingerprint: int
-    dtype: DType | None = None
+    dtype: DType
     sample: Array | None = None
     blocks: Array | None = None
 
@@ -58,7 +58,7 @@ class Digest:
 
 
 def of_moved(flat: Array) -> Digest:
-    return Digest(flat.nbytes, _fingerprint(flat))
+    return Digest(flat.nbytes, _fingerprint(flat), flat.dtype)
 
 
 def of_reduced(flat: Array, reduction: Reduction, parts: int, seed: int) -> Digest:

@@ -47,7 +47,7 @@ def fits(
 
     `times` says how often each rank counts in a sum. A backend that `truncates` errs as if it had one bit less.
     """
-    assert got.dtype is not None and got.sample is not None
+    assert got.sample is not None
     form, samples = format_of(got.dtype), np.stack([np.asarray(each.sample) for each in given])
     times = np.ones(len(given), np.int64) if times is None else times
     blocks = None if got.blocks is None else np.stack([np.asarray(each.blocks) for each in given], axis=1)

@@ -39,9 +39,14 @@ class Notes:
     def given(self, place: Place) -> list[Digest]:
         got = self.got[self.own][place]
         found = [self.gave[each].get(place) for each in senders(place, len(self.members))]
-        alike = [each for each in found if each is not None and (each.size, each.dtype) == (got.size, got.dtype)]
+        alike = [each for each in found if each is not None and each.size == got.size]
         if len(alike) < len(found):
             raise NoJudgement(DIFFERENT_CALLS, Kind.INCONCLUSIVE)
+        for rank, each in zip(senders(place, len(self.members)), alike, strict=True):
+            if each.dtype != got.dtype:
+                own, other = self.named([self.own]), self.named([rank])
+                reason = f"{own} takes for {got.dtype} what {other} gave as {each.dtype}, and nothing converts it"
+                raise NoJudgement(reason, Kind.INCONCLUSIVE)
         return alike
 
     def copies(self, place: Place) -> dict[int, Digest]:
@@ -142,7 +147,6 @@ def _reduced(notes: Notes, place: Place) -> Outcome:
     if any(each.undecided.any() for each in found):
         reason = "infinities, NaN or values at the end of the dtype's range hide some of its elements"
         return Outcome(Judgement.unchecked(Kind.INCONCLUSIVE, reason))
-    assert got.dtype is not None
     rounds = format_of(got.dtype) is not None and notes.reduction not in (Reduction.MIN, Reduction.MAX)
     closeness = max(float(each.ratios.max(initial=0.0)) for each in found)
     passed = Judgement(Verdict.ROUNDING if rounds or not got.is_whole else Verdict.EXACT, closeness=closeness)

@@ -10,14 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulprit.numerics.arithmetic import shortcut
 from ulprit.numerics.ball import Ball, ball
-from ulprit.numerics.formats import Array
+from ulprit.numerics.formats import FLOAT16, Array
 from ulprit.rules.normalisation.standardise import Backward, gradients, inverse_deviation, saved, shaped, standardised
 from ulprit.rules.reductions.moments import moments
 from ulprit.rules.rule import Expected, Outputs, Witness, rule
 from ulprit.rules.splits import span_of
 
 WITHIN = (2, 3)  # the axes of one group
+NARROW_EPS = "its eps is rounded to float16, which keeps few bits or none of so small a number"  # as in CUDA's kernel
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def group_norm(
 ) -> list[Expected]:
     if not x.size:
         return [x, None, None]
+    if x.dtype == np.float16 and 0 < eps < FLOAT16.smallest_normal and shortcut(NARROW_EPS):
+        eps = float(np.float16(eps))
     region = _Region(span_of(batch), span_of(channels), x.shape[1] // groups, area)
     found = moments(region.in_groups(x[region.images]), WITHIN)
     rstd, y = inverse_deviation(found.variance(), eps), None

@@ -25,8 +25,7 @@ class Note:
 
     def encoded(self) -> bytes:
         pieces = [
-            [place, each.size, each.fingerprint, None if each.dtype is None else each.dtype.name, *_texts(each)]
-            for place, each in self.pieces.items()
+            [place, each.size, each.fingerprint, str(each.dtype), *_texts(each)] for place, each in self.pieces.items()
         ]
         return json.dumps([self.kind, self.start, pieces, self.remark, self.host]).encode()
 
@@ -40,9 +39,9 @@ def _texts(digest: Digest) -> list[str | None]:
     return [None if each is None else b64encode(each.tobytes()).decode() for each in (digest.sample, digest.blocks)]
 
 
-def _digest(size: int, fingerprint: int, name: str | None, sample: Any, blocks: Any) -> Digest:
-    if name is None:
-        return Digest(size, fingerprint)
+def _digest(size: int, fingerprint: int, name: str, sample: Any, blocks: Any) -> Digest:
+    if sample is None:
+        return Digest(size, fingerprint, np.dtype(name))
     is_float = format_of(np.dtype(name)) is not None
 
     def array(text: str) -> Array:

@@ -124,6 +124,12 @@ def test_ranks_that_see_different_calls_accuse_nobody(reports, name, calls):
     assert checked(reports[name]) == calls
 
 
+def test_bits_that_arrive_as_another_dtype_do_not_pass(reports):
+    [finding] = findings(reports["other_dtype"])
+    assert finding["verdict"] == "unchecked"
+    assert "rank 2 takes for float16 what rank 0 gave as bfloat16" in finding["summary"]
+
+
 def test_a_spawned_rank_that_dies_leaves_its_finding_and_holds_nobody_up(tmp_path):
     result = run(tmp_path, write(tmp_path, DYING), env=environment(tmp_path))
     assert (result.returncode, result.stdout) == (1, "went on\n"), result.stderr

@@ -181,6 +181,10 @@ def scenarios(rank):
         dist.barrier()
     yield "left_out", report
     with check() as report:
+        dist.broadcast(torch.ones(4, dtype=torch.float16 if rank == 2 else torch.bfloat16), 0)
+        dist.barrier()
+    yield "other_dtype", report
+    with check() as report:
         send()
         sums()
     yield "after_a_seen_send", report

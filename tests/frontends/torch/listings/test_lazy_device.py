@@ -281,3 +281,21 @@ def test_a_tensor_that_is_only_printed_is_judged():
     with faulty_lazy.planted(faulty_lazy.wrong_tanh):
         text, report = checked("steps", lambda: repr(x.tanh()))
     assert report.verdict == "bug" and text.startswith("tensor("), str(report)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("depth", ["auto", "steps"])
+def test_an_op_that_the_device_cannot_differentiate_is_listed(depth):
+    x = torch.randn(3, 4).to("lazy").requires_grad_()
+    _, report = checked(depth, lambda: (x.std(-1).sum().backward(), mark_step()))
+    assert x.grad is None and [each.op for each in report.findings] == ["the gradient of aten.std.dim"]
+    assert not checked(depth, lambda: (torch.no_grad()(x.std)(-1), x.var(-1), mark_step()))[1].findings
+
+
+def test_a_wider_result_is_in_doubt_only_where_the_call_may_be_in_place():
+    x = torch.randn(4).to("lazy", torch.bfloat16)
+    with faulty_lazy.planted(lambda each: each.float().cpu().tanh().to("lazy")):
+        [finding] = checked("auto", lambda: x.clone().tanh_())[1].findings
+    assert finding.verdict == "unchecked" and "in place" in finding.summary
+    with faulty_lazy.planted(lambda each: each.cpu().tanh().to("lazy", torch.bfloat16)):
+        assert checked("auto", x.float().tanh)[1].verdict == "bug"

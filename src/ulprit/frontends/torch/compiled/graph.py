@@ -111,6 +111,7 @@ class CheckedGraph:
             or self._passes <= 0
             or signature not in self._screened
             or self._planner is not pipeline.planner
+            or devices.is_capturing(devices.device_of(tensors_in(args)))
         ):
             return False
         self._passes -= 1

@@ -13,8 +13,9 @@ from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.calls.snapshots import Snapshot, rebuild
 from ulprit.frontends.torch.runtime.tensors import dtype_name, map_tensors, tensors_in
 from ulprit.frontends.torch.runtime.transparency.calls import call_with_own_warnings
+from ulprit.frontends.torch.runtime.transparency.keys import LAZY_DEVICES
 from ulprit.judging import contract
-from ulprit.verdicts import Problem
+from ulprit.verdicts import Kind, Problem, Verdict
 
 
 class ResultTypes:
@@ -38,7 +39,18 @@ class ResultTypes:
         is_a_flag_or_an_index = on_the_cpu is None and expected in (torch.bool, torch.int64)  # by every definition
         if not is_a_flag_or_an_index and (on_the_cpu or _promoted_type(observation, got.dtype)) != expected:
             return None
-        return contract.wrong_type("the result", dtype_name(got.dtype), dtype_name(expected))
+        problem = contract.wrong_type("the result", dtype_name(got.dtype), dtype_name(expected))
+        if problem is not None and _may_be_cast_back(observation, got, expected):
+            reason = f"{problem.summary}. That does no harm if the call is in place, which a lazy device does not show"
+            return Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason)
+        return problem
+
+
+def _may_be_cast_back(observation: Observation, got: torch.Tensor, expected: torch.dtype) -> bool:
+    """On a lazy device an in-place op arrives as the plain one, whose result is then cast to its target's dtype."""
+    has_a_twin = got.device.type in LAZY_DEVICES and hasattr(torch.ops.aten, f"{observation.schema.base}_")
+    is_wider = got.is_floating_point() and torch.promote_types(got.dtype, expected) == got.dtype
+    return has_a_twin and is_wider and getattr(observation.arguments.get("self"), "dtype", None) == expected
 
 
 def _promoted_type(observation: Observation, got: torch.dtype) -> torch.dtype | None:

@@ -24,7 +24,7 @@ def _storages(arguments: Any) -> list[torch.UntypedStorage]:
 class OtherWriters:
     def __init__(self) -> None:
         self.watched_threads: Container[threading.Thread] = ()
-        self._in_collectives: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._written_later: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._unlocked: set[int] = set()  # threads that have run custom ops or compiled code
         self._switches: dict[int | None, list[str] | None] = {}
 
@@ -36,13 +36,18 @@ class OtherWriters:
         return (before := self._switches.get(thread.native_id)) is not None and before == _switches_if_asleep(thread)
 
     def note_collective(self, arguments: Any) -> None:
-        self._in_collectives.update(_storages(arguments))
+        self._written_later.update(_storages(arguments))
+
+    def note_downloads(self, targets: Any, sources: Any) -> None:
+        """Of copies that do not block. They land whenever the device gets to them."""
+        if not all(each.is_cpu for each in tensors_in(sources)):
+            self._written_later.update(_storages([each for each in tensors_in(targets) if each.is_cpu]))
 
     def note_unlocked_work(self) -> None:
         self._unlocked.add(threading.get_ident())
 
     def are_expected(self, arguments: Any) -> bool:
-        return any(each in self._in_collectives or hooks.is_in_shared_memory(each) for each in _storages(arguments))
+        return any(each in self._written_later or hooks.is_in_shared_memory(each) for each in _storages(arguments))
 
     def are_possible(self, arguments: Any) -> bool:
         # PyTorch cannot resize memory that it shares with NumPy, a buffer or a file.

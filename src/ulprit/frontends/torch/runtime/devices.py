@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ulprit.errors import NoJudgement, UsageError
-from ulprit.frontends.torch.runtime import backends, hooks
+from ulprit.frontends.torch.runtime import backends, captures, hooks
 from ulprit.report.environment import processor
 from ulprit.verdicts import Kind
 
@@ -72,12 +72,12 @@ def current_stream(device: torch.device) -> Any:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether ops are being recorded into a device graph, where any read from the host is an error."""
-    return bool(_ask(device, "is_current_stream_capturing"))
+    return captures.is_under_way(device.type) or bool(_ask(device, "is_current_stream_capturing"))
 
 
 def refuse_a_capture(device: torch.device) -> None:
     if is_capturing(device):
-        raise NoJudgement("captured into a device graph; neither capture nor replay can be read", Kind.NOT_OBSERVABLE)
+        raise NoJudgement("a device graph is being captured, and no capture or replay can be read", Kind.NOT_OBSERVABLE)
 
 
 def is_on_side_stream(device: torch.device) -> bool:

@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+# FSDP2's copies, whose kernels only call ordinary ops.
+_WRAPPERS = {f"fsdp::{each}" for each in ("all_gather_copy_in", "split_with_sizes_copy", "chunk_cat", "copy_")}
 _VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
 _GAUDI = "habana_frameworks.torch.utils.internal"
 _TRACERS = (
@@ -312,10 +314,18 @@ def call_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return paths.chosen(op.name(), Mode, partial(op._op_dk, _COMPOSITE, *args, **kwargs), args, kwargs)
 
 
+def lacks_a_derivative(op: Op, device_type: str) -> bool:
+    """Whether a device's own kernel has replaced the composition from which autograd would have taken one."""
+    has_kernel, own = _C._dispatch_has_kernel_for_dispatch_key, _C._dispatch_key_for_device(device_type)
+    if not (_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), _COMPOSITE) and has_kernel(op.name(), own)):
+        return False
+    keys = (each for each in ("Autograd", f"Autograd{own}") if _C._parse_dispatch_key(each) is not None)
+    return not any(has_kernel(op.name(), each) for each in keys)
+
+
 def is_wrapper(op: Op, device_type: str) -> bool:
-    """Whether it is one of FSDP2's copies, whose kernels only call ordinary ops."""
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    return bool(op.namespace == "fsdp" and has_kernel(op.name(), _C._dispatch_key_for_device(device_type)))
+    return bool(op.name() in _WRAPPERS and has_kernel(op.name(), _C._dispatch_key_for_device(device_type)))
 
 
 def call_kernel(op: Op, device_type: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -21,6 +21,7 @@ from ulprit.frontends.torch.calls.observation import Observation
 from ulprit.frontends.torch.calls.snapshots import Snapshot
 from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS, Shadow, Shadows, has_memory
 from ulprit.frontends.torch.contracts.unwritten.suspects import Dependent, Dependents, Suspect
+from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.sites import is_building_a_module
 from ulprit.frontends.torch.runtime.tensors import Layout, numpy_dtype, storage_length, tensors_in
 from ulprit.judging.contract import unwritten_read
@@ -79,6 +80,7 @@ class UnwrittenMemory:
             return
         self._is_empty = False
         tensor.fill_(MARKERS[tensor.dtype])
+        devices.wait_on([tensor.device])  # or the marker could land on what the program writes from another stream
         self._unwritten.mark(tensor, np.True_, np.asarray(MARKERS[tensor.dtype], numpy_dtype(tensor.dtype)))
 
     @property
