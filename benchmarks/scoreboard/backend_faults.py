@@ -30,14 +30,6 @@ def statistics_follow_each_read(device):
     return mean
 
 
-@on("lazy")
-def gradient_of_std_is_lost(device):
-    """No gradient passes through `std` along an axis, `svd` or `logdet`. That is listed as `unchecked`."""
-    x = torch.tensor([0.0, 1.0, 2.0]).to(device).requires_grad_()
-    (x.std(0) + x.sum()).backward()
-    return x.grad
-
-
 @on("xla")
 def resizing_ignores_its_scale(device):
     """Bilinear resizing takes its scale from the sizes, and not from a `scale_factor` that leaves a remainder."""

@@ -1,5 +1,8 @@
 """Needs a CUDA or ROCm device."""
 
+import threading
+import time
+
 import pytest
 import torch
 from checking import accusations, checked
@@ -71,3 +74,49 @@ def test_graph_capture_goes_through_and_is_listed():
 
     assert "not-observable" in [finding.kind for finding in checked(program).findings]
     assert results[0].tolist() == [2] * 8
+
+
+def test_downloads_that_land_while_the_host_works_beside_them():
+    host, x = torch.zeros(2, 2**20).pin_memory(), torch.randn(2**20, device="cuda")
+
+    def program():
+        for step in range(300):
+            host[step % 2].copy_(x + step, non_blocking=True)
+            host[1 - step % 2].sigmoid_()
+            torch.cuda.synchronize()
+
+    assert not accusations(checked(program))
+
+
+def test_a_fresh_buffer_keeps_what_a_side_stream_writes():
+    source, side, results = torch.arange(4.0).pin_memory(), torch.cuda.Stream(), []
+
+    def program():
+        torch.cuda._sleep(10**8)
+        results.append(torch.empty(4, device="cuda"))
+        with torch.cuda.stream(side):
+            results[0].copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+
+    checked(program)
+    assert results[0].tolist() == source.tolist()
+
+
+def test_graph_capture_goes_through_beside_a_thread():
+    x, graph, results = torch.randn(1024, 1024, device="cuda"), torch.cuda.CUDAGraph(), []
+
+    def load():
+        for _ in range(15):
+            torch.randn(64).exp()
+            time.sleep(0.1)
+
+    def program():
+        for _ in range(150):
+            x.tanh()
+        with torch.cuda.graph(graph):
+            results.append(x.tanh())
+            loader = threading.Thread(target=load)
+            loader.start(), loader.join()
+        graph.replay()
+
+    assert not accusations(checked(program)) and torch.equal(results[0], x.tanh())

@@ -288,7 +288,8 @@ def test_a_tensor_that_is_only_printed_is_judged():
 def test_an_op_that_the_device_cannot_differentiate_is_listed(depth):
     x = torch.randn(3, 4).to("lazy").requires_grad_()
     _, report = checked(depth, lambda: (x.std(-1).sum().backward(), mark_step()))
-    assert x.grad is None and [each.op for each in report.findings] == ["the gradient of aten.std.dim"]
+    is_lost = x.grad is None  # as in PyTorch 2.11 and 2.13, and not in 2.9
+    assert [each.op for each in report.findings] == ["the gradient of aten.std.dim"] * is_lost
     assert not checked(depth, lambda: (torch.no_grad()(x.std)(-1), x.var(-1), mark_step()))[1].findings
 
 
