@@ -129,6 +129,15 @@ def test_split_k_is_no_bug_where_it_loses_most_bits(on, parts, kind):
         assert checked_with({"mm": fault}, torch.mm, *factors).verdict == "bug"
 
 
+def test_split_k_does_not_explain_a_result_that_is_lost(on):
+    on("H100", split_k=2)
+    half = torch.randn(24, 256) + 3
+    a, b = (each.to("sim", torch.float16) for each in (torch.cat([half, -half], 1), torch.randn(512, 24) / 100 + 1))
+    clamping = {"mm": lambda op, a, b: op(a.clamp(-4, 4) if a.itemsize == 2 else a, b)}
+    [finding] = checked_with(clamping, torch.mm, a, b).findings
+    assert finding.verdict == "unchecked" and "split-K" in finding.summary
+
+
 def probed_unit(op, dtype):
     is_float8 = dtype.itemsize == 1
     return matrix_unit.measure(Probed("sim"), "float8_matmul" if is_float8 else op, numpy_dtype(dtype))

@@ -53,7 +53,8 @@ def test_the_marker_has_landed_before_the_program_gets_its_memory(monkeypatch):
     assert waiting == 0 and 0 < tensor.cpu().abs().max() < 1e-30
 
 
-def test_no_thread_reads_the_device_during_a_capture(monkeypatch):
+@pytest.fixture
+def graph(monkeypatch):
     class Graph:
         def capture_begin(self):
             pass
@@ -63,8 +64,35 @@ def test_no_thread_reads_the_device_during_a_capture(monkeypatch):
 
     monkeypatch.setattr(planner, "WARM_UP_ELEMENTS", 0)
     monkeypatch.setattr(planner, "AUDIT_SHARE", 1e-9)
-    captures.follow(Graph, "sim", lambda: frontend().pipeline.lock)
-    graph, x = Graph(), torch.randn(64, 64).to("sim")
+    captures.follow(Graph, lambda: frontend().pipeline.lock)
+    yield (own := Graph())
+    own.capture_end()
+
+
+def test_every_kind_of_graph_is_followed():
+    frontend()
+    assert all(hasattr(each.capture_begin, "__wrapped__") for each in (torch.cuda.CUDAGraph, *captures.graph_classes()))
+
+
+def test_a_capture_begins_only_between_two_checks(graph):
+    with frontend().pipeline.lock:
+        (beginning := threading.Thread(target=graph.capture_begin)).start()
+        beginning.join(0.05)
+        assert not captures.is_under_way()
+    beginning.join()
+    assert captures.is_under_way()
+
+
+def test_screens_that_a_capture_keeps_unread_are_listed(graph):
+    x = torch.randn(64, 64).to("sim")
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        x.tanh(), x.tanh(), x.tanh()
+        graph.capture_begin()
+    assert (report.coverage.checked, report.coverage.unchecked) == (1, 2)
+
+
+def test_no_thread_reads_the_device_during_a_capture(graph, monkeypatch):
+    x = torch.randn(64, 64).to("sim")
     with ulprit.check(quiet=True, diagnose=0) as report:
         x.tanh(), x.tanh()
         assert frontend().pipeline.screener.backlog

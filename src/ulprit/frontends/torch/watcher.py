@@ -53,9 +53,8 @@ class Watcher(Frontend):
         intercept(self._launches)
         hooks.watch_device_plugins()
         self._watch_new_processes()
-        for device_type, name in captures.GRAPH_CLASSES.items():
-            if (graph_class := getattr(getattr(torch, device_type), name, None)) is not None:
-                captures.follow(graph_class, device_type, lambda: self.pipeline.lock)
+        for graph_class in captures.graph_classes():
+            captures.follow(graph_class, lambda: self.pipeline.lock)
 
     @contextmanager
     def reporting_to(self, session: Session) -> Iterator[None]:

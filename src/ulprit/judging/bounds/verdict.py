@@ -25,6 +25,7 @@ from ulprit.numerics.error_shape import (
     is_held_by,
     is_noise,
     is_one_product,
+    is_systematic,
     is_total_loss,
     is_white,
     may_be_smooth,
@@ -159,10 +160,9 @@ class OpJudge:
         if self._persists_in_float32(typical):
             return self._bug(suspect, "the same error appears when the call is repeated in float32")
         self.explained_by = lawful if explanation is None else explanation.arithmetic
-        if explanation and self._may_be_lost_to_a_flush(explanation, loosest.worst):
-            reason = "its small results are lost, as under a flush inside it or a mistake, and nothing shows which"
+        if explanation and (doubt := self._doubt_about(explanation, loosest.worst)):
             lost = self.blocks.framed(loosest.worst, self.part, in_full=False)
-            return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, reason, lost.example(), measure=lost))
+            return Judgement.of(Problem(Verdict.UNCHECKED, Kind.INCONCLUSIVE, doubt, lost.example(), measure=lost))
         if explanation and not (
             explanation.shortcut.cause is Cause.FLUSH and evidence.is_negligible(loosest, lawful.storage)
         ):
@@ -330,6 +330,14 @@ class OpJudge:
                 return candidate
         return None
 
+    def _doubt_about(self, explanation: Candidate, suspect: Measure) -> str | None:
+        """A bound with room for the loss of whole results has room for most mistakes too."""
+        if explanation.shortcut.rung is ladder.Rung.SPLIT_SUMS and (is_total_loss(suspect) or is_systematic(suspect)):
+            return "it errs as a mistake would, but so do its split sums (split-K) where they cancel or underflow"
+        if self._may_be_lost_to_a_flush(explanation, suspect):
+            return "its small results are lost, as under a flush inside it or a mistake, and nothing shows which"
+        return None
+
     def _may_be_lost_to_a_flush(self, explanation: Candidate, suspect: Measure) -> bool:
         """Of inner steps, such as the products of a narrow sum. Only float16's subnormals are large enough."""
         if explanation.shortcut == ladder.UNSHOWN_FLUSH:
@@ -339,7 +347,7 @@ class OpJudge:
         return not self._compare(replace(explanation.arithmetic, flushes=False)).fits
 
     def _loses_too_much(self, explanation: Candidate, suspect: Measure) -> bool:
-        """Split sums are measured, and their bound has no room for a lost term. Where they cancel, all may be lost."""
+        """Sound split sums can lose everything, so there that leaves only a doubt."""
         is_narrow = explanation.shortcut.cause in NARROW and explanation.shortcut.rung is not ladder.Rung.SPLIT_SUMS
         return is_narrow and not suspect.is_property and is_total_loss(suspect) and not self._stalls
 

@@ -8,29 +8,35 @@ from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
-GRAPH_CLASSES = {"cuda": "CUDAGraph", "xpu": "XPUGraph"}
+import torch
 
-_under_way: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-
-
-def is_under_way(device_type: str) -> bool:
-    return bool(_under_way) and device_type in list(_under_way.values())
+_under_way: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def follow(graph_class: Any, device_type: str, between_checks: Callable[[], AbstractContextManager[Any]]) -> None:
+def is_under_way() -> bool:
+    return bool(_under_way)
+
+
+def graph_classes() -> list[Any]:
+    """Those that this release has."""
+    named = (torch.cuda, "CUDAGraph"), (torch.xpu, "XPUGraph"), (torch.accelerator, "Graph")
+    return [getattr(*each) for each in named if hasattr(*each)]
+
+
+def follow(graph_class: Any, between_checks: Callable[[], AbstractContextManager[Any]]) -> None:
     begin, end = graph_class.capture_begin, graph_class.capture_end
 
     @wraps(begin)
     def capture_begin(graph: object, *args: Any, **kwargs: Any) -> None:
         with between_checks():
             begin(graph, *args, **kwargs)
-            _under_way[graph] = device_type
+            _under_way.add(graph)
 
     @wraps(end)
     def capture_end(graph: object, *args: Any, **kwargs: Any) -> None:
         try:
             end(graph, *args, **kwargs)
         finally:
-            _under_way.pop(graph, None)
+            _under_way.discard(graph)
 
     graph_class.capture_begin, graph_class.capture_end = capture_begin, capture_end

@@ -72,7 +72,7 @@ def current_stream(device: torch.device) -> Any:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether ops are being recorded into a device graph, where any read from the host is an error."""
-    return captures.is_under_way(device.type) or bool(_ask(device, "is_current_stream_capturing"))
+    return (captures.is_under_way() and device.type != "cpu") or bool(_ask(device, "is_current_stream_capturing"))
 
 
 def refuse_a_capture(device: torch.device) -> None:
