@@ -138,6 +138,13 @@ def test_split_k_does_not_explain_a_result_that_is_lost(on):
     assert finding.verdict == "unchecked" and "split-K" in finding.summary
 
 
+def test_split_k_does_not_explain_an_error_with_a_trend(on):
+    on("H100", split_k=2)
+    a, b = (torch.randn(shape).abs().to("sim", torch.float16) for shape in ((24, 512), (512, 24)))
+    cutting = {"mm": lambda op, a, b: op(a, (b.view(torch.int16) & ~7).view(b.dtype) if b.itemsize == 2 else b)}
+    assert checked_with(cutting, torch.mm, a, b).verdict == "unchecked"
+
+
 def probed_unit(op, dtype):
     is_float8 = dtype.itemsize == 1
     return matrix_unit.measure(Probed("sim"), "float8_matmul" if is_float8 else op, numpy_dtype(dtype))

@@ -71,7 +71,8 @@ def graph(monkeypatch):
 
 def test_every_kind_of_graph_is_followed():
     frontend()
-    assert all(hasattr(each.capture_begin, "__wrapped__") for each in (torch.cuda.CUDAGraph, *captures.graph_classes()))
+    for each in torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", torch.cuda.CUDAGraph):
+        assert hasattr(each.capture_begin, "__wrapped__")
 
 
 def test_a_capture_begins_only_between_two_checks(graph):
@@ -89,6 +90,17 @@ def test_screens_that_a_capture_keeps_unread_are_listed(graph):
         x.tanh(), x.tanh(), x.tanh()
         graph.capture_begin()
     assert (report.coverage.checked, report.coverage.unchecked) == (1, 2)
+
+
+def test_a_call_that_was_kept_for_the_end_is_listed_and_not_read_during_a_capture(graph):
+    x = torch.randn(64, 100).to("sim")
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        for length in range(65, 92):
+            x[:, :length].clone().tanh()
+        frontend().settle()
+        assert frontend().pipeline.screener.new_sizes
+        graph.capture_begin()
+    assert "aten.tanh.default" in [each.op for each in report.findings if each.kind == "not-observable"]
 
 
 def test_no_thread_reads_the_device_during_a_capture(graph, monkeypatch):

@@ -33,7 +33,7 @@ from ulprit.verdicts import Judgement, Kind, Verdict
 KEPT_CALLS, KEPT_BYTES, LARGEST_KEPT = 16, 2**27, 2**24
 LEAST_ROOM = 2**30  # chosen: bytes, about twice what is kept on a device between calls
 LOOK_SECONDS = 0.05  # chosen: between two questions about its memory
-UNREAD = Judgement.unchecked(Kind.NOT_OBSERVABLE, "the check ended during a graph capture, before its screen was read")
+UNREAD = Judgement.unchecked(Kind.NOT_OBSERVABLE, "a check ended during a graph capture, before the call was read")
 
 
 class Screener:
@@ -215,10 +215,14 @@ class Screener:
         for waiting, event in self.backlog.take():  # only a capture has kept them from being settled
             if isinstance(waiting, Screen):
                 self._host.closed(None, None, replace(event, judgement=UNREAD))
+            else:
+                blind_spots.note(event.op, UNREAD)
         kept, self.new_sizes = self.new_sizes, {}
         self._drain({event.device for _, event in kept.values()})
         for profile, (screen, event) in kept.items():
-            if not profile.is_faulty and screen.can_be_judged and not devices.is_capturing(event.device):
+            if devices.is_capturing(event.device):
+                blind_spots.note(event.op, UNREAD)
+            elif not profile.is_faulty and screen.can_be_judged:
                 with guarded(partial(blind_spots.note, event.op)), hooks.without_versions():
                     self._suspicions.on_a_kept_call(screen, event)
         self._suspicions.conclude()
