@@ -156,6 +156,13 @@ def masked_row_gives_nan(device):
 
 
 @on("jax")
+def wrong_grouped_transposed_convolution(device):
+    """A transposed convolution with groups mixes up its weights."""
+    weight = torch.arange(8.0).view(4, 2, 1, 1).to(device)
+    return functional.conv_transpose2d(torch.ones(1, 4, 1, 1).to(device), weight, groups=2)
+
+
+@on("jax")
 def write_through_a_view_is_lost(device):
     """A write through most views never reaches their base."""
     x = torch.ones(1, 2).to(device)

@@ -12,6 +12,7 @@ import torch.distributed._functional_collectives as functional
 from faulty_links import flip_a_bit, planted
 from one_rank import check, outcome
 
+import ulprit
 from ulprit.frontends.torch.collectives import follower
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.transparency import c10d
@@ -221,3 +222,16 @@ def test_a_collective_that_raises_says_so():
     with check() as report, pytest.raises(RuntimeError, match="BXOR"):
         dist.all_reduce(torch.ones(3), dist.ReduceOp.BXOR)
     assert outcome(report) == (0, ["the collective, or the wait for it, raised an error"])
+
+
+@pytest.mark.parametrize("rest", ["unwritten", "written", "written unseen", "left out"])
+def test_a_reduction_of_unwritten_memory_is_listed(rest):
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        x = torch.empty(8)
+        x[:4] = 1
+        if rest == "written":
+            x[4:] = 0
+        if rest == "written unseen":
+            x.numpy()[4:] = 0
+        dist.all_reduce(x[:4] if rest == "left out" else x)
+    assert [each.op for each in report.findings] == ["the input of c10d.allreduce_.default"] * (rest == "unwritten")

@@ -44,6 +44,11 @@ LAST_SECONDS = 2.0  # chosen: at the end of a check, for the notes of ranks that
 LOOK_SECONDS = 0.1  # chosen: between two looks for them while the program goes on
 BUSIEST = 0.01  # chosen: the share of the time that those looks may take
 UNFINISHED = Judgement.unchecked(Kind.NOT_OBSERVABLE, "its device had not finished it when the check ended")
+UNWRITTEN_TERMS = Judgement.unchecked(
+    Kind.INCONCLUSIVE,
+    "it has elements that no op has written, as from `empty`. They hold almost zero under the check and anything "
+    "without it, so this is a bug unless the program discards their results",
+)
 
 
 class _Event(RankEvent):
@@ -183,6 +188,7 @@ class Follower:
         if schema.base not in WITHOUT_DATA:
             with guarded(event.fail):
                 self._pipeline.checker.other_writers.note_collective(arguments)
+                self._list_unwritten_terms(schema, arguments, device)
                 self._pipeline.before_unseen_writes(arguments)
         with self._working(event.fail):
             self._begin(launch)
@@ -205,6 +211,13 @@ class Follower:
         if launch.noted is None:
             self._count(launch)
         return result
+
+    def _list_unwritten_terms(self, schema: Schema, arguments: dict[str, Any], device: torch.device) -> None:
+        """The marker hides what they do to a plain run, and nothing follows them to the ranks that may use them."""
+        if (form := FORMS.get(schema.name)) is None or not form.reduces or devices.is_capturing(device):
+            return
+        if any(map(self._pipeline.checker.unwritten.is_in, tensors_in(arguments[form.given]))):
+            blind_spots.note(f"the input of {schema.name}", UNWRITTEN_TERMS)
 
     def _count(self, launch: _Launch) -> None:
         sessions, event = self._pipeline.sessions, launch.event

@@ -23,7 +23,7 @@ from ulprit.frontends.torch.contracts.unwritten.shadows import OTHER_CONTENTS, S
 from ulprit.frontends.torch.contracts.unwritten.suspects import Dependent, Dependents, Suspect
 from ulprit.frontends.torch.runtime import devices
 from ulprit.frontends.torch.runtime.sites import is_building_a_module
-from ulprit.frontends.torch.runtime.tensors import Layout, numpy_dtype, storage_length, tensors_in
+from ulprit.frontends.torch.runtime.tensors import Layout, numpy_dtype, read, storage_length, tensors_in
 from ulprit.judging.contract import unwritten_read
 from ulprit.numerics.arithmetic import Arithmetic
 from ulprit.numerics.ball import Ball, distance
@@ -109,6 +109,13 @@ class UnwrittenMemory:
 
     def unwritten_in(self, tensor: torch.Tensor) -> Shadow | None:
         return self._unwritten.of(tensor)
+
+    def is_in(self, tensor: torch.Tensor) -> bool:
+        """Whether it has elements that no op has written, and that all still hold what they did."""
+        if (shadow := self._unwritten.of(tensor)) is None or not (flags := shadow.flags_of(tensor)).any():
+            return False
+        held = Layout.of(tensor).view(shadow.held, 0) if shadow.held.ndim else shadow.held
+        return not np.any(flags & (bits_of(read(tensor, keep=False)) != bits_of(held)))
 
     def left_unwritten(self, tensor: torch.Tensor, flags: Array, held: Array, origin: str) -> None:
         """By a kernel without a rule, as launches on other contents have shown. So is the next."""
