@@ -97,13 +97,13 @@ class Pipeline:
         if self.has_collectives:
             draining.wait_without(self.lock, waited)
 
-    def before_unseen_writes(self, arguments: Any) -> None:
+    def before_unseen_writes(self, arguments: Any, stays_inside: bool = False) -> None:
         """By work that is no op and takes no lock, like a launch or a collective. Any of its tensors may change."""
         self.checker.other_writers.note_unlocked_work()
         if self.screener.folds or not self.checker.unwritten.is_empty():
             with self.lock:
                 self.screener.before_writes(tensors_in(arguments))
-                self.checker.unwritten.forget(arguments)
+                self.checker.unwritten.forget(arguments, stays_inside)
 
     def _before_writes(self, schema: Schema, arguments: dict[str, Any]) -> None:
         written = arguments if schema.is_collective else [arguments[name] for name in schema.written]

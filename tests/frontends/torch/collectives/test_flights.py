@@ -235,3 +235,13 @@ def test_a_reduction_of_unwritten_memory_is_listed(rest):
             x.numpy()[4:] = 0
         dist.all_reduce(x[:4] if rest == "left out" else x)
     assert [each.op for each in report.findings] == ["the input of c10d.allreduce_.default"] * (rest == "unwritten")
+
+
+def test_a_collective_leaves_the_rest_of_its_buffer_known_as_unwritten():
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        first, second, third = torch.empty(12).chunk(3)
+        for bucket in first.fill_(1), second:
+            dist.all_reduce(bucket)
+        results = second + 1, third * 2 + 1
+    found = [(each.op, each.verdict) for each in report.findings]
+    assert found == [("aten.mul.Tensor", "bug"), ("the input of c10d.allreduce_.default", "unchecked")], results

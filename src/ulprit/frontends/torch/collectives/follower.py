@@ -187,9 +187,12 @@ class Follower:
         execution.event, self._pipeline.has_collectives = event, True
         if schema.base not in WITHOUT_DATA:
             with guarded(event.fail):
-                self._pipeline.checker.other_writers.note_collective(arguments)
                 self._list_unwritten_terms(schema, arguments, device)
-                self._pipeline.before_unseen_writes(arguments)
+            with guarded(event.fail):
+                self._pipeline.checker.other_writers.note_collective(arguments)
+                # Symmetric memory and the like may write anywhere in a storage.
+                stays_inside = schema.name in FORMS or schema.base in BETWEEN_PAIRS
+                self._pipeline.before_unseen_writes(arguments, stays_inside)
         with self._working(event.fail):
             self._begin(launch)
         if launch.unread is not None:

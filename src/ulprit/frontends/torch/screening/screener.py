@@ -216,13 +216,19 @@ class Screener:
             if isinstance(waiting, Screen):
                 self._host.closed(None, None, replace(event, judgement=UNREAD))
             else:
-                blind_spots.note(event.op, UNREAD)
+                self._list_as_unread(event)
         kept, self.new_sizes = self.new_sizes, {}
         self._drain({event.device for _, event in kept.values()})
         for profile, (screen, event) in kept.items():
+            if profile.is_faulty or not screen.can_be_judged:
+                continue
             if devices.is_capturing(event.device):
-                blind_spots.note(event.op, UNREAD)
-            elif not profile.is_faulty and screen.can_be_judged:
+                self._list_as_unread(event)
+            else:
                 with guarded(partial(blind_spots.note, event.op)), hooks.without_versions():
                     self._suspicions.on_a_kept_call(screen, event)
         self._suspicions.conclude()
+
+    def _list_as_unread(self, counted: OpEvent) -> None:
+        with guarded(partial(blind_spots.note, counted.op)):
+            self._host.sessions.record_problems(replace(counted, judgement=UNREAD))

@@ -99,13 +99,17 @@ class UnwrittenMemory:
     def is_read_by(self, observation: Observation) -> bool:
         return bool(self._unwritten and self._read(observation, 0).unwritten)
 
-    def forget(self, arguments: Any) -> None:
-        """For an op that was not observed, and may have written or discarded anything."""
+    def forget(self, arguments: Any, stays_inside: bool = False) -> None:
+        """For work that was not observed, and may have written or discarded anything.
+
+        Unless it `stays_inside` of contiguous tensors, that goes for their whole storages.
+        """
         for tensor in tensors_in(arguments) if self._unwritten or self._dependent else ():
             if (shadow := self._dependent.of(tensor)) is not None and shadow.flags_of(tensor).any():
                 self._outcomes[shadow].suspect.leave_open("an op that is not judged by itself has read the result")
-            self._unwritten.forget(tensor)
-            self._dependent.forget(tensor)
+            drop = Shadows.clear if stays_inside and has_memory(tensor) and tensor.is_contiguous() else Shadows.forget
+            drop(self._unwritten, tensor)
+            drop(self._dependent, tensor)
 
     def unwritten_in(self, tensor: torch.Tensor) -> Shadow | None:
         return self._unwritten.of(tensor)
