@@ -100,7 +100,8 @@ def test_a_call_that_was_kept_for_the_end_is_listed_and_not_read_during_a_captur
         frontend().settle()
         assert frontend().pipeline.screener.new_sizes
         graph.capture_begin()
-    assert "aten.tanh.default" in [each.op for each in report.findings if each.kind == "not-observable"]
+    [finding] = (each for each in report.findings if each.op == "aten.tanh.default")
+    assert (finding.kind, finding.device, report.coverage.unchecked) == ("not-observable", "sim:0", 0)
 
 
 def test_no_thread_reads_the_device_during_a_capture(graph, monkeypatch):

@@ -245,3 +245,12 @@ def test_a_collective_leaves_the_rest_of_its_buffer_known_as_unwritten():
         results = second + 1, third * 2 + 1
     found = [(each.op, each.verdict) for each in report.findings]
     assert found == [("aten.mul.Tensor", "bug"), ("the input of c10d.allreduce_.default", "unchecked")], results
+
+
+def test_padding_that_a_collective_leaves_out_is_discarded():
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        padded = torch.empty(12)
+        valid = padded[:8].fill_(1)
+        padded.div_(2)
+        dist.all_reduce(valid)
+    assert not report.findings and valid.tolist() == [0.5] * 8

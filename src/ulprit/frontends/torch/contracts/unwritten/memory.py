@@ -105,8 +105,10 @@ class UnwrittenMemory:
         Unless it `stays_inside` of contiguous tensors, that goes for their whole storages.
         """
         for tensor in tensors_in(arguments) if self._unwritten or self._dependent else ():
-            if (shadow := self._dependent.of(tensor)) is not None and shadow.flags_of(tensor).any():
-                self._outcomes[shadow].suspect.leave_open("an op that is not judged by itself has read the result")
+            if (shadow := self._dependent.of(tensor)) is not None:
+                self._outcomes[shadow].is_final = False
+                if shadow.flags_of(tensor).any():
+                    self._outcomes[shadow].suspect.leave_open("an op that is not judged by itself has read the result")
             drop = Shadows.clear if stays_inside and has_memory(tensor) and tensor.is_contiguous() else Shadows.forget
             drop(self._unwritten, tensor)
             drop(self._dependent, tensor)
