@@ -38,6 +38,12 @@ def resizing_ignores_its_scale(device):
 
 
 @on("xla")
+def maximum_of_all_reduces_nothing(device):
+    """`amax` without a `dim` returns its input."""
+    return torch.tensor([1.0, 3.0]).to(device).amax()
+
+
+@on("xla")
 def status_has_the_wrong_shape(device):
     """The `info` of `linalg.inv_ex`, which `inverse` calls, has an element for each of the matrix's."""
     return torch.tensor(torch.linalg.inv_ex(torch.eye(2).to(device)).info.numel())

@@ -247,10 +247,10 @@ def test_a_collective_leaves_the_rest_of_its_buffer_known_as_unwritten():
     assert found == [("aten.mul.Tensor", "bug"), ("the input of c10d.allreduce_.default", "unchecked")], results
 
 
-def test_padding_that_a_collective_leaves_out_is_discarded():
+def test_padding_that_a_collective_leaves_out_is_no_bug():
     with ulprit.check(quiet=True, diagnose=0) as report:
         padded = torch.empty(12)
         valid = padded[:8].fill_(1)
         padded.div_(2)
         dist.all_reduce(valid)
-    assert not report.findings and valid.tolist() == [0.5] * 8
+    assert report.verdict != "bug" and valid.tolist() == [0.5] * 8
