@@ -254,3 +254,13 @@ def test_padding_that_a_collective_leaves_out_is_no_bug():
         padded.div_(2)
         dist.all_reduce(valid)
     assert report.verdict != "bug" and valid.tolist() == [0.5] * 8
+
+
+def test_padding_that_is_used_after_a_collective_is_a_bug():
+    with ulprit.check(quiet=True, diagnose=0) as report:
+        padded = torch.empty(12)
+        valid = padded[:8].fill_(1)
+        padded.div_(2)
+        dist.all_reduce(valid)
+        padded[9].item()
+    assert [each.op for each in report.findings if each.verdict == "bug"] == ["aten.div_.Tensor"]

@@ -37,7 +37,7 @@ class Suspect:
 class Dependent:
     """A storage with elements that depend on unwritten memory.
 
-    It is one of the program's results until an op reads it, or a view takes only its other elements.
+    It is one of the program's results until an op reads it, a collective takes it, or a view takes only the rest.
     """
 
     suspect: Suspect
