@@ -171,7 +171,7 @@ class Watcher(Frontend):
             pipeline.planner.route(op).is_composite = True
             execution.function = partial(self._taken_apart, hooks.call_composite, op, args, kwargs)
             return execution()
-        if hooks.is_wrapper(op, device.type) and all(map(is_dense, tensors)):
+        if _is_wrapper(op, device.type) and all(map(is_dense, tensors)):
             execution.function = partial(self._taken_apart, hooks.call_kernel, op, device.type, args, kwargs)
             return execution()
         builds_graph = _builds_a_graph(tensors)
@@ -263,4 +263,6 @@ def frontend() -> Watcher:
     return Watcher()
 
 
-_is_composite, _lacks_a_derivative = cache(hooks.is_composite), cache(hooks.lacks_a_derivative)
+_is_composite = cache(hooks.is_composite)
+_is_wrapper = cache(hooks.is_wrapper)
+_lacks_a_derivative = cache(hooks.lacks_a_derivative)

@@ -247,20 +247,22 @@ def test_a_collective_leaves_the_rest_of_its_buffer_known_as_unwritten():
     assert found == [("aten.mul.Tensor", "bug"), ("the input of c10d.allreduce_.default", "unchecked")], results
 
 
+def reduced_without_its_padding():
+    padded = torch.empty(12)
+    valid = padded[:8].fill_(1)
+    padded.div_(2)
+    dist.all_reduce(valid)
+    return padded, valid
+
+
 def test_padding_that_a_collective_leaves_out_is_no_bug():
     with ulprit.check(quiet=True, diagnose=0) as report:
-        padded = torch.empty(12)
-        valid = padded[:8].fill_(1)
-        padded.div_(2)
-        dist.all_reduce(valid)
+        _, valid = reduced_without_its_padding()
     assert report.verdict != "bug" and valid.tolist() == [0.5] * 8
 
 
 def test_padding_that_is_used_after_a_collective_is_a_bug():
     with ulprit.check(quiet=True, diagnose=0) as report:
-        padded = torch.empty(12)
-        valid = padded[:8].fill_(1)
-        padded.div_(2)
-        dist.all_reduce(valid)
+        padded, _ = reduced_without_its_padding()
         padded[9].item()
     assert [each.op for each in report.findings if each.verdict == "bug"] == ["aten.div_.Tensor"]

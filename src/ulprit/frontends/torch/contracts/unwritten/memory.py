@@ -118,10 +118,9 @@ class UnwrittenMemory:
 
     def is_in(self, tensor: torch.Tensor) -> bool:
         """Whether it has elements that no op has written, and that all still hold what they did."""
-        if (shadow := self._unwritten.of(tensor)) is None or not (flags := shadow.flags_of(tensor)).any():
+        if (shadow := self._unwritten.of(tensor)) is None or not shadow.flags_of(tensor).any():
             return False
-        held = Layout.of(tensor).view(shadow.held, 0) if shadow.held.ndim else shadow.held
-        return not np.any(flags & (bits_of(read(tensor, keep=False)) != bits_of(held)))
+        return shadow.is_intact(Layout.of(tensor), read(tensor, keep=False))
 
     def left_unwritten(self, tensor: torch.Tensor, flags: Array, held: Array, origin: str) -> None:
         """By a kernel without a rule, as launches on other contents have shown. So is the next."""

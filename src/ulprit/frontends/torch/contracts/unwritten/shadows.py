@@ -40,6 +40,11 @@ class Shadow:
     def flags_of(self, tensor: torch.Tensor) -> Array:
         return Layout.of(tensor).view(self.flags, 0)
 
+    def is_intact(self, layout: Layout, values: Array) -> bool:
+        """Whether the flagged ones among these elements all still hold what they did."""
+        held = layout.view(self.held, 0) if self.held.ndim else self.held
+        return not np.any(layout.view(self.flags, 0) & (bits_of(values) != bits_of(held)))
+
 
 class Shadows:
     def __init__(self, losing: Callable[[Shadow], None] = lambda shadow: None) -> None:
@@ -82,8 +87,7 @@ class Shadows:
         """`values` with the flagged elements as they might have been, or None if none is flagged."""
         if (shadow := self.of(seen.tensor)) is None or not (flags := seen.layout.view(shadow.flags, 0)).any():
             return None
-        held = seen.layout.view(shadow.held, 0) if shadow.held.ndim else shadow.held
-        if np.any(flags & (bits_of(seen.values) != bits_of(held))):
+        if not shadow.is_intact(seen.layout, seen.values):
             self.forget(seen.tensor)  # NumPy, Triton and collectives write unseen
             return None
         if shadow.others:
